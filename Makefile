@@ -1,0 +1,57 @@
+PYTHON ?= python3
+VENV ?= .venv
+DEMO_VENV ?= .venv-demo
+# For example: make test DATABASES="sqlite postgres" PYTEST_ARGS="-x -k lookup"
+DATABASES ?=
+PYTEST_ARGS ?=
+
+BIN = $(abspath $(VENV))/bin
+EXAMPLE_SETTINGS = $(subst /,.,$(patsubst example_project/%.py,%,$(firstword \
+	$(wildcard example_project/settings.py example_project/*/settings.py))))
+
+.PHONY: test lint static-checks format venv mysqlclient demo
+
+test: lint mysqlclient
+	$(BIN)/python -m tests.harness.matrix $(DATABASES) --pytest="$(PYTEST_ARGS)"
+
+lint: venv
+	@$(MAKE) --no-print-directory static-checks
+
+# Apart from `lint` so that tox can run it in an environment of its own.
+static-checks:
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+ifneq ($(EXAMPLE_SETTINGS),)
+	cd example_project && DJANGO_SETTINGS_MODULE=$(EXAMPLE_SETTINGS) \
+		$(BIN)/mypy --config-file ../tox.ini .
+endif
+	$(BIN)/lint-imports --no-logo
+
+format: venv
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+venv: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet --editable . --group dev
+	touch $@
+
+# Tried on every run, so that installing the headers later is enough. If it cannot be built, the
+# test run reports MariaDB as skipped.
+mysqlclient: venv
+	@if $(BIN)/python -c "import MySQLdb" 2>/dev/null; then :; \
+	elif pkg-config --exists libmariadb 2>/dev/null || pkg-config --exists mysqlclient 2>/dev/null; \
+	then $(BIN)/pip install --quiet --editable ".[mysql]" || echo "mysqlclient failed to build."; \
+	else echo "Not building mysqlclient: it needs pkg-config and libmariadb-dev."; fi
+
+demo: $(DEMO_VENV)/.installed
+	$(DEMO_VENV)/bin/python example_project/manage.py demo
+
+$(DEMO_VENV)/.installed: pyproject.toml
+	test -x $(DEMO_VENV)/bin/pip || $(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/pip install --quiet --editable .
+	touch $@

@@ -1,0 +1,63 @@
+"""Fixtures for every test. The choice of database is in `tests.harness.plugin`."""
+
+import pytest
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+from tests.harness import concurrency
+from tests.harness.children import Spawner
+
+# No deadline: on a busy machine one example's time says nothing about the code.
+hypothesis_settings.register_profile(
+    "quick",
+    max_examples=50,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+hypothesis_settings.register_profile(
+    "thorough",
+    hypothesis_settings.get_profile("quick"),
+    max_examples=2000,
+    derandomize=False,
+    print_blob=True,
+)
+hypothesis_settings.load_profile("quick")
+
+
+@pytest.fixture
+def database_name(pytestconfig):
+    """The value of `--database`."""
+    return pytestconfig.getoption("database")
+
+
+@pytest.fixture
+def actors_settings(settings):
+    """`actors_settings(NAME=value)` merges into DJANGO_ACTORS until the test ends."""
+
+    def merge(**overrides):
+        settings.DJANGO_ACTORS = {**settings.DJANGO_ACTORS, **overrides}
+
+    return merge
+
+
+@pytest.fixture
+def spawn(transactional_db):
+    """A `Spawner`. Its children end before the final flush, which their locks would block."""
+    with Spawner() as spawner:
+        yield spawner
+        # pytest shows this only for a test that failed.
+        for child in spawner.children:
+            print(child.report())
+
+
+@pytest.fixture
+def race(transactional_db):
+    """`concurrency.race`, on a database where the threads can see each other's commits."""
+    return concurrency.race
+
+
+@pytest.fixture
+def eventually():
+    return concurrency.eventually

@@ -1,0 +1,1 @@
+"""Databases, processes and threads for tests. Only `plugin` needs pytest."""

@@ -1,0 +1,98 @@
+"""Child processes that run with `tests.settings`."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+from tests.harness import environment
+from tests.harness.concurrency import eventually
+from tests.harness.workspace import PROJECT_ROOT, Workspace
+
+
+class Child:
+    def __init__(self, process, log, workspace):
+        self.process = process
+        self.pid = process.pid
+        self.log = log
+        self._workspace = workspace
+
+    @property
+    def output(self):
+        """All that it has written so far, to either stream."""
+        return self.log.read_text(errors="replace")
+
+    @property
+    def running(self):
+        return self.process.poll() is None
+
+    def wait(self, timeout=30):
+        """Its exit code, which is minus the signal's number if a signal ended it."""
+        try:
+            return self.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"No exit within {timeout} s.\n{self.report()}") from None
+
+    def wait_for_output(self, text, timeout=30):
+        eventually(lambda: text in self.output or not self.running, timeout)
+        if text not in self.output:
+            raise AssertionError(f"Exited without writing {text!r}.\n{self.report()}")
+
+    def send_signal(self, number):
+        self.process.send_signal(number)
+
+    def terminate(self):
+        self.process.terminate()
+
+    def kill(self):
+        """SIGKILL it and its descendants, and return once they are gone."""
+        self._workspace.kill(self.process)
+
+    def report(self):
+        state = "running" if self.running else f"exit {self.process.returncode}"
+        return f"--- child {self.pid} ({state}): {self.process.args[1:]}\n{self.output}"
+
+
+class Spawner:
+    """Starts children on the database at `url` (by default this process's), and ends them.
+
+    Both ways to start one take `env`, and the overrides of `environment.for_child`.
+    """
+
+    def __init__(self, url=None):
+        self.url = url or os.environ[environment.DATABASE_URL]
+        self.children = []
+        self._workspace = Workspace("children")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.close()
+
+    def __call__(self, *arguments, **options):
+        """Start a management command."""
+        return self._start(["-m", "django", *map(str, arguments)], **options)
+
+    def python(self, code, *arguments, **options):
+        """Start a snippet, with Django set up and `arguments` in `sys.argv[1:]`."""
+        source = f"import django; django.setup()\n{textwrap.dedent(code)}"
+        return self._start(["-c", source, *map(str, arguments)], **options)
+
+    def close(self):
+        self._workspace.close()
+
+    def _start(self, arguments, *, env=None, **overrides):
+        variables = {
+            **os.environ,
+            **environment.for_child(self.url, **overrides),
+            "PYTHONUNBUFFERED": "1",
+            **(env or {}),
+        }
+        log = self._workspace.path / f"{os.urandom(8).hex()}.log"
+        process = self._workspace.launch(
+            [sys.executable, *arguments], log, env=variables, cwd=PROJECT_ROOT
+        )
+        child = Child(process, log, self._workspace)
+        self.children.append(child)
+        return child

@@ -1,0 +1,79 @@
+"""pytest's `--database` option, and the markers that depend on it.
+
+pyproject.toml loads this with `-p`, because pytest-django reads the settings before any conftest.
+"""
+
+import contextlib
+import os
+import secrets
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.harness import databases, environment
+from tests.harness.server import ServerFailed, Unavailable
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--database",
+        choices=databases.NAMES,
+        default="sqlite",
+        help="the database to test on; a server is started for the run (default: sqlite)",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config):
+    name = early_config.known_args_namespace.database
+    cleanup = contextlib.ExitStack()
+    early_config.add_cleanup(cleanup.close)
+    try:
+        url = cleanup.enter_context(databases.provide(name))
+    except (Unavailable, ServerFailed) as reason:
+        raise pytest.UsageError(f"Cannot test on {name}: {reason}") from None
+    if name in databases.SERVERS:
+        # A server that the environment names may hold real data, or serve another run.
+        url = urlsplit(url)._replace(path=f"/test_actors_{secrets.token_hex(4)}").geturl()
+    os.environ[environment.DATABASE_URL] = url
+    os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
+
+
+def pytest_configure(config):
+    from django.conf import settings
+
+    config.addinivalue_line("markers", "processes: starts processes that share the database")
+    config.addinivalue_line("markers", "databases(*names): runs only on these databases")
+    if settings.configured:
+        # Children know only the URL, so Django must not derive another name from it.
+        default = settings.DATABASES["default"]
+        default.setdefault("TEST", {})["NAME"] = default["NAME"]
+
+
+def pytest_report_header(config):
+    return f"database: {config.getoption('database')}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    kept, deselected = [], []
+    for item in items:
+        if "spawn" in getattr(item, "fixturenames", ()):
+            item.add_marker("processes")
+        (kept if _runs_on(item, config.getoption("database")) else deselected).append(item)
+    if deselected:
+        config.hook.pytest_deselected(items=deselected)
+        items[:] = kept
+
+
+def _runs_on(item, name):
+    markers = list(item.iter_markers("databases"))
+    for marker in markers:
+        # A misspelt name would otherwise drop the test from every run, unseen.
+        if not marker.args or not set(marker.args) <= set(databases.NAMES):
+            raise pytest.UsageError(
+                f"{item.nodeid}: databases() takes names from {databases.NAMES}, not {marker.args}."
+            )
+    if name == "sqlite-memory" and item.get_closest_marker("processes"):
+        return False
+    return all(name in marker.args for marker in markers)
