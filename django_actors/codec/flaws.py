@@ -1,0 +1,133 @@
+"""What is wrong with a value and where, in words."""
+
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic_core import ErrorDetails, ValidationError
+
+from django_actors.codec.parts import Attribute, parts_of
+from django_actors.exceptions import PayloadTooLarge
+
+MODEL = "model "
+_LONGEST_QUOTE = 60
+_MOST_ERRORS = 10
+_MOST_STEPS = 12
+_EXPECTED = {
+    "bool_type": "bool",
+    "bytes_type": "bytes",
+    "date_type": "date",
+    "datetime_type": "datetime",
+    "dict_type": "dict",
+    "float_type": "float",
+    "frozen_set_type": "frozenset",
+    "int_parsing": "int",
+    "int_type": "int",
+    "list_type": "list",
+    "none_required": "None",
+    "set_type": "set",
+    "string_type": "str",
+    "time_delta_type": "timedelta",
+    "time_type": "time",
+    "tuple_type": "tuple",
+    "uuid_parsing": "UUID",
+    "uuid_type": "UUID",
+}
+_MISSING = {"missing", "missing_argument"}
+_UNKNOWN = {"extra_forbidden", "unexpected_keyword_argument", "unexpected_positional_argument"}
+
+
+class Flaw(Exception):
+    """Why a value is refused. The codec that catches it knows whose value it was."""
+
+    def __init__(self, problem: str, path: Iterable[Any] = ()) -> None:
+        self.problem = problem
+        self.path = list(path)
+
+    def sentence(self, place: str, *, named: bool = False) -> str:
+        """`named` says that the first step is the name of an argument or a state field."""
+        steps = [_written(step) for step in self.path[:_MOST_STEPS]]
+        if named and steps:
+            steps[0] = f" {self.path[0]}"
+        if len(self.path) > _MOST_STEPS:
+            steps.append("...")
+        return f"{place}{''.join(steps)} {self.problem}."
+
+
+def too_large(place: str, size: int, limit: int) -> PayloadTooLarge:
+    return PayloadTooLarge(f"{place} takes at least {size} bytes; the limit is {limit}.")
+
+
+def quote(value: Any) -> str:
+    return shorten(reprlib.repr(value), _LONGEST_QUOTE)
+
+
+def shorten(text: str, length: int = 200) -> str:
+    shown = text if len(text) <= length else f"{text[:length]}..."
+    return shown if shown.isprintable() else repr(shown)[1:-1]
+
+
+def describe(value: Any) -> str:
+    """The type, and for a simple value the value: `float 9.99`."""
+    if value is None:
+        return "None"
+    name = type(value).__name__
+    # Any other repr is the project's code, which may be slow, run a query or show a secret.
+    if isinstance(value, str | int | float | bytes):
+        return f"{name} {quote(value)}"
+    return name
+
+
+def flaw_in(value: Any, error: ValidationError) -> Flaw:
+    """Restate pydantic's complaint about the JSON form of `value` in terms of `value` itself."""
+    details = error.errors(include_url=False, include_input=False)[:_MOST_ERRORS]
+    flaws = [(*_follow(value, detail), detail) for detail in details]
+    # A union complains once for each member. The one meant knew the fields and got furthest.
+    path, found, detail = max(
+        flaws, key=lambda flaw: (flaw[2]["type"] not in _MISSING | _UNKNOWN, len(flaw[0]))
+    )
+    if detail["type"] in _MISSING:
+        return Flaw(f"lacks {quote(detail['loc'][-1])}", path)
+    if detail["type"] in _UNKNOWN:
+        return Flaw("is not a field of its type", path)
+    subject = f"has the key {quote(found)}" if "[key]" in detail["loc"] else f"is {describe(found)}"
+    expected = [_expected(other) for steps, _, other in flaws if steps == path]
+    if all(expected):
+        return Flaw(f"{subject}, expected {' or '.join(dict.fromkeys(expected))}", path)
+    return Flaw(f"{subject}: {shorten(detail['msg']).rstrip('.')}", path)
+
+
+def _follow(value: Any, detail: ErrorDetails) -> tuple[list[Any], Any]:
+    path: list[Any] = []
+    for label in detail["loc"]:
+        if label == "[key]" and path:
+            return path[:-1], path[-1]
+        if type(value) is list and type(label) is int and label < len(value):
+            path.append(label)
+            value = value[label]
+            continue
+        parts = parts_of(value) or {}
+        # Labels that match no part name a union's member. JSON has made text of every key.
+        for position, step in enumerate(parts):
+            by_position = isinstance(value, tuple) and label == position
+            if by_position or label in (step, str(getattr(step, "value", step))):
+                path.append(step)
+                value = parts[step]
+                break
+    return path, value
+
+
+def _expected(detail: ErrorDetails) -> str:
+    if detail["type"] == "dict_type" and detail["loc"]:
+        before, _, name = str(detail["loc"][-1]).partition(MODEL)
+        if not before:
+            return name
+    context = detail.get("ctx", {})
+    named = context.get("class") or context.get("class_name") or context.get("expected")
+    return shorten(str(named or _EXPECTED.get(detail["type"], "")))
+
+
+def _written(step: Any) -> str:
+    if isinstance(step, Attribute):
+        return f".{shorten(step, _LONGEST_QUOTE)}"
+    return f"[{quote(step)}]"

@@ -1,0 +1,173 @@
+"""Pydantic's schema for a hint, rewritten for storage.
+
+Pydantic reads untrusted input and writes for display: it coerces, renames, omits and ignores.
+Storage wants none of that, whatever a model's own configuration says. Strictness is set on each
+scalar, because pydantic's strict mode cannot read JSON that has passed a `before` validator.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
+
+from django_actors.codec.flaws import MODEL
+from django_actors.codec.parts import fields_of
+from django_actors.codec.scalars import READERS, WRITERS, enum_reader, literal_reader, text_reader
+
+Schema = Any
+
+CONFIG = core_schema.CoreConfig(strict=False, ser_json_bytes="base64", loc_by_alias=False)
+_CHILDREN = {
+    *("schema", "items_schema", "values_schema", "extras_schema", "arguments_schema", "fields"),
+    *("choices", "steps", "definitions", "json_schema", "lax_schema", "strict_schema"),
+    *("serialization", "return_schema"),
+}
+_DROPPED = {
+    *("alias", "validation_alias", "serialization_alias", "computed_fields", "init", "strict"),
+    *("serialization_exclude", "serialization_exclude_if", "metadata"),
+}
+_UNSTORABLE = {"callable", "generator", "is-subclass"}
+_COMPOUND = {"tuple", "frozenset", "dataclass", "model", "call", "named-tuple"}
+# Pydantic's serializers for numbers would write True as 1, which then passes for equal.
+_AS_GIVEN = {"serialization": {"type": "any"}}
+_FIX = "Use plain values, a dataclass or a pydantic model; for a Django model, its primary key."
+
+
+class Unstorable(Exception):
+    """A hint has no stored form. The text says what to use instead."""
+
+
+def schema_for(hint: Any) -> Schema:
+    try:
+        adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        adapter.rebuild(raise_errors=True)
+    except PydanticUndefinedAnnotation as error:
+        raise Unstorable(f"Define {error.name} at the top level of its module.") from error
+    except PydanticUserError as error:
+        if error.code == "typed-dict-version":
+            raise Unstorable("On Python 3.11, import TypedDict from typing_extensions.") from None
+        raise Unstorable(_FIX) from None
+    return _rewrite(adapter.core_schema)
+
+
+def _rewrite(node: Any, *, key: bool = False) -> Any:
+    """A changed copy, since a model shares its schema. `key` is true within a dict's key."""
+    if isinstance(node, list | tuple):
+        return type(node)(_rewrite(item, key=key) for item in node)
+    if not isinstance(node, dict):
+        return node
+    kind = node.get("type")
+    if not isinstance(kind, str) and not isinstance(node.get("name"), str):
+        return {name: _rewrite(item, key=key) for name, item in node.items()}
+    if kind in _UNSTORABLE or node.get("init_only") or node.get("cls") is type:
+        raise Unstorable(f"An iterator, function, class or InitVar has no stored form. {_FIX}")
+    if key and kind in _COMPOUND:
+        raise Unstorable("A dict's keys must be simple values, such as str, int, UUID or an enum.")
+    schema = {
+        name: _rewrite(item, key=key) if name in _CHILDREN else item
+        for name, item in node.items()
+        if name not in _DROPPED and name != "ref"
+    }
+    if "keys_schema" in schema:
+        schema["keys_schema"] = _rewrite(schema["keys_schema"], key=True)
+    if "config" in schema:
+        schema["config"] = {**schema["config"], **CONFIG}
+    schema = _for_storage(schema, key)
+    return {**schema, "ref": node["ref"]} if "ref" in node else schema
+
+
+def _for_storage(schema: Schema, key: bool) -> Schema:
+    match kind := schema.get("type"):
+        case "str" | "bool":
+            return {**schema, "strict": not key}
+        case "int":
+            return {**_AS_GIVEN, **schema, "strict": not key}
+        case "float":
+            return {**_AS_GIVEN, **schema, "strict": not key, "allow_inf_nan": False}
+        case "enum":
+            return _reading(enum_reader(schema["cls"], key), {**schema, "strict": True})
+        case "literal" if any(type(item) is not str for item in schema["expected"]):
+            return _reading(literal_reader(schema["expected"], key), {**_AS_GIVEN, **schema})
+        case "typed-dict" | "dataclass-args" | "model-fields":
+            allowed = schema.get("extra_behavior") == "allow"
+            return {**schema, "extra_behavior": "allow" if allowed else "forbid"}
+        case "dataclass":
+            # With a generic origin, pydantic-core does not reuse the class's own validator.
+            return {"generic_origin": schema["cls"], **schema}
+        case "model":
+            return _model(schema)
+        case "call":
+            items = [item["schema"] for item in schema["arguments_schema"]["arguments_schema"]]
+            form = core_schema.tuple_schema(items)
+            return {"serialization": _writing(schema["function"], tuple, form), **schema}
+        case _ if kind in READERS:
+            if kind in WRITERS:
+                schema.setdefault("serialization", _writing(*WRITERS[kind]))
+            return _reading(text_reader(kind), {**schema, "strict": True})
+    return schema
+
+
+def _model(schema: Schema) -> Schema:
+    """For a `model` node pydantic-core would reuse the class's own schema, so go through a dict."""
+    cls, inner = schema["cls"], schema["schema"]
+    if schema.get("root_model"):
+        writer = _writing(cls, lambda model: model.root, inner)
+        return core_schema.no_info_after_validator_function(
+            cls.model_construct, inner, serialization=schema.get("serialization", writer)
+        )
+    declared = cls.__pydantic_fields__
+    open_ended = schema["config"].get("extra_fields_behavior") == "allow"
+
+    def as_dict(node: Schema) -> Schema:
+        if node["type"] != "model-fields":
+            return {**node, "schema": as_dict(node["schema"])}
+        fields = {
+            name: core_schema.typed_dict_field(
+                field["schema"], required=field["schema"]["type"] != "default"
+            )
+            for name, field in node["fields"].items()
+        }
+        return core_schema.typed_dict_schema(
+            fields,
+            extras_schema=node.get("extras_schema"),
+            extra_behavior="allow" if open_ended else "forbid",
+            config=schema["config"],
+        )
+
+    def build(fields: dict[str, Any]) -> Any:
+        model = cls.__new__(cls)
+        names = set(fields)
+        extra = {name: fields.pop(name) for name in list(fields) if name not in declared}
+        model.__setstate__(
+            {
+                "__dict__": fields,
+                "__pydantic_fields_set__": names,
+                "__pydantic_extra__": extra if open_ended else None,
+                "__pydantic_private__": None,
+            }
+        )
+        if "post_init" in schema:
+            model.model_post_init(None)
+        return model
+
+    form = as_dict(inner)
+    # A union's label is the one way to have the model's name in its errors at no cost.
+    labelled = core_schema.union_schema([(form, f"{MODEL}{cls.__name__}")], auto_collapse=False)
+    return core_schema.no_info_after_validator_function(
+        build, labelled, serialization=schema.get("serialization", _writing(cls, fields_of, form))
+    )
+
+
+def _reading(read: Callable[[Any], Any], schema: Schema) -> Schema:
+    return core_schema.no_info_before_validator_function(read, schema)
+
+
+def _writing(cls: type, write: Callable[[Any], Any], form: Schema = None) -> Schema:
+    def checked(value: Any) -> Any:
+        if isinstance(value, cls):
+            return write(value)
+        # This sends a union on to its next member.
+        raise PydanticSerializationUnexpectedValue(f"Expected {cls.__name__}")
+
+    return core_schema.plain_serializer_function_ser_schema(checked, return_schema=form)
