@@ -33,6 +33,10 @@ def difference(sent: Any, back: Any) -> Flaw | None:
         return None if apart + back.utcoffset() == sent.utcoffset() else _changed(sent, back)
     if isinstance(sent, set | frozenset):
         return _unmatched(sent, back, "member")
+    return _difference_within(sent, back)
+
+
+def _difference_within(sent: Any, back: Any) -> Flaw | None:
     ours, theirs = _compared_parts(sent), _compared_parts(back)
     if ours is None or theirs is None:
         return None if sent == back else _changed(sent, back)

@@ -1,7 +1,8 @@
 """What is wrong with a value and where, in words."""
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice, zip_longest
 from typing import Any
 
 from pydantic_core import ErrorDetails, ValidationError
@@ -35,6 +36,7 @@ _EXPECTED = {
 }
 _MISSING = {"missing", "missing_argument"}
 _UNKNOWN = {"extra_forbidden", "unexpected_keyword_argument", "unexpected_positional_argument"}
+_MISFITS = _MISSING | _UNKNOWN
 
 
 class Flaw(Exception):
@@ -84,14 +86,15 @@ def flaw_in(value: Any, error: ValidationError) -> Flaw:
     flaws = [(*_follow(value, detail), detail) for detail in details]
     # A union complains once for each member. The one meant knew the fields and got furthest.
     path, found, detail = max(
-        flaws, key=lambda flaw: (flaw[2]["type"] not in _MISSING | _UNKNOWN, len(flaw[0]))
+        flaws, key=lambda flaw: (flaw[2]["type"] not in _MISFITS, len(flaw[0]))
     )
     if detail["type"] in _MISSING:
         return Flaw(f"lacks {quote(detail['loc'][-1])}", path)
     if detail["type"] in _UNKNOWN:
         return Flaw("is not a field of its type", path)
     subject = f"has the key {quote(found)}" if "[key]" in detail["loc"] else f"is {describe(found)}"
-    expected = [_expected(other) for steps, _, other in flaws if steps == path]
+    here = [other for steps, _, other in flaws if steps == path and other["type"] not in _MISFITS]
+    expected = [_expected(other) for other in here]
     if all(expected):
         return Flaw(f"{subject}, expected {' or '.join(dict.fromkeys(expected))}", path)
     return Flaw(f"{subject}: {shorten(detail['msg']).rstrip('.')}", path)
@@ -99,22 +102,24 @@ def flaw_in(value: Any, error: ValidationError) -> Flaw:
 
 def _follow(value: Any, detail: ErrorDetails) -> tuple[list[Any], Any]:
     path: list[Any] = []
-    for label in detail["loc"]:
-        if label == "[key]" and path:
-            return path[:-1], path[-1]
-        if type(value) is list and type(label) is int and label < len(value):
-            path.append(label)
-            value = value[label]
-            continue
+    for label, following in zip_longest(detail["loc"], detail["loc"][1:]):
+        if following == "[key]":
+            return path, next(_steps_called(label, value, parts_of(value) or {}), label)
         parts = parts_of(value) or {}
-        # Labels that match no part name a union's member. JSON has made text of every key.
-        for position, step in enumerate(parts):
-            by_position = isinstance(value, tuple) and label == position
-            if by_position or label in (step, str(getattr(step, "value", step))):
-                path.append(step)
-                value = parts[step]
-                break
+        # A label that matches no step names a union's member.
+        for step in islice(_steps_called(label, value, parts), 1):
+            path.append(step)
+            value = parts[step]
     return path, value
+
+
+def _steps_called(label: Any, value: Any, steps: Iterable[Any]) -> Iterator[Any]:
+    """JSON has made text of every key, and positions of a named tuple's fields."""
+    for position, step in enumerate(steps):
+        if label in (step, str(getattr(step, "value", step))) or (
+            isinstance(value, tuple) and label == position
+        ):
+            yield step
 
 
 def _expected(detail: ErrorDetails) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import deque
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel
@@ -18,15 +19,22 @@ class Attribute(str):
 
 def fields_of(value: Any) -> dict[str, Any] | None:
     """The fields of a dataclass or model instance; None for anything else."""
-    kind = type(value)
-    if hasattr(kind, "__dataclass_fields__"):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(kind)}
+    kind: type = type(value)
+    if (names := _dataclass_fields(kind)) is not None:
+        return {name: getattr(value, name, None) for name in names}
     if isinstance(value, BaseModel):
         # Cached properties live in __dict__ too.
-        declared = kind.__pydantic_fields__
+        declared = type(value).__pydantic_fields__
         fields = {name: item for name, item in vars(value).items() if name in declared}
         return fields | (value.__pydantic_extra__ or {})
     return None
+
+
+@lru_cache(maxsize=1024)
+def _dataclass_fields(kind: type) -> tuple[str, ...] | None:
+    if not dataclasses.is_dataclass(kind):
+        return None
+    return tuple(field.name for field in dataclasses.fields(kind))
 
 
 def parts_of(value: Any) -> Mapping[Any, Any] | None:

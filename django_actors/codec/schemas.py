@@ -5,6 +5,7 @@ Storage wants none of that, whatever a model's own configuration says. Strictnes
 scalar, because pydantic's strict mode cannot read JSON that has passed a `before` validator.
 """
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ _DROPPED = {
     *("alias", "validation_alias", "serialization_alias", "computed_fields", "init", "strict"),
     *("serialization_exclude", "serialization_exclude_if", "metadata"),
 }
+_SCALARS = {"str", "bool", "int", "float", "enum", "literal", *READERS}
 _UNSTORABLE = {"callable", "generator", "is-subclass"}
 _COMPOUND = {"tuple", "frozenset", "dataclass", "model", "call", "named-tuple"}
 # Pydantic's serializers for numbers would write True as 1, which then passes for equal.
@@ -58,6 +60,7 @@ def _rewrite(node: Any, *, key: bool = False) -> Any:
     if not isinstance(node, dict):
         return node
     kind = node.get("type")
+    # Fields by name, and a tagged union's choices, are dicts of schemas and not schemas.
     if not isinstance(kind, str) and not isinstance(node.get("name"), str):
         return {name: _rewrite(item, key=key) for name, item in node.items()}
     if kind in _UNSTORABLE or node.get("init_only") or node.get("cls") is type:
@@ -73,12 +76,12 @@ def _rewrite(node: Any, *, key: bool = False) -> Any:
         schema["keys_schema"] = _rewrite(schema["keys_schema"], key=True)
     if "config" in schema:
         schema["config"] = {**schema["config"], **CONFIG}
-    schema = _for_storage(schema, key)
+    schema = _scalar(schema, key) if kind in _SCALARS else _container(schema)
     return {**schema, "ref": node["ref"]} if "ref" in node else schema
 
 
-def _for_storage(schema: Schema, key: bool) -> Schema:
-    match kind := schema.get("type"):
+def _scalar(schema: Schema, key: bool) -> Schema:
+    match kind := schema["type"]:
         case "str" | "bool":
             return {**schema, "strict": not key}
         case "int":
@@ -87,24 +90,39 @@ def _for_storage(schema: Schema, key: bool) -> Schema:
             return {**_AS_GIVEN, **schema, "strict": not key, "allow_inf_nan": False}
         case "enum":
             return _reading(enum_reader(schema["cls"], key), {**schema, "strict": True})
-        case "literal" if any(type(item) is not str for item in schema["expected"]):
+        case "literal" if all(type(choice) is str for choice in schema["expected"]):
+            return schema
+        case "literal":
             return _reading(literal_reader(schema["expected"], key), {**_AS_GIVEN, **schema})
-        case "typed-dict" | "dataclass-args" | "model-fields":
+    if kind in WRITERS:
+        schema.setdefault("serialization", _writing(*WRITERS[kind]))
+    return _reading(text_reader(kind), {**schema, "strict": True})
+
+
+def _container(schema: Schema) -> Schema:
+    match schema:
+        case {"type": "list" | "tuple" | "set" | "frozenset" | "dict"}:
+            return {**schema, "fail_fast": True}
+        case {"type": "typed-dict" | "dataclass-args" | "model-fields"}:
             allowed = schema.get("extra_behavior") == "allow"
             return {**schema, "extra_behavior": "allow" if allowed else "forbid"}
-        case "dataclass":
+        case {"type": "dataclass", "cls": cls}:
             # With a generic origin, pydantic-core does not reuse the class's own validator.
-            return {"generic_origin": schema["cls"], **schema}
-        case "model":
+            return {"generic_origin": cls, **schema}
+        case {"type": "tagged-union", "choices": choices}:
+            # A tag that is an enum member is read from JSON as its value.
+            by_value = {getattr(tag, "value", tag): choice for tag, choice in choices.items()}
+            return {**schema, "choices": choices | by_value}
+        case {"type": "model"}:
             return _model(schema)
-        case "call":
-            items = [item["schema"] for item in schema["arguments_schema"]["arguments_schema"]]
-            form = core_schema.tuple_schema(items)
-            return {"serialization": _writing(schema["function"], tuple, form), **schema}
-        case _ if kind in READERS:
-            if kind in WRITERS:
-                schema.setdefault("serialization", _writing(*WRITERS[kind]))
-            return _reading(text_reader(kind), {**schema, "strict": True})
+        case {"type": "call", "function": named_tuple, "arguments_schema": arguments}:
+            items = [item["schema"] for item in arguments["arguments_schema"]]
+            writer = _writing(named_tuple, tuple, core_schema.tuple_schema(items))
+            return {"serialization": writer, **schema}
+        case {"lax_schema": {"function": {"function": collections.OrderedDict}, "schema": form}}:
+            # Pydantic 2.12 writes in the order of insertion, ignoring move_to_end().
+            writer = _writing(collections.OrderedDict, lambda value: dict(value.items()), form)
+            return {**schema, "serialization": writer}
     return schema
 
 

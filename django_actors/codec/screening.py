@@ -5,10 +5,12 @@ more JSON than fits in memory.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain
 from math import isfinite
 from typing import Any
+from uuid import UUID
 
 from django_actors.codec.flaws import Flaw, describe, quote
 from django_actors.codec.parts import COLLECTIONS, fields_of, parts_of
@@ -18,6 +20,7 @@ MAX_DEPTH = 100
 MAX_DIGITS = 4000
 _TOO_LONG = 10**MAX_DIGITS
 _SHORT = 10**9
+_LEAVES = frozenset({Decimal, UUID, bytes, date, datetime, time, timedelta})
 
 
 class _TooDeep(Flaw):
@@ -43,10 +46,15 @@ def _spend(items: Iterable[Any], owner: Any, room: int, levels: int, plain: bool
                 room -= len(item) + 2
                 if room >= 0 and ("\0" in item or not item.isascii()):
                     _check_text(item)
-            elif (kind is int and -_SHORT < item < _SHORT) or item is None or kind is bool:
+            elif (
+                (kind is int and -_SHORT < item < _SHORT)
+                or (kind is float and isfinite(item))
+                or kind is bool
+                or item is None
+            ):
                 room -= 1
-            elif kind is float and isfinite(item):
-                room -= 3
+            elif kind in _LEAVES and not plain:
+                room -= _weigh_beyond_json(item)
             elif (inner := item if kind is list else _contents(item, plain)) is None:
                 room -= _weigh(item, plain)
             elif levels:
@@ -56,8 +64,7 @@ def _spend(items: Iterable[Any], owner: Any, room: int, levels: int, plain: bool
             if room < 0:
                 break
     except Flaw as flaw:
-        if owner is not None:
-            _locate(flaw, item, owner)
+        _locate(flaw, item, owner)
         raise
     return room
 
@@ -72,21 +79,15 @@ def _contents(value: Any, plain: bool) -> Iterable[Any] | None:
         return chain(value, dict.values(value))
     if isinstance(value, list if plain else COLLECTIONS):
         return value
-    if plain or type(value).__module__ in ("builtins", "datetime", "decimal", "uuid"):
+    if plain or isinstance(value, (str, int, float)):
         return None
-    if isinstance(value, Mapping):
-        return chain(value, value.values())
-    fields = fields_of(value)
-    if fields is None:
-        return None
-    return chain(getattr(value, "__pydantic_extra__", None) or (), fields.values())
+    if (fields := fields_of(value)) is not None:
+        extra_names = getattr(value, "__pydantic_extra__", None)
+        return chain(extra_names, fields.values()) if extra_names else fields.values()
+    return chain(value, value.values()) if isinstance(value, Mapping) else None
 
 
 def _weigh(value: Any, plain: bool) -> int:
-    if isinstance(value, Decimal) and not plain:
-        if not value.is_finite():
-            raise Flaw(f"is {quote(value)}, expected a finite number")
-        return len(str(value))
     if isinstance(value, str):
         _check_text(value)
         return len(value)
@@ -100,6 +101,14 @@ def _weigh(value: Any, plain: bool) -> int:
         return 3
     if plain:
         raise Flaw(f"is {describe(value)}, expected dict, list, str, int, float, bool or None")
+    return _weigh_beyond_json(value)
+
+
+def _weigh_beyond_json(value: Any) -> int:
+    if isinstance(value, Decimal):
+        if not value.is_finite():
+            raise Flaw(f"is {quote(value)}, expected a finite number")
+        return len(str(value))
     if isinstance(value, bytes | bytearray):
         return len(value) + 2
     if isinstance(value, Iterator):
@@ -117,6 +126,8 @@ def _check_text(text: str) -> None:
 
 
 def _locate(flaw: Flaw, item: Any, owner: Any) -> None:
+    if owner is None:
+        return
     for step, part in (parts_of(owner) or {}).items():
         if part is item:
             flaw.path.insert(0, step)

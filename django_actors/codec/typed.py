@@ -86,6 +86,7 @@ class _Converter:
             size = screen(value, limit, levels=self._levels)
             if size > limit:
                 raise self._too_large(value, size, limit)
+            # Whatever fails here is tried again below, where there is time to explain it.
             try:
                 data = self._write(value, warnings="error", round_trip=True)
                 if len(data) <= limit and (copy := self._read(data)) == value:

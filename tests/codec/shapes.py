@@ -130,7 +130,7 @@ class Cat(BaseModel):
 
 
 class Dog(BaseModel):
-    kind: Literal["dog"] = "dog"
+    kind: Literal[Colour.RED] = Colour.RED
 
 
 Pet = Annotated[Cat | Dog, Field(discriminator="kind")]
