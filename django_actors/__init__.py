@@ -1,0 +1,40 @@
+"""Durable actors and a delivery outbox, on the database that a Django project already has."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from django_actors.actor import Actor, Ref
+    from django_actors.authorization import SYSTEM, AuthorizationRequest
+    from django_actors.operations import operation, query
+    from django_actors.records import MessageReport, MessageStatus, Outcome
+    from django_actors.reference import MessageReference, afind_by, atomic, find_by
+
+__all__ = [
+    "SYSTEM",
+    "Actor",
+    "AuthorizationRequest",
+    "MessageReference",
+    "MessageReport",
+    "MessageStatus",
+    "Outcome",
+    "Ref",
+    "afind_by",
+    "atomic",
+    "find_by",
+    "operation",
+    "query",
+]
+
+_MODULES = ("authorization", "records", "reference", "operations", "actor")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # Django imports this package before models can be, so the names load on first use.
+        for module in _MODULES if name in __all__ else ():
+            names = vars(import_module(f"{__name__}.{module}"))
+            if name in names:
+                globals()[name] = names[name]
+                return names[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,157 @@
+"""The class that a project's actors subclass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import datetime, tzinfo
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, TypeAlias, TypeVar, cast
+from uuid import UUID
+
+from django_actors import clock, schedules
+from django_actors.definition import register
+from django_actors.exceptions import InvalidArguments
+from django_actors.identifiers import Id, exact_id
+from django_actors.records import CurrentMessage
+from django_actors.reference import ActorReference, MessageReference
+from django_actors.reference.handles import resolve
+from django_actors.registry import actor_types
+from django_actors.running import Turn, current_turn
+from django_actors.services import reminders
+
+P = ParamSpec("P")
+A = TypeVar("A", bound="Actor")
+
+#: The type of what `SomeActor.ref()` gives, as in `cart: Ref[Cart]`.
+Ref: TypeAlias = type[A]
+
+
+class Actor:
+    """A class plus an id, with state and an ordered mailbox.
+
+    State is the annotated attributes, each with a default. `@operation` methods change it, one turn
+    at a time, and `@query` methods read it.
+    """
+
+    #: The stored name. By default, the name of the class.
+    actor_type: ClassVar[str]
+    #: Raise it by one, and add a step to `migrate_state`, when stored state changes shape.
+    state_version: ClassVar[int] = 1
+    #: Attempts at an enqueued message before it is dead.
+    max_attempts: ClassVar[int] = 5
+    #: With this many messages waiting, a further send raises `MailboxFull`.
+    max_mailbox_length: ClassVar[int | None] = None
+
+    actor_id: str
+    current_message: CurrentMessage
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        register(cls, Actor)
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        name = type(self).__name__
+        raise TypeError(f"Actors are not built by hand. Use {name}.ref(actor_id).")
+
+    def __repr__(self) -> str:
+        return f"<{self.actor_type} {self.actor_id!r}>"
+
+    @classmethod
+    def ref(cls, actor_id: Id, *, authorization_context: Any = None) -> type[Self]:
+        """Refer to the actor with this id, which need not exist yet. No database access."""
+        reference = ActorReference(actor_types[cls.actor_type], actor_id, authorization_context)
+        # To a type checker a reference is the class, on which operations are typed handles.
+        return cast("type[Self]", reference)
+
+    @classmethod
+    def migrate_state(cls, version: int, state: dict[str, Any]) -> dict[str, Any]:
+        """Take stored state, in its JSON form, from `version` to the next."""
+        raise NotImplementedError(f"{cls.__name__} raises state_version without migrate_state().")
+
+    def remind(
+        self,
+        operation: Callable[P, Any],
+        *,
+        name: str | None = None,
+        after: clock.Duration | None = None,
+        at: datetime | None = None,
+        every: clock.Duration | None = None,
+        cron: str | None = None,
+        timezone: str | tzinfo | None = None,
+    ) -> Callable[P, None]:
+        """Have one of this actor's operations run later. Call the result with its arguments.
+
+        The reminder commits with the turn. Setting a name again moves that reminder.
+        """
+        turn = _own_turn(self)
+        target, address, _ = resolve(operation, "A reminder's operation")
+        if address != turn.address or target.is_query:
+            raise InvalidArguments("A reminder runs an @operation of the actor that sets it.")
+        label = exact_id(target.name if name is None else name, "A reminder's name")
+        plan = schedules.plan(after=after, at=at, every=every, cron=cron, timezone=timezone)
+        turn.unset_reminders += (label,)
+
+        def with_arguments(*args: P.args, **kwargs: P.kwargs) -> None:
+            arguments = target.encode_arguments(args, kwargs)
+            reminders.set_reminder(_own_turn(self), label, target.name, arguments, *plan)
+
+        return with_arguments
+
+    def cancel_reminder(self, name: str) -> bool:
+        """True if there was such a reminder. It will not run, even if it is already due."""
+        return reminders.cancel_reminder(_own_turn(self), exact_id(name, "A reminder's name"))
+
+    if TYPE_CHECKING:
+        # These are methods of the reference. They stand here for the type that `ref` claims.
+
+        @classmethod
+        def snapshot(cls) -> Self: ...
+        @classmethod
+        def exists(cls) -> bool: ...
+        @classmethod
+        def destroy(cls) -> bool: ...
+        @classmethod
+        def find_by(
+            cls,
+            *,
+            request_id: UUID | str | None = None,
+            idempotency_key: Id | None = None,
+            authorization_context: Any = ...,
+        ) -> MessageReference[Any] | None: ...
+        @classmethod
+        async def asnapshot(cls) -> Self: ...
+        @classmethod
+        async def aexists(cls) -> bool: ...
+        @classmethod
+        async def adestroy(cls) -> bool: ...
+        @classmethod
+        async def afind_by(
+            cls,
+            *,
+            request_id: UUID | str | None = None,
+            idempotency_key: Id | None = None,
+            authorization_context: Any = ...,
+        ) -> MessageReference[Any] | None: ...
+
+    else:
+        # Hidden from type checkers, which would take them as leave to set any attribute.
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if "current_message" not in vars(self):
+                raise AttributeError("A snapshot is read-only. Change state in an @operation.")
+            declared = name in actor_types[self.actor_type].defaults
+            if not declared and not isinstance(getattr(type(self), name, None), property):
+                raise AttributeError(
+                    f"{self.actor_type} has no state field {name!r}, so it would not be stored. "
+                    f"Declare it on the class, as `{name}: {type(value).__name__} = ...`."
+                )
+            object.__setattr__(self, name, value)
+
+        def __delattr__(self, name: str) -> None:
+            raise AttributeError(f"{self.actor_type}.{name} cannot be deleted. Assign to it.")
+
+
+def _own_turn(actor: Actor) -> Turn:
+    turn, message = current_turn(), vars(actor).get("current_message")
+    if turn is None or message is None or message.request_id != turn.request_id:
+        raise TypeError("Reminders are set and cancelled on `self`, inside an @operation.")
+    return turn

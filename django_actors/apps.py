@@ -1,0 +1,14 @@
+from django.apps import AppConfig
+from django.utils.module_loading import autodiscover_modules
+from django.utils.translation import gettext_lazy as _
+
+
+class DjangoActorsConfig(AppConfig):
+    name = "django_actors"
+    verbose_name = _("Actors")
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        from django_actors import checks  # noqa: F401
+
+        autodiscover_modules("actors")

@@ -1,0 +1,90 @@
+"""The hooks that decide who may send, read, destroy and administer."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from django_actors.conf import settings
+from django_actors.exceptions import Unauthorized
+
+__all__ = ["SHELL", "SYSTEM", "AuthorizationRequest", "allow_all", "shell_or_staff"]
+
+
+class _Context(enum.Enum):
+    SYSTEM = enum.auto()
+    SHELL = enum.auto()
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+#: The context of the project's own trusted code. It passes the hooks unasked.
+SYSTEM = _Context.SYSTEM
+
+#: The context that the administration hook gets from a management command.
+SHELL = _Context.SHELL
+
+
+@dataclass(frozen=True, slots=True)
+class AuthorizationRequest:
+    """What a hook is asked. `arguments` are in their stored JSON form."""
+
+    action: str
+    actor_type: str = ""
+    actor_id: str = ""
+    operation: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    context: Any = None
+
+
+def allow_all(request: AuthorizationRequest) -> bool:
+    """Allow every caller."""
+    return True
+
+
+def shell_or_staff(request: AuthorizationRequest) -> bool:
+    """Allow commands, and active staff who hold the model permission that the action names."""
+    user = request.context
+    return user is SHELL or bool(
+        getattr(user, "is_active", False)
+        and getattr(user, "is_staff", False)
+        and user.has_perm(f"django_actors.{request.action}")
+    )
+
+
+def hook_for(is_query: bool) -> str:
+    return "AUTHORIZE_QUERY" if is_query else "AUTHORIZE_MESSAGE"
+
+
+def allows(setting: str, request: AuthorizationRequest) -> bool:
+    if request.context is SYSTEM:
+        return True
+    hook = getattr(settings, setting)
+    return hook is not None and hook(request) is True
+
+
+def authorize(setting: str, request: AuthorizationRequest) -> None:
+    if allows(setting, request):
+        return
+    subject = ".".join(filter(None, [request.actor_type, request.operation])) or request.action
+    if getattr(settings, setting) is None:
+        raise Unauthorized(
+            f'{subject} was refused because DJANGO_ACTORS["{setting}"] is not set. Point it at a '
+            "function that returns True for allowed callers (for a first try: "
+            '"django_actors.authorization.allow_all").'
+        )
+    raise Unauthorized(
+        f'{subject} was refused: DJANGO_ACTORS["{setting}"] did not return True for the action '
+        f"{request.action!r}."
+    )
+
+
+def may_administer(action: str, context: Any, **subject: Any) -> bool:
+    request = AuthorizationRequest(action, context=context, **subject)
+    return allows("AUTHORIZE_ADMINISTRATION", request)
+
+
+def authorize_administration(action: str, context: Any, **subject: Any) -> None:
+    authorize("AUTHORIZE_ADMINISTRATION", AuthorizationRequest(action, context=context, **subject))

@@ -1,0 +1,35 @@
+"""How long to wait before trying again."""
+
+from __future__ import annotations
+
+import random
+import time
+
+
+def backoff(failures: int, first: float, longest: float) -> float:
+    """Seconds to wait: doubled by each failure, capped, then cut by up to a quarter."""
+    return min(first * 2.0 ** min(failures - 1, 60), longest) * random.uniform(0.75, 1)
+
+
+class Deadline:
+    """A time limit for a loop that polls."""
+
+    def __init__(self, seconds: float) -> None:
+        self.start = time.monotonic()
+        self.seconds = seconds
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.start
+
+    @property
+    def remaining(self) -> float:
+        return max(0.0, self.seconds - self.elapsed)
+
+    def pause(self, longest: float) -> bool:
+        """Sleep a little, and longer as the wait goes on. False once the time is up."""
+        remaining = self.remaining
+        if remaining:
+            step = min(0.0005 + self.elapsed / 10, longest) * random.uniform(0.5, 1)
+            time.sleep(min(step, remaining))
+        return remaining > 0

@@ -1,0 +1,74 @@
+"""System checks: mistakes in settings and actor classes that can be seen without a query."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Any
+
+from django.conf import settings as django_settings
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+
+from django_actors import conf
+from django_actors.actor import Actor
+from django_actors.db import database
+from django_actors.registry import ActorType, actor_types
+
+
+def _problem(id_: str, text: str, hint: str | None = None, obj: Any = None) -> checks.CheckMessage:
+    level = checks.ERROR if id_.startswith("E") else checks.WARNING
+    return checks.CheckMessage(level, text, hint, obj, id=f"django_actors.{id_}")
+
+
+@checks.register("django_actors")
+def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
+    given = getattr(django_settings, "DJANGO_ACTORS", {})
+    if not isinstance(given, dict):
+        return [_problem("E002", f"DJANGO_ACTORS is {type(given).__name__}, expected a dict.")]
+    problems = []
+    for name in given:
+        if name not in conf.NAMES:
+            close = get_close_matches(str(name).strip().upper(), conf.NAMES, n=1)
+            hint = f'Did you mean "{close[0]}"?' if close else f"Known: {', '.join(conf.NAMES)}."
+            problems.append(_problem("E001", f"DJANGO_ACTORS has no setting {name!r}.", hint))
+            continue
+        try:
+            getattr(conf.settings, name)
+        except ImproperlyConfigured as error:
+            problems.append(_problem("E002", str(error)))
+    return problems
+
+
+@checks.register("django_actors")
+def check_database(**kwargs: Any) -> list[checks.CheckMessage]:
+    try:
+        db = database()
+    except ImproperlyConfigured as error:
+        return [_problem("E003", str(error))]
+    return [
+        _problem(id_, f"The database {db.alias!r} {problem}.", fix)
+        for id_, problem, fix in db.settings_problems()
+    ]
+
+
+@checks.register("django_actors")
+def check_actors(**kwargs: Any) -> list[checks.CheckMessage]:
+    return [problem for kind in actor_types.values() for problem in _actor_problems(kind)]
+
+
+def _actor_problems(kind: ActorType) -> Iterator[checks.CheckMessage]:
+    try:
+        kind.state.encode(kind.defaults, limit=conf.MIB * 256)
+        for operation in kind.operations.values():
+            operation.build_codecs()
+    except (TypeError, ValueError) as error:
+        yield _problem("E005", str(error), obj=kind.cls)
+    owner = next(cls for cls in kind.cls.__mro__ if "migrate_state" in vars(cls))
+    if kind.cls.state_version > 1 and owner is Actor:
+        yield _problem(
+            "W002",
+            f"{kind.name} has state_version {kind.cls.state_version}, but no migrate_state().",
+            "Define it. A field that is added with a default needs no new version.",
+            kind.cls,
+        )

@@ -1,0 +1,111 @@
+"""The `DJANGO_ACTORS` setting: names, defaults and what each accepts."""
+
+from __future__ import annotations
+
+import ipaddress
+from collections.abc import Callable
+from datetime import timedelta
+from inspect import iscoroutinefunction
+from typing import Any, Generic, TypeVar
+
+from django.conf import settings as django_settings
+from django.core.exceptions import ImproperlyConfigured
+from django.utils.module_loading import import_string
+
+from django_actors import clock
+
+T = TypeVar("T")
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+KIB = 1024
+MIB = 1024 * KIB
+
+
+class Setting(Generic[T]):
+    """One key of the dictionary, read on every use and parsed whenever its value changes."""
+
+    def __init__(self, parse: Callable[[Any], T], default: object) -> None:
+        self.parse = parse
+        self.default = default
+        self.parsed: tuple[object, T] | None = None
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: object, owner: type) -> T:
+        given = getattr(django_settings, "DJANGO_ACTORS", {}).get(self.name, self.default)
+        parsed = self.parsed
+        if parsed is None or parsed[0] is not given:
+            try:
+                parsed = self.parsed = given, self.parse(given)
+            except (ImportError, TypeError, ValueError) as error:
+                raise ImproperlyConfigured(f'DJANGO_ACTORS["{self.name}"]: {error}') from error
+        return parsed[1]
+
+
+def _function(value: object) -> Callable[[Any], Any] | None:
+    if value is None:
+        return None
+    function = import_string(value.strip()) if isinstance(value, str) else value
+    if not callable(function) or iscoroutinefunction(function):
+        raise TypeError(f"expected a synchronous function or its dotted path, got {value!r}.")
+    return function  # type: ignore[no-any-return]
+
+
+def _integer(least: int, most: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        if type(value) is not int or not least <= value <= most:
+            raise ValueError(f"expected a whole number from {least:,} to {most:,}, got {value!r}.")
+        return value
+
+    return parse
+
+
+def _seconds(value: object) -> float:
+    seconds = clock.duration(value, "the value").total_seconds()
+    if not 0 < seconds <= timedelta(days=7).total_seconds():
+        raise ValueError(f"expected more than zero and at most 7 days, got {value!r}.")
+    return seconds
+
+
+def _retention(value: object) -> timedelta:
+    if isinstance(value, int | float) and value:
+        # Read as seconds, a 30 that meant days would delete a month of outcomes.
+        raise ValueError(f'{value!r} has no unit. Use a timedelta, or text such as "30d" or "12h".')
+    return clock.duration(value, "the value")
+
+
+def _networks(value: object) -> tuple[Network, ...]:
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise TypeError(f'expected a list such as ["10.1.0.0/16"], got {value!r}.')
+    return tuple(ipaddress.ip_network(str(network).strip()) for network in value)
+
+
+class Settings:
+    AUTHORIZE_MESSAGE = Setting(_function, None)
+    AUTHORIZE_QUERY = Setting(_function, None)
+    AUTHORIZE_DESTROY = Setting(_function, None)
+    AUTHORIZE_ADMINISTRATION = Setting(_function, "django_actors.authorization.shell_or_staff")
+
+    MAX_PAYLOAD_BYTES = Setting(_integer(1, 256 * MIB), MIB)
+    MAX_STATE_BYTES = Setting(_integer(1, 256 * MIB), 5 * MIB)
+    RETAINED_IDEMPOTENCY_KEYS = Setting(_integer(0, 100_000), 64)
+    RETAINED_IDEMPOTENCY_BYTES = Setting(_integer(0, 16 * MIB), 16 * KIB)
+
+    CALL_TIMEOUT = Setting(_seconds, 5)
+    TURN_TIMEOUT = Setting(_seconds, 30)
+    RETRY_BACKOFF = Setting(_seconds, 1)
+    MAX_RETRY_BACKOFF = Setting(_seconds, 300)
+    CLAIM_TTL = Setting(_seconds, 30)
+    POLL_INTERVAL = Setting(_seconds, 0.5)
+
+    MESSAGE_RETENTION = Setting(_retention, timedelta(days=30))
+    DELIVERY_RETENTION = Setting(_retention, timedelta(days=30))
+    DEAD_RETENTION = Setting(_retention, timedelta(days=180))
+
+    WEBHOOK_ENDPOINT = Setting(_function, None)
+    WEBHOOK_ALLOWED_NETWORKS = Setting(_networks, ())
+
+
+settings = Settings()
+NAMES = tuple(name for name in vars(Settings) if name.isupper())

@@ -1,0 +1,226 @@
+"""Transactions and plain statements on one connection. Each vendor's module fills in the rest."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, TypeVar
+from uuid import UUID
+
+from django.db import Error, transaction
+
+from django_actors.backoff import Deadline
+from django_actors.conf import settings
+from django_actors.db.fields import read_time, stored_time
+from django_actors.db.rows import INSTANCE
+from django_actors.exceptions import ActorBusy
+from django_actors.identifiers import Address
+
+T = TypeVar("T")
+
+
+class Busy(Exception):
+    """A lock is held elsewhere. Raising it rolls back the attempt; the attempt can be repeated."""
+
+
+def adapt(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return stored_time(value)
+    return value.hex if isinstance(value, UUID) else value
+
+
+def as_uuid(stored: UUID | str) -> UUID:
+    return stored if isinstance(stored, UUID) else UUID(stored)
+
+
+def id_list(ids: Sequence[int]) -> str:
+    """Integers go into the SQL text itself, which has no limit on parameters and is faster."""
+    return ", ".join(map(str, map(int, ids)))
+
+
+@lru_cache(maxsize=256)
+def insert_sql(table: str, names: tuple[str, ...]) -> str:
+    return f"INSERT INTO {table} ({', '.join(names)}) VALUES ({', '.join(['%s'] * len(names))})"
+
+
+class Database(ABC):
+    NOW: str
+    FOR_UPDATE = "FOR UPDATE"
+    SKIP_LOCKED = "FOR UPDATE SKIP LOCKED"
+    BYTE_LENGTH = "octet_length"
+    one_writer = False
+    longest_pause = 0.01
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self.alias: str = connection.alias
+        #: Set on a worker's connections: the server ends a transaction left idle this long.
+        self.idle_limit: float | None = None
+        #: Also for workers, whose loops do their own waiting: replaces `CALL_TIMEOUT` below.
+        self.patience: float | None = None
+
+    # Statements
+
+    def rows(self, sql: str, params: Sequence[Any] = ()) -> Sequence[tuple[Any, ...]]:
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql, params)
+            return cursor.fetchall()  # type: ignore[no-any-return]
+
+    def execute(self, sql: str, params: Sequence[Any] = ()) -> int:
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql, params)
+            return cursor.rowcount  # type: ignore[no-any-return]
+
+    def insert(self, table: str, columns: Mapping[str, Any], *, unique: bool = False) -> int | None:
+        """Insert a row and give its id. With `unique`, a duplicate gives None and does no harm."""
+        given = {name: adapt(value) for name, value in columns.items() if value is not None}
+        return self._insert(insert_sql(table, tuple(given)), list(given.values()), unique)
+
+    def _insert(self, sql: str, params: list[Any], unique: bool) -> int | None:
+        with self.connection.cursor() as cursor:
+            cursor.execute(f"{sql} ON CONFLICT DO NOTHING" if unique else sql, params)
+            return cursor.lastrowid if cursor.rowcount else None
+
+    def update(self, table: str, ids: Sequence[int], columns: Mapping[str, Any]) -> int:
+        assignments = ", ".join(f"{name} = %s" for name in columns)
+        sql = f"UPDATE {table} SET {assignments} WHERE id IN ({id_list(ids)})"
+        return self.execute(sql, [adapt(value) for value in columns.values()]) if ids else 0
+
+    def delete(self, table: str, ids: Sequence[int]) -> int:
+        """Unlike `QuerySet.delete`, never loads the rows for a project's catch-all receivers."""
+        return self.execute(f"DELETE FROM {table} WHERE id IN ({id_list(ids)})") if ids else 0
+
+    def now(self) -> datetime:
+        """The database's own clock."""
+        return read_time(self.rows(f"SELECT {self.NOW}")[0][0])
+
+    def after(self, address: Address) -> tuple[str, list[str]]:
+        """A condition for the actors that sort after this one, in a form that uses the index."""
+        return "(actor_type, actor_id) > (%s, %s)", [*address]
+
+    def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
+        """Insert, and so lock, empty instances. Leaves out those that exist, and never waits."""
+        created = {address: self._create_instance(address, now) for address in addresses}
+        return {address: id_ for address, id_ in created.items() if id_ is not None}
+
+    def _create_instance(self, address: Address, now: datetime) -> int | None:
+        columns = {"remembered_keys": "[]", "created_at": now, "updated_at": now}
+        return self.insert(INSTANCE, {**address._asdict(), **columns}, unique=True)
+
+    # Transactions
+
+    @property
+    def in_transaction(self) -> bool:
+        connection = self.connection
+        return bool(connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"])
+
+    @contextmanager
+    def transaction(self, wait: float | None = None) -> Iterator[None]:
+        """A transaction that will write, or a savepoint in the caller's.
+
+        `wait` bounds the wait for a lock on the whole database, where there is one.
+        """
+        outermost = not self.in_transaction
+        with transaction.atomic(using=self.alias):
+            if outermost and self.idle_limit is not None:
+                self._limit_idle_time(self.idle_limit)
+            yield
+
+    def writing(self, wait: float) -> AbstractContextManager[None]:
+        """The same bound, for a write that needs no transaction of its own."""
+        return nullcontext()
+
+    def retrying(self, work: Callable[[], T], deadline: Deadline | None = None) -> T:
+        """Run `work` again after a lock, a deadlock or a lost connection, until the deadline."""
+        deadline = deadline or self._default_deadline()
+        while True:
+            try:
+                return work()
+            except Busy as busy:
+                if not deadline.pause(self.longest_pause):
+                    raise ActorBusy(f"{busy} Nothing was stored.") from None
+            except Error as error:
+                if not self.recover(error):
+                    raise
+                lost = self.is_lost_connection(error)
+                if not deadline.pause(0.25 if lost else self.longest_pause):
+                    if lost:
+                        # A commit may have landed unheard, so "nothing was stored" is unknown.
+                        raise
+                    raise ActorBusy(f"The database stayed busy ({error}).") from error
+
+    def in_own_transaction(self, work: Callable[[], T], deadline: Deadline | None = None) -> T:
+        limit = deadline or self._default_deadline()
+
+        def attempt() -> T:
+            with self.transaction(limit.remaining):
+                return work()
+
+        return self.retrying(attempt, limit)
+
+    @contextmanager
+    def passing_over_trouble(self) -> Iterator[None]:
+        """For a loop that does its own waiting: leave the block on what `retrying` would retry."""
+        try:
+            yield
+        except Busy:
+            pass
+        except Error as error:
+            if not self.recover(error):
+                raise
+
+    def _default_deadline(self) -> Deadline:
+        return Deadline(self.patience or settings.CALL_TIMEOUT)
+
+    def recover(self, error: BaseException) -> bool:
+        """Make ready to try again, if the error is passing and the transaction was our own."""
+        if self.in_transaction or not self.is_transient(error):
+            return False
+        if self.is_lost_connection(error):
+            with suppress(Error):
+                self.connection.close()
+        return True
+
+    def is_transient(self, error: BaseException) -> bool:
+        return isinstance(error, Error) and (
+            self.is_lock_failure(error) or self.is_lost_connection(error)
+        )
+
+    @abstractmethod
+    def is_lock_failure(self, error: BaseException) -> bool:
+        """A deadlock, or a wait for a lock that timed out."""
+
+    @abstractmethod
+    def is_lost_connection(self, error: BaseException) -> bool:
+        """The connection broke or could not be made."""
+
+    def require_unbroken(self) -> None:
+        if self._is_broken():
+            raise transaction.TransactionManagementError(
+                "The turn caught a database error and went on, which leaves it unable to commit. "
+                "Put the statement that may fail in its own transaction.atomic() block."
+            )
+
+    def _is_broken(self) -> bool:
+        return bool(self.connection.needs_rollback)
+
+    # Workers
+
+    def _limit_idle_time(self, seconds: float) -> None:  # noqa: B027
+        """Have the server end the current transaction if this process freezes in it."""
+
+    def rest(self) -> None:  # noqa: B027
+        """Called between two jobs of a long-lived thread."""
+
+    def hint(self) -> None:  # noqa: B027
+        """Tell idle workers, after the commit, that there is work. They also poll."""
+
+    def listen(self, wake: Callable[[], None], stopping: Callable[[], bool]) -> None:  # noqa: B027
+        """Call `wake` for each hint until `stopping`. Returns at once if there are no hints."""
+
+    def settings_problems(self) -> list[tuple[str, str, str]]:
+        """(id, problem, fix) for each entry of `DATABASES` that works against the library."""
+        return []

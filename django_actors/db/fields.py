@@ -1,0 +1,108 @@
+"""Columns and indexes that behave the same on every database."""
+
+from __future__ import annotations
+
+import copy
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from django.db import models
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models.fields.json import KeyTransform
+from django.db.models.functions import Cast
+
+from django_actors import clock
+from django_actors.codec import dumps, loads
+
+if TYPE_CHECKING:
+    _CharField = models.CharField[Any, Any]
+    _DateTimeField = models.DateTimeField[Any, Any]
+    _JSONField = models.JSONField[Any, Any]
+    _TextField = models.TextField[Any, Any]
+else:
+    _CharField, _DateTimeField = models.CharField, models.DateTimeField
+    _JSONField, _TextField = models.JSONField, models.TextField
+
+
+def exact_collation(connection: BaseDatabaseWrapper) -> str | None:
+    """The collation that folds neither case, accents nor trailing spaces."""
+    if connection.vendor == "mysql":
+        is_mariadb = connection.mysql_is_mariadb  # type: ignore[attr-defined]
+        return "utf8mb4_nopad_bin" if is_mariadb else "utf8mb4_0900_bin"
+    return "C" if connection.vendor == "postgresql" else None
+
+
+class ExactCharField(_CharField):
+    def db_parameters(self, connection: BaseDatabaseWrapper) -> dict[str, Any]:
+        return {**super().db_parameters(connection), "collation": exact_collation(connection)}
+
+
+def _text_type(connection: BaseDatabaseWrapper) -> str:
+    # The database's own character set may be one that cannot hold every character.
+    return "longtext CHARACTER SET utf8mb4" if connection.vendor == "mysql" else "text"
+
+
+class ExactTextField(_TextField):
+    def db_type(self, connection: BaseDatabaseWrapper) -> str:
+        return _text_type(connection)
+
+
+class ExactJSONField(_JSONField):
+    """JSON kept as text, because `jsonb` and MySQL's `json` reorder keys and rewrite numbers."""
+
+    def get_internal_type(self) -> str:
+        return "TextField"
+
+    def db_type(self, connection: BaseDatabaseWrapper) -> str:
+        return _text_type(connection)
+
+    def get_db_prep_value(self, value: Any, connection: Any, prepared: bool = False) -> Any:
+        return value if hasattr(value, "as_sql") else dumps(value)
+
+    def from_db_value(self, value: Any, expression: Any, connection: Any) -> Any:
+        return None if value is None else loads(value)
+
+    def get_transform(self, name: str) -> Any:
+        """Keep lookups such as `payload__order=7` working."""
+        return lambda column: KeyTransform(name, Cast(column, models.JSONField()))
+
+
+def stored_time(moment: datetime) -> str:
+    return str(clock.utc(moment).replace(tzinfo=None))
+
+
+def read_time(stored: datetime | str) -> datetime:
+    moment = datetime.fromisoformat(stored) if isinstance(stored, str) else stored
+    return moment.replace(tzinfo=UTC)
+
+
+class UTCDateTimeField(_DateTimeField):
+    """Stored in UTC whatever `USE_TZ` says, since local time repeats an hour every year."""
+
+    def db_type(self, connection: BaseDatabaseWrapper) -> str | None:
+        return "timestamp" if connection.vendor == "postgresql" else super().db_type(connection)
+
+    def get_db_prep_value(self, value: Any, connection: Any, prepared: bool = False) -> Any:
+        value = value if prepared else self.get_prep_value(value)
+        return stored_time(value) if isinstance(value, datetime) else value
+
+    def from_db_value(self, value: Any, expression: Any, connection: Any) -> datetime | None:
+        return None if value is None else clock.for_project(read_time(value))
+
+
+class SparseIndex(models.Index):
+    """Leaves out rows whose `present` column is NULL, where the database can: MySQL cannot."""
+
+    def __init__(self, *, fields: list[str], name: str, present: str) -> None:
+        super().__init__(fields=fields, name=name)
+        self.present = present
+
+    def create_sql(self, model: Any, schema_editor: Any, using: str = "", **kwargs: Any) -> Any:
+        index = copy.copy(self)
+        if schema_editor.connection.features.supports_partial_indexes:
+            index.condition = models.Q((f"{self.present}__isnull", False))
+        return models.Index.create_sql(index, model, schema_editor, using, **kwargs)
+
+    def deconstruct(self) -> Any:
+        path, args, kwargs = super().deconstruct()
+        return path, args, {**kwargs, "present": self.present}

@@ -1,0 +1,109 @@
+"""Keeps what one turn does to the connection apart from the transaction around it."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import Any
+
+from django_actors.db.database import Database
+
+logger = logging.getLogger("django_actors")
+
+_NOISE = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`|--[^\n]*|/\*.*?\*/", re.DOTALL)
+_WRITE = re.compile(
+    r"(^|;)[\s(]*(INSERT|UPDATE|DELETE|REPLACE|MERGE|TRUNCATE|CREATE|ALTER|DROP|CALL|DO)\b"
+    r"|[()]\s*(INSERT\s+INTO|UPDATE\s|DELETE\s+FROM)",
+    re.IGNORECASE,
+)
+
+
+class TurnScope:
+    """A savepoint that is only opened if the turn uses the connection, which most turns do not.
+
+    It also drops the `on_commit` callbacks of a turn that fails, and keeps those of a turn that
+    succeeds from raising into the code that commits.
+    """
+
+    def __init__(self, db: Database) -> None:
+        self.db = db
+        self.savepoint: str | None = None
+
+    def __enter__(self) -> None:
+        connection = self.db.connection
+        self.callbacks = len(connection.run_on_commit)
+        self.hooked = vars(connection).get("ensure_connection")
+        if connection.in_atomic_block:
+            # Every cursor starts here. An execute wrapper would miss COPY and callproc().
+            connection.ensure_connection = self._open
+
+    def _unhook(self) -> None:
+        vars(self.db.connection).pop("ensure_connection", None)
+        if self.hooked:
+            self.db.connection.ensure_connection = self.hooked
+
+    def _open(self) -> None:
+        self._unhook()
+        self.db.connection.ensure_connection()
+        self.savepoint = self.db.connection.savepoint()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._unhook()
+        if not self.db.connection.in_atomic_block:
+            return
+        if error is None:
+            self._keep()
+        elif not self.db.is_transient(error):
+            # After a deadlock or a lost connection there may be no savepoint to go back to.
+            self._roll_back()
+
+    def _keep(self) -> None:
+        connection = self.db.connection
+        if self.savepoint:
+            connection.savepoint_commit(self.savepoint)
+        if added := connection.run_on_commit[self.callbacks :]:
+            connection.run_on_commit[self.callbacks :] = [
+                (savepoints, partial(run_logged, callback), robust)
+                for savepoints, callback, robust in added
+            ]
+
+    def _roll_back(self) -> None:
+        connection = self.db.connection
+        del connection.run_on_commit[self.callbacks :]
+        connection.needs_rollback = False
+        if self.savepoint:
+            try:
+                connection.savepoint_rollback(self.savepoint)
+                connection.savepoint_commit(self.savepoint)
+            except BaseException:
+                connection.needs_rollback = True
+                raise
+
+
+def run_logged(callback: Callable[[], object]) -> None:
+    """Run what follows a commit. It cannot undo the commit, so its failure is only logged."""
+    try:
+        callback()
+    except KeyboardInterrupt:
+        raise
+    except BaseException:
+        logger.exception("A callback raised after its transaction had committed.")
+
+
+def watching_writes(db: Database, on_write: Callable[[], None]) -> Any:
+    """Call `on_write` before any statement that writes."""
+
+    def watch(execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
+        if _WRITE.search(_NOISE.sub(" ", str(sql))):
+            on_write()
+        return execute(sql, *rest)
+
+    return db.connection.execute_wrapper(watch)

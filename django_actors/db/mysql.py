@@ -1,0 +1,98 @@
+"""MySQL and MariaDB."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+from django.db import Error, IntegrityError, InterfaceError
+
+from django_actors.db.database import Database
+from django_actors.db.rows import INSTANCE
+from django_actors.identifiers import Address
+
+_DUPLICATE = 1062
+_LOCK_NOT_FREE = {1205, 3572}
+# A deadlock rolls back the whole transaction, and so its savepoints "do not exist" (1305).
+_DEADLOCK = 1213
+_NO_SUCH_SAVEPOINT = 1305
+_LOST = {1040, 1053, 1158, 1159, 1160, 1161, 1927, 2002, 2003, 2006, 2013, 2026, 2055, 4031}
+
+
+def _code(error: BaseException) -> Any:
+    return error.args[0] if error.args else None
+
+
+class MySQL(Database):
+    NOW = "UTC_TIMESTAMP(6)"
+    _limited: object = None
+
+    def _insert(self, sql: str, params: list[Any], unique: bool) -> int | None:
+        # INSERT IGNORE would hide other errors too, and a failed statement harms no transaction.
+        try:
+            return super()._insert(sql, params, unique=False)
+        except IntegrityError as error:
+            if unique and _code(error) == _DUPLICATE:
+                return None
+            raise
+
+    def after(self, address: Address) -> tuple[str, list[str]]:
+        return (
+            "(actor_type > %s OR (actor_type = %s AND actor_id > %s))",
+            [address.actor_type, *address],
+        )
+
+    def _create_instance(self, address: Address, now: datetime) -> int | None:
+        # An INSERT waits for another's uncommitted INSERT of the same actor. NOWAIT finds such a
+        # row without waiting, and the named lock keeps one from appearing between the two steps.
+        identity = repr((self.connection.settings_dict["NAME"], *address))
+        name = hashlib.sha256(identity.encode()).hexdigest()
+        if not self.rows("SELECT GET_LOCK(%s, 0)", [name])[0][0]:
+            return None
+        try:
+            exists = self.rows(
+                f"SELECT id FROM {INSTANCE} WHERE actor_type = %s AND actor_id = %s "
+                "FOR UPDATE NOWAIT",
+                address,
+            )
+            return None if exists else super()._create_instance(address, now)
+        except Error as error:
+            if _code(error) in _LOCK_NOT_FREE:
+                return None
+            raise
+        finally:
+            with suppress(Error):
+                self.execute("DO RELEASE_LOCK(%s)", [name])
+
+    def is_lock_failure(self, error: BaseException) -> bool:
+        if _code(error) == _NO_SUCH_SAVEPOINT:
+            return "SAVEPOINT" in str(error)
+        return _code(error) == _DEADLOCK or _code(error) in _LOCK_NOT_FREE
+
+    def is_lost_connection(self, error: BaseException) -> bool:
+        return isinstance(error, InterfaceError) or _code(error) in _LOST
+
+    def _limit_idle_time(self, seconds: float) -> None:
+        if self._limited is self.connection.connection:
+            return
+        limit = math.ceil(seconds)
+        if self.connection.mysql_is_mariadb:
+            self.execute(f"SET idle_transaction_timeout = {limit}, max_statement_time = {limit}")
+        else:
+            self.execute(f"SET wait_timeout = {limit}, max_execution_time = {limit * 1000}")
+        self._limited = self.connection.connection
+
+    def settings_problems(self) -> list[tuple[str, str, str]]:
+        level = self.connection.settings_dict["OPTIONS"].get("isolation_level", "read committed")
+        if str(level).lower() == "read committed":
+            return []
+        return [
+            (
+                "E004",
+                "does not use READ COMMITTED, so a turn could miss earlier mail or block senders",
+                'Remove OPTIONS["isolation_level"]: Django\'s default is the right one.',
+            )
+        ]

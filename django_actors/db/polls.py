@@ -1,0 +1,52 @@
+"""What workers ask over and over. Each is one statement that only steps into indexes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from django_actors.db.database import Database
+from django_actors.db.fields import read_time, stored_time
+from django_actors.db.rows import DELIVERY, MESSAGE, PAUSED_CHANNEL
+from django_actors.identifiers import Address
+
+
+def ready_actors(db: Database, after: Address, limit: int) -> Sequence[Address]:
+    """The actor of each of the next ready messages, in the order of their addresses."""
+    condition, params = db.after(after)
+    rows = db.rows(
+        f"SELECT actor_type, actor_id FROM {MESSAGE} WHERE ready = 1 AND {condition} "
+        f"ORDER BY actor_type, actor_id LIMIT {limit:d}",
+        params,
+    )
+    return [Address(*row) for row in rows]
+
+
+def mail_outlook(db: Database) -> tuple[bool, datetime | None]:
+    """Whether any message is ready, and the earliest due time."""
+    [(ready, due_at)] = db.rows(
+        f"SELECT (SELECT ready FROM {MESSAGE} WHERE ready = 1 "
+        "ORDER BY actor_type, actor_id LIMIT 1), "
+        f"(SELECT due_at FROM {MESSAGE} WHERE due_at IS NOT NULL ORDER BY due_at LIMIT 1)"
+    )
+    return bool(ready), read_time(due_at) if due_at else None
+
+
+def due_lanes(
+    db: Database, lanes: Sequence[tuple[str, bool]], now: datetime
+) -> list[tuple[str, bool]]:
+    """Which of these (channel, digests or not) have something to claim."""
+
+    def first(status: str, condition: str) -> str:
+        return (
+            f"(SELECT id FROM {DELIVERY} WHERE status = '{status}' AND channel = %s "
+            f"AND digested = %s AND {condition} ORDER BY next_attempt_at, id LIMIT 1)"
+        )
+
+    due = first("pending", "next_attempt_at <= %s")
+    lapsed = first("in_flight", f"next_attempt_at IS NOT NULL AND claim_expires_at <= {db.NOW}")
+    paused = f"(SELECT id FROM {PAUSED_CHANNEL} WHERE channel = %s)"
+    column = f"CASE WHEN {paused} IS NULL THEN COALESCE({due}, {lapsed}) END"
+    params = [value for lane in lanes for value in (lane[0], *lane, stored_time(now), *lane)]
+    [found] = db.rows(f"SELECT {', '.join([column] * len(lanes))}", params)
+    return [lane for lane, id_ in zip(lanes, found, strict=True) if id_ is not None]

@@ -1,0 +1,132 @@
+from __future__ import annotations
+
+import math
+import select
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from datetime import datetime
+from typing import Any
+
+from django.db import Error, InterfaceError, OperationalError
+
+from django_actors.db.database import Database
+from django_actors.db.fields import stored_time
+from django_actors.db.rows import INSTANCE
+from django_actors.identifiers import Address
+
+HINT_CHANNEL = "django_actors"
+#: NOTIFY takes a server-wide lock, so a process sends at most one in this many seconds.
+HINT_INTERVAL = 0.02
+
+_LOCK_FAILURES = {"40001", "40P01", "55P03"}
+# Connection exceptions; shutdown and start-up; too many clients; idle too long; now a standby.
+_LOST = ("08", "57P", "53300", "25P03", "25006")
+_IN_ERROR = 3
+
+
+def _sqlstate(error: BaseException) -> str | None:
+    cause = error.__cause__
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+
+
+class PostgreSQL(Database):
+    NOW = "(clock_timestamp() AT TIME ZONE 'UTC')"
+    _last_hint = -math.inf
+
+    def _insert(self, sql: str, params: list[Any], unique: bool) -> int | None:
+        rows = self.rows(f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id", params)
+        return rows[0][0] if rows else None
+
+    def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
+        # An INSERT waits, with no time-out, for another's uncommitted INSERT or UPDATE of the same
+        # actor. The advisory lock rules out the first, and EXISTS the second.
+        rows = self.rows(
+            f"""
+            INSERT INTO {INSTANCE} (actor_type, actor_id, remembered_keys, created_at, updated_at)
+            SELECT t, i, '[]', %s::timestamp, %s::timestamp
+            FROM unnest(%s::text[], %s::text[]) AS a(t, i)
+            WHERE CASE
+                WHEN (SELECT id FROM {INSTANCE} WHERE actor_type = t AND actor_id = i) IS NULL
+                THEN pg_try_advisory_xact_lock(hashtextextended(i, hashtext(t)))
+            END
+            ON CONFLICT DO NOTHING RETURNING actor_type, actor_id, id
+            """,
+            [stored_time(now), stored_time(now), *map(list, zip(*addresses, strict=True))],
+        )
+        return {Address(actor_type, actor_id): id_ for actor_type, actor_id, id_ in rows}
+
+    def is_lock_failure(self, error: BaseException) -> bool:
+        return _sqlstate(error) in _LOCK_FAILURES
+
+    def is_lost_connection(self, error: BaseException) -> bool:
+        state = _sqlstate(error)
+        if state is None:
+            return isinstance(error, OperationalError | InterfaceError)
+        return state.startswith(_LOST)
+
+    def _is_broken(self) -> bool:
+        raw = self.connection.connection
+        return super()._is_broken() or bool(raw and raw.info.transaction_status == _IN_ERROR)
+
+    def _limit_idle_time(self, seconds: float) -> None:
+        # For this transaction only: a session's setting would leak through a pooler. The second
+        # limit ends a statement that outlives its worker; a project's own limit is left alone.
+        self.execute(
+            "SELECT set_config('idle_in_transaction_session_timeout', %s, true), "
+            "CASE current_setting('statement_timeout') WHEN '0' "
+            "THEN set_config('statement_timeout', %s, true) END",
+            [str(math.ceil(seconds * 1000))] * 2,
+        )
+
+    def rest(self) -> None:
+        if self.connection.pool and not self.in_transaction:
+            self.connection.close()
+
+    def hint(self) -> None:
+        if self.connection.in_atomic_block:
+            self.connection.on_commit(self._notify)
+        else:
+            self._notify()
+
+    def _notify(self) -> None:
+        now = time.monotonic()
+        if abs(now - PostgreSQL._last_hint) >= HINT_INTERVAL:
+            PostgreSQL._last_hint = now
+            with suppress(Error):
+                self.execute(f"NOTIFY {HINT_CHANNEL}")
+
+    def listen(self, wake: Callable[[], None], stopping: Callable[[], bool]) -> None:
+        # A connection of its own, so that it takes none from Django's pool.
+        connect = self.connection.Database.connect
+        with (
+            self.connection.wrap_database_errors,
+            closing(connect(**self.connection.get_connection_params())) as listener,
+        ):
+            if not hasattr(listener, "pgconn") or self._behind_pooler(listener):
+                return
+            listener.execute(f"LISTEN {HINT_CHANNEL}")
+            while not stopping():
+                if select.select([listener], [], [], 0.25)[0]:
+                    listener.pgconn.consume_input()
+                    while listener.pgconn.notifies():
+                        wake()
+
+    @staticmethod
+    def _behind_pooler(listener: Any) -> bool:
+        """A pooler invents the process id that it announces, and would hand our LISTEN on."""
+        listener.autocommit = True
+        [pid] = listener.execute("SELECT pg_backend_pid()").fetchone()
+        return bool(pid != listener.info.backend_pid)
+
+    def settings_problems(self) -> list[tuple[str, str, str]]:
+        level = self.connection.settings_dict["OPTIONS"].get("isolation_level")
+        if level is None or level in (1, 2):
+            return []
+        return [
+            (
+                "E004",
+                "uses an isolation level above READ COMMITTED, so a turn could miss earlier mail",
+                'Remove OPTIONS["isolation_level"].',
+            )
+        ]

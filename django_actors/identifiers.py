@@ -1,0 +1,77 @@
+"""Actor ids, keys and other names, which are exact; and request ids, which are UUIDs."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from typing import NamedTuple
+from uuid import UUID
+
+from django_actors.exceptions import InvalidArguments, InvalidPayload
+
+MAX_ID_LENGTH = 255
+MAX_NAME_LENGTH = 100
+
+Id = str | int | UUID
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_NAME = re.compile(rf"[!-~]([ -~]{{0,{MAX_NAME_LENGTH - 2}}}[!-~])?")
+_HEX_UUID = re.compile("[0-9a-f]{32}")
+
+
+class Address(NamedTuple):
+    """Names one actor."""
+
+    actor_type: str
+    actor_id: str
+
+    def __str__(self) -> str:
+        return f"{self.actor_type}({self.actor_id!r})"
+
+
+def exact_id(value: object, name: str) -> str:
+    """The stored text of an actor id, key or recipient."""
+    if isinstance(value, str):
+        text = value if type(value) is str else "".join(value)
+    elif isinstance(value, UUID):
+        text = str(value)
+    elif isinstance(value, int) and not isinstance(value, bool):
+        text = str(int(value))
+    else:
+        raise InvalidArguments(f"{name} is {type(value).__name__}, expected str, int or UUID.")
+    if not 1 <= len(text) <= MAX_ID_LENGTH:
+        raise InvalidPayload(f"{name} has {len(text):,} characters, expected 1 to {MAX_ID_LENGTH}.")
+    if _UNSTORABLE.search(text):
+        raise InvalidPayload(f"{name} holds a NUL character or a lone surrogate: {text!r}.")
+    return text
+
+
+def optional_id(value: object, name: str) -> str | None:
+    return None if value is None else exact_id(value, name)
+
+
+def stored_name(value: object, name: str) -> str:
+    """The name of an actor type or a channel."""
+    if not isinstance(value, str) or not _NAME.fullmatch(value):
+        raise InvalidArguments(
+            f"{name} must be 1 to {MAX_NAME_LENGTH} printable ASCII characters, got {value!r}."
+        )
+    return "".join(value)
+
+
+def new_uuid() -> UUID:
+    """A version 7 UUID: it starts with the time, so that an index on it grows at one end."""
+    bits = time.time_ns() // 1_000_000 << 80 | int.from_bytes(os.urandom(10))
+    return UUID(int=bits & ~(0xF << 76 | 0x3 << 62) | 0x7 << 76 | 0x2 << 62)
+
+
+def parse_uuid(value: object, name: str) -> UUID | None:
+    """A UUID in any usual spelling, or None for text that is not one."""
+    if isinstance(value, UUID):
+        return value
+    if not isinstance(value, str):
+        raise InvalidArguments(f"{name} is {type(value).__name__}, expected a UUID or its text.")
+    text = value.strip().strip("\"'").lower().removeprefix("urn:").removeprefix("uuid:")
+    text = text.strip("{}").replace("-", "")
+    return UUID(text) if _HEX_UUID.fullmatch(text) else None

@@ -1,0 +1,92 @@
+from __future__ import annotations
+
+import json
+from types import SimpleNamespace
+from typing import Any
+
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ObjectDoesNotExist
+from django.core.management.base import CommandError, CommandParser
+from django.core.serializers.json import DjangoJSONEncoder
+
+from django_actors.authorization import SYSTEM
+from django_actors.exceptions import MessagePruned
+from django_actors.identifiers import Address, exact_id
+from django_actors.management.command import ActorsCommand, printable
+from django_actors.models import Message
+
+PRUNED, NOT_FOUND = 3, 4
+
+
+class Command(ActorsCommand):
+    help = "Show a message's outcome. Exits 0 if it is found, 3 if pruned, 4 if not found."
+    action = "view_message"
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("request_id", nargs="?", metavar="REQUEST_ID")
+        parser.add_argument("--type", metavar="T", help="the actor type")
+        parser.add_argument("--id", metavar="I", help="the actor id")
+        parser.add_argument("--key", metavar="K", help="the idempotency key")
+        parser.add_argument("--as-user", metavar="NAME", help="find only what this user could")
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+    def run(self, **options: Any) -> None:
+        context = SYSTEM if options["as_user"] is None else _user(options["as_user"])
+        try:
+            message = Message.objects.find_by(**_selector(options), authorization_context=context)
+        except MessagePruned as pruned:
+            if options["json"]:
+                self.stdout.write(
+                    json.dumps({"status": "pruned", "idempotency_key": options["key"]})
+                )
+            raise CommandError(printable(pruned), returncode=PRUNED) from None
+        if message is None:
+            if options["json"]:
+                self.stdout.write(json.dumps({"status": "not_found"}))
+            raise CommandError("No such message was found.", returncode=NOT_FOUND)
+        facts = _facts(message)
+        if options["json"]:
+            self.stdout.write(json.dumps(facts, cls=DjangoJSONEncoder))
+            return
+        for name, value in facts.items():
+            if value is not None:
+                as_json = name in ("result", "error", "rejection")
+                text = json.dumps(value, ensure_ascii=False) if as_json else value
+                self.stdout.write(f"{name.replace('_', ' '):<16} {printable(text)}")
+
+
+def _selector(options: dict[str, Any]) -> dict[str, Any]:
+    given = [options[name] is not None for name in ("type", "id", "key")]
+    if options["request_id"] is not None and not any(given):
+        return {"request_id": options["request_id"]}
+    if options["request_id"] is not None or not all(given):
+        raise CommandError("Give a REQUEST_ID, or all of --type, --id and --key.", returncode=2)
+    address = Address(exact_id(options["type"].strip(), "--type"), exact_id(options["id"], "--id"))
+    # Not a real reference, because this process need not have the actor's class.
+    return {"idempotency_key": options["key"], "reference": SimpleNamespace(actor_address=address)}
+
+
+def _user(name: str) -> Any:
+    try:
+        return get_user_model()._default_manager.get_by_natural_key(name.strip())
+    except ObjectDoesNotExist:
+        raise CommandError(f"There is no user {name!r}.", returncode=2) from None
+
+
+def _facts(message: Message) -> dict[str, Any]:
+    error = message.error
+    return {
+        "request_id": message.request_id,
+        "actor_type": message.actor_type,
+        "actor_id": message.actor_id,
+        "operation": message.operation,
+        "idempotency_key": message.idempotency_key,
+        "status": message.status,
+        "result": message.result,
+        "error": error and {"name": error["name"], "message": error["message"]},
+        "rejection": message.rejection,
+        "attempts": message.attempts,
+        "created_at": message.created_at,
+        "due_at": message.due_at,
+        "finished_at": message.finished_at,
+    }

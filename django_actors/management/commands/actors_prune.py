@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from django.core.management.base import CommandError, CommandParser
+
+from django_actors import clock
+from django_actors.management.command import ActorsCommand, duration
+from django_actors.models import Delivery, Message
+from django_actors.services.prune import expired
+
+
+class Command(ActorsCommand):
+    help = "Delete finished messages and deliveries that are past their retention."
+    action = "prune"
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument(
+            "--older-than",
+            type=duration,
+            metavar="AGE",
+            help="such as 7d or 36h, in place of the retention settings",
+        )
+        parser.add_argument(
+            "--include-dead", action="store_true", help="apply --older-than to dead rows too"
+        )
+        parser.add_argument("--dry-run", action="store_true", help="count, and delete nothing")
+
+    def run(self, **options: Any) -> None:
+        age = options["older_than"]
+        if age is None and options["include_dead"]:
+            raise CommandError("--include-dead needs --older-than. DEAD_RETENTION applies anyway.")
+        if age is not None:
+            age = clock.duration(age, "--older-than")
+        counts: Counter[type] = Counter()
+        for kind in expired(age, include_dead=options["include_dead"]):
+            counts[kind.model] += kind.rows().count() if options["dry_run"] else sum(kind.delete())
+        self.stdout.write(
+            f"{'Would delete' if options['dry_run'] else 'Deleted'} "
+            f"{counts[Message]:,} message(s) and {counts[Delivery]:,} delivery(ies)."
+        )

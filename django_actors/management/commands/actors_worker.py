@@ -1,0 +1,82 @@
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from django.core.management.base import CommandError, CommandParser
+
+from django_actors.db import database
+from django_actors.management.command import ActorsCommand
+from django_actors.registry import channels, get_channel
+from django_actors.worker import WorkerProcess
+
+MAX_THREADS = 256
+_EXIT_SECONDS = 2
+
+
+class Command(ActorsCommand):
+    help = "Run enqueued messages and reminders, send deliveries, and prune old rows."
+    action = "work"
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument(
+            "--threads",
+            type=int,
+            default=4,
+            metavar="N",
+            help="actors to run at once (default 4; always 1 on SQLite)",
+        )
+        parser.add_argument("--burst", action="store_true", help="exit when nothing is due")
+        parser.add_argument(
+            "--only", type=str.lower, choices=["messages", "deliveries"], help="do only this"
+        )
+        parser.add_argument(
+            "--channel",
+            action="append",
+            metavar="C",
+            help="send on this channel only; may be repeated",
+        )
+
+    def run_from_argv(self, argv: Sequence[str]) -> None:
+        try:
+            super().run_from_argv(list(argv))
+        except SystemExit as stop:
+            # Python would wait at exit for any thread that a stuck turn has started.
+            timer = threading.Timer(_EXIT_SECONDS, os._exit, [1 if stop.code else 0])
+            timer.daemon = True
+            timer.start()
+            raise
+
+    def run(self, **options: Any) -> None:
+        if not 1 <= options["threads"] <= MAX_THREADS:
+            raise CommandError(f"--threads must be from 1 to {MAX_THREADS}.")
+        if options["only"] == "messages" and options["channel"]:
+            raise CommandError("--channel has no effect with --only messages.")
+        db = database()
+        if db.in_transaction:
+            raise CommandError(
+                "A worker's threads cannot see this open transaction. "
+                "In a test, use django_actors.testing.drain()."
+            )
+        names = options["channel"] or channels
+        served = [
+            get_channel(n) for n in dict.fromkeys([names] if isinstance(names, str) else names)
+        ]
+        worker = WorkerProcess(
+            threads=options["threads"],
+            burst=options["burst"],
+            messages=options["only"] != "deliveries",
+            channels=[] if options["only"] == "messages" else served,
+        )
+        db.connection.close()
+
+        def say(text: str) -> None:
+            if options["verbosity"]:
+                self.stdout.write(f"Worker {worker.crew.name} {text}.")
+                self.stdout.flush()
+
+        if failure := worker.run(on_start=lambda: say("started")):
+            raise CommandError(f"The worker stopped. {failure}")
+        say("stopped")

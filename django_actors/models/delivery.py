@@ -1,0 +1,133 @@
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
+from typing import ClassVar
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from django_actors import clock
+from django_actors.db.fields import (
+    ExactCharField,
+    ExactJSONField,
+    ExactTextField,
+    SparseIndex,
+    UTCDateTimeField,
+)
+from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH
+from django_actors.models.claims import Claim
+from django_actors.models.digests import DigestClaim
+from django_actors.models.managers import PrimaryManager
+from django_actors.models.reports import Reporting
+from django_actors.records import ClaimedDelivery, DeliveryStatus
+
+
+class DeliveryManager(PrimaryManager["Delivery"]):
+    def claim(
+        self,
+        *,
+        node_id: str,
+        limit: int = 10,
+        ttl: clock.Duration = timedelta(seconds=60),
+        now: datetime | None = None,
+        channels: Iterable[str] | None = None,
+    ) -> list[ClaimedDelivery]:
+        """Take due deliveries, oldest first, and those whose claim has expired.
+
+        No two callers get one row. `now` is for tests, and replaces every clock in this call.
+        """
+        return Claim(self.all(), node_id, limit, ttl, now, channels).run()
+
+    def claim_digest(
+        self,
+        *,
+        node_id: str,
+        limit: int = 10,
+        ttl: clock.Duration = timedelta(seconds=60),
+        now: datetime | None = None,
+        channels: Iterable[str] | None = None,
+    ) -> list[ClaimedDelivery]:
+        """Like `claim`, for whole digests. `limit` counts digests; the list is flat."""
+        return DigestClaim(self.all(), node_id, limit, ttl, now, channels).run()
+
+    def held_by(self, records: Sequence[ClaimedDelivery]) -> models.QuerySet[Delivery]:
+        """The rows whose current claim is the one credential that these records share."""
+        claim = records[0]
+        credential = models.Q(
+            claimed_by=claim.claimed_by, claimed_at=claim.claimed_at, claim_count=claim.claim_count
+        )
+        return self.filter(credential, pk__in=[record.id for record in records])
+
+
+class Delivery(Reporting):
+    """Something slow or external, sent outside any transaction, at least once."""
+
+    delivery_id = models.UUIDField(_("delivery id"), unique=True)
+    channel = ExactCharField(_("channel"), max_length=MAX_NAME_LENGTH)
+    recipient = ExactCharField(_("recipient"), max_length=MAX_ID_LENGTH, blank=True)
+    payload = ExactJSONField(_("payload"))
+    idempotency_key = ExactCharField(_("idempotency key"), max_length=MAX_ID_LENGTH, null=True)
+    created_at = UTCDateTimeField(_("created at"))
+    expires_at = UTCDateTimeField(_("expires at"), null=True)
+
+    digest_key = ExactCharField(_("digest key"), max_length=MAX_ID_LENGTH, null=True)
+    # Whether it has a digest key, in a form that can lead an index.
+    digested = models.BooleanField(_("in a digest"), default=False)
+    # Given by the first claim, which seals the digest.
+    digest_id = models.UUIDField(_("digest id"), null=True)
+
+    status = models.CharField(_("status"), max_length=16, choices=DeliveryStatus)
+    # NULL once it has finished.
+    next_attempt_at = UTCDateTimeField(_("next attempt at"), null=True)
+    attempts = models.IntegerField(_("attempts"), default=0, db_default=0)
+
+    claimed_by = ExactCharField(_("claimed by"), max_length=MAX_ID_LENGTH, null=True)
+    claimed_at = UTCDateTimeField(_("claimed at"), null=True)
+    claim_expires_at = UTCDateTimeField(_("claim expires at"), null=True)
+    # Never resets, since two claims can share node and instant.
+    claim_count = models.BigIntegerField(_("claims"), default=0, db_default=0)
+    lost_claims = models.SmallIntegerField(_("claims lost in a row"), default=0, db_default=0)
+
+    result = ExactJSONField(_("result"), null=True)
+    error = ExactTextField(_("error"), null=True)
+    finished_at = UTCDateTimeField(_("finished at"), null=True)
+
+    objects: ClassVar[DeliveryManager] = DeliveryManager()
+
+    class Meta:
+        verbose_name = _("delivery")
+        verbose_name_plural = _("deliveries")
+        base_manager_name = "objects"
+        default_permissions = ("view",)
+        permissions = (
+            ("retry_delivery", "Can retry delivery"),
+            ("cancel_delivery", "Can cancel delivery"),
+        )
+        constraints = (
+            models.UniqueConstraint(
+                fields=["idempotency_key", "channel", "recipient"], name="actors_delivery_key"
+            ),
+        )
+        indexes = (
+            SparseIndex(
+                fields=["status", "channel", "digested", "next_attempt_at", "id"],
+                present="next_attempt_at",
+                name="actors_delivery_queue",
+            ),
+            SparseIndex(
+                fields=["status", "finished_at"], present="finished_at", name="actors_delivery_end"
+            ),
+            SparseIndex(
+                fields=["digest_key", "channel", "recipient", "status", "next_attempt_at"],
+                present="digest_key",
+                name="actors_delivery_group",
+            ),
+            SparseIndex(fields=["digest_id"], present="digest_id", name="actors_delivery_digest"),
+            SparseIndex(
+                fields=["reply_type", "reply_id"], present="reply_id", name="actors_delivery_reply"
+            ),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.channel} {self.delivery_id}"

@@ -1,0 +1,45 @@
+from __future__ import annotations
+
+from typing import ClassVar, Self
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from django_actors.db.fields import ExactCharField, ExactJSONField, UTCDateTimeField
+from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH, Address
+from django_actors.models.managers import PrimaryManager
+
+
+class Instance(models.Model):
+    """One actor's state. Its row lock is what makes the actor's turns run one at a time."""
+
+    actor_type = ExactCharField(_("actor type"), max_length=MAX_NAME_LENGTH)
+    actor_id = ExactCharField(_("actor id"), max_length=MAX_ID_LENGTH)
+    # NULL until an operation completes: the row is needed before that, to be locked.
+    state = ExactJSONField(_("state"), null=True)
+    state_version = models.IntegerField(_("state version"), default=0, db_default=0)
+    remembered_keys = ExactJSONField(_("remembered keys"), default=list)
+    # A worker commits this mark before it runs the mailbox, so that a crash leaves a trace.
+    started_by = ExactCharField(_("started by"), max_length=MAX_ID_LENGTH, null=True)
+    started_at = UTCDateTimeField(_("started at"), null=True)
+    created_at = UTCDateTimeField(_("created at"))
+    updated_at = UTCDateTimeField(_("updated at"))
+
+    objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
+
+    class Meta:
+        verbose_name = _("instance")
+        verbose_name_plural = _("instances")
+        base_manager_name = "objects"
+        default_permissions = ("view",)
+        permissions = (("destroy_instance", "Can destroy instance"),)
+        constraints = (
+            models.UniqueConstraint(fields=["actor_type", "actor_id"], name="actors_instance_key"),
+        )
+
+    def __str__(self) -> str:
+        return str(self.address)
+
+    @property
+    def address(self) -> Address:
+        return Address(self.actor_type, self.actor_id)

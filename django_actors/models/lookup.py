@@ -1,0 +1,133 @@
+"""Finding a message again. Knowing its id or key grants nothing: the send's hook is asked."""
+
+from __future__ import annotations
+
+import logging
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+from django.db.models import QuerySet
+
+from django_actors.authorization import SYSTEM, AuthorizationRequest, allows, authorize, hook_for
+from django_actors.codec import loads
+from django_actors.db import database, statements
+from django_actors.exceptions import InvalidArguments, InvalidPayload, MessagePruned, Unauthorized
+from django_actors.identifiers import Address, exact_id, parse_uuid
+from django_actors.records import Origin
+from django_actors.registry import find_operation
+
+if TYPE_CHECKING:
+    from django_actors.models import Message
+
+logger = logging.getLogger("django_actors")
+
+
+class _Unset:
+    def __repr__(self) -> str:
+        return "<the reference's>"
+
+
+#: `None` cannot be the default, because it is a context like any other.
+UNSET: Any = _Unset()
+
+
+def context_of(reference: Any, given: Any) -> Any:
+    return getattr(reference, "actor_context", None) if given is UNSET else given
+
+
+def find(
+    messages: QuerySet[Message], request_id: Any, key: Any, reference: Any, context: Any
+) -> Message | None:
+    if (request_id is None) == (key is None):
+        raise TypeError("find_by() takes exactly one of request_id and idempotency_key.")
+    address = getattr(reference, "actor_address", None)
+    if not isinstance(address, Address) and (reference is not None or key is not None):
+        raise TypeError(
+            "find_by() needs reference=SomeActor.ref(id) here: a key is unique only within one "
+            "actor, and a reference is what names it."
+        )
+    context = context_of(reference, context)
+    if address is None or key is None:
+        message = by_request_id(messages, request_id)
+        if message is None or address not in (None, message.address):
+            return None
+    else:
+        message = _find_key(messages, address, key, context)
+    return message if message and _may_read(message, context) else None
+
+
+def by_request_id(messages: QuerySet[Message], request_id: Any) -> Message | None:
+    parsed = parse_uuid(request_id, "request_id")
+    if parsed is None:
+        return None
+    return database().retrying(lambda: next(iter(messages.filter(request_id=parsed)), None))
+
+
+def by_key(
+    messages: QuerySet[Message], address: Address, key: str
+) -> tuple[Message | None, dict[str, Any] | None]:
+    """The key's message or, if that has been pruned, what its actor remembers of it."""
+    while True:
+        id_, remembered = statements.read_key(database(), address, key)
+        if id_ is None:
+            return None, next((entry for entry in loads(remembered) if entry["key"] == key), None)
+        for message in messages.filter(pk=id_):
+            return message, None
+
+
+def _find_key(
+    messages: QuerySet[Message], address: Address, key: Any, context: Any
+) -> Message | None:
+    try:
+        key = exact_id(key, "idempotency_key")
+    except InvalidArguments:
+        raise
+    except InvalidPayload:
+        return None
+    message, entry = database().retrying(lambda: by_key(messages, address, key))
+    if entry and "arguments" in entry:
+        name = entry["operation"]
+        operation = find_operation(address.actor_type, name)
+        request = AuthorizationRequest("read", *address, name, entry["arguments"], context)
+        if context is SYSTEM or (
+            operation and not operation.internal and _allows(operation.is_query, request)
+        ):
+            raise MessagePruned(key)
+    return message
+
+
+def _request(message: Message, action: str, context: Any) -> AuthorizationRequest:
+    arguments = deepcopy(message.arguments)
+    return AuthorizationRequest(action, *message.address, message.operation, arguments, context)
+
+
+def _is_public(message: Message) -> bool:
+    operation = find_operation(message.actor_type, message.operation)
+    return operation is not None and not operation.internal and message.origin != Origin.REPORT
+
+
+def _may_read(message: Message, context: Any) -> bool:
+    return context is SYSTEM or (
+        _is_public(message) and _allows(message.is_query, _request(message, "read", context))
+    )
+
+
+def _allows(is_query: bool, request: AuthorizationRequest) -> bool:
+    try:
+        return allows(hook_for(is_query), request)
+    except Exception:
+        # Raising would tell a stranger that there is something to find.
+        logger.exception("%s raised during a lookup, which found nothing.", hook_for(is_query))
+        return False
+
+
+def authorize_stored(message: Message, action: str, context: Any) -> None:
+    """Ask again, for one who already holds a reference."""
+    if context is SYSTEM:
+        return
+    if not _is_public(message) or (action != "read" and message.origin != Origin.CALLER):
+        raise Unauthorized(
+            f"Only django_actors.SYSTEM and administration may {action} this message: it is "
+            "internal, was sent by a turn, or has no code in this process."
+        )
+    authorize(hook_for(message.is_query), _request(message, action, context))

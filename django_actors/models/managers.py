@@ -1,0 +1,16 @@
+from __future__ import annotations
+
+from typing import TypeVar
+
+from django.db import models
+
+from django_actors.db import write_alias
+
+M = TypeVar("M", bound=models.Model)
+
+
+class PrimaryManager(models.Manager[M]):
+    """Reads from the write database: a replica's answer could be "never sent" for work that ran."""
+
+    def get_queryset(self) -> models.QuerySet[M]:
+        return super().get_queryset().using(self._db or write_alias())

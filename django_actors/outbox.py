@@ -1,0 +1,149 @@
+"""Deliveries: whatever is slow or external, sent outside any transaction, at least once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from asgiref.sync import sync_to_async
+
+from django_actors import clock
+from django_actors.exceptions import InvalidPayload
+from django_actors.identifiers import Id, parse_uuid, stored_name
+from django_actors.models import Delivery
+from django_actors.models.claims import claim_ttl, given_time
+from django_actors.records import (
+    ClaimedDelivery,
+    Dead,
+    DeliveryReport,
+    DeliveryStatus,
+    Digest,
+    Retry,
+    Success,
+    Suppressed,
+    Verdict,
+)
+from django_actors.reference import reply_target
+from django_actors.reference.handles import attempts_limit
+from django_actors.registry import Channel, channels, get_channel
+from django_actors.registry.channels import RetryPolicy
+from django_actors.running import current_turn
+from django_actors.services import ack as acks
+from django_actors.services.cancel import cancel_delivery
+from django_actors.services.post import new_delivery, post
+
+__all__ = [
+    "ClaimedDelivery",
+    "Dead",
+    "DeliveryReport",
+    "DeliveryStatus",
+    "Digest",
+    "Retry",
+    "Success",
+    "Suppressed",
+    "Verdict",
+    "ack",
+    "ack_many",
+    "aenqueue",
+    "cancel",
+    "channel",
+    "enqueue",
+    "extend",
+]
+
+MAX_CONCURRENCY = 256
+
+
+def enqueue(
+    channel: str,
+    *,
+    recipient: Id = "",
+    payload: Any = None,
+    idempotency_key: Id | None = None,
+    run_after: clock.Duration | datetime | None = None,
+    expires_at: clock.Duration | datetime | None = None,
+    digest_key: Id | None = None,
+    reply_to: Callable[[DeliveryReport], Any] | None = None,
+) -> Delivery:
+    """Store a delivery, as part of the current transaction or turn.
+
+    The payload is plain JSON. The same channel, recipient and key give the same row, or
+    `IdempotencyConflict` for another payload.
+    """
+    if turn := current_turn():
+        turn.about_to_write()
+    columns = new_delivery(
+        get_channel(channel),
+        recipient=recipient,
+        payload=payload,
+        idempotency_key=idempotency_key,
+        run_after=run_after,
+        expires_at=expires_at,
+        digest_key=digest_key,
+        reply_to=reply_target(reply_to, DeliveryReport),
+    )
+    return post(columns)
+
+
+aenqueue = sync_to_async(enqueue)
+
+
+def channel(
+    name: str,
+    *,
+    max_attempts: int = RetryPolicy().max_attempts,
+    backoff: clock.Duration | Callable[[int], clock.Duration] = 10,
+    timeout: clock.Duration = 300,
+    concurrency: int = 4,
+) -> Callable[[Callable[[ClaimedDelivery], Any]], Channel]:
+    """Register the function that sends a channel's deliveries.
+
+    What it returns is the result, unless that is a `Retry`, `Dead` or `Suppressed`. An exception
+    is a retry, and `NonRetryableError` is dead. `backoff` is the first wait, which then doubles, or
+    a function from the number of attempts so far to the wait. A worker keeps a send's claim alive
+    for up to `timeout`, and runs up to `concurrency` sends at once.
+    """
+    name = stored_name(name, "A channel's name")
+    wait = backoff if callable(backoff) else clock.duration(backoff, "backoff").total_seconds()
+    retries = RetryPolicy(attempts_limit(max_attempts), wait)
+    seconds = clock.duration(timeout, "timeout").total_seconds()
+    if not seconds:
+        raise InvalidPayload("timeout must be more than zero.")
+    if type(concurrency) is not int or not 1 <= concurrency <= MAX_CONCURRENCY:
+        raise InvalidPayload(f"concurrency is {concurrency!r}, expected 1 to {MAX_CONCURRENCY}.")
+
+    def register(function: Callable[[ClaimedDelivery], Any]) -> Channel:
+        if name in channels and not channels[name].built_in:
+            raise TypeError(f"The channel {name!r} is already registered.")
+        channels[name] = Channel(name, function, retries, seconds, concurrency)
+        return channels[name]
+
+    return register
+
+
+def ack(claimed: ClaimedDelivery, verdict: Verdict, *, now: datetime | None = None) -> None:
+    """End one attempt. Raises `AckError`, and writes nothing, unless the claim still holds."""
+    if ack_many([(claimed, verdict)], now=now):
+        raise acks.lost(claimed)
+
+
+def ack_many(
+    pairs: Iterable[tuple[ClaimedDelivery, Verdict]], *, now: datetime | None = None
+) -> list[ClaimedDelivery]:
+    """End many attempts in one transaction, and give back the records that were refused."""
+    return acks.ack_many(pairs, given_time(now))
+
+
+def extend(claimed: ClaimedDelivery, ttl: clock.Duration, *, now: datetime | None = None) -> None:
+    """Keep a claim for `ttl` from now. The record stays valid. Raises `AckError` if it is lost."""
+    acks.require_credential(claimed)
+    if not acks.extend([claimed], claim_ttl(ttl), given_time(now)):
+        raise acks.lost(claimed)
+
+
+def cancel(delivery_id: UUID | str) -> bool:
+    """Stop a delivery. True if it was pending."""
+    parsed = parse_uuid(delivery_id, "delivery_id")
+    return parsed is not None and cancel_delivery(parsed)

@@ -1,0 +1,133 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from asgiref.sync import sync_to_async
+
+from django_actors import clock
+from django_actors.authorization import AuthorizationRequest, authorize
+from django_actors.db import database, statements
+from django_actors.db.rows import InstanceRow
+from django_actors.exceptions import UndecodableValue
+from django_actors.identifiers import Address, Id, exact_id
+from django_actors.models.lookup import UNSET
+from django_actors.reference.handles import OperationHandle
+from django_actors.reference.messages import MessageReference, deadline_for, find_by
+from django_actors.registry import ActorType, Unrunnable
+from django_actors.running import refuse_inside_turn
+from django_actors.services.destroy import destroy
+from django_actors.services.locking import holding
+from django_actors.services.state import State
+
+if TYPE_CHECKING:
+    from django_actors.actor import Actor
+
+
+class ActorReference:
+    """What `Actor.ref` gives. Its attributes are the actor's operations, and the methods here."""
+
+    __slots__ = ("actor_address", "actor_context", "actor_kind")
+
+    def __init__(self, kind: ActorType, actor_id: Id, context: Any) -> None:
+        self.actor_kind = kind
+        self.actor_address = Address(kind.name, exact_id(actor_id, f"{kind.name}: the actor id"))
+        self.actor_context = context
+
+    def __repr__(self) -> str:
+        return f"{self.actor_type}.ref({self.actor_id!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorReference) and self.actor_address == other.actor_address
+
+    def __hash__(self) -> int:
+        return hash(self.actor_address)
+
+    def __getattr__(self, name: str) -> OperationHandle[..., Any]:
+        if name.startswith(("actor_", "__")):
+            raise AttributeError(name)
+        kind = self.actor_kind
+        if name in kind.operations:
+            return OperationHandle(kind.operations[name], self)
+        if name in kind.defaults:
+            raise AttributeError(f"{name} is state. Read it with .snapshot().{name}, or a @query.")
+        known = ", ".join(kind.operations) or "none"
+        raise AttributeError(f"{kind.name} has no operation {name!r}. It has: {known}.")
+
+    @property
+    def actor_type(self) -> str:
+        return self.actor_address.actor_type
+
+    @property
+    def actor_id(self) -> str:
+        return self.actor_address.actor_id
+
+    def snapshot(self) -> Actor:
+        instance = _read(self, "snapshot")
+        state = State(self.actor_kind, instance.state, instance.state_version)
+        try:
+            state.require_known_version()
+        except Unrunnable as newer:
+            raise UndecodableValue(f"{newer}.") from None
+        return self.actor_kind.build(state.load(), actor_id=self.actor_id)
+
+    def exists(self) -> bool:
+        return _read(self, "exists").state is not None
+
+    def destroy(self) -> bool:
+        refuse_inside_turn(f"{self!r}.destroy()")
+        request = AuthorizationRequest(
+            "destroy", *self.actor_address, "destroy", {}, self.actor_context
+        )
+        authorize("AUTHORIZE_DESTROY", request)
+        return destroy(self.actor_address)
+
+    def find_by(
+        self,
+        *,
+        request_id: UUID | str | None = None,
+        idempotency_key: Id | None = None,
+        authorization_context: Any = UNSET,
+    ) -> MessageReference[Any] | None:
+        return find_by(
+            request_id=request_id,
+            idempotency_key=idempotency_key,
+            reference=self,
+            authorization_context=authorization_context,
+        )
+
+    async def asnapshot(self) -> Actor:
+        return await sync_to_async(self.snapshot)()
+
+    async def aexists(self) -> bool:
+        return await sync_to_async(self.exists)()
+
+    async def adestroy(self) -> bool:
+        return await sync_to_async(self.destroy)()
+
+    async def afind_by(self, **selector: Any) -> MessageReference[Any] | None:
+        return await sync_to_async(self.find_by)(**selector)
+
+
+def _read(actor: ActorReference, operation: str) -> InstanceRow:
+    request = AuthorizationRequest("read", *actor.actor_address, operation, {}, actor.actor_context)
+    authorize("AUTHORIZE_QUERY", request)
+    db = database()
+    return db.retrying(lambda: statements.read_instance(db, actor.actor_address))
+
+
+@contextmanager
+def atomic(*actors: type[Actor], timeout: clock.Duration | None = None) -> Iterator[None]:
+    """Open a transaction and lock these actors in a fixed order, so that none can deadlock.
+
+    Raises `ActorBusy` if they cannot all be had within `timeout`.
+    """
+    refuse_inside_turn("django_actors.atomic()")
+    given: tuple[object, ...] = actors
+    addresses = [actor.actor_address for actor in given if isinstance(actor, ActorReference)]
+    if len(addresses) < len(actors):
+        raise TypeError("atomic() takes references to actors, such as Account.ref(id).")
+    with holding(addresses, deadline_for(timeout)):
+        yield

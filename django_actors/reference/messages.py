@@ -1,0 +1,148 @@
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, cast
+from uuid import UUID
+
+from asgiref.sync import sync_to_async
+
+from django_actors import clock
+from django_actors.backoff import Deadline
+from django_actors.conf import settings
+from django_actors.db import database
+from django_actors.exceptions import (
+    CallTimeout,
+    MessageCancelled,
+    MessageFailed,
+    QueryFailed,
+    QueryMutatedState,
+    Rejected,
+)
+from django_actors.identifiers import Address, Id
+from django_actors.models import Message, lookup
+from django_actors.records import UNFINISHED, MessageStatus, Outcome
+from django_actors.running import refuse_inside_turn
+from django_actors.services.cancel import cancel_message
+from django_actors.services.retry import retry_message
+from django_actors.services.runner import Runner
+from django_actors.services.wait import Answer, gone, wait
+
+R_co = TypeVar("R_co", covariant=True)
+
+
+def deadline_for(timeout: clock.Duration | None) -> Deadline:
+    if timeout is None:
+        return Deadline(settings.CALL_TIMEOUT)
+    return Deadline(clock.duration(timeout, "timeout").total_seconds())
+
+
+@dataclass(frozen=True, slots=True)
+class MessageReference(Generic[R_co]):
+    """Follows one message. Every method reads the row and asks the hook again."""
+
+    request_id: UUID
+    actor_type: str
+    actor_id: str
+    operation: str
+    idempotency_key: str | None
+    _context: Any = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self._address}.{self.operation} ({self.request_id})"
+
+    def outcome(self) -> Outcome[R_co]:
+        """What has become of the message so far."""
+        return self._read("read").outcome()
+
+    def wait(self, timeout: clock.Duration | None = None) -> R_co:
+        """Give the result, or raise, as a call would. Like a call, it needs no worker."""
+        refuse_inside_turn(self)
+        deadline = deadline_for(timeout)
+        message = self._read("read")
+        if message.status not in UNFINISHED:
+            return self._result(Answer(self.request_id, message.outcome()))
+        return self._result(wait(Runner(database(), self._address, deadline), self.request_id))
+
+    def cancel(self) -> bool:
+        """Stop the message. True if it had not run."""
+        refuse_inside_turn(self)
+        return cancel_message(self._read("cancel"))
+
+    def retry(self) -> bool:
+        """Put the message back at the end of its mailbox. True if it was dead."""
+        refuse_inside_turn(self)
+        return retry_message(self._read("retry"))
+
+    async def aoutcome(self) -> Outcome[R_co]:
+        return await sync_to_async(self.outcome)()
+
+    async def await_(self, timeout: clock.Duration | None = None) -> R_co:
+        """The twin of `wait`, whose prefixed name is a keyword."""
+        return await sync_to_async(self.wait)(timeout)
+
+    async def acancel(self) -> bool:
+        return await sync_to_async(self.cancel)()
+
+    async def aretry(self) -> bool:
+        return await sync_to_async(self.retry)()
+
+    @property
+    def _address(self) -> Address:
+        return Address(self.actor_type, self.actor_id)
+
+    def _read(self, action: str) -> Message:
+        message = lookup.by_request_id(Message.objects.all(), self.request_id)
+        if message is None:
+            raise gone(self._address, self.request_id)
+        lookup.authorize_stored(message, action, self._context)
+        return message
+
+    def _result(self, answer: Answer) -> R_co:
+        outcome = answer.outcome
+        if outcome is None:
+            raise CallTimeout(self)
+        if outcome.status is MessageStatus.COMPLETED:
+            return cast("R_co", outcome.result)
+        if rejection := outcome.rejection:
+            raise Rejected(rejection.code, rejection.message, rejection.details) from answer.cause
+        if error := outcome.error:
+            failure = QueryFailed if error.name == QueryMutatedState.__name__ else MessageFailed
+            raise failure(error, self) from answer.cause
+        raise MessageCancelled(f"{self} was cancelled before it ran.")
+
+
+# For code that derives a twin's name from the prefix.
+setattr(MessageReference, "await", MessageReference.await_)
+
+
+def find_by(
+    *,
+    request_id: UUID | str | None = None,
+    idempotency_key: Id | None = None,
+    reference: Any = None,
+    authorization_context: Any = lookup.UNSET,
+) -> MessageReference[Any] | None:
+    """Find a message by its request id, or by its key and a reference to its actor.
+
+    `None` means absent or refused. It never proves that nothing was sent, since a running call is
+    invisible until it commits: the safe move is to send the same key again. Raises
+    `MessagePruned` for a key whose message has finished and been pruned.
+    """
+    message = Message.objects.find_by(
+        request_id=request_id,
+        idempotency_key=idempotency_key,
+        reference=reference,
+        authorization_context=authorization_context,
+    )
+    if message is None:
+        return None
+    return MessageReference(
+        message.request_id,
+        *message.address,
+        message.operation,
+        message.idempotency_key,
+        lookup.context_of(reference, authorization_context),
+    )
+
+
+afind_by = sync_to_async(find_by)

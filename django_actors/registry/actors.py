@@ -1,0 +1,65 @@
+"""Actor types, by their stored names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from copy import deepcopy
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from django_actors.codec import FieldsCodec, dumps
+from django_actors.exceptions import UndecodableValue
+from django_actors.registry.operations import Operation, resolve_hints
+
+if TYPE_CHECKING:
+    from django_actors.actor import Actor
+
+
+class ActorType:
+    def __init__(
+        self,
+        cls: type[Actor],
+        name: str,
+        defaults: Mapping[str, Any],
+        operations: Mapping[str, Operation],
+    ) -> None:
+        self.cls = cls
+        self.name = name
+        self.defaults = defaults
+        self.operations = operations
+
+    @cached_property
+    def state(self) -> FieldsCodec:
+        hints = resolve_hints(self.cls, self.name)
+        fields = {name: hints[name] for name in self.defaults}
+        return FieldsCodec(fields, place=f"{self.name}: state field")
+
+    def with_defaults(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: values[name] if name in values else deepcopy(default)
+            for name, default in self.defaults.items()
+        }
+
+    def build(self, values: Mapping[str, Any], **attributes: Any) -> Actor:
+        actor = object.__new__(self.cls)
+        vars(actor).update(values, **attributes)
+        return actor
+
+
+actor_types: dict[str, ActorType] = {}
+
+
+def find_operation(actor_type: str, name: str) -> Operation | None:
+    found = actor_types.get(actor_type)
+    return found.operations.get(name) if found else None
+
+
+def typed_result(actor_type: str, name: str, stored: Any) -> Any:
+    """A stored result as its operation returned it, or as plain JSON if that code has changed."""
+    operation = find_operation(actor_type, name)
+    if operation is None or stored is None:
+        return stored
+    try:
+        return operation.result.decode(dumps(stored))
+    except UndecodableValue:
+        return stored

@@ -1,0 +1,82 @@
+"""Channels, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from inspect import iscoroutinefunction
+from typing import Any, TypeVar
+
+from django_actors.backoff import backoff
+from django_actors.exceptions import UnknownChannel
+from django_actors.records import ClaimedDelivery, Digest
+
+DigestFunction = TypeVar("DigestFunction", bound=Callable[[Digest], Any])
+
+
+@dataclass(frozen=True, slots=True)
+class RetryPolicy:
+    """The default waits add up to about a day: 10 s, 20 s, 40 s and so on, up to 4 hours."""
+
+    max_attempts: int = 18
+    backoff: float | Callable[[int], Any] = 10.0
+    longest_backoff: float = 4 * 3600.0
+
+    def wait(self, attempts: int) -> Any:
+        if callable(self.backoff):
+            return self.backoff(attempts)
+        return backoff(attempts, self.backoff, max(self.backoff, self.longest_backoff))
+
+
+@dataclass(eq=False)
+class Channel:
+    """A function that sends deliveries. Calling the channel calls the function."""
+
+    name: str
+    send: Callable[[ClaimedDelivery], Any]
+    retries: RetryPolicy
+    timeout: float
+    concurrency: int
+    check: Callable[[str, Any], None] | None = None
+    send_digest: Callable[[Digest], Any] | None = None
+    built_in: bool = False
+
+    def __post_init__(self) -> None:
+        self._require_synchronous(self.send)
+
+    def __call__(self, delivery: ClaimedDelivery) -> Any:
+        return self.send(delivery)
+
+    def digest(self, function: DigestFunction) -> DigestFunction:
+        """Register the function that sends this channel's digests."""
+        self._require_synchronous(function)
+        self.send_digest = function
+        return function
+
+    def _require_synchronous(self, function: object) -> None:
+        if not callable(function) or iscoroutinefunction(function):
+            raise TypeError(
+                f"Channel {self.name!r} needs a plain `def`. "
+                "Inside it, asgiref.sync.async_to_sync runs async code."
+            )
+
+
+channels: dict[str, Channel] = {}
+
+
+def get_channel(name: str) -> Channel:
+    if isinstance(name, str) and name in channels:
+        return channels[name]
+    close = get_close_matches(str(name).strip().lower(), channels, n=1)
+    advice = (
+        f"Did you mean {close[0]!r}?"
+        if close
+        else "Register it with @outbox.channel in an installed app's actors.py."
+    )
+    raise UnknownChannel(f"There is no channel {name!r}. {advice}")
+
+
+def retry_policy(name: str) -> RetryPolicy:
+    """A process may claim and ack by hand on a channel that it has no function for."""
+    return channels[name].retries if name in channels else RetryPolicy()

@@ -1,0 +1,139 @@
+"""One operation of an actor type: its signature, and its arguments in stored form."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from functools import cached_property
+from typing import Any, get_origin, get_type_hints
+
+from django_actors.codec import FieldsCodec, ValueCodec, dumps, same
+from django_actors.conf import settings
+from django_actors.exceptions import InvalidArguments, UndecodableValue
+from django_actors.identifiers import MAX_NAME_LENGTH
+from django_actors.records import DeliveryReport, MessageReport
+
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+class Unrunnable(Exception):
+    """This process lacks the code for a message. Another one, before or after a deploy, has it."""
+
+
+def resolve_hints(owner: Any, label: str) -> dict[str, Any]:
+    try:
+        return get_type_hints(owner, include_extras=True)
+    except NameError as error:
+        raise TypeError(
+            f"{label}: a type hint cannot be resolved ({error}). Values are converted by their "
+            "hints, so import the name at module level, outside `if TYPE_CHECKING`."
+        ) from error
+
+
+class Operation:
+    def __init__(
+        self,
+        actor_type: str,
+        name: str,
+        function: Callable[..., Any],
+        *,
+        is_query: bool,
+        internal: bool,
+    ) -> None:
+        self.name = name
+        self.label = f"{actor_type}.{name}"
+        self.function = function
+        self.is_query = is_query
+        self._internal = internal
+        signature = inspect.signature(function)
+        self.signature = signature.replace(parameters=list(signature.parameters.values())[1:])
+        self.names = tuple(self.signature.parameters)
+        self.defaults = {
+            parameter.name: parameter.default
+            for parameter in self.signature.parameters.values()
+            if parameter.default is not parameter.empty
+        }
+        self._refuse_unstorable_signature()
+
+    def _refuse_unstorable_signature(self) -> None:
+        if len(self.name) > MAX_NAME_LENGTH:
+            raise TypeError(f"{self.label}: a name has at most {MAX_NAME_LENGTH} characters.")
+        if (
+            inspect.iscoroutinefunction(self.function)
+            or inspect.isgeneratorfunction(self.function)
+            or inspect.isasyncgenfunction(self.function)
+        ):
+            raise TypeError(
+                f"{self.label} must be a plain `def`, since a turn is one database transaction. "
+                "Async callers use .acall() and .aenqueue()."
+            )
+        for parameter in self.signature.parameters.values():
+            if parameter.kind not in _BY_NAME:
+                raise TypeError(
+                    f"{self.label}: parameter {parameter.name} is {parameter.kind.description}, "
+                    "but a message stores each argument by name."
+                )
+
+    # Hints are resolved on first use, so that they may name what the module defines later.
+
+    @cached_property
+    def hints(self) -> dict[str, Any]:
+        hints = resolve_hints(self.function, self.label)
+        return {name: hints.get(name, Any) for name in (*self.names, "return")}
+
+    @cached_property
+    def arguments(self) -> FieldsCodec:
+        hints = {name: self.hints[name] for name in self.names}
+        return FieldsCodec(hints, place=f"{self.label}: argument")
+
+    @cached_property
+    def result(self) -> ValueCodec:
+        return ValueCodec(self.hints["return"], place=f"{self.label}: result")
+
+    @cached_property
+    def report_type(self) -> type | None:
+        """The kind of report that is this operation's one parameter, if it is."""
+        hint = self.hints[self.names[0]] if len(self.names) == 1 else None
+        return hint if hint in (MessageReport, DeliveryReport) else None
+
+    @cached_property
+    def internal(self) -> bool:
+        def mentions_report(hint: Any) -> bool:
+            return hint in (MessageReport, DeliveryReport) or (
+                get_origin(hint) is not None and any(map(mentions_report, hint.__args__))
+            )
+
+        return self._internal or any(mentions_report(self.hints[name]) for name in self.names)
+
+    def build_codecs(self) -> tuple[FieldsCodec, ValueCodec]:
+        """Raises `TypeError` for a hint that cannot be stored."""
+        return self.arguments, self.result
+
+    def encode_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+        try:
+            given = self.signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise InvalidArguments(f"{self.label}: {error}.") from None
+        values = {
+            name: given[name] if name in given else self.defaults[name] for name in self.names
+        }
+        return self.arguments.encode(values, limit=settings.MAX_PAYLOAD_BYTES)
+
+    def decode_arguments(self, text: str) -> dict[str, Any]:
+        """Stored arguments, with today's defaults for parameters added since."""
+        values, unknown = self.arguments.decode(text)
+        if unknown:
+            raise Unrunnable(f"{self.label} has no parameter {next(iter(unknown))!r}")
+        for name in self.names:
+            if name not in values:
+                if name not in self.defaults:
+                    raise Unrunnable(f"{self.label} requires {name!r}, which the message lacks")
+                values[name] = deepcopy(self.defaults[name])
+        return values
+
+    def same_arguments(self, stored: dict[str, Any], text: str) -> bool:
+        try:
+            return same(self.decode_arguments(dumps(stored)), self.decode_arguments(text))
+        except (Unrunnable, UndecodableValue):
+            return False

@@ -1,0 +1,123 @@
+"""When a reminder is due."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cache
+from typing import Any
+from zoneinfo import ZoneInfo, available_timezones
+
+from cronsim import CronSim, CronSimError
+from django.conf import settings
+
+from django_actors import clock
+from django_actors.codec import dumps, loads
+from django_actors.exceptions import InvalidArguments, InvalidPayload
+
+SHORTEST_INTERVAL = timedelta(milliseconds=100)
+MAX_CRON_LENGTH = 1000
+
+_NICKNAMES = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Every:
+    interval: timedelta
+    start: datetime
+
+    def next_after(self, now: datetime) -> datetime | None:
+        """Counted from the start, so that late runs cause no drift."""
+        return self.start + self.interval * max(0, (now - self.start) // self.interval + 1)
+
+    def stored(self) -> str:
+        return dumps({"every": self.interval.total_seconds(), "start": self.start.isoformat()})
+
+
+@dataclass(frozen=True, slots=True)
+class Cron:
+    expression: str
+    timezone: str
+
+    def next_after(self, now: datetime) -> datetime | None:
+        times = map(clock.utc, CronSim(self.expression, now.astimezone(ZoneInfo(self.timezone))))
+        # In the second run of a repeated hour, cronsim first offers times from the first run.
+        return next((time for time in times if time > now), None)
+
+    def stored(self) -> str:
+        return dumps({"cron": self.expression, "timezone": self.timezone})
+
+
+def from_stored(text: str) -> Every | Cron:
+    stored = loads(text)
+    if "cron" in stored:
+        return Cron(stored["cron"], stored["timezone"])
+    return Every(timedelta(seconds=stored["every"]), datetime.fromisoformat(stored["start"]))
+
+
+def plan(
+    *, after: Any, at: Any, every: Any, cron: Any, timezone: Any
+) -> tuple[datetime, str | None]:
+    """The first due time, and the stored schedule of a reminder that repeats."""
+    options = {"after": after, "at": at, "every": every, "cron": cron}
+    given = [name for name, value in options.items() if value is not None]
+    if len(given) != 1 and given not in (["after", "every"], ["at", "every"]):
+        raise InvalidArguments(
+            "A reminder takes one of after, at, every and cron (every may start with after or at), "
+            f"but got {' and '.join(given) or 'none'}."
+        )
+    if timezone is not None and cron is None:
+        raise InvalidArguments("A reminder takes timezone only with cron.")
+    if cron is not None:
+        return _plan_cron(cron, settings.TIME_ZONE if timezone is None else timezone)
+    if at is not None and not isinstance(at, datetime):
+        raise InvalidArguments(f"at is {type(at).__name__}, expected a datetime.")
+    first = clock.moment(options[given[0]], given[0])
+    if every is None:
+        return first, None
+    interval = clock.duration(every, "every")
+    if interval < SHORTEST_INTERVAL:
+        raise InvalidPayload(f"every must be at least {SHORTEST_INTERVAL.total_seconds()} seconds.")
+    return first, Every(interval, first).stored()
+
+
+def _plan_cron(expression: object, timezone: object) -> tuple[datetime, str]:
+    if not isinstance(expression, str) or len(expression) > MAX_CRON_LENGTH:
+        raise InvalidArguments(f"cron must be text of at most {MAX_CRON_LENGTH:,} characters.")
+    tidy = " ".join(expression.split())
+    schedule = Cron(_NICKNAMES.get(tidy.lower(), tidy), _zone_name(timezone))
+    if len(schedule.expression.split()) != len(_NICKNAMES["@daily"].split()):
+        # Some dialects put a sixth field first, for seconds, and others last, for the year.
+        raise InvalidPayload(
+            f"cron {expression!r} needs five fields (minute, hour, day, month, weekday), "
+            f"or one of {', '.join(_NICKNAMES)}."
+        )
+    try:
+        first = schedule.next_after(clock.now())
+    except (CronSimError, ValueError) as error:
+        raise InvalidPayload(f"cron {expression!r} is not valid: {error}.") from None
+    if first is None:
+        raise InvalidPayload(f"cron {expression!r} never comes due.")
+    return first, schedule.stored()
+
+
+@cache
+def _zones() -> dict[str, str]:
+    return {name.lower(): name for name in available_timezones()}
+
+
+def _zone_name(timezone: object) -> str:
+    name = _zones().get("_".join(str(timezone).lower().split()))
+    if name is None:
+        raise InvalidPayload(
+            f"timezone {str(timezone)[:100]!r} is not known. Use a name such as 'Europe/Berlin'."
+        )
+    return name

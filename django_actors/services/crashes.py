@@ -1,0 +1,151 @@
+"""Counting crashes, which roll back any counter that is written with the turn.
+
+A worker commits a mark on each instance before it runs the mailbox, and the turns' own commit
+removes it. A mark that has grown old on an unlocked row was left by a worker that died or hung.
+The messages that it may have been running become suspects. Each of those runs alone in its worker,
+and is charged one crash beforehand, which its commit takes back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from django.db.models import F
+
+from django_actors.backoff import Deadline
+from django_actors.conf import settings
+from django_actors.db import Database, statements
+from django_actors.db.rows import INSTANCE, MESSAGE, InstanceRow, MessageRow
+from django_actors.identifiers import Address
+from django_actors.models import Message
+from django_actors.services.batch import Batch
+from django_actors.services.endings import Ending, failed
+from django_actors.services.runner import BATCH_TURNS, Progress, Runner
+
+#: A live worker starts on a mark, or takes it back, well within this many seconds.
+STALE_AFTER = 1.0
+MAX_CRASHES = 3
+#: How long a worker waits for an actor that it has marked.
+LOCK_WAIT = 0.25
+
+
+class WorkerCrashed(Exception):
+    """The stored error of a message that kept killing or hanging its worker."""
+
+
+class Overrun(Exception):
+    """The transaction outlasted `TURN_TIMEOUT`. It must not commit, and its mark must stay."""
+
+
+class MarkLost(Exception):
+    """Another worker took this one for dead, or the mailbox was emptied."""
+
+
+@dataclass(slots=True)
+class Reservation:
+    marked: list[Address] = field(default_factory=list)
+    #: Some were locked or freshly marked elsewhere, and may come free.
+    contended: bool = False
+
+
+def reserve(db: Database, addresses: Sequence[Address], worker: str) -> Reservation:
+    """Mark those of the actors that are free and have mail."""
+    with db.transaction(LOCK_WAIT):
+        locked = statements.lock_instances(db, addresses)
+        free = {address: row for address, row in locked.items() if _is_free(row, worker)}
+        with_mail = statements.with_mail(db, [row.id for row in free.values()])
+        # An actor that was destroyed since the poll must not come back as an empty row.
+        db.delete(INSTANCE, [r.id for r in free.values() if r.created and r.id not in with_mail])
+        marked = [
+            address for address in addresses if address in free and free[address].id in with_mail
+        ]
+        for address in marked:
+            if free[address].started_by not in (None, worker):
+                _suspect(db, address)
+        statements.mark_started(db, sorted(with_mail), worker)
+    return Reservation(marked, contended=len(free) < len(addresses))
+
+
+def _is_free(instance: InstanceRow, worker: str) -> bool:
+    # A mark from the future means that the database's clock was set back.
+    return instance.started_by in (None, worker) or abs(instance.mark_age) > STALE_AFTER
+
+
+def _suspect(db: Database, address: Address) -> None:
+    mail = statements.read_mailbox(db, address, BATCH_TURNS)
+    if mail[0].crashes is None:
+        db.update(MESSAGE, [m.id for m in mail if m.id and m.crashes is None], {"crashes": 0})
+
+
+def release(db: Database, addresses: Sequence[Address], worker: str) -> None:
+    """Take back marks that this worker has not started on."""
+    with db.transaction(LOCK_WAIT):
+        locked = statements.lock_instances(db, addresses).values()
+        db.delete(INSTANCE, [row.id for row in locked if row.created])
+        mine = [row.id for row in locked if row.started_by == worker]
+        db.update(INSTANCE, mine, {"started_by": None, "started_at": None})
+
+
+class WorkerRunner(Runner):
+    """Runs a mailbox that its worker has marked."""
+
+    parks = True
+
+    def __init__(self, db: Database, address: Address, worker: str) -> None:
+        super().__init__(db, address, Deadline(LOCK_WAIT))
+        self.worker = worker
+        self.allowed = Deadline(settings.TURN_TIMEOUT)
+
+    def lock(self) -> InstanceRow:
+        instance = statements.lock_instance(self.db, self.address)
+        if instance.started_by != self.worker:
+            raise MarkLost
+        self.allowed = Deadline(settings.TURN_TIMEOUT)
+        return instance
+
+    def run(self, batch: Batch, message: MessageRow) -> Ending:
+        try:
+            return super().run(batch, message)
+        finally:
+            if not self.allowed.remaining:
+                raise Overrun(f"{self.address}.{message.operation} ({message.request_id})")
+
+    def save(self, batch: Batch, progress: Progress) -> None:
+        batch.save(keep_mark=self.sorting_out)
+
+
+class SuspectRunner(WorkerRunner):
+    """Runs the suspect at the front of a marked mailbox. Nothing else may run in the process."""
+
+    runs_suspects = True
+
+    def __init__(self, db: Database, address: Address, worker: str) -> None:
+        super().__init__(db, address, worker)
+        self.limit = 1
+        self.charged: int | None = None
+
+    def charge(self) -> None:
+        with self.db.transaction(LOCK_WAIT):
+            self.lock()
+            for head in statements.read_mailbox(self.db, self.address, 1):
+                if head.id and head.crashes is not None:
+                    self.db.update(MESSAGE, [head.id], {"crashes": head.crashes + 1})
+                    self.charged = head.id
+
+    def acquit(self) -> None:
+        """Take the charge back where the turn did not, since it neither died nor hung."""
+        still_charged = Message.objects.filter(pk=self.charged or 0, crashes__gt=0)
+        if not self.endings and self.allowed.remaining:
+            self.db.retrying(lambda: still_charged.update(crashes=F("crashes") - 1))
+
+    def run(self, batch: Batch, message: MessageRow) -> Ending:
+        if (message.crashes or 0) <= MAX_CRASHES:
+            return super().run(batch, message)
+        statements.arguments_of(self.db, message)
+        error = WorkerCrashed(
+            f"A worker died, or hung for TURN_TIMEOUT, {MAX_CRASHES} times while it ran this "
+            "message and nothing else."
+        )
+        batch.endings.append(failed(message, error, final=True))
+        return batch.endings[-1]

@@ -1,0 +1,62 @@
+"""Idempotency keys: what a resent key stands for, and the list that outlives pruning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from django_actors.codec import dumps, loads
+from django_actors.conf import settings
+from django_actors.db.rows import MessageRow
+from django_actors.exceptions import IdempotencyConflict, MessagePruned
+from django_actors.models import Message, lookup
+from django_actors.registry import actor_types
+
+
+def find_original(message: MessageRow) -> Message | None:
+    """The stored message that this one repeats. Raises if its key cannot be sent."""
+    key = message.idempotency_key
+    if key is None:
+        return None
+    original, entry = lookup.by_key(Message.objects.all(), message.address, key)
+    if original is not None:
+        _require_same(message, original.operation, original.arguments)
+    elif entry is not None:
+        _require_same(message, entry["operation"], entry.get("arguments"))
+        raise MessagePruned(key)
+    return original
+
+
+def _require_same(message: MessageRow, name: str, arguments: dict[str, Any] | None) -> None:
+    operation = actor_types[message.address.actor_type].operations[message.operation]
+    if name != operation.name or not (
+        arguments is None or operation.same_arguments(arguments, message.arguments)
+    ):
+        raise IdempotencyConflict(
+            f"The idempotency key {message.idempotency_key!r} has been used on {message.address} "
+            "for a different request. Use a new key for each new request."
+        )
+
+
+def remember(remembered: str, finished: Sequence[MessageRow]) -> str:
+    """The stored list, with these messages' keys at its end and both bounds kept."""
+    most, room = settings.RETAINED_IDEMPOTENCY_KEYS, settings.RETAINED_IDEMPOTENCY_BYTES
+    entries = {entry["key"]: dumps(entry) for entry in loads(remembered)}
+    for message in finished:
+        start = dumps({"key": message.idempotency_key, "operation": message.operation})
+        entry = f'{start[:-1]},"arguments":{message.arguments}}}'
+        entries.pop(message.idempotency_key, None)
+        entries[message.idempotency_key] = entry if _size(entry) < room else start
+    kept: list[str] = []
+    room -= 1
+    for entry in reversed(entries.values()):
+        room -= _size(entry)
+        if room < 0 or len(kept) == most:
+            break
+        kept.append(entry)
+    return f"[{','.join(reversed(kept))}]"
+
+
+def _size(entry: str) -> int:
+    """With the comma or bracket that follows it."""
+    return len(entry.encode()) + 1

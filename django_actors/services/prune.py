@@ -1,0 +1,69 @@
+"""Delete finished rows that are past their retention, in short transactions that lock no actor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from django.db.models import QuerySet
+
+from django_actors import clock
+from django_actors.conf import settings
+from django_actors.db import database
+from django_actors.models import Delivery, Message
+from django_actors.records import DeliveryStatus, MessageStatus
+
+BATCH = 500
+
+_KEPT_ALIKE: dict[type[Message | Delivery], tuple[str, ...]] = {
+    Message: (MessageStatus.COMPLETED, MessageStatus.REJECTED, MessageStatus.CANCELLED),
+    Delivery: (DeliveryStatus.SUCCESS, DeliveryStatus.SUPPRESSED),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Expired:
+    """The rows of one table and status that are due to go."""
+
+    model: type[Message | Delivery]
+    status: str
+    age: timedelta
+
+    def rows(self) -> QuerySet[Any]:
+        cutoff = clock.now() - self.age
+        return self.model.objects.filter(status=self.status, finished_at__lte=cutoff)
+
+    def delete_batch(self) -> int:
+        db, rows = database(), self.rows()
+        ids = db.retrying(lambda: list(rows.order_by("finished_at").values_list("pk")[:BATCH]))
+
+        def delete() -> int:
+            # Checked again under the lock, since a dead row may have been retried meanwhile.
+            batch = self.model.objects.filter(pk__in=[id_ for (id_,) in ids])
+            locked = batch.select_for_update(skip_locked=True).values_list("pk", "status")
+            unchanged = [id_ for id_, status in locked if status == self.status]
+            return db.delete(self.model._meta.db_table, unchanged)
+
+        return db.in_own_transaction(delete) if ids else 0
+
+    def delete(self) -> Iterator[int]:
+        """Delete them all, giving each batch's size."""
+        while deleted := self.delete_batch():
+            yield deleted
+            if deleted < BATCH:
+                return
+            database().rest()
+
+
+def expired(older_than: timedelta | None = None, *, include_dead: bool = False) -> list[Expired]:
+    """`older_than` replaces the settings, but reaches dead rows only with `include_dead`."""
+    ages = {Message: settings.MESSAGE_RETENTION, Delivery: settings.DELIVERY_RETENTION}
+    found = []
+    for model, statuses in _KEPT_ALIKE.items():
+        age = ages[model] if older_than is None else older_than
+        found += [Expired(model, status, age) for status in statuses]
+        dead_age = age if include_dead and older_than is not None else settings.DEAD_RETENTION
+        found.append(Expired(model, MessageStatus.DEAD, dead_age))
+    return found

@@ -1,0 +1,13 @@
+"""Whether the tables are what this code expects."""
+
+from __future__ import annotations
+
+from django.db.migrations.executor import MigrationExecutor
+
+from django_actors.db import database
+
+
+def unapplied_migrations() -> list[str]:
+    executor = MigrationExecutor(database().connection)
+    targets = executor.loader.graph.leaf_nodes("django_actors")
+    return [migration.name for migration, _ in executor.migration_plan(targets)]

@@ -1,0 +1,65 @@
+"""An actor's state, between its stored text and the values that a turn works on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from django_actors.codec import dumps, encode_plain, loads
+from django_actors.conf import settings
+from django_actors.exceptions import UndecodableValue
+from django_actors.records import ErrorInfo
+from django_actors.registry import ActorType, Unrunnable
+
+
+class State:
+    def __init__(self, kind: ActorType, text: str | None, version: int) -> None:
+        self.kind = kind
+        self.text = text
+        self.version = version
+        self.changed = False
+        self._stored_version = version
+        self._unknown: dict[str, Any] = {}
+        self._spare: dict[str, Any] | None = None
+
+    def require_known_version(self) -> None:
+        if self.version > self.kind.cls.state_version:
+            raise Unrunnable(
+                f"{self.kind.name} is stored at state_version {self.version}, "
+                f"but this code is at {self.kind.cls.state_version}"
+            )
+
+    def load(self) -> dict[str, Any]:
+        """Values that share nothing with any given out before."""
+        values, self._spare = self._spare, None
+        if values is not None:
+            return values
+        if self.text is None:
+            return self.kind.with_defaults({})
+        if self.version < self.kind.cls.state_version:
+            self.text, self.version = self._migrated(self.text), self.kind.cls.state_version
+        values, self._unknown = self.kind.state.decode(self.text)
+        return self.kind.with_defaults(values)
+
+    def store(self, values: Mapping[str, Any]) -> None:
+        """Take a turn's values as the new state, or raise and keep the old."""
+        fields = {name: values[name] for name in self.kind.defaults}
+        text, self._spare = self.kind.state.round_trip(fields, limit=settings.MAX_STATE_BYTES)
+        if self._unknown:
+            # Fields that only newer or older code knows are kept for it.
+            text = dumps({**loads(text), **self._unknown})
+        self.changed |= text != self.text or self.kind.cls.state_version != self._stored_version
+        self.text, self.version = text, self.kind.cls.state_version
+
+    def _migrated(self, text: str) -> str:
+        state = loads(text)
+        for version in range(self.version, self.kind.cls.state_version):
+            step = f"{self.kind.name}.migrate_state({version}, ...)"
+            try:
+                state = self.kind.cls.migrate_state(version, state)
+            except Exception as error:
+                raise UndecodableValue(f"{step} raised {ErrorInfo.of(error)}") from error
+            if not isinstance(state, dict):
+                raise UndecodableValue(f"{step} returned {type(state).__name__}, expected a dict.")
+        place = f"{self.kind.name}: migrated state"
+        return encode_plain(state, place=place, limit=settings.MAX_STATE_BYTES)

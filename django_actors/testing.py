@@ -1,0 +1,120 @@
+"""For a project's tests: run what a worker would, here, and keep deliveries from being sent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from django_actors.backoff import Deadline
+from django_actors.conf import settings
+from django_actors.db import database, statements
+from django_actors.db.rows import InstanceRow
+from django_actors.identifiers import Address
+from django_actors.records import ClaimedDelivery, Digest
+from django_actors.registry import channels, get_channel
+from django_actors.running import refuse_inside_turn
+from django_actors.services.ack import ack_many
+from django_actors.services.poll import Rotation
+from django_actors.services.runner import BATCH_TURNS, Runner
+from django_actors.services.sending import claim_digests, claim_singles
+from django_actors.services.timers import wake_due
+
+__all__ = ["drain", "fake_channel"]
+
+
+def drain(deliveries: bool = True, raise_errors: bool = False, max_turns: int = 10_000) -> int:
+    """Run all that is due, and all that follows from it, in this thread. Works under `TestCase`.
+
+    Gives the number of turns and sends. With `raise_errors`, the first exception from a turn or a
+    channel is raised here, once its attempt is recorded; a rejection is an answer, and is not. If
+    work remains after `max_turns`, it raises `RuntimeError`.
+    """
+    refuse_inside_turn("drain()")
+    run = _Drain(raise_errors, max_turns)
+    while True:
+        before = run.count
+        while wake_due(run.db):
+            pass
+        run.mailboxes()
+        if deliveries:
+            run.outbox()
+        if run.count == before:
+            return run.count
+
+
+class _Runner(Runner):
+    runs_suspects = True
+    parks = True
+
+    def lock(self) -> InstanceRow:
+        return statements.lock_instance(self.db, self.address)
+
+
+class _Drain:
+    def __init__(self, raise_errors: bool, max_turns: int) -> None:
+        self.db = database()
+        self.raise_errors = raise_errors
+        self.max_turns = max_turns
+        self.count = 0
+
+    def mailboxes(self) -> None:
+        rotation = Rotation()
+        while True:
+            for address in self.db.retrying(lambda: rotation.step(self.db, 100)):
+                self._mailbox(address)
+            if rotation.at_start:
+                return
+
+    def _mailbox(self, address: Address) -> None:
+        runner = _Runner(self.db, address, Deadline(settings.CALL_TIMEOUT))
+        while True:
+            room = self.max_turns + 1 - self.count
+            runner.limit = 1 if self.raise_errors else min(BATCH_TURNS, room)
+            self.db.retrying(runner.run_mailbox)
+            for ending in runner.endings:
+                self._counted(None if ending.rejection else ending.exception)
+            if not runner.sorting_out:
+                return
+
+    def outbox(self) -> None:
+        for channel in list(channels.values()):
+            for claim in claim_singles, claim_digests:
+                while sends := claim(channel, "drain", 1, channel.timeout):
+                    sends[0].run()
+                    ack_many(sends[0].acks())
+                    self._counted(sends[0].error)
+
+    def _counted(self, error: BaseException | None) -> None:
+        self.count += 1
+        if error is not None and self.raise_errors:
+            raise error
+        if self.count > self.max_turns:
+            raise RuntimeError(
+                f"drain() found more than max_turns={self.max_turns:,} to run. Do actors keep "
+                "sending to each other? If there really is that much, raise max_turns."
+            )
+
+
+@contextmanager
+def fake_channel(name: str, result: Any = None) -> Iterator[list[ClaimedDelivery]]:
+    """Record a channel's deliveries in the list that this gives, instead of sending them.
+
+    `result` stands for what the channel returns. It may be a verdict, an exception to raise, or a
+    function of the delivery or digest. The channel's checks at `enqueue` still apply.
+    """
+    real = get_channel(name)
+    sent: list[ClaimedDelivery] = []
+
+    def record(item: ClaimedDelivery | Digest) -> Any:
+        sent.extend(item.deliveries if isinstance(item, Digest) else [item])
+        if isinstance(result, BaseException):
+            raise result
+        return result(item) if callable(result) else result
+
+    channels[name] = replace(real, send=record, send_digest=record)
+    try:
+        yield sent
+    finally:
+        channels[name] = real

@@ -1,0 +1,5 @@
+"""The process that runs enqueued messages, sends deliveries and keeps the tables trim."""
+
+from django_actors.worker.process import WorkerProcess
+
+__all__ = ["WorkerProcess"]

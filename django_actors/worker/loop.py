@@ -1,0 +1,106 @@
+from __future__ import annotations
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+
+from django.db import Error
+
+from django_actors.backoff import backoff
+from django_actors.conf import settings
+from django_actors.db import Busy, Database
+from django_actors.exceptions import ActorBusy
+from django_actors.worker.crew import Crew, logger, tidy_connections, worker_database
+
+#: A step may take this much longer than `TURN_TIMEOUT` before the database counts as silent.
+STEP_ALLOWANCE = 10.0
+LONGEST_RECONNECT_WAIT = 5.0
+SHORTEST_PAUSE = 0.004
+_TRIES_WHILE_STOPPING = 5
+
+
+class Loop(ABC):
+    """A thread that takes short steps, and outlives a database that is locked or away."""
+
+    name: str
+
+    def __init__(self, crew: Crew) -> None:
+        self.crew = crew
+        self.woken = threading.Event()
+        #: The crew's `activity` as it was before this loop last found nothing to do.
+        self.idle_since: object = None
+        self._pause = SHORTEST_PAUSE
+        crew.on_stop(self.woken.set)
+
+    @property
+    def idle(self) -> bool:
+        """Nothing was due when it last looked, and no work has ended since."""
+        return self.idle_since is self.crew.activity
+
+    def start(self) -> None:
+        self.crew.start(self.name, self._run)
+
+    def wake(self) -> None:
+        self._pause = SHORTEST_PAUSE
+        self.woken.set()
+
+    def longer_pause(self) -> float:
+        """Work comes in runs, so look again soon at first, and then at `POLL_INTERVAL`."""
+        pause = min(self._pause, settings.POLL_INTERVAL)
+        self._pause = pause * 2
+        return pause
+
+    @abstractmethod
+    def step(self, db: Database) -> float | None:
+        """Give the seconds until the next step, or None when the loop has ended."""
+
+    def _run(self) -> None:
+        db, failures = worker_database(), 0
+        while True:
+            self.woken.clear()
+            limit = settings.TURN_TIMEOUT + STEP_ALLOWANCE
+            try:
+                with self.crew.watching(f"Its {self.name} loop's wait for the database", limit):
+                    pause = self.step(db)
+                    tidy_connections()
+                    db.rest()
+            except (Busy, ActorBusy, Error) as error:
+                if isinstance(error, Error) and not db.recover(error):
+                    raise
+                self.idle_since, failures = None, failures + 1
+                if self.crew.stopping and failures >= _TRIES_WHILE_STOPPING:
+                    return
+                self._back_off(db, error, failures)
+                continue
+            if pause is None:
+                return
+            failures = 0
+            self.woken.wait(pause)
+
+    def _back_off(self, db: Database, error: Exception, failures: int) -> None:
+        if not db.is_lost_connection(error):
+            time.sleep(db.longest_pause)
+            return
+        if failures > 1:
+            logger.warning("The %s loop cannot reach the database: %s", self.name, error)
+        until = time.monotonic() + backoff(failures, 0.05, LONGEST_RECONNECT_WAIT)
+        time.sleep(0.02)
+        while not self.crew.stopping and time.monotonic() < until:
+            time.sleep(0.02)
+
+
+class Pace:
+    """How many jobs have ended just now, which is how many more may be taken on in advance."""
+
+    SECONDS = 0.1
+
+    def __init__(self, most: int) -> None:
+        self.ended: deque[float] = deque(maxlen=most)
+
+    def record(self) -> None:
+        self.ended.append(time.monotonic())
+
+    def recent(self) -> int:
+        since = time.monotonic() - self.SECONDS
+        return sum(moment > since for moment in self.ended.copy())

@@ -1,0 +1,110 @@
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from django.db import connections
+
+from django_actors.worker.crew import Crew
+from django_actors.worker.loop import Pace
+
+Job = TypeVar("Job", bound=Hashable)
+
+
+class Pool(Generic[Job]):
+    """Threads that take jobs from one queue. Unlike an executor's, they never delay the exit."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        name: str,
+        run: Callable[[Job], None],
+        *,
+        size: int,
+        most_ahead: int,
+        keep_connections: float,
+        on_idle: Callable[[], None],
+    ) -> None:
+        self.crew = crew
+        self.name = name
+        self.run = run
+        self.size = size
+        self.keep_connections = keep_connections
+        self.on_idle = on_idle
+        self.pace = Pace(most_ahead)
+        self._queue: deque[tuple[Job, float]] = deque()
+        self._running: dict[Job, float] = {}
+        self._threads = 0
+        self._closed = False
+        self._changed = threading.Condition()
+
+    def room(self) -> int:
+        """How many more jobs can be expected to start promptly."""
+        return self.size + self.pace.recent() - len(self)
+
+    def __len__(self) -> int:
+        with self._changed:
+            return len(self._queue) + len(self._running)
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    def jobs(self) -> list[Job]:
+        with self._changed:
+            return [*self._running, *(job for job, _ in self._queue)]
+
+    def running_for(self, seconds: float) -> list[Job]:
+        since = time.monotonic() - seconds
+        with self._changed:
+            return [job for job, started in self._running.items() if started <= since]
+
+    def add(self, jobs: list[Job]) -> None:
+        now = time.monotonic()
+        with self._changed:
+            self._queue.extend((job, now) for job in jobs)
+            self._changed.notify(len(jobs))
+            while self._threads < min(self.size, len(self._queue) + len(self._running)):
+                self._threads += 1
+                self.crew.start(f"{self.name}-{self._threads}", self._work, awaited=False)
+
+    def withdraw(self, waited: float) -> list[Job]:
+        """Take back the jobs that have not started after this many seconds."""
+        since, withdrawn = time.monotonic() - waited, []
+        with self._changed:
+            while self._queue and self._queue[0][1] <= since:
+                withdrawn.append(self._queue.popleft()[0])
+        return withdrawn
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _work(self) -> None:
+        while (job := self._next()) is not None:
+            try:
+                self.run(job)
+            finally:
+                with self._changed:
+                    del self._running[job]
+                self.pace.record()
+                if not self._queue:
+                    self.on_idle()
+
+    def _next(self) -> Job | None:
+        patience: float | None = self.keep_connections
+        while True:
+            with self._changed:
+                if self._changed.wait_for(lambda: self._queue or self._closed, patience):
+                    if self._closed:
+                        return None
+                    job, _ = self._queue.popleft()
+                    self._running[job] = time.monotonic()
+                    return job
+            # A server or a proxy may drop an idle connection, and the next job would pay for it.
+            connections.close_all()
+            patience = None

@@ -1,0 +1,84 @@
+"""Starts the loops, and then watches them. It never touches the database, so it cannot hang."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from django_actors.backoff import Deadline
+from django_actors.db import database
+from django_actors.registry import Channel, actor_types
+from django_actors.worker.crew import Crew, logger
+from django_actors.worker.loop import Loop
+from django_actors.worker.sends import SendLoop
+from django_actors.worker.turns import TurnLoop
+from django_actors.worker.upkeep import UpkeepLoop, listen
+
+#: After a failure, how long the work that is not stuck gets to finish.
+GRACE = 5.0
+
+
+class WorkerProcess:
+    def __init__(
+        self, *, threads: int, burst: bool, messages: bool, channels: Sequence[Channel]
+    ) -> None:
+        self.crew = crew = Crew(burst=burst)
+        self.threads = 1 if database().one_writer else threads
+        sends = SendLoop(crew, channels) if channels else None
+        turns = TurnLoop(crew, self.threads, sends) if messages else None
+        self.workers: list[Loop] = [loop for loop in (turns, sends) if loop]
+        served = list(actor_types) if messages else []
+        self.loops = [*self.workers, UpkeepLoop(crew, served, [c.name for c in channels])]
+        self.signalled = False
+
+    def run(self, on_start: Callable[[], None]) -> str | None:
+        """Work until told to stop, or in a burst until nothing is due. Gives what went wrong."""
+        crew = self.crew
+        with self._handling_signals():
+            on_start()
+            for loop in self.loops:
+                loop.start()
+            crew.start("listener", lambda: listen(crew, self.workers), awaited=False)
+            grace = None
+            while any(thread.is_alive() for thread in crew.threads):
+                time.sleep(0.01 if crew.burst or crew.stopping else 0.1)
+                self._watch()
+                if crew.failure and grace is None:
+                    logger.critical("The worker is winding down. %s", crew.failure)
+                    grace = Deadline(GRACE)
+                if grace and not grace.remaining:
+                    break
+        return crew.failure
+
+    def _watch(self) -> None:
+        crew = self.crew
+        for what in crew.stuck():
+            crew.stop(f"{what} outlasted TURN_TIMEOUT, and a thread cannot be stopped.")
+        if crew.stopping:
+            return
+        if self.signalled or (crew.burst and self._all_idle()):
+            crew.stop()
+
+    def _all_idle(self) -> bool:
+        activity = self.crew.activity
+        return all(loop.idle for loop in self.loops) and activity is self.crew.activity
+
+    @contextmanager
+    def _handling_signals(self) -> Iterator[None]:
+        def handle(number: int, frame: object) -> None:
+            if self.signalled:
+                os._exit(128 + number)
+            self.signalled = True
+
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGTERM, signal.SIGINT) if on_main_thread else ()
+        previous = {number: signal.signal(number, handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)

@@ -1,0 +1,174 @@
+"""Claims deliveries, has each channel's own threads send them, and acks what comes back."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from django_actors import clock
+from django_actors.conf import settings
+from django_actors.db import Database, polls
+from django_actors.records import ClaimedDelivery, Retry
+from django_actors.registry import Channel
+from django_actors.services import ack
+from django_actors.services.sending import Send, claim_digests, claim_singles
+from django_actors.worker.crew import Crew, logger, tidy_connections
+from django_actors.worker.loop import Loop
+from django_actors.worker.pool import Pool
+
+MOST_AHEAD = 1000
+MOST_DIGESTS = 20
+#: A claimed delivery that no thread has started on by then is given back, for others to send.
+LONGEST_QUEUE_WAIT = 1.0
+_BUSY_PAUSE = 0.02
+#: Hints and turns can wake the loop thousands of times a second. It asks no more often than this.
+_SHORTEST_POLL = 0.02
+
+
+class SendLoop(Loop):
+    name = "deliveries"
+
+    def __init__(self, crew: Crew, channels: Sequence[Channel]) -> None:
+        super().__init__(crew)
+        self.pools: dict[Channel, Pool[Send]] = {
+            channel: Pool(
+                crew,
+                f"channel-{channel.name}",
+                self._send,
+                size=channel.concurrency,
+                most_ahead=MOST_AHEAD,
+                keep_connections=1,
+                on_idle=self.woken.set,
+            )
+            for channel in channels
+        }
+        #: (channel, digests or not), for everything that this worker can send.
+        self.lanes = [(channel.name, False) for channel in channels]
+        self.lanes += [(channel.name, True) for channel in channels if channel.send_digest]
+        self.due: list[tuple[str, bool]] = []
+        self.finished: deque[Send] = deque()
+        self.unstarted: list[Send] = []
+        #: Sends that passed their time-out. They are acked, but their threads cannot be stopped.
+        self.abandoned: set[Send] = set()
+        self.polled_at = self.extended_at = 0.0
+        self.next_poll = 0.0
+        self.still = False
+        self.on_ack: Callable[[], None] = lambda: None
+
+    def wake(self) -> None:
+        if self.next_poll:
+            self.next_poll = 0
+            super().wake()
+
+    def stands_still(self) -> bool:
+        if not self.still:
+            self.woken.set()
+        return self.still
+
+    def step(self, db: Database) -> float | None:
+        self.still = False
+        began = self.crew.activity
+        halting = self.crew.stopping or self.crew.wants_solitude
+        self._abandon_overdue()
+        self._give_back(0 if halting else LONGEST_QUEUE_WAIT)
+        busy = self._held()
+        self._ack_finished()
+        self._extend(busy)
+        if not halting:
+            return self._claim(db, began, busy=bool(busy))
+        if busy:
+            return _BUSY_PAUSE
+        if not self.crew.stopping:
+            self.still = True
+            return _BUSY_PAUSE
+        for pool in self.pools.values():
+            pool.close()
+        return None
+
+    def _held(self) -> list[Send]:
+        sends = [send for pool in self.pools.values() for send in pool.jobs()]
+        self.abandoned &= {*sends, *self.finished.copy()}
+        return [send for send in sends if send not in self.abandoned]
+
+    def _send(self, send: Send) -> None:
+        send.run()
+        self.finished.append(send)
+        if send.error or not self.pools[send.channel].queued:
+            tidy_connections()
+
+    def _ack_finished(self) -> None:
+        finished = list(self.finished.copy())
+        if not finished:
+            return
+        pairs = [pair for send in finished if send not in self.abandoned for pair in send.acks()]
+        for claimed in ack.ack_many(pairs):
+            logger.warning("The claim on delivery %s was lost before its ack.", claimed.delivery_id)
+        for _ in finished:
+            self.finished.popleft()
+        self.crew.activity = object()
+        self.on_ack()
+
+    def _abandon_overdue(self) -> None:
+        for channel, pool in self.pools.items():
+            for send in pool.running_for(channel.timeout):
+                if send not in self.abandoned:
+                    verdict = Retry(f"The send did not end within {channel.timeout:g} s.")
+                    ack.ack_many((record, verdict) for record in send.records)
+                    self.abandoned.add(send)
+                    self.crew.activity = object()
+            if len(pool.running_for(channel.timeout + settings.TURN_TIMEOUT)) == pool.size:
+                self.crew.stop(f"Every thread of the channel {channel.name!r} is stuck in a send.")
+
+    def _give_back(self, waited: float) -> None:
+        for pool in self.pools.values():
+            self.unstarted += pool.withdraw(waited)
+        if self.unstarted:
+            ack.release(_records(self.unstarted))
+            self.unstarted = []
+
+    def _extend(self, held: list[Send]) -> None:
+        now = time.monotonic()
+        if held and now - self.extended_at < settings.CLAIM_TTL / 3:
+            return
+        if held:
+            ack.extend(_records(held), clock.duration(settings.CLAIM_TTL, "CLAIM_TTL"))
+        self.extended_at = now
+
+    def _claim(self, db: Database, began: object, *, busy: bool) -> float:
+        now = time.monotonic()
+        next_poll = max(self.next_poll, self.polled_at + _SHORTEST_POLL)
+        if now >= next_poll:
+            self.polled_at, self.next_poll = now, now + self.longer_pause()
+            self.due = polls.due_lanes(db, self.lanes, clock.now())
+            next_poll = self.next_poll
+            self.idle_since = None if busy or self.due else began
+        if not self.due:
+            pause = max(0, next_poll - now)
+            return min(pause, _BUSY_PAUSE) if busy else pause
+        for channel, pool in self.pools.items():
+            # Singles and digests take turns to go first, so that neither starves the other.
+            for lane in [lane for lane in self.due if lane[0] == channel.name]:
+                self._fill(channel, pool, lane)
+        return _BUSY_PAUSE
+
+    def _fill(self, channel: Channel, pool: Pool[Send], lane: tuple[str, bool]) -> None:
+        room = min(pool.room(), MOST_DIGESTS) if lane[1] else pool.room()
+        if room < max(1, pool.queued):
+            return
+        claim = claim_digests if lane[1] else claim_singles
+        sends = claim(channel, self.crew.name, room, settings.CLAIM_TTL)
+        pool.add(sends)
+        self.due.remove(lane)
+        self.lanes.append(self.lanes.pop(self.lanes.index(lane)))
+        if len(sends) == room:
+            self.due.append(lane)
+        if not sends:
+            # The claim may have ended expired rows, and so enqueued reports.
+            self.crew.activity = object()
+        else:
+            self.wake()
+
+
+def _records(sends: Sequence[Send]) -> list[ClaimedDelivery]:
+    return [record for send in sends for record in send.records]

@@ -1,0 +1,196 @@
+"""Finds actors with mail, marks them, and has a pool of threads run their mailboxes."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+
+from django_actors import clock
+from django_actors.conf import settings
+from django_actors.db import Database, polls
+from django_actors.identifiers import Address
+from django_actors.services import crashes
+from django_actors.services.crashes import MarkLost, Overrun, SuspectRunner, WorkerRunner
+from django_actors.services.poll import Rotation
+from django_actors.services.runner import Progress
+from django_actors.services.timers import wake_due
+from django_actors.worker.crew import Crew, logger, tidy_connections, worker_database
+from django_actors.worker.loop import Loop
+from django_actors.worker.pool import Pool
+from django_actors.worker.sends import SendLoop
+
+MOST_AHEAD = 200
+#: A marked actor that no thread has started on by then is given back, for others to run.
+LONGEST_QUEUE_WAIT = 0.25
+#: How long to pass over an actor whose next message this process has no code for.
+UNRUNNABLE_WAIT = 10.0
+_BUSY_PAUSE = 0.05
+_WATCHDOG_SLACK = 1.0
+
+
+class TurnLoop(Loop):
+    name = "messages"
+
+    def __init__(self, crew: Crew, threads: int, sends: SendLoop | None) -> None:
+        super().__init__(crew)
+        self.sends = sends
+        if sends:
+            sends.on_ack = self.wake
+        self.pool: Pool[Address] = Pool(
+            crew,
+            "turns",
+            self._run_mailbox,
+            size=threads,
+            most_ahead=MOST_AHEAD,
+            keep_connections=settings.TURN_TIMEOUT / 2,
+            on_idle=self.wake,
+        )
+        self.rotation = Rotation()
+        self.unstarted: list[Address] = []
+        self.suspects: deque[Address] = deque()
+        self.passed_over: dict[Address, float] = {}
+        self.hinted = True
+        self.next_outlook = 0.0
+        self.next_due = math.inf
+        self.busy_until = 0.0
+        self.round_began: object = None
+        self.round_found = self.round_contended = False
+
+    def wake(self) -> None:
+        self.hinted = True
+        super().wake()
+
+    def step(self, db: Database) -> float | None:
+        stopping = self.crew.stopping
+        self.crew.wants_solitude = bool(self.suspects) and not stopping
+        clearing = self.crew.wants_solitude and (not self.sends or self.sends.stands_still())
+        self._give_back(db, 0 if stopping or clearing else LONGEST_QUEUE_WAIT)
+        if (stopping or clearing) and len(self.pool):
+            return _BUSY_PAUSE
+        if stopping:
+            self.pool.close()
+            return None
+        if clearing:
+            self._run_suspect(db)
+            return 0
+        room = self.pool.room()
+        if room < max(1, self.pool.queued):
+            return _BUSY_PAUSE
+        return self._look(db, room)
+
+    def _give_back(self, db: Database, waited: float) -> None:
+        self.unstarted += self.pool.withdraw(waited)
+        if self.unstarted:
+            crashes.release(db, self.unstarted, self.crew.name)
+            self.unstarted = []
+
+    def _look(self, db: Database, room: int) -> float:
+        if self.rotation.at_start:
+            self.round_began = self.crew.activity
+            self.round_found = self.round_contended = False
+        hinted, self.hinted = self.hinted, False
+        held = {*self.pool.jobs(), *self.suspects.copy()}
+        ready = hinted or not self.rotation.at_start
+        if (
+            not ready
+            or self.crew.burst
+            or time.monotonic() >= min(self.next_outlook, self.next_due)
+        ):
+            ready |= self._outlook(db)
+        found = ready and self.rotation.step(db, room, lambda a: a in held or a in self.passed_over)
+        if found:
+            reservation = crashes.reserve(db, found, self.crew.name)
+            self.pool.add(reservation.marked)
+            self.round_found |= bool(reservation.marked)
+            self.round_contended |= reservation.contended
+        if not self.rotation.at_start:
+            return 0
+        return self._end_round(busy=bool(held))
+
+    def _outlook(self, db: Database) -> bool:
+        """Wake what has come due, and say whether any message is ready."""
+        now = time.monotonic()
+        for address, until in self.passed_over.copy().items():
+            if until < now:
+                del self.passed_over[address]
+        ready, due_at = polls.mail_outlook(db)
+        wait = (due_at - clock.now()).total_seconds() if due_at else math.inf
+        self.next_outlook, self.next_due = now + settings.POLL_INTERVAL, now + wait
+        if wait > 0:
+            return ready
+        if wake_due(db):
+            self.round_found = True
+            return True
+        self.round_contended, self.next_due = True, now + _BUSY_PAUSE
+        return ready
+
+    def _end_round(self, *, busy: bool) -> float:
+        now = time.monotonic()
+        unfinished = busy or self.round_found or self.round_contended or now < self.busy_until
+        self.idle_since = None if unfinished else self.round_began
+        pause = min(self.longer_pause(), max(0, self.next_due - now))
+        return min(pause, _BUSY_PAUSE) if self.pool.queued or self.suspects else pause
+
+    def _run_mailbox(self, address: Address) -> None:
+        db = worker_database()
+        runner = WorkerRunner(db, address, self.crew.name)
+        progress = self._commit(runner)
+        while progress and runner.sorting_out:
+            progress = self._commit(runner)
+        if progress is Progress.SUSPECT:
+            self.suspects.append(address)
+        tidy_connections()
+        db.rest()
+
+    def _run_suspect(self, db: Database) -> None:
+        address = self.suspects.popleft()
+        if not crashes.reserve(db, [address], self.crew.name).marked:
+            return
+        runner = SuspectRunner(db, address, self.crew.name)
+        try:
+            db.retrying(runner.charge)
+        except MarkLost:
+            return
+        progress = self._commit(runner)
+        runner.acquit()
+        if progress is Progress.MORE and runner.charged:
+            self.suspects.appendleft(address)
+        self.hinted = True
+
+    def _commit(self, runner: WorkerRunner) -> Progress | None:
+        """One transaction. None if it came to nothing: the mark stays, for the next round."""
+        what = f"A turn of {runner.address}"
+        try:
+            while True:
+                limit = settings.TURN_TIMEOUT + _WATCHDOG_SLACK
+                with self.crew.watching(what, limit), runner.db.passing_over_trouble():
+                    progress = runner.run_mailbox()
+                    break
+                if not runner.deadline.pause(runner.db.longest_pause):
+                    return None
+        except MarkLost:
+            return None
+        except Overrun as turn:
+            self.crew.stop(f"The turn {turn} overran TURN_TIMEOUT, and was rolled back.")
+            return None
+        self._note(runner, progress)
+        return progress
+
+    def _note(self, runner: WorkerRunner, progress: Progress) -> None:
+        if progress is Progress.UNRUNNABLE:
+            logger.warning("%s is left for another process: %s.", runner.address, runner.lacking)
+            wait = math.inf if self.crew.burst else UNRUNNABLE_WAIT
+            self.passed_over[runner.address] = time.monotonic() + wait
+        if not runner.endings:
+            return
+        last = runner.endings[-1]
+        if last.retry_at:
+            self.next_outlook = 0
+            if last.conflicted:
+                # Not the message's fault, so even a burst waits to try it again.
+                wait = (last.retry_at - clock.now()).total_seconds()
+                self.busy_until = max(self.busy_until, time.monotonic() + wait + _BUSY_PAUSE)
+        self.crew.activity = object()
+        if self.sends:
+            self.sends.wake()

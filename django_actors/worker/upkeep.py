@@ -1,0 +1,89 @@
+"""The worker's chores: its heartbeat, retention, and listening for hints."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
+from django.db import Error
+from django.db.models import QuerySet
+from django.db.models.expressions import RawSQL
+
+from django_actors.backoff import Deadline
+from django_actors.db import Database, database
+from django_actors.models import Worker
+from django_actors.models.workers import HEARTBEAT_SECONDS
+from django_actors.services.prune import BATCH, Expired, expired
+from django_actors.worker.crew import Crew
+from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
+
+PRUNE_EVERY = 60.0
+_BETWEEN_BATCHES = 0.02
+_FORGET_WORKERS_AFTER = timedelta(days=1)
+
+
+class UpkeepLoop(Loop):
+    name = "upkeep"
+
+    def __init__(self, crew: Crew, actor_types: Sequence[str], channels: Sequence[str]) -> None:
+        super().__init__(crew)
+        self.serves = {"actor_types": list(actor_types), "channels": list(channels)}
+        self.next_beat = self.next_prune = 0.0
+        self.to_prune: list[Expired] = []
+        self.pruned_once = False
+
+    @property
+    def idle(self) -> bool:
+        return self.pruned_once
+
+    def step(self, db: Database) -> float | None:
+        mine = Worker.objects.filter(name=self.crew.name)
+        if self.crew.stopping:
+            db.in_own_transaction(lambda: db.delete(Worker._meta.db_table, _ids(mine)))
+            return None
+        now = time.monotonic()
+        if now >= self.next_beat:
+            if not db.retrying(lambda: mine.update(heartbeat_at=RawSQL(db.NOW, []))):
+                db.in_own_transaction(lambda: self._register(db))
+            self.next_beat = now + HEARTBEAT_SECONDS
+        if now >= self.next_prune:
+            self.to_prune = expired()
+            shortest = min(kind.age for kind in self.to_prune).total_seconds()
+            self.next_prune = now + max(1, min(shortest, PRUNE_EVERY))
+        while self.to_prune:
+            if self.to_prune[0].delete_batch() == BATCH:
+                # To the back, so that a backlog of one kind holds up no other.
+                self.to_prune.append(self.to_prune.pop(0))
+                return _BETWEEN_BATCHES
+            del self.to_prune[0]
+        self.pruned_once = True
+        return max(0, min(self.next_beat, self.next_prune) - now)
+
+    def _register(self, db: Database) -> None:
+        now = db.now()
+        silent = Worker.objects.filter(heartbeat_at__lt=now - _FORGET_WORKERS_AFTER)
+        db.delete(Worker._meta.db_table, _ids(silent))
+        Worker.objects.create(name=self.crew.name, started_at=now, heartbeat_at=now, **self.serves)
+
+
+def _ids(workers: QuerySet[Worker]) -> list[int]:
+    return list(workers.values_list("pk", flat=True))
+
+
+def listen(crew: Crew, loops: Sequence[Loop]) -> None:
+    """Hints only shorten the wait for a poll, so nothing here is worth stopping for."""
+
+    def wake() -> None:
+        for loop in loops:
+            loop.wake()
+
+    while not crew.stopping:
+        try:
+            database().listen(wake, lambda: crew.stopping)
+        except Error:
+            deadline = Deadline(LONGEST_RECONNECT_WAIT)
+            while not crew.stopping and deadline.pause(0.1):
+                pass
+        else:
+            return
