@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -188,6 +189,19 @@ class Digest:
     digest_id: UUID
     recipient: str
     deliveries: tuple[ClaimedDelivery, ...]
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Endpoint:
+    """Where a webhook goes. It is signed with each of the `secrets`, so that they can rotate."""
+
+    url: str
+    secrets: Sequence[str]
+    headers: Mapping[str, str] | None = None
+
+    def __repr__(self) -> str:
+        # Error reports show the values of local variables, and even the URL may hold a token.
+        return "Endpoint(...)"
 
 
 @dataclass(frozen=True, slots=True)

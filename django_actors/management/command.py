@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from datetime import timedelta
+from difflib import get_close_matches
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
@@ -12,20 +13,25 @@ from django_actors import clock
 from django_actors.authorization import SHELL, authorize_administration
 from django_actors.db import database
 from django_actors.exceptions import ActorError, InvalidPayload
+from django_actors.registry import ActorType, actor_types
 from django_actors.services.schema import unapplied_migrations
 
 
 class ActorsCommand(BaseCommand):
-    #: What the administration hook is asked.
-    action: str
+    #: What the administration hook is asked. None if that depends on the arguments.
+    action: str | None = None
     needs_tables = True
 
     def run(self, **options: Any) -> None:
         raise NotImplementedError
 
+    def authorize(self, action: str) -> None:
+        authorize_administration(action, SHELL)
+
     def handle(self, *args: Any, **options: Any) -> None:
         try:
-            authorize_administration(self.action, SHELL)
+            if self.action:
+                self.authorize(self.action)
             if self.needs_tables and database().retrying(unapplied_migrations):
                 raise CommandError(
                     "django_actors has migrations that are not applied to the database "
@@ -39,6 +45,16 @@ class ActorsCommand(BaseCommand):
 def printable(value: object) -> str:
     """Users' text, with anything that a terminal would act on written as an escape."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def actor_type_named(name: str) -> ActorType:
+    name = name.strip()
+    alike = [known for known in actor_types if known.lower() == name.lower()]
+    if name in actor_types or len(alike) == 1:
+        return actor_types[name if name in actor_types else alike[0]]
+    close = alike or get_close_matches(name, actor_types, n=1)
+    advice = f" Did you mean {' or '.join(close)}?" if close else ""
+    raise CommandError(f"There is no actor type {name!r}.{advice}")
 
 
 def duration(text: str) -> timedelta:

@@ -1,0 +1,60 @@
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from django.core.management.base import CommandError, CommandParser
+from tqdm import tqdm
+
+from django_actors.management.command import ActorsCommand, actor_type_named, printable
+from django_actors.registry import ActorType, actor_types
+from django_actors.services.migrate import behind, migrate
+
+
+class Command(ActorsCommand):
+    help = "Bring stored state to each actor's current state_version. Safe beside live traffic."
+    action = "migrate"
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("type", nargs="?", metavar="TYPE", help="only this actor type")
+        parser.add_argument(
+            "--check", action="store_true", help="change nothing; exit 1 if any state is behind"
+        )
+        parser.add_argument(
+            "--dry-run", action="store_true", help="run the migrations, and save nothing"
+        )
+
+    def run(self, **options: Any) -> None:
+        name = options["type"]
+        kinds = list(actor_types.values()) if name is None else [actor_type_named(name)]
+        counts = {kind: count for kind in kinds if (count := behind(kind).count())}
+        if not counts:
+            self.stdout.write("All stored state is up to date.")
+            return
+        failed = 0
+        for kind, count in counts.items():
+            if options["check"] and not options["dry_run"]:
+                self.stdout.write(
+                    f"{kind.name}: {count:,} behind version {kind.cls.state_version}."
+                )
+            else:
+                failed += self._migrate(kind, count, options)
+        if failed:
+            raise CommandError(f"{failed:,} could not be migrated, and stay as they were stored.")
+        if options["check"]:
+            raise CommandError("Some state is behind. Run `manage.py actors_migrate`.")
+
+    def _migrate(self, kind: ActorType, count: int, options: dict[str, Any]) -> int:
+        done = failed = 0
+        hidden = not (options["verbosity"] and self.stderr.isatty())
+        results = migrate(kind, dry_run=options["dry_run"])
+        for address, error in tqdm(results, kind.name, count, leave=False, disable=hidden):
+            if error is None:
+                done += 1
+                continue
+            failed += 1
+            with tqdm.external_write_mode(sys.stderr):
+                self.stderr.write(printable(f"{address}: {error}"))
+        verb = "would migrate" if options["dry_run"] else "migrated"
+        self.stdout.write(f"{kind.name}: {verb} {done:,} to version {kind.cls.state_version}.")
+        return failed

@@ -1,0 +1,124 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.core.management.base import CommandError, CommandParser
+from django.db.models import QuerySet
+
+from django_actors import clock
+from django_actors.identifiers import exact_id, parse_uuid
+from django_actors.management.command import ActorsCommand, duration, printable
+from django_actors.models import Delivery, Message
+from django_actors.records import MessageStatus
+from django_actors.services.retry import retry_delivery, retry_message
+
+BATCH = 200
+
+_MESSAGE_FILTERS = {"type": "actor_type", "id": "actor_id", "operation": "operation"}
+_DELIVERY_FILTERS = {"channel": "channel", "recipient": "recipient"}
+
+
+class Command(ActorsCommand):
+    help = (
+        "Put dead messages and deliveries back, by id or by filters. Filters skip failed calls, "
+        "whose callers were told that they failed."
+    )
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("ids", nargs="*", metavar="ID", help="a request id or a delivery id")
+        parser.add_argument("--type", metavar="T", help="messages of this actor type")
+        parser.add_argument("--id", metavar="I", help="messages of this actor id")
+        parser.add_argument("--operation", metavar="O", help="messages for this operation")
+        parser.add_argument("--channel", metavar="C", help="deliveries on this channel")
+        parser.add_argument("--recipient", metavar="R", help="deliveries to this recipient")
+        parser.add_argument(
+            "--since", type=duration, metavar="AGE", help="work that died in the last 2h, 7d, ..."
+        )
+        parser.add_argument("--all", action="store_true", help="all dead work")
+        parser.add_argument("--dry-run", action="store_true", help="list it, and change nothing")
+
+    def run(self, **options: Any) -> None:
+        names = [*_MESSAGE_FILTERS, *_DELIVERY_FILTERS, "since"]
+        filtered = options["all"] or any(options[name] is not None for name in names)
+        if bool(options["ids"]) == filtered:
+            raise CommandError(
+                "Give either ids or filters (--type, --id, --operation, --channel, --recipient, "
+                "--since, --all)."
+            )
+        rows = self._filtered(options) if filtered else self._named(options["ids"])
+        count = 0
+        for row in rows:
+            if options["dry_run"] or _retry(row):
+                count += 1
+                if options["verbosity"] > 1 or options["dry_run"]:
+                    self.stdout.write(printable(_describe(row)))
+        self.stdout.write(f"{'Would retry' if options['dry_run'] else 'Retried'} {count:,}.")
+
+    def _named(self, ids: list[Any]) -> list[Message | Delivery]:
+        """All of them or, if one is wrong, none."""
+        rows: dict[object, Message | Delivery] = {}
+        for given in ids:
+            id_ = parse_uuid(given, "ID")
+            row = id_ and (
+                Message.objects.filter(request_id=id_).first()
+                or Delivery.objects.filter(delivery_id=id_).first()
+            )
+            if not row:
+                raise CommandError(
+                    f"No message or delivery has the id {given!r}. None was retried."
+                )
+            self._authorize_for(type(row))
+            if row.status != MessageStatus.DEAD:
+                raise CommandError(f"{id_} is {row.status}, not dead. None was retried.")
+            rows[id_] = row
+        return list(rows.values())
+
+    def _filtered(self, options: dict[str, Any]) -> Iterator[Message | Delivery]:
+        of_messages = _conditions(_MESSAGE_FILTERS, options)
+        of_deliveries = _conditions(_DELIVERY_FILTERS, options)
+        if of_messages and of_deliveries:
+            raise CommandError("Filter either messages or deliveries, not both at once.")
+        selected: list[QuerySet[Any]] = []
+        if not of_deliveries:
+            selected.append(Message.objects.filter(**of_messages, is_call=False).defer("arguments"))
+        if not of_messages:
+            selected.append(Delivery.objects.filter(**of_deliveries).defer("payload"))
+        for rows in selected:
+            self._authorize_for(rows.model)
+        now = clock.now()
+        # Up to now, so that what dies again during the run is not retried again.
+        died = {"status": MessageStatus.DEAD, "finished_at__lte": now}
+        if options["since"] is not None:
+            died["finished_at__gte"] = now - clock.duration(options["since"], "--since")
+        for rows in selected:
+            yield from _in_order_sent(rows.filter(**died))
+
+    def _authorize_for(self, model: type[Message | Delivery]) -> None:
+        self.authorize(f"retry_{model._meta.model_name}")
+
+
+def _conditions(filters: dict[str, str], options: dict[str, Any]) -> dict[str, str]:
+    return {
+        column: exact_id(options[name], f"--{name}")
+        for name, column in filters.items()
+        if options[name] is not None
+    }
+
+
+def _in_order_sent(rows: QuerySet[Any]) -> Iterator[Any]:
+    ids = list(rows.order_by("pk").values_list("pk", flat=True))
+    for start in range(0, len(ids), BATCH):
+        yield from rows.filter(pk__in=ids[start : start + BATCH]).order_by("pk")
+
+
+def _retry(row: Message | Delivery) -> bool:
+    return retry_message(row) if isinstance(row, Message) else retry_delivery(row.delivery_id)
+
+
+def _describe(row: Message | Delivery) -> str:
+    return (
+        f"{row.request_id} {row}"
+        if isinstance(row, Message)
+        else f"{row.delivery_id} {row.channel}"
+    )
