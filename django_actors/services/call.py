@@ -81,6 +81,8 @@ class _Call:
                 step = None
             if isinstance(step, UUID):
                 return step
+            # Whatever is in the mailbox from then on was sent after this call began.
+            self.caught_up |= step is Progress.EMPTY
             if step in (Progress.MORE, Progress.EMPTY):
                 if not self.deadline.remaining:
                     return None
@@ -96,10 +98,7 @@ class _Call:
             return original.request_id
         if batch.instance.has_mail and not self.caught_up:
             require_room(message)
-            progress = self.runner.run_batch(batch)
-            # Whatever is in the mailbox from now on was sent after this call began.
-            self.caught_up = progress is Progress.EMPTY
-            return progress
+            return self.runner.run_batch(batch)
         try:
             ending = self.runner.run(batch, message)
         except Unrunnable:
