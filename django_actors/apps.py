@@ -9,6 +9,7 @@ class DjangoActorsConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from django_actors import checks  # noqa: F401
+        from django_actors import channels, checks  # noqa: F401
 
+        channels.register_built_in()
         autodiscover_modules("actors")

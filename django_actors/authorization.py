@@ -77,7 +77,7 @@ def authorize(setting: str, request: AuthorizationRequest) -> None:
         )
     raise Unauthorized(
         f'{subject} was refused: DJANGO_ACTORS["{setting}"] did not return True for the action '
-        f"{request.action!r}."
+        f"{request.action!r}{' (no authorization_context was given)' * (request.context is None)}."
     )
 
 

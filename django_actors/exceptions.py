@@ -98,13 +98,16 @@ class ActorBusy(ActorError):
 class CallTimeout(ActorError, TimeoutError):
     """The message is committed and will still run; `reference` follows it."""
 
-    def __init__(self, reference: MessageReference[Any]) -> None:
-        super().__init__(reference)
+    def __init__(self, reference: MessageReference[Any], reason: str = "") -> None:
+        super().__init__()
+        # Not given to OSError, which would read two arguments as an errno and its text.
+        self.args = (reference, reason)
         self.reference = reference
 
     def __str__(self) -> str:
+        reason = f" ({self.args[1]})" if self.args[1] else ""
         return (
-            f"{self.reference} has not finished yet. It is stored and will still run: "
+            f"{self.reference} has not finished yet{reason}. It is stored and will still run: "
             "follow it with this exception's .reference."
         )
 

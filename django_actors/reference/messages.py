@@ -100,7 +100,7 @@ class MessageReference(Generic[R_co]):
     def _result(self, answer: Answer) -> R_co:
         outcome = answer.outcome
         if outcome is None:
-            raise CallTimeout(self)
+            raise CallTimeout(self, answer.held_up_by)
         if outcome.status is MessageStatus.COMPLETED:
             return cast("R_co", outcome.result)
         if rejection := outcome.rejection:

@@ -15,6 +15,7 @@ from django_actors.identifiers import MAX_NAME_LENGTH
 from django_actors.records import DeliveryReport, MessageReport
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_OPTIONS = ("idempotency_key", "timeout", "run_after", "max_attempts", "reply_to")
 
 
 class Unrunnable(Exception):
@@ -114,11 +115,19 @@ class Operation:
         try:
             given = self.signature.bind(*args, **kwargs).arguments
         except TypeError as error:
-            raise InvalidArguments(f"{self.label}: {error}.") from None
+            raise InvalidArguments(f"{self.label}: {self._explain(error, kwargs)}") from None
         values = {
             name: given[name] if name in given else self.defaults[name] for name in self.names
         }
         return self.arguments.encode(values, limit=settings.MAX_PAYLOAD_BYTES)
+
+    def _explain(self, error: TypeError, kwargs: Mapping[str, Any]) -> str:
+        stray = next((name for name in kwargs if name not in self.names), None)
+        if stray is None:
+            return f"{error}."
+        if stray in _OPTIONS:
+            return f"{stray} is not an argument. Give it as .using({stray}=...)."
+        return f"unexpected argument {stray[:100]!r}. It takes: {', '.join(self.names) or 'none'}."
 
     def decode_arguments(self, text: str) -> dict[str, Any]:
         """Stored arguments, with today's defaults for parameters added since."""

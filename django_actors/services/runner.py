@@ -55,7 +55,8 @@ class Runner:
         self.limit = BATCH_TURNS
         #: What the last transaction committed.
         self.endings: list[Ending] = []
-        self.lacking: Unrunnable | None = None
+        #: Why the last batch could not go on, in words.
+        self.held_up_by = ""
         self.commit_in_doubt = False
         self._run_alone = 0
         self._started: list[MessageRow] = []
@@ -153,16 +154,18 @@ class Runner:
     def _run_in_order(self, batch: Batch, mail: list[MessageRow], until: UUID | None) -> Progress:
         stop_at = time.monotonic() + BATCH_SECONDS
         savepoints = self.db.connection.savepoint_state + BATCH_SAVEPOINTS
-        size = 0
+        size, self.held_up_by = 0, ""
         for message in mail:
             if message.due_at and message.due_at > clock.now():
+                self.held_up_by = f"{message.operation} failed, and waits to be tried again"
                 return Progress.BLOCKED
             if message.crashes is not None and not self.runs_suspects:
+                self.held_up_by = f"{message.operation} may have crashed, and needs a worker"
                 return Progress.SUSPECT
             try:
                 ending = self.run(batch, message)
             except Unrunnable as lacking:
-                self.lacking = lacking
+                self.held_up_by = f"in this process, {lacking}"
                 return Progress.UNRUNNABLE
             size += len(message.arguments) + len(ending.result or "")
             if (

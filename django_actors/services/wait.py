@@ -26,6 +26,7 @@ class Answer:
     request_id: UUID
     outcome: Outcome[Any] | None
     cause: BaseException | None = None
+    held_up_by: str = ""
 
     @classmethod
     def of(cls, ending: Ending) -> Answer:
@@ -49,7 +50,7 @@ def wait(runner: Runner, request_id: UUID) -> Answer:
         if progress not in (Progress.MORE, Progress.EMPTY) and not deadline.pause(_LONGEST_PAUSE):
             if db.in_transaction:
                 raise ActorBusy(f"{runner.address} did not get to it in {deadline.seconds:g} s.")
-            return Answer(request_id, None)
+            return Answer(request_id, None, held_up_by=runner.held_up_by)
     return answer
 
 

@@ -179,7 +179,7 @@ class TurnLoop(Loop):
 
     def _note(self, runner: WorkerRunner, progress: Progress) -> None:
         if progress is Progress.UNRUNNABLE:
-            logger.warning("%s is left for another process: %s.", runner.address, runner.lacking)
+            logger.warning("%s is left for another process: %s.", runner.address, runner.held_up_by)
             wait = math.inf if self.crew.burst else UNRUNNABLE_WAIT
             self.passed_over[runner.address] = time.monotonic() + wait
         if not runner.endings:
