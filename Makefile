@@ -6,8 +6,6 @@ DATABASES ?=
 PYTEST_ARGS ?=
 
 BIN = $(abspath $(VENV))/bin
-EXAMPLE_SETTINGS = $(subst /,.,$(patsubst example_project/%.py,%,$(firstword \
-	$(wildcard example_project/settings.py example_project/*/settings.py))))
 
 .PHONY: test lint static-checks format venv mysqlclient demo
 
@@ -22,10 +20,8 @@ static-checks:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-ifneq ($(EXAMPLE_SETTINGS),)
-	cd example_project && DJANGO_SETTINGS_MODULE=$(EXAMPLE_SETTINGS) \
+	cd example_project && DJANGO_SETTINGS_MODULE=config.settings \
 		$(BIN)/mypy --config-file ../tox.ini .
-endif
 	$(BIN)/lint-imports --no-logo
 
 format: venv

@@ -1,0 +1,29 @@
+"""What a show keeps about a seat, and what a buyer may see of it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+Stage = Literal["held", "paying", "sold"]
+
+
+@dataclass
+class Booking:
+    buyer: int
+    held_until: datetime
+    stage: Stage = "held"
+
+
+@dataclass(frozen=True)
+class SeatView:
+    status: Literal["free", "taken"] | Stage
+    held_until: datetime | None = None
+
+
+def seen_by(buyer: int, booking: Booking | None) -> SeatView:
+    """Other people's seats are only "taken"."""
+    if booking is None:
+        return SeatView("free")
+    if booking.buyer != buyer:
+        return SeatView("taken")
+    return SeatView(booking.stage, booking.held_until if booking.stage == "held" else None)
