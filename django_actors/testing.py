@@ -12,13 +12,13 @@ from django_actors.conf import settings
 from django_actors.db import database, statements
 from django_actors.db.rows import InstanceRow
 from django_actors.identifiers import Address
-from django_actors.records import ClaimedDelivery, Digest
+from django_actors.records import ClaimedDelivery, Digest, Success
 from django_actors.registry import channels, get_channel
 from django_actors.running import refuse_inside_turn
-from django_actors.services.ack import ack_many
+from django_actors.services.ack import ack_many, stored_result
 from django_actors.services.poll import Rotation
 from django_actors.services.runner import BATCH_TURNS, Runner
-from django_actors.services.sending import claim_digests, claim_singles
+from django_actors.services.sending import Send, claim_digests, claim_singles
 from django_actors.services.timers import wake_due
 
 __all__ = ["drain", "fake_channel"]
@@ -40,6 +40,8 @@ def drain(deliveries: bool = True, raise_errors: bool = False, max_turns: int = 
         run.mailboxes()
         if deliveries:
             run.outbox()
+            # A claim that only ends expired rows counts for nothing, but may enqueue reports.
+            run.mailboxes()
         if run.count == before:
             return run.count
 
@@ -82,9 +84,21 @@ class _Drain:
         for channel in list(channels.values()):
             for claim in claim_singles, claim_digests:
                 while sends := claim(channel, "drain", 1, channel.timeout):
-                    sends[0].run()
-                    ack_many(sends[0].acks())
-                    self._counted(sends[0].error)
+                    self._send(sends[0])
+
+    def _send(self, send: Send) -> None:
+        if self.db.in_transaction:
+            # A worker's send has no transaction to break, so this one must not break the test's.
+            with self.db.transaction():
+                send.run()
+                if self.db.is_broken():
+                    self.db.connection.set_rollback(True)
+        else:
+            send.run()
+        ack_many(send.acks())
+        self._counted(send.error)
+        if self.raise_errors and isinstance(send.verdict, Success):
+            stored_result(send.channel.name, send.verdict.result)
 
     def _counted(self, error: BaseException | None) -> None:
         self.count += 1

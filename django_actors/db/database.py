@@ -198,13 +198,13 @@ class Database(ABC):
         """The connection broke or could not be made."""
 
     def require_unbroken(self) -> None:
-        if self._is_broken():
+        if self.is_broken():
             raise transaction.TransactionManagementError(
                 "The turn caught a database error and went on, which leaves it unable to commit. "
                 "Put the statement that may fail in its own transaction.atomic() block."
             )
 
-    def _is_broken(self) -> bool:
+    def is_broken(self) -> bool:
         return bool(self.connection.needs_rollback)
 
     # Workers

@@ -65,9 +65,9 @@ class PostgreSQL(Database):
             return isinstance(error, OperationalError | InterfaceError)
         return state.startswith(_LOST)
 
-    def _is_broken(self) -> bool:
+    def is_broken(self) -> bool:
         raw = self.connection.connection
-        return super()._is_broken() or bool(raw and raw.info.transaction_status == _IN_ERROR)
+        return super().is_broken() or bool(raw and raw.info.transaction_status == _IN_ERROR)
 
     def _limit_idle_time(self, seconds: float) -> None:
         # For this transaction only: a session's setting would leak through a pooler. The second

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 MAX_DIGEST_ROWS = 500
 _PAGE = 200
-_MAX_GIVEN_UP = 200
 
 
 class Group(NamedTuple):
@@ -39,18 +38,20 @@ class DigestClaim(Claim):
 
     def take(self) -> list[ClaimedDelivery]:
         digests: list[list[ClaimedDelivery]] = []
-        given_up = Q()
-        while len(digests) < self.limit and len(given_up) < _MAX_GIVEN_UP:
-            page = self.oldest(_PAGE, given_up, *Group._fields)
+        given_up: set[Group] = set()
+        unseen = Q()
+        while len(digests) < self.limit and (page := self.oldest(_PAGE, unseen, *Group._fields)):
             for group in dict.fromkeys(Group(*row[2:]) for row in page):
-                if records := self.take_group(group):
-                    digests.append(records)
-                else:
-                    given_up &= ~group.rows
-                if len(digests) == self.limit:
-                    break
-            if not page:
-                break
+                if len(digests) < self.limit and group not in given_up:
+                    if records := self.take_group(group):
+                        digests.append(records)
+                    else:
+                        given_up.add(group)
+            due_at, id_, *last = page[-1]
+            unseen = Q(next_attempt_at__gte=due_at) & ~Q(next_attempt_at=due_at, id__lte=id_)
+            if Group(*last) in given_up:
+                # It may run to many pages.
+                unseen &= ~Group(*last).rows
         return [record for digest in digests for record in digest]
 
     def take_group(self, group: Group) -> list[ClaimedDelivery]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from django.db.models import F, TextField, Value
 
 from django_actors import clock
-from django_actors.codec import clean_text, encode_plain
+from django_actors.codec import encode_plain
 from django_actors.conf import settings
 from django_actors.db import Database, database
 from django_actors.exceptions import AckError, InvalidArguments, InvalidPayload, PayloadTooLarge
@@ -120,16 +120,15 @@ def _change(claimed: ClaimedDelivery, verdict: Verdict, now: datetime) -> Change
         case Success(result=None):
             return Change(DeliveryStatus.SUCCESS)
         case Success(result):
-            place = f"Channel {claimed.channel!r}: result"
             try:
-                text = encode_plain(result, place=place, limit=settings.MAX_PAYLOAD_BYTES)
+                text = stored_result(claimed.channel, result)
             except (InvalidPayload, PayloadTooLarge) as error:
-                return Change(DeliveryStatus.DEAD, _text(error))
+                return Change(DeliveryStatus.DEAD, error_text(error))
             return Change(DeliveryStatus.SUCCESS, result=text)
         case Suppressed(reason):
-            return Change(DeliveryStatus.SUPPRESSED, _text(reason))
+            return Change(DeliveryStatus.SUPPRESSED, error_text(reason))
         case Dead(cause):
-            return Change(DeliveryStatus.DEAD, _text(cause))
+            return Change(DeliveryStatus.DEAD, error_text(cause))
         case Retry():
             return _retry(claimed, verdict, now)
     raise InvalidArguments(
@@ -137,11 +136,16 @@ def _change(claimed: ClaimedDelivery, verdict: Verdict, now: datetime) -> Change
     )
 
 
+def stored_result(channel: str, result: object) -> str:
+    place = f"Channel {channel!r}: result"
+    return encode_plain(result, place=place, limit=settings.MAX_PAYLOAD_BYTES)
+
+
 def _retry(claimed: ClaimedDelivery, verdict: Retry, now: datetime) -> Change:
     policy, attempts = retry_policy(claimed.channel), claimed.attempts + 1
     expiry = claimed.expires_at and clock.utc(claimed.expires_at)
     if attempts >= policy.max_attempts or (expiry and expiry <= now):
-        return Change(DeliveryStatus.DEAD, _text(verdict.error))
+        return Change(DeliveryStatus.DEAD, error_text(verdict.error))
     try:
         wait = policy.wait(attempts) if verdict.after is None else verdict.after
         retry_at = now + clock.duration(wait, "backoff")
@@ -149,14 +153,14 @@ def _retry(claimed: ClaimedDelivery, verdict: Retry, now: datetime) -> Change:
         logger.exception("The backoff of channel %s failed; the default applies.", claimed.channel)
         retry_at = now + timedelta(seconds=RetryPolicy().wait(attempts))
     return Change(
-        DeliveryStatus.PENDING, _text(verdict.error), None, min(retry_at, expiry or retry_at)
+        DeliveryStatus.PENDING, error_text(verdict.error), None, min(retry_at, expiry or retry_at)
     )
 
 
-def _text(error: object) -> str:
+def error_text(error: object) -> str:
     if isinstance(error, BaseException):
         return str(ErrorInfo.of(error))
-    return clean_text(str(error), MAX_ERROR_LENGTH)
+    return cleanerror_text(str(error), MAX_ERROR_LENGTH)
 
 
 def extend(records: Sequence[ClaimedDelivery], ttl: timedelta, now: datetime | None = None) -> int:

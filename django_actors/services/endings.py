@@ -53,7 +53,9 @@ class Ending:
         columns = {"attempts": self.attempts, "error": self.error}
         if self.finished:
             outcome = {"result": self.result, "rejection": self.rejection}
-            return {**columns, **outcome, **finished_columns(self.status, now)}
+            # A dead occurrence can be retried, so cancelling its reminder must still find it.
+            named = {"reminder": self.message.reminder} if self.status is MessageStatus.DEAD else {}
+            return {**columns, **outcome, **finished_columns(self.status, now), **named}
         conflicts = self.message.conflicts + self.conflicted
         waiting = {"ready": None, "due_at": self.retry_at, "crashes": None}
         return {**columns, **waiting, "conflicts": conflicts}

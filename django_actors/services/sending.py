@@ -13,6 +13,7 @@ from django_actors.exceptions import NonRetryableError
 from django_actors.models import Delivery
 from django_actors.records import ClaimedDelivery, Dead, Digest, Retry, Success, Verdict
 from django_actors.registry import Channel
+from django_actors.services.ack import error_text
 
 logger = logging.getLogger("django_actors")
 
@@ -41,12 +42,13 @@ class Send:
             self.error = error
             result = Dead(error) if isinstance(error, NonRetryableError) else Retry(error)
         self.verdict = result if isinstance(result, Verdict) else Success(result)
-        if self.error or isinstance(result, Retry):
+        if isinstance(result, Retry | Dead):
             logger.warning(
-                "Delivery %s on channel %s failed on attempt %d.",
+                "Delivery %s on channel %s failed on attempt %d: %r",
                 first.delivery_id,
                 first.channel,
                 first.attempts + 1,
+                error_text(result.error),
                 exc_info=self.error,
                 extra={
                     "delivery_id": str(first.delivery_id),
