@@ -1,0 +1,103 @@
+"""A long mailbox, blocked or busy, must not hide other work from a poll."""
+
+from datetime import timedelta
+
+import pytest
+import time_machine
+from django.db import transaction
+from django.utils import timezone
+
+from django_actors.models import Message
+from django_actors.testing import drain
+from tests.testapp.actors import Journal
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@pytest.fixture(autouse=True)
+def slow_retries(actors_settings):
+    actors_settings(RETRY_BACKOFF=120)
+
+
+def blocked(length, *, times=1_000):
+    """A mailbox whose head has failed once, after a poll has seen that."""
+    journal = Journal.ref("blocked")
+    with transaction.atomic():
+        head = journal.fail.using(max_attempts=2).enqueue("head", times=times)
+        behind = [journal.write.enqueue(str(number)) for number in range(length)]
+    assert drain() == 1
+    return journal, head, behind
+
+
+def in_sight():
+    return Message.objects.filter(ready__isnull=False).count()
+
+
+def an_hour_later():
+    return time_machine.travel(timezone.now() + timedelta(hours=1))
+
+
+def test_mail_behind_a_blocked_message_is_parked_and_so_is_later_mail():
+    journal, _, _ = blocked(5)
+    assert in_sight() == 0
+    journal.write.enqueue("late")
+    assert in_sight() == 1
+    other = Journal.ref("other").write.enqueue("x")
+    assert drain() == 1
+    assert (in_sight(), other.outcome().status) == (0, "completed")
+
+
+def test_a_long_mailbox_is_parked_in_chunks():
+    blocked(2_200)
+    left = [in_sight()]
+    assert 0 < left[0] < 2_200
+    while left[-1]:
+        drain()
+        left.append(in_sight())
+        assert left[-1] < left[-2]
+
+
+@pytest.mark.parametrize(("times", "first"), [(1, ["head"]), (2, [])], ids=["completes", "dies"])
+def test_parked_mail_runs_in_order_once_the_head_ends(times, first):
+    journal, _, _ = blocked(300, times=times)
+    with an_hour_later():
+        drain()
+    assert journal.snapshot().entries == [*first, *map(str, range(300))]
+
+
+def test_cancelling_each_new_head_unparks_the_next():
+    journal, head, behind = blocked(3)
+    assert head.cancel()
+    assert behind[0].cancel()
+    drain()
+    assert journal.snapshot().entries == ["1", "2"]
+
+
+def test_a_waiter_that_runs_only_the_head_unparks_the_next():
+    journal, head, _ = blocked(2, times=1)
+    with an_hour_later():
+        assert head.wait() == 1
+    drain()
+    assert journal.snapshot().entries == ["head", "0", "1"]
+
+
+def test_a_cancel_that_races_the_parking_leaves_no_mailbox_parked(race):
+    journals = [Journal.ref(number) for number in range(15)]
+    heads = [journal.fail.enqueue(f"head {journal.actor_id}") for journal in journals]
+    drain()
+    for journal in journals:
+        journal.write.enqueue("behind")
+    drained, cancelled = race(drain, lambda: [head.cancel() for head in heads])
+    assert cancelled == [True] * 15
+    assert drained + drain() == 15
+
+
+def test_a_flooded_actor_does_not_starve_another(spawn):
+    with transaction.atomic():
+        for _ in range(300):
+            Journal.ref("flooded").write.enqueue("x", seconds=0.003)
+        quiet = Journal.ref("quiet").write.enqueue("x")
+    spawn("actors_worker", "--burst", "--threads", "1").wait()
+    assert set(Message.objects.values_list("status", flat=True)) == {"completed"}
+    served = Message.objects.get(request_id=quiet.request_id).finished_at
+    assert Message.objects.filter(finished_at__gt=served).count() > 150
