@@ -160,7 +160,7 @@ def _retry(claimed: ClaimedDelivery, verdict: Retry, now: datetime) -> Change:
 def error_text(error: object) -> str:
     if isinstance(error, BaseException):
         return str(ErrorInfo.of(error))
-    return cleanerror_text(str(error), MAX_ERROR_LENGTH)
+    return clean_text(str(error), MAX_ERROR_LENGTH)
 
 
 def extend(records: Sequence[ClaimedDelivery], ttl: timedelta, now: datetime | None = None) -> int:
