@@ -1,0 +1,139 @@
+"""Sending, by real workers."""
+
+import signal
+
+import pytest
+from django.conf import settings
+
+from django_actors import outbox
+from django_actors.models import Delivery
+from tests.outbox.actors import Listener
+from tests.outbox.lanes import Lane, stored
+
+singles, digests = Lane("claim"), Lane("claim_digest")
+
+
+@pytest.fixture
+def worker(spawn):
+    def start(*arguments, **actors):
+        return spawn(
+            "actors_worker",
+            *arguments,
+            actors={"POLL_INTERVAL": 0.05, **actors},
+            settings={"INSTALLED_APPS": [*settings.INSTALLED_APPS, "tests.outbox"]},
+        )
+
+    return start
+
+
+class Gates:
+    """Deliveries whose send lasts until the test opens their gate."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def enqueue(self, lane, gate="gate", channel="outbox.gated", **options):
+        return lane.enqueue(channel, payload={"folder": str(self.folder), "gate": gate}, **options)
+
+    def open(self):
+        (self.folder / "gate").touch()
+
+    def starts(self, *deliveries):
+        return [len(list(self.folder.glob(f"start.{d.delivery_id}.*"))) for d in deliveries]
+
+
+@pytest.fixture
+def gates(tmp_path):
+    return Gates(tmp_path)
+
+
+def states(*deliveries):
+    return [(row.status, row.attempts) for row in map(stored, deliveries)]
+
+
+def sent_once(*deliveries):
+    return states(*deliveries) == [("success", 1)] * len(deliveries)
+
+
+def test_sends_overlap_up_to_concurrency_in_no_transaction_and_starve_nothing(
+    worker, gates, eventually
+):
+    slow = [gates.enqueue(lane) for lane in [singles, digests] * 4]
+    worker()
+    eventually(lambda: sum(gates.starts(*slow)) >= 3, 30)
+    Listener.ref("l").send.enqueue()
+    eventually(lambda: Listener.ref("l").snapshot().reports)
+    assert sum(gates.starts(*slow)) == 3
+    gates.open()
+    eventually(lambda: sent_once(*slow))
+    assert gates.starts(*slow) == [1] * 8
+    assert [stored(row).result for row in slow] == [{"in_transaction": False}] * 8
+
+
+def test_a_slow_sends_claim_is_kept_alive_also_while_the_worker_stops(worker, gates, eventually):
+    slow = [gates.enqueue(singles), *(gates.enqueue(digests, digest_key="d") for _ in range(2))]
+    child = worker(CLAIM_TTL=2)
+    eventually(lambda: gates.starts(*slow) == [1, 1, 0], 30)
+
+    def outlives_its_ttl():
+        expiry = stored(slow[0]).claim_expires_at
+
+        def a_rival_gets_nothing():
+            assert singles.claim(None, "rival") + digests.claim(None, "rival") == []
+            return all((stored(d).claim_expires_at - expiry).total_seconds() > 2 for d in slow)
+
+        eventually(a_rival_gets_nothing, interval=0.1)
+
+    outlives_its_ttl()
+    child.send_signal(signal.SIGTERM)
+    outlives_its_ttl()
+    gates.open()
+    assert child.wait() == 0
+    assert sent_once(*slow)
+    assert gates.starts(*slow) == [1, 1, 0]
+
+
+def test_a_send_past_the_timeout_costs_one_attempt_and_its_late_result_is_dropped(
+    worker, gates, eventually
+):
+    hung = [gates.enqueue(lane, channel="outbox.impatient") for lane in (singles, digests)]
+    child = worker()
+    eventually(lambda: states(*hung) == [("pending", 1)] * 2, 30)
+    assert "within 1 s" in stored(hung[0]).error
+    gates.open()
+    later = gates.enqueue(singles, channel="outbox.impatient")
+    eventually(lambda: sent_once(later))
+    child.send_signal(signal.SIGTERM)
+    assert child.wait() == 0
+    assert states(*hung) == [("pending", 1)] * 2
+    assert gates.starts(*hung) == [1, 1]
+
+
+def test_one_hung_send_among_ten_holds_up_none_and_alone_is_sent_again_after_a_kill(
+    worker, gates, eventually, lane
+):
+    hung = gates.enqueue(lane)
+    nine = [gates.enqueue(lane, gate=None) for _ in range(9)]
+    doomed = worker(CLAIM_TTL=2)
+    eventually(lambda: sent_once(*nine) and gates.starts(hung) == [1], 30)
+    doomed.kill()
+    orphan = stored(hung)
+    assert (orphan.status, orphan.attempts) == ("in_flight", 0)
+    worker()
+    eventually(lambda: gates.starts(hung) == [2], 30)
+    assert stored(hung).claimed_at >= orphan.claim_expires_at
+    gates.open()
+    eventually(lambda: sent_once(hung, *nine))
+    assert gates.starts(*nine) == [1] * 9
+
+
+def test_two_workers_send_each_delivery_once_and_a_failure_fails_alone(worker, gates):
+    made = [gates.enqueue(lane, gate=None) for lane in [singles, digests] * 20]
+    for text in "same", "same", "other":
+        outbox.enqueue("outbox.note", payload=text)
+    children = [worker("--burst"), worker("--burst")]
+    assert [child.wait() for child in children] == [0, 0]
+    assert sent_once(*made)
+    assert gates.starts(*made) == [1] * 40
+    notes = Delivery.objects.filter(channel="outbox.note").values_list("status", flat=True)
+    assert sorted(notes) == ["pending", "success", "success"]
