@@ -15,6 +15,7 @@ MAX_NAME_LENGTH = 100
 
 Id = str | int | UUID
 
+_TOO_MANY_DIGITS = 10**MAX_ID_LENGTH
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _NAME = re.compile(rf"[!-~]([ -~]{{0,{MAX_NAME_LENGTH - 2}}}[!-~])?")
 _HEX_UUID = re.compile("[0-9a-f]{32}")
@@ -37,6 +38,8 @@ def exact_id(value: object, name: str) -> str:
     elif isinstance(value, UUID):
         text = str(value)
     elif isinstance(value, int) and not isinstance(value, bool):
+        if abs(value) >= _TOO_MANY_DIGITS:
+            raise InvalidPayload(f"{name} has over {MAX_ID_LENGTH} digits.")
         text = str(int(value))
     else:
         raise InvalidArguments(f"{name} is {type(value).__name__}, expected str, int or UUID.")

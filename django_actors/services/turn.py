@@ -7,6 +7,7 @@ import contextvars
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from django.db import connections
@@ -143,8 +144,9 @@ def _require_unchanged(state: State, after: dict[str, Any], turn: running.Turn) 
 def _rejected(runnable: Runnable, error: Rejected) -> Ending:
     message = runnable.message
     try:
+        code = error.code.value if isinstance(error.code, Enum) else error.code
         rejection = encode_plain(
-            {"code": str(error.code), "message": str(error.message), "details": error.details},
+            {"code": str(code), "message": str(error.message), "details": error.details},
             place=f"{runnable.operation.label}: rejection",
             limit=settings.MAX_PAYLOAD_BYTES,
         )
