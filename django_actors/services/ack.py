@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from django.db.models import F, TextField, Value
 
 from django_actors import clock
-from django_actors.codec import encode_plain
+from django_actors.codec import clean_text, encode_plain
 from django_actors.conf import settings
 from django_actors.db import Database, database
 from django_actors.exceptions import AckError, InvalidArguments, InvalidPayload, PayloadTooLarge
