@@ -1,0 +1,1 @@
+"""What operators ask of a database: its counts, its settings and its health."""
