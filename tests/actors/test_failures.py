@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 import time_machine
-from django.db import IntegrityError, close_old_connections, connection, transaction
+from django.db import IntegrityError, close_old_connections, connection, connections, transaction
 from django.utils import timezone
 
 from django_actors import Actor, operation, outbox
@@ -312,11 +312,12 @@ def test_copy_commits_with_its_turn_and_not_with_a_rejected_one():
     assert notes() == ["completed"]
 
 
-def test_a_turn_that_closes_its_connection_every_time_ends_dead(actors_settings):
-    # Code shared with a task queue often starts with this call.
+@pytest.mark.parametrize("close", [close_old_connections, connections.close_all])
+def test_a_turn_that_closes_its_connection_every_time_ends_dead(actors_settings, close):
+    # Code shared with a task queue often starts with one of these calls.
     actors_settings(CALL_TIMEOUT=1)
     actor = Scripted.ref("s")
-    sent = actor.run.using(max_attempts=1).enqueue(step(lambda self: close_old_connections()))
+    sent = actor.run.using(max_attempts=1).enqueue(step(lambda self: close()))
     with time_machine.travel(timezone.now()) as clock:
         while drain():
             clock.shift(timedelta(hours=1))

@@ -19,7 +19,7 @@ class Cart(Actor):
     def add(self, sku: str, quantity: int = 1) -> int:
         self.count() + 1
         self.count() + "1"  # operator
-        self.itmes = {}  # attr-defined
+        self.items = [sku]  # assignment
         return quantity
 
     @operation(internal=True)

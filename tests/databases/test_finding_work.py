@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 import time_machine
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils import timezone
 
 from django_actors.models import Message
@@ -48,13 +48,22 @@ def test_mail_behind_a_blocked_message_is_parked_and_so_is_later_mail():
 
 
 def test_a_long_mailbox_is_parked_in_chunks():
-    blocked(2_200)
-    left = [in_sight()]
-    assert 0 < left[0] < 2_200
-    while left[-1]:
+    journal, _, _ = blocked(0)
+    with transaction.atomic():
+        for _ in range(1_500):
+            journal.write.enqueue("x")
+    left_at_commit = []
+
+    def watch(execute, sql, *rest):
+        if sql.startswith("UPDATE"):
+            transaction.on_commit(lambda: left_at_commit.append(in_sight()))
+        return execute(sql, *rest)
+
+    with connection.execute_wrapper(watch):
         drain()
-        left.append(in_sight())
-        assert left[-1] < left[-2]
+        drain()
+    assert 0 < left_at_commit[0] < 1_500
+    assert left_at_commit[-1] == 0
 
 
 @pytest.mark.parametrize(("times", "first"), [(1, ["head"]), (2, [])], ids=["completes", "dies"])
@@ -97,7 +106,7 @@ def test_a_flooded_actor_does_not_starve_another(spawn):
         for _ in range(300):
             Journal.ref("flooded").write.enqueue("x", seconds=0.003)
         quiet = Journal.ref("quiet").write.enqueue("x")
-    spawn("actors_worker", "--burst", "--threads", "1").wait()
+    assert spawn("actors_worker", "--burst", "--threads", "1").wait() == 0
     assert set(Message.objects.values_list("status", flat=True)) == {"completed"}
     served = Message.objects.get(request_id=quiet.request_id).finished_at
     assert Message.objects.filter(finished_at__gt=served).count() > 150
