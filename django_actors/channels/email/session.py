@@ -48,7 +48,9 @@ def supervise(backend: EmailBackend, conversation: Conversation) -> None:
     """Have this one instance, which no other code holds, talk through a `_Session`."""
     # Django looks this name up on its first connection, and keeps it.
     conversation.watchdog.wait_for(DNS_NAME.get_fqdn)
-    session_class = _session_class(backend.connection_class)
+    backend_class: type = type(backend)
+    own_class: type = backend.connection_class
+    session_class = _session_class(own_class)
 
     def connect(*args: Any, **kwargs: Any) -> smtplib.SMTP:
         # The constructor connects, so the conversation has to be there before it runs.
@@ -58,7 +60,7 @@ def supervise(backend: EmailBackend, conversation: Conversation) -> None:
         session_class.__init__(session, *args, **kwargs)
         return session
 
-    backend.__class__ = _with_settable_connection_class(type(backend))
+    backend.__class__ = _with_settable_connection_class(backend_class)
     vars(backend).update(connection_class=connect, fail_silently=False)
 
 
