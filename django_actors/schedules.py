@@ -111,7 +111,8 @@ def _plan_cron(expression: object, timezone: object) -> tuple[datetime, str]:
 
 @cache
 def _zones() -> dict[str, str]:
-    return {name.lower(): name for name in available_timezones()}
+    # "localtime" is whatever each host is set to, and some hosts lack it.
+    return {name.lower(): name for name in available_timezones() - {"localtime"}}
 
 
 def _zone_name(timezone: object) -> str:

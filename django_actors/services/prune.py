@@ -37,16 +37,17 @@ class Expired:
 
     def delete_batch(self) -> int:
         db, rows = database(), self.rows()
-        ids = db.retrying(lambda: list(rows.order_by("finished_at").values_list("pk")[:BATCH]))
+        oldest = rows.order_by("finished_at").values_list("pk", "finished_at")
+        ended = db.retrying(lambda: dict(oldest[:BATCH]))
 
         def delete() -> int:
-            # Checked again under the lock, since a dead row may have been retried meanwhile.
-            batch = self.model.objects.filter(pk__in=[id_ for (id_,) in ids])
-            locked = batch.select_for_update(skip_locked=True).values_list("pk", "status")
-            unchanged = [id_ for id_, status in locked if status == self.status]
+            # Checked again under the lock: a dead row may have been retried, and even ended again.
+            batch = self.model.objects.filter(pk__in=list(ended))
+            locked = batch.select_for_update(skip_locked=True).values_list("pk", "finished_at")
+            unchanged = [id_ for id_, finished_at in locked if finished_at == ended[id_]]
             return db.delete(self.model._meta.db_table, unchanged)
 
-        return db.in_own_transaction(delete) if ids else 0
+        return db.in_own_transaction(delete) if ended else 0
 
     def delete(self) -> Iterator[int]:
         """Delete them all, giving each batch's size."""

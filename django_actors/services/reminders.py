@@ -1,6 +1,7 @@
 """A reminder is its next occurrence: a scheduled message that carries the reminder's name.
 
 Only the actor's own turns change them, under its lock, so none can be run while it is moved.
+A dead occurrence keeps the name, so that a cancel or a move reaches it too.
 """
 
 from __future__ import annotations
@@ -9,10 +10,10 @@ from datetime import datetime
 
 from django_actors import clock, schedules
 from django_actors.db import Database, database
-from django_actors.db.rows import MESSAGE, MessageRow
+from django_actors.db.rows import MESSAGE, MessageRow, finished_columns
 from django_actors.identifiers import new_uuid
 from django_actors.models import Message
-from django_actors.records import Origin
+from django_actors.records import MessageStatus, Origin
 from django_actors.running import Turn
 
 
@@ -39,14 +40,21 @@ def cancel_reminder(turn: Turn, name: str) -> bool:
     turn.about_to_write()
     db = database()
     named = Message.objects.of(turn.address).filter(reminder=name)
-    for id_, request_id, position in named.values_list("pk", "request_id", "position"):
+    found = False
+    for id_, request_id, position, status in named.values_list(
+        "pk", "request_id", "position", "status"
+    ):
+        if status == MessageStatus.DEAD:
+            # Left dead, it could be retried, and so run as it was.
+            db.update(MESSAGE, [id_], finished_columns(MessageStatus.CANCELLED, clock.now()))
+            continue
         if request_id == turn.request_id:
             db.update(MESSAGE, [id_], {"reminder": None})
         else:
             db.delete(MESSAGE, [id_])
             turn.changed_reminders |= position is not None
-        return True
-    return False
+        found = True
+    return found
 
 
 def repeat(db: Database, ended: MessageRow, now: datetime) -> None:

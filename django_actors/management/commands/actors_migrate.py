@@ -1,6 +1,8 @@
 from __future__ import annotations
 
+import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
@@ -8,7 +10,7 @@ from tqdm import tqdm
 
 from django_actors.management.command import ActorsCommand, actor_type_named, printable
 from django_actors.registry import ActorType, actor_types
-from django_actors.services.migrate import behind, migrate
+from django_actors.services.migrate import Migrated, behind, migrate
 
 
 class Command(ActorsCommand):
@@ -46,9 +48,10 @@ class Command(ActorsCommand):
 
     def _migrate(self, kind: ActorType, count: int, options: dict[str, Any]) -> int:
         done = failed = 0
-        hidden = not (options["verbosity"] and self.stderr.isatty())
-        results = migrate(kind, dry_run=options["dry_run"])
-        for address, error in tqdm(results, kind.name, count, leave=False, disable=hidden):
+        results: Iterable[Migrated] = migrate(kind, dry_run=options["dry_run"])
+        if options["verbosity"] and self.stderr.isatty():
+            results = _with_progress_bar(results, kind.name, count)
+        for address, error in results:
             if error is None:
                 done += 1
                 continue
@@ -58,3 +61,13 @@ class Command(ActorsCommand):
         verb = "would migrate" if options["dry_run"] else "migrated"
         self.stdout.write(f"{kind.name}: {verb} {done:,} to version {kind.cls.state_version}.")
         return failed
+
+
+def _with_progress_bar(results: Iterable[Migrated], name: str, count: int) -> Iterable[Migrated]:
+    try:
+        sized = all(os.get_terminal_size(sys.stderr.fileno()))
+    except (OSError, ValueError):
+        sized = False
+    # tqdm draws nothing on a terminal that gives its size as zero, as a container's often does.
+    columns, rows = (None, None) if sized else (79, 24)
+    return tqdm(results, name, count, leave=False, ncols=columns, nrows=rows)

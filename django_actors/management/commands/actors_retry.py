@@ -1,17 +1,19 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 from django.db.models import QuerySet
 
 from django_actors import clock
+from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import exact_id, parse_uuid
-from django_actors.management.command import ActorsCommand, duration, printable
+from django_actors.management.command import ActorsCommand, actor_type_named, duration, printable
 from django_actors.models import Delivery, Message
 from django_actors.records import MessageStatus
-from django_actors.services.retry import retry_delivery, retry_message
+from django_actors.registry import get_channel
+from django_actors.services.retry import retried_with, retry_delivery, retry_message
 
 BATCH = 200
 
@@ -47,13 +49,22 @@ class Command(ActorsCommand):
                 "--since, --all)."
             )
         rows = self._filtered(options) if filtered else self._named(options["ids"])
-        count = 0
-        for row in rows:
-            if options["dry_run"] or _retry(row):
-                count += 1
-                if options["verbosity"] > 1 or options["dry_run"]:
+        count = busy = 0
+        for group in _groups(rows):
+            try:
+                if not (options["dry_run"] or _retry(group[0])):
+                    continue
+            except ActorBusy as error:
+                busy += len(group)
+                self.stderr.write(printable(f"{_describe(group[0])}: {error}"))
+                continue
+            count += len(group)
+            if options["verbosity"] > 1 or options["dry_run"]:
+                for row in group:
                     self.stdout.write(printable(_describe(row)))
         self.stdout.write(f"{'Would retry' if options['dry_run'] else 'Retried'} {count:,}.")
+        if busy:
+            raise CommandError(f"{busy:,} could not be locked, and stay dead. Run this again.")
 
     def _named(self, ids: list[Any]) -> list[Message | Delivery]:
         """All of them or, if one is wrong, none."""
@@ -75,6 +86,7 @@ class Command(ActorsCommand):
         return list(rows.values())
 
     def _filtered(self, options: dict[str, Any]) -> Iterator[Message | Delivery]:
+        options = {**options, **_known_names(options["type"], options["channel"])}
         of_messages = _conditions(_MESSAGE_FILTERS, options)
         of_deliveries = _conditions(_DELIVERY_FILTERS, options)
         if of_messages and of_deliveries:
@@ -98,6 +110,19 @@ class Command(ActorsCommand):
         self.authorize(f"retry_{model._meta.model_name}")
 
 
+def _known_names(actor_type: str | None, channel: str | None) -> dict[str, str]:
+    """A misspelt name would match nothing, unseen. A stored one may have its code elsewhere."""
+    names = {}
+    dead = {"status": MessageStatus.DEAD}
+    if actor_type is not None:
+        stored = Message.objects.filter(**dead, actor_type=exact_id(actor_type, "--type"))
+        names["type"] = actor_type if stored.exists() else actor_type_named(actor_type).name
+    if channel is not None:
+        sent = Delivery.objects.filter(**dead, channel=exact_id(channel, "--channel"))
+        names["channel"] = channel if sent.exists() else get_channel(channel.strip()).name
+    return names
+
+
 def _conditions(filters: dict[str, str], options: dict[str, Any]) -> dict[str, str]:
     return {
         column: exact_id(options[name], f"--{name}")
@@ -112,8 +137,19 @@ def _in_order_sent(rows: QuerySet[Any]) -> Iterator[Any]:
         yield from rows.filter(pk__in=ids[start : start + BATCH]).order_by("pk")
 
 
+def _groups(rows: Iterable[Message | Delivery]) -> Iterator[Sequence[Message | Delivery]]:
+    """What goes back together: one row, or the dead rows of one digest."""
+    digests = set()
+    for row in rows:
+        if isinstance(row, Message) or row.digest_id is None:
+            yield [row]
+        elif row.digest_id not in digests:
+            digests.add(row.digest_id)
+            yield retried_with(row) or [row]
+
+
 def _retry(row: Message | Delivery) -> bool:
-    return retry_message(row) if isinstance(row, Message) else retry_delivery(row.delivery_id)
+    return retry_message(row) if isinstance(row, Message) else bool(retry_delivery(row.delivery_id))
 
 
 def _describe(row: Message | Delivery) -> str:

@@ -1,0 +1,338 @@
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+import time_machine
+from django.db import transaction
+from django.utils import timezone
+
+from django_actors import SYSTEM, find_by
+from django_actors.exceptions import MessageFailed, NonRetryableError, QueryMutatedState, Rejected
+from django_actors.models import Message
+from django_actors.testing import drain
+from tests.lifecycle.actors import Alarm, NarrowAlarm, faults, script, turn
+from tests.lifecycle.conftest import IN_CHILD, START
+from tests.testapp.models import Note
+
+pytestmark = pytest.mark.django_db
+
+TICK, MINUTE, HOUR, DAY = (
+    timedelta(**{unit: 1}) for unit in ("microseconds", "minutes", "hours", "days")
+)
+
+
+def remind(actor, label="ring", **options):
+    turn(actor, lambda self: self.remind(self.ring, **options)(label))
+
+
+def rung_after(clock, actor, wait):
+    clock.shift(wait)
+    drain()
+    return actor.snapshot().rung
+
+
+def cancel(self):
+    return self.cancel_reminder("ring")
+
+
+def move(self):
+    self.remind(self.ring, after=HOUR)("moved")
+
+
+@pytest.mark.parametrize(
+    "when",
+    [{"after": 90 * MINUTE}, {"after": 5400}, {"after": "1h30m"}, {"at": START + 90 * MINUTE}],
+)
+def test_a_reminder_runs_once_and_not_before_its_time(clock, alarm, when):
+    remind(alarm, **when)
+    assert rung_after(clock, alarm, 90 * MINUTE - timedelta(milliseconds=1)) == []
+    assert rung_after(clock, alarm, timedelta(milliseconds=1)) == ["ring"]
+    assert rung_after(clock, alarm, 400 * DAY) == ["ring"]
+
+
+def test_a_time_that_has_passed_is_due_at_once(clock, alarm):
+    remind(alarm, "at", name="at", at=START - DAY)
+    remind(alarm, "after", name="after", after=-HOUR)
+    drain()
+    assert alarm.snapshot().rung == ["at", "after"]
+
+
+def test_arguments_are_typed_like_those_of_a_call(clock, alarm):
+    with pytest.raises(MessageFailed, match="amount"):
+        turn(alarm, lambda self: self.remind(self.pay, after=1)(9.99))
+    turn(alarm, lambda self: self.remind(self.pay, after=1)(amount=Decimal("9.99")))
+    rung_after(clock, alarm, MINUTE)
+    assert alarm.snapshot().paid == Decimal("9.99")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({}, "got none"),
+        ({"after": 1, "at": START}, "after and at"),
+        ({"every": 60, "cron": "@daily"}, "every and cron"),
+        ({"after": 1, "timezone": "UTC"}, "timezone only with cron"),
+        ({"after": "600"}, "no unit; add one of ms, s, m, h, d or w"),
+        ({"after": True}, "after is bool"),
+        ({"after": float("nan")}, "after must be"),
+        ({"at": datetime(2031, 2, 1)}, "naive"),
+        ({"at": date(2031, 2, 1)}, "at is date"),
+        ({"at": datetime.max.replace(tzinfo=UTC)}, "years"),
+        ({"every": 0}, "every must be at least"),
+        ({"every": -HOUR}, "every must be"),
+        ({"after": 1, "name": ""}, "name"),
+        ({"after": 1, "name": "n" * 256}, "name"),
+    ],
+)
+def test_bad_options_are_refused_by_name_when_the_reminder_is_set(alarm, options, cause):
+    with pytest.raises(MessageFailed, match=cause):
+        remind(alarm, **options)
+    assert not Message.objects.filter(operation="ring").exists()
+
+
+def test_a_reminder_that_was_never_given_its_arguments_fails_the_turn(alarm):
+    with pytest.raises(MessageFailed, match="never set the reminder 'ring'"):
+        turn(alarm, lambda self: self.remind(self.ring, after=1) and None)
+
+
+def test_a_reminder_is_for_an_operation_of_the_actor_that_sets_it(alarm):
+    for target in (lambda self: Alarm.ref("other").ring), (lambda self: self.peek):
+        with pytest.raises(MessageFailed, match="@operation of the actor that sets it"):
+            turn(alarm, lambda self: self.remind(target(self), after=1)("x"))  # noqa: B023
+
+
+def test_a_query_and_a_snapshot_cannot_change_reminders(clock, alarm):
+    remind(alarm, after=MINUTE)
+    for change in cancel, move:
+        with pytest.raises(QueryMutatedState):
+            alarm.peek(script(change))
+    with pytest.raises(TypeError, match="inside an @operation"):
+        cancel(alarm.snapshot())
+    assert rung_after(clock, alarm, DAY) == ["ring"]
+
+
+def test_a_reminder_passes_hooks_and_mailbox_limits(clock, actors_settings):
+    narrow = NarrowAlarm.ref("n")
+    turn(narrow, lambda self: self.remind(self.secret, after=MINUTE)())
+    narrow.ring.enqueue("fills the mailbox")
+    actors_settings(AUTHORIZE_MESSAGE=lambda request: False)
+    assert rung_after(clock, narrow, MINUTE) == ["fills the mailbox", "secret"]
+
+
+def test_names_are_exact_and_belong_to_one_actor(clock, alarm):
+    names, other = ["a", "A", "á", "a "], Alarm.ref("A")
+    remind(other, name="a", after=MINUTE)
+    for name in names:
+        remind(alarm, name, name=name, after=MINUTE)
+    assert turn(alarm, lambda self: [self.cancel_reminder("a") for _ in "12"]) == [True, False]
+    assert rung_after(clock, alarm, MINUTE) == names[1:]
+    assert other.snapshot().rung == ["ring"]
+
+
+def test_cancelling_a_reminder_that_has_run_gives_false(clock, alarm):
+    remind(alarm, after=MINUTE)
+    rung_after(clock, alarm, MINUTE)
+    assert turn(alarm, cancel) is False
+
+
+def test_only_the_last_setting_in_one_turn_counts(clock, alarm):
+    def dither(self):
+        self.remind(self.ring, after=MINUTE)("first")
+        cancel(self)
+        self.remind(self.ring, every=MINUTE)("second")
+        move(self)
+
+    turn(alarm, dither)
+    assert rung_after(clock, alarm, DAY) == ["moved"]
+    assert rung_after(clock, alarm, DAY) == ["moved"]
+
+
+@pytest.mark.parametrize("first", [{"after": MINUTE}, {"every": MINUTE}], ids=["once", "series"])
+@pytest.mark.parametrize(("change", "later"), [(cancel, []), (move, ["moved"])])
+class TestACancelledOrMovedReminderNeverRunsAsItWas:
+    def test_before_it_is_due(self, clock, alarm, first, change, later):
+        remind(alarm, **first)
+        turn(alarm, change)
+        assert rung_after(clock, alarm, MINUTE) == []
+        assert rung_after(clock, alarm, HOUR) == later
+
+    def test_when_it_is_already_due(self, clock, alarm, first, change, later):
+        remind(alarm, **first)
+        clock.shift(2 * MINUTE)
+        turn(alarm, change)
+        assert rung_after(clock, alarm, 0) == []
+        assert rung_after(clock, alarm, HOUR) == later
+
+    @pytest.mark.parametrize("between", [0, 260], ids=["same batch", "later batch"])
+    def test_when_it_is_queued_behind_the_turn(self, clock, alarm, first, change, later, between):
+        remind(alarm, **first)
+        alarm.run.enqueue(script(change))
+        for _ in range(between):
+            alarm.pay.enqueue(Decimal(1))
+        assert rung_after(clock, alarm, MINUTE) == []
+        assert alarm.snapshot().paid == between
+        assert rung_after(clock, alarm, HOUR) == later
+
+    def test_when_both_waited_behind_a_failing_message(self, clock, alarm, first, change, later):
+        remind(alarm, **first)
+        faults["head"] = ValueError()
+        alarm.ring.enqueue("head")
+        alarm.run.enqueue(script(change))
+        assert rung_after(clock, alarm, MINUTE) == []
+        alarm.ring.enqueue("tail")
+        assert rung_after(clock, alarm, MINUTE) == ["tail"]
+        assert rung_after(clock, alarm, HOUR) == ["tail", *later]
+
+    def test_when_another_reminder_due_with_it_does_so(self, clock, alarm, first, change, later):
+        turn(alarm, lambda self: self.remind(self.run, after=MINUTE - TICK)(script(change)))
+        remind(alarm, **first)
+        assert rung_after(clock, alarm, MINUTE) == []
+        assert rung_after(clock, alarm, HOUR) == later
+
+    def test_when_its_own_turn_does_so(self, clock, alarm, first, change, later):
+        def own_turn(self):
+            self.rung.append("own")
+            change(self)
+
+        turn(alarm, lambda self: self.remind(self.run, name="ring", **first)(script(own_turn)))
+        assert rung_after(clock, alarm, MINUTE) == ["own"]
+        assert rung_after(clock, alarm, MINUTE) == ["own"]
+        assert rung_after(clock, alarm, HOUR) == ["own", *later]
+
+
+@pytest.mark.parametrize("change", [cancel, move])
+def test_a_retry_cannot_run_a_dead_occurrence_that_was_since_changed(clock, alarm, change, command):
+    remind(alarm, after=MINUTE)
+    faults["ring"] = NonRetryableError()
+    rung_after(clock, alarm, MINUTE)
+    faults.clear()
+    turn(alarm, change)
+    command("actors_retry", "--all")
+    assert rung_after(clock, alarm, 0) == []
+
+
+def test_a_cancel_reaches_a_retried_occurrence_and_the_next_one(clock, alarm, command):
+    remind(alarm, every=HOUR)
+    faults["ring"] = NonRetryableError()
+    rung_after(clock, alarm, HOUR)
+    faults.clear()
+    alarm.run.enqueue(script(cancel))
+    assert command("actors_retry", "--all") == "Retried 1.\n"
+    assert rung_after(clock, alarm, DAY) == []
+
+
+@pytest.mark.parametrize("error", [Rejected("no", "No."), NonRetryableError()], ids=repr)
+@pytest.mark.parametrize("change", [cancel, move])
+def test_a_turn_that_fails_changes_no_reminder(clock, alarm, change, error):
+    def fail(self):
+        change(self)
+        self.remind(self.ring, name="new", after=0)("new")
+        raise error
+
+    remind(alarm, after=MINUTE)
+    alarm.run.enqueue(script(fail))
+    assert rung_after(clock, alarm, MINUTE) == ["ring"]
+    assert rung_after(clock, alarm, DAY) == ["ring"]
+
+
+def test_a_reminder_rolls_back_with_the_callers_transaction(clock, alarm):
+    with transaction.atomic():
+        remind(alarm, after=MINUTE)
+        transaction.set_rollback(True)
+    assert rung_after(clock, alarm, DAY) == []
+
+
+def test_a_reminder_can_set_itself_again(clock, alarm):
+    def again(self):
+        self.rung.append("again")
+        self.remind(self.run, after=HOUR)(name)
+
+    name = script(again)
+    alarm.run(name)
+    assert [len(rung_after(clock, alarm, HOUR / 2)) for _ in range(4)] == [1, 2, 2, 3]
+
+
+def test_a_series_keeps_its_rhythm_when_a_run_is_late(clock, alarm):
+    remind(alarm, every=HOUR)
+    for wait in (80, 39, 1):
+        rung_after(clock, alarm, wait * MINUTE)
+    assert alarm.snapshot().times == [START + 80 * MINUTE, START + 2 * HOUR]
+
+
+@pytest.mark.parametrize("start", [{"after": MINUTE}, {"at": START + MINUTE}])
+def test_a_series_may_start_at_another_time(clock, alarm, start):
+    remind(alarm, every=HOUR, **start)
+    assert [len(rung_after(clock, alarm, n * MINUTE)) for n in (1, 59, 1)] == [1, 1, 2]
+
+
+@pytest.mark.parametrize("series", [{"every": DAY}, {"cron": "0 12 * * *"}])
+def test_nine_days_of_downtime_give_one_run(clock, alarm, series):
+    remind(alarm, **series)
+    assert [len(rung_after(clock, alarm, n * HOUR)) for n in (9 * 24 + 1, 22, 1)] == [1, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [(ValueError(), "dead"), (NonRetryableError(), "dead"), (Rejected("no", "No."), "rejected")],
+)
+def test_a_failed_occurrence_does_not_end_the_series(clock, alarm, error, status):
+    remind(alarm, every=HOUR)
+    faults["ring"] = error
+    rung_after(clock, alarm, HOUR)
+    rung_after(clock, alarm, MINUTE)
+    assert Message.objects.filter(operation="ring", status=status).count() == 1
+    faults.clear()
+    assert [len(rung_after(clock, alarm, HOUR)) for _ in range(2)] == [1, 2]
+
+
+def test_an_occurrence_that_cancels_itself_and_dies_leaves_the_series(clock, alarm):
+    runs = []
+
+    def cancel_and_die(self):
+        runs.append(self.cancel_reminder("run"))
+        raise NonRetryableError
+
+    turn(alarm, lambda self: self.remind(self.run, every=HOUR)(script(cancel_and_die)))
+    for _ in range(2):
+        rung_after(clock, alarm, HOUR)
+    assert runs == [True, True]
+
+
+def test_retrying_a_dead_occurrence_starts_no_second_series(clock, alarm, command):
+    remind(alarm, every=HOUR)
+    faults["ring"] = NonRetryableError()
+    rung_after(clock, alarm, HOUR)
+    faults.clear()
+    command("actors_retry", "--all")
+    assert [len(rung_after(clock, alarm, wait)) for wait in (0, HOUR, HOUR)] == [1, 2, 3]
+
+
+def test_cancelling_the_next_occurrence_ends_the_series(clock, alarm):
+    remind(alarm, every=HOUR)
+    request_id = Message.objects.get(status="scheduled").request_id
+    assert find_by(request_id=request_id, authorization_context=SYSTEM).cancel() is True
+    assert rung_after(clock, alarm, DAY) == []
+
+
+def test_racing_threads_run_each_occurrence_once(clock, race):
+    alarms = [Alarm.ref(number) for number in range(5)]
+    for alarm in alarms:
+        turn(alarm, lambda self: self.remind(self.note, every=HOUR)())
+    for hours in range(1, 4):
+        clock.shift(HOUR)
+        assert sum(race(drain, drain, drain)) == len(alarms)
+        assert Note.objects.count() == hours * len(alarms)
+    assert Message.objects.filter(status="scheduled").count() == len(alarms)
+
+
+def test_several_workers_run_each_occurrence_once(spawn):
+    with time_machine.travel(timezone.now() - 9 * DAY - HOUR):
+        for number in range(30):
+            turn(Alarm.ref(number), lambda self: self.remind(self.note, every=DAY)())
+    workers = [spawn("actors_worker", "--burst", settings=IN_CHILD) for _ in range(3)]
+    assert [worker.wait() for worker in workers] == [0, 0, 0]
+    assert sorted(Note.objects.values_list("text", flat=True)) == sorted(
+        f"{number} 0" for number in range(30)
+    )
+    notes = Message.objects.filter(operation="note").values_list("status", "attempts")
+    assert sorted(notes) == [("completed", 1)] * 30 + [("scheduled", 0)] * 30
