@@ -17,10 +17,12 @@ class Deadline:
     def __init__(self, seconds: float) -> None:
         self.start = time.monotonic()
         self.seconds = seconds
+        self._slept = 0.0
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self.start
+        # freezegun stops the monotonic clock too, and a wait must end all the same.
+        return max(time.monotonic() - self.start, self._slept)
 
     @property
     def remaining(self) -> float:
@@ -32,4 +34,5 @@ class Deadline:
         if remaining:
             step = min(0.0005 + self.elapsed / 10, longest) * random.uniform(0.5, 1)
             time.sleep(min(step, remaining))
+            self._slept += step
         return remaining > 0

@@ -46,6 +46,8 @@ def _microseconds(text: str) -> Fraction:
         raise ValueError("is negative; a duration is zero or more")
     if re.fullmatch(_NUMBER, words):
         raise ValueError(f"has no unit; add one of {_UNITS}")
+    if re.fullmatch(f"(?:{_NUMBER}) ?m", words) and "M" in text:
+        raise ValueError("could be minutes or months; write minutes as in 5m, or use days")
     if iso := _ISO.fullmatch(words.replace(",", ".")):
         # Before the T, ISO 8601's M means months.
         words = iso[1].replace("m", "mo") + (iso[2] or "")

@@ -75,6 +75,6 @@ def parse_uuid(value: object, name: str) -> UUID | None:
         return value
     if not isinstance(value, str):
         raise InvalidArguments(f"{name} is {type(value).__name__}, expected a UUID or its text.")
-    text = value.strip().strip("\"'").lower().removeprefix("urn:").removeprefix("uuid:")
-    text = text.strip("{}").replace("-", "")
+    text = value.strip().lower().removeprefix("uuid(").removesuffix(")").strip("\"'")
+    text = text.removeprefix("urn:").removeprefix("uuid:").strip("{}").replace("-", "")
     return UUID(text) if _HEX_UUID.fullmatch(text) else None

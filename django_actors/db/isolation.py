@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -16,7 +17,8 @@ logger = logging.getLogger("django_actors")
 _NOISE = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`|--[^\n]*|/\*.*?\*/", re.DOTALL)
 _WRITE = re.compile(
     r"(^|;)[\s(]*(INSERT|UPDATE|DELETE|REPLACE|MERGE|TRUNCATE|CREATE|ALTER|DROP|CALL|DO)\b"
-    r"|[()]\s*(INSERT\s+INTO|UPDATE\s|DELETE\s+FROM)",
+    r"|[()]\s*(INSERT\s+INTO|UPDATE\s|DELETE\s+FROM)"
+    r"|^\s*COPY\s[^;]*\bFROM\s+STDIN\b",
     re.IGNORECASE,
 )
 
@@ -35,20 +37,14 @@ class TurnScope:
     def __enter__(self) -> None:
         connection = self.db.connection
         self.callbacks = len(connection.run_on_commit)
-        self.hooked = vars(connection).get("ensure_connection")
-        if connection.in_atomic_block:
-            # Every cursor starts here. An execute wrapper would miss COPY and callproc().
-            connection.ensure_connection = self._open
-
-    def _unhook(self) -> None:
-        vars(self.db.connection).pop("ensure_connection", None)
-        if self.hooked:
-            self.db.connection.ensure_connection = self.hooked
+        # Every cursor starts here. An execute wrapper would miss COPY and callproc().
+        self._unhook = _replace(connection, "ensure_connection", self._open)
 
     def _open(self) -> None:
         self._unhook()
         self.db.connection.ensure_connection()
-        self.savepoint = self.db.connection.savepoint()
+        if self.db.connection.in_atomic_block:
+            self.savepoint = self.db.connection.savepoint()
 
     def __exit__(
         self,
@@ -98,12 +94,40 @@ def run_logged(callback: Callable[[], object]) -> None:
         logger.exception("A callback raised after its transaction had committed.")
 
 
-def watching_writes(db: Database, on_write: Callable[[], None]) -> Any:
+@contextmanager
+def watching_writes(db: Database, on_write: Callable[[], None]) -> Iterator[None]:
     """Call `on_write` before any statement that writes."""
+    connection, make_cursor = db.connection, db.connection.cursor
 
-    def watch(execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
+    def watched(run: Callable[..., Any], sql: Any, *args: Any, **kwargs: Any) -> Any:
         if _WRITE.search(_NOISE.sub(" ", str(sql))):
             on_write()
-        return execute(sql, *rest)
+        return run(sql, *args, **kwargs)
 
-    return db.connection.execute_wrapper(watch)
+    def cursor() -> Any:
+        # COPY does not pass through execute wrappers.
+        made = make_cursor()
+        if hasattr(made.cursor, "copy"):
+            made.copy = partial(watched, made.copy)
+        return made
+
+    restore = _replace(connection, "cursor", cursor)
+    try:
+        with connection.execute_wrapper(watched):
+            yield
+    finally:
+        restore()
+
+
+def _replace(connection: Any, method: str, replacement: Callable[[], Any]) -> Callable[[], None]:
+    """Gives the function that undoes it. A debugging tool may have replaced the method already."""
+    attributes = vars(connection)
+    before = attributes.get(method)
+    attributes[method] = replacement
+
+    def restore() -> None:
+        attributes.pop(method, None)
+        if before:
+            attributes[method] = before
+
+    return restore

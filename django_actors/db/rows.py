@@ -79,6 +79,7 @@ class MessageRow:
             "is_query": self.is_query,
             "is_call": self.is_call,
             "created_at": now,
+            "queued_at": self.due_at or now,
             **reply_columns(self.reply_to),
         }
         if self.due_at is None:
@@ -98,6 +99,7 @@ def finished_columns(status: str, now: datetime) -> dict[str, Any]:
     return {
         "status": str(status),
         "finished_at": now,
+        "queued_at": None,
         "position": None,
         "ready": None,
         "due_at": None,

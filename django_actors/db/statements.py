@@ -137,7 +137,8 @@ def complete_messages(db: Database, results: Mapping[int, str | None], now: date
     db.execute(
         f"UPDATE {MESSAGE} SET result = {f'CASE id {cases} END' if given else 'NULL'}, "
         "status = 'completed', attempts = attempts + 1, finished_at = %s, error = NULL, "
-        "position = NULL, ready = NULL, due_at = NULL, crashes = NULL, reminder = NULL "
+        "position = NULL, ready = NULL, due_at = NULL, crashes = NULL, reminder = NULL, "
+        "queued_at = NULL "
         f"WHERE id IN ({id_list([*results])})",
         [*given.values(), stored_time(now)],
     )

@@ -52,9 +52,14 @@ def actor_type_named(name: str) -> ActorType:
     alike = [known for known in actor_types if known.lower() == name.lower()]
     if name in actor_types or len(alike) == 1:
         return actor_types[name if name in actor_types else alike[0]]
-    close = alike or get_close_matches(name, actor_types, n=1)
-    advice = f" Did you mean {' or '.join(close)}?" if close else ""
-    raise CommandError(f"There is no actor type {name!r}.{advice}")
+    raise CommandError(no_actor_type(name))
+
+
+def no_actor_type(name: str) -> str:
+    by_lower_case = {known.lower(): known for known in actor_types}
+    close = get_close_matches(name.lower(), by_lower_case, n=1)
+    advice = f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+    return f"There is no actor type {name!r} here.{advice}"
 
 
 def duration(text: str) -> timedelta:

@@ -123,6 +123,8 @@ class Delivery(Reporting):
                 present="digest_key",
                 name="actors_delivery_group",
             ),
+            models.Index(fields=["recipient", "id"], name="actors_delivery_recipient"),
+            SparseIndex(fields=["sent_by"], present="sent_by", name="actors_delivery_sender"),
             SparseIndex(fields=["digest_id"], present="digest_id", name="actors_delivery_digest"),
             SparseIndex(
                 fields=["reply_type", "reply_id"], present="reply_id", name="actors_delivery_reply"

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+from contextlib import ExitStack
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
+from django.db import connections, transaction
 from django.db.models import QuerySet
 
 from django_actors.authorization import SYSTEM, AuthorizationRequest, allows, authorize, hook_for
@@ -114,7 +116,12 @@ def _may_read(message: Message, context: Any) -> bool:
 
 def _allows(is_query: bool, request: AuthorizationRequest) -> bool:
     try:
-        return allows(hook_for(is_query), request)
+        with ExitStack() as savepoints:
+            # A hook whose own SQL fails must not leave the caller's transaction broken either.
+            for connection in connections.all(initialized_only=True):
+                if connection.in_atomic_block:
+                    savepoints.enter_context(transaction.atomic(using=connection.alias))
+            return allows(hook_for(is_query), request)
     except Exception:
         # Raising would tell a stranger that there is something to find.
         logger.exception("%s raised during a lookup, which found nothing.", hook_for(is_query))

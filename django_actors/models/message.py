@@ -53,6 +53,8 @@ class Message(Reporting):
     position = models.BigIntegerField(_("position"), null=True)
     # 1 while workers should look at it. Mail behind a blocked message is parked, with NULL.
     ready = models.SmallIntegerField(_("ready"), null=True)
+    # Since when it may run. NULL once it has finished.
+    queued_at = UTCDateTimeField(_("queued at"), null=True)
     # When a scheduled message joins the mailbox, or a failed one may run again.
     due_at = UTCDateTimeField(_("due at"), null=True)
     # The name of the reminder whose next occurrence this is.
@@ -97,6 +99,12 @@ class Message(Reporting):
                 present="ready",
                 name="actors_message_ready",
             ),
+            SparseIndex(
+                fields=["status", "actor_type", "queued_at"],
+                present="queued_at",
+                name="actors_message_backlog",
+            ),
+            SparseIndex(fields=["sent_by"], present="sent_by", name="actors_message_sender"),
             SparseIndex(fields=["due_at"], present="due_at", name="actors_message_due"),
             SparseIndex(
                 fields=["actor_type", "actor_id", "reminder"],

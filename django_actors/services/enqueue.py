@@ -11,7 +11,7 @@ from django_actors.db.rows import BY_ID, MESSAGE, MessageRow
 from django_actors.exceptions import MailboxFull
 from django_actors.models import Message
 from django_actors.registry import actor_types
-from django_actors.services.keys import find_original
+from django_actors.services.keys import find_original, is_remembered
 
 
 def enqueue(db: Database, message: MessageRow, deadline: Deadline, *, again: bool = False) -> UUID:
@@ -23,22 +23,37 @@ def enqueue(db: Database, message: MessageRow, deadline: Deadline, *, again: boo
     def attempt() -> UUID:
         nonlocal again
         repeated, again = again, True
-        with db.writing(deadline.remaining):
+        keyed = message.idempotency_key is not None
+        scope = db.transaction if keyed and not db.in_transaction else db.writing
+        with scope(deadline.remaining):
             if repeated and is_stored(message):
                 return message.request_id
             if original := find_original(message):
                 return original.request_id
             require_room(message)
-            unique = repeated or message.idempotency_key is not None
-            if db.insert(MESSAGE, message.columns(clock.now()), unique=unique):
-                if message.due_at is None:
-                    db.hint()
-                return message.request_id
-            if original := find_original(message):
-                return original.request_id
-        raise Busy(f"The key's message on {message.address} could not be read back.")
+            return _insert(db, message, may_collide=keyed or repeated)
 
     return db.retrying(attempt, deadline)
+
+
+def _insert(db: Database, message: MessageRow, *, may_collide: bool) -> UUID:
+    columns = message.columns(clock.now())
+    id_ = db.insert(MESSAGE, columns, unique=may_collide)
+    if id_ is None:
+        if is_stored(message):
+            return message.request_id
+        if original := find_original(message):
+            return original.request_id
+        # It was not the duplicate that we expected, so let the database name what it was.
+        id_ = db.insert(MESSAGE, columns)
+    if id_ and is_remembered(db, message):
+        # Since the key was read, another sender has run it and its row has been pruned.
+        db.delete(MESSAGE, [id_])
+        find_original(message)
+        raise Busy(f"The key's history on {message.address} kept changing.")
+    if message.due_at is None:
+        db.hint()
+    return message.request_id
 
 
 def is_stored(message: MessageRow) -> bool:

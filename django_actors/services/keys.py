@@ -7,6 +7,7 @@ from typing import Any
 
 from django_actors.codec import dumps, loads
 from django_actors.conf import settings
+from django_actors.db import Database, statements
 from django_actors.db.rows import MessageRow
 from django_actors.exceptions import IdempotencyConflict, MessagePruned
 from django_actors.models import Message, lookup
@@ -25,6 +26,14 @@ def find_original(message: MessageRow) -> Message | None:
         _require_same(message, entry["operation"], entry.get("arguments"))
         raise MessagePruned(key)
     return original
+
+
+def is_remembered(db: Database, message: MessageRow) -> bool:
+    key = message.idempotency_key
+    if key is None:
+        return False
+    _, remembered = statements.read_key(db, message.address, key)
+    return any(entry["key"] == key for entry in loads(remembered))
 
 
 def _require_same(message: MessageRow, name: str, arguments: dict[str, Any] | None) -> None:
@@ -46,7 +55,8 @@ def remember(remembered: str, finished: Sequence[MessageRow]) -> str:
         start = dumps({"key": message.idempotency_key, "operation": message.operation})
         entry = f'{start[:-1]},"arguments":{message.arguments}}}'
         entries.pop(message.idempotency_key, None)
-        entries[message.idempotency_key] = entry if _size(entry) < room else start
+        if _size(start) < room:
+            entries[message.idempotency_key] = entry if _size(entry) < room else start
     kept: list[str] = []
     room -= 1
     for entry in reversed(entries.values()):

@@ -45,9 +45,9 @@ class Loop(ABC):
         self._pause = SHORTEST_PAUSE
         self.woken.set()
 
-    def longer_pause(self) -> float:
-        """Work comes in runs, so look again soon at first, and then at `POLL_INTERVAL`."""
-        pause = min(self._pause, settings.POLL_INTERVAL)
+    def longer_pause(self, queries: int = 1) -> float:
+        """Work comes in runs, so look again soon at first, and then once a `POLL_INTERVAL`."""
+        pause = min(self._pause, settings.POLL_INTERVAL * queries)
         self._pause = pause * 2
         return pause
 

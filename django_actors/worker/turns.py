@@ -106,7 +106,8 @@ class TurnLoop(Loop):
             self.round_contended |= reservation.contended
         if not self.rotation.at_start:
             return 0
-        return self._end_round(busy=bool(held))
+        # Mail that this worker cannot run costs a second query in every round.
+        return self._end_round(busy=bool(held), queries=2 if ready and not found else 1)
 
     def _outlook(self, db: Database) -> bool:
         """Wake what has come due, and say whether any message is ready."""
@@ -125,11 +126,11 @@ class TurnLoop(Loop):
         self.round_contended, self.next_due = True, now + _BUSY_PAUSE
         return ready
 
-    def _end_round(self, *, busy: bool) -> float:
+    def _end_round(self, *, busy: bool, queries: int) -> float:
         now = time.monotonic()
         unfinished = busy or self.round_found or self.round_contended or now < self.busy_until
         self.idle_since = None if unfinished else self.round_began
-        pause = min(self.longer_pause(), max(0, self.next_due - now))
+        pause = min(self.longer_pause(queries), max(0, self.next_due - now))
         return min(pause, _BUSY_PAUSE) if self.pool.queued or self.suspects else pause
 
     def _run_mailbox(self, address: Address) -> None:

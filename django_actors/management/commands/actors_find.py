@@ -12,8 +12,9 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django_actors.authorization import SYSTEM
 from django_actors.exceptions import MessagePruned
 from django_actors.identifiers import Address, exact_id
-from django_actors.management.command import ActorsCommand, printable
+from django_actors.management.command import ActorsCommand, no_actor_type, printable
 from django_actors.models import Message
+from django_actors.registry import actor_types
 
 PRUNED, NOT_FOUND = 3, 4
 
@@ -43,7 +44,9 @@ class Command(ActorsCommand):
         if message is None:
             if options["json"]:
                 self.stdout.write(json.dumps({"status": "not_found"}))
-            raise CommandError("No such message was found.", returncode=NOT_FOUND)
+            raise CommandError(
+                f"No such message was found.{_advice(options)}", returncode=NOT_FOUND
+            )
         facts = _facts(message)
         if options["json"]:
             self.stdout.write(json.dumps(facts, cls=DjangoJSONEncoder))
@@ -66,10 +69,15 @@ def _selector(options: dict[str, Any]) -> dict[str, Any]:
     return {"idempotency_key": options["key"], "reference": SimpleNamespace(actor_address=address)}
 
 
+def _advice(options: dict[str, Any]) -> str:
+    name = (options["type"] or "").strip()
+    return "" if not name or name in actor_types else f" {no_actor_type(name)}"
+
+
 def _user(name: str) -> Any:
     try:
         return get_user_model()._default_manager.get_by_natural_key(name.strip())
-    except ObjectDoesNotExist:
+    except (ObjectDoesNotExist, ValueError):
         raise CommandError(f"There is no user {name!r}.", returncode=2) from None
 
 
