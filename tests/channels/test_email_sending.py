@@ -45,7 +45,23 @@ def test_a_mail_arrives_with_all_of_its_payload(smtp, deliver):
     assert message.get_body(["html"]).get_content().strip() == payload["html"]
 
 
-def test_a_mail_goes_through_any_backend(send, mailoutbox):
+def test_a_long_url_in_a_header_arrives_as_it_is(smtp, send):
+    link = f"<https://example.com/unsubscribe/{'a' * 200}>"
+    send(headers={"List-Unsubscribe": link})
+    assert link.encode() in smtp.envelopes[0].content
+
+
+# Django 6.1 warns each project that has not moved to MAILERS.
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_the_settings_from_before_mailers_work(start_smtp, settings, send):
+    server = start_smtp()
+    settings.EMAIL_BACKEND = "django.core.mail.backends.smtp.EmailBackend"
+    settings.EMAIL_HOST, settings.EMAIL_PORT = "127.0.0.1", server.port
+    assert (send().status, len(server.envelopes)) == ("success", 1)
+
+
+def test_a_mail_goes_through_any_backend(send, mail_through, mailoutbox):
+    mail_through(backend="django.core.mail.backends.locmem.EmailBackend")
     assert send().status == "success"
     assert [(mail.to, mail.subject) for mail in mailoutbox] == [(["ada@example.com"], "Hello")]
 

@@ -6,6 +6,7 @@ import logging
 import smtplib
 from contextlib import suppress
 from email.headerregistry import Address
+from email.policy import Policy, compat32
 from uuid import UUID
 
 from django.conf import settings
@@ -28,6 +29,27 @@ _PERMANENT = range(500, 600)
 _LOGIN_REQUIRED = 530
 
 
+class _Verbatim(str):
+    """An ASCII header that is folded only at spaces.
+
+    Django 6 would turn a long word into RFC 2047, which breaks the URL in a List-Unsubscribe. The
+    email package leaves the folding to any value that has `name` and `fold`.
+    """
+
+    name: str
+
+    def fold(self, *, policy: Policy) -> str:
+        return compat32.clone(linesep=policy.linesep).fold(self.name, str(self))
+
+
+def _header(name: str, value: str) -> str:
+    if not value.isascii():
+        return value
+    header = _Verbatim(value)
+    header.name = name
+    return header
+
+
 def deliver(mail: Mail, identity: UUID, channel: str) -> Verdict:
     sender = mail.sender or default_sender(settings.DEFAULT_FROM_EMAIL)
     # The sender's domain is the same on every host, as the host's own name is not.
@@ -48,6 +70,7 @@ def deliver(mail: Mail, identity: UUID, channel: str) -> Verdict:
 
 
 def _message(mail: Mail, sender: Address, message_id: str) -> EmailMultiAlternatives:
+    headers = {**mail.headers, "Message-ID": message_id}
     message = EmailMultiAlternatives(
         subject=mail.subject,
         body=mail.body,
@@ -56,7 +79,7 @@ def _message(mail: Mail, sender: Address, message_id: str) -> EmailMultiAlternat
         cc=[str(each) for each in mail.cc],
         bcc=[str(each) for each in mail.bcc],
         reply_to=[str(each) for each in mail.reply_to],
-        headers={**mail.headers, "Message-ID": message_id},
+        headers={name: _header(name, value) for name, value in headers.items()},
     )
     if mail.html:
         message.attach_alternative(mail.html, "text/html")
