@@ -6,9 +6,8 @@ import inspect
 import re
 from typing import TYPE_CHECKING, Any, ClassVar, get_origin
 
-from django_actors.identifiers import stored_name
+from django_actors.identifiers import count, stored_name
 from django_actors.operations import Declared
-from django_actors.reference.handles import attempts_limit
 from django_actors.registry import ActorType, Operation, actor_types
 
 if TYPE_CHECKING:
@@ -50,10 +49,10 @@ def register(cls: type[Actor], root: type) -> None:
     for field in fields:
         if field not in members or field in declared:
             raise TypeError(f"{cls.__name__}.{field} is state, so it needs a default value.")
-    attempts_limit(cls.max_attempts, f"{cls.__name__}.max_attempts")
-    attempts_limit(cls.state_version, f"{cls.__name__}.state_version")
+    count(cls.max_attempts, f"{cls.__name__}.max_attempts")
+    count(cls.state_version, f"{cls.__name__}.state_version")
     if cls.max_mailbox_length is not None:
-        attempts_limit(cls.max_mailbox_length, f"{cls.__name__}.max_mailbox_length")
+        count(cls.max_mailbox_length, f"{cls.__name__}.max_mailbox_length")
     operations = {
         key: Operation(name, key, value.function, is_query=value.is_query, internal=value.internal)
         for key, value in declared.items()

@@ -1,4 +1,4 @@
-"""Actor ids, keys and other names, which are exact; and request ids, which are UUIDs."""
+"""Checks on small inputs: ids, keys and names, which are exact; request ids; and counts."""
 
 from __future__ import annotations
 
@@ -61,6 +61,12 @@ def stored_name(value: object, name: str) -> str:
             f"{name} must be 1 to {MAX_NAME_LENGTH} printable ASCII characters, got {value!r}."
         )
     return "".join(value)
+
+
+def count(value: object, name: str, most: int = 1_000_000) -> int:
+    if type(value) is not int or not 1 <= value <= most:
+        raise InvalidPayload(f"{name} is {value!r}, expected 1 to {most:,}.")
+    return value
 
 
 def new_uuid() -> UUID:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -10,7 +11,6 @@ from uuid import UUID
 from asgiref.sync import sync_to_async
 
 from django_actors import clock
-from django_actors.exceptions import InvalidPayload
 from django_actors.identifiers import Id, parse_uuid, stored_name
 from django_actors.models import Delivery
 from django_actors.models.claims import claim_ttl, given_time
@@ -27,9 +27,8 @@ from django_actors.records import (
     Verdict,
 )
 from django_actors.reference import reply_target
-from django_actors.reference.handles import attempts_limit
 from django_actors.registry import Channel, channels, get_channel
-from django_actors.registry.channels import RetryPolicy
+from django_actors.registry.channels import Backoff, RetryPolicy
 from django_actors.running import current_turn
 from django_actors.services import ack as acks
 from django_actors.services.cancel import cancel_delivery
@@ -54,8 +53,6 @@ __all__ = [
     "enqueue",
     "extend",
 ]
-
-MAX_CONCURRENCY = 256
 
 
 def enqueue(
@@ -96,7 +93,7 @@ def channel(
     name: str,
     *,
     max_attempts: int = RetryPolicy().max_attempts,
-    backoff: clock.Duration | Callable[[int], clock.Duration] = 10,
+    backoff: Backoff = 10,
     timeout: clock.Duration = 300,
     concurrency: int = 4,
 ) -> Callable[[Callable[[ClaimedDelivery], Any]], Channel]:
@@ -108,18 +105,14 @@ def channel(
     for up to `timeout`, and runs up to `concurrency` sends at once.
     """
     name = stored_name(name, "A channel's name")
-    wait = backoff if callable(backoff) else clock.duration(backoff, "backoff").total_seconds()
-    retries = RetryPolicy(attempts_limit(max_attempts), wait)
-    seconds = clock.duration(timeout, "timeout").total_seconds()
-    if not seconds:
-        raise InvalidPayload("timeout must be more than zero.")
-    if type(concurrency) is not int or not 1 <= concurrency <= MAX_CONCURRENCY:
-        raise InvalidPayload(f"concurrency is {concurrency!r}, expected 1 to {MAX_CONCURRENCY}.")
+    declared = Channel(name, lambda delivery: None).with_options(
+        max_attempts, backoff, timeout, concurrency
+    )
 
     def register(function: Callable[[ClaimedDelivery], Any]) -> Channel:
         if name in channels and not channels[name].built_in:
             raise TypeError(f"The channel {name!r} is already registered.")
-        channels[name] = Channel(name, function, retries, seconds, concurrency)
+        channels[name] = replace(declared, send=function)
         return channels[name]
 
     return register

@@ -16,6 +16,8 @@ class Turn:
     request_id: UUID
     operation: str
     is_query: bool
+    #: Messages of its batch that have ended, though their rows do not say so yet.
+    ended_before: int = 0
     over: bool = False
     changed_reminders: bool = False
     tried_to_write: bool = False

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from django_actors import clock
 from django_actors.channels import email, webhook
-from django_actors.exceptions import InvalidPayload
-from django_actors.reference.handles import attempts_limit
 from django_actors.registry import Channel, channels, get_channel
 from django_actors.registry.channels import RetryPolicy
 
 __all__ = ["configure", "register_built_in"]
-
-MAX_CONCURRENCY = 256
 
 
 def register_built_in() -> None:
@@ -55,20 +50,4 @@ def configure(
 
     A built-in channel breaks off a send after three quarters of its `timeout`.
     """
-    channel = get_channel(name)
-    retries = channel.retries
-    if max_attempts is not None:
-        retries = replace(retries, max_attempts=attempts_limit(max_attempts))
-    if backoff is not None:
-        wait = backoff if callable(backoff) else clock.duration(backoff, "backoff").total_seconds()
-        retries = replace(retries, backoff=wait)
-    seconds = clock.duration(channel.timeout if timeout is None else timeout, "timeout")
-    if not seconds:
-        raise InvalidPayload("timeout must be more than zero.")
-    if concurrency is None:
-        concurrency = channel.concurrency
-    if type(concurrency) is not int or not 1 <= concurrency <= MAX_CONCURRENCY:
-        raise InvalidPayload(f"concurrency is {concurrency!r}, expected 1 to {MAX_CONCURRENCY}.")
-    channels[name] = replace(
-        channel, retries=retries, timeout=seconds.total_seconds(), concurrency=concurrency
-    )
+    channels[name] = get_channel(name).with_options(max_attempts, backoff, timeout, concurrency)

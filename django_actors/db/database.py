@@ -50,6 +50,7 @@ class Database(ABC):
     NOW: str
     FOR_UPDATE = "FOR UPDATE"
     SKIP_LOCKED = "FOR UPDATE SKIP LOCKED"
+    BY_PRIMARY_KEY = ""
     BYTE_LENGTH = "octet_length"
     one_writer = False
     longest_pause = 0.01
@@ -86,12 +87,21 @@ class Database(ABC):
 
     def update(self, table: str, ids: Sequence[int], columns: Mapping[str, Any]) -> int:
         assignments = ", ".join(f"{name} = %s" for name in columns)
-        sql = f"UPDATE {table} SET {assignments} WHERE id IN ({id_list(ids)})"
+        sql = f"UPDATE {table}{self.BY_PRIMARY_KEY} SET {assignments} WHERE id IN ({id_list(ids)})"
         return self.execute(sql, [adapt(value) for value in columns.values()]) if ids else 0
 
     def delete(self, table: str, ids: Sequence[int]) -> int:
         """Unlike `QuerySet.delete`, never loads the rows for a project's catch-all receivers."""
-        return self.execute(f"DELETE FROM {table} WHERE id IN ({id_list(ids)})") if ids else 0
+        return (
+            self.execute(f"{self._delete_from(table)} WHERE id IN ({id_list(ids)})") if ids else 0
+        )
+
+    def _delete_from(self, table: str) -> str:
+        return f"DELETE FROM {table}"
+
+    def by_primary_key(self) -> AbstractContextManager[None]:
+        """Around an ORM query that locks rows by id, and must wait for no other row."""
+        return nullcontext()
 
     def now(self) -> datetime:
         """The database's own clock."""
@@ -136,21 +146,21 @@ class Database(ABC):
     def retrying(self, work: Callable[[], T], deadline: Deadline | None = None) -> T:
         """Run `work` again after a lock, a deadlock or a lost connection, until the deadline."""
         deadline = deadline or self._default_deadline()
+        lost: Exception | None = None
         while True:
             try:
                 return work()
-            except Busy as busy:
-                if not deadline.pause(self.longest_pause):
-                    raise ActorBusy(f"{busy} Nothing was stored.") from None
-            except Error as error:
-                if not self.recover(error):
+            except (Busy, Error) as error:
+                if isinstance(error, Error) and not self.recover(error):
                     raise
-                lost = self.is_lost_connection(error)
-                if not deadline.pause(0.25 if lost else self.longest_pause):
-                    if lost:
-                        # A commit may have landed unheard, so "nothing was stored" is unknown.
-                        raise
-                    raise ActorBusy(f"The database stayed busy ({error}).") from error
+                lost = error if self.is_lost_connection(error) else lost
+                if deadline.pause(0.25 if lost is error else self.longest_pause):
+                    continue
+                if lost:
+                    # A commit may have landed unheard, so "nothing was stored" is not known.
+                    raise lost from lost.__cause__
+                why = error if isinstance(error, Busy) else f"The database stayed busy ({error})."
+                raise ActorBusy(f"{why} Nothing was stored.") from error
 
     def in_own_transaction(self, work: Callable[[], T], deadline: Deadline | None = None) -> T:
         limit = deadline or self._default_deadline()

@@ -5,10 +5,13 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from functools import partial
 from types import TracebackType
 from typing import Any
+
+from django.db import connections
 
 from django_actors.db.database import Database
 
@@ -57,7 +60,7 @@ class TurnScope:
             return
         if error is None:
             self._keep()
-        elif not self.db.is_transient(error):
+        elif not (self.db.is_transient(error) or self.db.connection.closed_in_transaction):
             # After a deadlock or a lost connection there may be no savepoint to go back to.
             self._roll_back()
 
@@ -66,8 +69,10 @@ class TurnScope:
         if self.savepoint:
             connection.savepoint_commit(self.savepoint)
         if added := connection.run_on_commit[self.callbacks :]:
+            # They run in the turn's context, and not in that of whoever happens to commit.
+            context = copy_context()
             connection.run_on_commit[self.callbacks :] = [
-                (savepoints, partial(run_logged, callback), robust)
+                (savepoints, partial(run_logged, partial(context.run, callback)), robust)
                 for savepoints, callback, robust in added
             ]
 
@@ -95,9 +100,17 @@ def run_logged(callback: Callable[[], object]) -> None:
 
 
 @contextmanager
-def watching_writes(db: Database, on_write: Callable[[], None]) -> Iterator[None]:
-    """Call `on_write` before any statement that writes."""
-    connection, make_cursor = db.connection, db.connection.cursor
+def watching_writes(on_write: Callable[[], None]) -> Iterator[None]:
+    """Call `on_write` before any statement that writes, to whichever database."""
+    with ExitStack() as stack:
+        for connection in connections.all():
+            stack.enter_context(_watching(connection, on_write))
+        yield
+
+
+@contextmanager
+def _watching(connection: Any, on_write: Callable[[], None]) -> Iterator[None]:
+    make_cursor = connection.cursor
 
     def watched(run: Callable[..., Any], sql: Any, *args: Any, **kwargs: Any) -> Any:
         if _WRITE.search(_NOISE.sub(" ", str(sql))):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from typing import Any
 
@@ -28,7 +29,18 @@ def _code(error: BaseException) -> Any:
 
 class MySQL(Database):
     NOW = "UTC_TIMESTAMP(6)"
+    # Where the ids are much of a small table, MySQL would scan it, and wait for every locked row.
+    BY_PRIMARY_KEY = " FORCE INDEX (PRIMARY)"
     _limited: object = None
+
+    def _delete_from(self, table: str) -> str:
+        return f"DELETE {table} FROM {table}{self.BY_PRIMARY_KEY}"
+
+    def by_primary_key(self) -> AbstractContextManager[None]:
+        def hinted(execute: Callable[..., Any], sql: str, *rest: Any) -> Any:
+            return execute(sql.replace("` WHERE ", f"`{self.BY_PRIMARY_KEY} WHERE ", 1), *rest)
+
+        return self.connection.execute_wrapper(hinted)  # type: ignore[no-any-return]
 
     def _insert(self, sql: str, params: list[Any], unique: bool) -> int | None:
         # INSERT IGNORE would hide other errors too, and a failed statement harms no transaction.

@@ -18,6 +18,7 @@ from django_actors.identifiers import Address
 HINT_CHANNEL = "django_actors"
 #: NOTIFY takes a server-wide lock, so a process sends at most one in this many seconds.
 HINT_INTERVAL = 0.02
+MAX_ADVISORY_LOCKS = 500
 
 _LOCK_FAILURES = {"40001", "40P01", "55P03"}
 # Connection exceptions; shutdown and start-up; too many clients; idle too long; now a standby.
@@ -40,21 +41,27 @@ class PostgreSQL(Database):
 
     def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
         # An INSERT waits, with no time-out, for another's uncommitted INSERT or UPDATE of the same
-        # actor. The advisory lock rules out the first, and EXISTS the second.
+        # actor. The advisory lock rules out the first, and the lookup the second. Such locks fill
+        # a table that the whole server shares, so a bulk import takes only so many.
+        created = "coalesce(nullif(current_setting('django_actors.created', true), ''), '0')::int"
         rows = self.rows(
             f"""
             INSERT INTO {INSTANCE} (actor_type, actor_id, remembered_keys, created_at, updated_at)
             SELECT t, i, '[]', %s::timestamp, %s::timestamp
             FROM unnest(%s::text[], %s::text[]) AS a(t, i)
             WHERE CASE
-                WHEN (SELECT id FROM {INSTANCE} WHERE actor_type = t AND actor_id = i) IS NULL
-                THEN pg_try_advisory_xact_lock(hashtextextended(i, hashtext(t)))
+                WHEN (SELECT id FROM {INSTANCE} WHERE actor_type = t AND actor_id = i) > 0
+                THEN false
+                WHEN {created} >= {MAX_ADVISORY_LOCKS} THEN true
+                ELSE pg_try_advisory_xact_lock(hashtextextended(i, hashtext(t)))
             END
-            ON CONFLICT DO NOTHING RETURNING actor_type, actor_id, id
+            ON CONFLICT DO NOTHING
+            RETURNING actor_type, actor_id, id,
+                set_config('django_actors.created', ({created} + 1)::text, true)
             """,
             [stored_time(now), stored_time(now), *map(list, zip(*addresses, strict=True))],
         )
-        return {Address(actor_type, actor_id): id_ for actor_type, actor_id, id_ in rows}
+        return {Address(actor_type, actor_id): id_ for actor_type, actor_id, id_, _ in rows}
 
     def is_lock_failure(self, error: BaseException) -> bool:
         return _sqlstate(error) in _LOCK_FAILURES

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from django.db import OperationalError, transaction
+from django.db import InterfaceError, OperationalError, transaction
 
 from django_actors.db.database import Database
 from django_actors.db.rows import INSTANCE
@@ -68,14 +68,15 @@ class SQLite(Database):
                 ) from error
             raise
         finally:
-            raw.execute(f"PRAGMA busy_timeout = {usual}")
+            if raw is self.connection.connection:
+                raw.execute(f"PRAGMA busy_timeout = {usual}")
 
     def is_lock_failure(self, error: BaseException) -> bool:
         code = getattr(error.__cause__, "sqlite_errorcode", 0)
         return code & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
 
     def is_lost_connection(self, error: BaseException) -> bool:
-        return False
+        return isinstance(error, InterfaceError)
 
     def rest(self) -> None:
         """Leave other processes a gap in which to take the write lock."""

@@ -50,9 +50,9 @@ def has_mail(db: Database, address: Address) -> bool:
     return bool(db.rows(_FIRST_MAIL, address))
 
 
-def is_started(db: Database, address: Address) -> bool:
-    sql = f"SELECT id FROM {INSTANCE} WHERE {_ACTOR} AND started_by IS NOT NULL"
-    return bool(db.rows(sql, address))
+def started_by(db: Database, address: Address) -> str | None:
+    rows = db.rows(f"SELECT started_by FROM {INSTANCE} WHERE {_ACTOR}", address)
+    return rows[0][0] if rows else None
 
 
 def read_instance(db: Database, address: Address) -> InstanceRow:

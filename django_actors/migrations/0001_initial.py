@@ -447,7 +447,7 @@ class Migration(migrations.Migration):
                         fields=["sent_by"], name="actors_message_sender", present="sent_by"
                     ),
                     django_actors.db.fields.SparseIndex(
-                        fields=["due_at"], name="actors_message_due", present="due_at"
+                        fields=["due_at", "id"], name="actors_message_due", present="due_at"
                     ),
                     django_actors.db.fields.SparseIndex(
                         fields=["actor_type", "actor_id", "reminder"],

@@ -13,8 +13,8 @@ from django_actors.authorization import SYSTEM, AuthorizationRequest, authorize,
 from django_actors.codec import loads
 from django_actors.db import database
 from django_actors.db.rows import MessageRow
-from django_actors.exceptions import InvalidArguments, InvalidPayload, Unauthorized
-from django_actors.identifiers import Address, Id, new_uuid, optional_id
+from django_actors.exceptions import InvalidArguments, Unauthorized
+from django_actors.identifiers import Address, Id, count, new_uuid, optional_id
 from django_actors.records import DeliveryReport, MessageReport, Origin, ReplyTo
 from django_actors.reference.messages import MessageReference, deadline_for
 from django_actors.registry import Operation, find_operation
@@ -27,14 +27,6 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-MAX_ATTEMPTS = 1_000_000
-
-
-def attempts_limit(value: object, name: str = "max_attempts") -> int:
-    if type(value) is not int or not 1 <= value <= MAX_ATTEMPTS:
-        raise InvalidPayload(f"{name} is {value!r}, expected 1 to {MAX_ATTEMPTS:,}.")
-    return value
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +71,7 @@ class OperationHandle(Generic[P, R]):
             "idempotency_key": optional_id(idempotency_key, "idempotency_key"),
             "timeout": None if timeout is None else clock.duration(timeout, "timeout"),
             "run_after": run_after,
-            "max_attempts": None if max_attempts is None else attempts_limit(max_attempts),
+            "max_attempts": None if max_attempts is None else count(max_attempts, "max_attempts"),
             "reply_to": reply_to,
         }
         given = {name: value for name, value in options.items() if value is not None}

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
+from django_actors import clock
 from django_actors.backoff import backoff
-from django_actors.exceptions import UnknownChannel
+from django_actors.exceptions import InvalidPayload, UnknownChannel
+from django_actors.identifiers import count
 from django_actors.records import ClaimedDelivery, Digest
 
+MAX_CONCURRENCY = 256
+
+Backoff = clock.Duration | Callable[[int], clock.Duration]
 DigestFunction = TypeVar("DigestFunction", bound=Callable[[Digest], Any])
 
 
@@ -35,9 +40,9 @@ class Channel:
 
     name: str
     send: Callable[[ClaimedDelivery], Any]
-    retries: RetryPolicy
-    timeout: float
-    concurrency: int
+    retries: RetryPolicy = field(default_factory=RetryPolicy)
+    timeout: float = 300
+    concurrency: int = 4
     check: Callable[[str, Any], None] | None = None
     send_digest: Callable[[Digest], Any] | None = None
     built_in: bool = False
@@ -53,6 +58,30 @@ class Channel:
         self._require_synchronous(function)
         self.send_digest = function
         return function
+
+    def with_options(
+        self,
+        max_attempts: int | None,
+        backoff: Backoff | None,
+        timeout: clock.Duration | None,
+        concurrency: int | None,
+    ) -> Channel:
+        """A copy, with those options that are not None checked and applied."""
+        retries, channel = self.retries, replace(self)
+        if max_attempts is not None:
+            retries = replace(retries, max_attempts=count(max_attempts, "max_attempts"))
+        if callable(backoff):
+            retries = replace(retries, backoff=backoff)
+        elif backoff is not None:
+            retries = replace(retries, backoff=clock.duration(backoff, "backoff").total_seconds())
+        if timeout is not None:
+            channel.timeout = clock.duration(timeout, "timeout").total_seconds()
+            if not channel.timeout:
+                raise InvalidPayload("timeout must be more than zero.")
+        if concurrency is not None:
+            channel.concurrency = count(concurrency, "concurrency", MAX_CONCURRENCY)
+        channel.retries = retries
+        return channel
 
     def _require_synchronous(self, function: object) -> None:
         if not callable(function) or iscoroutinefunction(function):

@@ -87,7 +87,8 @@ def ack_many(
 def _ack(db: Database, acks: dict[int, tuple[ClaimedDelivery, Change]], now: datetime) -> set[int]:
     """Write those of one credential's acks that hold, and give their keys."""
     held = Delivery.objects.held_by([claimed for claimed, _ in acks.values()])
-    replies = dict(held.select_for_update().order_by("pk").values_list("pk", "reply_id"))
+    with db.by_primary_key():
+        replies = dict(held.select_for_update().order_by("pk").values_list("pk", "reply_id"))
     accepted, announced = set(), []
     alike: dict[Change, list[ClaimedDelivery]] = defaultdict(list)
     watched = {status: is_watched(status) for status in DeliveryStatus}

@@ -11,7 +11,7 @@ from django_actors.identifiers import Address
 from django_actors.records import MessageStatus
 from django_actors.registry import actor_types
 from django_actors.services import keys, reminders
-from django_actors.services.endings import Ending, announce
+from django_actors.services.endings import Ending, announce, report
 from django_actors.services.state import State
 
 
@@ -23,6 +23,12 @@ class Batch:
         self.instance = instance
         self.state = State(actor_types[address.actor_type], instance.state, instance.state_version)
         self.endings: list[Ending] = []
+
+    def add(self, ending: Ending) -> Ending:
+        # At once, so that it keeps its place among what the following turns send.
+        report(self.db, ending)
+        self.endings.append(ending)
+        return ending
 
     def save(self, *, keep_mark: bool = False) -> None:
         now = clock.now()
@@ -45,7 +51,7 @@ class Batch:
         self.db.update(
             INSTANCE, [self.instance.id], {"updated_at": now, **self._changes(keep_mark)}
         )
-        announce(self.db, self.endings, now)
+        announce(self.db, self.endings)
 
     def _changes(self, keep_mark: bool) -> dict[str, Any]:
         changes: dict[str, Any] = {}

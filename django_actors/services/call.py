@@ -10,7 +10,7 @@ from django.db import Error
 from django_actors.backoff import Deadline
 from django_actors.db import Busy, Database, statements
 from django_actors.db.rows import MessageRow
-from django_actors.exceptions import ActorBusy
+from django_actors.exceptions import ActorBusy, MessageGone
 from django_actors.registry import Unrunnable, actor_types
 from django_actors.services.batch import Batch
 from django_actors.services.endings import log
@@ -64,7 +64,12 @@ class _Call:
         self.looked = False
 
     def answer(self) -> Answer:
-        return wait(self.runner, self._run_here() or self._queue())
+        try:
+            return wait(self.runner, self._run_here() or self._queue())
+        except MessageGone:
+            # Raises MessagePruned, if that is why.
+            find_original(self.message)
+            raise
 
     def _run_here(self) -> UUID | None:
         """The request id once the message is stored; None if it has to queue."""
@@ -117,7 +122,7 @@ class _Call:
         return db.retrying(
             lambda: bool(
                 find_original(message)
-                or (not db.in_transaction and statements.is_started(db, message.address))
+                or (not db.in_transaction and statements.started_by(db, message.address))
             ),
             self.deadline,
         )

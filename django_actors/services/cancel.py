@@ -12,18 +12,25 @@ from django_actors.models import Delivery, Message
 from django_actors.models.endings import end_unsent
 from django_actors.records import UNFINISHED, DeliveryStatus, MessageStatus
 from django_actors.services import mailbox
-from django_actors.services.endings import Ending, announce
+from django_actors.services.endings import Ending, announce, report
 from django_actors.services.locking import with_actor_locked
 
 
 def cancel_message(message: Message) -> bool:
     """True if it had not finished. Cancelling a reminder's occurrence ends the reminder."""
 
+    tried = False
+
     def cancel(db: Database, instance: InstanceRow) -> bool:
-        rows = list(Message.objects.filter(pk=message.pk, status__in=UNFINISHED))
+        nonlocal tried
+        row = Message.objects.filter(pk=message.pk)
+        rows = list(row.filter(status__in=UNFINISHED))
         if not rows:
+            # An earlier try may have committed unheard.
+            cancelled = tried and row.filter(status=MessageStatus.CANCELLED).exists()
             db.connection.set_rollback(True)
-            return False
+            return cancelled
+        tried = True
         columns = finished_columns(MessageStatus.CANCELLED, clock.now())
         db.update(MESSAGE, [message.pk], {**columns, "error": None})
         announce_cancelled(db, rows)
@@ -42,7 +49,9 @@ def announce_cancelled(db: Database, messages: Iterable[Message]) -> None:
         )
         for m in messages
     ]
-    announce(db, endings, clock.now())
+    for ending in endings:
+        report(db, ending)
+    announce(db, endings)
 
 
 def cancel_delivery(delivery_id: UUID) -> bool:

@@ -78,13 +78,14 @@ def _suspect(db: Database, address: Address) -> None:
         db.update(MESSAGE, [m.id for m in mail if m.id and m.crashes is None], {"crashes": 0})
 
 
-def release(db: Database, addresses: Sequence[Address], worker: str) -> None:
-    """Take back marks that this worker has not started on."""
+def release(db: Database, addresses: Sequence[Address], worker: str) -> list[Address]:
+    """Take back marks that this worker has not started on. Gives those that it could not."""
     with db.transaction(LOCK_WAIT):
-        locked = statements.lock_instances(db, addresses).values()
-        db.delete(INSTANCE, [row.id for row in locked if row.created])
-        mine = [row.id for row in locked if row.started_by == worker]
+        locked = statements.lock_instances(db, addresses)
+        db.delete(INSTANCE, [row.id for row in locked.values() if row.created])
+        mine = [row.id for row in locked.values() if row.started_by == worker]
         db.update(INSTANCE, mine, {"started_by": None, "started_at": None})
+        return [a for a in addresses if a not in locked and statements.started_by(db, a) == worker]
 
 
 class WorkerRunner(Runner):
@@ -147,5 +148,4 @@ class SuspectRunner(WorkerRunner):
             f"A worker died, or hung for TURN_TIMEOUT, {MAX_CRASHES} times while it ran this "
             "message and nothing else."
         )
-        batch.endings.append(failed(message, error, final=True))
-        return batch.endings[-1]
+        return batch.add(failed(message, error, final=True))

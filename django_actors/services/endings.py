@@ -101,30 +101,31 @@ def _in(seconds: float) -> datetime:
     return clock.now() + timedelta(seconds=seconds)
 
 
-def announce(db: Database, endings: Sequence[Ending], now: datetime) -> None:
-    """Enqueue the reports that these endings owe; log and signal once that is committed."""
-    if owing := [ending for ending in endings if ending.message.reply_to and ending.finished]:
-        _report(db, owing, now)
+def report(db: Database, ending: Ending) -> None:
+    """Enqueue the report that this ending owes, if it owes one."""
+    message = ending.message
+    if message.reply_to is None or not ending.finished:
+        return
+    if message.id is not None:
+        # Read again, under the row lock: destroying an actor clears the reports that it is owed.
+        row = Message.objects.filter(pk=message.id).select_for_update()
+        if not any(row.values_list("reply_id", flat=True)):
+            return
+    content = {
+        "request_id": str(message.request_id),
+        "actor_type": message.address.actor_type,
+        "operation": message.operation,
+        "outcome": ending.stored_outcome(),
+    }
+    enqueue_report(db, message.reply_to, message.request_id, content, clock.now())
+
+
+def announce(db: Database, endings: Sequence[Ending]) -> None:
+    """Log and signal these endings, once they are committed."""
     if not message_finished.receivers and not logger.isEnabledFor(logging.DEBUG):
         endings = [ending for ending in endings if ending.status in _LOG_LEVELS]
     for ending in endings:
         db.connection.on_commit(partial(run_logged, partial(_signal, ending)))
-
-
-def _report(db: Database, endings: Sequence[Ending], now: datetime) -> None:
-    # Read again, under the row lock: destroying an actor clears the reports that it is owed.
-    stored = Message.objects.filter(pk__in=[e.message.id for e in endings if e.message.id])
-    replies = dict(stored.select_for_update().order_by("pk").values_list("pk", "reply_id"))
-    for ending in endings:
-        message = ending.message
-        if message.reply_to and (message.id is None or replies.get(message.id)):
-            report = {
-                "request_id": str(message.request_id),
-                "actor_type": message.address.actor_type,
-                "operation": message.operation,
-                "outcome": ending.stored_outcome(),
-            }
-            enqueue_report(db, message.reply_to, message.request_id, report, now)
 
 
 def log(ending: Ending) -> None:

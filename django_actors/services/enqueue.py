@@ -11,6 +11,7 @@ from django_actors.db.rows import BY_ID, MESSAGE, MessageRow
 from django_actors.exceptions import MailboxFull
 from django_actors.models import Message
 from django_actors.registry import actor_types
+from django_actors.running import current_turn
 from django_actors.services.keys import find_original, is_remembered
 
 
@@ -65,7 +66,9 @@ def require_room(message: MessageRow) -> None:
     if limit is None:
         return
     mail = Message.objects.of(message.address).filter(position__gte=BY_ID)
-    if mail.order_by("position", "id").values_list("pk")[limit - 1 : limit]:
+    turn = current_turn()
+    last = limit + (turn.ended_before if turn and turn.address == message.address else 0)
+    if mail.order_by("position", "id").values_list("pk")[last - 1 : last]:
         raise MailboxFull(
             f"{message.address} has {limit:,} messages waiting, which is its max_mailbox_length. "
             "Nothing was stored."

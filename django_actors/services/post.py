@@ -10,7 +10,7 @@ from django_actors.codec import encode_plain, loads, same
 from django_actors.conf import settings
 from django_actors.db import Busy, database
 from django_actors.db.rows import DELIVERY, reply_columns
-from django_actors.exceptions import IdempotencyConflict
+from django_actors.exceptions import IdempotencyConflict, InvalidPayload
 from django_actors.identifiers import exact_id, new_uuid, optional_id
 from django_actors.models import Delivery
 from django_actors.records import DeliveryStatus, ReplyTo
@@ -36,6 +36,8 @@ def new_delivery(
     text = encode_plain(payload, place=place, limit=settings.MAX_PAYLOAD_BYTES)
     if channel.check:
         channel.check(to, payload)
+    if digest_key is not None and channel.built_in and channel.send_digest is None:
+        raise InvalidPayload(f"Channel {channel.name!r} has no digests. Leave out digest_key.")
     due_at = now if run_after is None else clock.moment(run_after, "run_after")
     expiry = None if expires_at is None else clock.moment(expires_at, "expires_at")
     return {

@@ -14,6 +14,7 @@ from django_actors.db.rows import MESSAGE, MessageRow, finished_columns
 from django_actors.identifiers import new_uuid
 from django_actors.models import Message
 from django_actors.records import MessageStatus, Origin
+from django_actors.registry import Unrunnable
 from django_actors.running import Turn
 
 
@@ -55,6 +56,13 @@ def cancel_reminder(turn: Turn, name: str) -> bool:
             turn.changed_reminders |= position is not None
         found = True
     return found
+
+
+def require_known_schedule(stored: str) -> None:
+    try:
+        schedules.from_stored(stored).next_after(clock.now())
+    except LookupError as error:
+        raise Unrunnable(f"the reminder's time zone is not known: {error}") from error
 
 
 def repeat(db: Database, ended: MessageRow, now: datetime) -> None:

@@ -43,7 +43,8 @@ def retry_delivery(delivery_id: UUID) -> int:
             return 0
         group = Delivery.objects.filter(pk__in=[row.pk for row in retried_with(asked)])
         locked = group.select_for_update().order_by("pk").values_list("pk", "status", "expires_at")
-        dead = {id_: expiry for id_, status, expiry in locked if status == DeliveryStatus.DEAD}
+        with db.by_primary_key():
+            dead = {id_: expiry for id_, status, expiry in locked if status == DeliveryStatus.DEAD}
         now = clock.now()
         columns = {"status": DeliveryStatus.PENDING.value, "next_attempt_at": now, "attempts": 0}
         db.update(DELIVERY, list(dead), {**columns, "error": None, "finished_at": None})

@@ -80,10 +80,13 @@ class Runner:
                     raise error from error.__cause__
                 self._blame(conflicted, error)
             except Error as error:
-                if not self._started or self.db.in_transaction or self.db.is_transient(error):
-                    self.commit_in_doubt |= bool(self._started)
+                # Readers can hold up SQLite's commit, through no fault of the turn.
+                not_its_fault = self.db.one_writer and self.db.is_lock_failure(error)
+                if not self._started or self.db.in_transaction or not_its_fault:
                     raise
-                self._blame(failed, error)
+                transient = self.db.recover(error)
+                self.commit_in_doubt |= transient
+                self._blame(conflicted if transient else failed, error)
             else:
                 self.endings = batch.endings
                 return answer
@@ -103,6 +106,7 @@ class Runner:
 
     def run(self, batch: Batch, message: MessageRow) -> Ending:
         runnable = prepare(self.db, message, batch.state)
+        runnable.ended_before = len(batch.endings)
         self._started.append(message)
         ending = self._failure
         if ending and _attempt(ending.message) == _attempt(message):
@@ -110,8 +114,7 @@ class Runner:
         else:
             self._failure = None
             ending = run_turn(self.db, runnable, own=message.request_id == self.own)
-        batch.endings.append(ending)
-        return ending
+        return batch.add(ending)
 
     def run_mailbox(self, until: UUID | None = None) -> Progress:
         """Commit one batch from the front of the mailbox."""

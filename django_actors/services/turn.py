@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from django.db import connections
+from django.db import InterfaceError, connections
 
 from django_actors import running
 from django_actors.codec import encode_plain, same
@@ -29,6 +29,7 @@ from django_actors.models.reports import decode_report
 from django_actors.records import CurrentMessage, MessageStatus
 from django_actors.registry import Operation, Unrunnable
 from django_actors.services.endings import Ending, failed
+from django_actors.services.reminders import require_known_schedule
 from django_actors.services.state import State
 
 
@@ -47,6 +48,7 @@ class Runnable:
     operation: Operation
     state: State
     arguments: dict[str, Any] | Exception
+    ended_before: int = 0
     unstorable: bool = False
 
 
@@ -56,6 +58,8 @@ def prepare(db: Database, message: MessageRow, state: State) -> Runnable:
     if operation is None:
         raise Unrunnable(f"{state.kind.name} has no operation {message.operation!r}")
     state.require_known_version()
+    if message.schedule:
+        require_known_schedule(message.schedule)
     text = statements.arguments_of(db, message)
     try:
         if operation.report_type:
@@ -82,6 +86,7 @@ def run_turn(db: Database, runnable: Runnable, *, own: bool) -> Ending:
 def _run(db: Database, runnable: Runnable, own: bool) -> Ending:
     message, operation = runnable.message, runnable.operation
     turn = running.Turn(message.address, message.request_id, operation.name, operation.is_query)
+    turn.ended_before = runnable.ended_before
     token = running.current.set(turn)
     try:
         with TurnScope(db):
@@ -89,6 +94,10 @@ def _run(db: Database, runnable: Runnable, own: bool) -> Ending:
     except BaseException as error:
         if _stops_the_process(error, own):
             raise
+        if db.connection.closed_in_transaction and db.connection.in_atomic_block:
+            raise Interrupted(
+                InterfaceError("The connection was closed during the turn.")
+            ) from error
         if db.is_transient(error):
             raise Interrupted(error) from error
         if isinstance(error, Rejected):
@@ -110,7 +119,7 @@ def _perform(db: Database, runnable: Runnable, turn: running.Turn) -> str | None
     current = CurrentMessage(message.request_id, message.idempotency_key, message.attempts + 1)
     actor = state.kind.build(state.load(), actor_id=turn.address.actor_id, current_message=current)
     if operation.is_query:
-        with watching_writes(db, turn.about_to_write):
+        with watching_writes(turn.about_to_write):
             result = operation.function(actor, **runnable.arguments)
         _require_unchanged(state, vars(actor), turn)
     else:

@@ -80,9 +80,9 @@ class Crew:
         return [what for what, limit in self._watched.copy().values() if now > limit]
 
 
-def worker_database() -> Database:
+def worker_database(*, patient: bool = False) -> Database:
     db = database()
-    db.idle_limit, db.patience = settings.TURN_TIMEOUT, 0.25
+    db.idle_limit, db.patience = settings.TURN_TIMEOUT, None if patient else 0.25
     return db
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
+from contextlib import nullcontext
 
 from django_actors import clock
 from django_actors.conf import settings
-from django_actors.db import Database, polls
+from django_actors.db import Busy, Database, polls
 from django_actors.identifiers import Address
 from django_actors.services import crashes
 from django_actors.services.crashes import MarkLost, Overrun, SuspectRunner, WorkerRunner
@@ -47,7 +48,8 @@ class TurnLoop(Loop):
             on_idle=self.wake,
         )
         self.rotation = Rotation()
-        self.unstarted: list[Address] = []
+        #: Marked, and to be given back.
+        self.unstarted: deque[Address] = deque()
         self.suspects: deque[Address] = deque()
         self.passed_over: dict[Address, float] = {}
         self.hinted = True
@@ -65,10 +67,16 @@ class TurnLoop(Loop):
         stopping = self.crew.stopping
         self.crew.wants_solitude = bool(self.suspects) and not stopping
         clearing = self.crew.wants_solitude and (not self.sends or self.sends.stands_still())
-        self._give_back(db, 0 if stopping or clearing else LONGEST_QUEUE_WAIT)
-        if (stopping or clearing) and len(self.pool):
+        self.unstarted.extend(self.pool.withdraw(0 if stopping or clearing else LONGEST_QUEUE_WAIT))
+        running = len(self.pool)
+        # Trouble here must not end the loop while a turn runs, which on SQLite has the write lock.
+        with db.passing_over_trouble() if running else nullcontext():
+            self._give_back(db)
+        if (stopping or clearing) and running:
             return _BUSY_PAUSE
         if stopping:
+            if self.unstarted:
+                raise Busy("Some actors that this worker has marked are locked.")
             self.pool.close()
             return None
         if clearing:
@@ -79,18 +87,20 @@ class TurnLoop(Loop):
             return _BUSY_PAUSE
         return self._look(db, room)
 
-    def _give_back(self, db: Database, waited: float) -> None:
-        self.unstarted += self.pool.withdraw(waited)
-        if self.unstarted:
-            crashes.release(db, self.unstarted, self.crew.name)
-            self.unstarted = []
+    def _give_back(self, db: Database) -> None:
+        if addresses := list(self.unstarted.copy()):
+            locked_elsewhere = crashes.release(db, addresses, self.crew.name)
+            for _ in addresses:
+                self.unstarted.popleft()
+            self.unstarted.extend(locked_elsewhere)
 
     def _look(self, db: Database, room: int) -> float:
         if self.rotation.at_start:
             self.round_began = self.crew.activity
             self.round_found = self.round_contended = False
         hinted, self.hinted = self.hinted, False
-        held = {*self.pool.jobs(), *self.suspects.copy()}
+        held = {*self.pool.jobs(), *self.suspects.copy(), *self.unstarted.copy()}
+        self.round_found |= bool(held)
         ready = hinted or not self.rotation.at_start
         if (
             not ready
@@ -107,7 +117,7 @@ class TurnLoop(Loop):
         if not self.rotation.at_start:
             return 0
         # Mail that this worker cannot run costs a second query in every round.
-        return self._end_round(busy=bool(held), queries=2 if ready and not found else 1)
+        return self._end_round(queries=2 if ready and not found else 1)
 
     def _outlook(self, db: Database) -> bool:
         """Wake what has come due, and say whether any message is ready."""
@@ -126,15 +136,15 @@ class TurnLoop(Loop):
         self.round_contended, self.next_due = True, now + _BUSY_PAUSE
         return ready
 
-    def _end_round(self, *, busy: bool, queries: int) -> float:
+    def _end_round(self, *, queries: int) -> float:
         now = time.monotonic()
-        unfinished = busy or self.round_found or self.round_contended or now < self.busy_until
+        unfinished = self.round_found or self.round_contended or now < self.busy_until
         self.idle_since = None if unfinished else self.round_began
         pause = min(self.longer_pause(queries), max(0, self.next_due - now))
         return min(pause, _BUSY_PAUSE) if self.pool.queued or self.suspects else pause
 
     def _run_mailbox(self, address: Address) -> None:
-        db = worker_database()
+        db = worker_database(patient=True)
         runner = WorkerRunner(db, address, self.crew.name)
         progress = self._commit(runner)
         while progress and runner.sorting_out:
@@ -160,7 +170,7 @@ class TurnLoop(Loop):
         self.hinted = True
 
     def _commit(self, runner: WorkerRunner) -> Progress | None:
-        """One transaction. None if it came to nothing: the mark stays, for the next round."""
+        """One transaction. None if it came to nothing."""
         what = f"A turn of {runner.address}"
         try:
             while True:
@@ -169,6 +179,7 @@ class TurnLoop(Loop):
                     progress = runner.run_mailbox()
                     break
                 if not runner.deadline.pause(runner.db.longest_pause):
+                    self.unstarted.append(runner.address)
                     return None
         except MarkLost:
             return None

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from django.core.management.base import CommandError, CommandParser
+from django.core.management.base import CommandParser
 
 from django_actors import clock
 from django_actors.management.command import ActorsCommand, duration
@@ -29,8 +29,6 @@ class Command(ActorsCommand):
 
     def run(self, **options: Any) -> None:
         age = options["older_than"]
-        if age is None and options["include_dead"]:
-            raise CommandError("--include-dead needs --older-than. DEAD_RETENTION applies anyway.")
         if age is not None:
             age = clock.duration(age, "--older-than")
         counts: Counter[type] = Counter()
