@@ -92,12 +92,10 @@ class Database(ABC):
 
     def delete(self, table: str, ids: Sequence[int]) -> int:
         """Unlike `QuerySet.delete`, never loads the rows for a project's catch-all receivers."""
-        return (
-            self.execute(f"{self._delete_from(table)} WHERE id IN ({id_list(ids)})") if ids else 0
-        )
+        return self.execute(self._delete_sql(table, ids)) if ids else 0
 
-    def _delete_from(self, table: str) -> str:
-        return f"DELETE FROM {table}"
+    def _delete_sql(self, table: str, ids: Sequence[int]) -> str:
+        return f"DELETE FROM {table} WHERE id IN ({id_list(ids)})"
 
     def by_primary_key(self) -> AbstractContextManager[None]:
         """Around an ORM query that locks rows by id, and must wait for no other row."""

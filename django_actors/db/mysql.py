@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from typing import Any
@@ -33,8 +33,13 @@ class MySQL(Database):
     BY_PRIMARY_KEY = " FORCE INDEX (PRIMARY)"
     _limited: object = None
 
-    def _delete_from(self, table: str) -> str:
-        return f"DELETE {table} FROM {table}{self.BY_PRIMARY_KEY}"
+    def _delete_sql(self, table: str, ids: Sequence[int]) -> str:
+        # For a DELETE the hint alone is not enough: it scans the primary key instead.
+        listed = " UNION ALL ".join(f"SELECT {id_:d} AS id" for id_ in ids)
+        return (
+            f"DELETE t FROM ({listed}) listed "
+            f"STRAIGHT_JOIN {table} t{self.BY_PRIMARY_KEY} ON t.id = listed.id"
+        )
 
     def by_primary_key(self) -> AbstractContextManager[None]:
         def hinted(execute: Callable[..., Any], sql: str, *rest: Any) -> Any:

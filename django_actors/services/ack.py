@@ -32,7 +32,8 @@ from django_actors.registry.channels import RetryPolicy, retry_policy
 
 logger = logging.getLogger("django_actors")
 
-CHUNK = 1000
+# MariaDB turns a list of a thousand ids into a join, which may scan the table.
+CHUNK = 500
 
 
 class Change(NamedTuple):

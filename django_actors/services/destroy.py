@@ -15,7 +15,7 @@ from django_actors.records import UNFINISHED
 from django_actors.services.cancel import announce_cancelled
 from django_actors.services.locking import with_actor_locked
 
-CHUNK = 1000
+CHUNK = 500
 
 
 def destroy(address: Address) -> bool:
