@@ -1,9 +1,13 @@
 """Making one thread meet another at a chosen point."""
 
+import re
 import threading
 from contextlib import contextmanager
 
 from django.db import connection, transaction
+
+#: A statement that waits for a row that another transaction holds.
+ROW_WAIT = r"UPDATE|.*FOR UPDATE$"
 
 
 class Gate:
@@ -22,11 +26,11 @@ class Gate:
 
 @contextmanager
 def opening(gate, before):
-    """Let the held thread go on once this one sends a statement that starts like this."""
+    """Let the held thread go on once this one sends a statement that starts with this pattern."""
 
     def spy(execute, sql, *rest):
         # On SQLite a writer waits where its transaction begins.
-        if sql.startswith("BEGIN" if connection.vendor == "sqlite" else before):
+        if re.match("BEGIN" if connection.vendor == "sqlite" else before, sql):
             gate.opened.set()
         return execute(sql, *rest)
 

@@ -9,7 +9,7 @@ from django_actors.exceptions import ActorBusy, ActorDestroyed, MessageGone, Rej
 from django_actors.models import Delivery, Instance, Message
 from django_actors.testing import drain, fake_channel
 from tests.lifecycle.actors import Alarm, dead_message, script, turn
-from tests.lifecycle.gates import Gate, forced
+from tests.lifecycle.gates import ROW_WAIT, Gate, forced
 from tests.lifecycle.rows import finished_messages
 
 pytestmark = pytest.mark.django_db
@@ -170,9 +170,9 @@ def test_destroy_racing_an_ack_leaves_no_report(race, alarm, first):
         outbox.ack(claimed, outbox.Success())
 
     if first == "ack":
-        assert forced(race, ack, alarm.destroy, blocks_at="UPDATE") == [None, True]
+        assert forced(race, ack, alarm.destroy, blocks_at=ROW_WAIT) == [None, True]
     else:
-        assert forced(race, alarm.destroy, ack, blocks_at="SELECT") == [True, None]
+        assert forced(race, alarm.destroy, ack, blocks_at=ROW_WAIT) == [True, None]
     assert drain() == 0
     assert (rows_of("a"), Delivery.objects.get().status) == ([0, 0], "success")
 
@@ -182,9 +182,9 @@ def test_destroy_racing_the_turn_that_owes_it_a_report_leaves_none(race, alarm, 
     alarm.ring()
     message = Alarm.ref("other").ring.using(reply_to=alarm.heard).enqueue()
     if first == "report":
-        assert forced(race, message.wait, alarm.destroy, blocks_at="UPDATE") == [None, True]
+        assert forced(race, message.wait, alarm.destroy, blocks_at=ROW_WAIT) == [None, True]
     else:
-        assert forced(race, alarm.destroy, message.wait, blocks_at="UPDATE") == [True, None]
+        assert forced(race, alarm.destroy, message.wait, blocks_at=ROW_WAIT) == [True, None]
     assert drain() == 0
     assert (rows_of("a"), message.outcome().status) == ([0, 0], "completed")
 
@@ -193,7 +193,7 @@ def test_two_actors_that_owe_each_other_reports_are_destroyed_together(race, ala
     other = Alarm.ref("other")
     alarm.ring.using(reply_to=other.heard).enqueue()
     other.ring.using(reply_to=alarm.heard).enqueue()
-    assert forced(race, alarm.destroy, other.destroy, blocks_at="UPDATE") == [True, True]
+    assert forced(race, alarm.destroy, other.destroy, blocks_at=ROW_WAIT) == [True, True]
     assert rows_of("a") == rows_of("other") == [0, 0]
 
 

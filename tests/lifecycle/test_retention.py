@@ -163,6 +163,8 @@ def cost(command, name):
         return execute(*arguments)
 
     gc.collect()
+    # That emptied Python's caches of small tuples. Their refilling would pass for growth.
+    [tuple([None] * size) for size in range(1, 21) for _ in range(2000)]
     tracemalloc.start()
     try:
         with connection.execute_wrapper(counting):
