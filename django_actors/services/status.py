@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from itertools import dropwhile, islice
 
 from django.db.models import OuterRef, Subquery
 
@@ -15,7 +16,7 @@ from django_actors.db.inspection import counts
 from django_actors.db.rows import DELIVERY, MESSAGE
 from django_actors.models import Instance, Message, PausedChannel, Worker
 from django_actors.models.workers import LIVE_SECONDS
-from django_actors.registry import actor_types, channels
+from django_actors.registry import actor_types, channels, get_channel
 
 CAP = 10_000
 #: How many of a type's first messages are searched for operations that no code defines.
@@ -146,6 +147,35 @@ def throughput(buckets: int = 12, width: timedelta = timedelta(minutes=5)) -> tu
     )
 
 
+def dead_within(age: timedelta, cap: int = CAP) -> Count:
+    """Messages and deliveries that died this recently, and have not been retried."""
+    since = clock.now() - age
+    queries = {
+        table: counts.dead(table).narrowed("finished_at >= %s", since).count(cap)
+        for table in (MESSAGE, DELIVERY)
+    }
+    return _sum(counts.values(database(), queries).values(), cap)
+
+
+def channel_named(typed: str) -> str:
+    """The channel that an operator means: defined here, paused, or with unfinished deliveries."""
+    paused = PausedChannel.objects.values_list("channel", flat=True)
+    known = counts.delivery_channels(database(), {*channels, *paused})
+    if typed in known:
+        return typed
+    alike = [name for name in known if name.lower() == typed.strip().lower()]
+    return alike[0] if len(alike) == 1 else get_channel(typed).name
+
+
+def in_words(age: timedelta) -> str:
+    """Its two largest units, such as `3h 5m`."""
+    if age < timedelta(seconds=1):
+        return f"{age.total_seconds():.2g}s" if age >= timedelta(milliseconds=1) else "0s"
+    parts = {"d": age.days, "h": age.seconds // 3600, "m": age.seconds // 60 % 60}
+    units = dropwhile(lambda part: not part[1], {**parts, "s": age.seconds % 60}.items())
+    return " ".join(f"{number}{unit}" for unit, number in islice(units, 2) if number)
+
+
 def _sum(numbers: Iterable[int], cap: int) -> Count:
     return sum((Count(number, number >= cap) for number in numbers), Count())
 
@@ -187,12 +217,12 @@ def _actor_queues(db: Database, now: datetime, dead: _Tally, cap: int) -> tuple[
         scheduled = counts.messages("scheduled", name)
         due = [
             counts.messages("pending", name),
-            scheduled.narrowed(f"{scheduled.order} <= %s", now),
+            scheduled.narrowed("queued_at <= %s", now),
         ]
         return {
             "backlog": [rows.count(cap) for rows in due],
             "since": [rows.first(rows.order) for rows in due],
-            "scheduled": [scheduled.narrowed(f"{scheduled.order} > %s", now).count(cap)],
+            "scheduled": [scheduled.narrowed("queued_at > %s", now).count(cap)],
         }
 
     names = counts.message_types(db, {*actor_types, *dead.names})

@@ -1,1 +1,22 @@
 """What operators ask of a database: its counts, its settings and its health."""
+
+from __future__ import annotations
+
+from django_actors.db import database
+from django_actors.db.inspection.inspector import Inspector, Problem
+from django_actors.db.inspection.mysql import MySQLInspector
+from django_actors.db.inspection.postgresql import PostgreSQLInspector
+from django_actors.db.inspection.sqlite import SQLiteInspector
+
+__all__ = ["Inspector", "Problem", "inspector"]
+
+_VENDORS: dict[str, type[Inspector]] = {
+    "postgresql": PostgreSQLInspector,
+    "mysql": MySQLInspector,
+    "sqlite": SQLiteInspector,
+}
+
+
+def inspector() -> Inspector:
+    db = database()
+    return _VENDORS[db.connection.vendor](db)

@@ -22,7 +22,6 @@ Query = tuple[str, tuple[Any, ...]]
 MAX_UNKNOWN_NAMES = 20
 # SQLite allows 500 SELECTs in a UNION, and PostgreSQL 1,664 columns.
 _PER_STATEMENT = 400
-SINCE = {"pending": "created_at", "scheduled": "due_at"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +53,8 @@ class Range:
 
 
 def messages(status: str, actor_type: str) -> Range:
-    where = f"status = %s AND actor_type = %s AND {SINCE[status]} IS NOT NULL"
-    return Range(MESSAGE, SINCE[status], where, (status, actor_type))
+    where = "status = %s AND actor_type = %s AND queued_at IS NOT NULL"
+    return Range(MESSAGE, "queued_at", where, (status, actor_type))
 
 
 def deliveries(status: str, channel: str, digested: bool) -> Range:
@@ -75,7 +74,7 @@ def dead(table: str) -> Range:
 def message_types(db: Database, known: Collection[str]) -> list[str]:
     """The known actor types, and any other that has unfinished messages."""
     ranges = [
-        Range(MESSAGE, "actor_type", f"status = %s AND {SINCE[status]} IS NOT NULL", (status,))
+        Range(MESSAGE, "actor_type", "status = %s AND queued_at IS NOT NULL", (status,))
         for status in ("pending", "scheduled")
     ]
     return _names(db, ranges, known)

@@ -1,0 +1,61 @@
+"""Facts that each vendor's module reads from the live server, whatever the settings claim."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django_actors.db.database import Database
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """`unsound` if work can be lost, doubled or left undone. Otherwise it is a warning."""
+
+    text: str
+    fix: str
+    unsound: bool = False
+
+
+class Inspector(ABC):
+    def __init__(self, db: Database) -> None:
+        self.db = db
+
+    def indexes(self, table: str) -> dict[str, dict[str, Any]]:
+        """The table's indexes and constraints by name, as Django's introspection gives them."""
+        connection = self.db.connection
+        with connection.cursor() as cursor:
+            return dict(connection.introspection.get_constraints(cursor, table))
+
+    def unique_keys(self, table: str) -> list[set[str]]:
+        """The sets of columns that no two rows can share."""
+        incomplete = self.incomplete_indexes(table)
+        return [
+            set(index["columns"])
+            for name, index in self.indexes(table).items()
+            if index["unique"] and name not in incomplete
+        ]
+
+    def collations(self, table: str) -> Mapping[str, str | None]:
+        connection = self.db.connection
+        with connection.cursor() as cursor:
+            columns = connection.introspection.get_table_description(cursor, table)
+        return {column.name: column.collation for column in columns}
+
+    @abstractmethod
+    def incomplete_indexes(self, table: str) -> set[str]:
+        """Those that leave out some rows, or part of a value."""
+
+    @abstractmethod
+    def collation_fix(self, table: str, field: Any) -> str:
+        """How to give the column the collation that its field asks for."""
+
+    @abstractmethod
+    def transaction_problems(self, tables: Sequence[str]) -> Iterable[Problem]:
+        """What keeps a transaction from isolating, or from rolling back, as the library expects."""
+
+    @abstractmethod
+    def server_problems(self, tables: Sequence[str]) -> Iterable[Problem]:
+        """Limits and upkeep."""

@@ -1,0 +1,68 @@
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from django.db import transaction
+
+from django_actors.db.inspection.inspector import Inspector, Problem
+
+#: Fewer dead rows than this are normal between two runs of autovacuum.
+DEAD_ROWS = 50_000
+#: Counted in transactions and not in time, since each one leaves dead rows behind.
+HELD_TRANSACTIONS = 50_000
+
+
+class PostgreSQLInspector(Inspector):
+    def incomplete_indexes(self, table: str) -> set[str]:
+        rows = self.db.rows(
+            "SELECT relname FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid "
+            "WHERE indrelid = %s::regclass AND (NOT indisvalid OR indpred IS NOT NULL)",
+            [table],
+        )
+        return {name for (name,) in rows}
+
+    def collation_fix(self, table: str, field: Any) -> str:
+        column = field.db_parameters(self.db.connection)
+        return (
+            f"Run: ALTER TABLE {table} ALTER COLUMN {field.column} TYPE {column['type']} "
+            f'COLLATE "{column["collation"]}"'
+        )
+
+    def transaction_problems(self, tables: Sequence[str]) -> Iterator[Problem]:
+        # The driver states its own level only when it begins a transaction.
+        with transaction.atomic(using=self.db.alias):
+            [(level,)] = self.db.rows("SHOW transaction_isolation")
+        if level not in ("read committed", "read uncommitted"):
+            yield Problem(
+                f"Transactions run at {level.upper()}, so a turn could miss earlier mail.",
+                'Remove OPTIONS["isolation_level"], and set default_transaction_isolation to '
+                "'read committed' for this database and role.",
+                unsound=True,
+            )
+
+    def server_problems(self, tables: Sequence[str]) -> Iterator[Problem]:
+        for table, dead, live in self.db.rows(
+            "SELECT relname, n_dead_tup, n_live_tup FROM pg_stat_user_tables "
+            "WHERE relname = ANY(%s) AND pg_table_is_visible(relid) "
+            "AND n_dead_tup > GREATEST(n_live_tup, %s) ORDER BY relname",
+            [list(tables), DEAD_ROWS],
+        ):
+            yield Problem(
+                f"{table} is bloated: {dead:,} dead rows beside {live:,} live ones slow each poll.",
+                f"Make sure that autovacuum is on and keeps up. Run: VACUUM ANALYZE {table}",
+            )
+        # Every role may read these columns. It may not read when another's transaction began.
+        for pid, age in self.db.rows(
+            "SELECT pid, GREATEST(age(backend_xmin), age(backend_xid)) AS held "
+            "FROM pg_stat_activity WHERE (datname = current_database() OR datname IS NULL) "
+            "AND pid <> pg_backend_pid() AND usename IS NOT NULL "
+            "AND GREATEST(age(backend_xmin), age(backend_xid)) > %s ORDER BY held DESC LIMIT 5",
+            [HELD_TRANSACTIONS],
+        ):
+            yield Problem(
+                f"The transaction of server process {pid} holds vacuum back: rows left dead by "
+                f"the last {age:,} transactions cannot be removed.",
+                f"Let it finish, or end it with SELECT pg_terminate_backend({pid}). "
+                "idle_in_transaction_session_timeout ends forgotten ones.",
+            )

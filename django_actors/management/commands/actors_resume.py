@@ -1,0 +1,21 @@
+from __future__ import annotations
+
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from django_actors.management.command import ActorsCommand
+from django_actors.services.pause import resume_channel
+from django_actors.services.status import channel_named
+
+
+class Command(ActorsCommand):
+    help = "Let workers send on a paused channel again."
+    action = "resume_channel"
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("channel", metavar="CHANNEL")
+
+    def run(self, **options: Any) -> None:
+        name = channel_named(options["channel"])
+        self.stdout.write(f"Resumed {name}." if resume_channel(name) else f"{name} was not paused.")

@@ -1,0 +1,156 @@
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, is_dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.core.management.base import CommandError, CommandParser
+
+from django_actors import clock
+from django_actors.management.command import ActorsCommand, duration, printable
+from django_actors.services import status as service
+from django_actors.services.status import Bucket, Count, Queue, Status, in_words
+
+MAX_THRESHOLD = 10_000_000
+
+_DEFAULTS = {
+    "max_wait": "5m",
+    "max_backlog": None,
+    "max_dead": 0,
+    "dead_within": "1d",
+    "max_unrunnable": 0,
+    "min_workers": 0,
+}
+
+
+def _number(text: str) -> int:
+    if re.fullmatch(r"[0-9]{1,9}|[0-9]{1,3}([,_][0-9]{3}){1,2}", text.strip()):
+        number = int(text.replace(",", ""))
+        if number <= MAX_THRESHOLD:
+            return number
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {MAX_THRESHOLD:,}.")
+
+
+class Command(ActorsCommand):
+    help = "Show backlog, oldest wait, dead work, messages that cannot run here, and workers."
+    action = "status"
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
+        parser.add_argument("--check", action="store_true", help="exit 1 if a threshold is passed")
+        group = parser.add_argument_group("thresholds", "Giving one implies --check.")
+        for name, text in {
+            "max_wait": "the oldest wait of any actor type or channel",
+            "max_backlog": "the backlog of any actor type or channel",
+            "max_dead": "dead messages and deliveries together",
+            "dead_within": "how far back --max-dead looks",
+            "max_unrunnable": "messages that no code here can run",
+            "min_workers": "live workers",
+        }.items():
+            default = _DEFAULTS[name]
+            group.add_argument(
+                f"--{name.replace('_', '-')}",
+                type=duration if isinstance(default, str) else _number,
+                metavar="AGE" if isinstance(default, str) else "N",
+                help=text if default is None else f"{text} (default {default})",
+            )
+
+    def run(self, **options: Any) -> None:
+        given = {name: options[name] for name in _DEFAULTS if options[name] is not None}
+        limits = _DEFAULTS | given
+        # A count that stopped short of its threshold could never be over it.
+        found = service.status(cap=max(service.CAP, given.get("max_backlog", 0) + 1))
+        buckets = service.throughput()
+        checking = options["check"] or bool(given)
+        over = [*_queues_over(found, limits), *_totals_over(found, limits)] if checking else []
+        if options["json"]:
+            verdict = {"over": over} if checking else {}
+            self.stdout.write(json.dumps(_plain(found) | {"throughput": _plain(buckets)} | verdict))
+        elif options["verbosity"]:
+            for line in _report(found, buckets):
+                self.stdout.write(line)
+        if over:
+            raise CommandError("\n".join(map(printable, over)))
+
+
+def _queues_over(found: Status, limits: dict[str, Any]) -> Iterator[str]:
+    longest, most = clock.duration(limits["max_wait"], "--max-wait"), limits["max_backlog"]
+    labelled: list[tuple[str, Queue]] = [(f"Actor type {q.name}", q) for q in found.actor_types]
+    labelled += [(f"Channel {q.name}{' (paused)' * bool(q.paused_at)}", q) for q in found.channels]
+    for label, queue in labelled:
+        if queue.oldest_wait is not None and queue.oldest_wait > longest:
+            waited = in_words(queue.oldest_wait)
+            yield f"{label}: the oldest wait is {waited}, over --max-wait {in_words(longest)}."
+        if most is not None and queue.backlog.value > most:
+            yield f"{label}: the backlog is {queue.backlog}, over --max-backlog {most:,}."
+
+
+def _totals_over(found: Status, limits: dict[str, Any]) -> Iterator[str]:
+    age, most = clock.duration(limits["dead_within"], "--dead-within"), limits["max_dead"]
+    dead = service.dead_within(age, cap=max(service.CAP, most + 1))
+    if dead.value > most:
+        yield f"{dead} ended dead in the last {in_words(age)}, over --max-dead {most:,}."
+    stranded, most = sum((s.count for s in found.unrunnable), Count()), limits["max_unrunnable"]
+    if stranded.value > most:
+        yield f"{stranded} message(s) cannot run here, over --max-unrunnable {most:,}."
+    if len(found.workers) < limits["min_workers"]:
+        yield f"{len(found.workers)} live worker(s), under --min-workers {limits['min_workers']:,}."
+
+
+def _plain(value: Any) -> Any:
+    """For JSON. A count is a number, and its record's `capped` lists those that mean "at least"."""
+    if isinstance(value, Count):
+        return value.value
+    if is_dataclass(value):
+        named = {field.name: getattr(value, field.name) for field in fields(value)}
+        counts = {name: count for name, count in named.items() if isinstance(count, Count)}
+        capped = {"capped": [name for name in counts if counts[name].capped]} if counts else {}
+        return {name: _plain(part) for name, part in named.items()} | capped
+    if isinstance(value, tuple):
+        return [_plain(part) for part in value]
+    if isinstance(value, datetime):
+        return clock.utc(value).isoformat()
+    return round(value.total_seconds(), 3) if isinstance(value, timedelta) else value
+
+
+def _report(found: Status, buckets: Sequence[Bucket]) -> Iterator[str]:
+    def row(queue: Queue, *more: object, paused: bool = False) -> list[object]:
+        wait = "-" if queue.oldest_wait is None else in_words(queue.oldest_wait)
+        name = f"{queue.name}{' (paused)' * paused}{' (not defined here)' * (not queue.defined)}"
+        return [name, queue.backlog, wait, queue.scheduled, queue.dead, *more]
+
+    figures = ["backlog", "oldest wait", "scheduled", "dead"]
+    yield from _table(["Actor type", *figures], [row(queue) for queue in found.actor_types])
+    yield from _table(
+        ["Channel", *figures, "in flight"],
+        [row(queue, queue.in_flight, paused=bool(queue.paused_at)) for queue in found.channels],
+    )
+    yield from _table(
+        ["Cannot run here", "messages"],
+        [[f"{s.actor_type}.{s.operation}: {s.reason}", s.count] for s in found.unrunnable],
+    )
+    yield from _table(
+        ["Live worker", "last heartbeat"],
+        [[worker.name, f"{in_words(worker.heartbeat_age)} ago"] for worker in found.workers],
+    )
+    if not found.workers:
+        yield "No live worker."
+    yield f"Dead: {found.dead_messages} message(s) and {found.dead_deliveries} delivery(ies)."
+    messages = sum((bucket.messages for bucket in buckets), Count())
+    deliveries = sum((bucket.deliveries for bucket in buckets), Count())
+    since = f"{clock.utc(buckets[0].start):%H:%M} UTC"
+    yield f"Done since {since}: {messages} message(s) and {deliveries} delivery(ies)."
+
+
+def _table(heading: Sequence[object], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    if not rows:
+        return
+    cells = [[printable(cell) for cell in row] for row in (heading, *rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    for name, *figures in cells:
+        yield "  ".join([name.ljust(first), *map(str.rjust, figures, widths)])
+    yield ""

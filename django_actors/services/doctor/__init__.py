@@ -1,0 +1,72 @@
+"""Whether this installation is sound. It changes nothing, and needs no tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db import Error
+
+from django_actors.db.inspection import Problem
+from django_actors.exceptions import ActorError
+from django_actors.services.doctor import configuration, server, tables, work
+from django_actors.services.doctor.round_trip import round_trip
+
+__all__ = ["Examination", "Problem", "examine"]
+
+Check = Callable[[], Iterable[Problem]]
+
+#: Each check's name, its function, and the checks that must have found nothing unsound.
+_CHECKS: tuple[tuple[str, Check, tuple[str, ...]], ...] = (
+    ("settings", configuration.system_checks, ()),
+    ("hooks", configuration.hooks, ()),
+    ("routing", configuration.routing, ()),
+    ("connection", server.connection, ()),
+    ("transactions", server.transactions, ("connection",)),
+    ("server", server.limits_and_upkeep, ("connection",)),
+    ("clock", server.clock_skew, ("connection",)),
+    ("migrations", tables.migrations, ("connection", "routing")),
+    ("indexes", tables.indexes, ("migrations",)),
+    ("collations", tables.collations, ("migrations",)),
+    ("code", work.missing_code, ("migrations",)),
+    ("workers", work.unserved, ("migrations",)),
+    # Where transactions are unsound, its rollback could leave rows behind.
+    ("round trip", round_trip, ("settings", "migrations", "transactions")),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Examination:
+    """What one check found or, in `waits_for`, the check whose failure kept it from running."""
+
+    name: str
+    problems: tuple[Problem, ...] = ()
+    waits_for: str | None = None
+
+
+def examine() -> Iterator[Examination]:
+    causes: dict[str, str] = {}
+    for name, check, needs in _CHECKS:
+        if cause := next((causes[need] for need in needs if need in causes), None):
+            causes[name] = cause
+            yield Examination(name, waits_for=cause)
+            continue
+        problems = _run(check)
+        if any(problem.unsound for problem in problems):
+            causes[name] = name
+        yield Examination(name, problems)
+
+
+def _run(check: Check) -> tuple[Problem, ...]:
+    try:
+        return tuple(check())
+    except ImproperlyConfigured as error:
+        return (Problem(str(error), "Correct that setting.", unsound=True),)
+    except (Error, ActorError) as error:
+        text = f"It failed with {type(error).__name__}: {' '.join(str(error).split())}"
+        fix = (
+            "Make sure that the database in DATABASES is up and not locked, and that its user may "
+            "read and write the django_actors tables."
+        )
+        return (Problem(text, fix, unsound=True),)

@@ -1,0 +1,53 @@
+"""What can be seen in the settings alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from django.apps import apps
+from django.core import checks
+from django.db import router
+
+from django_actors.authorization import allow_all
+from django_actors.conf import settings
+from django_actors.db.inspection import Problem
+
+_GUARDED = {
+    "AUTHORIZE_MESSAGE": "send any message to any actor",
+    "AUTHORIZE_QUERY": "read any actor",
+    "AUTHORIZE_DESTROY": "destroy any actor",
+    "AUTHORIZE_ADMINISTRATION": "administer, whatever their permissions",
+}
+
+
+def system_checks() -> Iterator[Problem]:
+    for message in checks.run_checks(tags=["django_actors"]):
+        if not message.is_silenced():
+            yield Problem(
+                f"{message.msg} ({message.id})",
+                message.hint or "Correct what it names.",
+                unsound=message.is_serious(),
+            )
+
+
+def hooks() -> Iterator[Problem]:
+    for name, power in _GUARDED.items():
+        hook = getattr(settings, name)
+        fix = "Point it at a function that returns True only for allowed callers."
+        if hook is None:
+            text = f'DJANGO_ACTORS["{name}"] is not set, so it refuses everyone but SYSTEM.'
+            yield Problem(text, f"{fix} If nobody else needs it, leave it.")
+        elif hook is allow_all:
+            yield Problem(f'DJANGO_ACTORS["{name}"] is allow_all, so callers may {power}.', fix)
+
+
+def routing() -> Iterator[Problem]:
+    models = apps.get_app_config("django_actors").get_models()
+    aliases = {model.__name__: router.db_for_write(model) for model in models}
+    if len(set(aliases.values())) > 1:
+        routes = ", ".join(f"{model} to {alias!r}" for model, alias in sorted(aliases.items()))
+        yield Problem(
+            f"The models are routed to different databases ({routes}), but commit together.",
+            "Have DATABASE_ROUTERS give one database for the whole django_actors app.",
+            unsound=True,
+        )

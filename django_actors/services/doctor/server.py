@@ -1,0 +1,41 @@
+"""The database server, as this process finds it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+
+from django_actors import clock
+from django_actors.db import database
+from django_actors.db.inspection import Problem, inspector
+from django_actors.services.doctor.tables import table_names
+
+NOTABLE_SKEW = timedelta(seconds=2)
+UNSOUND_SKEW = timedelta(minutes=1)
+
+
+def connection() -> Iterable[Problem]:
+    """Raises if there is none."""
+    database().now()
+    return ()
+
+
+def transactions() -> Iterable[Problem]:
+    return inspector().transaction_problems(table_names())
+
+
+def limits_and_upkeep() -> Iterable[Problem]:
+    return inspector().server_problems(table_names())
+
+
+def clock_skew() -> Iterator[Problem]:
+    before, theirs, after = clock.now(), database().now(), clock.now()
+    # Only what the query's own duration cannot explain.
+    skew, side = max((before - theirs, "ahead of"), (theirs - after, "behind"))
+    if skew > NOTABLE_SKEW:
+        yield Problem(
+            f"This host's clock is {skew.total_seconds():,.0f} s {side} the database's, so "
+            "reminders and scheduled work can run that much early or late.",
+            "Synchronize both hosts with NTP.",
+            unsound=skew > UNSOUND_SKEW,
+        )

@@ -1,0 +1,68 @@
+"""Stored work that nothing will run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import timedelta
+
+from django_actors.db import database
+from django_actors.db.inspection import Problem, counts
+from django_actors.registry import actor_types
+from django_actors.services.status import Queue, in_words, status
+
+#: Until then, a worker may only be restarting, or be one that cron starts with --burst.
+ABANDONED_AFTER = timedelta(minutes=5)
+
+
+def missing_code() -> Iterator[Problem]:
+    """Only warnings: another process, or the next release, may have the code."""
+    found = status()
+    for name in counts.instance_types(database(), actor_types):
+        if name not in actor_types:
+            yield Problem(
+                f"Instances of the actor type {name!r} are stored, but no code here defines it.",
+                f"If the class was renamed, give it actor_type = {name!r}. If it is gone for "
+                "good, destroy the instances in the admin.",
+            )
+    for stranded in found.unrunnable:
+        yield Problem(
+            f"{stranded.count} message(s) for {stranded.actor_type}.{stranded.operation} cannot "
+            f"run here: {stranded.reason}.",
+            "Run a worker that has that code, or cancel them in the admin. They hold back the "
+            "mail behind them.",
+        )
+    for channel in found.channels:
+        unfinished = channel.backlog + channel.scheduled + channel.in_flight
+        if unfinished and not channel.defined:
+            yield Problem(
+                f"{unfinished} delivery(ies) are on the channel {channel.name!r}, which no code "
+                "here defines.",
+                "Register it with @outbox.channel in an installed app's actors.py, or cancel them "
+                "in the admin.",
+            )
+
+
+def unserved() -> Iterator[Problem]:
+    found = status()
+    for queue in found.actor_types:
+        if not any(queue.name in worker.actor_types for worker in found.workers):
+            yield from _without_worker(queue, "message(s) for")
+    for channel in found.channels:
+        if channel.paused_at:
+            yield Problem(
+                f"The channel {channel.name!r} is paused, with {channel.backlog} due.",
+                f"When it may send again, run: manage.py actors_resume {channel.name}",
+            )
+        elif not any(channel.name in worker.channels for worker in found.workers):
+            yield from _without_worker(channel, "delivery(ies) on")
+
+
+def _without_worker(queue: Queue, what: str) -> Iterator[Problem]:
+    if queue.oldest_wait is not None:
+        yield Problem(
+            f"{queue.backlog} {what} {queue.name!r} are due, the oldest for "
+            f"{in_words(queue.oldest_wait)}, and no live worker takes them.",
+            "Run `manage.py actors_worker` under a supervisor, with no --only or --channel that "
+            "leaves them out.",
+            unsound=queue.oldest_wait > ABANDONED_AFTER,
+        )

@@ -1,0 +1,30 @@
+"""Rows that another process, or another release, would have left."""
+
+from datetime import timedelta
+
+from django.utils import timezone
+
+from django_actors import outbox
+from django_actors.db import database
+from django_actors.models import Delivery, Message, Worker
+from tests.testapp.actors import Cart
+
+
+def message(**columns):
+    request_id = Cart.ref("c").add.enqueue("tea").request_id
+    Message.objects.filter(request_id=request_id).update(**columns)
+
+
+def delivery(**columns):
+    delivery_id = outbox.enqueue("echo", payload={}).delivery_id
+    Delivery.objects.filter(delivery_id=delivery_id).update(**columns)
+
+
+def worker(name="w", *, silent=0, actor_types=(), channels=()):
+    beat = database().now() - timedelta(seconds=silent)
+    serves = {"actor_types": list(actor_types), "channels": list(channels)}
+    Worker.objects.create(name=name, started_at=beat, heartbeat_at=beat, **serves)
+
+
+def ago(**units):
+    return timezone.now() - timedelta(**units)
