@@ -16,6 +16,7 @@ from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.db.isolation import run_logged
 from django_actors.db.rows import MessageRow, finished_columns
+from django_actors.exceptions import InvalidPayload, UndecodableValue
 from django_actors.models import Message
 from django_actors.models.reports import enqueue_report
 from django_actors.records import MessageStatus, Outcome, stored_error
@@ -131,15 +132,18 @@ def announce(db: Database, endings: Sequence[Ending]) -> None:
 def log(ending: Ending) -> None:
     message = ending.message
     level = _LOG_LEVELS.get(ending.status, logging.DEBUG)
+    error = ending.exception if level > logging.DEBUG else None
     logger.log(
         level,
-        "%s.%s (%s) %s on attempt %d.",
+        "%s.%s (%s) %s on attempt %d%s.",
         message.address,
         message.operation,
         message.request_id,
         f"ended {ending.status}" if ending.finished else "failed, and will run again,",
         ending.attempts + ending.conflicted,
-        exc_info=ending.exception if level > logging.DEBUG else None,
+        f", with {type(error).__name__}" if error is not None else "",
+        # The codec's errors quote the value at fault. The row has their text.
+        exc_info=None if isinstance(error, InvalidPayload | UndecodableValue) else error,
         extra={
             "request_id": str(message.request_id),
             **message.address._asdict(),
