@@ -1,0 +1,187 @@
+"""How the admin's pages grow: the time of each with N messages, and with ten times as many.
+
+python -m benchmarks.admin_pages --database postgres
+"""
+
+import argparse
+import os
+import secrets
+import time
+from urllib.parse import urlsplit
+
+import django
+from django.db import connection, transaction
+
+from tests.harness import databases, environment
+
+REPEATS = 7
+ROOT = "/admin/django_actors/"
+
+#: For each vendor: the number {} as text, as a UUID, and as that many seconds before now.
+TEXT = {"postgresql": "({})::text", "mysql": "CAST({} AS CHAR)", "sqlite": "CAST({} AS TEXT)"}
+UUID = {
+    "postgresql": "lpad(({})::text, 32, '0')::uuid",
+    "mysql": "LPAD({}, 32, '0')",
+    "sqlite": "printf('%032d', {})",
+}
+AGO = {
+    "postgresql": "(now() AT TIME ZONE 'UTC') - ({}) * interval '1 second'",
+    "mysql": "UTC_TIMESTAMP(6) - INTERVAL ({}) SECOND",
+    "sqlite": "datetime('now', (-({})) || ' seconds')",
+}
+ANALYZE = {"postgresql": "VACUUM ANALYZE {}", "mysql": "ANALYZE TABLE {}"}
+
+PAGES = {
+    "overview": "overview/",
+    "messages": "message/",
+    "messages, last page": "message/?p=20",
+    "dead messages": "message/?status=dead",
+    "pending messages": "message/?status=pending",
+    "messages of a busy type": "message/?actor_type=Cart",
+    "completed, of a rare type": "message/?actor_type=Rare&status=completed",
+    "search: request id": f"message/?q={503:032}",
+    "search: key": "message/?q=503",
+    "search: busy actor": "message/?q=busy",
+    "search: nothing": "message/?q=nothing",
+    "a message": f"message/{503:032}/change/",
+    "instances": "instance/",
+    "instances of a type": "instance/?actor_type=Cart",
+    "search: instance": "instance/?q=503",
+    "a busy actor": "instance/actor/?type=Cart&id=busy",
+    "deliveries": "delivery/",
+    "dead deliveries": "delivery/?status=dead",
+    "pending deliveries": "delivery/?status=pending",
+    "deliveries of a rare channel": "delivery/?channel=email",
+    "search: busy recipient": "delivery/?q=busy",
+    "search: sending request": f"delivery/?q={503:032}",
+    "a delivery": f"delivery/{10**9 + 503:032}/change/",
+}
+
+
+def fill(start, stop):
+    """Messages over the last day, with a delivery for every four and an actor for every ten.
+
+    A tenth of the work is pending and a fiftieth dead. A third is for one actor or recipient.
+    """
+    text, uuid, ago = (forms[connection.vendor].format for forms in (TEXT, UUID, AGO))
+    when = ago(f"({stop} - n) * {86400 / (stop - start)}")
+    who = f"CASE WHEN n % 3 = 0 THEN 'busy' ELSE {text(f'n % {stop // 10}')} END"
+    kind = "CASE WHEN n < 20 THEN 'Rare' WHEN n % 4 = 0 THEN 'Journal' ELSE 'Cart' END"
+
+    def status(done):
+        return f"CASE WHEN n % 10 = 1 THEN 'pending' WHEN n % 50 = 2 THEN 'dead' ELSE '{done}' END"
+
+    def if_pending(value, otherwise="NULL"):
+        return f"CASE WHEN n % 10 = 1 THEN {value} ELSE {otherwise} END"
+
+    work = {"created_at": when, "finished_at": if_pending("NULL", when)}
+    work["idempotency_key"] = text("n")
+    messages = {
+        **work,
+        "request_id": uuid("n"),
+        "actor_type": kind,
+        "actor_id": who,
+        "operation": "'add'",
+        "arguments": """'{"sku": "tea", "quantity": 1}'""",
+        "is_query": "false",
+        "is_call": "false",
+        "origin": "'caller'",
+        "status": status("completed"),
+        "position": if_pending("0"),
+        "ready": if_pending("1"),
+        "queued_at": if_pending(when),
+    }
+    deliveries = {
+        **work,
+        "delivery_id": uuid(f"n + {10**9}"),
+        "sent_by": uuid("n"),
+        "channel": "CASE WHEN n < 20 THEN 'email' ELSE 'echo' END",
+        "recipient": who,
+        "payload": "'{}'",
+        "digested": "false",
+        "status": status("success"),
+        "next_attempt_at": if_pending(when),
+    }
+    instances = {
+        "actor_type": kind,
+        "actor_id": text("n"),
+        "state": "'{}'",
+        "remembered_keys": "'[]'",
+        "created_at": when,
+        "updated_at": when,
+    }
+    insert("django_actors_message", messages, start, stop)
+    insert("django_actors_delivery", deliveries, start // 4, stop // 4)
+    insert("django_actors_instance", instances, start // 10, stop // 10)
+
+
+def insert(table, columns, start, stop):
+    digit = " UNION ALL ".join(f"SELECT {number} AS d" for number in range(10))
+    places = range(len(str(stop - 1)))
+    total = " + ".join(f"d{place}.d * {10**place}" for place in places)
+    digits = " CROSS JOIN ".join(f"({digit}) d{place}" for place in places)
+    with connection.cursor() as cursor:
+        with transaction.atomic():
+            cursor.execute(
+                f"INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(columns.values())} "
+                f"FROM (SELECT {total} AS n FROM {digits}) numbers "
+                f"WHERE n >= {start} AND n < {stop} ORDER BY n"
+            )
+        # A server gathers statistics by itself in time. SQLite never does.
+        if connection.vendor in ANALYZE:
+            cursor.execute(ANALYZE[connection.vendor].format(table))
+
+
+def measure(client):
+    """The best of several times for each page, since other load only ever adds to one."""
+    best = dict.fromkeys(PAGES, float("inf"))
+    for _ in range(REPEATS):
+        for name, path in PAGES.items():
+            began = time.perf_counter()
+            response = client.get(ROOT + path)
+            best[name] = min(best[name], time.perf_counter() - began)
+            if response.status_code != 200:
+                raise SystemExit(f"{path} gave status {response.status_code}.")
+    return best
+
+
+def compare(count):
+    from django.contrib.auth.models import User
+    from django.test import Client
+
+    client = Client()
+    client.force_login(User.objects.create_superuser("operator"))
+    fill(0, count)
+    small = measure(client)
+    fill(count, 10 * count)
+    large = measure(client)
+    print(f"{'messages':30}{count:>12,}{10 * count:>12,}{'ratio':>8}")
+    for name in PAGES:
+        times = "".join(f"{1000 * each[name]:9.0f} ms" for each in (small, large))
+        print(f"{name:30}{times}{large[name] / small[name]:8.2f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--database", choices=["sqlite", *databases.SERVERS], default="sqlite")
+    parser.add_argument("--messages", type=int, default=100_000, metavar="N")
+    options = parser.parse_args()
+    if not 10_000 <= options.messages <= 1_000_000:
+        parser.error("N must be from 10,000 to 1,000,000.")
+    with databases.provide(options.database) as provided:
+        url = provided
+        if options.database in databases.SERVERS:
+            # A server that the environment names may hold real data.
+            url = urlsplit(url)._replace(path=f"/bench_actors_{secrets.token_hex(4)}").geturl()
+        name = environment.database(url)["NAME"]
+        os.environ.update(environment.for_child(url, database={"TEST": {"NAME": name}}))
+        django.setup()
+        connection.creation.create_test_db(verbosity=0)
+        try:
+            compare(options.messages)
+        finally:
+            connection.creation.destroy_test_db(name, verbosity=0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Everything that an operator can change, and the words for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from django.contrib.admin.models import CHANGE, DELETION
+from django.utils.translation import gettext_lazy as _
+
+from django_actors.records import UNFINISHED, DeliveryStatus, MessageStatus
+from django_actors.services.cancel import cancel_delivery, cancel_message
+from django_actors.services.destroy import destroy
+from django_actors.services.pause import pause_channel, resume_channel
+from django_actors.services.retry import retry_delivery, retry_message
+
+if TYPE_CHECKING:
+    from django_stubs_ext import StrOrPromise
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    #: What the hook is asked, and the codename of the permission.
+    name: str
+    label: StrOrPromise
+    consequence: StrOrPromise
+    done: StrOrPromise
+    not_done: StrOrPromise
+    #: Gives how many rows it changed.
+    perform: Callable[[Any], int]
+    #: Only decides what is offered. The service decides again, under its lock.
+    applies: Callable[[Any], bool] = lambda row: True
+    warning: Callable[[Any], StrOrPromise | None] = lambda row: None
+    log_flag: int = CHANGE
+
+    @property
+    def verb(self) -> str:
+        return self.name.partition("_")[0]
+
+    @property
+    def is_final(self) -> bool:
+        return self.verb in ("cancel", "destroy")
+
+
+RETRY_MESSAGE = Action(
+    "retry_message",
+    _("Retry"),
+    _("A retried message joins the end of its actor's mailbox, and its attempts start over."),
+    _("Retried"),
+    _("Not dead, so not retried"),
+    retry_message,
+    applies=lambda row: row.status == MessageStatus.DEAD,
+    warning=lambda row: (
+        _("It was a call: its caller was told that it failed.") if row.is_call else None
+    ),
+)
+
+CANCEL_MESSAGE = Action(
+    "cancel_message",
+    _("Cancel"),
+    _("A cancelled message never runs, and cannot be retried."),
+    _("Cancelled"),
+    _("Already finished, so not cancelled"),
+    cancel_message,
+    applies=lambda row: row.status in UNFINISHED,
+    warning=lambda row: _("This also ends its reminder.") if row.reminder else None,
+)
+
+RETRY_DELIVERY = Action(
+    "retry_delivery",
+    _("Retry"),
+    _(
+        "A retried delivery is sent again under the same id, even if it has expired. "
+        "The receiver may already have acted on an earlier attempt."
+    ),
+    _("Retried"),
+    _("Not dead, so not retried"),
+    lambda row: retry_delivery(row.delivery_id),
+    applies=lambda row: row.status == DeliveryStatus.DEAD,
+    warning=lambda row: (
+        _("The other dead deliveries of its digest are retried with it.") if row.digest_id else None
+    ),
+)
+
+CANCEL_DELIVERY = Action(
+    "cancel_delivery",
+    _("Cancel"),
+    _("A cancelled delivery is not sent. It ends suppressed, or dead if it has been attempted."),
+    _("Cancelled"),
+    _("Not pending, so not cancelled"),
+    lambda row: cancel_delivery(row.delivery_id),
+    applies=lambda row: row.status == DeliveryStatus.PENDING,
+)
+
+DESTROY_INSTANCE = Action(
+    "destroy_instance",
+    _("Destroy"),
+    _(
+        "This deletes the actor's state, messages, reminders and remembered keys for good. "
+        "Deliveries that it has already made are still sent."
+    ),
+    _("Destroyed"),
+    _("Nothing to destroy"),
+    lambda row: destroy(row.address),
+    log_flag=DELETION,
+)
+
+PAUSE_CHANNEL = Action(
+    "pause_channel",
+    _("Pause"),
+    _("Workers skip a paused channel. Its deliveries wait, and sends under way finish."),
+    _("Paused"),
+    _("Already paused"),
+    lambda row: pause_channel(row.channel),
+)
+
+RESUME_CHANNEL = Action(
+    "resume_channel",
+    _("Resume"),
+    _("Workers start sending the deliveries that have waited."),
+    _("Resumed"),
+    _("Not paused"),
+    lambda row: resume_channel(row.channel),
+)

@@ -1,0 +1,41 @@
+"""Throughput as bars, for a template to draw in SVG."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from django_actors.admin import display
+from django_actors.services.status import Bucket, Count
+
+_STEP = 10
+_HEIGHT = 40
+
+
+def chart(
+    title: object, buckets: Sequence[Bucket], count: Callable[[Bucket], Count], tone: str = ""
+) -> dict[str, Any]:
+    counts = [count(bucket) for bucket in buckets]
+    tallest = max(1, *(each.value for each in counts))
+    bars = []
+    for number, (bucket, each) in enumerate(zip(buckets, counts, strict=True)):
+        # Rounded up, so that one beside thousands still shows.
+        height = math.ceil(_HEIGHT * each.value / tallest)
+        start = f"{display.local(bucket.start):%H:%M}"
+        bars.append(
+            {
+                "x": number * _STEP,
+                "y": _HEIGHT - height,
+                "height": height,
+                "at": start,
+                "count": each,
+            }
+        )
+    return {
+        "title": title,
+        "tone": tone,
+        "bars": bars,
+        "total": sum(counts, Count()),
+        "view_box": f"0 0 {len(bars) * _STEP - 1} {_HEIGHT}",
+    }

@@ -1,0 +1,100 @@
+"""The one way in which the admin changes anything: ask the hook, confirm, act and log."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+from django.contrib import messages
+from django.contrib.admin.models import LogEntry
+from django.contrib.contenttypes.models import ContentType
+from django.core.exceptions import PermissionDenied
+from django.db.models import Model
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.translation import gettext as _
+
+from django_actors.admin import display
+from django_actors.admin.access import Access
+from django_actors.admin.actions import Action
+from django_actors.backoff import Deadline
+from django_actors.db import database
+from django_actors.exceptions import ActorBusy
+
+if TYPE_CHECKING:
+    from django_actors.admin.pages import Page
+
+MAX_SELECTED = 100
+#: Each busy actor costs `CALL_TIMEOUT`, and a web server would not wait for a hundred of them.
+MAX_SECONDS = 15
+
+_NAMED = 3
+
+
+def confirm(
+    page: Page, access: Access, action: Action, rows: Sequence[Model], *, back: str, then: str = ""
+) -> HttpResponse:
+    request = access.request
+    if not all(access.may(action.name, row) for row in rows):
+        raise PermissionDenied
+    if request.method == "POST":
+        _perform_all(request, action, rows)
+        return HttpResponseRedirect(then or back)
+    opts = rows[0]._meta
+    what = str(rows[0]) if len(rows) == 1 else f"{len(rows)} {opts.verbose_name_plural}"
+    context = {
+        "title": _("%(action)s %(what)s?") % {"action": action.label, "what": what},
+        "crumb": action.label,
+        "action": action,
+        "rows": [
+            (page.describe(access, row), action.warning(row))
+            if action.applies(row)
+            else (page.describe(access, row), _("It will be left as it is."))
+            for row in rows
+        ],
+        "back": back,
+    }
+    return page.render(request, "confirm", context)
+
+
+def _perform_all(request: HttpRequest, action: Action, rows: Sequence[Model]) -> None:
+    done, unchanged, busy = list[Model](), list[Model](), list[Model]()
+    deadline = Deadline(MAX_SECONDS)
+    for row in rows:
+        if not deadline.remaining:
+            busy.append(row)
+            continue
+        try:
+            changed = database().in_own_transaction(partial(_perform, request, action, row))
+        except ActorBusy:
+            busy.append(row)
+        else:
+            (done if changed else unchanged).append(row)
+    for level, words, some in (
+        (messages.SUCCESS, action.done, done),
+        (messages.WARNING, action.not_done, unchanged),
+        (messages.ERROR, _("Busy, so not changed (try again)"), busy),
+    ):
+        if some:
+            messages.add_message(request, level, f"{words}: {_names(some)}.")
+
+
+def _perform(request: HttpRequest, action: Action, row: Model) -> bool:
+    """The entry is written before the commit, so no change goes unlogged, wherever the log is."""
+    if not action.perform(row):
+        return False
+    LogEntry.objects.create(
+        user_id=cast("Any", request.user.pk),
+        content_type_id=ContentType.objects.get_for_model(row).pk,
+        object_id=None if row.pk is None else str(row.pk),
+        object_repr=display.shortened(str(row), 200),
+        action_flag=action.log_flag,
+        change_message=f"{action.done}.",
+    )
+    return True
+
+
+def _names(rows: Sequence[Model]) -> str:
+    if len(rows) > _NAMED:
+        return f"{len(rows)} {rows[0]._meta.verbose_name_plural}"
+    return ", ".join(display.shortened(str(row), 150) for row in rows)

@@ -1,0 +1,104 @@
+"""Deliveries: the list, and the page of one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from django.contrib import admin
+from django.utils.html import format_html
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from django_actors.admin import actions, display, finding, related
+from django_actors.admin.access import Access
+from django_actors.admin.changelist import ChannelChoice, StatusChoice
+from django_actors.admin.work import WorkAdmin
+from django_actors.models import Delivery, PausedChannel
+from django_actors.records import DeliveryStatus
+from django_actors.registry import channels
+
+_SUMMARIES = {
+    DeliveryStatus.PENDING.value: _("It is waiting for its next attempt."),
+    DeliveryStatus.IN_FLIGHT.value: _("It has been claimed, and is being sent."),
+    DeliveryStatus.SUCCESS.value: _("The receiver has it."),
+    DeliveryStatus.DEAD.value: _("It was given up. The receiver may or may not have acted on it."),
+    DeliveryStatus.SUPPRESSED.value: _("It was not sent, on purpose."),
+}
+
+
+class DeliveryAdmin(WorkAdmin):
+    retrying = actions.RETRY_DELIVERY
+    cancelling = actions.CANCEL_DELIVERY
+    public_id = "delivery_id"
+    large_columns = ("payload", "result", "error")
+    list_columns = related.DELIVERY_COLUMNS
+    list_display = ("delivery", "state", "channel", "to", "attempts", "created", "finished")
+    list_filter = (StatusChoice, ChannelChoice)
+    search_fields = ("delivery_id", "sent_by", "recipient", "idempotency_key", "digest_key")
+    search_help_text = _(
+        "A whole delivery id, recipient, key or digest id, or the request id that sent it."
+    )
+
+    def find(self, criteria: finding.Criteria, groups: Sequence[str]) -> finding.Found:
+        return finding.find_deliveries(criteria)
+
+    @admin.display(description=_("delivery id"))
+    def delivery(self, row: Delivery) -> object:
+        return related.uuid(row.delivery_id)
+
+    @admin.display(description=_("recipient"))
+    def to(self, row: Delivery) -> object:
+        return display.exact(row.recipient, display.MAX_IN_TABLE)
+
+    def describe(self, access: Access, row: Delivery) -> object:
+        link = access.link(row, related.uuid(row.delivery_id))
+        return format_html(
+            "{} {} {} {}", related.status(row), link, row.channel, self.to(row) or ""
+        )
+
+    def detail(self, access: Access, row: Delivery) -> dict[str, Any]:
+        is_pending = row.status == DeliveryStatus.PENDING
+        is_suppressed = row.status == DeliveryStatus.SUPPRESSED
+        tables = [related.messages_sent_by(access, gettext("Reports"), row.delivery_id)]
+        if row.digest_id:
+            digest = Delivery.objects.filter(digest_id=row.digest_id)
+            tables.append(related.delivery_table(access, gettext("Its digest"), digest))
+        return {
+            "buttons": self.buttons(access, row, [self.retrying, self.cancelling], id=row.pk),
+            "status": related.status(row),
+            "summary": _SUMMARIES.get(row.status),
+            "is_paused": is_pending and PausedChannel.objects.filter(channel=row.channel).exists(),
+            "has_no_code": row.channel not in channels,
+            "outcome": display.facts(
+                (_("Reason") if is_suppressed else _("Last error"), display.text_block(row.error)),
+                (_("Result"), None if row.result is None else display.json_block(row.result)),
+            ),
+            "timings": display.facts(
+                (_("Attempts"), row.attempts),
+                (_("Claims"), row.claim_count),
+                (_("Claims lost in a row"), row.lost_claims or None),
+                (_("Claimed by"), display.exact(row.claimed_by)),
+                (_("Claimed"), display.moment_and_age(row.claimed_at)),
+                (_("Claim expires"), display.moment_and_age(row.claim_expires_at)),
+                (_("Created"), display.moment_and_age(row.created_at)),
+                (
+                    _("Next attempt"),
+                    display.moment_and_age(row.next_attempt_at) if is_pending else None,
+                ),
+                (_("Expires"), display.moment_and_age(row.expires_at)),
+                (_("Finished"), display.moment_and_age(row.finished_at)),
+            ),
+            "payload": display.json_block(row.payload),
+            "facts": display.facts(
+                (_("Delivery id"), related.uuid(row.delivery_id)),
+                (_("Channel"), row.channel),
+                (_("Recipient"), display.exact(row.recipient)),
+                (_("Idempotency key"), display.exact(row.idempotency_key)),
+                (_("Digest key"), display.exact(row.digest_key)),
+                (_("Digest id"), related.uuid(row.digest_id)),
+                (_("Sent by"), related.sender(access, row.sent_by)),
+                (_("Reply to"), related.reply_to(access, row)),
+            ),
+            "tables": tables,
+        }

@@ -1,0 +1,152 @@
+"""Which rows a list shows, at a cost that does not grow with the table.
+
+Each statement reads a bounded stretch of one index, in that index's order. Conditions that the
+index does not hold are tested here: given them, a planner may read the whole table to find
+nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+from django.db.models import QuerySet
+
+from django_actors.exceptions import InvalidPayload
+from django_actors.identifiers import exact_id, parse_uuid
+from django_actors.models import Delivery, Instance, Message
+from django_actors.records import UNFINISHED, DeliveryStatus
+from django_actors.registry import actor_types
+
+MAX_LISTED = 1_000
+MAX_EXAMINED = 10_000
+MAX_TYPES = 200
+
+_MAILBOX_BACKWARDS = ("-actor_type", "-actor_id", "-position", "-id")
+_BACKLOG = ("actor_type", "queued_at")
+_QUEUE = ("channel", "digested", "next_attempt_at", "id")
+
+
+@dataclass(frozen=True, slots=True)
+class Criteria:
+    text: str = ""
+    status: str | None = None
+    #: An actor type or a channel.
+    group: str | None = None
+
+    @property
+    def uuid(self) -> UUID | None:
+        return parse_uuid(self.text, "The search")
+
+    @property
+    def spellings(self) -> list[str]:
+        """As it was typed, and without the spaces that pasting adds."""
+        return [text for text in {self.text, self.text.strip()} if is_storable(text)]
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    ids: list[int]
+    #: False if more rows may match.
+    complete: bool
+
+
+def is_storable(text: str) -> bool:
+    try:
+        exact_id(text, "The text")
+    except InvalidPayload:
+        return False
+    return True
+
+
+def known_types(model: type[Message | Instance]) -> list[str]:
+    """Those with code and those with rows: one step through the index for each of the latter."""
+    names = model.objects.order_by("actor_type").values_list("actor_type", flat=True)
+    stored, last = set[str](), ""
+    while len(stored) < MAX_TYPES and (last := names.filter(actor_type__gt=last).first() or ""):
+        stored.add(last)
+    return sorted(stored | actor_types.keys())
+
+
+def latest(messages: QuerySet[Message], *, finished: bool) -> QuerySet[Message]:
+    """One half of some actors' messages. Databases disagree on where NULL sorts."""
+    return messages.filter(position__isnull=finished).order_by(*_MAILBOX_BACKWARDS)
+
+
+def find_messages(criteria: Criteria, types: Sequence[str]) -> Found:
+    rows, status, group = Message.objects.all(), criteria.status, criteria.group
+    tests = {"status": status, "actor_type": group}
+    if criteria.text:
+        of_actor = rows.filter(
+            actor_type__in=[group] if group else types, actor_id__in=criteria.spellings
+        )
+        sources = [
+            rows.filter(idempotency_key__in=criteria.spellings),
+            latest(of_actor, finished=False),
+            latest(of_actor, finished=True),
+        ]
+        if criteria.uuid:
+            sources.insert(0, rows.filter(request_id=criteria.uuid))
+        return _newest_first(_read(sources, tests))
+    if status in UNFINISHED:
+        queue = rows.filter(status=status, queued_at__isnull=False).order_by(*_BACKLOG)
+        return _read([queue.filter(actor_type=group) if group else queue], {})
+    if status:
+        found = _read([rows.filter(status=status).order_by("-finished_at", "-id")], tests)
+    else:
+        found = _read([rows.order_by("-id")], tests)
+    if group and not found.complete and len(found.ids) < MAX_LISTED:
+        # A quiet type is buried under the others, but its own stretch of an index is short.
+        own = _read([rows.filter(actor_type=group).order_by(*_MAILBOX_BACKWARDS)], tests)
+        return _newest_first(Found([*found.ids, *own.ids], own.complete))
+    return found
+
+
+def find_deliveries(criteria: Criteria) -> Found:
+    rows, status = Delivery.objects.all(), criteria.status
+    tests = {"status": status, "channel": criteria.group}
+    if criteria.text:
+        sources = [
+            rows.filter(idempotency_key__in=criteria.spellings),
+            rows.filter(digest_key__in=criteria.spellings),
+            rows.filter(recipient__in=criteria.spellings).order_by("-recipient", "-id"),
+        ]
+        if criteria.uuid:
+            columns = "delivery_id", "sent_by", "digest_id"
+            sources += [rows.filter(**{column: criteria.uuid}) for column in columns]
+        return _newest_first(_read(sources, tests))
+    if status in (DeliveryStatus.PENDING, DeliveryStatus.IN_FLIGHT):
+        queue = rows.filter(status=status, next_attempt_at__isnull=False).order_by(*_QUEUE)
+        return _read([queue.filter(channel=criteria.group) if criteria.group else queue], {})
+    if status:
+        ended = rows.filter(status=status, finished_at__isnull=False)
+        return _read([ended.order_by("-finished_at", "-id")], tests)
+    return _read([rows.order_by("-id")], tests)
+
+
+def find_instances(criteria: Criteria, types: Sequence[str]) -> Found:
+    rows = Instance.objects.order_by("actor_type", "actor_id")
+    if criteria.text:
+        wanted = [criteria.group] if criteria.group else types
+        return _read([rows.filter(actor_type__in=wanted, actor_id__in=criteria.spellings)], {})
+    if criteria.group:
+        return _read([rows.filter(actor_type=criteria.group)], {})
+    return _read([rows.order_by("-id")], {})
+
+
+def _read(sources: Iterable[QuerySet[Any]], tests: dict[str, str | None]) -> Found:
+    wanted = {column: value for column, value in tests.items() if value}
+    values = list(wanted.values())
+    limit = MAX_EXAMINED if wanted else MAX_LISTED
+    ids, complete = list[int](), True
+    for source in sources:
+        rows = list(source.values_list("id", *wanted)[: limit + 1])
+        complete &= len(rows) <= limit
+        ids += [id_ for id_, *stored in rows[:limit] if stored == values]
+    return Found(ids, complete)
+
+
+def _newest_first(found: Found) -> Found:
+    return Found(sorted(set(found.ids), reverse=True), found.complete)

@@ -1,0 +1,192 @@
+"""Actors: the list of instances, and the page of one actor, which may have only a mailbox."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from django.contrib import admin
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from django_actors import clock
+from django_actors.admin import display, finding, related
+from django_actors.admin.access import Access
+from django_actors.admin.actions import DESTROY_INSTANCE
+from django_actors.admin.changelist import TypeChoice
+from django_actors.admin.confirmation import confirm
+from django_actors.admin.pages import RowAdmin
+from django_actors.admin.related import MAX_RELATED, Table
+from django_actors.db.rows import BY_ID, STRIDE
+from django_actors.models import Instance, Message
+from django_actors.records import UNFINISHED, MessageStatus
+from django_actors.registry import actor_types
+from django_actors.services.status import in_words
+
+MAX_KEYS = 100
+
+
+class InstanceAdmin(RowAdmin):
+    list_columns = ("actor_type", "actor_id", "state_version", "created_at", "updated_at")
+    list_display = ("actor", "actor_type", "state_version", "created", "updated")
+    list_filter = (TypeChoice,)
+    search_fields = ("actor_id",)
+    search_help_text = _("A whole actor id.")
+
+    def get_urls(self) -> list[URLPattern]:
+        return [
+            self.route("actor/", self.actor_view, "actor"),
+            self.route("destroy/", self.destroy_view, "destroy"),
+            *super().get_urls(),
+        ]
+
+    def find(self, criteria: finding.Criteria, groups: Sequence[str]) -> finding.Found:
+        return finding.find_instances(criteria, groups)
+
+    @admin.display(description=_("actor id"))
+    def actor(self, row: Instance) -> object:
+        return display.exact(row.actor_id, display.MAX_IN_TABLE)
+
+    @admin.display(description=_("created"))
+    def created(self, row: Instance) -> object:
+        return display.moment(row.created_at)
+
+    @admin.display(description=_("updated"))
+    def updated(self, row: Instance) -> object:
+        return display.moment(row.updated_at)
+
+    def actor_view(self, request: HttpRequest) -> HttpResponse:
+        return self.show(request, self._named(request))
+
+    def destroy_view(self, request: HttpRequest) -> HttpResponse:
+        access, row = self.access(request), self._named(request)
+        if not self.has_view_permission(request, row):
+            raise PermissionDenied
+        if row is None:
+            return self.gone(request)
+        back, then = access.url_of(row), self.list_url(request)
+        return confirm(self, access, DESTROY_INSTANCE, [row], back=back, then=then)
+
+    def _named(self, request: HttpRequest) -> Instance | None:
+        """Unsaved if the actor has no row yet: an enqueue does not make one."""
+        address = {"actor_type": request.GET.get("type", ""), "actor_id": request.GET.get("id", "")}
+        if not all(map(finding.is_storable, address.values())):
+            return None
+        return self.get_queryset(request).filter(**address).first() or Instance(**address)
+
+    def describe(self, access: Access, row: Instance) -> object:
+        return access.actor(row.address)
+
+    def detail(self, access: Access, row: Instance) -> dict[str, Any]:
+        code = actor_types.get(row.actor_type)
+        has_state = row.state is not None
+        is_other_version = code and has_state and code.cls.state_version != row.state_version
+        messages = Message.objects.of(row.address)
+        query = {"q": row.actor_id, "actor_type": row.actor_type}
+        return {
+            "buttons": self.buttons(
+                access, row, [DESTROY_INSTANCE], type=row.actor_type, id=row.actor_id
+            ),
+            "has_no_code": code is None,
+            "state": display.json_block(row.state) if has_state else None,
+            "facts": display.facts(
+                (_("Actor type"), row.actor_type),
+                (_("Actor id"), display.exact(row.actor_id)),
+                (_("State version"), row.state_version if has_state else None),
+                (
+                    _("Version in code"),
+                    code.cls.state_version if code and is_other_version else None,
+                ),
+                (_("Created"), display.moment_and_age(row.created_at)),
+                (_("Updated"), display.moment_and_age(row.updated_at)),
+                (_("Started by"), display.exact(row.started_by)),
+                (_("Started"), display.moment_and_age(row.started_at)),
+            ),
+            "tables": [
+                _messages(access, gettext("Mailbox"), _mailbox(messages)),
+                _reminders(access, messages),
+                _messages(
+                    access,
+                    gettext("Recent messages"),
+                    related.first(finding.latest(messages, finished=True)),
+                ),
+                _remembered_keys(access, row),
+            ],
+            "messages_url": access.may("view_message")
+            and access.url("message_changelist", **query),
+        }
+
+
+def _mailbox(messages: QuerySet[Message]) -> list[Message]:
+    """The front, in the order in which it will run."""
+    ordered = messages.order_by("position", "id")
+    parts = ordered.filter(position=BY_ID), ordered.filter(position__gt=BY_ID)
+    front = [row for part in parts for row in related.first(part)]
+    return sorted(front, key=lambda row: row.position or row.pk * STRIDE)
+
+
+def _messages(access: Access, title: str, messages: Sequence[Message]) -> Table:
+    headings = [gettext("Request id"), gettext("Status"), gettext("Operation")]
+    headings += [gettext("Attempts"), gettext("Created")]
+    rows = [
+        (
+            access.link(row, related.uuid(row.request_id)),
+            related.status(row),
+            row.operation,
+            row.attempts,
+            display.moment(row.created_at),
+        )
+        for row in access.visible(messages[:MAX_RELATED])
+    ]
+    return Table(title, headings, rows, is_cut_short=len(messages) > MAX_RELATED)
+
+
+def _reminders(access: Access, messages: QuerySet[Message]) -> Table:
+    # Saying what the status is not keeps a planner away from the index of all unfinished work.
+    ended = [status for status in MessageStatus if status not in UNFINISHED]
+    live = messages.filter(reminder__isnull=False).exclude(status__in=ended).order_by("reminder")
+    found = related.first(live, "schedule")
+    headings = gettext("Name"), gettext("Operation"), gettext("Repeats"), gettext("Due")
+    soonest = sorted(found[:MAX_RELATED], key=lambda row: clock.utc(row.due_at or row.created_at))
+    rows = [
+        (
+            access.link(row, display.exact(row.reminder, display.MAX_IN_TABLE)),
+            row.operation,
+            _repeats(row.schedule),
+            display.moment_and_age(row.due_at) or gettext("now"),
+        )
+        for row in access.visible(soonest)
+    ]
+    return Table(gettext("Reminders"), headings, rows, is_cut_short=len(found) > MAX_RELATED)
+
+
+def _repeats(schedule: dict[str, Any] | None) -> str | None:
+    if schedule is None:
+        return None
+    if "cron" in schedule:
+        return f"{schedule['cron']} ({schedule['timezone']})"
+    return gettext("every %(time)s") % {"time": in_words(timedelta(seconds=schedule["every"]))}
+
+
+def _remembered_keys(access: Access, instance: Instance) -> Table:
+    """An entry is what is left of a message, so it is shown to those who may view that."""
+    address = instance.address._asdict()
+    rows = [
+        (display.exact(entry["key"]), entry["operation"], _arguments(entry))
+        for entry in reversed(instance.remembered_keys[-MAX_KEYS:])
+        if access.may_view(Message(**address, operation=entry["operation"]))
+    ]
+    headings = gettext("Key"), gettext("Operation"), gettext("Arguments")
+    is_cut_short = len(instance.remembered_keys) > MAX_KEYS
+    return Table(gettext("Remembered keys"), headings, rows, is_cut_short)
+
+
+def _arguments(entry: dict[str, Any]) -> object:
+    if entry.get("arguments") is None:
+        return gettext("too large to remember")
+    return display.exact(display.json_text(entry["arguments"], 120), 120)

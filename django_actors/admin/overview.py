@@ -1,0 +1,138 @@
+"""The overview: what waits, what died and who is working. Channels are paused from here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from django.apps.registry import Apps
+from django.contrib import messages
+from django.core.exceptions import PermissionDenied
+from django.db import models
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import URLPattern
+from django.utils.translation import gettext_lazy as _
+
+from django_actors.admin import display
+from django_actors.admin.access import Access
+from django_actors.admin.actions import PAUSE_CHANNEL, RESUME_CHANNEL, Action
+from django_actors.admin.chart import chart
+from django_actors.admin.confirmation import confirm
+from django_actors.admin.pages import Page
+from django_actors.exceptions import UnknownChannel
+from django_actors.identifiers import MAX_NAME_LENGTH
+from django_actors.models import Message, PausedChannel
+from django_actors.services import status
+
+
+class Overview(models.Model):
+    """Only an entry in the admin's menu, which lists nothing but models."""
+
+    id = models.AutoField(primary_key=True)
+
+    class Meta:
+        # A registry of its own hides it from migrations, permissions and `dumpdata`.
+        apps = Apps()
+        app_label = "django_actors"
+        managed = False
+        verbose_name = verbose_name_plural = _("overview")
+
+    def __str__(self) -> str:
+        return str(self._meta.verbose_name)
+
+
+class OverviewAdmin(Page):
+    def get_urls(self) -> list[URLPattern]:
+        return [
+            self.route("", self.changelist_view, "changelist"),
+            self.route("pause/", partial(self.channel_view, PAUSE_CHANNEL), "pause"),
+            self.route("resume/", partial(self.channel_view, RESUME_CHANNEL), "resume"),
+        ]
+
+    def has_view_permission(self, request: HttpRequest, obj: models.Model | None = None) -> bool:
+        access = self.access(request)
+        return access.may("view_message") or access.may("view_delivery")
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        access, now, buckets = self.access(request), status.status(), status.throughput()
+        context: dict[str, Any] = {
+            "title": _("Overview"),
+            "workers": [_worker(worker) for worker in now.workers],
+            "charts": [],
+        }
+        if access.may("view_message"):
+            context |= _of_messages(access, now)
+            context["charts"].append(chart(_("Messages"), buckets, lambda b: b.messages))
+        if access.may("view_delivery"):
+            context |= _of_deliveries(access, now)
+            context["charts"].append(chart(_("Deliveries"), buckets, lambda b: b.deliveries))
+        if len(context["charts"]) > 1:
+            context["charts"].append(chart(_("Died"), buckets, lambda b: b.dead, tone="dead"))
+        return self.render(request, "overview", context)
+
+    def channel_view(self, action: Action, request: HttpRequest) -> HttpResponse:
+        access, typed = self.access(request), request.GET.get("channel", "")
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        back = access.url("overview_changelist")
+        try:
+            name = status.channel_named(typed[: 2 * MAX_NAME_LENGTH])
+        except UnknownChannel as error:
+            messages.error(request, str(error))
+            return HttpResponseRedirect(back)
+        return confirm(self, access, action, [PausedChannel(channel=name)], back=back)
+
+
+def _of_messages(access: Access, now: status.Status) -> dict[str, Any]:
+    def may_view(actor_type: str, operation: str = "") -> bool:
+        return access.may_view(Message(actor_type=actor_type, operation=operation))
+
+    url = partial(access.url, "message_changelist")
+    return {
+        "messages_url": url(),
+        "dead_messages": now.dead_messages,
+        "stranded": [some for some in now.unrunnable if may_view(some.actor_type, some.operation)],
+        "actor_types": [
+            _queue(queue, url(actor_type=queue.name))
+            for queue in now.actor_types
+            if may_view(queue.name)
+        ],
+    }
+
+
+def _of_deliveries(access: Access, now: status.Status) -> dict[str, Any]:
+    def button(queue: status.ChannelQueue) -> dict[str, object] | None:
+        action = RESUME_CHANNEL if queue.paused_at else PAUSE_CHANNEL
+        if not access.may(action.name, PausedChannel(channel=queue.name)):
+            return None
+        url = access.url(f"overview_{action.verb}", channel=queue.name)
+        return {"label": action.label, "url": url}
+
+    url = partial(access.url, "delivery_changelist")
+    return {
+        "deliveries_url": url(),
+        "dead_deliveries": now.dead_deliveries,
+        "channels": [
+            {**_queue(queue, url(channel=queue.name)), "button": button(queue)}
+            for queue in now.channels
+            if access.may("view_delivery", PausedChannel(channel=queue.name))
+        ],
+    }
+
+
+def _queue(queue: status.Queue, url: str) -> dict[str, object]:
+    wait = None if queue.oldest_wait is None else status.in_words(queue.oldest_wait)
+    return {"queue": queue, "url": url, "wait": wait}
+
+
+def _worker(worker: status.LiveWorker) -> Sequence[object]:
+    return (
+        display.exact(worker.name),
+        display.ago(worker.heartbeat_age),
+        display.moment(worker.started_at),
+        display.shortened(", ".join(worker.actor_types), 120),
+        display.shortened(", ".join(worker.channels), 120),
+    )

@@ -1,0 +1,121 @@
+"""What the pages share: nothing is editable, and the administration hook decides who looks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from django.contrib import admin, messages
+from django.core.exceptions import PermissionDenied
+from django.db import connections, transaction
+from django.db.models import Model
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path
+from django.utils.translation import gettext as _
+
+from django_actors.admin.access import Access
+from django_actors.admin.actions import Action
+from django_actors.admin.changelist import BoundedChangeList, Choice
+from django_actors.admin.finding import Criteria, Found
+
+if TYPE_CHECKING:
+    _ModelAdmin = admin.ModelAdmin[Any]
+else:
+    _ModelAdmin = admin.ModelAdmin
+
+
+class Page(_ModelAdmin):
+    def access(self, request: HttpRequest) -> Access:
+        return Access(request, self.admin_site)
+
+    def has_view_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+        return self.access(request).may(f"view_{self.opts.model_name}", obj)
+
+    def has_module_permission(self, request: HttpRequest) -> bool:
+        return self.has_view_permission(request)
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+        return False
+
+    def route(self, pattern: str, view: Callable[..., HttpResponse], name: str) -> URLPattern:
+        wrapped = self.admin_site.admin_view(view)
+        # Under ATOMIC_REQUESTS every actor of a selection would stay locked until the last was
+        # done, and SQLite, having read the session, could not wait for its write lock.
+        for alias in connections:
+            wrapped = transaction.non_atomic_requests(alias)(wrapped)
+        return path(pattern, wrapped, name=f"django_actors_{self.opts.model_name}_{name}")
+
+    def render(self, request: HttpRequest, name: str, context: dict[str, Any]) -> HttpResponse:
+        request.current_app = self.admin_site.name
+        shared = {**self.admin_site.each_context(request), "opts": self.opts, "subtitle": None}
+        return TemplateResponse(request, f"admin/django_actors/{name}.html", shared | context)
+
+    def describe(self, access: Access, row: Any) -> object:
+        """A row, on a confirmation page."""
+        return str(row)
+
+
+class RowAdmin(Page):
+    """A list, and a page for each of its rows."""
+
+    #: All that a list loads: none of the JSON columns, which can hold megabytes.
+    list_columns: ClassVar[Sequence[str]]
+    list_filter: ClassVar[Sequence[type[Choice]]]  # type: ignore[assignment]
+    list_per_page = 50
+    sortable_by = ()
+    show_facets = admin.ShowFacets.NEVER
+    actions: Any = None
+    change_list_template = "admin/django_actors/list.html"
+
+    def find(self, criteria: Criteria, groups: Sequence[str]) -> Found:
+        raise NotImplementedError
+
+    def detail(self, access: Access, row: Any) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def advice(self, access: Access, criteria: Criteria, shown: Sequence[Model]) -> object:
+        """A line above the results of a search."""
+        return None
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[BoundedChangeList]:
+        return BoundedChangeList
+
+    def change_view(
+        self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
+    ) -> HttpResponse:
+        return self.show(request, self.get_object(request, object_id))
+
+    def show(self, request: HttpRequest, row: Model | None) -> HttpResponse:
+        if request.method == "POST" or not self.has_view_permission(request, row):
+            raise PermissionDenied
+        if row is None:
+            return self.gone(request)
+        access = self.access(request)
+        context = {"title": str(row), "row": row, **self.detail(access, row)}
+        if row.pk is not None:
+            context["history_url"] = access.url(f"{self.opts.model_name}_history", row.pk)
+        return self.render(request, str(self.opts.model_name), context)
+
+    def gone(self, request: HttpRequest) -> HttpResponse:
+        words = _("There is no such %(name)s. It may have been pruned or destroyed.")
+        messages.warning(request, words % {"name": self.opts.verbose_name})
+        return HttpResponseRedirect(self.list_url(request))
+
+    def list_url(self, request: HttpRequest) -> str:
+        return self.access(request).url(f"{self.opts.model_name}_changelist")
+
+    def buttons(
+        self, access: Access, row: Model, actions: Sequence[Action], **query: object
+    ) -> list[tuple[Action, str]]:
+        return [
+            (action, access.url(f"{self.opts.model_name}_{action.verb}", **query))
+            for action in actions
+            if action.applies(row) and access.may(action.name, row)
+        ]

@@ -1,0 +1,104 @@
+"""Other rows on a row's page: a few of them, and only those that the user may view."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from uuid import UUID
+
+from django.db.models import QuerySet
+from django.utils.html import format_html
+from django.utils.translation import gettext as _
+
+from django_actors.admin import display
+from django_actors.admin.access import Access
+from django_actors.identifiers import Address
+from django_actors.models import Delivery, Message
+
+MAX_RELATED = 20
+
+MESSAGE_COLUMNS = (
+    *("request_id", "actor_type", "actor_id", "operation", "status", "attempts"),
+    *("created_at", "finished_at", "position", "due_at", "reminder"),
+)
+DELIVERY_COLUMNS = (
+    *("delivery_id", "channel", "recipient", "status", "attempts", "created_at", "finished_at"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    is_cut_short: bool = False
+
+
+def first(messages: QuerySet[Message], *columns: str) -> list[Message]:
+    """One more than is shown, which tells whether there are more."""
+    return list(messages.only(*MESSAGE_COLUMNS, *columns)[: MAX_RELATED + 1])
+
+
+def message_table(access: Access, title: str, messages: Sequence[Message]) -> Table:
+    headings = _("Request id"), _("Status"), _("Actor"), _("Operation"), _("Created")
+    rows = [
+        (
+            access.link(row, uuid(row.request_id)),
+            status(row),
+            access.actor(row.address, display.MAX_IN_TABLE),
+            row.operation,
+            display.moment(row.created_at),
+        )
+        for row in access.visible(messages[:MAX_RELATED])
+    ]
+    return Table(title, headings, rows, is_cut_short=len(messages) > MAX_RELATED)
+
+
+def delivery_table(access: Access, title: str, deliveries: QuerySet[Delivery]) -> Table:
+    found = list(deliveries.only(*DELIVERY_COLUMNS)[: MAX_RELATED + 1])
+    headings = _("Delivery id"), _("Status"), _("Channel"), _("Recipient"), _("Created")
+    rows = [
+        (
+            access.link(row, uuid(row.delivery_id)),
+            status(row),
+            row.channel,
+            display.exact(row.recipient, display.MAX_IN_TABLE),
+            display.moment(row.created_at),
+        )
+        for row in access.visible(sorted(found[:MAX_RELATED], key=lambda row: row.pk))
+    ]
+    return Table(title, headings, rows, is_cut_short=len(found) > MAX_RELATED)
+
+
+def messages_sent_by(access: Access, title: str, sender: UUID) -> Table:
+    found = first(Message.objects.filter(sent_by=sender))
+    return message_table(access, title, sorted(found, key=lambda row: row.pk))
+
+
+def sender(access: Access, sent_by: UUID | None) -> object:
+    """A message or, for a report, perhaps a delivery."""
+    if sent_by is None:
+        return None
+    row = (
+        Message.objects.filter(request_id=sent_by).only(*MESSAGE_COLUMNS).first()
+        or Delivery.objects.filter(delivery_id=sent_by).only(*DELIVERY_COLUMNS).first()
+    )
+    if row is None:
+        note = _("no longer stored")
+        return format_html('{} <span class="actors-note">{}</span>', uuid(sent_by), note)
+    return access.link(row, str(row)) if access.may_view(row) else uuid(sent_by)
+
+
+def reply_to(access: Access, row: Message | Delivery) -> object:
+    if row.reply_to is None:
+        return None
+    actor = access.actor(Address(row.reply_to.actor_type, row.reply_to.actor_id))
+    return format_html("{} · {}", actor, row.reply_to.operation)
+
+
+def status(row: Message | Delivery) -> object:
+    return display.badge(row.status, row.get_status_display())
+
+
+def uuid(value: UUID | None) -> object:
+    return value and format_html('<span class="actors-uuid">{}</span>', value)

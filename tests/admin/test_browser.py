@@ -1,0 +1,63 @@
+import pytest
+from playwright.sync_api import expect
+
+from tests.admin.scenes import Desk, dead, url
+from tests.harness.browser import find_browser
+from tests.testapp.models import Note
+
+
+def log_in(page, user):
+    page.goto("/admin/")
+    page.get_by_label("Username").fill(user.username)
+    page.get_by_label("Password").first.fill("password")
+    page.get_by_role("button", name="Log in").click()
+
+
+def test_someone_on_call_finds_a_dead_message_retries_it_and_sees_it_complete(
+    browser_page, admin_user, spawn
+):
+    page = browser_page
+    reference = Desk.ref("d1").file.enqueue("<b>taxes</b>")
+    worker = "import tests.admin.scenes, django_actors.testing as t; t.drain()"
+    assert spawn.python(worker).wait() == 0
+
+    log_in(page, admin_user)
+    page.get_by_role("link", name="Overview").click()
+    page.get_by_placeholder("Request id").fill(f" {reference.request_id.hex.upper()} ")
+    page.get_by_role("button", name="Search").click()
+    page.get_by_role("link", name=str(reference.request_id)).click()
+    outcome = page.get_by_role("region", name="Outcome")
+    expect(outcome).to_contain_text("Dead")
+    expect(outcome).to_contain_text("NonRetryableError cannot file <b>taxes</b>")
+    expect(outcome).to_contain_text("Traceback (most recent call last)")
+
+    Note.objects.create(text="mended")
+    page.get_by_role("link", name="Retry").click()
+    page.get_by_role("button", name="Yes, I’m sure").click()
+    expect(outcome).to_contain_text("Pending")
+    assert spawn.python(worker).wait() == 0
+    page.reload()
+    expect(outcome).to_contain_text("Completed")
+    expect(outcome).to_contain_text("filed <b>taxes</b>")
+
+    page.get_by_role("link", name="History").click()
+    expect(page.locator("#change-history")).to_contain_text("Retried.")
+
+    Note.objects.all().delete()
+    dead("d4"), dead("d5")
+    page.goto(url("message", status="dead"))
+    page.locator("#action-toggle").check()
+    page.locator("select[name=action]").select_option("retry")
+    page.locator("button[name=index]").click()
+    expect(page.get_by_role("heading", name="Retry 2 messages?")).to_be_visible()
+
+
+@pytest.mark.parametrize(
+    ("required", "ending"), [("", pytest.skip.Exception), ("1", pytest.fail.Exception)]
+)
+def test_a_missing_browser_is_a_skip_unless_everything_is_required(monkeypatch, required, ending):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("ACTORS_TEST_REQUIRE_ALL", required)
+    with pytest.raises(BaseException, match="no browser is on PATH") as caught:
+        find_browser()
+    assert caught.type is ending
