@@ -211,6 +211,12 @@ class TestCommand:
         assert named in run.error
         assert json.loads(run.output)["over"] == run.error.splitlines()
 
+    def test_an_unrunnable_count_that_is_only_a_lower_bound_fails_the_check(self, command):
+        rows.message(arguments={})
+        assert command("actors_status", "--max-unrunnable=1").code == 0
+        rows.message(arguments={})
+        assert "1+ message(s) cannot run" in command("actors_status", "--max-unrunnable=1").error
+
     def test_old_dead_work_stops_failing_the_check(self, command, frozen):
         die()
         assert command("actors_status", "--check").code == 1

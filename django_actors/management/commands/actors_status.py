@@ -95,7 +95,8 @@ def _totals_over(found: Status, limits: dict[str, Any]) -> Iterator[str]:
     if dead.value > most:
         yield f"{dead} ended dead in the last {in_words(age)}, over --max-dead {most:,}."
     stranded, most = sum((s.count for s in found.unrunnable), Count()), limits["max_unrunnable"]
-    if stranded.value > most:
+    # A sample cannot show that there are no more than that.
+    if stranded.value > most or (stranded and stranded.capped):
         yield f"{stranded} message(s) cannot run here, over --max-unrunnable {most:,}."
     if len(found.workers) < limits["min_workers"]:
         yield f"{len(found.workers)} live worker(s), under --min-workers {limits['min_workers']:,}."

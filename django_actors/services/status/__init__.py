@@ -1,0 +1,79 @@
+"""What is waiting, what died and who is working, at a cost that does not grow with the tables."""
+
+from __future__ import annotations
+
+from datetime import datetime, timedelta
+
+from django_actors import clock
+from django_actors.db import database
+from django_actors.db.inspection import counts
+from django_actors.db.rows import DELIVERY, MESSAGE
+from django_actors.models import Worker
+from django_actors.models.workers import LIVE_SECONDS
+from django_actors.services.status.figures import (
+    CAP,
+    Bucket,
+    ChannelQueue,
+    Count,
+    LiveWorker,
+    Queue,
+    Status,
+    Stranded,
+    Tally,
+    in_words,
+)
+from django_actors.services.status.queues import actor_queues, channel_named, channel_queues
+from django_actors.services.status.recent import dead_within, throughput
+from django_actors.services.status.stranded import find_stranded
+
+__all__ = [
+    "CAP",
+    "Bucket",
+    "ChannelQueue",
+    "Count",
+    "LiveWorker",
+    "Queue",
+    "Status",
+    "Stranded",
+    "channel_named",
+    "dead_within",
+    "in_words",
+    "status",
+    "throughput",
+]
+
+
+MAX_WORKERS = 1_000
+
+
+def status(cap: int = CAP) -> Status:
+    """Every actor type and channel that is defined here, paused, or has unfinished or dead work."""
+    db, now = database(), clock.now()
+    database_now = db.now()
+    columns = {MESSAGE: "actor_type", DELIVERY: "channel"}
+    found = counts.tallies(db, {t: counts.dead(t).tally(c, cap) for t, c in columns.items()})
+    dead = {table: Tally(found[table], cap) for table in columns}
+    types = actor_queues(db, now, dead[MESSAGE], cap)
+    return Status(
+        actor_types=types,
+        channels=channel_queues(db, now, database_now, dead[DELIVERY], cap),
+        dead_messages=dead[MESSAGE].total,
+        dead_deliveries=dead[DELIVERY].total,
+        unrunnable=tuple(find_stranded(db, types)),
+        workers=_live_workers(database_now),
+    )
+
+
+def _live_workers(now: datetime) -> tuple[LiveWorker, ...]:
+    live = Worker.objects.filter(heartbeat_at__gte=now - timedelta(seconds=LIVE_SECONDS))
+    return tuple(
+        LiveWorker(
+            worker.name,
+            tuple(worker.actor_types),
+            tuple(worker.channels),
+            worker.started_at,
+            worker.heartbeat_at,
+            max(now - clock.utc(worker.heartbeat_at), timedelta(0)),
+        )
+        for worker in live.order_by("name")[:MAX_WORKERS]
+    )

@@ -1,0 +1,112 @@
+"""The records that a status is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import dropwhile, islice
+
+CAP = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    """`capped` means "at least": counting stopped early. As text, `12` or `10,000+`."""
+
+    value: int = 0
+    capped: bool = False
+
+    def __add__(self, other: Count) -> Count:
+        return Count(self.value + other.value, self.capped or other.capped)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __str__(self) -> str:
+        return f"{self.value:,}{'+' * self.capped}"
+
+
+def total_of(numbers: Iterable[int], cap: int) -> Count:
+    return sum((Count(number, number >= cap) for number in numbers), Count())
+
+
+class Tally:
+    """Counts by name among the first `cap` rows. Past them, any name may have more."""
+
+    def __init__(self, found: Mapping[str, tuple[int, int]], cap: int) -> None:
+        self.names = {name: count for name, (count, _) in found.items()}
+        self.total = total_of([sum(self.names.values())], cap)
+
+    def of(self, name: str) -> Count:
+        return Count(self.names.get(name, 0), self.total.capped)
+
+
+def in_words(age: timedelta) -> str:
+    """Its two largest units, such as `3h 5m`."""
+    if age < timedelta(seconds=1):
+        return f"{age.total_seconds():.2g}s" if age >= timedelta(milliseconds=1) else "0s"
+    parts = {"d": age.days, "h": age.seconds // 3600, "m": age.seconds // 60 % 60}
+    units = dropwhile(lambda part: not part[1], {**parts, "s": age.seconds % 60}.items())
+    return " ".join(f"{number}{unit}" for unit, number in islice(units, 2) if number)
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """An actor type or a channel. `backlog` is due and unfinished; `scheduled` is not yet due."""
+
+    name: str
+    defined: bool
+    backlog: Count
+    scheduled: Count
+    oldest_wait: timedelta | None
+    dead: Count
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelQueue(Queue):
+    """`in_flight` is held under a claim. A delivery whose claim has expired is backlog again."""
+
+    in_flight: Count
+    paused_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class Stranded:
+    """Unfinished messages that no code in this process can run."""
+
+    actor_type: str
+    operation: str
+    count: Count
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class LiveWorker:
+    name: str
+    actor_types: tuple[str, ...]
+    channels: tuple[str, ...]
+    started_at: datetime
+    heartbeat_at: datetime
+    heartbeat_age: timedelta
+
+
+@dataclass(frozen=True, slots=True)
+class Bucket:
+    """What finished from `start` until `end`. Dead work is counted apart from the rest."""
+
+    start: datetime
+    end: datetime
+    messages: Count
+    deliveries: Count
+    dead: Count
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    actor_types: tuple[Queue, ...]
+    channels: tuple[ChannelQueue, ...]
+    dead_messages: Count
+    dead_deliveries: Count
+    unrunnable: tuple[Stranded, ...]
+    workers: tuple[LiveWorker, ...]

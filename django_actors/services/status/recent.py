@@ -1,0 +1,56 @@
+"""What has finished lately."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime, timedelta
+
+from django_actors import clock
+from django_actors.db import database
+from django_actors.db.inspection import counts
+from django_actors.db.rows import DELIVERY, MESSAGE
+from django_actors.services.status.figures import (
+    CAP,
+    Bucket,
+    Count,
+    total_of,
+)
+
+
+def throughput(buckets: int = 12, width: timedelta = timedelta(minutes=5)) -> tuple[Bucket, ...]:
+    """Oldest first. Buckets start on multiples of `width`, so the last is still filling."""
+    now = clock.now()
+    last = now - (now - datetime(1970, 1, 1, tzinfo=UTC)) % width
+    starts = [last - width * back for back in reversed(range(buckets))]
+    series = {
+        "messages": [(MESSAGE, "completed"), (MESSAGE, "rejected")],
+        "deliveries": [(DELIVERY, "success"), (DELIVERY, "suppressed")],
+        "dead": [(MESSAGE, "dead"), (DELIVERY, "dead")],
+    }
+    queries = {
+        (start, kind): counts.finished(*kind, start, start + width).count(CAP)
+        for start in starts
+        for kinds in series.values()
+        for kind in kinds
+    }
+    found = counts.values(database(), queries)
+    return tuple(
+        Bucket(
+            clock.for_project(start),
+            clock.for_project(start + width),
+            **{
+                name: total_of((found[start, k] for k in kinds), CAP)
+                for name, kinds in series.items()
+            },
+        )
+        for start in starts
+    )
+
+
+def dead_within(age: timedelta, cap: int = CAP) -> Count:
+    """Messages and deliveries that died this recently, and have not been retried."""
+    since = clock.now() - age
+    queries = {
+        table: counts.dead(table).narrowed("finished_at >= %s", since).count(cap)
+        for table in (MESSAGE, DELIVERY)
+    }
+    return total_of(counts.values(database(), queries).values(), cap)
