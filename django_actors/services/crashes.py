@@ -8,7 +8,7 @@ and is charged one crash beforehand, which its commit takes back.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from django.db.models import F
@@ -18,7 +18,8 @@ from django_actors.conf import settings
 from django_actors.db import Database, statements
 from django_actors.db.rows import INSTANCE, MESSAGE, InstanceRow, MessageRow
 from django_actors.identifiers import Address
-from django_actors.models import Message
+from django_actors.models import Delivery, Message
+from django_actors.records import ClaimedDelivery
 from django_actors.services.batch import Batch
 from django_actors.services.endings import Ending, failed
 from django_actors.services.runner import BATCH_TURNS, Progress, Runner
@@ -88,6 +89,13 @@ def release(db: Database, addresses: Sequence[Address], worker: str) -> list[Add
         return [a for a in addresses if a not in locked and statements.started_by(db, a) == worker]
 
 
+def suspected_deliveries(records: Sequence[ClaimedDelivery]) -> set[int]:
+    """The ids of those that have lost so many claims running that they may be killing workers."""
+    ids = [record.id for record in records if record.claim_count - record.attempts > MAX_CRASHES]
+    suspects = Delivery.objects.filter(pk__in=ids, lost_claims__gte=MAX_CRASHES)
+    return set(suspects.values_list("pk", flat=True)) if ids else set()
+
+
 class WorkerRunner(Runner):
     """Runs a mailbox that its worker has marked."""
 
@@ -96,6 +104,7 @@ class WorkerRunner(Runner):
     def __init__(self, db: Database, address: Address, worker: str) -> None:
         super().__init__(db, address, Deadline(LOCK_WAIT))
         self.worker = worker
+        self.on_lock: Callable[[], None] = lambda: None
         self.allowed = Deadline(settings.TURN_TIMEOUT)
 
     def lock(self) -> InstanceRow:
@@ -103,6 +112,7 @@ class WorkerRunner(Runner):
         if instance.started_by != self.worker:
             raise MarkLost
         self.allowed = Deadline(settings.TURN_TIMEOUT)
+        self.on_lock()
         return instance
 
     def run(self, batch: Batch, message: MessageRow) -> Ending:
@@ -134,11 +144,13 @@ class SuspectRunner(WorkerRunner):
                     self.db.update(MESSAGE, [head.id], {"crashes": head.crashes + 1})
                     self.charged = head.id
 
+    def is_innocent(self) -> bool:
+        """The suspect neither died nor hung, yet no commit has taken its charge back."""
+        return bool(self.charged and not self.endings and self.allowed.remaining)
+
     def acquit(self) -> None:
-        """Take the charge back where the turn did not, since it neither died nor hung."""
         still_charged = Message.objects.filter(pk=self.charged or 0, crashes__gt=0)
-        if not self.endings and self.allowed.remaining:
-            self.db.retrying(lambda: still_charged.update(crashes=F("crashes") - 1))
+        self.db.retrying(lambda: still_charged.update(crashes=F("crashes") - 1))
 
     def run(self, batch: Batch, message: MessageRow) -> Ending:
         if (message.crashes or 0) <= MAX_CRASHES:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import secrets
 import socket
@@ -10,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from django.conf import settings as django_settings
 from django.db import connections, reset_queries
@@ -18,6 +20,24 @@ from django_actors.conf import settings
 from django_actors.db import Database, database
 
 logger = logging.getLogger("django_actors.worker")
+
+#: A wait for the database may last this much longer than `TURN_TIMEOUT`, or than the worker's
+#: stop, before the database counts as silent.
+SILENCE_ALLOWANCE = 10.0
+
+
+@dataclass(slots=True)
+class Watch:
+    """A thread is stuck if it is still in the watched block at `limit`."""
+
+    complaint: str
+    limit: float
+    #: It only waits for the database, which a stopping worker has less patience for.
+    waiting_since: float | None = None
+
+    def turn_begins(self, what: str, seconds: float) -> None:
+        self.complaint = f"{what} outlasted TURN_TIMEOUT, and a thread cannot be stopped."
+        self.limit, self.waiting_since = time.monotonic() + seconds, None
 
 
 class Crew:
@@ -32,7 +52,10 @@ class Crew:
         self.wants_solitude = False
         self.threads: list[threading.Thread] = []
         self._on_stop: list[Callable[[], None]] = []
-        self._watched: dict[threading.Thread, tuple[str, float]] = {}
+        #: Each says whether jobs are running that a stopping worker waits for.
+        self.at_work: list[Callable[[], bool]] = []
+        self._watched: dict[threading.Thread, Watch] = {}
+        self._stopped_at = math.inf
 
     def start(self, name: str, target: Callable[[], None], *, awaited: bool = True) -> None:
         """Whatever a thread lets escape stops the worker, which never does part of its job."""
@@ -56,28 +79,40 @@ class Crew:
 
     def stop(self, failure: str | None = None) -> None:
         self.failure = self.failure or failure
-        self.stopping = True
+        self.stopping, self._stopped_at = True, min(self._stopped_at, time.monotonic())
         for wake in self._on_stop:
             wake()
 
     @contextmanager
-    def watching(self, what: str, seconds: float) -> Iterator[None]:
+    def watching(self, who: str) -> Iterator[Watch]:
         """The watchdog stops the worker if this block outlasts its time. Inner blocks take over."""
         thread = threading.current_thread()
         outer = self._watched.get(thread)
         started = time.monotonic()
-        self._watched[thread] = what, started + seconds
+        limit = started + settings.TURN_TIMEOUT + SILENCE_ALLOWANCE
+        watch = Watch(f"{who}'s wait for the database got no answer.", limit, started)
+        self._watched[thread] = watch
         try:
-            yield
+            yield watch
         finally:
             if outer:
-                self._watched[thread] = outer[0], outer[1] + time.monotonic() - started
+                now = time.monotonic()
+                self._watched[thread] = Watch(outer.complaint, outer.limit + now - started, now)
             else:
                 del self._watched[thread]
 
-    def stuck(self) -> list[str]:
+    def stuck(self) -> dict[threading.Thread, str]:
         now = time.monotonic()
-        return [what for what, limit in self._watched.copy().values() if now > limit]
+        return {
+            thread: watch.complaint
+            for thread, watch in self._watched.copy().items()
+            if now > watch.limit
+            or now > max(watch.waiting_since or math.inf, self._stopped_at) + SILENCE_ALLOWANCE
+        }
+
+    @property
+    def working(self) -> bool:
+        return any(check() for check in self.at_work)
 
 
 def worker_database(*, patient: bool = False) -> Database:
@@ -86,12 +121,21 @@ def worker_database(*, patient: bool = False) -> Database:
     return db
 
 
+def leave_connection_pool() -> None:
+    """Give this thread a connection of its own, so that jobs which fill the pool cannot stop it."""
+    connection = database().connection
+    options = {k: v for k, v in connection.settings_dict["OPTIONS"].items() if k != "pool"}
+    connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
+
+
 def tidy_connections() -> None:
     """Between jobs, do what Django does between requests, but keep healthy connections."""
     if django_settings.DEBUG:
         reset_queries()
     for connection in connections.all(initialized_only=True):
-        if connection.errors_occurred and connection.connection is not None:
+        if connection.settings_dict["OPTIONS"].get("pool"):
+            connection.close()
+        elif connection.errors_occurred and connection.connection is not None:
             if connection.is_usable():
                 connection.errors_occurred = False
             else:

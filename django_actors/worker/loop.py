@@ -11,10 +11,14 @@ from django_actors.backoff import backoff
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
 from django_actors.exceptions import ActorBusy
-from django_actors.worker.crew import Crew, logger, tidy_connections, worker_database
+from django_actors.worker.crew import (
+    Crew,
+    leave_connection_pool,
+    logger,
+    tidy_connections,
+    worker_database,
+)
 
-#: A step may take this much longer than `TURN_TIMEOUT` before the database counts as silent.
-STEP_ALLOWANCE = 10.0
 LONGEST_RECONNECT_WAIT = 5.0
 SHORTEST_PAUSE = 0.004
 _TRIES_WHILE_STOPPING = 5
@@ -56,12 +60,12 @@ class Loop(ABC):
         """Give the seconds until the next step, or None when the loop has ended."""
 
     def _run(self) -> None:
-        db, failures = worker_database(), 0
+        leave_connection_pool()
+        db, failures, tries_left = worker_database(), 0, _TRIES_WHILE_STOPPING
         while True:
             self.woken.clear()
-            limit = settings.TURN_TIMEOUT + STEP_ALLOWANCE
             try:
-                with self.crew.watching(f"Its {self.name} loop's wait for the database", limit):
+                with self.crew.watching(f"Its {self.name} loop"):
                     pause = self.step(db)
                     tidy_connections()
                     db.rest()
@@ -69,7 +73,9 @@ class Loop(ABC):
                 if isinstance(error, Error) and not db.recover(error):
                     raise
                 self.idle_since, failures = None, failures + 1
-                if self.crew.stopping and failures >= _TRIES_WHILE_STOPPING:
+                # Running jobs are waited for, and on SQLite one of them may be what has the lock.
+                tries_left -= self._in_a_hurry()
+                if not tries_left:
                     return
                 self._back_off(db, error, failures)
                 continue
@@ -77,6 +83,9 @@ class Loop(ABC):
                 return
             failures = 0
             self.woken.wait(pause)
+
+    def _in_a_hurry(self) -> bool:
+        return self.crew.stopping and not self.crew.working
 
     def _back_off(self, db: Database, error: Exception, failures: int) -> None:
         if not db.is_lost_connection(error):
@@ -86,7 +95,7 @@ class Loop(ABC):
             logger.warning("The %s loop cannot reach the database: %s", self.name, error)
         until = time.monotonic() + backoff(failures, 0.05, LONGEST_RECONNECT_WAIT)
         time.sleep(0.02)
-        while not self.crew.stopping and time.monotonic() < until:
+        while not self._in_a_hurry() and time.monotonic() < until:
             time.sleep(0.02)
 
 

@@ -36,7 +36,7 @@ class Pool(Generic[Job]):
         self.on_idle = on_idle
         self.pace = Pace(most_ahead)
         self._queue: deque[tuple[Job, float]] = deque()
-        self._running: dict[Job, float] = {}
+        self._running: dict[Job, tuple[threading.Thread, float]] = {}
         self._threads = 0
         self._closed = False
         self._changed = threading.Condition()
@@ -53,6 +53,12 @@ class Pool(Generic[Job]):
     def queued(self) -> int:
         return len(self._queue)
 
+    def can_finish(self) -> bool:
+        """Whether any job is running that is not stuck."""
+        stuck = self.crew.stuck()
+        with self._changed:
+            return any(thread not in stuck for thread, _ in self._running.values())
+
     def jobs(self) -> list[Job]:
         with self._changed:
             return [*self._running, *(job for job, _ in self._queue)]
@@ -60,7 +66,7 @@ class Pool(Generic[Job]):
     def running_for(self, seconds: float) -> list[Job]:
         since = time.monotonic() - seconds
         with self._changed:
-            return [job for job, started in self._running.items() if started <= since]
+            return [job for job, (_, started) in self._running.items() if started <= since]
 
     def add(self, jobs: list[Job]) -> None:
         now = time.monotonic()
@@ -103,7 +109,7 @@ class Pool(Generic[Job]):
                     if self._closed:
                         return None
                     job, _ = self._queue.popleft()
-                    self._running[job] = time.monotonic()
+                    self._running[job] = threading.current_thread(), time.monotonic()
                     return job
             # A server or a proxy may drop an idle connection, and the next job would pay for it.
             connections.close_all()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from django_actors.backoff import Deadline
+from django_actors.conf import settings
 from django_actors.db import database
 from django_actors.registry import Channel, actor_types
 from django_actors.worker.crew import Crew, logger
@@ -20,6 +22,7 @@ from django_actors.worker.upkeep import UpkeepLoop, listen
 
 #: After a failure, how long the work that is not stuck gets to finish.
 GRACE = 5.0
+_STDERR = 2
 
 
 class WorkerProcess:
@@ -38,26 +41,27 @@ class WorkerProcess:
     def run(self, on_start: Callable[[], None]) -> str | None:
         """Work until told to stop, or in a burst until nothing is due. Gives what went wrong."""
         crew = self.crew
-        with self._handling_signals():
+        with self._handling_signals(), _last_resort() as still_alive:
             on_start()
             for loop in self.loops:
                 loop.start()
             crew.start("listener", lambda: listen(crew, self.workers), awaited=False)
             grace = None
-            while any(thread.is_alive() for thread in crew.threads):
+            while any(thread.is_alive() for thread in {*crew.threads} - {*crew.stuck()}):
                 time.sleep(0.01 if crew.burst or crew.stopping else 0.1)
+                still_alive()
                 self._watch()
                 if crew.failure and grace is None:
                     logger.critical("The worker is winding down. %s", crew.failure)
                     grace = Deadline(GRACE)
                 if grace and not grace.remaining:
                     break
-        return crew.failure
+        return crew.failure or next(iter(crew.stuck().values()), None)
 
     def _watch(self) -> None:
         crew = self.crew
-        for what in crew.stuck():
-            crew.stop(f"{what} outlasted TURN_TIMEOUT, and a thread cannot be stopped.")
+        for complaint in crew.stuck().values():
+            crew.stop(complaint)
         if crew.stopping:
             return
         if self.signalled or (crew.burst and self._all_idle()):
@@ -82,3 +86,27 @@ class WorkerProcess:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+
+@contextmanager
+def _last_resort() -> Iterator[Callable[[], None]]:
+    """Print every thread's stack and exit with 1, unless the given function keeps being called.
+
+    A turn that never lets go of the interpreter's lock, as in a runaway regular expression, stops
+    the watchdog too. The timer of `faulthandler` needs no such lock.
+    """
+    next_call = 0.0
+
+    def still_alive() -> None:
+        nonlocal next_call
+        if time.monotonic() >= next_call:
+            next_call = time.monotonic() + 1
+            faulthandler.dump_traceback_later(
+                settings.TURN_TIMEOUT + GRACE, exit=True, file=_STDERR
+            )
+
+    still_alive()
+    try:
+        yield still_alive
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -12,6 +12,7 @@ from django_actors.db import Database, polls
 from django_actors.records import ClaimedDelivery, Retry
 from django_actors.registry import Channel
 from django_actors.services import ack
+from django_actors.services.crashes import suspected_deliveries
 from django_actors.services.sending import Send, claim_digests, claim_singles
 from django_actors.worker.crew import Crew, logger, tidy_connections
 from django_actors.worker.loop import Loop
@@ -51,10 +52,14 @@ class SendLoop(Loop):
         self.unstarted: list[Send] = []
         #: Sends that passed their time-out. They are acked, but their threads cannot be stopped.
         self.abandoned: set[Send] = set()
+        #: The one running send that may be killing workers, and the lanes where others wait.
+        self.suspect: Send | None = None
+        self.held_back: set[tuple[str, bool]] = set()
         self.polled_at = self.extended_at = 0.0
         self.next_poll = 0.0
         self.still = False
         self.on_ack: Callable[[], None] = lambda: None
+        crew.at_work.append(self._is_sending)
 
     def wake(self) -> None:
         if self.next_poll:
@@ -75,6 +80,8 @@ class SendLoop(Loop):
         busy = self._held()
         self._ack_finished()
         self._extend(busy)
+        if self.suspect not in busy:
+            self.suspect, self.held_back = None, set()
         if not halting:
             return self._claim(db, began, busy=bool(busy))
         if busy:
@@ -86,6 +93,10 @@ class SendLoop(Loop):
             pool.close()
         return None
 
+    def _is_sending(self) -> bool:
+        pools = self.pools.items()
+        return any(len(p.running_for(0)) > len(p.running_for(c.timeout)) for c, p in pools)
+
     def _held(self) -> list[Send]:
         sends = [send for pool in self.pools.values() for send in pool.jobs()]
         self.abandoned &= {*sends, *self.finished.copy()}
@@ -94,8 +105,7 @@ class SendLoop(Loop):
     def _send(self, send: Send) -> None:
         send.run()
         self.finished.append(send)
-        if send.error or not self.pools[send.channel].queued:
-            tidy_connections()
+        tidy_connections()
 
     def _ack_finished(self) -> None:
         finished = list(self.finished.copy())
@@ -154,11 +164,11 @@ class SendLoop(Loop):
 
     def _fill(self, channel: Channel, pool: Pool[Send], lane: tuple[str, bool]) -> None:
         room = min(pool.room(), MOST_DIGESTS) if lane[1] else pool.room()
-        if room < max(1, pool.queued):
+        if room < max(1, pool.queued) or lane in self.held_back:
             return
         claim = claim_digests if lane[1] else claim_singles
         sends = claim(channel, self.crew.name, room, settings.CLAIM_TTL)
-        pool.add(sends)
+        pool.add(self._with_one_suspect_at_most(sends, lane))
         self.due.remove(lane)
         self.lanes.append(self.lanes.pop(self.lanes.index(lane)))
         if len(sends) == room:
@@ -168,6 +178,20 @@ class SendLoop(Loop):
             self.crew.activity = object()
         else:
             self.wake()
+
+    def _with_one_suspect_at_most(self, sends: list[Send], lane: tuple[str, bool]) -> list[Send]:
+        """Sends that crash together are claimed together again, and would all end dead."""
+        # Should the database fail here, the next step gives all of them back.
+        self.unstarted = sends
+        ids = suspected_deliveries(_records(sends))
+        suspects = [send for send in sends if any(record.id in ids for record in send.records)]
+        if suspects and not self.suspect:
+            self.suspect = suspects.pop(0)
+        if suspects:
+            ack.release(_records(suspects))
+            self.held_back.add(lane)
+        self.unstarted = []
+        return [send for send in sends if send not in suspects]
 
 
 def _records(sends: Sequence[Send]) -> list[ClaimedDelivery]:

@@ -6,6 +6,7 @@ import math
 import time
 from collections import deque
 from contextlib import nullcontext
+from functools import partial
 
 from django_actors import clock
 from django_actors.conf import settings
@@ -47,10 +48,13 @@ class TurnLoop(Loop):
             keep_connections=settings.TURN_TIMEOUT / 2,
             on_idle=self.wake,
         )
+        crew.at_work.append(self.pool.can_finish)
         self.rotation = Rotation()
         #: Marked, and to be given back.
         self.unstarted: deque[Address] = deque()
         self.suspects: deque[Address] = deque()
+        #: Suspects whose charge is still to be taken back.
+        self.innocent: list[SuspectRunner] = []
         self.passed_over: dict[Address, float] = {}
         self.hinted = True
         self.next_outlook = 0.0
@@ -68,10 +72,13 @@ class TurnLoop(Loop):
         self.crew.wants_solitude = bool(self.suspects) and not stopping
         clearing = self.crew.wants_solitude and (not self.sends or self.sends.stands_still())
         self.unstarted.extend(self.pool.withdraw(0 if stopping or clearing else LONGEST_QUEUE_WAIT))
-        running = len(self.pool)
+        running = self.pool.can_finish() if stopping else len(self.pool)
         # Trouble here must not end the loop while a turn runs, which on SQLite has the write lock.
         with db.passing_over_trouble() if running else nullcontext():
             self._give_back(db)
+            while self.innocent:
+                self.innocent[-1].acquit()
+                self.innocent.pop()
         if (stopping or clearing) and running:
             return _BUSY_PAUSE
         if stopping:
@@ -110,10 +117,12 @@ class TurnLoop(Loop):
             ready |= self._outlook(db)
         found = ready and self.rotation.step(db, room, lambda a: a in held or a in self.passed_over)
         if found:
+            # The round has moved past them, and must not count as empty if this fails.
+            contended, self.round_contended = self.round_contended, True
             reservation = crashes.reserve(db, found, self.crew.name)
             self.pool.add(reservation.marked)
             self.round_found |= bool(reservation.marked)
-            self.round_contended |= reservation.contended
+            self.round_contended = contended or reservation.contended
         if not self.rotation.at_start:
             return 0
         # Mail that this worker cannot run costs a second query in every round.
@@ -151,8 +160,9 @@ class TurnLoop(Loop):
             progress = self._commit(runner)
         if progress is Progress.SUSPECT:
             self.suspects.append(address)
-        tidy_connections()
-        db.rest()
+        with self.crew.watching("A turn thread"):
+            tidy_connections()
+            db.rest()
 
     def _run_suspect(self, db: Database) -> None:
         address = self.suspects.popleft()
@@ -164,18 +174,20 @@ class TurnLoop(Loop):
         except MarkLost:
             return
         progress = self._commit(runner)
-        runner.acquit()
+        if runner.is_innocent():
+            self.innocent.append(runner)
         if progress is Progress.MORE and runner.charged:
             self.suspects.appendleft(address)
         self.hinted = True
 
     def _commit(self, runner: WorkerRunner) -> Progress | None:
         """One transaction. None if it came to nothing."""
-        what = f"A turn of {runner.address}"
+        what, limit = f"A turn of {runner.address}", settings.TURN_TIMEOUT + _WATCHDOG_SLACK
         try:
             while True:
-                limit = settings.TURN_TIMEOUT + _WATCHDOG_SLACK
-                with self.crew.watching(what, limit), runner.db.passing_over_trouble():
+                with self.crew.watching(what) as watch, runner.db.passing_over_trouble():
+                    # The wait for a connection, behind a pool or a pooler, is not the turn's time.
+                    runner.on_lock = partial(watch.turn_begins, what, limit)
                     progress = runner.run_mailbox()
                     break
                 if not runner.deadline.pause(runner.db.longest_pause):
