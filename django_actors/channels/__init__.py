@@ -50,4 +50,6 @@ def configure(
 
     A built-in channel breaks off a send after three quarters of its `timeout`.
     """
-    channels[name] = get_channel(name).with_options(max_attempts, backoff, timeout, concurrency)
+    channel = get_channel(name)
+    # In place, since the project holds this object and may yet register its digest function on it.
+    vars(channel).update(vars(channel.with_options(max_attempts, backoff, timeout, concurrency)))

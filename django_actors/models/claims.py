@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 MAX_CLAIM = 10_000
 MAX_LOST_CLAIMS = 10
+#: A transaction looks no further once it has ended this many rows that must not be sent.
+ENOUGH_ENDED = 200
 
 PENDING, IN_FLIGHT = DeliveryStatus.PENDING.value, DeliveryStatus.IN_FLIGHT.value
 
@@ -78,12 +80,13 @@ class Claim:
     def run(self) -> list[ClaimedDelivery]:
         while True:
             claimed = self.db.in_own_transaction(self._attempt)
-            # Rows that only had to be ended are no reason to say that nothing is due.
-            if claimed or not self.ended_any:
+            # Rows that only had to be ended are no reason to say that nothing is due. But a worker
+            # asks again by itself, and meanwhile has other channels to serve and claims to extend.
+            if claimed or self.ended < ENOUGH_ENDED or self.db.patience:
                 return claimed
 
     def _attempt(self) -> list[ClaimedDelivery]:
-        self.ended_any = False
+        self.ended = 0
         self.now = self.given_time or clock.now()
         # Hosts' clocks differ, so a claim begins and expires by the one clock that they share.
         self.claim_time = self.given_time or self.db.now()
@@ -99,7 +102,7 @@ class Claim:
             rows = [row for row in self.lock(ids) if self.is_due(row)]
             claimed += self.hold(self.end_hopeless(rows))
             missed |= set(ids) - {row.pk for row in rows}
-            if len(ids) < wanted or (self.ended_any and not claimed):
+            if len(ids) < wanted or self.ended >= ENOUGH_ENDED:
                 break
         return claimed
 
@@ -141,7 +144,7 @@ class Claim:
                 end_delivery(self.db, row, DeliveryStatus.DEAD, error, self.now)
             else:
                 others.append(row)
-        self.ended_any |= len(others) < len(rows)
+        self.ended += len(rows) - len(others)
         return others
 
     def hold(self, rows: Sequence[Delivery], **columns: Any) -> list[ClaimedDelivery]:

@@ -8,7 +8,7 @@ from uuid import UUID
 from django.db.models import Q
 
 from django_actors.identifiers import new_uuid
-from django_actors.models.claims import IN_FLIGHT, PENDING, Claim
+from django_actors.models.claims import ENOUGH_ENDED, IN_FLIGHT, PENDING, Claim
 from django_actors.records import ClaimedDelivery
 
 if TYPE_CHECKING:
@@ -40,9 +40,13 @@ class DigestClaim(Claim):
         digests: list[list[ClaimedDelivery]] = []
         given_up: set[Group] = set()
         unseen = Q()
-        while len(digests) < self.limit and (page := self.oldest(_PAGE, unseen, *Group._fields)):
+
+        def wants_more() -> bool:
+            return len(digests) < self.limit and self.ended < ENOUGH_ENDED
+
+        while wants_more() and (page := self.oldest(_PAGE, unseen, *Group._fields)):
             for group in dict.fromkeys(Group(*row[2:]) for row in page):
-                if len(digests) < self.limit and group not in given_up:
+                if wants_more() and group not in given_up:
                     if records := self.take_group(group):
                         digests.append(records)
                     else:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
+from functools import cache
 from typing import Any, NamedTuple
 
 from django.db.models import F, TextField, Value
@@ -34,6 +35,8 @@ logger = logging.getLogger("django_actors")
 
 # MariaDB turns a list of a thousand ids into a join, which may scan the table.
 CHUNK = 500
+
+Waits = Callable[[object, str, int], timedelta]
 
 
 class Change(NamedTuple):
@@ -74,7 +77,9 @@ def ack_many(
     for claimed, _ in pairs:
         require_credential(claimed)
     records = [claimed for claimed, _ in pairs]
-    changes = [_change(claimed, verdict, now) for claimed, verdict in pairs]
+    # A digest's rows share one wait. With a jitter each, the shortest would always win.
+    waits = cache(lambda _group, channel, attempts: _backoff(channel, attempts))
+    changes = [_change(claimed, verdict, now, waits) for claimed, verdict in pairs]
 
     def write() -> list[ClaimedDelivery]:
         refused = set(range(len(records)))
@@ -111,13 +116,18 @@ def _ack(db: Database, acks: dict[int, tuple[ClaimedDelivery, Change]], now: dat
 
 
 def _by_credential(records: Sequence[ClaimedDelivery]) -> list[list[int]]:
+    """Indexes into `records`, in one order for every caller, so that batches cannot deadlock."""
     groups: dict[object, list[int]] = defaultdict(list)
-    for index, claimed in enumerate(records):
+    for index, claimed in sorted(enumerate(records), key=lambda pair: _lock_order(pair[1])):
         groups[claimed.claimed_by, claimed.claimed_at, claimed.claim_count].append(index)
     return [g[i : i + CHUNK] for g in groups.values() for i in range(0, len(g), CHUNK)]
 
 
-def _change(claimed: ClaimedDelivery, verdict: Verdict, now: datetime) -> Change:
+def _lock_order(claimed: ClaimedDelivery) -> tuple[str, datetime, int, int]:
+    return claimed.claimed_by, claimed.claimed_at, claimed.claim_count, claimed.id
+
+
+def _change(claimed: ClaimedDelivery, verdict: Verdict, now: datetime, waits: Waits) -> Change:
     match verdict:
         case Success(result=None):
             return Change(DeliveryStatus.SUCCESS)
@@ -132,7 +142,7 @@ def _change(claimed: ClaimedDelivery, verdict: Verdict, now: datetime) -> Change
         case Dead(cause):
             return Change(DeliveryStatus.DEAD, error_text(cause))
         case Retry():
-            return _retry(claimed, verdict, now)
+            return _retry(claimed, verdict, now, waits)
     raise InvalidArguments(
         f"The verdict is {type(verdict).__name__}, expected Success, Retry, Dead or Suppressed."
     )
@@ -143,26 +153,35 @@ def stored_result(channel: str, result: object) -> str:
     return encode_plain(result, place=place, limit=settings.MAX_PAYLOAD_BYTES)
 
 
-def _retry(claimed: ClaimedDelivery, verdict: Retry, now: datetime) -> Change:
+def _retry(claimed: ClaimedDelivery, verdict: Retry, now: datetime, waits: Waits) -> Change:
     policy, attempts = retry_policy(claimed.channel), claimed.attempts + 1
     expiry = claimed.expires_at and clock.utc(claimed.expires_at)
     if attempts >= policy.max_attempts or (expiry and expiry <= now):
         return Change(DeliveryStatus.DEAD, error_text(verdict.error))
-    try:
-        wait = policy.wait(attempts) if verdict.after is None else verdict.after
-        retry_at = now + clock.duration(wait, "backoff")
-    except Exception:
-        logger.exception("The backoff of channel %s failed; the default applies.", claimed.channel)
-        retry_at = now + timedelta(seconds=RetryPolicy().wait(attempts))
+    if verdict.after is None:
+        retry_at = now + waits(claimed.digest_id or claimed.id, claimed.channel, attempts)
+    else:
+        retry_at = now + clock.duration(verdict.after, "after")
     return Change(
         DeliveryStatus.PENDING, error_text(verdict.error), None, min(retry_at, expiry or retry_at)
     )
 
 
+def _backoff(channel: str, attempts: int) -> timedelta:
+    try:
+        return clock.duration(retry_policy(channel).wait(attempts), "backoff")
+    except Exception:
+        logger.exception("The backoff of channel %s failed; the default applies.", channel)
+        return timedelta(seconds=RetryPolicy().wait(attempts))
+
+
 def error_text(error: object) -> str:
     if isinstance(error, BaseException):
         return str(ErrorInfo.of(error))
-    return clean_text(str(error), MAX_ERROR_LENGTH)
+    try:
+        return clean_text(str(error), MAX_ERROR_LENGTH)
+    except Exception:
+        return f"({type(error).__name__}, whose __str__ failed)"
 
 
 def extend(records: Sequence[ClaimedDelivery], ttl: timedelta, now: datetime | None = None) -> int:

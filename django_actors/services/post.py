@@ -66,7 +66,9 @@ def post(columns: dict[str, Any]) -> Delivery:
     may_exist = keyed
 
     def stored() -> Delivery | None:
-        row = Delivery.objects.filter(**{name: columns[name] for name in identity}).first()
+        # Not first(): its ORDER BY id invites a walk through all of the recipient's rows.
+        found = Delivery.objects.filter(**{name: columns[name] for name in identity})
+        row = next(iter(found), None)
         if row and not same(row.payload, loads(columns["payload"])):
             raise IdempotencyConflict(
                 f"The idempotency key {row.idempotency_key!r} has been used on channel "

@@ -2,6 +2,7 @@ import socket
 import ssl
 import subprocess
 from contextlib import ExitStack
+from dataclasses import replace
 from email import message_from_bytes, policy
 
 import django
@@ -20,6 +21,7 @@ SMTP_BACKEND = "django.core.mail.backends.smtp.EmailBackend"
 def built_in_channels():
     """Undoes what a test configures or replaces."""
     before = dict(channels)
+    channels.update({name: replace(channel) for name, channel in before.items()})
     yield
     channels.clear()
     channels.update(before)

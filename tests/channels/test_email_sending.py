@@ -99,6 +99,13 @@ def test_a_refused_copy_is_recorded_and_the_recipient_gets_the_mail_once(smtp, s
     assert "refused 1 of the copies" in caplog.text
 
 
+def test_a_refused_copy_does_not_kill_a_mail_whose_server_then_shuts_down(smtp, send):
+    smtp.refuse.update({"bob@example.com": "550 No such user", "cy@example.com": "421 Closing"})
+    row = send(cc=["bob@example.com", "cy@example.com"])
+    assert (row.status, smtp.envelopes) == ("pending", [])
+    assert "421" in row.error
+
+
 def test_a_failed_goodbye_does_not_send_an_accepted_mail_again(smtp, send):
     smtp.refuse["QUIT"] = "500 " + "x" * 10_000
     assert send().status == "success"

@@ -3,6 +3,7 @@ import pytest
 from django_actors import outbox
 from django_actors.channels import configure, register_built_in
 from django_actors.exceptions import InvalidPayload, UnknownChannel
+from django_actors.models import Delivery
 
 
 def test_a_project_replaces_a_built_in_channel_and_its_checks(deliver):
@@ -22,6 +23,21 @@ def test_an_option_of_zero_is_refused(option):
     configure("webhook", **{option: 1})
     with pytest.raises(InvalidPayload, match=option):
         configure("webhook", **{option: 0})
+
+
+def test_a_digest_function_may_be_registered_after_its_channel_is_configured(deliver):
+    notify = outbox.channel("channels.notify")(lambda delivery: "single")
+    configure("channels.notify", concurrency=1)
+    notify.digest(lambda digest: "digest")
+    assert deliver("channels.notify", digest_key="daily").result == "digest"
+
+
+def test_a_webhook_with_a_digest_key_is_refused(db, actors_settings):
+    actors_settings(WEBHOOK_ENDPOINT=lambda delivery: None)
+    with pytest.raises(InvalidPayload, match="digest_key"):
+        outbox.enqueue("webhook", recipient="customer-1", digest_key="daily")
+    assert not Delivery.objects.exists()
+    assert outbox.enqueue("webhook", recipient="customer-1").status == "pending"
 
 
 def test_a_misspelt_channel_cannot_be_configured():

@@ -132,6 +132,16 @@ def test_an_unstorable_result_is_dead_and_is_not_sent_again(lane, t0):
     assert lane.claim(t0 + DAY) == []
 
 
+def test_an_error_that_cannot_be_printed_loses_no_ack(t0, claimed):
+    class Response:
+        def __str__(self):
+            raise ValueError
+
+    outbox.ack(claimed, outbox.Dead(Response()), now=t0)
+    assert stored(claimed).status == "dead"
+    assert "Response" in stored(claimed).error
+
+
 @pytest.mark.parametrize("verdict", [None, "success", outbox.Success])
 def test_what_is_no_verdict_is_refused_and_the_claim_holds(t0, claimed, verdict):
     before = columns(claimed)

@@ -10,7 +10,10 @@ import time_machine
 from django.utils import timezone
 
 from django_actors import outbox
+from django_actors.db import database
 from django_actors.exceptions import AckError, InvalidPayload
+from django_actors.models import Delivery
+from django_actors.models.claims import ENOUGH_ENDED
 from tests.outbox import actors  # noqa: F401
 from tests.outbox.lanes import DAY, HOUR, TICK, TTL, columns, ids, stored
 
@@ -173,6 +176,24 @@ def test_a_row_that_expires_unclaimed_is_suppressed_and_holds_up_no_other(lane, 
     fresh = lane.enqueue(expires_at=t0 + TICK)
     assert ids(lane.claim(t0, limit=1)) == ids([fresh])
     assert {stored(row).status for row in expired} == {"suppressed"}
+
+
+def test_a_backlog_of_expired_rows_hides_no_due_row(lane, t0):
+    for _ in range(ENOUGH_ENDED + 10):
+        lane.enqueue(expires_at=t0 - TICK)
+    fresh = lane.enqueue()
+    assert ids(lane.claim(t0)) == ids([fresh])
+
+
+def test_a_workers_claim_comes_back_before_a_backlog_of_expired_rows_is_ended(
+    lane, t0, monkeypatch
+):
+    for _ in range(ENOUGH_ENDED + 10):
+        lane.enqueue(expires_at=t0 - TICK)
+    monkeypatch.setattr(database(), "patience", 0.25)
+    for left in 10, 0:
+        assert lane.claim(t0) == []
+        assert Delivery.objects.filter(status="pending").count() == left
 
 
 def test_a_row_that_expires_before_it_is_due_is_suppressed_then(lane, t0):

@@ -71,6 +71,12 @@ def test_a_retry_with_jitter_does_not_split_the_digest(t0):
     assert ids(claim_digest(earliest)) == ids(group)
 
 
+def test_rows_of_a_digest_that_fail_together_wait_one_backoff(t0):
+    group = rows(20)
+    outbox.ack_many([(record, outbox.Retry("down")) for record in claim_digest(t0)], now=t0)
+    assert len({stored(row).next_attempt_at for row in group}) == 1
+
+
 def test_a_digest_holds_500_rows_and_the_rest_start_another(t0):
     group = rows(502)
     first = claim_digest(t0, limit=1)

@@ -61,7 +61,13 @@ def test_batches_acked_in_opposite_orders_land_each_row_once(race, lane, t0):
     for _ in range(6):
         lane.enqueue()
     pairs = [(lane.claim(t0, node, limit=1)[0], outbox.Success()) for node in "abcdef"]
-    one, other = race(*(partial(outbox.ack_many, p, now=t0) for p in (pairs, pairs[::-1])))
+
+    def ack(batch):
+        # In the caller's transaction a deadlock is raised, where our own would be tried again.
+        with transaction.atomic():
+            return outbox.ack_many(batch, now=t0)
+
+    one, other = race(partial(ack, pairs), partial(ack, pairs[::-1]))
     assert len(one + other) == 6
     assert list(Delivery.objects.values_list("status", "attempts")) == [("success", 1)] * 6
 

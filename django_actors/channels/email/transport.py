@@ -7,6 +7,7 @@ import smtplib
 from contextlib import suppress
 from email.headerregistry import Address
 from email.policy import Policy, compat32
+from operator import itemgetter
 from uuid import UUID
 
 from django.conf import settings
@@ -112,7 +113,8 @@ def _send(message: EmailMultiAlternatives, conversation: Conversation) -> int:
 def _failure(error: OSError, watchdog: Watchdog) -> Verdict:
     text: bytes | str
     if isinstance(error, smtplib.SMTPRecipientsRefused) and error.recipients:
-        about, (code, text) = "the recipient", next(iter(error.recipients.values()))
+        # A 421 ends the session, and smtplib then lists it after the copies refused so far.
+        about, (code, text) = "the recipient", min(error.recipients.values(), key=itemgetter(0))
     elif isinstance(error, smtplib.SMTPSenderRefused):
         about, code, text = "the sender", error.smtp_code, error.smtp_error
     elif isinstance(error, smtplib.SMTPDataError):
