@@ -21,8 +21,8 @@ from django_actors.db import Database, database
 
 logger = logging.getLogger("django_actors.worker")
 
-#: A wait for the database may last this much longer than `TURN_TIMEOUT`, or than the worker's
-#: stop, before the database counts as silent.
+#: A wait for the database may last this much longer than `TURN_TIMEOUT`, or than a stopping
+#: worker's last turn, before the database counts as silent.
 SILENCE_ALLOWANCE = 10.0
 
 
@@ -55,7 +55,7 @@ class Crew:
         #: Each says whether jobs are running that a stopping worker waits for.
         self.at_work: list[Callable[[], bool]] = []
         self._watched: dict[threading.Thread, Watch] = {}
-        self._stopped_at = math.inf
+        self._impatient_since = math.inf
 
     def start(self, name: str, target: Callable[[], None], *, awaited: bool = True) -> None:
         """Whatever a thread lets escape stops the worker, which never does part of its job."""
@@ -79,7 +79,8 @@ class Crew:
 
     def stop(self, failure: str | None = None) -> None:
         self.failure = self.failure or failure
-        self.stopping, self._stopped_at = True, min(self._stopped_at, time.monotonic())
+        self._impatient_since = min(self._impatient_since, time.monotonic())
+        self.stopping = True
         for wake in self._on_stop:
             wake()
 
@@ -102,12 +103,15 @@ class Crew:
                 del self._watched[thread]
 
     def stuck(self) -> dict[threading.Thread, str]:
-        now = time.monotonic()
+        now, watched = time.monotonic(), self._watched.copy()
+        if self.stopping and any(not w.waiting_since and now < w.limit for w in watched.values()):
+            # Behind a pool, a running turn may have the connection that the others wait for.
+            self._impatient_since = now
         return {
             thread: watch.complaint
-            for thread, watch in self._watched.copy().items()
+            for thread, watch in watched.items()
             if now > watch.limit
-            or now > max(watch.waiting_since or math.inf, self._stopped_at) + SILENCE_ALLOWANCE
+            or now > max(watch.waiting_since or math.inf, self._impatient_since) + SILENCE_ALLOWANCE
         }
 
     @property

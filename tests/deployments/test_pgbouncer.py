@@ -1,0 +1,94 @@
+"""PgBouncer in transaction mode, with two server connections for everyone."""
+
+import os
+import signal
+from contextlib import ExitStack, closing
+
+import pytest
+from django.db import connection
+
+from tests.deployments.crowd import prove_order_in_a_crowd
+from tests.faults.actors import Subject
+from tests.faults.workers import PATIENCE, finish, notes
+from tests.harness.matrix import REQUIRE_ALL
+from tests.harness.pgbouncer import PgBouncer
+from tests.harness.server import HOST, Unavailable
+
+pytestmark = [pytest.mark.databases("postgres"), pytest.mark.timeout(240)]
+
+# PgBouncer itself sets the excepted names for each client.
+LEFTOVERS = """
+    SELECT 'setting ' || name FROM pg_settings WHERE source = 'session'
+        AND name NOT IN ('TimeZone', 'client_encoding', 'application_name')
+        AND name NOT LIKE 'transaction_%'
+    UNION ALL SELECT 'lock ' || objid FROM pg_locks
+        WHERE locktype = 'advisory' AND pid = pg_backend_pid()
+    UNION ALL SELECT 'listen ' || channel FROM pg_listening_channels() channel
+    UNION ALL SELECT 'prepared ' || name FROM pg_prepared_statements
+    UNION ALL SELECT 'cursor ' || name FROM pg_cursors
+"""
+
+
+@pytest.fixture
+def pooled(transactional_db):
+    """Overrides for DATABASES that lead through the pooler."""
+    try:
+        bouncer = PgBouncer(connection.settings_dict, server_connections=2)
+    except Unavailable as reason:
+        (pytest.fail if os.environ.get(REQUIRE_ALL) else pytest.skip)(str(reason))
+    with bouncer:
+        yield {"HOST": HOST, "PORT": bouncer.port}
+
+
+def on_both_server_connections(pooled, sql):
+    """Two open transactions cannot share a server connection."""
+    with ExitStack() as stack:
+        rows = []
+        for _ in range(2):
+            client = stack.enter_context(closing(connection.copy()))
+            client.settings_dict.update(pooled)
+            cursor = stack.enter_context(client.cursor())
+            cursor.execute("BEGIN")
+            stack.callback(cursor.execute, "COMMIT")
+            cursor.execute(sql)
+            rows += [row[0] for row in cursor.fetchall()] if cursor.description else []
+        return rows
+
+
+def test_the_search_for_leftovers_finds_each_kind(pooled):
+    on_both_server_connections(
+        pooled,
+        "SET statement_timeout = 99999; LISTEN x; PREPARE y AS SELECT 1; "
+        "SELECT pg_advisory_lock_shared(7)",
+    )
+    assert sorted(on_both_server_connections(pooled, LEFTOVERS)) == sorted(
+        ["setting statement_timeout", "listen x", "prepared y", "lock 7"] * 2
+    )
+
+
+@pytest.mark.parametrize("binding", [False, True], ids=["client-side", "server-side"])
+def test_the_scenario_leaves_nothing_behind(pooled, play, binding):
+    play("messages", "asgi", database=pooled | {"OPTIONS": {"server_side_binding": binding}})
+    assert on_both_server_connections(pooled, LEFTOVERS) == []
+
+
+def test_order_holds_and_running_workers_leave_nothing_behind(
+    pooled, workers, gate, tmp_path, eventually
+):
+    prove_order_in_a_crowd(workers, gate, tmp_path, eventually, pooled)
+    assert on_both_server_connections(pooled, LEFTOVERS) == []
+
+
+def test_a_frozen_worker_loses_its_actor_after_turn_timeout(pooled, workers, gate, eventually):
+    sent = Subject.ref("s").hold.enqueue(gate.path)
+    frozen = workers.start(database=pooled, TURN_TIMEOUT=2)
+    eventually(lambda: gate.arrivals, PATIENCE)
+    frozen.send_signal(signal.SIGSTOP)
+    gate.open()
+    successor = workers.start(database=pooled)
+    finish()
+    frozen.send_signal(signal.SIGCONT)
+
+    assert frozen.wait(PATIENCE) != 0
+    assert (sent.outcome().result, notes()) == (successor.pid, ["s held"])
+    assert on_both_server_connections(pooled, LEFTOVERS) == []

@@ -1,0 +1,147 @@
+"""Servers that restart, and networks that drop or swallow what is sent."""
+
+import pytest
+from django.core.management import call_command
+from django.db import connection
+
+from django_actors import outbox
+from django_actors.models import Delivery, Message
+from tests.faults.actors import Subject
+from tests.faults.workers import PATIENCE, ending, endings, finish, notes
+from tests.harness import databases, environment
+from tests.harness.redirection import redirected
+from tests.harness.server import HOST, Unavailable
+from tests.testapp.actors import Journal
+from tests.testapp.models import Note
+
+pytestmark = [pytest.mark.databases("postgres", "mariadb", "mysql"), pytest.mark.timeout(240)]
+
+COMMIT = rb"(?i)(?<!auto)commit(?!ted)"
+
+
+def through(proxy):
+    return {"HOST": HOST, "PORT": proxy.port}
+
+
+def do_a_bit_of_everything():
+    Journal.ref("j").post.enqueue("a")
+    finish()
+
+
+@pytest.fixture
+def own_server(transactional_db, database_name):
+    try:
+        server = databases.SERVERS[database_name]()
+    except Unavailable as reason:
+        pytest.skip(f"No server can be started here to restart: {reason}")
+    with server, redirected(**environment.database(server.url)):
+        call_command("migrate", "django_actors", verbosity=0)
+        with connection.schema_editor() as editor:
+            editor.create_model(Note)
+        yield server
+
+
+def test_a_worker_outlives_a_restart_and_a_crash_of_the_server(
+    own_server, workers, gate, eventually
+):
+    child = workers.start(database=environment.database(own_server.url))
+    do_a_bit_of_everything()
+    own_server.restart()
+    connection.close()
+    do_a_bit_of_everything()
+
+    Subject.ref("s").hold.enqueue(gate.path)
+    outbox.enqueue("faults.held", payload=gate.path)
+    eventually(lambda: len(gate.arrivals) == 2, PATIENCE)
+    complaints = child.output.count("cannot reach the database")
+    own_server.crash()
+    gate.open()
+    eventually(lambda: child.output.count("cannot reach the database") > complaints, PATIENCE)
+    own_server.start()
+    connection.close()
+    do_a_bit_of_everything()
+
+    # The turn ran again, and the send did not: its ack waited for the server.
+    assert gate.arrivals == [child.pid] * 3
+    assert notes() == ["s held"]
+    assert (endings(Message), endings(Delivery)) == ({("completed", 1)}, {("success", 1)})
+    assert Journal.ref("j").snapshot().entries == ["delivery success"] * 3
+    child.terminate()
+    assert child.wait(PATIENCE) == 0
+
+
+def test_a_message_after_an_idle_workers_connections_were_dropped_takes_one_attempt(workers, proxy):
+    child = workers.start(database=through(proxy))
+    for number in range(3):
+        Subject.ref("s").write.enqueue(str(number))
+        do_a_bit_of_everything()
+        proxy.cut()
+
+    assert (endings(Message), endings(Delivery)) == ({("completed", 1)}, {("success", 1)})
+    child.terminate()
+    assert child.wait(PATIENCE) == 0
+
+
+def test_a_worker_whose_database_falls_silent_exits_and_sooner_after_sigterm(workers, proxy):
+    left_alone = workers.start(database=through(proxy), TURN_TIMEOUT=1)
+    signalled = workers.start(database=through(proxy), TURN_TIMEOUT=3600)
+    for child in left_alone, signalled:
+        child.wait_for_output("started", PATIENCE)
+    do_a_bit_of_everything()
+    proxy.freeze()
+    signalled.terminate()
+
+    for child in left_alone, signalled:
+        assert child.wait(PATIENCE) == 1
+        assert "wait for the database" in child.output
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_a_call_whose_commit_lands_unheard_commits_once_and_gets_its_answer(proxy, key):
+    subject = Subject.ref("s")
+    with redirected(**through(proxy)):
+        subject.write("first")
+        proxy.cut_reply_to(COMMIT)
+        assert subject.write.using(idempotency_key=key, timeout=PATIENCE)("second") == 2
+
+    assert proxy.replies_cut == 1
+    assert subject.snapshot().entries == ["first", "second"]
+    assert Message.objects.count() == 2
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_an_enqueue_that_lands_unheard_is_stored_once(proxy, key):
+    with redirected(**through(proxy)):
+        connection.ensure_connection()
+        proxy.cut_reply_to(COMMIT if key else b"INSERT")
+        sent = Subject.ref("s").write.using(idempotency_key=key).enqueue("a")
+
+    assert proxy.replies_cut == 1
+    assert [message.request_id for message in Message.objects.all()] == [sent.request_id]
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_a_delivery_that_lands_unheard_is_stored_once(proxy, key):
+    with redirected(**through(proxy)):
+        connection.ensure_connection()
+        proxy.cut_reply_to(b"INSERT")
+        delivery = outbox.enqueue("echo", payload=1, idempotency_key=key)
+
+    assert proxy.replies_cut == 1
+    assert [row.delivery_id for row in Delivery.objects.all()] == [delivery.delivery_id]
+
+
+def test_a_workers_turn_whose_commit_lands_unheard_is_not_run_again(
+    workers, proxy, gate, eventually
+):
+    sent = Subject.ref("s").hold.enqueue(gate.path)
+    child = workers.start("--threads=1", "--only=messages", database=through(proxy))
+    eventually(lambda: gate.arrivals, PATIENCE)
+    Subject.ref("s").write.enqueue("after")
+    proxy.cut_reply_to(COMMIT)
+    gate.open()
+    finish()
+
+    assert proxy.replies_cut == 1
+    assert (gate.arrivals, ending(sent)) == ([child.pid], ("completed", 1))
+    assert Subject.ref("s").snapshot().entries == ["held", "after"]

@@ -1,0 +1,146 @@
+"""Work that kills, or tries to end, the process that runs it."""
+
+import signal
+
+import pytest
+from django.core.management import call_command
+
+from django_actors import outbox
+from django_actors.exceptions import CallTimeout
+from django_actors.models import Delivery, Message
+from tests.faults.actors import Subject
+from tests.faults.workers import (
+    PATIENCE,
+    all_finished,
+    ending,
+    endings,
+    finish,
+    notes,
+    with_subjects,
+)
+
+pytestmark = pytest.mark.timeout(240)
+
+# Django logs a receiver's exception itself, and by default only to the site's administrators.
+DISPATCH_LOG = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "handlers": {"stderr": {"class": "logging.StreamHandler"}},
+    "loggers": {"django.dispatch": {"handlers": ["stderr"]}},
+}
+CALLER = """
+    import sys
+    from django_actors.exceptions import CallTimeout
+    from tests.faults.actors import Subject
+
+    try:
+        Subject.ref("s").write.using(timeout=0.3)(sys.argv[1])
+    except CallTimeout:
+        print("timed out")
+"""
+
+
+def test_a_message_that_kills_its_worker_alone_ends_dead(workers, gate):
+    subject, others = Subject.ref("s"), [Subject.ref(name) for name in "abxyz"]
+    subject.write.enqueue("before")
+    killer = subject.kill.enqueue(gate.path)
+    subject.write.enqueue("after")
+    for other in others:
+        other.take.enqueue(0.05)
+        other.write.enqueue("once")
+        outbox.enqueue("faults.slow", payload=None)
+
+    workers.supervise(all_finished, CLAIM_TTL=3)
+
+    assert killer.outcome().status == "dead"
+    assert killer.outcome().error.name.endswith("WorkerCrashed")
+    # Once in company, which proves nothing, and three times alone.
+    assert len(gate.arrivals) == 4
+    assert workers.exit_codes == [-signal.SIGKILL] * 4
+    neighbours = Message.objects.exclude(request_id=killer.request_id)
+    assert set(neighbours.values_list("status", "attempts")) == {("completed", 1)}
+    assert endings(Delivery) == {("success", 1)}
+    assert subject.snapshot().entries == ["before", "after"]
+    assert notes() == sorted(["s before", "s after", *(f"{name} once" for name in "abxyz")])
+
+
+@pytest.mark.databases("sqlite")
+def test_a_delivery_that_kills_its_worker_alone_ends_dead(workers):
+    killer, *neighbours = (
+        outbox.enqueue("faults.slow", payload=payload) for payload in ["kill", 1, 2, 3]
+    )
+    # As after seven crashes in company, which would take as many processes to bring about.
+    Delivery.objects.update(claim_count=7, lost_claims=7)
+
+    workers.supervise(all_finished, CLAIM_TTL=1)
+
+    statuses = dict(Delivery.objects.values_list("pk", "status"))
+    assert statuses == {killer.pk: "dead"} | {row.pk: "success" for row in neighbours}
+
+
+def test_a_message_that_has_killed_a_worker_kills_no_caller(workers, spawn, gate):
+    def caller(entry):
+        return spawn.python(CALLER, entry, settings=with_subjects())
+
+    killer = Subject.ref("s").kill.enqueue(gate.path)
+    # Nothing is known against the message yet, so a caller runs it.
+    assert caller("lost").wait(PATIENCE) == -signal.SIGKILL
+    # The first worker leaves only its mark. The second leaves the message suspected.
+    for entry in "marked", "suspected":
+        assert workers.start().wait(PATIENCE) == -signal.SIGKILL
+        survivor = caller(entry)
+        assert (survivor.wait(PATIENCE), survivor.output) == (0, "timed out\n")
+    assert len(gate.arrivals) == 3
+
+    assert killer.cancel()
+    workers.supervise(all_finished)
+    assert Subject.ref("s").write("free") == 3
+    assert Subject.ref("s").snapshot().entries == ["marked", "suspected", "free"]
+
+
+@pytest.mark.databases("sqlite")
+def test_a_message_whose_worker_was_killed_from_outside_loses_no_attempt(workers, gate, eventually):
+    sent = Subject.ref("s").hold.enqueue(gate.path)
+    for count in 1, 2, 3:
+        child = workers.start()
+        eventually(lambda count=count: len(gate.arrivals) == count, PATIENCE)
+        child.kill()
+    gate.open()
+    with pytest.raises(CallTimeout):
+        Subject.ref("s").write.using(timeout=0.1)("later")
+
+    assert workers.start("--burst").wait(PATIENCE) == 0
+    assert ending(sent) == ("completed", 1)
+    assert notes() == ["s held", "s later"]
+
+
+def test_a_suspect_is_not_charged_by_workers_that_could_not_run_it(transactional_db):
+    sent = Subject.ref("s").write.enqueue("a")
+    Message.objects.update(crashes=2, operation="from_a_later_release")
+    for _ in range(2):
+        call_command("actors_worker", "--burst", verbosity=0)
+    Message.objects.update(operation="write")
+    call_command("actors_worker", "--burst", verbosity=0)
+
+    assert ending(sent) == ("completed", 1)
+
+
+@pytest.mark.databases("sqlite")
+def test_a_worker_outlives_an_exit_in_a_turn_and_callbacks_and_receivers_that_raise(workers):
+    subject = Subject.ref("s")
+    exiting = subject.exit.using(max_attempts=2).enqueue()
+    upsetting = [subject.upset.enqueue(f"raise {name}") for name in ("RuntimeError", "SystemExit")]
+
+    [child] = workers.supervise(all_finished, settings={"LOGGING": DISPATCH_LOG})
+    subject.write.enqueue("later")
+    finish()
+    child.terminate()
+
+    assert (workers.exit_codes, child.wait(PATIENCE)) == ([], 0)
+    assert ending(exiting) == ("dead", 2)
+    assert exiting.outcome().error.name.endswith("SystemExit")
+    assert [ending(sent) for sent in upsetting] == [("completed", 1)] * 2
+    assert endings(Delivery) == {("success", 1)}
+    assert notes() == ["s later"]
+    for name in "RuntimeError", "SystemExit":
+        assert child.output.count(f"\n{name}: raise {name}") == 3

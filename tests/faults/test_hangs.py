@@ -1,0 +1,74 @@
+"""Turns that never end, and workers that are frozen in one."""
+
+import signal
+
+import pytest
+
+from django_actors.models import Message
+from tests.faults.actors import Gate, Subject
+from tests.faults.workers import PATIENCE, all_finished, ending, finish, notes
+
+pytestmark = pytest.mark.timeout(240)
+
+WAYS = ["sleeping", "spinning", "in one statement"]
+
+
+def test_a_turn_that_hangs_ends_dead_and_blocks_no_worker_for_good(
+    workers, tmp_path, database_name
+):
+    # With one writer the hangs could only take turns, and nothing there tells them apart.
+    ways = WAYS[-1:] if database_name == "sqlite" else WAYS
+    gates = {how: Gate(tmp_path / how) for how in ways}
+    hung = [Subject.ref(how).hang.enqueue(how, gates[how].path) for how in ways]
+    for name in [*ways, "other"]:
+        Subject.ref(name).write.enqueue("after")
+
+    workers.supervise(all_finished, count=len(ways), TURN_TIMEOUT=1)
+
+    for sent in hung:
+        assert sent.outcome().status == "dead"
+        assert sent.outcome().error.name.endswith("WorkerCrashed")
+    assert [len(gate.arrivals) for gate in gates.values()] == [4] * len(ways)
+    assert set(workers.exit_codes) == {1}
+    assert notes() == sorted(f"{name} after" for name in [*ways, "other"])
+
+
+@pytest.mark.databases("sqlite")
+def test_a_turn_that_stops_every_other_thread_still_ends_its_worker(workers, gate):
+    Subject.ref("s").hang.enqueue("in a regular expression", gate.path)
+    child = workers.start(TURN_TIMEOUT=1)
+
+    assert child.wait(PATIENCE) == 1
+    assert gate.arrivals == [child.pid]
+    assert "in hang" in child.output
+
+
+@pytest.mark.databases("postgres")
+def test_a_turn_that_ends_late_does_not_commit(workers):
+    prompt, late = Subject.ref("a").take.enqueue(0.1), Subject.ref("b").take.enqueue(2.2)
+    child = workers.start(TURN_TIMEOUT=2)
+
+    assert child.wait(PATIENCE) == 1
+    assert "TURN_TIMEOUT" in child.output
+    assert [ending(prompt), ending(late)] == [("completed", 1), ("pending", 0)]
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+def test_a_frozen_worker_loses_its_actor_and_cannot_commit_afterwards(workers, gate, eventually):
+    subject = Subject.ref("s")
+    sent = subject.hold.enqueue(gate.path)
+    frozen = workers.start(TURN_TIMEOUT=2)
+    eventually(lambda: gate.arrivals, PATIENCE)
+    frozen.send_signal(signal.SIGSTOP)
+    gate.open()
+    subject.write.enqueue("after")
+    successor = workers.start()
+    finish()
+
+    frozen.send_signal(signal.SIGCONT)
+    assert frozen.wait(PATIENCE) != 0
+    assert gate.arrivals == [frozen.pid, successor.pid]
+    assert sent.outcome().result == successor.pid
+    assert list(Message.objects.values_list("attempts", flat=True)) == [1, 1]
+    assert subject.snapshot().entries == ["held", "after"]
+    assert notes() == ["s after", "s held"]

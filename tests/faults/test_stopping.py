@@ -1,0 +1,72 @@
+"""A worker ends when it is told to, and when it can no longer do its whole job."""
+
+import signal
+from unittest import mock
+
+import pytest
+from django.core.management import CommandError, call_command
+
+from django_actors import outbox
+from django_actors.models import Delivery
+from tests.faults.actors import Gate, Subject
+from tests.faults.workers import PATIENCE, ending, endings, notes
+
+pytestmark = pytest.mark.timeout(240)
+
+
+@pytest.mark.databases("sqlite")
+def test_a_second_sigterm_stops_a_worker_at_once(workers, gate, eventually):
+    sent = Subject.ref("s").hold.enqueue(gate.path)
+    child = workers.start(TURN_TIMEOUT=3600)
+    eventually(lambda: gate.arrivals, PATIENCE)
+
+    # Signals that arrive together count as one.
+    eventually(lambda: child.terminate() or not child.running, PATIENCE, interval=0.2)
+
+    assert child.wait() == 128 + signal.SIGTERM
+    assert (ending(sent), notes()) == (("pending", 0), [])
+
+
+@pytest.mark.databases("sqlite")
+def test_a_stopping_worker_keeps_an_ack_until_its_own_turn_frees_the_database(
+    workers, gate, tmp_path, eventually
+):
+    send = Gate(tmp_path / "send")
+    outbox.enqueue("faults.held", payload=send.path)
+    child = workers.start()
+    eventually(lambda: send.arrivals, PATIENCE)
+    sent = Subject.ref("s").hold.enqueue(gate.path)
+    eventually(lambda: gate.arrivals, PATIENCE)
+    child.terminate()
+    send.open()
+    # Longer than a stopping worker tries a database that somebody else has locked.
+    with pytest.raises(AssertionError, match="No exit"):
+        child.wait(3)
+    gate.open()
+
+    assert child.wait(PATIENCE) == 0
+    assert (ending(sent), endings(Delivery)) == (("completed", 1), {("success", 1)})
+
+
+@pytest.mark.databases("sqlite")
+@pytest.mark.parametrize(
+    ("thread", "target"),
+    [
+        ("listener", "django_actors.db.sqlite.SQLite.listen"),
+        ("messages", "django_actors.worker.turns.wake_due"),
+        ("turns-1", "django_actors.services.batch.Batch.save"),
+        ("upkeep", "django_actors.services.prune.Expired.delete_batch"),
+        ("deliveries", "django_actors.services.ack.ack_many"),
+        ("channel-echo-1", "django_actors.services.sending.Send.run"),
+    ],
+)
+def test_a_worker_fails_as_a_whole_when_any_of_its_threads_raises(transactional_db, thread, target):
+    Subject.ref("now").write.enqueue("a")
+    Subject.ref("soon").write.using(run_after=0.05).enqueue("a")
+    outbox.enqueue("echo", payload=None)
+
+    with (
+        mock.patch(target, side_effect=ZeroDivisionError),
+        pytest.raises(CommandError, match=f"Its {thread} thread raised ZeroDivisionError"),
+    ):
+        call_command("actors_worker", verbosity=0)
