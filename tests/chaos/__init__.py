@@ -1,0 +1,1 @@
+"""A small bank under kills, freezes, cut connections and server crashes, and its checker."""

@@ -1,0 +1,139 @@
+"""Deliberately broken builds. Each patches a forked child, and names the check that must fail."""
+
+import random
+import threading
+
+BREAKS = {}
+_leaked = []
+
+
+def caught_by(check):
+    def register(patch):
+        patch.check = check
+        BREAKS[patch.__name__.replace("_", "-")] = patch
+        return patch
+
+    return register
+
+
+def _around(owner, name):
+    """Replace `owner.name` by a function that takes the original first. It has to exist."""
+
+    def replace(function):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: function(original, *args, **kwargs))
+
+    return replace
+
+
+@caught_by("each message committed once")
+def no_row_lock():
+    from django_actors.db import Database, statements
+
+    Database.SKIP_LOCKED = ""
+    _around(statements, "lock_instance")(lambda lock, db, address, **_: lock(db, address))
+
+
+@caught_by("each message committed once")
+def key_ignored():
+    from django_actors.services import call, enqueue
+
+    def forget_key(find_original, message):
+        if find_original(message):
+            message.idempotency_key = None
+
+    _around(call, "find_original")(forget_key)
+    _around(enqueue, "find_original")(forget_key)
+
+
+@caught_by("money is conserved")
+def enqueue_lost():
+    from django_actors.services import enqueue
+
+    @_around(enqueue, "_insert")
+    def drop_some(insert, db, message, **options):
+        if message.operation == "receive" and random.random() < 0.1:
+            return message.request_id
+        return insert(db, message, **options)
+
+
+@caught_by("messages ran in order")
+def mail_swapped():
+    from django_actors.db import statements
+
+    @_around(statements, "read_mailbox")
+    def swap(read_mailbox, *args):
+        mail = read_mailbox(*args)
+        if [message.operation for message in mail[:2]] == ["adjust", "adjust"]:
+            mail[:2] = mail[1], mail[0]
+        return mail
+
+
+@caught_by("find by agrees with callers")
+def result_not_stored():
+    from django_actors.services.endings import Ending
+
+    _around(Ending, "columns")(lambda columns, *args: {**columns(*args), "result": None})
+
+
+@caught_by("each delivery sent and acked once")
+def ack_without_credential():
+    from django_actors.models.delivery import DeliveryManager
+
+    @_around(DeliveryManager, "held_by")
+    def by_id_alone(held_by, manager, records):
+        return manager.filter(pk__in=[record.id for record in records])
+
+
+@caught_by("each delivery sent and acked once")
+def acked_unsent():
+    from django_actors.outbox import Success
+    from django_actors.services.sending import Send
+
+    @_around(Send, "run")
+    def skip_some(run, send):
+        if send.records[0].id % 10:
+            run(send)
+        else:
+            send.verdict = Success("unsent")
+
+
+@caught_by("each report arrived once")
+def report_twice():
+    from django_actors.models import endings
+
+    _around(endings, "enqueue_report")(lambda enqueue, *args: [enqueue(*args), enqueue(*args)])
+
+
+@caught_by("nothing dead or unfinished")
+def never_retried():
+    from django_actors.services import endings
+
+    endings.failed.__kwdefaults__["final"] = True
+
+
+@caught_by("steady worker stays flat")
+def memory_leak():
+    from django_actors.services.crashes import WorkerRunner
+
+    @_around(WorkerRunner, "run")
+    def keep(run, *args):
+        _leaked.append(b"x" * 100_000)
+        return run(*args)
+
+
+@caught_by("steady worker stays flat")
+def connection_leak():
+    from django.db import connections
+
+    from django_actors.services.crashes import WorkerRunner
+
+    lock = threading.Lock()
+
+    @_around(WorkerRunner, "run_mailbox")
+    def connect(run_mailbox, *args):
+        with lock:
+            if len(_leaked) < 12:
+                _leaked.append(connections.create_connection("default"))
+                _leaked[-1].ensure_connection()
+        return run_mailbox(*args)

@@ -1,0 +1,106 @@
+"""What the journals say, and what the database holds once the run is at rest."""
+
+import multiprocessing
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from django.db import connections
+
+from django_actors.models import Delivery, Message
+from tests.chaos import journal, rules
+from tests.chaos.actors import Account
+from tests.chaos.caller import described
+from tests.chaos.models import Entry
+
+
+@dataclass(slots=True)
+class Request:
+    """One message that a caller meant to send."""
+
+    caller: str
+    account: str
+    operation: str
+    arguments: dict
+    began_at: float
+    acknowledged_at: float | None = None
+    #: Everything that its caller was told about it.
+    told: list = field(default_factory=list)
+    #: What `find_by` says now.
+    found: dict = field(default_factory=dict)
+
+    @property
+    def key(self):
+        return self.arguments["key"]
+
+    @property
+    def completed(self):
+        return self.found.get("status") == "completed"
+
+
+class Evidence:
+    def __init__(self):
+        self.requests = {}
+        self.counts = Counter()
+        for name in rules.CALLERS:
+            self._read_caller(name)
+        self._look_up()
+        self.payments = {
+            key: request
+            for key, request in self.requests.items()
+            if request.operation == "pay" and request.completed
+        }
+        self.sends, self.acks = defaultdict(list), defaultdict(list)
+        for record in journal.read(rules.RECEIVER):
+            (self.sends if record["event"] == "sent" else self.acks)[record["delivery_id"]] += [
+                record
+            ]
+        self.states = {name: Account.ref(name).snapshot() for name in rules.ACCOUNTS}
+        self.entries = list(Entry.objects.values_list(named=True))
+        columns = "delivery_id", "payload", "status", "attempts", "claim_count", "result", "error"
+        self.deliveries = list(Delivery.objects.values_list(*columns, named=True))
+
+    def _read_caller(self, name):
+        for record in journal.read(name):
+            self.counts[record["event"]] += 1
+            for account, operation, arguments in record.get("messages", ()):
+                request = Request(name, account, operation, arguments, record["at"])
+                self.requests[request.key] = request
+                self.counts[record["how"]] += 1
+            for key, answer in record.get("answers", {}).items():
+                request = self.requests[key]
+                request.told.append(answer)
+                request.acknowledged_at = request.acknowledged_at or record["at"]
+
+    def _look_up(self):
+        requests = list(self.requests.values())
+        connections.close_all()
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            answers = pool.starmap(_find, [(r.account, r.key) for r in requests])
+        for request, found in zip(requests, answers, strict=True):
+            request.found = found
+
+    def figures(self):
+        sends = [send for sends in self.sends.values() for send in sends if send["token"]]
+        requests = self.requests.values()
+        return {
+            "messages from callers": len(requests),
+            "  of which calls": self.counts["call"],
+            "  of which rejected": sum(r.found.get("status") == "rejected" for r in requests),
+            "messages in all": Message.objects.count(),
+            "deliveries": len(self.deliveries),
+            "ORM rows": len(self.entries),
+            "resends when unsure": self.counts["unsure"],
+            "resends after an answer": self.counts["repeat"],
+            "repeated sends of a delivery": len(sends) - len({s["delivery_id"] for s in sends}),
+        }
+
+
+def _find(account, key):
+    row = Message.objects.find_by(reference=Account.ref(account), idempotency_key=key)
+    if row is None:
+        return {}
+    return {
+        "request_id": str(row.request_id),
+        "arguments": row.arguments,
+        **described(row.outcome()),
+    }

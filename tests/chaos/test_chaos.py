@@ -1,0 +1,29 @@
+import re
+
+import pytest
+
+from tests.chaos.broken import chaos, was_caught
+
+pytestmark = [pytest.mark.processes, pytest.mark.timeout(400)]
+
+
+def figure(run, name):
+    return int(re.search(rf"^{name} +([\d,]+)$", run.stdout, re.MULTILINE)[1].replace(",", ""))
+
+
+def test_nothing_is_lost_doubled_or_reordered_under_faults(database_name):
+    run = chaos(f"--database={database_name}", "--messages=1500", "--kills=4", "--no-sync")
+
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert figure(run, "messages from callers") == 1500
+    assert figure(run, "deliveries") > 0
+    assert figure(run, "  of which rejected") > 0
+    assert (figure(run, "kills"), figure(run, "freezes")) == (4, 2)
+    assert figure(run, "server crashes") == (database_name != "sqlite")
+
+
+def test_the_checker_fails_on_a_build_that_ignores_keys(database_name):
+    calm = ["--kills=0", "--freezes=0", "--server-crashes=0", "--no-sync"]
+    run = chaos(f"--database={database_name}", "--messages=150", "--break=key-ignored", *calm)
+
+    assert was_caught("key-ignored", run), run.stdout + run.stderr

@@ -1,0 +1,45 @@
+"""Stops a child at a moment that a signal from outside would seldom hit."""
+
+import os
+import signal
+
+from tests.chaos import journal
+
+IN_TURN = "in-a-turn"
+SENT = "sent-but-not-acked"
+COMMITTED = "committed-but-not-journalled"
+
+#: Set in the children that may be harmed.
+enabled = False
+
+
+def _armed(point):
+    return journal.folder() / f"armed.{point}"
+
+
+def reach(point):
+    if not enabled:
+        return
+    try:
+        # Only one process can win the rename.
+        _armed(point).rename(journal.folder() / f"caught.{os.getpid()}")
+    except FileNotFoundError:
+        return
+    signal.raise_signal(signal.SIGSTOP)
+
+
+def arm(point):
+    _armed(point).touch()
+
+
+def is_armed(point):
+    return _armed(point).exists()
+
+
+def disarm(point):
+    """The id of the process that it caught, if any."""
+    _armed(point).unlink(missing_ok=True)
+    for path in journal.folder().glob("caught.*"):
+        path.unlink()
+        return int(path.suffix[1:])
+    return None
