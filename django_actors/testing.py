@@ -127,7 +127,8 @@ def fake_channel(name: str, result: Any = None) -> Iterator[list[ClaimedDelivery
             raise result
         return result(item) if callable(result) else result
 
-    channels[name] = replace(real, send=record, send_digest=record)
+    refuses_digests = real.built_in and real.send_digest is None
+    channels[name] = replace(real, send=record, send_digest=None if refuses_digests else record)
     try:
         yield sent
     finally:

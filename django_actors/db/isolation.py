@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import copy_context
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import Context, copy_context
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -87,6 +88,16 @@ class TurnScope:
             except BaseException:
                 connection.needs_rollback = True
                 raise
+
+
+def fresh_context(db: Database) -> Context:
+    """No context variable is set in it, but the connection is the same."""
+    context = Context()
+    with suppress(RuntimeError):
+        # Under a running event loop (a notebook), Django keeps connections in the context.
+        asyncio.get_running_loop()
+        context.run(connections.__setitem__, db.alias, db.connection)
+    return context
 
 
 def run_logged(callback: Callable[[], object]) -> None:

@@ -21,6 +21,7 @@ from django_actors.registry import Operation, find_operation
 from django_actors.running import current_turn, refuse_inside_turn
 from django_actors.services.call import call
 from django_actors.services.enqueue import enqueue
+from django_actors.services.wait import Answer
 
 if TYPE_CHECKING:
     from django_actors.reference.actors import ActorReference
@@ -79,13 +80,8 @@ class OperationHandle(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run it now, here, after the actor's earlier messages, and give its result."""
-        refuse_inside_turn(self)
-        if self._options.run_after is not None:
-            raise InvalidArguments(f"{self!r}: a call runs now. With run_after, use .enqueue().")
-        message = self._message(args, kwargs)
-        message.is_call, message.max_attempts = True, message.max_attempts or 1
-        answer = call(database(), message, deadline_for(self._options.timeout))
-        return self._reference(message, answer.request_id)._result(answer)
+        reference, answer = self._call(args, kwargs)
+        return reference._result(answer)
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> MessageReference[R]:
         """Store it for a worker to run, as part of the current transaction or turn."""
@@ -108,6 +104,17 @@ class OperationHandle(Generic[P, R]):
             actor_type, name = self._operation.label.rsplit(".", 1)
             raise TypeError(f"Which actor? Use {actor_type}.ref(actor_id).{name}.")
         return self._actor
+
+    def _call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[MessageReference[R], Answer]:
+        refuse_inside_turn(self)
+        if self._options.run_after is not None:
+            raise InvalidArguments(f"{self!r}: a call runs now. With run_after, use .enqueue().")
+        message = self._message(args, kwargs)
+        message.is_call, message.max_attempts = True, message.max_attempts or 1
+        answer = call(database(), message, deadline_for(self._options.timeout))
+        return self._reference(message, answer.request_id), answer
 
     def _message(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MessageRow:
         operation, options, actor = self._operation, self._options, self._bound

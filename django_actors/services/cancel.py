@@ -57,12 +57,17 @@ def announce_cancelled(db: Database, messages: Iterable[Message]) -> None:
 def cancel_delivery(delivery_id: UUID) -> bool:
     """True if it was pending."""
     db = database()
+    now = clock.now()
+    tried = False
 
     def cancel() -> bool:
+        nonlocal tried
         row = Delivery.objects.select_for_update().filter(delivery_id=delivery_id).first()
         if row is None or row.status != DeliveryStatus.PENDING:
-            return False
-        end_unsent(db, row, "was cancelled", clock.now())
+            # An earlier try may have committed unheard.
+            return tried and row is not None and row.finished_at == clock.for_project(now)
+        tried = True
+        end_unsent(db, row, "was cancelled", now)
         return True
 
     return db.in_own_transaction(cancel)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from contextvars import copy_context
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
@@ -14,7 +15,7 @@ from django_actors.backoff import backoff
 from django_actors.codec import dumps, loads
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.db.isolation import run_logged
+from django_actors.db.isolation import fresh_context, run_logged
 from django_actors.db.rows import MessageRow, finished_columns
 from django_actors.exceptions import InvalidPayload, UndecodableValue
 from django_actors.models import Message
@@ -126,7 +127,9 @@ def announce(db: Database, endings: Sequence[Ending]) -> None:
     if not message_finished.receivers and not logger.isEnabledFor(logging.DEBUG):
         endings = [ending for ending in endings if ending.status in _LOG_LEVELS]
     for ending in endings:
-        db.connection.on_commit(partial(run_logged, partial(_signal, ending)))
+        # A caller that only helped with another's message keeps its context to itself.
+        context = copy_context() if ending.message.id is None else fresh_context(db)
+        db.connection.on_commit(partial(run_logged, partial(context.run, _signal, ending)))
 
 
 def log(ending: Ending) -> None:

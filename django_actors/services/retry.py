@@ -7,6 +7,7 @@ from uuid import UUID
 from django_actors import clock
 from django_actors.db import Database, database
 from django_actors.db.rows import DELIVERY, InstanceRow
+from django_actors.identifiers import new_uuid
 from django_actors.models import Delivery, Message
 from django_actors.records import DeliveryStatus, MessageStatus
 from django_actors.services import mailbox
@@ -50,6 +51,10 @@ def retry_delivery(delivery_id: UUID) -> int:
         db.update(DELIVERY, list(dead), {**columns, "error": None, "finished_at": None})
         expired = [id_ for id_, expiry in dead.items() if expiry and clock.utc(expiry) <= now]
         db.update(DELIVERY, expired, {"expires_at": None})
+        sent = Delivery.objects.filter(digest_id=asked.digest_id, status=DeliveryStatus.SUCCESS)
+        if asked.digest_id and sent.exists():
+            # The digest went on without these rows, and its receiver would drop them as a repeat.
+            db.update(DELIVERY, list(dead), {"digest_id": new_uuid()})
         db.hint()
         return len(dead)
 

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextvars
 import threading
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from django.db import InterfaceError, connections
+from django.db import InterfaceError
 
 from django_actors import running
 from django_actors.codec import encode_plain, same
 from django_actors.conf import settings
 from django_actors.db import Database, statements
-from django_actors.db.isolation import TurnScope, watching_writes
+from django_actors.db.isolation import TurnScope, fresh_context, watching_writes
 from django_actors.db.rows import MessageRow
 from django_actors.exceptions import (
     InvalidPayload,
@@ -75,12 +72,7 @@ def run_turn(db: Database, runnable: Runnable, *, own: bool) -> Ending:
     """Only the caller's `own` message sees the caller's context variables."""
     if own:
         return _run(db, runnable, own)
-    context = contextvars.Context()
-    with suppress(RuntimeError):
-        # Under a running event loop (a notebook), Django keeps connections in the context.
-        asyncio.get_running_loop()
-        context.run(connections.__setitem__, db.alias, db.connection)
-    return context.run(_run, db, runnable, own)
+    return fresh_context(db).run(_run, db, runnable, own)
 
 
 def _run(db: Database, runnable: Runnable, own: bool) -> Ending:

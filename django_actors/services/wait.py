@@ -7,6 +7,7 @@ from typing import Any
 from uuid import UUID
 
 from django_actors import clock
+from django_actors.codec import loads
 from django_actors.exceptions import ActorBusy, ActorDestroyed, MessageGone
 from django_actors.identifiers import Address
 from django_actors.models import Instance, Message
@@ -27,10 +28,13 @@ class Answer:
     outcome: Outcome[Any] | None
     cause: BaseException | None = None
     held_up_by: str = ""
+    #: The result as plain JSON.
+    stored_result: Any = None
 
     @classmethod
     def of(cls, ending: Ending) -> Answer:
-        return cls(ending.message.request_id, ending.outcome(), ending.exception)
+        stored = ending.result and loads(ending.result)
+        return cls(ending.message.request_id, ending.outcome(), ending.exception, "", stored)
 
 
 def wait(runner: Runner, request_id: UUID) -> Answer:
@@ -44,7 +48,7 @@ def wait(runner: Runner, request_id: UUID) -> Answer:
             if message is None:
                 raise gone(runner.address, request_id, while_waiting=waited)
             if message.status not in UNFINISHED:
-                return Answer(request_id, message.outcome())
+                return Answer(request_id, message.outcome(), stored_result=message.result)
             may_run, waited = deadline.remaining or not waited, True
             progress = _help(runner, message) if may_run else None
         if progress not in (Progress.MORE, Progress.EMPTY) and not deadline.pause(_LONGEST_PAUSE):
