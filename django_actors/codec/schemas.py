@@ -6,13 +6,14 @@ scalar, because pydantic's strict mode cannot read JSON that has passed a `befor
 """
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
 from django_actors.codec.flaws import MODEL
+from django_actors.codec.numbers import read_decimal, read_float
 from django_actors.codec.parts import fields_of
 from django_actors.codec.scalars import READERS, WRITERS, enum_reader, literal_reader, text_reader
 
@@ -40,7 +41,8 @@ class Unstorable(Exception):
     """A hint has no stored form. The text says what to use instead."""
 
 
-def schema_for(hint: Any) -> Schema:
+def schema_for(hint: Any, *, client: bool = False) -> Schema:
+    """With `client`, it reads what `client.parse_object` gives instead of stored text."""
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(hint)
         adapter.rebuild(raise_errors=True)
@@ -50,44 +52,60 @@ def schema_for(hint: Any) -> Schema:
         if error.code == "typed-dict-version":
             raise Unstorable("On Python 3.11, import TypedDict from typing_extensions.") from None
         raise Unstorable(_FIX) from None
-    return _rewrite(adapter.core_schema)
+    return _rewrite(adapter.core_schema, client)
 
 
-def _rewrite(node: Any, *, key: bool = False) -> Any:
+def object_schema(hints: Mapping[str, Any], *, client: bool = False) -> Schema:
+    """An object that may lack any of these names, and may hold others."""
+    # As one tuple the hints share their definitions, and no name can clash with pydantic's own.
+    whole = schema_for(tuple.__class_getitem__(tuple(hints.values())), client=client)
+    shared = whole["type"] == "definitions"
+    items = (whole["schema"] if shared else whole)["items_schema"]
+    fields = {
+        name: core_schema.typed_dict_field(items[i], required=False) for i, name in enumerate(hints)
+    }
+    schema = core_schema.typed_dict_schema(fields, extra_behavior="allow", config=CONFIG)
+    return {**whole, "schema": schema} if shared else schema
+
+
+def _rewrite(node: Any, client: bool, *, key: bool = False) -> Any:
     """A changed copy, since a model shares its schema. `key` is true within a dict's key."""
     if isinstance(node, list | tuple):
-        return type(node)(_rewrite(item, key=key) for item in node)
+        return type(node)(_rewrite(item, client, key=key) for item in node)
     if not isinstance(node, dict):
         return node
     kind = node.get("type")
     # Fields by name, and a tagged union's choices, are dicts of schemas and not schemas.
     if not isinstance(kind, str) and not isinstance(node.get("name"), str):
-        return {name: _rewrite(item, key=key) for name, item in node.items()}
+        return {name: _rewrite(item, client, key=key) for name, item in node.items()}
     if kind in _UNSTORABLE or node.get("init_only") or node.get("cls") is type:
         raise Unstorable(f"An iterator, function, class or InitVar has no stored form. {_FIX}")
     if key and kind in _COMPOUND:
         raise Unstorable("A dict's keys must be simple values, such as str, int, UUID or an enum.")
     schema = {
-        name: _rewrite(item, key=key) if name in _CHILDREN else item
+        name: _rewrite(item, client, key=key) if name in _CHILDREN else item
         for name, item in node.items()
         if name not in _DROPPED and name != "ref"
     }
     if "keys_schema" in schema:
-        schema["keys_schema"] = _rewrite(schema["keys_schema"], key=True)
+        schema["keys_schema"] = _rewrite(schema["keys_schema"], client, key=True)
     if "config" in schema:
         schema["config"] = {**schema["config"], **CONFIG}
-    schema = _scalar(schema, key) if kind in _SCALARS else _container(schema)
+    schema = _scalar(schema, client, key) if kind in _SCALARS else _container(schema, client)
     return {**schema, "ref": node["ref"]} if "ref" in node else schema
 
 
-def _scalar(schema: Schema, key: bool) -> Schema:
+def _scalar(schema: Schema, client: bool, key: bool) -> Schema:
     match kind := schema["type"]:
         case "str" | "bool":
             return {**schema, "strict": not key}
         case "int":
             return {**_AS_GIVEN, **schema, "strict": not key}
         case "float":
-            return {**_AS_GIVEN, **schema, "strict": not key, "allow_inf_nan": False}
+            finite = {**_AS_GIVEN, **schema, "strict": not key, "allow_inf_nan": False}
+            return _reading(read_float, finite) if client else finite
+        case "decimal" if client:
+            return _reading(read_decimal, {**schema, "strict": True})
         case "enum":
             return _reading(enum_reader(schema["cls"], key), {**schema, "strict": True})
         case "literal" if all(type(choice) is str for choice in schema["expected"]):
@@ -99,8 +117,11 @@ def _scalar(schema: Schema, key: bool) -> Schema:
     return _reading(text_reader(kind), {**schema, "strict": True})
 
 
-def _container(schema: Schema) -> Schema:
+def _container(schema: Schema, client: bool) -> Schema:
     match schema:
+        case {"type": "json-or-python", "json_schema": form} if client:
+            # It is JSON still, though it has been parsed.
+            return form
         case {"type": "list" | "tuple" | "set" | "frozenset" | "dict"}:
             return {**schema, "fail_fast": True}
         case {"type": "typed-dict" | "dataclass-args" | "model-fields"}:

@@ -5,12 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from pydantic_core import SchemaError, SchemaSerializer, SchemaValidator, ValidationError, to_json
-from pydantic_core.core_schema import typed_dict_field, typed_dict_schema
 
 from django_actors.codec.comparison import difference
 from django_actors.codec.flaws import Flaw, flaw_in, shorten, too_large
 from django_actors.codec.plain import loads
-from django_actors.codec.schemas import CONFIG, Schema, Unstorable, schema_for
+from django_actors.codec.schemas import CONFIG, Schema, Unstorable, object_schema, schema_for
 from django_actors.codec.screening import MAX_DEPTH, screen
 from django_actors.exceptions import InvalidPayload, PayloadTooLarge, UndecodableValue
 
@@ -45,7 +44,7 @@ class FieldsCodec:
         self._names = list(hints)
         self._known = frozenset(hints)
         try:
-            schema = _object_schema(hints)
+            schema = object_schema(hints)
         except Unstorable:
             for name, hint in hints.items():
                 _checked_schema(hint, f"{place} {name}")
@@ -157,13 +156,3 @@ def _checked_schema(hint: Any, place: str) -> Schema:
     except Unstorable as error:
         name = hint.__name__ if isinstance(hint, type) else hint
         raise TypeError(f"{place} is declared as {name}, which cannot be stored. {error}") from None
-
-
-def _object_schema(hints: Mapping[str, Any]) -> Schema:
-    # As one tuple the hints share their definitions, and no name can clash with pydantic's own.
-    whole = schema_for(tuple.__class_getitem__(tuple(hints.values())))
-    shared = whole["type"] == "definitions"
-    items = (whole["schema"] if shared else whole)["items_schema"]
-    fields = {name: typed_dict_field(items[i], required=False) for i, name in enumerate(hints)}
-    schema = typed_dict_schema(fields, extra_behavior="allow", config=CONFIG)
-    return {**whole, "schema": schema} if shared else schema

@@ -1,0 +1,72 @@
+"""Errors, as RFC 9457 problem documents. An exception's text is shown only if it is about input."""
+
+from __future__ import annotations
+
+from http import HTTPStatus
+from typing import Any
+
+from django.core.exceptions import BadRequest
+from django.core.signals import got_request_exception
+from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
+from django.utils.log import log_response
+
+from django_actors import exceptions
+
+RETRY_AFTER_SECONDS = 1
+
+
+def problem(status: int, reason: str, detail: str, **members: Any) -> HttpResponse:
+    """With no `type`, the title is the status's phrase. `reason` is the word to branch on."""
+    document = {"title": HTTPStatus(status).phrase, "status": status, "reason": reason}
+    return JsonResponse(
+        {**document, "detail": detail, **members},
+        status=status,
+        content_type="application/problem+json",
+        headers={"Retry-After": RETRY_AFTER_SECONDS} if status == 503 else None,
+    )
+
+
+def refused() -> HttpResponse:
+    return problem(403, "refused", "You may not do this.")
+
+
+def not_found() -> HttpResponse:
+    return problem(404, "not_found", "There is nothing here that you may see.")
+
+
+def problem_for(request: HttpRequest, error: Exception) -> HttpResponse:
+    match error:
+        case exceptions.InvalidPayload() | BadRequest():
+            return problem(400, "bad_input", str(error))
+        case exceptions.PayloadTooLarge():
+            return problem(413, "too_large", str(error))
+        case Http404():
+            return not_found()
+        case exceptions.IdempotencyConflict():
+            detail = "This Idempotency-Key stands for another request. Use a new key for each."
+            return problem(422, "key_reused", detail)
+        case exceptions.MessagePruned():
+            return problem(410, "pruned", str(error))
+        case exceptions.MessageGone():
+            detail = "The message is gone: its actor was destroyed, or it was pruned."
+            return problem(410, "gone", detail)
+        case exceptions.MailboxFull():
+            return problem(503, "full", "Too many messages are waiting. Nothing was stored.")
+        case exceptions.ActorBusy():
+            return problem(503, "busy", "The actor or its database is busy. Nothing was stored.")
+    return _unexpected(request, error)
+
+
+def _unexpected(request: HttpRequest, error: Exception) -> HttpResponse:
+    """Report it as Django would have, so that error trackers and ADMINS still hear of it."""
+    got_request_exception.send(sender=None, request=request)
+    detail = "The request may or may not have been stored. Send it again with the same key."
+    response = problem(500, "error", detail)
+    log_response(
+        "Internal Server Error: %s",
+        request.path,
+        response=response,
+        request=request,
+        exception=error,
+    )
+    return response
