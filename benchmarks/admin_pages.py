@@ -4,17 +4,18 @@ python -m benchmarks.admin_pages --database postgres
 """
 
 import argparse
+import contextlib
 import os
 import secrets
 import time
-from urllib.parse import urlsplit
 
 import django
-from django.db import connection, transaction
+from django.db import connections
 
 from tests.harness import databases, environment
 
 REPEATS = 7
+SIZES = {"default": 1, "large": 10}
 ROOT = "/admin/django_actors/"
 
 #: For each vendor: the number {} as text, as a UUID, and as that many seconds before now.
@@ -58,14 +59,14 @@ PAGES = {
 }
 
 
-def fill(start, stop):
+def fill(connection, count):
     """Messages over the last day, with a delivery for every four and an actor for every ten.
 
     A tenth of the work is pending and a fiftieth dead. A third is for one actor or recipient.
     """
     text, uuid, ago = (forms[connection.vendor].format for forms in (TEXT, UUID, AGO))
-    when = ago(f"({stop} - n) * {86400 / (stop - start)}")
-    who = f"CASE WHEN n % 3 = 0 THEN 'busy' ELSE {text(f'n % {stop // 10}')} END"
+    when = ago(f"({count} - n) * {86400 / count}")
+    who = f"CASE WHEN n % 3 = 0 THEN 'busy' ELSE {text(f'n % {count // 10}')} END"
     kind = "CASE WHEN n < 20 THEN 'Rare' WHEN n % 4 = 0 THEN 'Journal' ELSE 'Cart' END"
 
     def status(done):
@@ -110,39 +111,42 @@ def fill(start, stop):
         "created_at": when,
         "updated_at": when,
     }
-    insert("django_actors_message", messages, start, stop)
-    insert("django_actors_delivery", deliveries, start // 4, stop // 4)
-    insert("django_actors_instance", instances, start // 10, stop // 10)
+    insert(connection, "django_actors_message", messages, count)
+    insert(connection, "django_actors_delivery", deliveries, count // 4)
+    insert(connection, "django_actors_instance", instances, count // 10)
 
 
-def insert(table, columns, start, stop):
+def insert(connection, table, columns, count):
     digit = " UNION ALL ".join(f"SELECT {number} AS d" for number in range(10))
-    places = range(len(str(stop - 1)))
+    places = range(len(str(count - 1)))
     total = " + ".join(f"d{place}.d * {10**place}" for place in places)
     digits = " CROSS JOIN ".join(f"({digit}) d{place}" for place in places)
     with connection.cursor() as cursor:
-        with transaction.atomic():
-            cursor.execute(
-                f"INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(columns.values())} "
-                f"FROM (SELECT {total} AS n FROM {digits}) numbers "
-                f"WHERE n >= {start} AND n < {stop} ORDER BY n"
-            )
+        cursor.execute(
+            f"INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(columns.values())} "
+            f"FROM (SELECT {total} AS n FROM {digits}) numbers WHERE n < {count} ORDER BY n"
+        )
         # A server gathers statistics by itself in time. SQLite never does.
         if connection.vendor in ANALYZE:
             cursor.execute(ANALYZE[connection.vendor].format(table))
 
 
-def measure(client):
-    """The best of several times for each page, since other load only ever adds to one."""
-    best = dict.fromkeys(PAGES, float("inf"))
-    for _ in range(REPEATS):
-        for name, path in PAGES.items():
-            began = time.perf_counter()
-            response = client.get(ROOT + path)
-            best[name] = min(best[name], time.perf_counter() - began)
-            if response.status_code != 200:
-                raise SystemExit(f"{path} gave status {response.status_code}.")
-    return best
+class Router:
+    """Points the library at the small database or the large one."""
+
+    alias = "default"
+
+    def db_for_write(self, model, **hints):
+        return self.alias if model._meta.app_label == "django_actors" else None
+
+
+def seconds(client, path, alias):
+    Router.alias = alias
+    began = time.perf_counter()
+    response = client.get(ROOT + path)
+    if response.status_code != 200:
+        raise SystemExit(f"{path} gave status {response.status_code}.")
+    return time.perf_counter() - began
 
 
 def compare(count):
@@ -151,14 +155,33 @@ def compare(count):
 
     client = Client()
     client.force_login(User.objects.create_superuser("operator"))
-    fill(0, count)
-    small = measure(client)
-    fill(count, 10 * count)
-    large = measure(client)
+    for alias, factor in SIZES.items():
+        fill(connections[alias], factor * count)
     print(f"{'messages':30}{count:>12,}{10 * count:>12,}{'ratio':>8}")
-    for name in PAGES:
-        times = "".join(f"{1000 * each[name]:9.0f} ms" for each in (small, large))
-        print(f"{name:30}{times}{large[name] / small[name]:8.2f}")
+    for name, path in PAGES.items():
+        # In turns, and the best of each, so that the machine's other load favours neither.
+        pairs = [[seconds(client, path, alias) for alias in SIZES] for _ in range(REPEATS)]
+        small, large = map(min, zip(*pairs, strict=True))
+        print(f"{name:30}{1000 * small:9.0f} ms{1000 * large:9.0f} ms{large / small:8.2f}")
+
+
+@contextlib.contextmanager
+def two_databases(kind):
+    with databases.provide(kind) as url, contextlib.ExitStack() as cleanup:
+        given, entries = environment.database(url), {}
+        for alias in SIZES:
+            # A server that the environment names may hold real data.
+            prefix = "bench_actors" if kind in databases.SERVERS else given["NAME"]
+            name = f"{prefix}_{secrets.token_hex(4)}"
+            entries[alias] = {**given, "NAME": name, "TEST": {"NAME": name}}
+        settings = {"DATABASES": entries, "DATABASE_ROUTERS": [f"{__name__}.Router"]}
+        os.environ.update(environment.for_child(url, settings=settings))
+        django.setup()
+        for alias, entry in entries.items():
+            creation = connections[alias].creation
+            creation.create_test_db(verbosity=0)
+            cleanup.callback(creation.destroy_test_db, entry["NAME"], verbosity=0)
+        yield
 
 
 def main():
@@ -168,19 +191,8 @@ def main():
     options = parser.parse_args()
     if not 10_000 <= options.messages <= 1_000_000:
         parser.error("N must be from 10,000 to 1,000,000.")
-    with databases.provide(options.database) as provided:
-        url = provided
-        if options.database in databases.SERVERS:
-            # A server that the environment names may hold real data.
-            url = urlsplit(url)._replace(path=f"/bench_actors_{secrets.token_hex(4)}").geturl()
-        name = environment.database(url)["NAME"]
-        os.environ.update(environment.for_child(url, database={"TEST": {"NAME": name}}))
-        django.setup()
-        connection.creation.create_test_db(verbosity=0)
-        try:
-            compare(options.messages)
-        finally:
-            connection.creation.destroy_test_db(name, verbosity=0)
+    with two_databases(options.database):
+        compare(options.messages)
 
 
 if __name__ == "__main__":

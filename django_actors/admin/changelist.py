@@ -94,7 +94,8 @@ class BoundedChangeList(ChangeList):
         self.result_list = access.visible(rows[id_] for id_ in page if id_ in rows)
         self.page_num, self.multi_page = page.number, page.has_other_pages()
         self.result_count = self.paginator.count if self.multi_page else len(self.result_list)
-        self.full_result_count = None
+        # Django offers "Show all" where these two differ.
+        self.full_result_count = self.result_count if self.criteria == finding.Criteria() else None
         self.show_full_result_count = self.can_show_all = self.show_all = False
         self.show_admin_actions = bool(self.result_list)
         self.advice = self.model_admin.advice(access, self.criteria, self.result_list)

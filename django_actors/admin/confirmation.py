@@ -20,6 +20,7 @@ from django_actors.admin.actions import Action
 from django_actors.backoff import Deadline
 from django_actors.db import database
 from django_actors.exceptions import ActorBusy
+from django_actors.models import Message
 
 if TYPE_CHECKING:
     from django_actors.admin.pages import Page
@@ -83,13 +84,15 @@ def _perform(request: HttpRequest, action: Action, row: Model) -> bool:
     """The entry is written before the commit, so no change goes unlogged, wherever the log is."""
     if not action.perform(row):
         return False
+    # The entry outlives the row, and a message's name does not say which one it was.
+    request_id = f" {row.request_id}" if isinstance(row, Message) else ""
     LogEntry.objects.create(
         user_id=cast("Any", request.user.pk),
         content_type_id=ContentType.objects.get_for_model(row).pk,
         object_id=None if row.pk is None else str(row.pk),
         object_repr=display.shortened(str(row), 200),
         action_flag=action.log_flag,
-        change_message=f"{action.done}.",
+        change_message=f"{action.done}{request_id}.",
     )
     return True
 

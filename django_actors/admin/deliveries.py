@@ -33,7 +33,8 @@ class DeliveryAdmin(WorkAdmin):
     public_id = "delivery_id"
     large_columns = ("payload", "result", "error")
     list_columns = related.DELIVERY_COLUMNS
-    list_display = ("delivery", "state", "channel", "to", "attempts", "created", "finished")
+    list_display = ("channel", "to", "state", "attempts", "created", "finished", "delivery")
+    list_display_links = ("channel", "delivery")
     list_filter = (StatusChoice, ChannelChoice)
     search_fields = ("delivery_id", "sent_by", "recipient", "idempotency_key", "digest_key")
     search_help_text = _(
@@ -65,8 +66,7 @@ class DeliveryAdmin(WorkAdmin):
             digest = Delivery.objects.filter(digest_id=row.digest_id)
             tables.append(related.delivery_table(access, gettext("Its digest"), digest))
         return {
-            "buttons": self.buttons(access, row, [self.retrying, self.cancelling], id=row.pk),
-            "status": related.status(row),
+            **self.header(access, row),
             "summary": _SUMMARIES.get(row.status),
             "is_paused": is_pending and PausedChannel.objects.filter(channel=row.channel).exists(),
             "has_no_code": row.channel not in channels,

@@ -2,7 +2,7 @@
 
 Each statement reads a bounded stretch of one index, in that index's order. Conditions that the
 index does not hold are tested here: given them, a planner may read the whole table to find
-nothing.
+nothing. No ORDER BY names a column that the WHERE fixes, which would make MariaDB sort.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from uuid import UUID
 
 from django.db.models import QuerySet
 
+from django_actors.db import database
 from django_actors.exceptions import InvalidPayload
 from django_actors.identifiers import exact_id, parse_uuid
 from django_actors.models import Delivery, Instance, Message
@@ -23,10 +24,6 @@ from django_actors.registry import actor_types
 MAX_LISTED = 1_000
 MAX_EXAMINED = 10_000
 MAX_TYPES = 200
-
-_MAILBOX_BACKWARDS = ("-actor_type", "-actor_id", "-position", "-id")
-_BACKLOG = ("actor_type", "queued_at")
-_QUEUE = ("channel", "digested", "next_attempt_at", "id")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,36 +67,41 @@ def known_types(model: type[Message | Instance]) -> list[str]:
     return sorted(stored | actor_types.keys())
 
 
-def latest(messages: QuerySet[Message], *, finished: bool) -> QuerySet[Message]:
-    """One half of some actors' messages. Databases disagree on where NULL sorts."""
-    return messages.filter(position__isnull=finished).order_by(*_MAILBOX_BACKWARDS)
+def latest(types: Sequence[str], actor_id: str, *, in_mailbox: bool) -> QuerySet[Message]:
+    """One half of the messages to an id, apart because databases disagree on where NULL sorts."""
+    rows = Message.objects.filter(
+        actor_type__in=types, actor_id=actor_id, position__isnull=not in_mailbox
+    )
+    order = ["-actor_type"] if len(types) > 1 else []
+    # PostgreSQL alone does not take IS NULL to fix a column, and must be told the index's order.
+    if in_mailbox or database().connection.features.nulls_order_largest:
+        order.append("-position")
+    return rows.order_by(*order, "-id")
 
 
 def find_messages(criteria: Criteria, types: Sequence[str]) -> Found:
     rows, status, group = Message.objects.all(), criteria.status, criteria.group
     tests = {"status": status, "actor_type": group}
     if criteria.text:
-        of_actor = rows.filter(
-            actor_type__in=[group] if group else types, actor_id__in=criteria.spellings
-        )
-        sources = [
-            rows.filter(idempotency_key__in=criteria.spellings),
-            latest(of_actor, finished=False),
-            latest(of_actor, finished=True),
+        sources = [rows.filter(idempotency_key__in=criteria.spellings)]
+        sources += [
+            latest([group] if group else types, actor_id, in_mailbox=in_mailbox)
+            for actor_id in criteria.spellings
+            for in_mailbox in (True, False)
         ]
         if criteria.uuid:
             sources.insert(0, rows.filter(request_id=criteria.uuid))
         return _newest_first(_read(sources, tests))
     if status in UNFINISHED:
-        queue = rows.filter(status=status, queued_at__isnull=False).order_by(*_BACKLOG)
-        return _read([queue.filter(actor_type=group) if group else queue], {})
+        queue = rows.filter(status=status, queued_at__isnull=False)
+        return _read([_within(queue, "actor_type", group, "queued_at")], {})
     if status:
         found = _read([rows.filter(status=status).order_by("-finished_at", "-id")], tests)
     else:
         found = _read([rows.order_by("-id")], tests)
     if group and not found.complete and len(found.ids) < MAX_LISTED:
         # A quiet type is buried under the others, but its own stretch of an index is short.
-        own = _read([rows.filter(actor_type=group).order_by(*_MAILBOX_BACKWARDS)], tests)
+        own = _read([_within(rows, "actor_type", group, "-actor_id", "-position", "-id")], tests)
         return _newest_first(Found([*found.ids, *own.ids], own.complete))
     return found
 
@@ -111,15 +113,16 @@ def find_deliveries(criteria: Criteria) -> Found:
         sources = [
             rows.filter(idempotency_key__in=criteria.spellings),
             rows.filter(digest_key__in=criteria.spellings),
-            rows.filter(recipient__in=criteria.spellings).order_by("-recipient", "-id"),
+            *(rows.filter(recipient=text).order_by("-id") for text in criteria.spellings),
         ]
         if criteria.uuid:
             columns = "delivery_id", "sent_by", "digest_id"
             sources += [rows.filter(**{column: criteria.uuid}) for column in columns]
         return _newest_first(_read(sources, tests))
     if status in (DeliveryStatus.PENDING, DeliveryStatus.IN_FLIGHT):
-        queue = rows.filter(status=status, next_attempt_at__isnull=False).order_by(*_QUEUE)
-        return _read([queue.filter(channel=criteria.group) if criteria.group else queue], {})
+        queue = rows.filter(status=status, next_attempt_at__isnull=False)
+        order = "digested", "next_attempt_at", "id"
+        return _read([_within(queue, "channel", criteria.group, *order)], {})
     if status:
         ended = rows.filter(status=status, finished_at__isnull=False)
         return _read([ended.order_by("-finished_at", "-id")], tests)
@@ -132,8 +135,15 @@ def find_instances(criteria: Criteria, types: Sequence[str]) -> Found:
         wanted = [criteria.group] if criteria.group else types
         return _read([rows.filter(actor_type__in=wanted, actor_id__in=criteria.spellings)], {})
     if criteria.group:
-        return _read([rows.filter(actor_type=criteria.group)], {})
+        return _read([_within(rows, "actor_type", criteria.group, "actor_id")], {})
     return _read([rows.order_by("-id")], {})
+
+
+def _within(rows: QuerySet[Any], column: str, group: str | None, *order: str) -> QuerySet[Any]:
+    """One group's stretch of an index or, with no group, each in turn."""
+    return (
+        rows.filter(**{column: group}).order_by(*order) if group else rows.order_by(column, *order)
+    )
 
 
 def _read(sources: Iterable[QuerySet[Any]], tests: dict[str, str | None]) -> Found:

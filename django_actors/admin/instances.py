@@ -113,7 +113,7 @@ class InstanceAdmin(RowAdmin):
                 _messages(
                     access,
                     gettext("Recent messages"),
-                    related.first(finding.latest(messages, finished=True)),
+                    related.first(finding.latest([row.actor_type], row.actor_id, in_mailbox=False)),
                 ),
                 _remembered_keys(access, row),
             ],

@@ -26,7 +26,8 @@ class MessageAdmin(WorkAdmin):
     public_id = "request_id"
     large_columns = ("arguments", "result", "error", "rejection")
     list_columns = related.MESSAGE_COLUMNS
-    list_display = ("request", "state", "actor", "operation", "attempts", "created", "finished")
+    list_display = ("actor", "operation", "state", "attempts", "created", "finished", "request")
+    list_display_links = ("actor", "request")
     list_filter = (StatusChoice, TypeChoice)
     search_fields = ("request_id", "idempotency_key", "actor_id")
     search_help_text = _("A whole request id, idempotency key or actor id.")
@@ -65,8 +66,7 @@ class MessageAdmin(WorkAdmin):
         is_report = row.origin == Origin.REPORT
         deliveries = Delivery.objects.filter(sent_by=row.request_id)
         return {
-            "buttons": self.buttons(access, row, [self.retrying, self.cancelling], id=row.pk),
-            "status": related.status(row),
+            **self.header(access, row),
             "summary": _summary(row),
             "has_no_code": find_operation(row.actor_type, row.operation) is None,
             "headline": _headline(row),

@@ -99,8 +99,6 @@ class RowAdmin(Page):
             return self.gone(request)
         access = self.access(request)
         context = {"title": str(row), "row": row, **self.detail(access, row)}
-        if row.pk is not None:
-            context["history_url"] = access.url(f"{self.opts.model_name}_history", row.pk)
         return self.render(request, str(self.opts.model_name), context)
 
     def gone(self, request: HttpRequest) -> HttpResponse:

@@ -15,11 +15,13 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, QueryDi
 from django.urls import URLPattern
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import display
+from django_actors.admin import display, related
+from django_actors.admin.access import Access
 from django_actors.admin.actions import Action
 from django_actors.admin.confirmation import MAX_SELECTED, confirm
 from django_actors.admin.pages import RowAdmin
 from django_actors.identifiers import parse_uuid
+from django_actors.models import Delivery, Message
 
 _ROW_ID = re.compile("[0-9]{1,18}")
 
@@ -42,6 +44,13 @@ class WorkAdmin(RowAdmin):
         if uuid := parse_uuid(object_id, "The id"):
             return super().get_object(request, str(uuid), self.public_id)
         return super().get_object(request, object_id)
+
+    def header(self, access: Access, row: Message | Delivery) -> dict[str, Any]:
+        return {
+            "buttons": self.buttons(access, row, [self.retrying, self.cancelling], id=row.pk),
+            "history_url": access.url(f"{self.opts.model_name}_history", row.pk),
+            "status": related.status(row),
+        }
 
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
         """Leaves out the actions of the whole site, which would go round the services."""
@@ -100,7 +109,7 @@ class WorkAdmin(RowAdmin):
 
     @admin.display(description=_("status"))
     def state(self, row: Any) -> object:
-        return display.badge(row.status, row.get_status_display())
+        return related.status(row)
 
     @admin.display(description=_("created"))
     def created(self, row: Any) -> object:

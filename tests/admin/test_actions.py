@@ -4,12 +4,14 @@ from django.contrib.admin.models import LogEntry
 from django.db import connection
 from django.test import Client
 
-import django_actors
+from django_actors import clock
+from django_actors.admin import confirmation
 from django_actors.models import Delivery, Instance, Message, PausedChannel
 from django_actors.testing import drain
 from tests.actors.connections import uncommitted
 from tests.admin import scenes
 from tests.admin.scenes import VIEWER, Desk, dead, links, page_of, pending, url, words
+from tests.harness import environment
 
 pytestmark = pytest.mark.django_db
 
@@ -20,7 +22,7 @@ def everything():
 
 
 def paused():
-    PausedChannel.objects.create(channel="echo", paused_at=django_actors.clock.now())
+    PausedChannel.objects.create(channel="echo", paused_at=clock.now())
     return url("overview/resume", channel="echo")
 
 
@@ -208,3 +210,41 @@ def test_a_busy_actor_is_reported_and_can_be_tried_again(
     assert (Message.objects.get().status, LogEntry.objects.count()) == ("dead", 0)
     admin_client.post(address)
     assert (Message.objects.get().status, LogEntry.objects.count()) == ("pending", 1)
+
+
+def test_what_a_selection_has_no_time_for_is_left_and_reported(admin_client, monkeypatch):
+    monkeypatch.setattr(confirmation, "MAX_SECONDS", 0)
+    response = admin_client.post(url("message/retry", id=dead().pk), follow=True)
+    assert "not changed (try again)" in words(response)
+    assert Message.objects.get().status == "dead"
+
+
+def test_the_admin_log_may_be_on_another_database(spawn):
+    code = f"""
+from django.contrib.admin.models import LogEntry
+from django.contrib.auth.models import User
+from django.core.management import call_command
+from django.test import Client, override_settings
+
+class Router:
+    def db_for_write(self, model, **hints):
+        return "actors" if model._meta.app_label == "django_actors" else None
+
+override_settings(DATABASE_ROUTERS=[Router()]).enable()
+call_command("migrate", "admin", verbosity=0)
+call_command("migrate", "auth", verbosity=0)
+call_command("migrate", "sessions", verbosity=0)
+client = Client()
+client.force_login(User.objects.create_superuser("root"))
+response = client.post("{url("message/retry", id=dead().pk)}", follow=True)
+print(response.status_code, LogEntry.objects.get().change_message)
+"""
+    both = {
+        "default": environment.database(environment.MEMORY_URL),
+        "actors": environment.database(),
+    }
+    both = {alias: {**entry, "ATOMIC_REQUESTS": True} for alias, entry in both.items()}
+    child = spawn.python(code, settings={"DATABASES": both})
+    assert child.wait() == 0
+    assert "200 Retried" in child.output
+    assert Message.objects.get().status == "pending"

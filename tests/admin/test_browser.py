@@ -41,7 +41,7 @@ def test_someone_on_call_finds_a_dead_message_retries_it_and_sees_it_complete(
     expect(outcome).to_contain_text("filed <b>taxes</b>")
 
     page.get_by_role("link", name="History").click()
-    expect(page.locator("#change-history")).to_contain_text("Retried.")
+    expect(page.locator("#change-history")).to_contain_text(f"Retried {reference.request_id}.")
 
     Note.objects.all().delete()
     dead("d4"), dead("d5")

@@ -8,6 +8,7 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
+from django.db import connections
 
 from tests.harness.matrix import REQUIRE_ALL
 
@@ -58,4 +59,6 @@ def browser_page(live_server, transactional_db, monkeypatch):
     with open_page(program, live_server.url) as page:
         page.on("pageerror", errors.append)
         yield page
+        # Under a running loop Django opens connections of its own, which nothing else closes.
+        connections.close_all()
     assert not errors
