@@ -1,0 +1,32 @@
+"""The names that the command line and the report share. Nothing here needs Django."""
+
+DATABASES = {"postgres": "PostgreSQL", "mariadb": "MariaDB", "sqlite": "SQLite"}
+ROWS = ["call", "enqueue", "many", "spread", "one", "deliveries", "latency"]
+
+#: name: its function under `benchmarks.parts`.
+EXTRAS = {
+    "growth": "growth.growth",
+    "flood": "fairness.flood",
+    "behind": "fairness.call_behind_worker",
+    "bothered": "fairness.bothered",
+    "workers": "workers.several",
+    "memory": "workers.memory",
+    "idle": "workers.idle",
+}
+
+#: name: its class under `benchmarks.contenders`.
+CONTENDERS = {
+    "actors": "ours.Actors",
+    "dbos": "with_dbos.Dbos",
+    "procrastinate": "with_procrastinate.Procrastinate",
+    "pgqueuer-1": "with_pgqueuer.PgQueuerSingly",
+    "pgqueuer-10": "with_pgqueuer.PgQueuerInTens",
+    "pgqueuer-100": "with_pgqueuer.PgQueuerInHundreds",
+    "tasks-db": "with_tasks_db.TasksDb",
+}
+
+SETTINGS = {"INSTALLED_APPS": ["django_actors", "benchmarks.app"], "ROOT_URLCONF": None}
+TASKS_DB_SETTINGS = SETTINGS | {
+    "INSTALLED_APPS": [*SETTINGS["INSTALLED_APPS"], "django_tasks_db"],
+    "TASKS": {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}},
+}

@@ -1,0 +1,50 @@
+import django
+from django.db import transaction
+from django_tasks_db.models import DBTaskResult
+
+from benchmarks import stamps
+from benchmarks.catalogue import TASKS_DB_SETTINGS
+from benchmarks.contenders import POLL_SECONDS, Contender
+from benchmarks.stage import expect
+
+if django.VERSION >= (6, 0):
+    from django.tasks import task
+else:
+    from django_tasks import task
+
+
+@task
+def mark(n):
+    stamps.mark(n)
+
+
+class TasksDb(Contender):
+    name = "django-tasks-db"
+    package = "django-tasks-db"
+    tables = [DBTaskResult._meta.db_table]
+    items = {"enqueue": 800, "one": 250, "deliveries": 250, "latency": 15}
+
+    def worker(self, actors=None):
+        return self.stage.command(
+            "db_worker",
+            "--no-startup-delay",
+            f"--interval={POLL_SECONDS}",
+            "--verbosity=0",
+            settings=TASKS_DB_SETTINGS,
+            # Otherwise its worker connects anew for every task.
+            database={"CONN_MAX_AGE": None},
+        )
+
+    @transaction.atomic
+    def fill(self, count, actors):
+        self.enqueue_each(range(count))
+
+    def enqueue_each(self, numbers):
+        for n in numbers:
+            mark.enqueue(n)
+
+    def waiting(self):
+        return DBTaskResult.objects.filter(status__in=["READY", "RUNNING"]).count()
+
+    def check(self, count, actors):
+        expect("Successful", DBTaskResult.objects.filter(status="SUCCESSFUL").count(), count)

@@ -1,0 +1,1 @@
+"""What is measured. Each part gives figures, and fails if the work was not done."""

@@ -1,0 +1,114 @@
+"""The rows of the main table. Every contender goes through the same functions."""
+
+import random
+import time
+from statistics import median
+
+from benchmarks import stamps, tables, yardsticks
+from benchmarks.figures import OURS, Figure
+from benchmarks.stage import expect, wait_for_starts, wait_until
+from benchmarks.yardsticks import ROWS, Bracket, Timed
+
+MESSAGES_EACH = 5
+
+
+def call(contender, count):
+    # Every actor exists before the clock starts, as the yardstick's rows do.
+    numbers = Timed(count, warm_up=ROWS if contender.name == OURS else yardsticks.WARM_UP)
+    contender.call_each(numbers)
+    return numbers.rate
+
+
+def enqueue(contender, count):
+    numbers = Timed(count)
+    contender.enqueue_each(numbers)
+    expect("Stored", contender.waiting(), numbers.total)
+    return numbers.rate
+
+
+def finish(contender, count, actors, workers):
+    """Items a second, from the first one's start until the database holds all as finished."""
+    wait_for_starts(range(count), workers)
+    wait_until(lambda: not contender.unfinished(), workers)
+    ended = time.monotonic()
+    starts = [stamps.started(n) for n in range(count)]
+    contender.check(count, actors)
+    if actors:
+        early = [n for n in range(actors, count) if starts[n] < starts[n - actors]]
+        expect(f"{contender.name}'s items that started out of order", early, [])
+    return count / (ended - min(starts))
+
+
+def drain(contender, count, actors):
+    contender.fill(count, actors)
+    tables.analyze(contender.tables)
+    with contender.worker(actors) as worker:
+        return finish(contender, count, actors, [worker])
+
+
+def latency(contender, count):
+    # Without notifications, a worker is idle only once it has slowed to its longest poll.
+    gap = (0.05, 0.1) if contender.stage.name == "postgres" else (0.6, 1.1)
+    warm_up, waits = 2, []
+
+    def numbers():
+        for n in range(warm_up + count):
+            time.sleep(random.uniform(*gap))
+            began = time.monotonic()
+            yield n
+            wait_for_starts([n], [worker])
+            waits.append(stamps.started(n) - began)
+
+    with contender.worker(None) as worker:
+        contender.enqueue_each(numbers())
+        wait_until(lambda: not contender.unfinished(), [worker])
+    contender.check(warm_up + count, ROWS)
+    return 1000 * median(waits[warm_up:])
+
+
+#: name: what it is, its unit, our least ratio, and how to measure it.
+_ROWS = {
+    "call": ("a call that changes state", "H", 1.0, call),
+    "enqueue": ("enqueue, one at a time", "C", 0.9, enqueue),
+    "many": (
+        "drain, 5 messages for each actor",
+        "H",
+        4,
+        lambda contender, count: drain(contender, count, count // MESSAGES_EACH),
+    ),
+    "spread": ("drain, 1 message for each actor", "H", 1.0, lambda c, n: drain(c, n, n)),
+    "one": ("drain, all on one actor", "H", 8, lambda c, n: drain(c, n, 1)),
+    "deliveries": ("send no-op deliveries", "H", 8, lambda c, n: drain(c, n, None)),
+    "latency": ("enqueue to start, idle worker", "ms", None, latency),
+}
+
+
+def measure(row, stage, contenders):
+    work, unit, least, function = _ROWS[row]
+    figures = {
+        contender: Figure(
+            work,
+            unit,
+            contender.name,
+            stage.sized(contender.items[row], least=MESSAGES_EACH),
+            at_least=least if contender.name == OURS else None,
+        )
+        for contender in contenders
+        if row in contender.items
+    }
+    yardstick = {"H": yardsticks.hand_written_update, "C": yardsticks.create}.get(unit)
+    bracket = yardstick and Bracket(stage, yardstick)
+    for _ in range(stage.repeats):
+        for contender, figure in figures.items():
+            tables.empty(contender.tables)
+            value = function(contender, figure.items)
+            # Or the server would vacuum these rows during the next measurement.
+            tables.empty(contender.tables)
+            if bracket:
+                figure.add_ratio(value, bracket.close())
+            else:
+                figure.values.append(value)
+    by_name = {figure.contender: figure for figure in figures.values()}
+    if row == "latency" and {OURS, "Procrastinate"} <= by_name.keys():
+        by_name[OURS].at_most = by_name["Procrastinate"].value
+    return list(figures.values())

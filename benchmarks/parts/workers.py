@@ -1,0 +1,105 @@
+"""A worker's costs, and what more of them bring."""
+
+import re
+import time
+from contextlib import ExitStack
+
+import psutil
+from django.db import transaction
+
+from benchmarks import tables
+from benchmarks.app.actors import Counter
+from benchmarks.contenders.ours import Actors, check_progress
+from benchmarks.figures import Figure
+from benchmarks.parts.rows import MESSAGES_EACH, finish
+from benchmarks.stage import expect, wait_for_starts, wait_until
+from benchmarks.yardsticks import Bracket
+from django_actors.models import Message, Worker
+
+_TRACED_WORKER = """
+from django.core.management import call_command
+from django.db.backends.signals import connection_created
+
+def trace(connection, **kwargs):
+    connection.connection.set_trace_callback(lambda sql: print("LOG:  statement:", sql))
+
+connection_created.connect(trace)
+call_command("actors_worker")
+"""
+_LOGGED = re.compile(r"LOG:  (statement|execute)")
+
+
+def several(stage):
+    ours = Actors(stage)
+    actors = stage.sized(2000, least=20)
+    count = actors * MESSAGES_EACH
+    figures = {
+        n: Figure(f"drain, 5 messages for each actor, {n} worker{'s' * (n > 1)}", "H", items=count)
+        for n in (1, 2, 4)
+    }
+    bracket = Bracket(stage)
+    for _ in range(stage.repeats):
+        for n, figure in figures.items():
+            tables.empty(tables.OURS)
+            with ExitStack() as stack:
+                workers = [stack.enter_context(ours.worker()) for _ in range(n)]
+                # All are up before there is work, or the slowest start would be timed.
+                wait_until(lambda n=n: Worker.objects.count() == n, workers, pause=0.05)
+                with transaction.atomic():
+                    ours.fill(count, actors)
+                    tables.analyze([Message._meta.db_table])
+                rate = finish(ours, count, actors, workers)
+            figure.add_ratio(rate, bracket.close())
+    return list(figures.values())
+
+
+def memory(stage):
+    count = stage.sized(1_000_000, least=50_000)
+    figure = Figure("a worker's peak memory, messages waiting", "MB", items=count, at_most=150)
+    tables.empty(tables.OURS)
+    tables.fill_messages(count, count // MESSAGES_EACH)
+    tables.analyze(tables.OURS)
+    completed = Message.objects.filter(status="completed")
+    for _ in range(stage.repeats):
+        before, peak = completed.count(), 0
+        with stage.command("actors_worker") as worker:
+            wait_until(lambda n=before: completed.count() > n, [worker], pause=0.1)
+            process = psutil.Process(worker.pid)
+            for _ in range(stage.sized(250, least=25)):
+                peak = max(peak, process.memory_info().rss)
+                time.sleep(0.02)
+            expect("The worker is still running", worker.running, True)
+        figure.values.append(peak / 1e6)
+    check_progress()
+    return [figure]
+
+
+def idle(stage):
+    """Counts what the database receives, from every connection of the worker."""
+    tables.empty(tables.OURS)
+    figure = Figure("an idle worker's queries", "a second", at_most=5)
+    if stage.name == "sqlite":
+        running = stage.python(_TRACED_WORKER)
+    else:
+        running = stage.command("actors_worker", env={"PGOPTIONS": "-c log_statement=all"})
+
+    def received():
+        if stage.name == "mariadb":
+            return int(tables.sql("SHOW GLOBAL STATUS LIKE 'Questions'")[0][1])
+        return len(_LOGGED.findall(stage.server.log.read_text() if stage.server else worker.output))
+
+    with running as worker:
+        wait_until(Worker.objects.exists, [worker], pause=0.05)
+        # It polls faster for a moment after it starts.
+        time.sleep(1.5)
+        seconds = stage.sized(5, least=2)
+        for _ in range(stage.repeats):
+            before = received()
+            time.sleep(seconds)
+            # MariaDB counts our own question too.
+            queries = received() - before - (stage.name == "mariadb")
+            expect("Some queries were seen", queries > 0, True)
+            figure.values.append(queries / seconds)
+        Counter.ref("a0").add.enqueue(0)
+        wait_for_starts([0], [worker])
+    return [figure]

@@ -1,0 +1,63 @@
+"""Runs the chosen parts on one database, and prints and saves each as it ends."""
+
+import sys
+import time
+import traceback
+
+import psutil
+from django.utils.module_loading import import_string
+
+from benchmarks import figures, machine
+from benchmarks.catalogue import CONTENDERS, DATABASES, EXTRAS, ROWS, SETTINGS, TASKS_DB_SETTINGS
+from benchmarks.stage import open_stage
+
+
+def run(database, options):
+    parts = options.only or [*ROWS, *(EXTRAS if database == "postgres" else [])]
+    with_peers = database == "postgres" and set(parts) & set(ROWS)
+    names = [name for name in options.contender if with_peers or name == "actors"]
+    settings = TASKS_DB_SETTINGS if "tasks-db" in names else SETTINGS
+    failed = False
+    with open_stage(database, options, settings) as stage:
+        contenders = [_contender(name, stage) for name in names]
+        versions = machine.versions(dict.fromkeys(c.package for c in contenders if c.package))
+        for part in parts:
+            began, load = time.monotonic(), psutil.getloadavg()[0]
+            try:
+                found = _measure(part, stage, contenders)
+            except Exception:
+                print(f"\n{DATABASES[database]}: {part} FAILED\n{traceback.format_exc()}")
+                (options.results / f"{database}-{part}.json").unlink(missing_ok=True)
+                failed = True
+                continue
+            if not found:
+                continue
+            took = f"{time.monotonic() - began:.0f} s, load {load:.1f} at its start"
+            print(f"\n{DATABASES[database]}: {part} ({took})\n{figures.table(found)}", flush=True)
+            figures.save(
+                options.results,
+                database,
+                part,
+                found,
+                scale=options.scale,
+                repeats=options.repeats,
+                load=load,
+                hardware=machine.hardware(),
+                versions=versions,
+            )
+    sys.exit(failed)
+
+
+def _contender(name, stage):
+    try:
+        contender = import_string(f"benchmarks.contenders.{CONTENDERS[name]}")(stage)
+    except ModuleNotFoundError as missing:
+        sys.exit(f"{name} needs {missing.name}. Use `make bench`, or pass --no-peers.")
+    contender.install()
+    return contender
+
+
+def _measure(part, stage, contenders):
+    if part in EXTRAS:
+        return import_string(f"benchmarks.parts.{EXTRAS[part]}")(stage)
+    return import_string("benchmarks.parts.rows.measure")(part, stage, contenders)

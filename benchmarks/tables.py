@@ -1,0 +1,87 @@
+"""Emptying tables, and filling them by SQL with copies of a row that the library wrote."""
+
+from django.core.management.color import no_style
+from django.db import connection, transaction
+
+from benchmarks import stamps
+from benchmarks.app.actors import Counter
+from django_actors import outbox
+from django_actors.models import Delivery, Instance, Message, Worker
+
+OURS = [model._meta.db_table for model in (Message, Instance, Delivery, Worker)]
+
+_NUMBERS = {
+    "postgresql": "(SELECT generate_series({0}, {1}) AS n)",
+    "mysql": "(SELECT seq AS n FROM seq_{0}_to_{1})",
+    "sqlite": "(WITH RECURSIVE s(n) AS (SELECT {0} UNION ALL SELECT n + 1 FROM s WHERE n < {1}) "
+    "SELECT n FROM s)",
+}
+_UUID = {
+    "postgresql": "lpad(({})::text, 32, '0')::uuid",
+    "mysql": "LPAD({}, 32, '0')",
+    "sqlite": "printf('%032d', {})",
+}
+
+
+def sql(statement):
+    with connection.cursor() as cursor:
+        cursor.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+def empty(tables):
+    statements = connection.ops.sql_flush(no_style(), tables, allow_cascade=True)
+    connection.ops.execute_sql_flush(statements)
+    if connection.vendor == "postgresql":
+        # TRUNCATE keeps them, and one row's plans must not depend on the row before it.
+        names = ", ".join(f"'{table}'::regclass" for table in tables)
+        sql(f"DELETE FROM pg_statistic WHERE starelid IN ({names})")
+    stamps.clear()
+
+
+def analyze(tables, *, vacuum=False):
+    """What the server's own upkeep would soon do. SQLite has none."""
+    for table in tables:
+        if connection.vendor == "postgresql" and sql(f"SELECT 1 FROM {table} LIMIT 1"):
+            sql(f"{'VACUUM ' * vacuum}ANALYZE {table}")
+        elif connection.vendor == "mysql":
+            sql(f"ANALYZE TABLE {table}")
+
+
+def text(*parts):
+    if connection.vendor == "sqlite":
+        return " || ".join(f"({part})" for part in parts)
+    return f"CONCAT({', '.join(parts)})"
+
+
+def multiply(model, unique, numbers, **columns):
+    """Replace the newest row by a copy for each number, which `columns` know as `n`."""
+    table = model._meta.db_table
+    newest = model.objects.latest("pk").pk
+    names = [field.column for field in model._meta.concrete_fields if not field.primary_key]
+    quote = connection.ops.quote_name
+    columns[unique] = _UUID[connection.vendor].format(f"n + {newest - numbers[0]}")
+    values = [columns.get(name, f"t.{quote(name)}") for name in names]
+    series = _NUMBERS[connection.vendor].format(numbers[0], numbers[-1])
+    sql(
+        f"INSERT INTO {table} ({', '.join(map(quote, names))}) SELECT {', '.join(values)} "
+        f"FROM {series} s, {table} t WHERE t.id = {newest} ORDER BY n"
+    )
+    sql(f"DELETE FROM {table} WHERE id = {newest}")
+
+
+_NUMBERED = ("""'{"n":'""", "n", "'}'")
+
+
+@transaction.atomic
+def fill_messages(count, actors, prefix="a"):
+    """Message n waits for the actor `prefix` + n % `actors`."""
+    Counter.ref("pattern").add.enqueue(0)
+    actor_id = text(f"'{prefix}'", f"n % {actors}")
+    multiply(Message, "request_id", range(count), actor_id=actor_id, arguments=text(*_NUMBERED))
+
+
+@transaction.atomic
+def fill_deliveries(count):
+    outbox.enqueue("nothing", payload={"n": 0})
+    multiply(Delivery, "delivery_id", range(count), payload=text(*_NUMBERED))

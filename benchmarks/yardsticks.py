@@ -1,0 +1,61 @@
+"""What a Django developer would write by hand, in operations a second."""
+
+import time
+
+from django.db import transaction
+
+from benchmarks import tables
+from benchmarks.app.models import Account
+from benchmarks.stage import expect
+
+ROWS = 100
+WARM_UP = 10
+
+
+class Timed:
+    """Numbers to loop over. It times the loop's body for all but the first `warm_up` of them."""
+
+    def __init__(self, count, warm_up=WARM_UP):
+        self.count, self.warm_up = count, warm_up
+        self.total = count + warm_up
+
+    def __iter__(self):
+        yield from range(self.warm_up)
+        began = time.monotonic()
+        yield from range(self.warm_up, self.total)
+        self.rate = self.count / (time.monotonic() - began)
+
+
+def hand_written_update(stage):
+    tables.empty([Account._meta.db_table])
+    Account.objects.bulk_create(Account(pk=n + 1, state={"count": 0}) for n in range(ROWS))
+    numbers = Timed(stage.sized(250, least=20))
+    for n in numbers:
+        with transaction.atomic():
+            account = Account.objects.select_for_update().get(pk=n % ROWS + 1)
+            account.state["count"] += 1
+            account.save()
+    expect("Updates", sum(a.state["count"] for a in Account.objects.all()), numbers.total)
+    return numbers.rate
+
+
+def create(stage):
+    tables.empty([Account._meta.db_table])
+    numbers = Timed(stage.sized(1000, least=20))
+    for n in numbers:
+        Account.objects.create(state={"n": n})
+    expect("Created rows", Account.objects.count(), numbers.total)
+    return numbers.rate
+
+
+class Bracket:
+    """Measures a yardstick between measurements, since a machine's speed drifts."""
+
+    def __init__(self, stage, yardstick=hand_written_update):
+        self._measure = lambda: yardstick(stage)
+        self._last = self._measure()
+
+    def close(self):
+        """The mean of the yardstick just before and just after what has now been measured."""
+        before, self._last = self._last, self._measure()
+        return (before + self._last) / 2
