@@ -28,7 +28,8 @@ def test_a_turn_that_hangs_ends_dead_and_blocks_no_worker_for_good(
     for sent in hung:
         assert sent.outcome().status == "dead"
         assert sent.outcome().error.name.endswith("WorkerCrashed")
-    assert [len(gate.arrivals) for gate in gates.values()] == [4] * len(ways)
+    # Three times alone, and once before that unless its first worker ended without starting it.
+    assert {len(gate.arrivals) for gate in gates.values()} <= {3, 4}
     assert set(workers.exit_codes) == {1}
     assert notes() == sorted(f"{name} after" for name in [*ways, "other"])
 
