@@ -17,7 +17,7 @@ from django_actors.registry import channels, get_channel
 from django_actors.running import refuse_inside_turn
 from django_actors.services.ack import ack_many, stored_result
 from django_actors.services.poll import Rotation
-from django_actors.services.runner import BATCH_TURNS, Runner
+from django_actors.services.runner import BATCH_TURNS, Progress, Runner
 from django_actors.services.sending import Send, claim_digests, claim_singles
 from django_actors.services.timers import wake_due
 
@@ -74,10 +74,10 @@ class _Drain:
         while True:
             room = self.max_turns + 1 - self.count
             runner.limit = 1 if self.raise_errors else min(BATCH_TURNS, room)
-            self.db.retrying(runner.run_mailbox)
+            progress = self.db.retrying(runner.run_mailbox)
             for ending in runner.endings:
                 self._counted(None if ending.rejection else ending.exception)
-            if not runner.sorting_out:
+            if progress is not Progress.MORE:
                 return
 
     def outbox(self) -> None:

@@ -221,7 +221,7 @@ class Database(ABC):
         """Have the server end the current transaction if this process freezes in it."""
 
     def rest(self) -> None:  # noqa: B027
-        """Called between two jobs of a long-lived thread."""
+        """Called between the transactions of a long job, to let others in."""
 
     def hint(self) -> None:  # noqa: B027
         """Tell idle workers, after the commit, that there is work. They also poll."""

@@ -86,10 +86,6 @@ class PostgreSQL(Database):
             [str(math.ceil(seconds * 1000))] * 2,
         )
 
-    def rest(self) -> None:
-        if self.connection.pool and not self.in_transaction:
-            self.connection.close()
-
     def hint(self) -> None:
         if self.connection.in_atomic_block:
             self.connection.on_commit(self._notify)
