@@ -7,9 +7,12 @@ BREAKS = {}
 _leaked = []
 
 
-def caught_by(check):
+def caught_by(check, *, messages=600, freezes=0):
+    """The sizes are those of a run that gives the fault enough chances to show."""
+
     def register(patch):
         patch.check = check
+        patch.run = [f"--messages={messages}", f"--freezes={freezes}"]
         BREAKS[patch.__name__.replace("_", "-")] = patch
         return patch
 
@@ -26,7 +29,7 @@ def _around(owner, name):
     return replace
 
 
-@caught_by("each message committed once")
+@caught_by("each message committed once", messages=3000)
 def no_row_lock():
     from django_actors.db import Database, statements
 
@@ -34,7 +37,7 @@ def no_row_lock():
     _around(statements, "lock_instance")(lambda lock, db, address, **_: lock(db, address))
 
 
-@caught_by("each message committed once")
+@caught_by("each message committed once", messages=150)
 def key_ignored():
     from django_actors.services import call, enqueue
 
@@ -52,7 +55,7 @@ def enqueue_lost():
 
     @_around(enqueue, "_insert")
     def drop_some(insert, db, message, **options):
-        if message.operation == "receive" and random.random() < 0.1:
+        if message.operation == "receive" and random.random() < 0.25:
             return message.request_id
         return insert(db, message, **options)
 
@@ -76,7 +79,7 @@ def result_not_stored():
     _around(Ending, "columns")(lambda columns, *args: {**columns(*args), "result": None})
 
 
-@caught_by("each delivery sent and acked once")
+@caught_by("each delivery sent and acked once", messages=3000, freezes=7)
 def ack_without_credential():
     from django_actors.models.delivery import DeliveryManager
 
@@ -112,7 +115,7 @@ def never_retried():
     endings.failed.__kwdefaults__["final"] = True
 
 
-@caught_by("steady worker stays flat")
+@caught_by("steady worker stays flat", messages=3000)
 def memory_leak():
     from django_actors.services.crashes import WorkerRunner
 

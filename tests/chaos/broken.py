@@ -7,13 +7,16 @@ import sys
 from tests.chaos.breaks import BREAKS
 from tests.harness.workspace import PROJECT_ROOT
 
-# Several freezes, because an ack without its credential shows only after a lost claim.
-RUN = ["--messages=3000", "--kills=3", "--freezes=6", "--cuts=0", "--server-crashes=0"]
+CALM = ["--kills=0", "--cuts=0", "--server-crashes=0", "--no-sync"]
 
 
 def chaos(*arguments):
     command = [sys.executable, "-m", "tests.chaos", *arguments]
     return subprocess.run(command, cwd=PROJECT_ROOT, capture_output=True, text=True, check=False)
+
+
+def run_broken(database, name):
+    return chaos(f"--database={database}", f"--break={name}", *BREAKS[name].run, *CALM)
 
 
 def was_caught(name, run):
@@ -31,9 +34,7 @@ def main():
     for name in options.builds or BREAKS:
         if name == "no-row-lock" and options.database == "sqlite":
             verdict = "does not apply: SQLite locks no rows"
-        elif was_caught(
-            name, run := chaos(f"--database={options.database}", *RUN, "--break", name)
-        ):
+        elif was_caught(name, run := run_broken(options.database, name)):
             verdict = f"caught by: {BREAKS[name].check}"
         else:
             verdict = f"NOT CAUGHT\n{run.stdout}{run.stderr}"

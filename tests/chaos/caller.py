@@ -16,7 +16,7 @@ from tests.chaos.actors import Account
 
 CALL_TIMEOUT = 0.25
 #: A caller is at most this many steps ahead of the workers, unless they stall for `PATIENCE`.
-WINDOW = 40
+WINDOW = 25
 PATIENCE = 5
 #: One step in this many is sent again although it was answered, as by a double click.
 REPEAT_EVERY = 20

@@ -51,8 +51,13 @@ class Progress:
 class Child:
     name: str
     pid: int
+    log_start: int
     frozen_until: float | None = None
     killed: bool = False
+
+
+def _log(name):
+    return journal.folder() / f"{name}.log"
 
 
 def work(*, steady):
@@ -130,10 +135,11 @@ class Supervisor:
         # A worker that has only just been forked has no handler for SIGTERM yet.
         if code in (0, -signal.SIGTERM) and (self.stopping or child.name in rules.CALLERS):
             return
-        if code == _TIMED_OUT and child.name != STEADY:
+        log = _log(child.name).read_bytes()[child.log_start :].decode(errors="replace")
+        # That text is from the worker's last resort, which a freeze can outlast as well.
+        if child.name in MORTAL_WORKERS and (code == _TIMED_OUT or "Timeout (0:" in log):
             self.counts["workers that wound down"] += 1
         elif not child.killed:
-            log = (journal.folder() / f"{child.name}.log").read_text(errors="replace")
             self.findings.append(f"{child.name} exited with {code}: ...{log[-1500:]}")
         if not self.stopping and child.name != STEADY:
             self._fork(child.name)
@@ -141,8 +147,10 @@ class Supervisor:
     def _fork(self, name):
         connections.close_all()
         sys.stdout.flush()
+        _log(name).touch()
+        log_start = _log(name).stat().st_size
         if pid := os.fork():
-            self.children[name] = Child(name, pid)
+            self.children[name] = Child(name, pid, log_start)
             return
         code = 1
         try:
@@ -154,9 +162,11 @@ class Supervisor:
             os._exit(code)
 
     def _run_child(self, name):
+        # Like the harness's other children: a terminal's Ctrl-C or job control is not for them.
+        os.setsid()
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        log = os.open(journal.folder() / f"{name}.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        log = os.open(_log(name), os.O_WRONLY | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
         traps.enabled = name != STEADY

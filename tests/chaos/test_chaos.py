@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.chaos.broken import chaos, was_caught
+from tests.chaos.broken import chaos, run_broken, was_caught
 
 pytestmark = [pytest.mark.processes, pytest.mark.timeout(400)]
 
@@ -23,7 +23,6 @@ def test_nothing_is_lost_doubled_or_reordered_under_faults(database_name):
 
 
 def test_the_checker_fails_on_a_build_that_ignores_keys(database_name):
-    calm = ["--kills=0", "--freezes=0", "--server-crashes=0", "--no-sync"]
-    run = chaos(f"--database={database_name}", "--messages=150", "--break=key-ignored", *calm)
+    run = run_broken(database_name, "key-ignored")
 
     assert was_caught("key-ignored", run), run.stdout + run.stderr
