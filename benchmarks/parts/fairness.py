@@ -90,21 +90,25 @@ def bothered(stage):
     actors = stage.sized(500, least=20)
     count = actors * MESSAGES_EACH
 
-    def rate(operation):
+    def seconds(operation):
         _fill(count, actors)
         if operation:
             getattr(Bother.ref("b"), operation).enqueue(count)
         with ours.worker() as worker:
-            found = finish(ours, count, actors, [worker])
-        expect("The troubled turn started", stamps.started(count) > 0, bool(operation))
-        return found
+            took = count / finish(ours, count, actors, [worker])
+        if not operation:
+            return took
+        starts, trouble = [stamps.started(n) for n in range(count)], stamps.started(count)
+        expect("The troubled turn started before the others ended", 0 < trouble < max(starts), True)
+        # A turn that holds up even the first of the others has delayed them too.
+        return took + max(0, min(starts) - trouble)
 
     figures = {
         operation: Figure(f"time to drain beside {what}", "x", items=count, at_most=NOT_DELAYED)
         for operation, what in [("stall", "a 10 s turn"), ("fail", "a failing turn")]
     }
     for _ in range(stage.repeats):
-        stalled, undisturbed, failing = rate("stall"), rate(None), rate("fail")
-        figures["stall"].values.append(undisturbed / stalled)
-        figures["fail"].values.append(undisturbed / failing)
+        stalled, undisturbed, failing = seconds("stall"), seconds(None), seconds("fail")
+        figures["stall"].values.append(stalled / undisturbed)
+        figures["fail"].values.append(failing / undisturbed)
     return list(figures.values())

@@ -53,6 +53,20 @@ def several(stage):
     return list(figures.values())
 
 
+def _peak_memory(worker, has_begun, samples):
+    """From its start until `samples` readings after its work has begun."""
+    process, sizes = psutil.Process(worker.pid), []
+
+    def read():
+        sizes.append(process.memory_info().rss)
+        return len(sizes)
+
+    wait_until(lambda: read() and has_begun(), [worker], pause=0.02)
+    enough = len(sizes) + samples
+    wait_until(lambda: read() >= enough, [worker], pause=0.02)
+    return max(sizes)
+
+
 def memory(stage):
     count = stage.sized(1_000_000, least=50_000)
     figure = Figure("a worker's peak memory, messages waiting", "MB", items=count, at_most=150)
@@ -61,14 +75,11 @@ def memory(stage):
     tables.analyze(tables.OURS)
     completed = Message.objects.filter(status="completed")
     for _ in range(stage.repeats):
-        before, peak = completed.count(), 0
+        before = completed.count()
         with stage.command("actors_worker") as worker:
-            wait_until(lambda n=before: completed.count() > n, [worker], pause=0.1)
-            process = psutil.Process(worker.pid)
-            for _ in range(stage.sized(250, least=25)):
-                peak = max(peak, process.memory_info().rss)
-                time.sleep(0.02)
-            expect("The worker is still running", worker.running, True)
+            peak = _peak_memory(
+                worker, lambda n=before: completed.count() > n, stage.sized(250, least=25)
+            )
         figure.values.append(peak / 1e6)
     check_progress()
     return [figure]
