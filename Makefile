@@ -1,15 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
+BENCH_VENV ?= .venv-bench
 # For example: make test DATABASES="sqlite postgres" PYTEST_ARGS="-x -k lookup"
 DATABASES ?=
 PYTEST_ARGS ?=
+BENCH_ARGS ?=
 
 BIN = $(abspath $(VENV))/bin
 
-.PHONY: test lint static-checks format venv mysqlclient demo
+.PHONY: test lint docs static-checks format venv mysqlclient demo serve bench
 
-test: lint mysqlclient
+test: lint docs mysqlclient
 	$(BIN)/python -m tests.harness.matrix $(DATABASES) --pytest="$(PYTEST_ARGS)"
 
 lint: venv
@@ -23,6 +25,10 @@ static-checks:
 	cd example_project && DJANGO_SETTINGS_MODULE=config.settings \
 		$(BIN)/mypy --config-file ../tox.ini .
 	$(BIN)/lint-imports --no-logo
+
+# From scratch, since a cached page would not repeat its warnings.
+docs: venv
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs build/docs
 
 format: venv
 	$(BIN)/ruff check --fix-only .
@@ -47,7 +53,20 @@ mysqlclient: venv
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/python example_project/manage.py demo
 
+serve: $(DEMO_VENV)/.installed
+	$(DEMO_VENV)/bin/python example_project/manage.py serve $(if $(PORT),--port $(PORT))
+
 $(DEMO_VENV)/.installed: pyproject.toml
 	test -x $(DEMO_VENV)/bin/pip || $(PYTHON) -m venv $(DEMO_VENV)
 	$(DEMO_VENV)/bin/pip install --quiet --editable .
+	touch $@
+
+bench: $(BENCH_VENV)/.installed
+	@$(MAKE) --no-print-directory --old-file=venv mysqlclient BIN=$(abspath $(BENCH_VENV))/bin
+	$(BENCH_VENV)/bin/python -m benchmarks $(BENCH_ARGS)
+
+$(BENCH_VENV)/.installed: pyproject.toml
+	test -x $(BENCH_VENV)/bin/pip || $(PYTHON) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/pip install --quiet "pip>=25.1"
+	$(BENCH_VENV)/bin/pip install --quiet --editable . --group bench
 	touch $@
