@@ -42,6 +42,12 @@ class Access:
     def may_view(self, row: Model) -> bool:
         return self.may(f"view_{row._meta.model_name}", row)
 
+    def may_view_type(self, actor_type: str, operation: str = "") -> bool:
+        return self.may_view(Message(actor_type=actor_type, operation=operation))
+
+    def may_view_channel(self, channel: str) -> bool:
+        return self.may("view_delivery", PausedChannel(channel=channel))
+
     def visible(self, rows: Iterable[M]) -> list[M]:
         return [row for row in rows if self.may_view(row)]
 

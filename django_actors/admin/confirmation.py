@@ -33,12 +33,20 @@ _NAMED = 3
 
 
 def confirm(
-    page: Page, access: Access, action: Action, rows: Sequence[Model], *, back: str, then: str = ""
+    page: Page,
+    access: Access,
+    action: Action,
+    rows: Sequence[Model],
+    *,
+    back: str,
+    then: str = "",
+    fields: Sequence[tuple[str, str]] = (),
 ) -> HttpResponse:
+    """`fields` repeat a list's own POST, which only asks: as in Django, `post` confirms it."""
     request = access.request
     if not all(access.may(action.name, row) for row in rows):
         raise PermissionDenied
-    if request.method == "POST":
+    if request.method == "POST" and (not fields or request.POST.get("post")):
         _perform_all(request, action, rows)
         return HttpResponseRedirect(then or back)
     opts = rows[0]._meta
@@ -54,6 +62,7 @@ def confirm(
             for row in rows
         ],
         "back": back,
+        "fields": fields,
     }
     return page.render(request, "confirm", context)
 

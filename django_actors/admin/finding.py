@@ -14,7 +14,7 @@ from uuid import UUID
 
 from django.db.models import QuerySet
 
-from django_actors.db import database
+from django_actors.db.inspection import inspector
 from django_actors.exceptions import InvalidPayload
 from django_actors.identifiers import exact_id, parse_uuid
 from django_actors.models import Delivery, Instance, Message
@@ -73,8 +73,7 @@ def latest(types: Sequence[str], actor_id: str, *, in_mailbox: bool) -> QuerySet
         actor_type__in=types, actor_id=actor_id, position__isnull=not in_mailbox
     )
     order = ["-actor_type"] if len(types) > 1 else []
-    # PostgreSQL alone does not take IS NULL to fix a column, and must be told the index's order.
-    if in_mailbox or database().connection.features.nulls_order_largest:
+    if in_mailbox or not inspector().is_null_fixes_a_column:
         order.append("-position")
     return rows.order_by(*order, "-id")
 
@@ -95,10 +94,12 @@ def find_messages(criteria: Criteria, types: Sequence[str]) -> Found:
     if status in UNFINISHED:
         queue = rows.filter(status=status, queued_at__isnull=False)
         return _read([_within(queue, "actor_type", group, "queued_at")], {})
-    if status:
-        found = _read([rows.filter(status=status).order_by("-finished_at", "-id")], tests)
-    else:
-        found = _read([rows.order_by("-id")], tests)
+    newest = (
+        rows.filter(status=status).order_by("-finished_at", "-id")
+        if status
+        else rows.order_by("-id")
+    )
+    found = _read([newest], {"actor_type": group})
     if group and not found.complete and len(found.ids) < MAX_LISTED:
         # A quiet type is buried under the others, but its own stretch of an index is short.
         own = _read([_within(rows, "actor_type", group, "-actor_id", "-position", "-id")], tests)
@@ -125,7 +126,7 @@ def find_deliveries(criteria: Criteria) -> Found:
         return _read([_within(queue, "channel", criteria.group, *order)], {})
     if status:
         ended = rows.filter(status=status, finished_at__isnull=False)
-        return _read([ended.order_by("-finished_at", "-id")], tests)
+        return _read([ended.order_by("-finished_at", "-id")], {"channel": criteria.group})
     return _read([rows.order_by("-id")], tests)
 
 

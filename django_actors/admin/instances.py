@@ -20,8 +20,8 @@ from django_actors.admin.access import Access
 from django_actors.admin.actions import DESTROY_INSTANCE
 from django_actors.admin.changelist import TypeChoice
 from django_actors.admin.confirmation import confirm
-from django_actors.admin.pages import RowAdmin
 from django_actors.admin.related import MAX_RELATED, Table
+from django_actors.admin.selection import SelectionAdmin
 from django_actors.db.rows import BY_ID, STRIDE
 from django_actors.models import Instance, Message
 from django_actors.records import UNFINISHED, MessageStatus
@@ -31,7 +31,9 @@ from django_actors.services.status import in_words
 MAX_KEYS = 100
 
 
-class InstanceAdmin(RowAdmin):
+class InstanceAdmin(SelectionAdmin):
+    actions = ("destroy",)
+    large_columns = ("state", "remembered_keys")
     list_columns = ("actor_type", "actor_id", "state_version", "created_at", "updated_at")
     list_display = ("actor", "actor_type", "state_version", "created", "updated")
     list_filter = (TypeChoice,)
@@ -52,13 +54,18 @@ class InstanceAdmin(RowAdmin):
     def actor(self, row: Instance) -> object:
         return display.exact(row.actor_id, display.MAX_IN_TABLE)
 
-    @admin.display(description=_("created"))
-    def created(self, row: Instance) -> object:
-        return display.moment(row.created_at)
-
     @admin.display(description=_("updated"))
     def updated(self, row: Instance) -> object:
         return display.moment(row.updated_at)
+
+    def has_destroy_permission(self, request: HttpRequest) -> bool:
+        return self.access(request).may(DESTROY_INSTANCE.name)
+
+    @admin.action(
+        description=_("Destroy selected %(verbose_name_plural)s"), permissions=["destroy"]
+    )
+    def destroy(self, request: HttpRequest, queryset: Any) -> HttpResponse | None:
+        return self.act_on_ticked(request, DESTROY_INSTANCE)
 
     def actor_view(self, request: HttpRequest) -> HttpResponse:
         return self.show(request, self._named(request))

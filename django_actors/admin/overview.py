@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 from django.apps.registry import Apps
@@ -22,8 +22,11 @@ from django_actors.admin.confirmation import confirm
 from django_actors.admin.pages import Page
 from django_actors.exceptions import UnknownChannel
 from django_actors.identifiers import MAX_NAME_LENGTH
-from django_actors.models import Message, PausedChannel
+from django_actors.models import PausedChannel
 from django_actors.services import status
+
+#: Lower than the shell's, since a page is opened often and shows many counts.
+MAX_COUNTED = 1_000
 
 
 class Overview(models.Model):
@@ -57,10 +60,11 @@ class OverviewAdmin(Page):
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        access, now, buckets = self.access(request), status.status(), status.throughput()
+        access = self.access(request)
+        now, buckets = status.status(MAX_COUNTED), status.throughput(cap=MAX_COUNTED)
         context: dict[str, Any] = {
             "title": _("Overview"),
-            "workers": [_worker(worker) for worker in now.workers],
+            "workers": list(_workers(access, now)),
             "charts": [],
         }
         if access.may("view_message"):
@@ -75,7 +79,7 @@ class OverviewAdmin(Page):
 
     def channel_view(self, action: Action, request: HttpRequest) -> HttpResponse:
         access, typed = self.access(request), request.GET.get("channel", "")
-        if not self.has_view_permission(request):
+        if not access.may("view_delivery"):
             raise PermissionDenied
         back = access.url("overview_changelist")
         try:
@@ -83,22 +87,23 @@ class OverviewAdmin(Page):
         except UnknownChannel as error:
             messages.error(request, str(error))
             return HttpResponseRedirect(back)
+        if not access.may_view_channel(name):
+            raise PermissionDenied
         return confirm(self, access, action, [PausedChannel(channel=name)], back=back)
 
 
 def _of_messages(access: Access, now: status.Status) -> dict[str, Any]:
-    def may_view(actor_type: str, operation: str = "") -> bool:
-        return access.may_view(Message(actor_type=actor_type, operation=operation))
-
     url = partial(access.url, "message_changelist")
     return {
         "messages_url": url(),
         "dead_messages": now.dead_messages,
-        "stranded": [some for some in now.unrunnable if may_view(some.actor_type, some.operation)],
+        "stranded": [
+            some for some in now.unrunnable if access.may_view_type(some.actor_type, some.operation)
+        ],
         "actor_types": [
             _queue(queue, url(actor_type=queue.name))
             for queue in now.actor_types
-            if may_view(queue.name)
+            if access.may_view_type(queue.name)
         ],
     }
 
@@ -118,7 +123,7 @@ def _of_deliveries(access: Access, now: status.Status) -> dict[str, Any]:
         "channels": [
             {**_queue(queue, url(channel=queue.name)), "button": button(queue)}
             for queue in now.channels
-            if access.may("view_delivery", PausedChannel(channel=queue.name))
+            if access.may_view_channel(queue.name)
         ],
     }
 
@@ -128,11 +133,13 @@ def _queue(queue: status.Queue, url: str) -> dict[str, object]:
     return {"queue": queue, "url": url, "wait": wait}
 
 
-def _worker(worker: status.LiveWorker) -> Sequence[object]:
-    return (
-        display.exact(worker.name),
-        display.ago(worker.heartbeat_age),
-        display.moment(worker.started_at),
-        display.shortened(", ".join(worker.actor_types), 120),
-        display.shortened(", ".join(worker.channels), 120),
-    )
+def _workers(access: Access, now: status.Status) -> Iterator[Sequence[object]]:
+    may_view_type, may_view_channel = cache(access.may_view_type), cache(access.may_view_channel)
+    for worker in now.workers:
+        yield (
+            display.exact(worker.name),
+            display.ago(worker.heartbeat_age),
+            display.moment(worker.started_at),
+            display.shortened(", ".join(filter(may_view_type, worker.actor_types)), 120),
+            display.shortened(", ".join(filter(may_view_channel, worker.channels)), 120),
+        )

@@ -12,8 +12,9 @@ from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
-from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy as _
 
+from django_actors.admin import display
 from django_actors.admin.access import Access
 from django_actors.admin.actions import Action
 from django_actors.admin.changelist import BoundedChangeList, Choice
@@ -86,6 +87,19 @@ class RowAdmin(Page):
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[BoundedChangeList]:
         return BoundedChangeList
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        """Takes `status__exact=dead`, as Django's own filters spell it, for `status=dead`."""
+        query = request.GET.copy()
+        for name in (choice.parameter_name for choice in self.list_filter):
+            if f"{name}__exact" in query:
+                query.setlist(str(name), query.pop(f"{name}__exact"))
+        request.GET = query  # type: ignore[assignment]
+        return super().get_changelist_instance(request)
+
+    @admin.display(description=_("created"))
+    def created(self, row: Any) -> object:
+        return display.moment(row.created_at)
 
     def change_view(
         self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None

@@ -116,5 +116,14 @@ def elements(response):
     return found
 
 
+def confirm(client, response):
+    """Submit a confirmation page's form, as a browser would."""
+    found = elements(response)
+    start = max(n for n, (tag, _) in enumerate(found) if tag == "form")
+    fields = [(each["name"], each["value"]) for tag, each in found[start:] if tag == "input"]
+    form = {name: [value for other, value in fields if other == name] for name, _ in fields}
+    return client.post(found[start][1]["action"], form, follow=True)
+
+
 def links(response):
     return [attributes.get("href") for tag, attributes in elements(response) if tag == "a"]

@@ -128,15 +128,58 @@ def test_a_selection_retries_its_dead_rows_in_order_and_goes_back_to_the_list(ad
     unticked = dead("d2")
     form = {"action": "retry", "index": 0, "select_across": 1}
     form["_selected_action"] = [row.pk for row in reversed(rows)]
-    confirmation = admin_client.post(url("message", actor_type="AdminDesk"), form).url
-    assert "It will be left as it is" in words(admin_client.get(confirmation))
-    done = admin_client.post(confirmation, follow=True)
+    before = everything()
+    asked = admin_client.post(url("message", actor_type="AdminDesk"), form)
+    assert "It will be left as it is" in words(asked)
+    assert everything() == before
+    done = scenes.confirm(admin_client, asked)
 
     assert done.redirect_chain == [(url("message", actor_type="AdminDesk"), 302)]
     assert "Not dead, so not retried: AdminDesk('d1').note" in words(done)
     assert list(Message.objects.filter(status="pending").order_by("position")) == rows[:2]
     assert Message.objects.get(status="dead") == unticked
     assert LogEntry.objects.count() == 2
+
+
+def test_ticked_actors_are_destroyed_only_with_the_permission_and_a_confirmation(staff):
+    for actor_id in "a", "b", "kept":
+        scenes.ran("note", actor_id)
+    ticked = [row.pk for row in Instance.objects.exclude(actor_id="kept")]
+    form, before = {"action": "destroy", "_selected_action": ticked}, everything()
+    staff(*VIEWER, "retry_message").post(url("instance"), {**form, "post": "yes"})
+    client = staff(*VIEWER, "destroy_instance")
+    client.get(url("instance", **form, post="yes"))
+    asked = client.post(url("instance"), {**form, "index": 0})
+    assert everything() == before
+    scenes.confirm(client, asked)
+    assert [row.actor_id for row in (*Instance.objects.all(), *Message.objects.all())] == [
+        "kept"
+    ] * 2
+    assert LogEntry.objects.count() == 2
+
+
+def test_a_channel_that_one_may_not_view_cannot_be_paused(staff, admin_client, actors_settings):
+    address = url("overview/pause", channel="echo")
+    assert staff("view_message", "pause_channel").post(address).status_code == 403
+    hidden = ("view_delivery", {"channel": "echo"})
+    actors_settings(AUTHORIZE_ADMINISTRATION=lambda r: (r.action, r.arguments) != hidden)
+    assert admin_client.post(address).status_code == 403
+    admin_client.post(url("overview/pause", channel="email"))
+    assert PausedChannel.objects.get().channel == "email"
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_list_commits_each_row_by_itself_under_atomic_requests(admin_client, monkeypatch):
+    def no_second_log(execute, sql, *args):
+        if sql.startswith("INSERT") and "django_admin_log" in sql and LogEntry.objects.exists():
+            raise RuntimeError("the log is full")
+        return execute(sql, *args)
+
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    form = {"action": "retry", "_selected_action": [dead("a").pk, dead("b").pk], "post": "yes"}
+    with connection.execute_wrapper(no_second_log), pytest.raises(RuntimeError, match="is full"):
+        admin_client.post(url("message"), form)
+    assert [row.status for row in Message.objects.order_by("pk")] == ["pending", "dead"]
 
 
 @pytest.mark.parametrize("others", [range(10**6, 10**6 + 100), ["x"], ["9" * 30], ["٣"]])

@@ -32,6 +32,7 @@ def test_filters_and_search_combine(admin_client):
     for query, expected in (
         ({}, [cart, waiting, other, done, failed]),
         ({"status": "dead"}, [other, failed]),
+        ({"status__exact": "dead", "actor_type__exact": "AdminDesk"}, [other, failed]),
         ({"status": "pending", "actor_type": "Cart"}, [cart]),
         ({"status": "dead", "actor_type": "Cart"}, []),
         ({"q": "d1", "status": "dead"}, [failed]),
@@ -71,6 +72,14 @@ def test_a_long_list_is_paged_and_says_where_it_stops(admin_client, monkeypatch)
     monkeypatch.setattr(finding, "MAX_LISTED", 55)
     assert listed(admin_client, "message", p=2) == rows[50:55]
     assert "More may match" in words(admin_client.get(url("message")))
+
+
+@pytest.mark.parametrize("model", ["message", "delivery"])
+def test_a_list_by_status_reads_no_more_than_it_can_show(admin_client, model):
+    with statements() as seen:
+        listed(admin_client, model, status="dead")
+    assert f"LIMIT {finding.MAX_LISTED + 1}" in " ".join(seen)
+    assert f"LIMIT {finding.MAX_EXAMINED + 1}" not in " ".join(seen)
 
 
 def test_a_quiet_actor_type_is_found_under_a_busy_one(admin_client, monkeypatch):

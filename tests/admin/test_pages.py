@@ -4,10 +4,12 @@ from datetime import UTC, datetime
 import pytest
 import time_machine
 from django.contrib import admin
+from django.core.management import call_command
 from django.urls import path
+from django.utils.translation import trans_real
 
 from django_actors import clock
-from django_actors.admin import register
+from django_actors.admin import overview, register
 from django_actors.models import Delivery, Instance, Message, Worker
 from tests.actors.connections import statements
 from tests.admin import scenes
@@ -111,7 +113,9 @@ def test_an_actor_with_only_a_mailbox_has_a_page_and_can_be_destroyed(admin_clie
 
 def test_related_rows_are_shown_only_to_those_who_may_view_them(staff):
     sender = ran("forward", text="ada@example.com", key="key-1")
-    delivery = Delivery.objects.get()
+    delivery, now = Delivery.objects.get(), clock.now()
+    serves = {"actor_types": ["AdminDesk"], "channels": ["webhook"]}
+    Worker.objects.create(name="w", started_at=now, heartbeat_at=now, **serves)
     for own, address, other, secret in (
         ("view_message", page_of(sender), "view_delivery", str(delivery.delivery_id)),
         ("view_instance", actor_page(), "view_message", str(sender.request_id)),
@@ -216,6 +220,39 @@ def test_the_overview_shows_backlog_dead_work_throughput_and_workers(admin_clien
         assert expected in page
     assert "No worker is running" not in page
     assert url("message", actor_type="AdminDesk", status="dead") in links(response)
+
+
+def test_every_count_of_the_overview_stops_at_its_cap(admin_client, monkeypatch):
+    monkeypatch.setattr(overview, "MAX_COUNTED", 2)
+    for _ in range(3):
+        ran("note"), dead()
+    pending(), pending(), pending()
+    with statements() as seen:
+        response = admin_client.get(url("overview"))
+    assert "AdminDesk 2+" in words(response)
+    assert "Dead messages: 2+" in words(response)
+    assert "LIMIT 10000" not in " ".join(seen)
+    # Past the cap, any type may have dead work.
+    assert url("message", actor_type="Cart", status="dead") in links(response)
+
+
+def test_durations_and_reasons_are_translated_on_pages_but_not_in_the_shell(
+    admin_client, settings, monkeypatch, capsys
+):
+    settings.LANGUAGE_CODE = "de"
+    catalog = trans_real.translation("de")._catalog._catalogs[0]
+    monkeypatch.setitem(catalog, "%(number)sd", "%(number)s Tg.")
+    monkeypatch.setitem(catalog, "no such operation", "unbekannte Operation")
+    with time_machine.travel(clock.now().timestamp() - 2 * 86400 - 1):
+        pending()
+    Message.objects.update(operation="gone")
+    page = words(admin_client.get(url("overview")))
+    assert "2 Tg." in page
+    assert "(unbekannte Operation)" in page
+    call_command("actors_status")
+    output = capsys.readouterr().out
+    assert " 2d " in output
+    assert "no such operation" in output
 
 
 @pytest.mark.urls(__name__)

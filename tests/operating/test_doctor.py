@@ -144,6 +144,12 @@ def test_work_that_is_not_due_needs_no_worker_yet(doctor):
     assert doctor().passed("workers")
 
 
+def test_the_fix_for_a_paused_channel_can_be_pasted_into_a_shell(doctor, command):
+    rows.delivery(channel="a b;c")
+    command("actors_pause", "a b;c")
+    assert "actors_resume 'a b;c'" in doctor().output
+
+
 def test_a_paused_channel_is_only_a_warning_however_long_it_waits(doctor, command):
     rows.delivery(next_attempt_at=rows.ago(hours=1))
     command("actors_pause", "echo")

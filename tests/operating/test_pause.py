@@ -64,3 +64,9 @@ def test_each_command_asks_the_administration_hook(command, actors_settings, arg
     assert [paused.channel for paused in PausedChannel.objects.all()] == ["email"]
     actors_settings(AUTHORIZE_ADMINISTRATION=lambda r: (r.action, r.context) == (action, SHELL))
     assert command(*arguments).code == 0
+
+
+@pytest.mark.parametrize("name", ["actors_pause", "actors_resume"])
+def test_the_hook_is_told_which_channel(command, actors_settings, name):
+    actors_settings(AUTHORIZE_ADMINISTRATION=lambda r: r.arguments.get("channel") != "email")
+    assert (command(name, " Email ").code, command(name, "echo").code) == (1, 0)

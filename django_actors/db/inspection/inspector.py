@@ -20,6 +20,9 @@ class Problem:
 
 
 class Inspector(ABC):
+    #: If not, an ORDER BY must name a column that IS NULL tests, or the index's order goes unused.
+    is_null_fixes_a_column = True
+
     def __init__(self, db: Database) -> None:
         self.db = db
 

@@ -14,6 +14,8 @@ HELD_TRANSACTIONS = 50_000
 
 
 class PostgreSQLInspector(Inspector):
+    is_null_fixes_a_column = False
+
     def incomplete_indexes(self, table: str) -> set[str]:
         rows = self.db.rows(
             "SELECT relname FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid "

@@ -4,6 +4,7 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import CommandError, CommandParser
+from django.utils import translation
 
 from django_actors.management.command import ActorsCommand, printable
 from django_actors.services.doctor import Examination, Problem, examine
@@ -18,6 +19,8 @@ class Command(ActorsCommand):
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--strict", action="store_true", help="exit 1 for warnings too")
 
+    # The admin translates the words that it shares with this, but scripts read these.
+    @translation.override(None)
     def run(self, **options: Any) -> None:
         try:
             self.authorize("doctor")

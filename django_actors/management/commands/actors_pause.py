@@ -4,6 +4,7 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
+from django_actors.authorization import SHELL, authorize_administration
 from django_actors.management.command import ActorsCommand
 from django_actors.services.pause import pause_channel
 from django_actors.services.status import channel_named
@@ -11,13 +12,13 @@ from django_actors.services.status import channel_named
 
 class Command(ActorsCommand):
     help = "Stop workers from sending on a channel. Its deliveries wait, and none is lost."
-    action = "pause_channel"
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("channel", metavar="CHANNEL")
 
     def run(self, **options: Any) -> None:
         name = channel_named(options["channel"])
+        authorize_administration("pause_channel", SHELL, arguments={"channel": name})
         if pause_channel(name):
             self.stdout.write(f"Paused {name}. Sends that are under way will finish.")
         else:

@@ -4,6 +4,7 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
+from django_actors.authorization import SHELL, authorize_administration
 from django_actors.management.command import ActorsCommand
 from django_actors.services.pause import resume_channel
 from django_actors.services.status import channel_named
@@ -11,11 +12,11 @@ from django_actors.services.status import channel_named
 
 class Command(ActorsCommand):
     help = "Let workers send on a paused channel again."
-    action = "resume_channel"
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("channel", metavar="CHANNEL")
 
     def run(self, **options: Any) -> None:
         name = channel_named(options["channel"])
+        authorize_administration("resume_channel", SHELL, arguments={"channel": name})
         self.stdout.write(f"Resumed {name}." if resume_channel(name) else f"{name} was not paused.")

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
+from django.utils import translation
 
 from django_actors import clock
 from django_actors.management.command import ActorsCommand, duration, printable
@@ -59,6 +60,8 @@ class Command(ActorsCommand):
                 help=text if default is None else f"{text} (default {default})",
             )
 
+    # The admin translates the words that it shares with this, but scripts read these.
+    @translation.override(None)
     def run(self, **options: Any) -> None:
         given = {name: options[name] for name in _DEFAULTS if options[name] is not None}
         limits = _DEFAULTS | given

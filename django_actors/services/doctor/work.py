@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -51,7 +52,7 @@ def unserved() -> Iterator[Problem]:
         if channel.paused_at:
             yield Problem(
                 f"The channel {channel.name!r} is paused, with {channel.backlog} due.",
-                f"When it may send again, run: manage.py actors_resume {channel.name}",
+                f"When it may send again, run: manage.py actors_resume {shlex.quote(channel.name)}",
             )
         elif not any(channel.name in worker.channels for worker in found.workers):
             yield from _without_worker(channel, "delivery(ies) on")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import dropwhile, islice
 
+from django.utils.translation import gettext as _
+
 CAP = 10_000
 
 
@@ -35,7 +37,7 @@ class Tally:
     """Counts by name among the first `cap` rows. Past them, any name may have more."""
 
     def __init__(self, found: Mapping[str, tuple[int, int]], cap: int) -> None:
-        self.names = {name: count for name, (count, _) in found.items()}
+        self.names = {name: count for name, (count, _id) in found.items()}
         self.total = total_of([sum(self.names.values())], cap)
 
     def of(self, name: str) -> Count:
@@ -44,11 +46,19 @@ class Tally:
 
 def in_words(age: timedelta) -> str:
     """Its two largest units, such as `3h 5m`."""
+    # Translators: a number of seconds, as short as it can be written. The next three are alike.
+    seconds = _("%(number)ss")
     if age < timedelta(seconds=1):
-        return f"{age.total_seconds():.2g}s" if age >= timedelta(milliseconds=1) else "0s"
-    parts = {"d": age.days, "h": age.seconds // 3600, "m": age.seconds // 60 % 60}
-    units = dropwhile(lambda part: not part[1], {**parts, "s": age.seconds % 60}.items())
-    return " ".join(f"{number}{unit}" for unit, number in islice(units, 2) if number)
+        fraction = age.total_seconds() if age >= timedelta(milliseconds=1) else 0
+        return seconds % {"number": f"{fraction:.2g}"}
+    parts = [
+        (_("%(number)sd"), age.days),
+        (_("%(number)sh"), age.seconds // 3600),
+        (_("%(number)sm"), age.seconds // 60 % 60),
+        (seconds, age.seconds % 60),
+    ]
+    units = dropwhile(lambda part: not part[1], parts)
+    return " ".join(unit % {"number": number} for unit, number in islice(units, 2) if number)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,9 @@ from django_actors.services.status.figures import (
 )
 
 
-def throughput(buckets: int = 12, width: timedelta = timedelta(minutes=5)) -> tuple[Bucket, ...]:
+def throughput(
+    buckets: int = 12, width: timedelta = timedelta(minutes=5), cap: int = CAP
+) -> tuple[Bucket, ...]:
     """Oldest first. Buckets start on multiples of `width`, so the last is still filling."""
     now = clock.now()
     last = now - (now - datetime(1970, 1, 1, tzinfo=UTC)) % width
@@ -27,7 +29,7 @@ def throughput(buckets: int = 12, width: timedelta = timedelta(minutes=5)) -> tu
         "dead": [(MESSAGE, "dead"), (DELIVERY, "dead")],
     }
     queries = {
-        (start, kind): counts.finished(*kind, start, start + width).count(CAP)
+        (start, kind): counts.finished(*kind, start, start + width).count(cap)
         for start in starts
         for kinds in series.values()
         for kind in kinds
@@ -38,7 +40,7 @@ def throughput(buckets: int = 12, width: timedelta = timedelta(minutes=5)) -> tu
             clock.for_project(start),
             clock.for_project(start + width),
             **{
-                name: total_of((found[start, k] for k in kinds), CAP)
+                name: total_of((found[start, k] for k in kinds), cap)
                 for name, kinds in series.items()
             },
         )

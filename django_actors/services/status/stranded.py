@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from django.db.models import OuterRef, Subquery
+from django.utils.translation import gettext
 
 from django_actors.db import Database
 from django_actors.db.inspection import counts
@@ -57,16 +58,17 @@ def find_stranded(db: Database, queues: Iterable[Queue]) -> Iterator[Stranded]:
 
 def _missing_code(actor_type: str, name: str) -> str | None:
     if actor_type not in actor_types:
-        return "no such actor type"
-    return None if name in actor_types[actor_type].operations else "no such operation"
+        return gettext("no such actor type")
+    return None if name in actor_types[actor_type].operations else gettext("no such operation")
 
 
 def _other_code(actor_type: str, name: str, arguments: Iterable[str], version: int) -> str | None:
     kind = actor_types[actor_type]
     operation = kind.operations[name]
     if version > kind.cls.state_version:
-        return f"state is stored at version {version}, but the code is at {kind.cls.state_version}"
+        words = gettext("state is stored at version %(stored)d, but the code is at %(code)d")
+        return words % {"stored": version, "code": kind.cls.state_version}
     required = set(operation.names) - set(operation.defaults)
     if operation.report_type or required <= set(arguments) <= set(operation.names):
         return None
-    return "the stored arguments do not fit the operation's parameters"
+    return gettext("the stored arguments do not fit the operation's parameters")
