@@ -110,9 +110,9 @@ def report_twice():
 
 @caught_by("nothing dead or unfinished")
 def never_retried():
-    from django_actors.services import endings
+    from django_actors.services import turn
 
-    endings.failed.__kwdefaults__["final"] = True
+    _around(turn, "failed")(lambda failed, *args, **_: failed(*args, final=True))
 
 
 @caught_by("steady worker stays flat", messages=3000)
