@@ -48,6 +48,8 @@ DEFAULT_FROM_EMAIL = "tickets@example.com"
 TIME_ZONE = "Europe/Berlin"
 ROOT_URLCONF = "config.urls"
 STATIC_URL = "static/"
+LOGIN_URL = "login"
+LOGIN_REDIRECT_URL = LOGOUT_REDIRECT_URL = "shows"
 
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

@@ -17,6 +17,7 @@ from django.utils import timezone
 from django.utils.crypto import get_random_string
 
 from demo.narrator import Narrator
+from demo.opening import ORGANISER, PRICE, user_called
 from django_actors import SYSTEM, Ref, find_by
 from django_actors.exceptions import ActorError, Rejected
 from django_actors.models import Delivery
@@ -26,14 +27,12 @@ from shop.actors import HOLD_TIME, Show
 from shop.models import Order
 
 KEY = "checkout-1"
-PRICE = Decimal("25.00")
-ORGANISER = "organiser@example.com"
 
 
 class Story:
     def __init__(self, narrator: Narrator) -> None:
         self.say = narrator
-        self.buyers = [_user(f"buyer{number}") for number in (1, 2, 3, 4)]
+        self.buyers = [user_called(f"buyer{number}") for number in (1, 2, 3, 4)]
 
     def tell(self) -> None:
         self.open("The Evening Concert", HOLD_TIME)
@@ -95,7 +94,7 @@ class Story:
 
     def stranger(self, buyer: User) -> None:
         self.say.chapter("A stranger finds nothing")
-        stranger, message = _user("stranger"), self.show(buyer).find_by(idempotency_key=KEY)
+        stranger, message = user_called("stranger"), self.show(buyer).find_by(idempotency_key=KEY)
         assert message is not None
         self.say.action(f"A stranger has learnt {buyer}'s key, and the request id too.")
         self.say.claim(
@@ -162,7 +161,7 @@ class Story:
         )
         self.say.claim(
             "The stranger still gets None.",
-            found=self.show(_user("stranger")).find_by(idempotency_key=KEY),
+            found=self.show(user_called("stranger")).find_by(idempotency_key=KEY),
             expected=None,
         )
         self.say.claim(
@@ -218,10 +217,6 @@ class Story:
         if done.returncode:
             raise CommandError(f"{arguments[0]} failed:\n{done.stderr}")
         return done.stdout
-
-
-def _user(name: str) -> User:
-    return User.objects.get_or_create(username=name, defaults={"email": f"{name}@example.com"})[0]
 
 
 def _answer(call: Callable[[], object]) -> str:

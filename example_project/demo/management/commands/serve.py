@@ -1,0 +1,78 @@
+import logging
+from argparse import ArgumentParser
+from contextlib import suppress
+from datetime import timedelta
+from threading import Thread
+from typing import Any
+
+from django.contrib.staticfiles.handlers import StaticFilesHandler
+from django.core.management import call_command
+from django.core.management.base import BaseCommand, CommandError
+from django.core.servers.basehttp import ThreadedWSGIServer, WSGIRequestHandler
+from django.core.wsgi import get_wsgi_application
+from django.utils.crypto import get_random_string
+
+from demo.opening import ORGANISER, PRICE, user_called
+from django_actors import SYSTEM
+from shop.actors import HOLD_TIME, Show
+
+HOST = "127.0.0.1"
+SEATS = [f"{row}{number}" for row in "ABCD" for number in range(1, 9)]
+SHOWS = {
+    "rush": ("The Midnight Rush", timedelta(seconds=10)),
+    "concert": ("The Evening Concert", HOLD_TIME),
+}
+
+
+class Command(BaseCommand):
+    help = "Run the shop and a worker on this machine, with new passwords, until Ctrl-C."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--port", type=int, default=8000, help="0 picks a free one.")
+
+    def handle(self, *args: Any, port: int, **options: Any) -> None:
+        with suppress(KeyboardInterrupt), _listen(port) as server:
+            call_command("migrate", verbosity=0)
+            _open_shows()
+            site = f"http://{HOST}:{server.server_port}/"
+            self.stdout.write(f"Shop   {site}")
+            self.stdout.write(f"       buyer1  password {_new_password('buyer1')}")
+            self.stdout.write(f"       buyer2  password {_new_password('buyer2')}")
+            self.stdout.write(f"Admin  {site}admin/")
+            self.stdout.write(f"       admin   password {_new_password('admin', admin=True)}")
+            self.stdout.write("Mail is printed below. Ctrl-C stops the site and the worker.\n\n")
+            self.stdout.flush()
+            Thread(target=server.serve_forever, daemon=True).start()
+            try:
+                # The worker takes over Ctrl-C and SIGTERM, and returns once its work is done.
+                call_command("actors_worker")
+            finally:
+                server.shutdown()
+
+
+def _listen(port: int) -> ThreadedWSGIServer:
+    try:
+        server = ThreadedWSGIServer((HOST, port), WSGIRequestHandler)
+    except (OSError, OverflowError) as error:
+        raise CommandError(
+            f"Cannot listen on port {port} ({error}). Choose another: make serve PORT=8001"
+        ) from None
+    server.set_app(StaticFilesHandler(get_wsgi_application()))
+    # The page polls, and a line for each request would bury the mail.
+    logging.getLogger("django.server").setLevel(logging.WARNING)
+    return server
+
+
+def _open_shows() -> None:
+    for show_id, (title, hold_time) in SHOWS.items():
+        show = Show.ref(show_id, authorization_context=SYSTEM)
+        if not show.snapshot().seats:
+            show.open(title, ORGANISER, SEATS, PRICE, hold_time)
+
+
+def _new_password(name: str, *, admin: bool = False) -> str:
+    user, password = user_called(name), get_random_string(10, "abcdefghjkmnpqrstuvwxyz23456789")
+    user.is_staff = user.is_superuser = admin
+    user.set_password(password)
+    user.save()
+    return password
