@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable
 from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, TypeAlias, TypeVar, cast
@@ -53,7 +54,9 @@ class Actor:
         raise TypeError(f"Actors are not built by hand. Use {name}.ref(actor_id).")
 
     def __repr__(self) -> str:
-        return f"<{self.actor_type} {self.actor_id!r}>"
+        fields = actor_types[self.actor_type].defaults
+        state = "".join(f" {name}={reprlib.repr(getattr(self, name))}" for name in fields)
+        return f"<{self.actor_type} {self.actor_id!r}{state}>"
 
     @classmethod
     def ref(cls, actor_id: Id, *, authorization_context: Any = None) -> type[Self]:

@@ -17,11 +17,11 @@ def chart(
     title: object, buckets: Sequence[Bucket], count: Callable[[Bucket], Count], tone: str = ""
 ) -> dict[str, Any]:
     counts = [count(bucket) for bucket in buckets]
-    tallest = max(1, *(each.value for each in counts))
+    tallest = max(1, *(each.value + each.beyond for each in counts))
     bars = []
     for number, (bucket, each) in enumerate(zip(buckets, counts, strict=True)):
         # Rounded up, so that one beside thousands still shows.
-        height = math.ceil(_HEIGHT * each.value / tallest)
+        height = math.ceil(_HEIGHT * (each.value + each.beyond) / tallest)
         start = f"{display.local(bucket.start):%H:%M}"
         bars.append(
             {

@@ -67,7 +67,7 @@ class OperationHandle(Generic[P, R]):
         max_attempts: int | None = None,
         reply_to: Callable[[MessageReport], Any] | None = None,
     ) -> OperationHandle[P, R]:
-        """The same operation with options, which so never mix with its arguments."""
+        """The same operation, with options. They never mix with its arguments."""
         options: dict[str, Any] = {
             "idempotency_key": optional_id(idempotency_key, "idempotency_key"),
             "timeout": None if timeout is None else clock.duration(timeout, "timeout"),

@@ -114,6 +114,15 @@ class TestFigures:
         ]
         assert found == [(5, 0, 0, 0), (10, 1, 0, 1), (15, 0, 1, 0)]
 
+    def test_a_bucket_past_the_cap_is_estimated_from_its_pace(self, frozen):
+        frozen.move_to(throughput()[-1].end)
+        for _ in range(9):
+            frozen.shift(MINUTE / 2)
+            Cart.ref("a").add("tea")
+        capped, whole = (throughput(cap=cap)[-1].messages for cap in (3, 10))
+        assert (str(capped), capped.value + capped.beyond) == ("3+", 9)
+        assert (str(whole), whole.beyond) == ("9", 0)
+
     def test_more_rows_types_and_channels_need_no_more_queries(self):
         def queries():
             with CaptureQueriesContext(connection) as captured:

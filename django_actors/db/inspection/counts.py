@@ -46,6 +46,9 @@ class Range:
     def first(self, column: str) -> Query:
         return self.select(column, 1), self.params
 
+    def nth(self, column: str, number: int) -> Query:
+        return f"{self.select(column, 1)} OFFSET {number - 1:d}", self.params
+
     def tally(self, column: str, cap: int) -> Query:
         """(value, count, lowest id) for each value of the column in the first rows."""
         rows = self.select(f"{column} AS name, id", cap)

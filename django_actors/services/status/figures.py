@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from itertools import dropwhile, islice
 
@@ -18,9 +18,12 @@ class Count:
 
     value: int = 0
     capped: bool = False
+    #: An estimate of how many were not counted, where one can be made.
+    beyond: float = field(default=0, compare=False)
 
     def __add__(self, other: Count) -> Count:
-        return Count(self.value + other.value, self.capped or other.capped)
+        capped = self.capped or other.capped
+        return Count(self.value + other.value, capped, self.beyond + other.beyond)
 
     def __bool__(self) -> bool:
         return bool(self.value)

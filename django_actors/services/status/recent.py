@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from django_actors import clock
 from django_actors.db import database
+from django_actors.db.fields import read_time
 from django_actors.db.inspection import counts
 from django_actors.db.rows import DELIVERY, MESSAGE
 from django_actors.services.status.figures import (
@@ -28,19 +29,30 @@ def throughput(
         "deliveries": [(DELIVERY, "success"), (DELIVERY, "suppressed")],
         "dead": [(MESSAGE, "dead"), (DELIVERY, "dead")],
     }
-    queries = {
-        (start, kind): counts.finished(*kind, start, start + width).count(cap)
+    ranges = {
+        (start, kind): counts.finished(*kind, start, start + width)
         for start in starts
         for kinds in series.values()
         for kind in kinds
     }
+    queries = {(key, "count"): rows.count(cap) for key, rows in ranges.items()}
+    queries |= {(key, "reached"): rows.nth("finished_at", cap) for key, rows in ranges.items()}
     found = counts.values(database(), queries)
+
+    def count(start: datetime, kind: tuple[str, str]) -> Count:
+        number, reached = found[(start, kind), "count"], found[(start, kind), "reached"]
+        if reached is None:
+            return Count(number)
+        # The rest of the bucket is taken to have gone at the pace of the part that was counted.
+        counted = max(read_time(reached) - start, timedelta(seconds=1))
+        return Count(number, True, number * max(0, min(width, now - start) / counted - 1))
+
     return tuple(
         Bucket(
             clock.for_project(start),
             clock.for_project(start + width),
             **{
-                name: total_of((found[start, k] for k in kinds), cap)
+                name: sum((count(start, kind) for kind in kinds), Count())
                 for name, kinds in series.items()
             },
         )
