@@ -36,19 +36,27 @@ def _read(request: HttpRequest) -> bytes:
     try:
         # The CSRF check may have consumed a multipart body. An empty form is as good as no body.
         is_form = request.content_type == "multipart/form-data"
-        has_fields = is_form and bool(request.POST or request.FILES)
+        has_content = is_form and not _is_empty_form(request)
         body = b"" if is_form else request.body
     except RequestDataTooBig:
         limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
         raise PayloadTooLarge(f"The body is over the limit of {limit} bytes.") from None
     except (UnreadablePostError, MultiPartParserError, SuspiciousOperation, ValueError):
         raise InvalidPayload("The body is cut short, or is not what its headers say.") from None
-    if has_fields:
+    if has_content:
         raise InvalidPayload("The body is a multipart form, expected a JSON object.")
     if not body and isinstance(request, WSGIRequest) and "Transfer-Encoding" in request.headers:
         # Django reads nothing of such a body, and the operation would run on its defaults.
         raise InvalidPayload("This server cannot read a chunked body. Send a Content-Length.")
     return body
+
+
+def _is_empty_form(request: HttpRequest) -> bool:
+    # Django also finds no fields in a body that is no form at all, so the length has a say.
+    boundary = (request.content_params or {}).get("boundary", "")
+    longest = len(f"\r\n--{boundary}--\r\n")
+    length = int(request.META.get("CONTENT_LENGTH") or 0)
+    return length <= longest and not (request.POST or request.FILES)
 
 
 def _decode(body: bytes, charset: str | None) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from http import HTTPStatus
 from typing import Any
 
-from django.core.exceptions import BadRequest
+from django.core.exceptions import BadRequest, TooManyFieldsSent
 from django.core.signals import got_request_exception
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.utils.log import log_response
@@ -38,6 +38,8 @@ def problem_for(request: HttpRequest, error: Exception) -> HttpResponse:
     match error:
         case exceptions.InvalidPayload() | BadRequest():
             return problem(400, "bad_input", str(error))
+        case TooManyFieldsSent():
+            return problem(400, "bad_input", "The request has too many parameters.")
         case exceptions.PayloadTooLarge():
             return problem(413, "too_large", str(error))
         case Http404():

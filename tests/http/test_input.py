@@ -79,6 +79,15 @@ def test_a_multipart_form_gets_400(caller):
     assert "multipart" in problem(response, 400, "bad_input")["detail"]
 
 
+def test_json_that_is_labelled_a_multipart_form_is_not_taken_for_no_body(caller):
+    form = "multipart/form-data; boundary=b"
+    response = caller.post(ECHO, {"value": "x"}, content_type=form)
+    assert "multipart" in problem(response, 400, "bad_input")["detail"]
+    assert_nothing_stored()
+    for empty in "", "--b--\r\n", "\r\n--b--\r\n":
+        assert result(caller.post(ECHO, empty, content_type=form)) == "default"
+
+
 def test_a_chunked_body_that_wsgi_hides_is_not_taken_for_no_body(admin_user, settings):
     settings.ROOT_URLCONF = "tests.http.urls"
     response = Caller(Client(), admin_user).post(ECHO, **{"Transfer-Encoding": "chunked"})

@@ -86,3 +86,11 @@ def test_a_missing_or_repeated_parameter_gets_400(caller):
     for keys in [], ["a", "b"]:
         response = caller.get(BY_KEY, type="Cart", id="c", key=keys)
         assert f"key came {len(keys)} times" in problem(response, 400, "bad_input")["detail"]
+
+
+def test_a_query_with_too_many_fields_gets_400_and_is_no_server_error(caller, settings):
+    caller.post("/carts/c/add", {"sku": "tea"}, key="k")
+    settings.DATA_UPLOAD_MAX_NUMBER_FIELDS = 3
+    query = {"type": "Cart", "id": "c", "key": "k"}
+    assert result(caller.get(BY_KEY, **query)) == 1
+    assert "too many" in problem(caller.get(BY_KEY, **query, x="1"), 400, "bad_input")["detail"]

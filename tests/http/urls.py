@@ -36,7 +36,7 @@ def route(text, operation, **options):
 def recipe_from_the_manual():
     page = (PROJECT_ROOT / "docs/how-to/http.md").read_text()
     section = page.partition("## Django REST framework")[2]
-    names = {"path": path, "Cart": Cart, "OperationView": OperationView, "LookupView": LookupView}
+    names = {"Cart": Cart}
     exec("\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL)), names)
     return names["urlpatterns"]
 
