@@ -22,6 +22,7 @@ CONTENDERS = {
     "pgqueuer-1": "with_pgqueuer.PgQueuerSingly",
     "pgqueuer-10": "with_pgqueuer.PgQueuerInTens",
     "pgqueuer-100": "with_pgqueuer.PgQueuerInHundreds",
+    "pgqueuer-1000": "with_pgqueuer.PgQueuerInThousands",
     "tasks-db": "with_tasks_db.TasksDb",
 }
 

@@ -7,18 +7,28 @@ if TYPE_CHECKING:
     from django_actors.actor import Actor, Ref
     from django_actors.authorization import SYSTEM, AuthorizationRequest
     from django_actors.operations import operation, query
-    from django_actors.records import MessageReport, MessageStatus, Outcome
+    from django_actors.records import (
+        CurrentMessage,
+        ErrorInfo,
+        MessageReport,
+        MessageStatus,
+        Outcome,
+        Rejection,
+    )
     from django_actors.reference import MessageReference, afind_by, atomic, find_by
 
 __all__ = [
     "SYSTEM",
     "Actor",
     "AuthorizationRequest",
+    "CurrentMessage",
+    "ErrorInfo",
     "MessageReference",
     "MessageReport",
     "MessageStatus",
     "Outcome",
     "Ref",
+    "Rejection",
     "afind_by",
     "atomic",
     "find_by",

@@ -123,7 +123,7 @@ def fake_channel(name: str, result: Any = None) -> Iterator[list[ClaimedDelivery
 
     def record(item: ClaimedDelivery | Digest) -> Any:
         sent.extend(item.deliveries if isinstance(item, Digest) else [item])
-        if isinstance(result, BaseException):
+        if issubclass(result if isinstance(result, type) else type(result), BaseException):
             raise result
         return result(item) if callable(result) else result
 

@@ -104,3 +104,8 @@ class PgQueuerInHundreds(PgQueuerInTens):
     name = "PgQueuer, batch 100"
     items = {"deliveries": 20_000}
     batch_size = 100
+
+
+class PgQueuerInThousands(PgQueuerInHundreds):
+    name = "PgQueuer, batch 1,000"
+    batch_size = 1000

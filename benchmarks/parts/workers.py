@@ -14,7 +14,7 @@ from benchmarks.figures import Figure
 from benchmarks.parts.rows import MESSAGES_EACH, finish
 from benchmarks.stage import expect, wait_for_starts, wait_until
 from benchmarks.yardsticks import Bracket
-from django_actors.models import Message, Worker
+from django_actors.models import Instance, Message, Worker
 
 _TRACED_WORKER = """
 from django.core.management import call_command
@@ -75,6 +75,8 @@ def memory(stage):
     tables.analyze(tables.OURS)
     completed = Message.objects.filter(status="completed")
     for _ in range(stage.repeats):
+        # The last worker was killed, and this one would spend its time on the suspects.
+        Instance.objects.exclude(started_by=None).update(started_by=None, started_at=None)
         before = completed.count()
         with stage.command("actors_worker") as worker:
             peak = _peak_memory(

@@ -9,7 +9,7 @@ from django_actors.channels import email, webhook
 from django_actors.registry import Channel, channels, get_channel
 from django_actors.registry.channels import RetryPolicy
 
-__all__ = ["configure", "register_built_in"]
+__all__ = ["configure"]
 
 
 def register_built_in() -> None:

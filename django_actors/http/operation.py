@@ -79,7 +79,7 @@ class OperationView(GuardedView):
         key = self.get_idempotency_key()
         if key is None and self.require_key:
             raise InvalidPayload("This request needs an Idempotency-Key header, such as a UUID.")
-        kind = actor_types[operation.label.rpartition(".")[0]]
+        kind = actor_types[operation.actor_type]
         actor = ActorReference(kind, self.get_actor_id(), context)
         return OperationHandle(operation, actor, self.operation._options).using(idempotency_key=key)
 

@@ -101,7 +101,7 @@ class OperationHandle(Generic[P, R]):
     @property
     def _bound(self) -> ActorReference:
         if self._actor is None:
-            actor_type, name = self._operation.label.rsplit(".", 1)
+            actor_type, name = self._operation.actor_type, self._operation.name
             raise TypeError(f"Which actor? Use {actor_type}.ref(actor_id).{name}.")
         return self._actor
 

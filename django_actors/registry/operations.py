@@ -42,6 +42,7 @@ class Operation:
         is_query: bool,
         internal: bool,
     ) -> None:
+        self.actor_type = actor_type
         self.name = name
         self.label = f"{actor_type}.{name}"
         self.function = function

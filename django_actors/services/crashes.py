@@ -11,8 +11,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from django.db.models import F
-
 from django_actors.backoff import Deadline
 from django_actors.conf import settings
 from django_actors.db import Database, statements
@@ -134,23 +132,27 @@ class SuspectRunner(WorkerRunner):
     def __init__(self, db: Database, address: Address, worker: str) -> None:
         super().__init__(db, address, worker)
         self.limit = 1
-        self.charged: int | None = None
+        #: The suspect's id and its count with this charge, which is safe to write twice.
+        self.charged: tuple[int, int] | None = None
 
     def charge(self) -> None:
         with self.db.transaction(LOCK_WAIT):
             self.lock()
             for head in statements.read_mailbox(self.db, self.address, 1):
                 if head.id and head.crashes is not None:
-                    self.db.update(MESSAGE, [head.id], {"crashes": head.crashes + 1})
-                    self.charged = head.id
+                    if self.charged is None or self.charged[0] != head.id:
+                        self.charged = head.id, head.crashes + 1
+                    self.db.update(MESSAGE, [head.id], {"crashes": self.charged[1]})
 
     def is_innocent(self) -> bool:
         """The suspect neither died nor hung, yet no commit has taken its charge back."""
         return bool(self.charged and not self.endings and self.allowed.remaining)
 
     def acquit(self) -> None:
-        still_charged = Message.objects.filter(pk=self.charged or 0, crashes__gt=0)
-        self.db.retrying(lambda: still_charged.update(crashes=F("crashes") - 1))
+        if self.charged:
+            id_, crashes = self.charged
+            still_charged = Message.objects.filter(pk=id_, crashes=crashes)
+            self.db.retrying(lambda: still_charged.update(crashes=crashes - 1))
 
     def run(self, batch: Batch, message: MessageRow) -> Ending:
         if (message.crashes or 0) <= MAX_CRASHES:

@@ -21,6 +21,7 @@ from django_actors.worker.crew import Crew, logger, tidy_connections, worker_dat
 from django_actors.worker.loop import Loop
 from django_actors.worker.pool import Pool
 from django_actors.worker.sends import SendLoop
+from django_actors.worker.suspects import Suspects
 
 MOST_AHEAD = 200
 #: A marked actor that no thread has started on by then is given back, for others to run.
@@ -52,13 +53,14 @@ class TurnLoop(Loop):
         self.rotation = Rotation()
         #: Marked, and to be given back.
         self.unstarted: deque[Address] = deque()
-        self.suspects: deque[Address] = deque()
+        self.suspects = Suspects()
         #: Suspects whose charge is still to be taken back.
         self.innocent: list[SuspectRunner] = []
         self.passed_over: dict[Address, float] = {}
         self.hinted = True
         self.next_outlook = 0.0
         self.next_due = math.inf
+        self.locked_pause = _BUSY_PAUSE
         self.busy_until = 0.0
         self.round_began: object = None
         self.round_found = self.round_contended = False
@@ -69,7 +71,7 @@ class TurnLoop(Loop):
 
     def step(self, db: Database) -> float | None:
         stopping = self.crew.stopping
-        self.crew.wants_solitude = bool(self.suspects) and not stopping
+        self.crew.wants_solitude = self.suspects.want_solitude() and not stopping
         clearing = self.crew.wants_solitude and (not self.sends or self.sends.stands_still())
         self.unstarted.extend(self.pool.withdraw(0 if stopping or clearing else LONGEST_QUEUE_WAIT))
         running = self.pool.can_finish() if stopping else len(self.pool)
@@ -106,7 +108,7 @@ class TurnLoop(Loop):
             self.round_began = self.crew.activity
             self.round_found = self.round_contended = False
         hinted, self.hinted = self.hinted, False
-        held = {*self.pool.jobs(), *self.suspects.copy(), *self.unstarted.copy()}
+        held = {*self.pool.jobs(), *self.suspects.queue.copy(), *self.unstarted.copy()}
         self.round_found |= bool(held)
         ready = hinted or not self.rotation.at_start
         if (
@@ -137,12 +139,15 @@ class TurnLoop(Loop):
         ready, due_at = polls.mail_outlook(db)
         wait = (due_at - clock.now()).total_seconds() if due_at else math.inf
         self.next_outlook, self.next_due = now + settings.POLL_INTERVAL, now + wait
+        pause, self.locked_pause = self.locked_pause, _BUSY_PAUSE
         if wait > 0:
             return ready
         if wake_due(db):
             self.round_found = True
             return True
-        self.round_contended, self.next_due = True, now + _BUSY_PAUSE
+        # What is due belongs to locked actors.
+        self.round_contended, self.next_due = True, now + pause
+        self.locked_pause = min(2 * pause, settings.POLL_INTERVAL)
         return ready
 
     def _end_round(self, *, queries: int) -> float:
@@ -150,7 +155,7 @@ class TurnLoop(Loop):
         unfinished = self.round_found or self.round_contended or now < self.busy_until
         self.idle_since = None if unfinished else self.round_began
         pause = min(self.longer_pause(queries), max(0, self.next_due - now))
-        return min(pause, _BUSY_PAUSE) if self.pool.queued or self.suspects else pause
+        return min(pause, _BUSY_PAUSE) if self.pool.queued or self.crew.wants_solitude else pause
 
     def _run_mailbox(self, address: Address) -> None:
         db = worker_database(patient=True)
@@ -159,25 +164,26 @@ class TurnLoop(Loop):
         while progress and runner.sorting_out:
             progress = self._commit(runner)
         if progress is Progress.SUSPECT:
-            self.suspects.append(address)
+            self.suspects.queue.append(address)
         with self.crew.watching("A turn thread"):
             tidy_connections()
             db.rest()
 
     def _run_suspect(self, db: Database) -> None:
-        address = self.suspects.popleft()
+        address = self.suspects.take()
         if not crashes.reserve(db, [address], self.crew.name).marked:
             return
         runner = SuspectRunner(db, address, self.crew.name)
         try:
             db.retrying(runner.charge)
+            progress = self._commit(runner)
         except MarkLost:
             return
-        progress = self._commit(runner)
-        if runner.is_innocent():
-            self.innocent.append(runner)
+        finally:
+            if runner.is_innocent():
+                self.innocent.append(runner)
         if progress is Progress.MORE and runner.charged:
-            self.suspects.appendleft(address)
+            self.suspects.queue.appendleft(address)
         self.hinted = True
 
     def _commit(self, runner: WorkerRunner) -> Progress | None:

@@ -31,6 +31,7 @@ FAULTS = [
     "connections cut",
     "server crashes",
     "workers that wound down",
+    "  of which never frozen",
 ]
 SHOWN = 5
 

@@ -4,7 +4,7 @@ import os
 
 from django.dispatch import receiver
 
-from django_actors import Actor, operation, outbox
+from django_actors import Actor, MessageReport, operation, outbox
 from django_actors.exceptions import Rejected
 from django_actors.signals import delivery_finished
 from tests.chaos import journal, rules, traps
@@ -27,7 +27,7 @@ class Account(Actor):
     def pay(self, key: str, to: str, amount: int, trouble: str) -> int:
         turn = self._book("pay", key, -amount)
         self._write("pay", key)
-        Account.ref(to).receive.enqueue(key, amount)
+        Account.ref(to).receive.using(reply_to=self.credited).enqueue(key, amount)
         payload = {"key": key, "trouble": trouble}
         outbox.enqueue("chaos.receipt", payload=payload, reply_to=self.receipted)
         traps.reach(traps.IN_TURN)
@@ -39,9 +39,15 @@ class Account(Actor):
         return turn
 
     @operation(internal=True)
-    def receive(self, key: str, amount: int) -> None:
+    def receive(self, key: str, amount: int) -> str:
         self._book("receive", key, amount)
         self._write("receive", key)
+        return key
+
+    @operation
+    def credited(self, report: MessageReport) -> None:
+        self._book("credited", report.outcome.result, 0)
+        self._write("credited", report.outcome.result)
 
     @operation
     def receipted(self, report: outbox.DeliveryReport) -> None:

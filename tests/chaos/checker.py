@@ -154,6 +154,11 @@ def each_report_arrived_once(evidence):
         ],
         [(entry.account, entry.note) for entry in evidence.entries if entry.kind == "report"],
     )
+    yield from _exactly_once(
+        "The report of the credit",
+        payers.items(),
+        [(entry.key, entry.account) for entry in evidence.entries if entry.kind == "credited"],
+    )
 
 
 def nothing_dead_or_unfinished(evidence):

@@ -54,6 +54,7 @@ class Child:
     log_start: int
     frozen_until: float | None = None
     killed: bool = False
+    ever_frozen: bool = False
 
 
 def _log(name):
@@ -112,6 +113,7 @@ class Supervisor:
         os.kill(child.pid, signal.SIGKILL)
 
     def freeze(self, child, seconds):
+        child.ever_frozen = True
         os.kill(child.pid, signal.SIGSTOP)
         child.frozen_until = time.monotonic() + seconds
 
@@ -139,6 +141,7 @@ class Supervisor:
         # That text is from the worker's last resort, which a freeze can outlast as well.
         if child.name in MORTAL_WORKERS and (code == _TIMED_OUT or "Timeout (0:" in log):
             self.counts["workers that wound down"] += 1
+            self.counts["  of which never frozen"] += not child.ever_frozen
         elif not child.killed:
             self.findings.append(f"{child.name} exited with {code}: ...{log[-1500:]}")
         if not self.stopping and child.name != STEADY:

@@ -19,6 +19,7 @@ def test_nothing_is_lost_doubled_or_reordered_under_faults(database_name):
     assert figure(run, "deliveries") > 0
     assert figure(run, "  of which rejected") > 0
     assert (figure(run, "kills"), figure(run, "freezes")) == (4, 2)
+    assert figure(run, "faults at a chosen moment") > 0
     assert figure(run, "server crashes") == (database_name != "sqlite")
 
 

@@ -48,6 +48,8 @@ class Vitals:
         }
 
     def findings(self):
+        if not self.memory or not any(self.connections):
+            yield "Its memory and connections could not be read."
         # The first quarter is its warm-up.
         _, early, _, late = map(median, _quarters(self.memory))
         if late - early > MOST_GROWTH:

@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from django.db import connection, transaction
@@ -98,6 +99,8 @@ class Subject(Actor):
             elif how == "spinning":
                 run("SELECT 1")
                 time.sleep(0.02)
+            elif how == "on another thread":
+                ThreadPoolExecutor().submit(time.sleep, 600).result()
             elif how == "in one statement":
                 run(LONG_STATEMENT[connection.vendor])
             else:

@@ -3,10 +3,13 @@
 import signal
 
 import pytest
+from django.db import transaction
 
-from django_actors.models import Message
+from django_actors import outbox
+from django_actors.models import Delivery, Message
 from tests.faults.actors import Gate, Subject
 from tests.faults.workers import PATIENCE, all_finished, ending, finish, notes
+from tests.harness.concurrency import eventually
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -42,6 +45,33 @@ def test_a_turn_that_stops_every_other_thread_still_ends_its_worker(workers, gat
     assert child.wait(PATIENCE) == 1
     assert gate.arrivals == [child.pid]
     assert "in hang" in child.output
+
+
+@pytest.mark.databases("sqlite")
+def test_a_thread_that_a_hung_turn_started_does_not_keep_its_worker_alive(workers, gate):
+    Subject.ref("s").hang.enqueue("on another thread", gate.path)
+
+    assert workers.start(TURN_TIMEOUT=1).wait(PATIENCE) == 1
+
+
+@pytest.mark.databases("postgres")
+def test_a_suspect_behind_a_slow_send_stops_no_channel_and_runs_in_the_end(workers, gate):
+    outbox.enqueue("faults.held", payload=gate.path)
+    workers.start()
+    eventually(lambda: gate.arrivals, PATIENCE)
+    with transaction.atomic():
+        suspect = Subject.ref("s").write.enqueue("suspect")
+        Message.objects.update(crashes=0)
+
+    for _ in range(3):
+        other = outbox.enqueue("echo", payload=None, run_after=0.5)
+        sent = Delivery.objects.filter(pk=other.pk, status="success")
+        eventually(sent.exists, PATIENCE)
+    assert suspect.outcome().status == "pending"
+
+    gate.open()
+    finish()
+    assert ending(suspect) == ("completed", 1)
 
 
 @pytest.mark.databases("postgres")

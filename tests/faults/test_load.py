@@ -1,5 +1,6 @@
 """Contention, and wear that shows only over many messages."""
 
+import os
 import sqlite3
 import uuid
 from contextlib import closing
@@ -17,7 +18,9 @@ from tests.faults.actors import BALLAST, Subject
 from tests.faults.workers import PATIENCE, endings, finish, with_subjects
 from tests.testapp.actors import Cart
 
-pytestmark = pytest.mark.timeout(240)
+FULL_SIZE = bool(os.environ.get("ACTORS_TEST_FULL_SIZE"))
+
+pytestmark = pytest.mark.timeout(3600 if FULL_SIZE else 240)
 
 # As if its chores had been done before the lock was taken.
 BURST_WITHOUT_UPKEEP = """
@@ -118,22 +121,23 @@ def test_a_worker_carries_on_after_another_process_held_the_write_lock(
     assert (child.running, gate.arrivals) == (True, [child.pid])
 
 
-@pytest.mark.databases("mariadb", "mysql")
+@pytest.mark.databases("mariadb", "mysql", *["postgres", "sqlite"] * FULL_SIZE)
 def test_memory_and_connections_level_off_with_large_state_and_debug_on(workers):
     child = workers.start(settings={"DEBUG": True})
     process = psutil.Process(child.pid)
 
     def work(turns):
-        with transaction.atomic():
-            for number in range(turns):
-                Subject.ref(number % 50).swell.enqueue()
-        finish()
+        for done in range(0, turns, 1000):
+            with transaction.atomic():
+                for number in range(min(1000, turns - done)):
+                    Subject.ref(number % 50).swell.enqueue()
+            finish()
         return process.memory_info().rss
 
-    warm, turns = work(150), 400
+    warm, turns = work(150), 50_000 if FULL_SIZE else 400
     grown = work(turns) - warm
 
-    assert grown < turns * len(BALLAST) / 4
+    assert grown < 400 * len(BALLAST) / 4
     # No thread has more than one connection, and threads are not made for each job.
     assert len(process.net_connections()) <= process.num_threads() <= 20
     assert (endings(Message), endings(Delivery)) == ({("completed", 1)}, {("success", 1)})
@@ -143,7 +147,7 @@ def test_memory_and_connections_level_off_with_large_state_and_debug_on(workers)
 def test_a_poll_reads_few_pages_after_many_messages_came_and_went_with_no_vacuum(
     transactional_db,
 ):
-    count, db = 5000, database()
+    count, db = 200_000 if FULL_SIZE else 5000, database()
 
     def pages_for_a_poll():
         read = (
@@ -163,7 +167,7 @@ def test_a_poll_reads_few_pages_after_many_messages_came_and_went_with_no_vacuum
         Message.objects.bulk_create(
             Message(**first | {"id": None, "request_id": uuid.uuid4()}) for _ in range(count - 1)
         )
-        drain(deliveries=False)
+        drain(deliveries=False, max_turns=count)
         assert Cart.ref("c").count() == count
         while_held = pages_for_a_poll()
         cursor.execute("COMMIT")

@@ -128,6 +128,14 @@ class TestUnderPytest(InAnyKindOfTest):
         assert ids(sent) == ids([delivery] * 3)
         assert stored(delivery).status == "dead"
 
+    def test_a_fake_may_raise_an_exception_or_its_class(self, lane):
+        for error in ConnectionError, ConnectionError("down"):
+            delivery = lane.enqueue()
+            with testing.fake_channel(delivery.channel, result=error):
+                testing.drain()
+            assert (stored(delivery).status, stored(delivery).attempts) == ("pending", 1)
+            outbox.cancel(delivery.delivery_id)
+
     def test_an_unknown_channel_cannot_be_faked(self):
         with pytest.raises(UnknownChannel), testing.fake_channel("ecko"):
             pass
