@@ -20,6 +20,8 @@ from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import Address
 
 T = TypeVar("T")
+Statement = tuple[str, Sequence[Any]]
+Rows = Sequence[tuple[Any, ...]]
 
 
 class Busy(Exception):
@@ -51,6 +53,8 @@ class Database(ABC):
     FOR_UPDATE = "FOR UPDATE"
     SKIP_LOCKED = "FOR UPDATE SKIP LOCKED"
     BY_PRIMARY_KEY = ""
+    #: Selects the instance of an actor that no worker has marked.
+    UNMARKED = "actor_type = %s AND actor_id = %s AND started_by IS NULL"
     BYTE_LENGTH = "octet_length"
     one_writer = False
     longest_pause = 0.01
@@ -62,10 +66,11 @@ class Database(ABC):
         self.idle_limit: float | None = None
         #: Also for workers, whose loops do their own waiting: replaces `CALL_TIMEOUT` below.
         self.patience: float | None = None
+        self._unopened = False
 
     # Statements
 
-    def rows(self, sql: str, params: Sequence[Any] = ()) -> Sequence[tuple[Any, ...]]:
+    def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
         with self.connection.cursor() as cursor:
             cursor.execute(sql, params)
             return cursor.fetchall()  # type: ignore[no-any-return]
@@ -75,20 +80,54 @@ class Database(ABC):
             cursor.execute(sql, params)
             return cursor.rowcount  # type: ignore[no-any-return]
 
-    def insert(self, table: str, columns: Mapping[str, Any], *, unique: bool = False) -> int | None:
-        """Insert a row and give its id. With `unique`, a duplicate gives None and does no harm."""
-        given = {name: adapt(value) for name, value in columns.items() if value is not None}
-        return self._insert(insert_sql(table, tuple(given)), list(given.values()), unique)
-
-    def _insert(self, sql: str, params: list[Any], unique: bool) -> int | None:
+    def together(self, *statements: Statement) -> list[Rows]:
+        """Run them in order, in one round trip where the driver can, and give each one's rows."""
+        results = []
         with self.connection.cursor() as cursor:
+            for sql, params in statements:
+                cursor.execute(sql, params)
+                results.append(cursor.fetchall() if sql.startswith("SELECT") else ())
+        return results
+
+    def insert(
+        self,
+        table: str,
+        columns: Mapping[str, Any],
+        *,
+        unique: bool = False,
+        after: Sequence[Statement] = (),
+    ) -> int | None:
+        """Insert a row and give its id. With `unique`, a duplicate gives None and does no harm.
+
+        The statements in `after` run first, `together` with it.
+        """
+        return self._insert(*self.inserting(table, columns), unique, after)
+
+    def inserting(self, table: str, columns: Mapping[str, Any]) -> Statement:
+        given = {name: value for name, value in columns.items() if value is not None}
+        params = [value if type(value) is str else adapt(value) for value in given.values()]
+        return insert_sql(table, tuple(given)), params
+
+    def _insert(
+        self, sql: str, params: Sequence[Any], unique: bool, after: Sequence[Statement]
+    ) -> int | None:
+        with self.connection.cursor() as cursor:
+            for statement in after:
+                cursor.execute(*statement)
             cursor.execute(f"{sql} ON CONFLICT DO NOTHING" if unique else sql, params)
             return cursor.lastrowid if cursor.rowcount else None
 
     def update(self, table: str, ids: Sequence[int], columns: Mapping[str, Any]) -> int:
-        assignments = ", ".join(f"{name} = %s" for name in columns)
-        sql = f"UPDATE {table}{self.BY_PRIMARY_KEY} SET {assignments} WHERE id IN ({id_list(ids)})"
-        return self.execute(sql, [adapt(value) for value in columns.values()]) if ids else 0
+        return self.execute(*self.updating(table, ids, columns)) if ids else 0
+
+    def updating(self, table: str, ids: Sequence[int], columns: Mapping[str, Any]) -> Statement:
+        assignments = ", ".join([f"{name} = %s" for name in columns])
+        sql = f"UPDATE {table}{self.BY_PRIMARY_KEY} SET {assignments} WHERE id"
+        params = [adapt(value) for value in columns.values()]
+        if len(ids) == 1:
+            # The same text each time, which a driver parses only once.
+            return f"{sql} = %s", [*params, *ids]
+        return f"{sql} IN ({id_list(ids)})", params
 
     def delete(self, table: str, ids: Sequence[int]) -> int:
         """Unlike `QuerySet.delete`, never loads the rows for a project's catch-all receivers."""
@@ -126,16 +165,34 @@ class Database(ABC):
         return bool(connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"])
 
     @contextmanager
-    def transaction(self, wait: float | None = None) -> Iterator[None]:
+    def transaction(self, wait: float | None = None, *, opened: bool = True) -> Iterator[None]:
         """A transaction that will write, or a savepoint in the caller's.
 
-        `wait` bounds the wait for a lock on the whole database, where there is one.
+        `wait` bounds the wait for a lock on the whole database, where there is one. Unless it is
+        `opened`, the caller must send `opening()` with its first statement.
         """
         outermost = not self.in_transaction
         with transaction.atomic(using=self.alias):
-            if outermost and self.idle_limit is not None:
-                self._limit_idle_time(self.idle_limit)
-            yield
+            self._unopened = outermost
+            if opened and self.idle_limit is not None and (opening := self.opening()):
+                self.together(*opening)
+            self._unopened &= not opened
+            try:
+                yield
+            finally:
+                self._unopened = False
+
+    def opening(self) -> list[Statement]:
+        """What a transaction of our own needs first, for sending `together` with its first SQL."""
+        unopened, self._unopened = self._unopened, False
+        return self._opening() if unopened else []
+
+    def _opening(self) -> list[Statement]:
+        return []
+
+    def closing(self) -> list[Statement]:
+        """What may be sent `together` with a transaction's last SQL, to save the commit's trip."""
+        return []
 
     def writing(self, wait: float) -> AbstractContextManager[None]:
         """The same bound, for a write that needs no transaction of its own."""
@@ -217,17 +274,15 @@ class Database(ABC):
 
     # Workers
 
-    def _limit_idle_time(self, seconds: float) -> None:  # noqa: B027
-        """Have the server end the current transaction if this process freezes in it."""
-
     def rest(self) -> None:  # noqa: B027
         """Called between the transactions of a long job, to let others in."""
 
-    def hint(self) -> None:  # noqa: B027
-        """Tell idle workers, after the commit, that there is work. They also poll."""
+    def hint(self, table: str) -> None:  # noqa: B027
+        """Tell idle workers, after the commit, that the table has work. They also poll."""
 
-    def listen(self, wake: Callable[[], None], stopping: Callable[[], bool]) -> None:  # noqa: B027
-        """Call `wake` for each hint until `stopping`. Returns at once if there are no hints."""
+    def listen(self, wake: Callable[[str], None], stopping: Callable[[], bool]) -> None:
+        """Call `wake` with each hint's table until `stopping`. Returns at once if none come."""
+        return
 
     def settings_problems(self) -> list[tuple[str, str, str]]:
         """(id, problem, fix) for each entry of `DATABASES` that works against the library."""

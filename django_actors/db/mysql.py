@@ -11,7 +11,7 @@ from typing import Any
 
 from django.db import Error, IntegrityError, InterfaceError
 
-from django_actors.db.database import Database
+from django_actors.db.database import Database, Statement
 from django_actors.db.rows import INSTANCE
 from django_actors.identifiers import Address
 
@@ -31,6 +31,8 @@ class MySQL(Database):
     NOW = "UTC_TIMESTAMP(6)"
     # Where the ids are much of a small table, MySQL would scan it, and wait for every locked row.
     BY_PRIMARY_KEY = " FORCE INDEX (PRIMARY)"
+    # A subquery, which takes no lock: a row lock here outlives the rollback of its savepoint.
+    UNMARKED = f"id = (SELECT id FROM {INSTANCE} WHERE {Database.UNMARKED})"
     _limited: object = None
 
     def _delete_sql(self, table: str, ids: Sequence[int]) -> str:
@@ -47,10 +49,12 @@ class MySQL(Database):
 
         return self.connection.execute_wrapper(hinted)  # type: ignore[no-any-return]
 
-    def _insert(self, sql: str, params: list[Any], unique: bool) -> int | None:
+    def _insert(
+        self, sql: str, params: Sequence[Any], unique: bool, after: Sequence[Statement]
+    ) -> int | None:
         # INSERT IGNORE would hide other errors too, and a failed statement harms no transaction.
         try:
-            return super()._insert(sql, params, unique=False)
+            return super()._insert(sql, params, False, after)
         except IntegrityError as error:
             if unique and _code(error) == _DUPLICATE:
                 return None
@@ -92,15 +96,18 @@ class MySQL(Database):
     def is_lost_connection(self, error: BaseException) -> bool:
         return isinstance(error, InterfaceError) or _code(error) in _LOST
 
-    def _limit_idle_time(self, seconds: float) -> None:
-        if self._limited is self.connection.connection:
-            return
-        limit = math.ceil(seconds)
-        if self.connection.mysql_is_mariadb:
-            self.execute(f"SET idle_transaction_timeout = {limit}, max_statement_time = {limit}")
-        else:
-            self.execute(f"SET wait_timeout = {limit}, max_execution_time = {limit * 1000}")
-        self._limited = self.connection.connection
+    def _opening(self) -> list[Statement]:
+        # The limits belong to the session, so they are set here, once for each connection.
+        if self.idle_limit is not None and self._limited is not self.connection.connection:
+            limit = math.ceil(self.idle_limit)
+            if self.connection.mysql_is_mariadb:
+                self.execute(
+                    f"SET idle_transaction_timeout = {limit}, max_statement_time = {limit}"
+                )
+            else:
+                self.execute(f"SET wait_timeout = {limit}, max_execution_time = {limit * 1000}")
+            self._limited = self.connection.connection
+        return []
 
     def settings_problems(self) -> list[tuple[str, str, str]]:
         level = self.connection.settings_dict["OPTIONS"].get("isolation_level", "read committed")

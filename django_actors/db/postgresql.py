@@ -6,18 +6,20 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from datetime import datetime
-from typing import Any
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any, ClassVar
 
 from django.db import Error, InterfaceError, OperationalError
 
-from django_actors.db.database import Database
+from django_actors.db.database import Database, Rows, Statement
 from django_actors.db.fields import stored_time
 from django_actors.db.rows import INSTANCE
 from django_actors.identifiers import Address
 
 HINT_CHANNEL = "django_actors"
-#: NOTIFY takes a server-wide lock, so a process sends at most one in this many seconds.
-HINT_INTERVAL = 0.02
+#: NOTIFY takes a server-wide lock, so a process sends at most one a table in this many seconds.
+HINT_INTERVAL = 0.04
 MAX_ADVISORY_LOCKS = 500
 
 _LOCK_FAILURES = {"40001", "40P01", "55P03"}
@@ -33,10 +35,38 @@ def _sqlstate(error: BaseException) -> str | None:
 
 class PostgreSQL(Database):
     NOW = "(clock_timestamp() AT TIME ZONE 'UTC')"
-    _last_hint = -math.inf
+    _last_hint: ClassVar[dict[str, float]] = {}
 
-    def _insert(self, sql: str, params: list[Any], unique: bool) -> int | None:
-        rows = self.rows(f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id", params)
+    @cached_property
+    def _sends_together(self) -> bool:
+        """Only psycopg 3, with Django's default client-side binding, gives several results."""
+        options = self.connection.settings_dict["OPTIONS"]
+        is_psycopg_3 = self.connection.Database.__name__ == "psycopg"
+        return is_psycopg_3 and not options.get("server_side_binding")
+
+    def together(self, *statements: Statement) -> list[Rows]:
+        if not self._sends_together:
+            return [self._rows_if_any(*statement) for statement in statements]
+        with self.connection.cursor() as cursor:
+            texts, params = zip(*statements, strict=True)
+            cursor.execute("; ".join(texts), [*chain.from_iterable(params)])
+            raw = cursor.cursor
+            results = []
+            for _ in statements:
+                results.append(() if raw.rownumber is None else raw.fetchall())
+                raw.nextset()
+            return results
+
+    def _rows_if_any(self, sql: str, params: Sequence[Any]) -> Rows:
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql, params)
+            return cursor.fetchall() if cursor.description else ()
+
+    def _insert(
+        self, sql: str, params: Sequence[Any], unique: bool, after: Sequence[Statement]
+    ) -> int | None:
+        statement = f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id", params
+        rows = self.together(*after, statement)[-1] if after else self.rows(*statement)
         return rows[0][0] if rows else None
 
     def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
@@ -76,30 +106,45 @@ class PostgreSQL(Database):
         raw = self.connection.connection
         return super().is_broken() or bool(raw and raw.info.transaction_status == _IN_ERROR)
 
-    def _limit_idle_time(self, seconds: float) -> None:
+    def _opening(self) -> list[Statement]:
+        statements: list[Statement] = []
+        if self._sends_together:
+            # Or psycopg would make a round trip for a BEGIN of its own. Its commit() and
+            # rollback(), which Django calls, end the open transaction whoever began it.
+            self.connection.connection.autocommit = True
+            statements.append(("BEGIN ISOLATION LEVEL READ COMMITTED", ()))
+        if self.idle_limit is None:
+            return statements
         # For this transaction only: a session's setting would leak through a pooler. The second
         # limit ends a statement that outlives its worker; a project's own limit is left alone.
-        self.execute(
-            "SELECT set_config('idle_in_transaction_session_timeout', %s, true), "
+        limit = math.ceil(self.idle_limit * 1000)
+        sql = (
+            f"SELECT set_config('idle_in_transaction_session_timeout', '{limit}', true), "
             "CASE current_setting('statement_timeout') WHEN '0' "
-            "THEN set_config('statement_timeout', %s, true) END",
-            [str(math.ceil(seconds * 1000))] * 2,
+            f"THEN set_config('statement_timeout', '{limit}', true) END"
         )
+        return [*statements, (sql, ())]
 
-    def hint(self) -> None:
+    def closing(self) -> list[Statement]:
+        # Django's own commit then finds nothing open, and goes on to run the callbacks.
+        connection = self.connection
+        outermost = connection.commit_on_exit and not connection.savepoint_ids
+        return [("COMMIT", ())] if outermost and self._sends_together else []
+
+    def hint(self, table: str) -> None:
         if self.connection.in_atomic_block:
-            self.connection.on_commit(self._notify)
+            self.connection.on_commit(partial(self._notify, table))
         else:
-            self._notify()
+            self._notify(table)
 
-    def _notify(self) -> None:
+    def _notify(self, table: str) -> None:
         now = time.monotonic()
-        if abs(now - PostgreSQL._last_hint) >= HINT_INTERVAL:
-            PostgreSQL._last_hint = now
+        if abs(now - self._last_hint.get(table, -math.inf)) >= HINT_INTERVAL:
+            self._last_hint[table] = now
             with suppress(Error):
-                self.execute(f"NOTIFY {HINT_CHANNEL}")
+                self.execute(f"NOTIFY {HINT_CHANNEL}, '{table}'")
 
-    def listen(self, wake: Callable[[], None], stopping: Callable[[], bool]) -> None:
+    def listen(self, wake: Callable[[str], None], stopping: Callable[[], bool]) -> None:
         # A connection of its own, so that it takes none from Django's pool.
         connect = self.connection.Database.connect
         with (
@@ -112,8 +157,8 @@ class PostgreSQL(Database):
             while not stopping():
                 if select.select([listener], [], [], 0.25)[0]:
                     listener.pgconn.consume_input()
-                    while listener.pgconn.notifies():
-                        wake()
+                    while hint := listener.pgconn.notifies():
+                        wake(hint.extra.decode(errors="replace"))
 
     @staticmethod
     def _behind_pooler(listener: Any) -> bool:

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
+from django_actors.db.fields import stored_time
 from django_actors.identifiers import Address
 from django_actors.records import MessageStatus, Origin, ReplyTo
 
@@ -20,6 +21,8 @@ PAUSED_CHANNEL = "django_actors_pausedchannel"
 BY_ID = 0
 STRIDE = 1 << 20
 
+NO_MARK = {"started_by": None, "started_at": None}
+
 
 @dataclass(slots=True)
 class InstanceRow:
@@ -31,6 +34,8 @@ class InstanceRow:
     has_mail: bool = False
     created: bool = False
     mark_age: float = 0.0
+    #: The first messages, if they were read with it.
+    mail: list[MessageRow] | None = None
 
 
 @dataclass(slots=True)
@@ -64,7 +69,8 @@ class MessageRow:
 
     def columns(self, now: datetime) -> dict[str, Any]:
         """The values that store it: in the mailbox, or scheduled if it has a due time."""
-        columns = {
+        stamp = stored_time(now)
+        columns: dict[str, Any] = {
             "request_id": self.request_id,
             "actor_type": self.address.actor_type,
             "actor_id": self.address.actor_id,
@@ -74,12 +80,13 @@ class MessageRow:
             "max_attempts": self.max_attempts,
             "reminder": self.reminder,
             "schedule": self.schedule,
-            "origin": self.origin,
             "sent_by": self.sent_by,
-            "is_query": self.is_query,
-            "is_call": self.is_call,
-            "created_at": now,
-            "queued_at": self.due_at or now,
+            # None is left out of the INSERT, for the column's default.
+            "origin": None if self.origin == "caller" else self.origin,
+            "is_query": self.is_query or None,
+            "is_call": self.is_call or None,
+            "created_at": stamp,
+            "queued_at": self.due_at or stamp,
             **reply_columns(self.reply_to),
         }
         if self.due_at is None:

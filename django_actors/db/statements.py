@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from django_actors import clock
-from django_actors.db.database import Busy, Database, as_uuid, id_list
+from django_actors.db.database import Busy, Database, Rows, Statement, as_uuid, id_list
 from django_actors.db.fields import read_time, stored_time
 from django_actors.db.rows import BY_ID, INSTANCE, MESSAGE, InstanceRow, MessageRow
 from django_actors.identifiers import Address
@@ -23,10 +23,8 @@ _ANY_MAIL = (
     f"(SELECT m.id FROM {MESSAGE} m WHERE m.actor_type = i.actor_type AND m.actor_id = i.actor_id "
     "AND m.position >= 0 ORDER BY m.position, m.id LIMIT 1) IS NOT NULL"
 )
-_INSTANCE = (
-    "SELECT i.id, i.state, i.state_version, i.remembered_keys, i.started_by, "
-    f"{_ANY_MAIL} FROM {INSTANCE} i"
-)
+_COLUMNS = "i.id, i.state, i.state_version, i.remembered_keys, i.started_by"
+_INSTANCE = f"SELECT {_COLUMNS}, {_ANY_MAIL} FROM {INSTANCE} i"
 _FIRST_MAIL = (
     f"SELECT id FROM {MESSAGE} WHERE {_ACTOR} AND position >= 0 ORDER BY position, id LIMIT 1"
 )
@@ -36,14 +34,27 @@ _INLINE_BYTES = 16 * 1024
 
 def lock_instance(db: Database, address: Address, *, unless_started: bool = False) -> InstanceRow:
     """Lock the actor's row, creating it if need be. Raises `Busy` rather than wait."""
-    # A condition and not a check afterwards: MySQL keeps a row lock when a savepoint rolls back.
-    where = f"id = (SELECT id FROM {INSTANCE} WHERE {_ACTOR} AND started_by IS NULL)"
-    where = where if unless_started else _ACTOR
-    if rows := db.rows(f"{_INSTANCE} WHERE {where} {db.SKIP_LOCKED}", address):
+    where = db.UNMARKED if unless_started else _ACTOR
+    lock = f"{_INSTANCE} WHERE {where} {db.SKIP_LOCKED}", address
+    if rows := db.together(*db.opening(), lock)[-1]:
         return InstanceRow(*rows[0])
     if created := db.create_instances([address], clock.now()):
         return InstanceRow(created[address], has_mail=has_mail(db, address), created=True)
     raise Busy(f"{address} stayed locked by other work.")
+
+
+def lock_with_mail(db: Database, address: Address, limit: int) -> InstanceRow | None:
+    """For a worker: the row if it is free, and its first messages."""
+    *_, locked, first = db.together(
+        *db.opening(),
+        (f"SELECT {_COLUMNS} FROM {INSTANCE} i WHERE {_ACTOR} {db.SKIP_LOCKED}", address),
+        _reading(db, address, BY_ID, limit),
+    )
+    if not locked:
+        return None
+    instance = InstanceRow(*locked[0])
+    instance.mail = _in_order(db, address, first, limit)
+    return instance
 
 
 def has_mail(db: Database, address: Address) -> bool:
@@ -80,24 +91,30 @@ def read_key(db: Database, address: Address, key: str) -> tuple[int | None, str]
 
 def read_mailbox(db: Database, address: Address, limit: int) -> list[MessageRow]:
     """The first messages in order. The instance must be locked."""
-    messages = _read_messages(db, address, BY_ID, limit)
+    return _in_order(db, address, db.rows(*_reading(db, address, BY_ID, limit)), limit)
+
+
+def _in_order(db: Database, address: Address, first: Rows, limit: int) -> list[MessageRow]:
+    messages = [_message(address, row) for row in first]
     if len(messages) == limit:
         # The index lists latecomers last, whatever their place, so a full page may lack some.
         messages = [message for message in messages if message.position == BY_ID]
-        messages += _read_messages(db, address, BY_ID + 1, limit)
+        late = db.rows(*_reading(db, address, BY_ID + 1, limit))
+        messages += [_message(address, row) for row in late]
     return sorted(messages, key=attrgetter("order"))[:limit]
 
 
-def _read_messages(db: Database, address: Address, position: int, limit: int) -> list[MessageRow]:
-    rows = db.rows(
-        "SELECT id, request_id, operation, "
-        f"CASE WHEN {db.BYTE_LENGTH}(arguments) <= {_INLINE_BYTES} THEN arguments ELSE '' END, "
-        "idempotency_key, max_attempts, reply_type, reply_id, reply_operation, due_at, reminder, "
-        f"schedule, position, ready, attempts, conflicts, crashes FROM {MESSAGE} "
-        f"WHERE {_ACTOR} AND position >= {position} ORDER BY position, id LIMIT {limit:d}",
+def _reading(db: Database, address: Address, position: int, limit: int) -> Statement:
+    return (
+        (
+            "SELECT id, request_id, operation, "
+            f"CASE WHEN {db.BYTE_LENGTH}(arguments) <= {_INLINE_BYTES} THEN arguments ELSE '' END, "
+            "idempotency_key, max_attempts, reply_type, reply_id, reply_operation, due_at, "
+            f"reminder, schedule, position, ready, attempts, conflicts, crashes FROM {MESSAGE} "
+            f"WHERE {_ACTOR} AND position >= {position} ORDER BY position, id LIMIT {limit:d}"
+        ),
         address,
     )
-    return [_message(address, row) for row in rows]
 
 
 def _message(address: Address, row: tuple[Any, ...]) -> MessageRow:
@@ -130,16 +147,19 @@ def arguments_of(db: Database, message: MessageRow) -> str:
     return message.arguments
 
 
-def complete_messages(db: Database, results: Mapping[int, str | None], now: datetime) -> None:
-    """Store the results of many turns at once."""
+def completing(db: Database, results: Mapping[int, str | None], now: datetime) -> Statement:
+    """Stores the results of many turns at once."""
     given = {id_: result for id_, result in results.items() if result is not None}
     cases = " ".join(f"WHEN {id_:d} THEN %s" for id_ in given)
-    db.execute(
-        f"UPDATE {MESSAGE} SET result = {f'CASE id {cases} END' if given else 'NULL'}, "
-        "status = 'completed', attempts = attempts + 1, finished_at = %s, error = NULL, "
-        "position = NULL, ready = NULL, due_at = NULL, crashes = NULL, reminder = NULL, "
-        "queued_at = NULL "
-        f"WHERE id IN ({id_list([*results])})",
+    result = f"CASE id {cases} END" if given else "NULL"
+    return (
+        (
+            f"UPDATE {MESSAGE}{db.BY_PRIMARY_KEY} SET result = {result}, "
+            "status = 'completed', attempts = attempts + 1, finished_at = %s, error = NULL, "
+            "position = NULL, ready = NULL, due_at = NULL, crashes = NULL, reminder = NULL, "
+            "queued_at = NULL "
+            f"WHERE id IN ({id_list([*results])})"
+        ),
         [*given.values(), stored_time(now)],
     )
 
@@ -151,12 +171,13 @@ def lock_instances(db: Database, addresses: Sequence[Address]) -> dict[Address, 
         by_type.setdefault(actor_type, []).append(actor_id)
     locked = {}
     for actor_type, actor_ids in by_type.items():
-        for actor_id, id_, started_by, started_at, now in db.rows(
+        sql = (
             f"SELECT actor_id, id, started_by, started_at, {db.NOW} FROM {INSTANCE} "
             f"WHERE actor_type = %s AND actor_id IN ({', '.join(['%s'] * len(actor_ids))}) "
-            f"{db.SKIP_LOCKED}",
-            [actor_type, *actor_ids],
-        ):
+            f"{db.SKIP_LOCKED}"
+        )
+        rows = db.together(*db.opening(), (sql, [actor_type, *actor_ids]))[-1]
+        for actor_id, id_, started_by, started_at, now in rows:
             instance = locked[Address(actor_type, actor_id)] = InstanceRow(id_)
             if started_by:
                 instance.started_by = started_by
@@ -167,15 +188,13 @@ def lock_instances(db: Database, addresses: Sequence[Address]) -> dict[Address, 
     return locked
 
 
-def with_mail(db: Database, instance_ids: Sequence[int]) -> set[int]:
-    sql = f"SELECT id, {_ANY_MAIL} FROM {INSTANCE} i WHERE id IN ({id_list(instance_ids)})"
-    return {id_ for id_, mail in db.rows(sql) if mail} if instance_ids else set()
-
-
-def mark_started(db: Database, instance_ids: Sequence[int], worker: str) -> None:
-    if instance_ids:
-        db.execute(
-            f"UPDATE {INSTANCE} SET started_by = %s, started_at = {db.NOW} "
-            f"WHERE id IN ({id_list(instance_ids)})",
-            [worker],
-        )
+def mark_started(db: Database, instance_ids: Sequence[int], worker: str) -> set[int]:
+    """Mark these locked instances, and give the ids of those that have mail."""
+    if not instance_ids:
+        return set()
+    these = f"WHERE id IN ({id_list(instance_ids)})"
+    _, mail = db.together(
+        (f"UPDATE {INSTANCE} SET started_by = %s, started_at = {db.NOW} {these}", [worker]),
+        (f"SELECT id, {_ANY_MAIL} FROM {INSTANCE} i {these}", ()),
+    )
+    return {id_ for id_, has_any in mail if has_any}

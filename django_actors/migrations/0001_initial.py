@@ -345,8 +345,14 @@ class Migration(migrations.Migration):
                         max_length=255, null=True, verbose_name="idempotency key"
                     ),
                 ),
-                ("is_query", models.BooleanField(default=False, verbose_name="query")),
-                ("is_call", models.BooleanField(default=False, verbose_name="called")),
+                (
+                    "is_query",
+                    models.BooleanField(db_default=False, default=False, verbose_name="query"),
+                ),
+                (
+                    "is_call",
+                    models.BooleanField(db_default=False, default=False, verbose_name="called"),
+                ),
                 (
                     "origin",
                     models.CharField(
@@ -356,6 +362,7 @@ class Migration(migrations.Migration):
                             ("reminder", "A reminder"),
                             ("report", "A report"),
                         ],
+                        db_default="caller",
                         default="caller",
                         max_length=16,
                         verbose_name="origin",

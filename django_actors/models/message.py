@@ -43,9 +43,15 @@ class Message(Reporting):
     operation = ExactCharField(_("operation"), max_length=MAX_NAME_LENGTH)
     arguments = ExactJSONField(_("arguments"))
     idempotency_key = ExactCharField(_("idempotency key"), max_length=MAX_ID_LENGTH, null=True)
-    is_query = models.BooleanField(_("query"), default=False)
-    is_call = models.BooleanField(_("called"), default=False)
-    origin = models.CharField(_("origin"), max_length=16, choices=Origin, default=Origin.CALLER)
+    is_query = models.BooleanField(_("query"), default=False, db_default=False)
+    is_call = models.BooleanField(_("called"), default=False, db_default=False)
+    origin = models.CharField(
+        _("origin"),
+        max_length=16,
+        choices=Origin,
+        default=Origin.CALLER,
+        db_default=Origin.CALLER.value,
+    )
     created_at = UTCDateTimeField(_("created at"))
 
     status = models.CharField(_("status"), max_length=16, choices=MessageStatus)

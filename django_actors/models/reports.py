@@ -59,7 +59,7 @@ def enqueue_report(
         sent_by=about,
     )
     db.insert(MESSAGE, message.columns(now))
-    db.hint()
+    db.hint(MESSAGE)
 
 
 def decode_report(operation: Operation, arguments: str) -> dict[str, Any]:

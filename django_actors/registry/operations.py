@@ -56,6 +56,12 @@ class Operation:
             for parameter in self.signature.parameters.values()
             if parameter.default is not parameter.empty
         }
+        # For binding arguments several times faster than `inspect`, which only explains a mistake.
+        self._positional = [
+            name for name, p in self.signature.parameters.items() if p.kind is not p.KEYWORD_ONLY
+        ]
+        self._known = set(self.names)
+        self._required = self._known - self.defaults.keys()
         self._refuse_unstorable_signature()
 
     def _refuse_unstorable_signature(self) -> None:
@@ -113,10 +119,15 @@ class Operation:
         return self.arguments, self.result
 
     def encode_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
-        try:
-            given = self.signature.bind(*args, **kwargs).arguments
-        except TypeError as error:
-            raise InvalidArguments(f"{self.label}: {self._explain(error, kwargs)}") from None
+        given = dict(zip(self._positional, args, strict=False), **kwargs)
+        if (
+            len(given) < len(args) + len(kwargs)
+            or not self._required <= given.keys() <= self._known
+        ):
+            try:
+                self.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise InvalidArguments(f"{self.label}: {self._explain(error, kwargs)}") from None
         values = {
             name: given[name] if name in given else self.defaults[name] for name in self.names
         }

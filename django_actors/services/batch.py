@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from django_actors import clock
 from django_actors.db import Busy, Database, statements
-from django_actors.db.rows import INSTANCE, MESSAGE, InstanceRow
+from django_actors.db.database import Statement
+from django_actors.db.rows import INSTANCE, MESSAGE, NO_MARK, InstanceRow
 from django_actors.identifiers import Address
 from django_actors.records import MessageStatus
 from django_actors.registry import actor_types
@@ -31,34 +34,44 @@ class Batch:
         return ending
 
     def save(self, *, keep_mark: bool = False) -> None:
+        """Nothing may be written after this: it can take the commit with it."""
         now = clock.now()
+        changes = {"updated_at": now, **self._changes(keep_mark)}
+        update_instance = self.db.updating(INSTANCE, [self.instance.id], changes)
+        if self.endings and self.endings[0].message.id is None:
+            self._insert(self.endings[0], now, update_instance)
+        else:
+            self.db.together(update_instance, *self._updates(now), *self.db.closing())
+        announce(self.db, self.endings)
+
+    def _insert(self, ending: Ending, now: datetime, update_instance: Statement) -> None:
+        """A call that ran at once is stored only now, with its outcome."""
+        columns = {**ending.message.columns(now), **ending.columns(now)}
+        db = self.db
+        if ending.message.idempotency_key is None:
+            db.together(update_instance, db.inserting(MESSAGE, columns), *db.closing())
+        elif not db.insert(MESSAGE, columns, unique=True, after=[update_instance]):
+            raise Busy("The same key was enqueued while its call ran.")
+
+    def _updates(self, now: datetime) -> Iterator[Statement]:
         results: dict[int, str | None] = {}
         for ending in self.endings:
-            message = ending.message
-            if message.id is None:
-                columns = {**message.columns(now), **ending.columns(now)}
-                if not self.db.insert(MESSAGE, columns, unique=message.idempotency_key is not None):
-                    raise Busy("The same key was enqueued while its call ran.")
-                continue
+            message, id_ = ending.message, ending.message.id or 0
             if message.reminder is not None and ending.finished:
                 reminders.repeat(self.db, message, now)
             if ending.status is MessageStatus.COMPLETED:
-                results[message.id] = ending.result
+                results[id_] = ending.result
             else:
-                self.db.update(MESSAGE, [message.id], ending.columns(now))
+                yield self.db.updating(MESSAGE, [id_], ending.columns(now))
         if results:
-            statements.complete_messages(self.db, results, now)
-        self.db.update(
-            INSTANCE, [self.instance.id], {"updated_at": now, **self._changes(keep_mark)}
-        )
-        announce(self.db, self.endings)
+            yield statements.completing(self.db, results, now)
 
     def _changes(self, keep_mark: bool) -> dict[str, Any]:
         changes: dict[str, Any] = {}
         if self.state.changed:
             changes.update(state=self.state.text, state_version=self.state.version)
         if self.instance.started_by and not keep_mark:
-            changes.update(started_by=None, started_at=None)
+            changes.update(NO_MARK)
         if keyed := [e.message for e in self.endings if e.message.idempotency_key and e.finished]:
             changes.update(remembered_keys=keys.remember(self.instance.remembered_keys, keyed))
         return changes

@@ -108,9 +108,9 @@ class _Call:
             ending = self.runner.run(batch, message)
         except Unrunnable:
             return Progress.UNRUNNABLE
-        batch.save()
         if ending.changed_reminders:
             mend(self.db, message.address, batch.instance)
+        batch.save()
         return message.request_id
 
     def _need_not_wait(self) -> bool:

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 
 from django_actors.backoff import Deadline
 from django_actors.conf import settings
-from django_actors.db import Database, statements
-from django_actors.db.rows import INSTANCE, MESSAGE, InstanceRow, MessageRow
+from django_actors.db import Busy, Database, statements
+from django_actors.db.rows import INSTANCE, MESSAGE, NO_MARK, InstanceRow, MessageRow
 from django_actors.identifiers import Address
 from django_actors.models import Delivery, Message
 from django_actors.records import ClaimedDelivery
@@ -50,19 +50,20 @@ class Reservation:
 
 def reserve(db: Database, addresses: Sequence[Address], worker: str) -> Reservation:
     """Mark those of the actors that are free and have mail."""
-    with db.transaction(LOCK_WAIT):
+    with db.transaction(LOCK_WAIT, opened=False):
         locked = statements.lock_instances(db, addresses)
         free = {address: row for address, row in locked.items() if _is_free(row, worker)}
-        with_mail = statements.with_mail(db, [row.id for row in free.values()])
+        with_mail = statements.mark_started(db, sorted(row.id for row in free.values()), worker)
+        emptied = [row for row in free.values() if row.id not in with_mail]
+        db.update(INSTANCE, [row.id for row in emptied], NO_MARK)
         # An actor that was destroyed since the poll must not come back as an empty row.
-        db.delete(INSTANCE, [r.id for r in free.values() if r.created and r.id not in with_mail])
+        db.delete(INSTANCE, [row.id for row in emptied if row.created])
         marked = [
             address for address in addresses if address in free and free[address].id in with_mail
         ]
         for address in marked:
             if free[address].started_by not in (None, worker):
                 _suspect(db, address)
-        statements.mark_started(db, sorted(with_mail), worker)
     return Reservation(marked, contended=len(free) < len(addresses))
 
 
@@ -83,7 +84,7 @@ def release(db: Database, addresses: Sequence[Address], worker: str) -> list[Add
         locked = statements.lock_instances(db, addresses)
         db.delete(INSTANCE, [row.id for row in locked.values() if row.created])
         mine = [row.id for row in locked.values() if row.started_by == worker]
-        db.update(INSTANCE, mine, {"started_by": None, "started_at": None})
+        db.update(INSTANCE, mine, NO_MARK)
         return [a for a in addresses if a not in locked and statements.started_by(db, a) == worker]
 
 
@@ -104,10 +105,18 @@ class WorkerRunner(Runner):
         self.worker = worker
         self.on_lock: Callable[[], None] = lambda: None
         self.allowed = Deadline(settings.TURN_TIMEOUT)
+        self._savepoints = db.connection.savepoint_state
+
+    @property
+    def used_connection(self) -> bool:
+        """Whether a turn ran SQL of its own, as it does to enqueue a delivery."""
+        return bool(self.db.connection.savepoint_state != self._savepoints)
 
     def lock(self) -> InstanceRow:
-        instance = statements.lock_instance(self.db, self.address)
-        if instance.started_by != self.worker:
+        instance = statements.lock_with_mail(self.db, self.address, self.batch_size + 1)
+        if instance is None and statements.started_by(self.db, self.address) == self.worker:
+            raise Busy(f"{self.address} is locked by other work.")
+        if instance is None or instance.started_by != self.worker:
             raise MarkLost
         self.allowed = Deadline(settings.TURN_TIMEOUT)
         self.on_lock()
@@ -136,9 +145,8 @@ class SuspectRunner(WorkerRunner):
         self.charged: tuple[int, int] | None = None
 
     def charge(self) -> None:
-        with self.db.transaction(LOCK_WAIT):
-            self.lock()
-            for head in statements.read_mailbox(self.db, self.address, 1):
+        with self.db.transaction(LOCK_WAIT, opened=False):
+            for head in (self.lock().mail or [])[:1]:
                 if head.id and head.crashes is not None:
                     if self.charged is None or self.charged[0] != head.id:
                         self.charged = head.id, head.crashes + 1

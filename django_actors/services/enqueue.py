@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from typing import Any
 from uuid import UUID
 
 from django_actors import clock
@@ -39,7 +40,18 @@ def enqueue(db: Database, message: MessageRow, deadline: Deadline, *, again: boo
 
 def _insert(db: Database, message: MessageRow, *, may_collide: bool) -> UUID:
     columns = message.columns(clock.now())
-    id_ = db.insert(MESSAGE, columns, unique=may_collide)
+    if not may_collide:
+        db.execute(*db.inserting(MESSAGE, columns))
+    elif earlier := _insert_once(db, message, columns):
+        return earlier
+    if message.due_at is None:
+        db.hint(MESSAGE)
+    return message.request_id
+
+
+def _insert_once(db: Database, message: MessageRow, columns: dict[str, Any]) -> UUID | None:
+    """Gives the request id of the message that got there first, if one did."""
+    id_ = db.insert(MESSAGE, columns, unique=True)
     if id_ is None:
         if is_stored(message):
             return message.request_id
@@ -52,9 +64,7 @@ def _insert(db: Database, message: MessageRow, *, may_collide: bool) -> UUID:
         db.delete(MESSAGE, [id_])
         find_original(message)
         raise Busy(f"The key's history on {message.address} kept changing.")
-    if message.due_at is None:
-        db.hint()
-    return message.request_id
+    return None
 
 
 def is_stored(message: MessageRow) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from django_actors.db import Database, statements
-from django_actors.db.rows import BY_ID, INSTANCE, MESSAGE, STRIDE, InstanceRow, MessageRow
+from django_actors.db.rows import BY_ID, INSTANCE, MESSAGE, NO_MARK, STRIDE, InstanceRow, MessageRow
 from django_actors.identifiers import Address
 from django_actors.models import Message
 from django_actors.records import MessageStatus
@@ -46,4 +46,4 @@ def mend(db: Database, address: Address, instance: InstanceRow) -> None:
         unpark(db, mail[0])
     elif instance.started_by:
         # No worker will come for an empty mailbox, and callers keep off a marked one.
-        db.update(INSTANCE, [instance.id], {"started_by": None, "started_at": None})
+        db.update(INSTANCE, [instance.id], NO_MARK)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from django_actors import clock
 from django_actors.db import database
-from django_actors.db.rows import PAUSED_CHANNEL
+from django_actors.db.rows import DELIVERY, PAUSED_CHANNEL
 from django_actors.models import PausedChannel
 
 
@@ -19,7 +19,7 @@ def resume_channel(name: str) -> bool:
     db, paused = database(), PausedChannel.objects.filter(channel=name)
 
     def resume() -> bool:
-        db.hint()
+        db.hint(DELIVERY)
         return bool(db.delete(PAUSED_CHANNEL, list(paused.values_list("pk", flat=True))))
 
     return db.in_own_transaction(resume)

@@ -83,7 +83,7 @@ def post(columns: dict[str, Any]) -> Delivery:
             if unique and (row := stored()):
                 return row
             if id_ := db.insert(DELIVERY, columns, unique=unique):
-                db.hint()
+                db.hint(DELIVERY)
                 return _as_model(id_, columns, db.alias)
             if row := stored():
                 return row

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from django_actors import clock
 from django_actors.db import Database, database
-from django_actors.db.rows import DELIVERY, InstanceRow
+from django_actors.db.rows import DELIVERY, MESSAGE, InstanceRow
 from django_actors.identifiers import new_uuid
 from django_actors.models import Delivery, Message
 from django_actors.records import DeliveryStatus, MessageStatus
@@ -25,7 +25,7 @@ def retry_message(message: Message) -> bool:
             db.connection.set_rollback(True)
             return False
         mailbox.join(db, message.address, [message.pk])
-        db.hint()
+        db.hint(MESSAGE)
         return True
 
     return message.status == MessageStatus.DEAD and with_actor_locked(message.address, retry)
@@ -55,7 +55,7 @@ def retry_delivery(delivery_id: UUID) -> int:
         if asked.digest_id and sent.exists():
             # The digest went on without these rows, and its receiver would drop them as a repeat.
             db.update(DELIVERY, list(dead), {"digest_id": new_uuid()})
-        db.hint()
+        db.hint(DELIVERY)
         return len(dead)
 
     return db.in_own_transaction(retry)

@@ -71,7 +71,7 @@ class Runner:
         while True:
             self._started, self.endings = [], []
             try:
-                with self.db.transaction(self.deadline.remaining):
+                with self.db.transaction(self.deadline.remaining, opened=False):
                     batch = Batch(self.db, self.address, self.lock())
                     answer = work(batch)
             except Interrupted as interrupted:
@@ -121,8 +121,9 @@ class Runner:
         return self.commit(lambda batch: self.run_batch(batch, until))
 
     def run_batch(self, batch: Batch, until: UUID | None = None) -> Progress:
-        limit = 1 if self._run_alone else self.limit
-        mail = statements.read_mailbox(self.db, self.address, limit + 1)
+        limit, mail = self.batch_size, batch.instance.mail
+        if mail is None:
+            mail = statements.read_mailbox(self.db, self.address, limit + 1)
         progress = self._run_in_order(batch, mail[:limit], until)
         rest = mail[len(batch.endings) :]
         if batch.endings and batch.endings[-1].changed_reminders:
@@ -148,6 +149,10 @@ class Runner:
         elif batch.instance.created or not self.parks:
             # Leaves no row for an actor that was just destroyed, and no lock with a waiter.
             self.db.connection.set_rollback(True)
+
+    @property
+    def batch_size(self) -> int:
+        return 1 if self._run_alone else self.limit
 
     @property
     def sorting_out(self) -> bool:

@@ -28,6 +28,8 @@ class Loop(ABC):
     """A thread that takes short steps, and outlives a database that is locked or away."""
 
     name: str
+    #: The table whose hints wake it.
+    table: str | None = None
 
     def __init__(self, crew: Crew) -> None:
         self.crew = crew

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from django_actors import clock
 from django_actors.conf import settings
 from django_actors.db import Database, polls
+from django_actors.db.rows import DELIVERY
 from django_actors.records import ClaimedDelivery, Retry
 from django_actors.registry import Channel
 from django_actors.services import ack
@@ -29,6 +30,7 @@ _SHORTEST_POLL = 0.02
 
 class SendLoop(Loop):
     name = "deliveries"
+    table = DELIVERY
 
     def __init__(self, crew: Crew, channels: Sequence[Channel]) -> None:
         super().__init__(crew)

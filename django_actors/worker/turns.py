@@ -11,6 +11,7 @@ from functools import partial
 from django_actors import clock
 from django_actors.conf import settings
 from django_actors.db import Busy, Database, polls
+from django_actors.db.rows import MESSAGE
 from django_actors.identifiers import Address
 from django_actors.services import crashes
 from django_actors.services.crashes import MarkLost, Overrun, SuspectRunner, WorkerRunner
@@ -34,6 +35,7 @@ _WATCHDOG_SLACK = 1.0
 
 class TurnLoop(Loop):
     name = "messages"
+    table = MESSAGE
 
     def __init__(self, crew: Crew, threads: int, sends: SendLoop | None) -> None:
         super().__init__(crew)
@@ -222,5 +224,5 @@ class TurnLoop(Loop):
                 wait = (last.retry_at - clock.now()).total_seconds()
                 self.busy_until = max(self.busy_until, time.monotonic() + wait + _BUSY_PAUSE)
         self.crew.activity = object()
-        if self.sends:
+        if self.sends and runner.used_connection:
             self.sends.wake()

@@ -74,9 +74,10 @@ def _ids(workers: QuerySet[Worker]) -> list[int]:
 def listen(crew: Crew, loops: Sequence[Loop]) -> None:
     """Hints only shorten the wait for a poll, so nothing here is worth stopping for."""
 
-    def wake() -> None:
+    def wake(table: str) -> None:
         for loop in loops:
-            loop.wake()
+            if loop.table == table:
+                loop.wake()
 
     while not crew.stopping:
         try:

@@ -64,9 +64,9 @@ def enqueue_lost():
 def mail_swapped():
     from django_actors.db import statements
 
-    @_around(statements, "read_mailbox")
-    def swap(read_mailbox, *args):
-        mail = read_mailbox(*args)
+    @_around(statements, "_in_order")
+    def swap(in_order, *args):
+        mail = in_order(*args)
         if [message.operation for message in mail[:2]] == ["adjust", "adjust"]:
             mail[:2] = mail[1], mail[0]
         return mail
