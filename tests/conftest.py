@@ -1,6 +1,7 @@
 """Fixtures for every test. The choice of database is in `tests.harness.plugin`."""
 
 import pytest
+from django.db import connection
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
@@ -56,6 +57,14 @@ def spawn(transactional_db):
 def race(transactional_db):
     """`concurrency.race`, on a database where the threads can see each other's commits."""
     return concurrency.race
+
+
+@pytest.fixture
+def no_deleted_actors(transactional_db):
+    """InnoDB locks the gap by a row that an earlier test deleted, until it has purged that row."""
+    if connection.vendor == "mysql":
+        with connection.cursor() as cursor:
+            cursor.execute("TRUNCATE django_actors_instance")
 
 
 @pytest.fixture

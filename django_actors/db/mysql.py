@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
 from typing import Any
 
@@ -79,7 +79,11 @@ class MySQL(Database):
                 "FOR UPDATE NOWAIT",
                 address,
             )
-            return None if exists else super()._create_instance(address, now)
+            if exists:
+                return None
+            # Whoever inserts over a deleted row that is not yet purged also locks the gap by it.
+            with self._waiting_least():
+                return super()._create_instance(address, now)
         except Error as error:
             if _code(error) in _LOCK_NOT_FREE:
                 return None
@@ -87,6 +91,19 @@ class MySQL(Database):
         finally:
             with suppress(Error):
                 self.execute("DO RELEASE_LOCK(%s)", [name])
+
+    @contextmanager
+    def _waiting_least(self) -> Iterator[None]:
+        least = 0 if self.connection.mysql_is_mariadb else 1
+        self.execute(
+            "SET @django_actors_wait = @@innodb_lock_wait_timeout, "
+            f"innodb_lock_wait_timeout = {least}"
+        )
+        try:
+            yield
+        finally:
+            with suppress(Error):
+                self.execute("SET innodb_lock_wait_timeout = @django_actors_wait")
 
     def is_lock_failure(self, error: BaseException) -> bool:
         if _code(error) == _NO_SUCH_SAVEPOINT:

@@ -1,11 +1,12 @@
 """Locks and settings that must not be taken, kept or waited for."""
 
 import threading
+from contextlib import closing
 
 import pytest
 from django.db import IntegrityError, connection, transaction
 
-from django_actors.exceptions import ActorBusy
+from django_actors.exceptions import ActorBusy, CallTimeout
 from django_actors.models import Message
 from django_actors.testing import drain
 from tests.actors.connections import PATIENCE, elsewhere, in_background, uncommitted
@@ -41,6 +42,7 @@ def test_a_calls_time_out_does_not_outlive_it_in_the_callers_transaction():
 
 
 @on_servers
+@pytest.mark.usefixtures("no_deleted_actors")
 @pytest.mark.parametrize("exists", [False, True], ids=["new", "existing"])
 def test_callers_that_want_each_others_actor_are_busy_and_keep_their_work(race, exists):
     a, b = Cart.ref("a"), Cart.ref("b")
@@ -61,9 +63,26 @@ def test_callers_that_want_each_others_actor_are_busy_and_keep_their_work(race, 
 
 
 @on_servers
+@pytest.mark.usefixtures("no_deleted_actors")
 def test_an_uncommitted_first_call_holds_up_no_neighbouring_actor():
     with uncommitted(lambda: Cart.ref("b").add("tea")):
         assert [Cart.ref(name).add("tea") for name in ("a", "b ", "B", "c")] == [1] * 4
+
+
+@pytest.mark.databases("mariadb", "mysql")
+@pytest.mark.usefixtures("no_deleted_actors")
+def test_a_first_call_beside_a_reborn_actor_waits_no_longer_than_its_time_out():
+    usual = execute(LOCK_WAIT["mysql"])
+    Cart.ref("b").add("tea")
+    with closing(connection.copy()) as reader, reader.cursor() as cursor:
+        # Nothing that this snapshot can see is purged.
+        cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        cursor.execute("START TRANSACTION WITH CONSISTENT SNAPSHOT")
+        Cart.ref("b").destroy()
+        with uncommitted(lambda: Cart.ref("b").add("tea")), pytest.raises(CallTimeout) as late:
+            Cart.ref("a").add.using(timeout=0.1)("tea")
+    assert late.value.reference.wait() == 1
+    assert execute(LOCK_WAIT["mysql"]) == usual
 
 
 @on_servers

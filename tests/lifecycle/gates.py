@@ -30,7 +30,8 @@ def opening(gate, before):
 
     def spy(execute, sql, *rest):
         # On SQLite a writer waits where its transaction begins.
-        if re.match("BEGIN" if connection.vendor == "sqlite" else before, sql):
+        pattern = "BEGIN" if connection.vendor == "sqlite" else before
+        if any(re.match(pattern, statement) for statement in sql.split("; ")):
             gate.opened.set()
         return execute(sql, *rest)
 
