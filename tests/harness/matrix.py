@@ -64,7 +64,7 @@ def run_all(names, jobs, pytest_arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="DATABASE", help=", ".join(databases.NAMES))
-    parser.add_argument("--jobs", type=int, default=2, help="databases at a time (default: 2)")
+    parser.add_argument("--jobs", type=int, default=3, help="databases at a time (default: 3)")
     parser.add_argument("--pytest", type=shlex.split, default=[], help="more arguments for pytest")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(databases.NAMES):
