@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from django_actors import clock
 from django_actors.backoff import Deadline
 from django_actors.conf import settings
-from django_actors.db import database, statements
+from django_actors.db import database, polls, statements
 from django_actors.db.rows import InstanceRow
 from django_actors.identifiers import Address
 from django_actors.records import ClaimedDelivery, Digest, Success
@@ -81,10 +82,12 @@ class _Drain:
                 return
 
     def outbox(self) -> None:
-        for channel in list(channels.values()):
-            for claim in claim_singles, claim_digests:
-                while sends := claim(channel, "drain", 1, channel.timeout):
-                    self._send(sends[0])
+        lanes = [(name, digested) for name in channels for digested in (False, True)]
+        due = self.db.retrying(lambda: polls.due_lanes(self.db, lanes, clock.now()))
+        for name, digested in due:
+            channel, claim = channels[name], claim_digests if digested else claim_singles
+            while sends := claim(channel, "drain", 1, channel.timeout):
+                self._send(sends[0])
 
     def _send(self, send: Send) -> None:
         if self.db.in_transaction:
