@@ -82,7 +82,8 @@ class _Drain:
                 return
 
     def outbox(self) -> None:
-        lanes = [(name, digested) for name in channels for digested in (False, True)]
+        lanes = [(name, False) for name in channels]
+        lanes += [(name, True) for name, channel in channels.items() if channel.send_digest]
         due = self.db.retrying(lambda: polls.due_lanes(self.db, lanes, clock.now()))
         for name, digested in due:
             channel, claim = channels[name], claim_digests if digested else claim_singles

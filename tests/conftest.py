@@ -1,7 +1,10 @@
 """Fixtures for every test. The choice of database is in `tests.harness.plugin`."""
 
+import gc
+
 import pytest
 from django.db import connection
+from django.db.models.signals import post_migrate
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
@@ -27,6 +30,13 @@ hypothesis_settings.register_profile(
 hypothesis_settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session")
+def django_db_setup(django_db_setup):
+    """Saves a tenth of a second a flush. Tests that need permissions run before the first flush."""
+    post_migrate.disconnect(dispatch_uid="django.contrib.auth.management.create_permissions")
+    gc.freeze()
+
+
 @pytest.fixture
 def database_name(pytestconfig):
     """The value of `--database`."""
@@ -46,7 +56,7 @@ def actors_settings(settings):
 @pytest.fixture
 def spawn(transactional_db):
     """A `Spawner`. Its children end before the final flush, which their locks would block."""
-    with Spawner() as spawner:
+    with Spawner(quick=True) as spawner:
         yield spawner
         # pytest shows this only for a test that failed.
         for child in spawner.children:

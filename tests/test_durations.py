@@ -4,6 +4,8 @@ import pytest
 
 from django_actors.durations import parse_duration
 
+pytestmark = pytest.mark.databases("sqlite")
+
 SPELLINGS = {
     timedelta(0): ["0s", "PT0S"],
     timedelta(days=7): ["7d", "7 days", " 7\N{NO-BREAK SPACE}Days\n", "P7D", "p1w", "1 week"],

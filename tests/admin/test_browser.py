@@ -5,6 +5,8 @@ from tests.admin.scenes import Desk, dead, url
 from tests.harness.browser import find_browser
 from tests.testapp.models import Note
 
+pytestmark = pytest.mark.databases("sqlite")
+
 
 def log_in(page, user):
     page.goto("/admin/")

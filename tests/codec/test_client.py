@@ -17,6 +17,8 @@ from django_actors.exceptions import InvalidPayload, UndecodableValue
 from tests.codec import shapes
 from tests.codec.shapes import Box, Line
 
+pytestmark = pytest.mark.databases("sqlite")
+
 LONG = "0.10000000000000000000000000000000010"
 
 

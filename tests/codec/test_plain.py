@@ -9,6 +9,8 @@ from django_actors.exceptions import InvalidPayload, PayloadTooLarge
 
 from . import shapes as s
 
+pytestmark = pytest.mark.databases("sqlite")
+
 REPEATED = datetime(2025, 10, 26, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"))
 
 

@@ -16,6 +16,8 @@ from django_actors.exceptions import InvalidPayload, PayloadTooLarge, Undecodabl
 
 from . import shapes as s
 
+pytestmark = pytest.mark.databases("sqlite")
+
 LIMIT = 1 << 20
 NOW = datetime(2025, 1, 1)
 

@@ -18,6 +18,8 @@ from django_actors.codec import FieldsCodec, ValueCodec, dumps, encode_plain, lo
 
 from . import shapes as s
 
+pytestmark = pytest.mark.databases("sqlite")
+
 LIMIT = 1 << 20
 BERLIN = ZoneInfo("Europe/Berlin")
 REPEATED = datetime(2025, 10, 26, 2, 30, tzinfo=BERLIN, fold=1)

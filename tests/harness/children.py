@@ -9,6 +9,11 @@ from tests.harness import environment
 from tests.harness.concurrency import eventually
 from tests.harness.workspace import PROJECT_ROOT, Workspace
 
+# Collecting garbage among Django's modules, at the start and the exit, is a third of a short life.
+QUICK_SET_UP = "import gc; gc.disable(); import django; django.setup(); gc.freeze(); gc.enable()"
+PLAIN_SET_UP = "import django; django.setup()"
+MANAGE = "import runpy; runpy.run_module('django', run_name='__main__', alter_sys=True)"
+
 
 class Child:
     def __init__(self, process, log, workspace):
@@ -59,7 +64,8 @@ class Spawner:
     Both ways to start one take `env`, and the overrides of `environment.for_child`.
     """
 
-    def __init__(self, url=None):
+    def __init__(self, url=None, *, quick=False):
+        self.quick = quick
         self.url = url or os.environ[environment.DATABASE_URL]
         self.children = []
         self._workspace = Workspace("children")
@@ -72,11 +78,13 @@ class Spawner:
 
     def __call__(self, *arguments, **options):
         """Start a management command."""
+        if self.quick:
+            return self.python(MANAGE, *arguments, **options)
         return self._start(["-m", "django", *map(str, arguments)], **options)
 
     def python(self, code, *arguments, **options):
         """Start a snippet, with Django set up and `arguments` in `sys.argv[1:]`."""
-        source = f"import django; django.setup()\n{textwrap.dedent(code)}"
+        source = f"{QUICK_SET_UP if self.quick else PLAIN_SET_UP}\n{textwrap.dedent(code)}"
         return self._start(["-c", source, *map(str, arguments)], **options)
 
     def close(self):
