@@ -34,7 +34,7 @@ class Actors(Contender):
         "spread": 4000,
         "one": 20_000,
         "deliveries": 20_000,
-        "latency": 15,
+        "latency": 40,
     }
 
     def worker(self, actors=None):

@@ -56,7 +56,7 @@ class Dbos(Contender):
         "spread": 250,
         "one": 60,
         "deliveries": 250,
-        "latency": 15,
+        "latency": 40,
     }
 
     @property

@@ -38,7 +38,7 @@ class PgQueuerInTens(Contender):
     name = "PgQueuer, batch 10"
     package = "pgqueuer"
     tables = ["pgqueuer", "pgqueuer_log", "pgqueuer_statistics"]
-    items = {"enqueue": 1000, "deliveries": 8000, "latency": 15}
+    items = {"enqueue": 1000, "deliveries": 8000, "latency": 40}
     batch_size = 10
 
     def _run(self, function):

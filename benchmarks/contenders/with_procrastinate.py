@@ -34,7 +34,7 @@ class Procrastinate(Contender):
         "spread": 500,
         "one": 300,
         "deliveries": 500,
-        "latency": 15,
+        "latency": 40,
     }
 
     def _open(self):

@@ -22,7 +22,7 @@ class TasksDb(Contender):
     name = "django-tasks-db"
     package = "django-tasks-db"
     tables = [DBTaskResult._meta.db_table]
-    items = {"enqueue": 800, "one": 250, "deliveries": 250, "latency": 15}
+    items = {"enqueue": 800, "one": 250, "deliveries": 250, "latency": 40}
 
     def worker(self, actors=None):
         return self.stage.command(
