@@ -31,7 +31,7 @@ class Actors(Contender):
         "call": 1500,
         "enqueue": 1500,
         "many": 20_000,
-        "spread": 4000,
+        "spread": 20_000,
         "one": 20_000,
         "deliveries": 20_000,
         "latency": 40,

@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -57,14 +58,15 @@ def test_racing_acks_land_once_and_report_once(race, lane, t0):
     assert Message.objects.count() == 1
 
 
-def test_batches_acked_in_opposite_orders_land_each_row_once(race, lane, t0):
+def test_batches_acked_in_opposite_orders_land_each_row_once(race, lane, t0, database_name):
     for _ in range(6):
         lane.enqueue()
     pairs = [(lane.claim(t0, node, limit=1)[0], outbox.Success()) for node in "abcdef"]
 
     def ack(batch):
         # In the caller's transaction a deadlock is raised, where our own would be tried again.
-        with transaction.atomic():
+        # In memory, SQLite never waits for a lock, so there only our own transaction can.
+        with nullcontext() if database_name == "sqlite-memory" else transaction.atomic():
             return outbox.ack_many(batch, now=t0)
 
     one, other = race(partial(ack, pairs), partial(ack, pairs[::-1]))
