@@ -40,6 +40,10 @@ def run(command, fill, count, *, traced):
     """The command's seconds on `count` fresh rows or, if `traced`, its peak in bytes."""
     call_command("flush", interactive=False, verbosity=0)
     fill(count)
+    if connection.vendor == "postgresql":
+        # As autovacuum would have, long before. With no statistics, each batch sorts all the rest.
+        with connection.cursor() as cursor:
+            cursor.execute("ANALYZE")
     gc.collect()
     out = StringIO()
     if traced:

@@ -26,15 +26,23 @@ class Timed:
         self.rate = self.count / (time.monotonic() - began)
 
 
-def hand_written_update(stage):
+def open_accounts():
     tables.empty([Account._meta.db_table])
     Account.objects.bulk_create(Account(pk=n + 1, state={"count": 0}) for n in range(ROWS))
+
+
+def update_account(n):
+    with transaction.atomic():
+        account = Account.objects.select_for_update().get(pk=n % ROWS + 1)
+        account.state["count"] += 1
+        account.save()
+
+
+def hand_written_update(stage):
+    open_accounts()
     numbers = Timed(stage.sized(250, least=20))
     for n in numbers:
-        with transaction.atomic():
-            account = Account.objects.select_for_update().get(pk=n % ROWS + 1)
-            account.state["count"] += 1
-            account.save()
+        update_account(n)
     expect("Updates", sum(a.state["count"] for a in Account.objects.all()), numbers.total)
     return numbers.rate
 

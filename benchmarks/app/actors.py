@@ -32,7 +32,8 @@ class Bother(Actor):
 
     @operation
     def fail(self, n: int) -> None:
-        stamps.mark(n)
+        if not stamps.started(n):
+            stamps.mark(n)
         raise RuntimeError("This turn always fails.")
 
 

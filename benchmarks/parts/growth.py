@@ -9,7 +9,7 @@ from benchmarks import tables
 from benchmarks.app.actors import Bother, Counter
 from benchmarks.figures import Figure
 from benchmarks.stage import PATIENCE, WrongResult, expect
-from benchmarks.yardsticks import ROWS, Bracket
+from benchmarks.yardsticks import ROWS, open_accounts, update_account
 from django_actors import clock, outbox
 from django_actors.db import database, polls
 from django_actors.models import Delivery, Message
@@ -39,6 +39,9 @@ class Probes:
         outbox.ack(claimed, outbox.Success())
         tables.multiply(Delivery, "delivery_id", numbers)
         self.stored = total
+
+    def yardstick(self):
+        return _timed(lambda: update_account(random.randrange(ROWS)))[0]
 
     def call(self):
         counter = Counter.ref(f"a{random.randrange(ROWS)}")
@@ -113,12 +116,14 @@ def _costs(stage, probes):
         # Or the fill's writes would be flushed during the measurement.
         tables.sql("CHECKPOINT")
     costs = {name: [] for name in NAMES}
-    bracket = Bracket(stage)
+    open_accounts()
+    # The yardstick takes its turn in every round, since a machine's speed drifts within seconds.
+    steps = [getattr(probes, name) for name in ["yardstick", *NAMES]]
     for _ in range(stage.repeats):
-        rounds = [[getattr(probes, name)() for name in NAMES] for _ in range(stage.sized(60, 5))]
-        yardstick = bracket.close()
-        for name, seconds in zip(NAMES, zip(*rounds, strict=True), strict=True):
-            costs[name].append(median(seconds) * yardstick)
+        rounds = [[step() for step in steps] for _ in range(stage.sized(60, 5))]
+        yardstick, *medians = map(median, zip(*rounds, strict=True))
+        for name, seconds in zip(NAMES, medians, strict=True):
+            costs[name].append(seconds / yardstick)
     return costs
 
 
