@@ -3,10 +3,10 @@ from __future__ import annotations
 import math
 import select
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import datetime
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -26,6 +26,7 @@ _LOCK_FAILURES = {"40001", "40P01", "55P03"}
 # Connection exceptions; shutdown and start-up; too many clients; idle too long; now a standby.
 _LOST = ("08", "57P", "53300", "25P03", "25006")
 _IN_ERROR = 3
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 
 
 def _sqlstate(error: BaseException) -> str | None:
@@ -33,24 +34,42 @@ def _sqlstate(error: BaseException) -> str | None:
     return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
 
 
+@contextmanager
+def _no_begin_from(driver: Any) -> Iterator[None]:
+    """Spares psycopg's round trip for a BEGIN. Its commit() ends a transaction whoever began it."""
+    driver.autocommit = True
+    try:
+        yield
+    finally:
+        # Left on, it has Django declare cursors WITH HOLD. The setter refuses in a transaction.
+        driver._autocommit = False
+
+
 class PostgreSQL(Database):
     NOW = "(clock_timestamp() AT TIME ZONE 'UTC')"
     _last_hint: ClassVar[dict[str, float]] = {}
 
-    @cached_property
+    @property
     def _sends_together(self) -> bool:
-        """Only psycopg 3, with Django's default client-side binding, gives several results."""
-        options = self.connection.settings_dict["OPTIONS"]
-        is_psycopg_3 = self.connection.Database.__name__ == "psycopg"
-        return is_psycopg_3 and not options.get("server_side_binding")
+        """Only psycopg 3, with Django's default client-side binding, gives several results.
+
+        A project's execute wrapper may add statements of its own, or move between the results.
+        """
+        connection = self.connection
+        return (
+            hasattr(connection.connection, "_autocommit")
+            and not connection.execute_wrappers
+            and not connection.settings_dict["OPTIONS"].get("server_side_binding")
+        )
 
     def together(self, *statements: Statement) -> list[Rows]:
         if not self._sends_together:
             return [self._rows_if_any(*statement) for statement in statements]
+        texts, params = zip(*statements, strict=True)
         with self.connection.cursor() as cursor:
-            texts, params = zip(*statements, strict=True)
-            cursor.execute("; ".join(texts), [*chain.from_iterable(params)])
             raw = cursor.cursor
+            with _no_begin_from(raw.connection) if texts[0] == _BEGIN else nullcontext():
+                cursor.execute("; ".join(texts), [*chain.from_iterable(params)])
             results = []
             for _ in statements:
                 results.append(() if raw.rownumber is None else raw.fetchall())
@@ -107,12 +126,10 @@ class PostgreSQL(Database):
         return super().is_broken() or bool(raw and raw.info.transaction_status == _IN_ERROR)
 
     def _opening(self) -> list[Statement]:
-        statements: list[Statement] = []
-        if self._sends_together:
-            # Or psycopg would make a round trip for a BEGIN of its own. Its commit() and
-            # rollback(), which Django calls, end the open transaction whoever began it.
-            self.connection.connection.autocommit = True
-            statements.append(("BEGIN ISOLATION LEVEL READ COMMITTED", ()))
+        if not self.connection.commit_on_exit:
+            # The caller turned autocommit off, and so the transaction is theirs.
+            return []
+        statements: list[Statement] = [(_BEGIN, ())] if self._sends_together else []
         if self.idle_limit is None:
             return statements
         # For this transaction only: a session's setting would leak through a pooler. The second

@@ -30,8 +30,7 @@ def opening(gate, before):
 
     def spy(execute, sql, *rest):
         # On SQLite a writer waits where its transaction begins.
-        pattern = "BEGIN" if connection.vendor == "sqlite" else before
-        if any(re.match(pattern, statement) for statement in sql.split("; ")):
+        if re.match("BEGIN" if connection.vendor == "sqlite" else before, sql):
             gate.opened.set()
         return execute(sql, *rest)
 
