@@ -15,13 +15,15 @@ from django.db import Error, transaction
 from django_actors.backoff import Deadline
 from django_actors.conf import settings
 from django_actors.db.fields import read_time, stored_time
-from django_actors.db.rows import INSTANCE
+from django_actors.db.rows import INSTANCE, MESSAGE
 from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import Address
 
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]
 Rows = Sequence[tuple[Any, ...]]
+
+ITS_MESSAGES = "m.actor_type = i.actor_type AND m.actor_id = i.actor_id"
 
 
 class Busy(Exception):
@@ -55,6 +57,12 @@ class Database(ABC):
     BY_PRIMARY_KEY = ""
     #: Selects the instance of an actor that no worker has marked.
     UNMARKED = "actor_type = %s AND actor_id = %s AND started_by IS NULL"
+    #: Whether the instance `i` has mail. With ORDER BY, no statistics can make a scan of the whole
+    #: table look cheaper than the index.
+    ANY_MAIL = (
+        f"(SELECT m.id FROM {MESSAGE} m WHERE {ITS_MESSAGES} AND m.position >= 0 "
+        "ORDER BY m.position, m.id LIMIT 1) IS NOT NULL"
+    )
     BYTE_LENGTH = "octet_length"
     one_writer = False
     longest_pause = 0.01

@@ -11,8 +11,8 @@ from typing import Any
 
 from django.db import Error, IntegrityError, InterfaceError
 
-from django_actors.db.database import Database, Statement
-from django_actors.db.rows import INSTANCE
+from django_actors.db.database import ITS_MESSAGES, Database, Statement
+from django_actors.db.rows import INSTANCE, MESSAGE
 from django_actors.identifiers import Address
 
 _DUPLICATE = 1062
@@ -33,6 +33,11 @@ class MySQL(Database):
     BY_PRIMARY_KEY = " FORCE INDEX (PRIMARY)"
     # A subquery, which takes no lock: a row lock here outlives the rollback of its savepoint.
     UNMARKED = f"id = (SELECT id FROM {INSTANCE} WHERE {Database.UNMARKED})"
+    # A correlated subquery cannot seek past finished messages' NULLs, so it starts at the end.
+    ANY_MAIL = (
+        f"(SELECT m.position FROM {MESSAGE} m WHERE {ITS_MESSAGES} "
+        "ORDER BY m.actor_type DESC, m.actor_id DESC, m.position DESC LIMIT 1) IS NOT NULL"
+    )
     _limited: object = None
 
     def _delete_sql(self, table: str, ids: Sequence[int]) -> str:

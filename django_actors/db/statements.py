@@ -18,13 +18,7 @@ from django_actors.identifiers import Address
 from django_actors.records import ReplyTo
 
 _ACTOR = "actor_type = %s AND actor_id = %s"
-# With ORDER BY, no statistics can make a scan of the whole table look cheaper than the index.
-_ANY_MAIL = (
-    f"(SELECT m.id FROM {MESSAGE} m WHERE m.actor_type = i.actor_type AND m.actor_id = i.actor_id "
-    "AND m.position >= 0 ORDER BY m.position, m.id LIMIT 1) IS NOT NULL"
-)
 _COLUMNS = "i.id, i.state, i.state_version, i.remembered_keys, i.started_by"
-_INSTANCE = f"SELECT {_COLUMNS}, {_ANY_MAIL} FROM {INSTANCE} i"
 _FIRST_MAIL = (
     f"SELECT id FROM {MESSAGE} WHERE {_ACTOR} AND position >= 0 ORDER BY position, id LIMIT 1"
 )
@@ -35,8 +29,8 @@ _INLINE_BYTES = 16 * 1024
 def lock_instance(db: Database, address: Address, *, unless_started: bool = False) -> InstanceRow:
     """Lock the actor's row, creating it if need be. Raises `Busy` rather than wait."""
     where = db.UNMARKED if unless_started else _ACTOR
-    lock = f"{_INSTANCE} WHERE {where} {db.SKIP_LOCKED}", address
-    if rows := db.together(*db.opening(), lock)[-1]:
+    lock = f"SELECT {_COLUMNS}, {db.ANY_MAIL} FROM {INSTANCE} i WHERE {where} {db.SKIP_LOCKED}"
+    if rows := db.together(*db.opening(), (lock, address))[-1]:
         return InstanceRow(*rows[0])
     if created := db.create_instances([address], clock.now()):
         return InstanceRow(created[address], has_mail=has_mail(db, address), created=True)
@@ -195,6 +189,6 @@ def mark_started(db: Database, instance_ids: Sequence[int], worker: str) -> set[
     these = f"WHERE id IN ({id_list(instance_ids)})"
     _, mail = db.together(
         (f"UPDATE {INSTANCE} SET started_by = %s, started_at = {db.NOW} {these}", [worker]),
-        (f"SELECT id, {_ANY_MAIL} FROM {INSTANCE} i {these}", ()),
+        (f"SELECT id, {db.ANY_MAIL} FROM {INSTANCE} i {these}", ()),
     )
     return {id_ for id_, has_any in mail if has_any}

@@ -1,13 +1,16 @@
 """A long mailbox, blocked or busy, must not hide other work from a poll."""
 
 from datetime import timedelta
+from uuid import uuid4
 
 import pytest
 import time_machine
 from django.db import connection, transaction
 from django.utils import timezone
 
+from django_actors.db import database
 from django_actors.models import Message
+from django_actors.services import crashes
 from django_actors.testing import drain
 from tests.testapp.actors import Journal
 
@@ -110,3 +113,28 @@ def test_a_flooded_actor_does_not_starve_another(spawn):
     assert set(Message.objects.values_list("status", flat=True)) == {"completed"}
     served = Message.objects.get(request_id=quiet.request_id).finished_at
     assert Message.objects.filter(finished_at__gt=served).count() > 150
+
+
+def rows_read():
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW SESSION STATUS LIKE 'Handler_read%'")
+        return sum(int(value) for _, value in cursor.fetchall())
+
+
+@pytest.mark.databases("mariadb", "mysql")
+def test_neither_a_call_nor_a_workers_mark_reads_an_actors_finished_messages():
+    journals = [Journal.ref(name) for name in "ab"]
+    for journal in journals:
+        journal.write("first")
+    finished = Message.objects.values()
+    Message.objects.bulk_create(
+        Message(**row | {"id": None, "request_id": uuid4()}) for row in finished for _ in range(300)
+    )
+
+    before = rows_read()
+    for journal in journals:
+        journal.write("called")
+        journal.write.enqueue("waiting")
+    addresses = [journal.actor_address for journal in journals]
+    assert crashes.reserve(database(), addresses, "worker").marked == addresses
+    assert rows_read() - before < 100
