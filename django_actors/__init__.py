@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from django_actors.actor import Actor, Ref
+    from django_actors.actor.operations import operation, query
     from django_actors.authorization import SYSTEM, AuthorizationRequest
-    from django_actors.operations import operation, query
     from django_actors.records import (
         CurrentMessage,
         ErrorInfo,
@@ -36,7 +36,7 @@ __all__ = [
     "query",
 ]
 
-_MODULES = ("authorization", "records", "reference", "operations", "actor")
+_MODULES = ("authorization", "records", "reference", "actor.operations", "actor")
 
 if not TYPE_CHECKING:
 

@@ -10,7 +10,6 @@ from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
-from django_actors import clock
 from django_actors.identifiers import Id, parse_uuid, stored_name
 from django_actors.models import Delivery
 from django_actors.models.claims import claim_ttl, given_time
@@ -29,10 +28,11 @@ from django_actors.records import (
 from django_actors.reference import reply_target
 from django_actors.registry import Channel, channels, get_channel
 from django_actors.registry.channels import Backoff, RetryPolicy
-from django_actors.running import current_turn
 from django_actors.services import ack as acks
 from django_actors.services.cancel import cancel_delivery
 from django_actors.services.post import new_delivery, post
+from django_actors.timing import clock
+from django_actors.turn import current_turn
 
 __all__ = [
     "ClaimedDelivery",

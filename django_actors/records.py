@@ -12,8 +12,8 @@ from uuid import UUID
 from django.db.models import TextChoices
 from django.utils.translation import gettext_lazy as _
 
-from django_actors import clock
 from django_actors.codec import clean_text
+from django_actors.timing import clock
 
 R_co = TypeVar("R_co", covariant=True)
 

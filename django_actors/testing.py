@@ -7,20 +7,20 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from django_actors import clock
-from django_actors.backoff import Deadline
 from django_actors.conf import settings
 from django_actors.db import database, polls, statements
 from django_actors.db.rows import InstanceRow
 from django_actors.identifiers import Address
 from django_actors.records import ClaimedDelivery, Digest, Success
 from django_actors.registry import channels, get_channel
-from django_actors.running import refuse_inside_turn
 from django_actors.services.ack import ack_many, stored_result
 from django_actors.services.poll import Rotation
 from django_actors.services.runner import BATCH_TURNS, Progress, Runner
 from django_actors.services.sending import Send, claim_digests, claim_singles
 from django_actors.services.timers import wake_due
+from django_actors.timing import clock
+from django_actors.timing.backoff import Deadline
+from django_actors.turn import refuse_inside_turn
 
 __all__ = ["drain", "fake_channel"]
 

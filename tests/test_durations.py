@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from django_actors.durations import parse_duration
+from django_actors.timing.durations import parse_duration
 
 pytestmark = pytest.mark.databases("sqlite")
 

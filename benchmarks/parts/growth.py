@@ -10,11 +10,12 @@ from benchmarks.app.actors import Bother, Counter
 from benchmarks.figures import Figure
 from benchmarks.stage import PATIENCE, WrongResult, expect
 from benchmarks.yardsticks import ROWS, open_accounts, update_account
-from django_actors import clock, outbox
+from django_actors import outbox
 from django_actors.db import database, polls
 from django_actors.models import Delivery, Message
 from django_actors.services import crashes
 from django_actors.services.poll import Rotation
+from django_actors.timing import clock
 
 LIMIT = 1.3
 CLAIM = 10

@@ -13,8 +13,8 @@ from django.http import HttpRequest
 from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import finding
 from django_actors.models.claims import waiting_channels
+from django_actors.operating import search
 from django_actors.registry import channels
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class TypeChoice(Choice):
     parameter_name = "actor_type"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(name, name) for name in finding.known_types(model_admin.model)]
+        return [(name, name) for name in search.known_types(model_admin.model)]
 
 
 class ChannelChoice(Choice):
@@ -70,7 +70,7 @@ class BoundedChangeList(ChangeList):
         offered = {choice.parameter_name for choice in self.model_admin.list_filter}
         asked = self.get_filters_params()
         texts = [text for name in asked for text in request.GET.getlist(name) if text]
-        if not asked.keys() <= offered or not all(map(finding.is_storable, texts)):
+        if not asked.keys() <= offered or not all(map(search.is_storable, texts)):
             raise IncorrectLookupParameters
         filters = self.get_filters(request)
         self.filter_specs, self.has_filters, self.has_active_filters = *filters[:2], filters[4]
@@ -79,15 +79,15 @@ class BoundedChangeList(ChangeList):
 
     def get_results(self, request: HttpRequest) -> None:
         *others, group = (spec for spec in self.filter_specs if isinstance(spec, Choice))
-        self.criteria = finding.Criteria(
+        self.criteria = search.Criteria(
             # Django empties a search that it refuses, which would then list everything.
             text=self.query or request.GET.get("q", ""),
             status=others[0].value() if others else None,
             group=group.value(),
         )
         found = self.model_admin.find(self.criteria, group.names())
-        self.is_cut_short = not found.complete or len(found.ids) > finding.MAX_LISTED
-        self.paginator = Paginator(found.ids[: finding.MAX_LISTED], self.list_per_page)
+        self.is_cut_short = not found.complete or len(found.ids) > search.MAX_LISTED
+        self.paginator = Paginator(found.ids[: search.MAX_LISTED], self.list_per_page)
         page = self.paginator.get_page(self.page_num)
         rows = self.root_queryset.only(*self.model_admin.list_columns).in_bulk(list(page))
         access = self.model_admin.access(request)
@@ -95,7 +95,7 @@ class BoundedChangeList(ChangeList):
         self.page_num, self.multi_page = page.number, page.has_other_pages()
         self.result_count = self.paginator.count if self.multi_page else len(self.result_list)
         # Django offers "Show all" where these two differ.
-        self.full_result_count = self.result_count if self.criteria == finding.Criteria() else None
+        self.full_result_count = self.result_count if self.criteria == search.Criteria() else None
         self.show_full_result_count = self.can_show_all = self.show_all = False
         self.show_admin_actions = bool(self.result_list)
         self.advice = self.model_admin.advice(access, self.criteria, self.result_list)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from django_actors.admin import display
-from django_actors.services.status import Bucket, Count
+from django_actors.operating.status import Bucket, Count
 
 _STEP = 10
 _HEIGHT = 40

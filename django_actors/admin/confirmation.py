@@ -17,10 +17,10 @@ from django.utils.translation import gettext as _
 from django_actors.admin import display
 from django_actors.admin.access import Access
 from django_actors.admin.actions import Action
-from django_actors.backoff import Deadline
 from django_actors.db import database
 from django_actors.exceptions import ActorBusy
 from django_actors.models import Message
+from django_actors.timing.backoff import Deadline
 
 if TYPE_CHECKING:
     from django_actors.admin.pages import Page

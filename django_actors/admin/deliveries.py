@@ -10,11 +10,12 @@ from django.utils.html import format_html
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import actions, display, finding, related
+from django_actors.admin import actions, display, related
 from django_actors.admin.access import Access
 from django_actors.admin.changelist import ChannelChoice, StatusChoice
 from django_actors.admin.work import WorkAdmin
 from django_actors.models import Delivery, PausedChannel
+from django_actors.operating import search
 from django_actors.records import DeliveryStatus
 from django_actors.registry import channels
 
@@ -41,8 +42,8 @@ class DeliveryAdmin(WorkAdmin):
         "A whole delivery id, recipient, key or digest id, or the request id that sent it."
     )
 
-    def find(self, criteria: finding.Criteria, groups: Sequence[str]) -> finding.Found:
-        return finding.find_deliveries(criteria)
+    def find(self, criteria: search.Criteria, groups: Sequence[str]) -> search.Found:
+        return search.find_deliveries(criteria)
 
     @admin.display(description=_("delivery id"))
     def delivery(self, row: Delivery) -> object:

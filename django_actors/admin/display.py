@@ -11,8 +11,8 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
-from django_actors import clock
-from django_actors.services.status import in_words
+from django_actors.operating.status import in_words
+from django_actors.timing import clock
 
 MAX_PRINTED = 20_000
 MAX_IN_TABLE = 60

@@ -14,8 +14,7 @@ from django.urls import URLPattern
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from django_actors import clock
-from django_actors.admin import display, finding, related
+from django_actors.admin import display, related
 from django_actors.admin.access import Access
 from django_actors.admin.actions import DESTROY_INSTANCE
 from django_actors.admin.changelist import TypeChoice
@@ -24,9 +23,11 @@ from django_actors.admin.related import MAX_RELATED, Table
 from django_actors.admin.selection import SelectionAdmin
 from django_actors.db.rows import BY_ID, STRIDE
 from django_actors.models import Instance, Message
+from django_actors.operating import search
+from django_actors.operating.status import in_words
 from django_actors.records import UNFINISHED, MessageStatus
 from django_actors.registry import actor_types
-from django_actors.services.status import in_words
+from django_actors.timing import clock
 
 MAX_KEYS = 100
 
@@ -47,8 +48,8 @@ class InstanceAdmin(SelectionAdmin):
             *super().get_urls(),
         ]
 
-    def find(self, criteria: finding.Criteria, groups: Sequence[str]) -> finding.Found:
-        return finding.find_instances(criteria, groups)
+    def find(self, criteria: search.Criteria, groups: Sequence[str]) -> search.Found:
+        return search.find_instances(criteria, groups)
 
     @admin.display(description=_("actor id"))
     def actor(self, row: Instance) -> object:
@@ -82,7 +83,7 @@ class InstanceAdmin(SelectionAdmin):
     def _named(self, request: HttpRequest) -> Instance | None:
         """Unsaved if the actor has no row yet: an enqueue does not make one."""
         address = {"actor_type": request.GET.get("type", ""), "actor_id": request.GET.get("id", "")}
-        if not all(map(finding.is_storable, address.values())):
+        if not all(map(search.is_storable, address.values())):
             return None
         return self.get_queryset(request).filter(**address).first() or Instance(**address)
 
@@ -120,7 +121,7 @@ class InstanceAdmin(SelectionAdmin):
                 _messages(
                     access,
                     gettext("Recent messages"),
-                    related.first(finding.latest([row.actor_type], row.actor_id, in_mailbox=False)),
+                    related.first(search.latest([row.actor_type], row.actor_id, in_mailbox=False)),
                 ),
                 _remembered_keys(access, row),
             ],

@@ -11,11 +11,12 @@ from django.utils.html import format_html
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import actions, display, finding, related
+from django_actors.admin import actions, display, related
 from django_actors.admin.access import Access
 from django_actors.admin.changelist import StatusChoice, TypeChoice
 from django_actors.admin.work import WorkAdmin
 from django_actors.models import Delivery, Message
+from django_actors.operating import search
 from django_actors.records import MAX_ERROR_LENGTH, MessageStatus, Origin
 from django_actors.registry import find_operation
 
@@ -32,10 +33,10 @@ class MessageAdmin(WorkAdmin):
     search_fields = ("request_id", "idempotency_key", "actor_id")
     search_help_text = _("A whole request id, idempotency key or actor id.")
 
-    def find(self, criteria: finding.Criteria, groups: Sequence[str]) -> finding.Found:
-        return finding.find_messages(criteria, groups)
+    def find(self, criteria: search.Criteria, groups: Sequence[str]) -> search.Found:
+        return search.find_messages(criteria, groups)
 
-    def advice(self, access: Access, criteria: finding.Criteria, shown: Sequence[Model]) -> object:
+    def advice(self, access: Access, criteria: search.Criteria, shown: Sequence[Model]) -> object:
         if shown or not criteria.text:
             return None
         deliveries = Delivery.objects.only(*related.DELIVERY_COLUMNS)

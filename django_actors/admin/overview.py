@@ -23,7 +23,7 @@ from django_actors.admin.pages import Page
 from django_actors.exceptions import UnknownChannel
 from django_actors.identifiers import MAX_NAME_LENGTH
 from django_actors.models import PausedChannel
-from django_actors.services import status
+from django_actors.operating import status
 
 #: Lower than the shell's, since a page is opened often and shows many counts.
 MAX_COUNTED = 1_000

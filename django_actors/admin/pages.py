@@ -18,7 +18,7 @@ from django_actors.admin import display
 from django_actors.admin.access import Access
 from django_actors.admin.actions import Action
 from django_actors.admin.changelist import BoundedChangeList, Choice
-from django_actors.admin.finding import Criteria, Found
+from django_actors.operating.search import Criteria, Found
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]

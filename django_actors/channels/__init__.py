@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from django_actors import clock
 from django_actors.channels import email, webhook
 from django_actors.registry import Channel, channels, get_channel
 from django_actors.registry.channels import RetryPolicy
+from django_actors.timing import clock
 
 __all__ = ["configure"]
 

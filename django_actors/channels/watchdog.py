@@ -12,8 +12,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple, Self, TypeVar
 
-from django_actors.backoff import Deadline
 from django_actors.registry import get_channel
+from django_actors.timing.backoff import Deadline
 
 T = TypeVar("T")
 

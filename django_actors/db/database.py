@@ -12,12 +12,12 @@ from uuid import UUID
 
 from django.db import Error, transaction
 
-from django_actors.backoff import Deadline
 from django_actors.conf import settings
 from django_actors.db.fields import read_time, stored_time
 from django_actors.db.rows import INSTANCE, MESSAGE
 from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import Address
+from django_actors.timing.backoff import Deadline
 
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]

@@ -11,8 +11,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.fields.json import KeyTransform
 from django.db.models.functions import Cast
 
-from django_actors import clock
 from django_actors.codec import dumps, loads
+from django_actors.timing import clock
 
 if TYPE_CHECKING:
     _CharField = models.CharField[Any, Any]

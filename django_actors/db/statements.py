@@ -10,12 +10,12 @@ from datetime import datetime
 from operator import attrgetter
 from typing import Any
 
-from django_actors import clock
 from django_actors.db.database import Busy, Database, Rows, Statement, as_uuid, id_list
 from django_actors.db.fields import read_time, stored_time
 from django_actors.db.rows import BY_ID, INSTANCE, MESSAGE, InstanceRow, MessageRow
 from django_actors.identifiers import Address
 from django_actors.records import ReplyTo
+from django_actors.timing import clock
 
 _ACTOR = "actor_type = %s AND actor_id = %s"
 _COLUMNS = "i.id, i.state, i.state_version, i.remembered_keys, i.started_by"

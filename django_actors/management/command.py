@@ -9,12 +9,12 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
 
-from django_actors import clock
 from django_actors.authorization import SHELL, authorize_administration
 from django_actors.db import database
 from django_actors.exceptions import ActorError, InvalidPayload
+from django_actors.operating.schema import unapplied_migrations
 from django_actors.registry import ActorType, actor_types
-from django_actors.services.schema import unapplied_migrations
+from django_actors.timing import clock
 
 
 class ActorsCommand(BaseCommand):

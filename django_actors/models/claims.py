@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from django.db.models import F, Q, QuerySet
 
-from django_actors import clock
 from django_actors.db import database
 from django_actors.exceptions import InvalidArguments, InvalidPayload
 from django_actors.identifiers import exact_id, stored_name
 from django_actors.models.endings import end_delivery, end_unsent
 from django_actors.models.workers import PausedChannel
 from django_actors.records import ClaimedDelivery, DeliveryStatus
+from django_actors.timing import clock
 
 if TYPE_CHECKING:
     from django_actors.models import Delivery

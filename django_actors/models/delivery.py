@@ -7,7 +7,6 @@ from typing import ClassVar
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_actors import clock
 from django_actors.db.fields import (
     ExactCharField,
     ExactJSONField,
@@ -21,6 +20,7 @@ from django_actors.models.digests import DigestClaim
 from django_actors.models.managers import PrimaryManager
 from django_actors.models.reports import Reporting
 from django_actors.records import ClaimedDelivery, DeliveryStatus
+from django_actors.timing import clock
 
 
 class DeliveryManager(PrimaryManager["Delivery"]):

@@ -7,7 +7,6 @@ from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
-from django_actors import clock
 from django_actors.authorization import AuthorizationRequest, authorize
 from django_actors.db import database, statements
 from django_actors.db.rows import InstanceRow
@@ -17,10 +16,11 @@ from django_actors.models.lookup import UNSET
 from django_actors.reference.handles import OperationHandle
 from django_actors.reference.messages import MessageReference, deadline_for, find_by
 from django_actors.registry import ActorType, Unrunnable
-from django_actors.running import refuse_inside_turn
 from django_actors.services.destroy import destroy
 from django_actors.services.locking import holding
 from django_actors.services.state import State
+from django_actors.timing import clock
+from django_actors.turn import refuse_inside_turn
 
 if TYPE_CHECKING:
     from django_actors.actor import Actor

@@ -8,7 +8,6 @@ from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
-from django_actors import clock
 from django_actors.authorization import SYSTEM, AuthorizationRequest, authorize, hook_for
 from django_actors.codec import loads
 from django_actors.db import database
@@ -18,10 +17,11 @@ from django_actors.identifiers import Address, Id, count, new_uuid, optional_id
 from django_actors.records import DeliveryReport, MessageReport, Origin, ReplyTo
 from django_actors.reference.messages import MessageReference, deadline_for
 from django_actors.registry import Operation, find_operation
-from django_actors.running import current_turn, refuse_inside_turn
 from django_actors.services.call import call
 from django_actors.services.enqueue import enqueue
 from django_actors.services.wait import Answer
+from django_actors.timing import clock
+from django_actors.turn import current_turn, refuse_inside_turn
 
 if TYPE_CHECKING:
     from django_actors.reference.actors import ActorReference

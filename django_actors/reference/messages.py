@@ -6,8 +6,6 @@ from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
-from django_actors import clock
-from django_actors.backoff import Deadline
 from django_actors.conf import settings
 from django_actors.db import database
 from django_actors.exceptions import (
@@ -21,11 +19,13 @@ from django_actors.exceptions import (
 from django_actors.identifiers import Address, Id
 from django_actors.models import Message, lookup
 from django_actors.records import UNFINISHED, MessageStatus, Outcome
-from django_actors.running import refuse_inside_turn
 from django_actors.services.cancel import cancel_message
 from django_actors.services.retry import retry_message
 from django_actors.services.runner import Runner
 from django_actors.services.wait import Answer, gone, wait
+from django_actors.timing import clock
+from django_actors.timing.backoff import Deadline
+from django_actors.turn import refuse_inside_turn
 
 R_co = TypeVar("R_co", covariant=True)
 

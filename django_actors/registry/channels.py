@@ -8,11 +8,11 @@ from difflib import get_close_matches
 from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
-from django_actors import clock
-from django_actors.backoff import backoff
 from django_actors.exceptions import InvalidPayload, UnknownChannel
 from django_actors.identifiers import count
 from django_actors.records import ClaimedDelivery, Digest
+from django_actors.timing import clock
+from django_actors.timing.backoff import backoff
 
 MAX_CONCURRENCY = 256
 

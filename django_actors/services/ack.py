@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from django.db.models import F, TextField, Value
 
-from django_actors import clock
 from django_actors.codec import clean_text, encode_plain
 from django_actors.conf import settings
 from django_actors.db import Database, database
@@ -30,6 +29,7 @@ from django_actors.records import (
     Verdict,
 )
 from django_actors.registry.channels import RetryPolicy, retry_policy
+from django_actors.timing import clock
 
 logger = logging.getLogger("django_actors")
 

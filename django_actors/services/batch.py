@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from django_actors import clock
 from django_actors.db import Busy, Database, statements
 from django_actors.db.database import Statement
 from django_actors.db.rows import INSTANCE, MESSAGE, NO_MARK, InstanceRow
@@ -16,6 +15,7 @@ from django_actors.registry import actor_types
 from django_actors.services import keys, reminders
 from django_actors.services.endings import Ending, announce, report
 from django_actors.services.state import State
+from django_actors.timing import clock
 
 
 class Batch:

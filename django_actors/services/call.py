@@ -7,7 +7,6 @@ from uuid import UUID
 
 from django.db import Error
 
-from django_actors.backoff import Deadline
 from django_actors.db import Busy, Database, statements
 from django_actors.db.rows import MessageRow
 from django_actors.exceptions import ActorBusy, MessageGone
@@ -21,6 +20,7 @@ from django_actors.services.runner import Progress, Runner
 from django_actors.services.state import State
 from django_actors.services.turn import Interrupted, prepare, run_turn
 from django_actors.services.wait import Answer, wait
+from django_actors.timing.backoff import Deadline
 
 #: A lock is polled, which is not fair. After this long a call takes its place in the mailbox.
 QUEUE_AFTER = 0.5

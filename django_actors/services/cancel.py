@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from uuid import UUID
 
-from django_actors import clock
 from django_actors.db import Database, database
 from django_actors.db.rows import MESSAGE, InstanceRow, MessageRow, finished_columns
 from django_actors.models import Delivery, Message
@@ -14,6 +13,7 @@ from django_actors.records import UNFINISHED, DeliveryStatus, MessageStatus
 from django_actors.services import mailbox
 from django_actors.services.endings import Ending, announce, report
 from django_actors.services.locking import with_actor_locked
+from django_actors.timing import clock
 
 
 def cancel_message(message: Message) -> bool:

@@ -11,7 +11,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from django_actors.backoff import Deadline
 from django_actors.conf import settings
 from django_actors.db import Busy, Database, statements
 from django_actors.db.rows import INSTANCE, MESSAGE, NO_MARK, InstanceRow, MessageRow
@@ -21,6 +20,7 @@ from django_actors.records import ClaimedDelivery
 from django_actors.services.batch import Batch
 from django_actors.services.endings import Ending, failed
 from django_actors.services.runner import BATCH_TURNS, Progress, Runner
+from django_actors.timing.backoff import Deadline
 
 #: A live worker starts on a mark, or takes it back, well within this many seconds.
 STALE_AFTER = 1.0

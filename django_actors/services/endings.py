@@ -10,8 +10,6 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
-from django_actors import clock
-from django_actors.backoff import backoff
 from django_actors.codec import dumps, loads
 from django_actors.conf import settings
 from django_actors.db import Database
@@ -23,6 +21,8 @@ from django_actors.models.reports import enqueue_report
 from django_actors.records import MessageStatus, Outcome, stored_error
 from django_actors.registry import actor_types, typed_result
 from django_actors.signals import message_finished
+from django_actors.timing import clock
+from django_actors.timing.backoff import backoff
 
 logger = logging.getLogger("django_actors")
 

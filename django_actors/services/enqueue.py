@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 from uuid import UUID
 
-from django_actors import clock
-from django_actors.backoff import Deadline
 from django_actors.db import Busy, Database
 from django_actors.db.rows import BY_ID, MESSAGE, MessageRow
 from django_actors.exceptions import MailboxFull
 from django_actors.models import Message
 from django_actors.registry import actor_types
-from django_actors.running import current_turn
 from django_actors.services.keys import find_original, is_remembered
+from django_actors.timing import clock
+from django_actors.timing.backoff import Deadline
+from django_actors.turn import current_turn
 
 
 def enqueue(db: Database, message: MessageRow, deadline: Deadline, *, again: bool = False) -> UUID:

@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TypeVar
 
-from django_actors.backoff import Deadline
 from django_actors.db import Database, database, statements
 from django_actors.db.rows import InstanceRow
 from django_actors.identifiers import Address
+from django_actors.timing.backoff import Deadline
 
 T = TypeVar("T")
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from django_actors import clock
 from django_actors.db import database
 from django_actors.db.rows import DELIVERY, PAUSED_CHANNEL
 from django_actors.models import PausedChannel
+from django_actors.timing import clock
 
 
 def pause_channel(name: str) -> bool:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from django_actors import clock
-from django_actors.backoff import Deadline
 from django_actors.codec import encode_plain, loads, same
 from django_actors.conf import settings
 from django_actors.db import Busy, database
@@ -15,7 +13,9 @@ from django_actors.identifiers import exact_id, new_uuid, optional_id
 from django_actors.models import Delivery
 from django_actors.records import DeliveryStatus, ReplyTo
 from django_actors.registry import Channel
-from django_actors.running import current_turn
+from django_actors.timing import clock
+from django_actors.timing.backoff import Deadline
+from django_actors.turn import current_turn
 
 
 def new_delivery(

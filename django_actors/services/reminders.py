@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from datetime import datetime
 
-from django_actors import clock, schedules
 from django_actors.db import Database, database
 from django_actors.db.rows import MESSAGE, MessageRow, finished_columns
 from django_actors.identifiers import new_uuid
 from django_actors.models import Message
 from django_actors.records import MessageStatus, Origin
 from django_actors.registry import Unrunnable
-from django_actors.running import Turn
+from django_actors.timing import clock, schedules
+from django_actors.turn import Turn
 
 
 def set_reminder(

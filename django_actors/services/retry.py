@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from uuid import UUID
 
-from django_actors import clock
 from django_actors.db import Database, database
 from django_actors.db.rows import DELIVERY, MESSAGE, InstanceRow
 from django_actors.identifiers import new_uuid
@@ -12,6 +11,7 @@ from django_actors.models import Delivery, Message
 from django_actors.records import DeliveryStatus, MessageStatus
 from django_actors.services import mailbox
 from django_actors.services.locking import with_actor_locked
+from django_actors.timing import clock
 
 
 def retry_message(message: Message) -> bool:

@@ -10,8 +10,6 @@ from uuid import UUID
 
 from django.db import Error
 
-from django_actors import clock
-from django_actors.backoff import Deadline
 from django_actors.db import Database, statements
 from django_actors.db.rows import InstanceRow, MessageRow
 from django_actors.identifiers import Address
@@ -20,6 +18,8 @@ from django_actors.services import mailbox
 from django_actors.services.batch import Batch
 from django_actors.services.endings import Ending, conflicted, failed
 from django_actors.services.turn import Interrupted, prepare, run_turn
+from django_actors.timing import clock
+from django_actors.timing.backoff import Deadline
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 
 from django.db.models import Q, QuerySet
 
-from django_actors import clock
 from django_actors.db import Database, statements
 from django_actors.db.rows import INSTANCE, MESSAGE
 from django_actors.identifiers import Address
 from django_actors.models import Message
 from django_actors.services import mailbox
+from django_actors.timing import clock
 
 PAGE = 200
 _MOST_SKIPPED = 200

@@ -9,7 +9,7 @@ from typing import Any
 
 from django.db import InterfaceError
 
-from django_actors import running
+from django_actors import turn as running
 from django_actors.codec import encode_plain, same
 from django_actors.conf import settings
 from django_actors.db import Database, statements

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
-from django_actors import clock
 from django_actors.codec import loads
 from django_actors.exceptions import ActorBusy, ActorDestroyed, MessageGone
 from django_actors.identifiers import Address
@@ -16,6 +15,7 @@ from django_actors.registry import actor_types
 from django_actors.services.endings import Ending
 from django_actors.services.runner import Progress, Runner
 from django_actors.services.timers import wake_actor
+from django_actors.timing import clock
 
 _LONGEST_PAUSE = 0.1
 

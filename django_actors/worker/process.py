@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from django_actors.backoff import Deadline
 from django_actors.conf import settings
 from django_actors.db import database
 from django_actors.registry import Channel, actor_types
+from django_actors.timing.backoff import Deadline
 from django_actors.worker.crew import Crew, logger
 from django_actors.worker.loop import Loop
 from django_actors.worker.sends import SendLoop

@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from django_actors import clock
 from django_actors.conf import settings
 from django_actors.db import Database, polls
 from django_actors.db.rows import DELIVERY
@@ -15,6 +14,7 @@ from django_actors.registry import Channel
 from django_actors.services import ack
 from django_actors.services.crashes import suspected_deliveries
 from django_actors.services.sending import Send, claim_digests, claim_singles
+from django_actors.timing import clock
 from django_actors.worker.crew import Crew, logger, tidy_connections
 from django_actors.worker.loop import Loop
 from django_actors.worker.pool import Pool

@@ -8,7 +8,6 @@ from collections import deque
 from contextlib import nullcontext
 from functools import partial
 
-from django_actors import clock
 from django_actors.conf import settings
 from django_actors.db import Busy, Database, polls
 from django_actors.db.rows import MESSAGE
@@ -18,6 +17,7 @@ from django_actors.services.crashes import MarkLost, Overrun, SuspectRunner, Wor
 from django_actors.services.poll import Rotation
 from django_actors.services.runner import Progress
 from django_actors.services.timers import wake_due
+from django_actors.timing import clock
 from django_actors.worker.crew import Crew, logger, tidy_connections, worker_database
 from django_actors.worker.loop import Loop
 from django_actors.worker.pool import Pool

@@ -10,11 +10,11 @@ from django.db import Error
 from django.db.models import QuerySet
 from django.db.models.expressions import RawSQL
 
-from django_actors.backoff import Deadline
 from django_actors.db import Database, database
 from django_actors.models import Worker
 from django_actors.models.workers import HEARTBEAT_SECONDS
-from django_actors.services.prune import BATCH, Expired, expired
+from django_actors.operating.prune import BATCH, Expired, expired
+from django_actors.timing.backoff import Deadline
 from django_actors.worker.crew import Crew
 from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
 

@@ -90,7 +90,7 @@ def test_a_reminder_in_a_zone_that_this_host_lacks_is_left_for_another(monkeypat
     later = timezone.now() + timedelta(days=2)
     monkeypatch.setattr(timezone, "now", lambda: later)
     with monkeypatch.context() as host:
-        host.setattr("django_actors.schedules.ZoneInfo", lacking)
+        host.setattr("django_actors.timing.schedules.ZoneInfo", lacking)
         assert drain() == 0
     left = Message.objects.get(operation="tick")
     assert (left.status, left.attempts) == ("pending", 0)

@@ -4,10 +4,10 @@ from django.contrib.admin.models import LogEntry
 from django.db import connection
 from django.test import Client
 
-from django_actors import clock
 from django_actors.admin import confirmation
 from django_actors.models import Delivery, Instance, Message, PausedChannel
 from django_actors.testing import drain
+from django_actors.timing import clock
 from tests.actors.connections import uncommitted
 from tests.admin import scenes
 from tests.admin.scenes import VIEWER, Desk, dead, links, page_of, pending, url, words

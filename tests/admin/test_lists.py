@@ -1,7 +1,7 @@
 import pytest
 
-from django_actors.admin import finding
 from django_actors.models import Delivery
+from django_actors.operating import search
 from tests.actors.connections import statements
 from tests.admin import scenes
 from tests.admin.scenes import dead, links, listed, page_of, pending, ran, url, words
@@ -69,7 +69,7 @@ def test_a_long_list_is_paged_and_says_where_it_stops(admin_client, monkeypatch)
     rows = [pending() for _ in range(60)][::-1]
     assert listed(admin_client, "message") + listed(admin_client, "message", p=2) == rows
     assert "More may match" not in words(admin_client.get(url("message")))
-    monkeypatch.setattr(finding, "MAX_LISTED", 55)
+    monkeypatch.setattr(search, "MAX_LISTED", 55)
     assert listed(admin_client, "message", p=2) == rows[50:55]
     assert "More may match" in words(admin_client.get(url("message")))
 
@@ -78,12 +78,12 @@ def test_a_long_list_is_paged_and_says_where_it_stops(admin_client, monkeypatch)
 def test_a_list_by_status_reads_no_more_than_it_can_show(admin_client, model):
     with statements() as seen:
         listed(admin_client, model, status="dead")
-    assert f"LIMIT {finding.MAX_LISTED + 1}" in " ".join(seen)
-    assert f"LIMIT {finding.MAX_EXAMINED + 1}" not in " ".join(seen)
+    assert f"LIMIT {search.MAX_LISTED + 1}" in " ".join(seen)
+    assert f"LIMIT {search.MAX_EXAMINED + 1}" not in " ".join(seen)
 
 
 def test_a_quiet_actor_type_is_found_under_a_busy_one(admin_client, monkeypatch):
-    monkeypatch.setattr(finding, "MAX_EXAMINED", 3)
+    monkeypatch.setattr(search, "MAX_EXAMINED", 3)
     old = scenes.row_of(Cart.ref("c").add.enqueue("tea"))
     for _ in range(5):
         pending()

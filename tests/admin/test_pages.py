@@ -8,9 +8,9 @@ from django.core.management import call_command
 from django.urls import path
 from django.utils.translation import trans_real
 
-from django_actors import clock
 from django_actors.admin import overview, register
 from django_actors.models import Delivery, Instance, Message, Worker
+from django_actors.timing import clock
 from tests.actors.connections import statements
 from tests.admin import scenes
 from tests.admin.scenes import Desk, actor_page, dead, links, page_of, pending, ran, url, words

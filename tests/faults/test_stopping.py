@@ -55,7 +55,7 @@ def test_a_stopping_worker_keeps_an_ack_until_its_own_turn_frees_the_database(
         ("listener", "django_actors.db.sqlite.SQLite.listen"),
         ("messages", "django_actors.worker.turns.wake_due"),
         ("turns-1", "django_actors.services.batch.Batch.save"),
-        ("upkeep", "django_actors.services.prune.Expired.delete_batch"),
+        ("upkeep", "django_actors.operating.prune.Expired.delete_batch"),
         ("deliveries", "django_actors.services.ack.ack_many"),
         ("channel-echo-1", "django_actors.services.sending.Send.run"),
     ],

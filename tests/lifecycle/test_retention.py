@@ -177,7 +177,7 @@ def cost(command, name):
 def test_pruning_ten_times_the_rows_takes_ten_times_the_statements_in_the_same_memory(
     command, monkeypatch
 ):
-    monkeypatch.setattr("django_actors.services.prune.BATCH", 100)
+    monkeypatch.setattr("django_actors.operating.prune.BATCH", 100)
     command("actors_prune")
     costs = []
     for rows in 300, 3000:
@@ -193,7 +193,7 @@ def test_migrating_ten_times_the_rows_takes_ten_times_the_statements_in_the_same
     command, monkeypatch
 ):
     # Small batches, so that a quick test spans many of them.
-    monkeypatch.setattr("django_actors.services.migrate.BATCH", 20)
+    monkeypatch.setattr("django_actors.operating.migrate.BATCH", 20)
     costs = []
     for rows in 1, 60, 600:
         # Long ids, so that holding them all would show.

@@ -10,8 +10,8 @@ from django_actors import outbox, testing
 from django_actors.db import database
 from django_actors.exceptions import MessageFailed
 from django_actors.models import Delivery, Instance
+from django_actors.operating.status import Count, status, throughput
 from django_actors.services import timers
-from django_actors.services.status import Count, status, throughput
 from tests.operating import rows
 from tests.testapp.actors import Cart, Journal
 

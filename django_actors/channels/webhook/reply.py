@@ -15,9 +15,9 @@ from http.client import HTTPResponse
 from io import BufferedReader
 from typing import cast
 
-from django_actors import clock
 from django_actors.channels.webhook.request import Unsendable
 from django_actors.records import Retry, Success, Suppressed, Verdict
+from django_actors.timing import clock
 
 MAX_HEAD_BYTES = 64 * 1024
 SHORTEST_RETRY_AFTER = 1

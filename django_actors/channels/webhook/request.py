@@ -13,8 +13,8 @@ from urllib.parse import unquote_to_bytes
 from urllib3 import HTTPHeaderDict
 from urllib3.util import Url, parse_url
 
-from django_actors import clock
 from django_actors.records import ClaimedDelivery, Endpoint
+from django_actors.timing import clock
 
 MAX_URL_LENGTH = 8_000
 MAX_SECRETS = 16

@@ -7,7 +7,7 @@ from django.core.management.base import CommandError, CommandParser
 from django.utils import translation
 
 from django_actors.management.command import ActorsCommand, printable
-from django_actors.services.doctor import Examination, Problem, examine
+from django_actors.operating.doctor import Examination, Problem, examine
 
 
 class Command(ActorsCommand):

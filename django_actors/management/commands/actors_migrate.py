@@ -9,8 +9,8 @@ from django.core.management.base import CommandError, CommandParser
 from tqdm import tqdm
 
 from django_actors.management.command import ActorsCommand, actor_type_named, printable
+from django_actors.operating.migrate import Migrated, behind, migrate
 from django_actors.registry import ActorType, actor_types
-from django_actors.services.migrate import Migrated, behind, migrate
 
 
 class Command(ActorsCommand):

@@ -6,8 +6,8 @@ from django.core.management.base import CommandParser
 
 from django_actors.authorization import SHELL, authorize_administration
 from django_actors.management.command import ActorsCommand
+from django_actors.operating.status import channel_named
 from django_actors.services.pause import pause_channel
-from django_actors.services.status import channel_named
 
 
 class Command(ActorsCommand):

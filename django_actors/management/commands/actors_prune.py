@@ -5,10 +5,10 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from django_actors import clock
 from django_actors.management.command import ActorsCommand, duration
 from django_actors.models import Delivery, Message
-from django_actors.services.prune import expired
+from django_actors.operating.prune import expired
+from django_actors.timing import clock
 
 
 class Command(ActorsCommand):

@@ -6,7 +6,6 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 from django.db.models import QuerySet
 
-from django_actors import clock
 from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import exact_id, parse_uuid
 from django_actors.management.command import ActorsCommand, actor_type_named, duration, printable
@@ -14,6 +13,7 @@ from django_actors.models import Delivery, Message
 from django_actors.records import MessageStatus
 from django_actors.registry import get_channel
 from django_actors.services.retry import retried_with, retry_delivery, retry_message
+from django_actors.timing import clock
 
 BATCH = 200
 

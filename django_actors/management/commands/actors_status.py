@@ -11,10 +11,10 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 from django.utils import translation
 
-from django_actors import clock
 from django_actors.management.command import ActorsCommand, duration, printable
-from django_actors.services import status as service
-from django_actors.services.status import Bucket, Count, Queue, Status, in_words
+from django_actors.operating import status as service
+from django_actors.operating.status import Bucket, Count, Queue, Status, in_words
+from django_actors.timing import clock
 
 MAX_THRESHOLD = 10_000_000
 

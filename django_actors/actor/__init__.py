@@ -8,16 +8,16 @@ from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, TypeAlias, TypeVar, cast
 from uuid import UUID
 
-from django_actors import clock, schedules
-from django_actors.definition import register
+from django_actors.actor.definition import register
 from django_actors.exceptions import InvalidArguments
 from django_actors.identifiers import Id, exact_id
 from django_actors.records import CurrentMessage
 from django_actors.reference import ActorReference, MessageReference
 from django_actors.reference.handles import resolve
 from django_actors.registry import actor_types
-from django_actors.running import Turn, current_turn
 from django_actors.services import reminders
+from django_actors.timing import clock, schedules
+from django_actors.turn import Turn, current_turn
 
 P = ParamSpec("P")
 A = TypeVar("A", bound="Actor")

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from datetime import UTC, datetime, timedelta
 
-from django_actors import clock
 from django_actors.db import database
 from django_actors.db.fields import read_time
 from django_actors.db.inspection import counts
 from django_actors.db.rows import DELIVERY, MESSAGE
-from django_actors.services.status.figures import (
+from django_actors.operating.status.figures import (
     CAP,
     Bucket,
     Count,
     total_of,
 )
+from django_actors.timing import clock
 
 
 def throughput(

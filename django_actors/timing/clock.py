@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 from django.conf import settings
 from django.utils import timezone
 
-from django_actors.durations import parse_duration
 from django_actors.exceptions import InvalidArguments, InvalidPayload
+from django_actors.timing.durations import parse_duration
 
 Duration = timedelta | float | str
 

@@ -10,8 +10,8 @@ from django.db import Error
 
 from django_actors.db.inspection import Problem
 from django_actors.exceptions import ActorError
-from django_actors.services.doctor import configuration, server, tables, work
-from django_actors.services.doctor.round_trip import round_trip
+from django_actors.operating.doctor import configuration, server, tables, work
+from django_actors.operating.doctor.round_trip import round_trip
 
 __all__ = ["Examination", "Problem", "examine"]
 

@@ -11,9 +11,9 @@ from zoneinfo import ZoneInfo, available_timezones
 from cronsim import CronSim, CronSimError
 from django.conf import settings
 
-from django_actors import clock
 from django_actors.codec import dumps, loads
 from django_actors.exceptions import InvalidArguments, InvalidPayload
+from django_actors.timing import clock
 
 SHORTEST_INTERVAL = timedelta(milliseconds=100)
 MAX_CRON_LENGTH = 1000

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from django.db.models import QuerySet
 
-from django_actors import clock
 from django_actors.db import Database, database, statements
 from django_actors.db.rows import INSTANCE, InstanceRow
 from django_actors.identifiers import Address
@@ -19,6 +18,7 @@ from django_actors.records import ErrorInfo
 from django_actors.registry import ActorType
 from django_actors.services.locking import with_actor_locked
 from django_actors.services.state import State
+from django_actors.timing import clock
 
 BATCH = 500
 

@@ -9,14 +9,14 @@ from django_actors.db import Database, database
 from django_actors.db.fields import read_time
 from django_actors.db.inspection import counts
 from django_actors.models import PausedChannel
-from django_actors.registry import actor_types, channels, get_channel
-from django_actors.services.status.figures import (
+from django_actors.operating.status.figures import (
     ChannelQueue,
     Count,
     Queue,
     Tally,
     total_of,
 )
+from django_actors.registry import actor_types, channels, get_channel
 
 #: For each queue and each of its figures, the queries whose answers make up that figure.
 _Questions = Mapping[str, Mapping[str, list[counts.Query]]]

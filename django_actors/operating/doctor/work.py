@@ -8,8 +8,8 @@ from datetime import timedelta
 
 from django_actors.db import database
 from django_actors.db.inspection import Problem, counts
+from django_actors.operating.status import Queue, in_words, status
 from django_actors.registry import actor_types
-from django_actors.services.status import Queue, in_words, status
 
 #: Until then, a worker may only be restarting, or be one that cron starts with --burst.
 ABANDONED_AFTER = timedelta(minutes=5)

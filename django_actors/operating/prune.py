@@ -9,11 +9,11 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from django_actors import clock
 from django_actors.conf import settings
 from django_actors.db import database
 from django_actors.models import Delivery, Message
 from django_actors.records import DeliveryStatus, MessageStatus
+from django_actors.timing import clock
 
 BATCH = 500
 

@@ -6,8 +6,8 @@ import inspect
 import re
 from typing import TYPE_CHECKING, Any, ClassVar, get_origin
 
+from django_actors.actor.operations import Declared
 from django_actors.identifiers import count, stored_name
-from django_actors.operations import Declared
 from django_actors.registry import ActorType, Operation, actor_types
 
 if TYPE_CHECKING:

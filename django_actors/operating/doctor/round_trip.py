@@ -8,8 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from django_actors import clock
-from django_actors.backoff import Deadline
 from django_actors.codec import dumps
 from django_actors.conf import settings
 from django_actors.db import Database, database
@@ -22,6 +20,8 @@ from django_actors.registry import ActorType, Operation, actor_types
 from django_actors.services.ack import ack_many
 from django_actors.services.call import call
 from django_actors.services.enqueue import enqueue
+from django_actors.timing import clock
+from django_actors.timing.backoff import Deadline
 
 # An accent, a character outside the BMP and a trailing space: what a database may not keep.
 _TEXT = "\u00e1\U0001f3ad "

@@ -10,13 +10,13 @@ from django.utils.translation import gettext
 from django_actors.db import Database
 from django_actors.db.inspection import counts
 from django_actors.models import Instance, Message
-from django_actors.registry import actor_types
-from django_actors.services.status.figures import (
+from django_actors.operating.status.figures import (
     Count,
     Queue,
     Stranded,
     Tally,
 )
+from django_actors.registry import actor_types
 
 #: How many of a type's first messages are searched for operations that no code defines.
 SAMPLE = 1_000

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
-from django_actors import clock
 from django_actors.db import database
 from django_actors.db.inspection import Problem, inspector
-from django_actors.services.doctor.tables import table_names
+from django_actors.operating.doctor.tables import table_names
+from django_actors.timing import clock
 
 NOTABLE_SKEW = timedelta(seconds=2)
 UNSOUND_SKEW = timedelta(minutes=1)

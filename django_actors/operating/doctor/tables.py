@@ -11,7 +11,7 @@ from django.db.models import UniqueConstraint
 from django_actors.db import database
 from django_actors.db.fields import ExactCharField, exact_collation
 from django_actors.db.inspection import Problem, inspector
-from django_actors.services.schema import unapplied_migrations
+from django_actors.operating.schema import unapplied_migrations
 
 
 def _models() -> list[Any]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from datetime import datetime, timedelta
 
-from django_actors import clock
 from django_actors.db import database
 from django_actors.db.inspection import counts
 from django_actors.db.rows import DELIVERY, MESSAGE
 from django_actors.models import Worker
 from django_actors.models.workers import LIVE_SECONDS
-from django_actors.services.status.figures import (
+from django_actors.operating.status.figures import (
     CAP,
     Bucket,
     ChannelQueue,
@@ -22,9 +21,10 @@ from django_actors.services.status.figures import (
     Tally,
     in_words,
 )
-from django_actors.services.status.queues import actor_queues, channel_named, channel_queues
-from django_actors.services.status.recent import dead_within, throughput
-from django_actors.services.status.stranded import find_stranded
+from django_actors.operating.status.queues import actor_queues, channel_named, channel_queues
+from django_actors.operating.status.recent import dead_within, throughput
+from django_actors.operating.status.stranded import find_stranded
+from django_actors.timing import clock
 
 __all__ = [
     "CAP",

@@ -1,0 +1,1 @@
+"""What operators ask for: status, the doctor, search, retries, pruning and migrating."""

@@ -1,0 +1,1 @@
+"""Clocks, durations, schedules and backoff. Nothing here touches a database."""
