@@ -15,6 +15,7 @@ __all__ = ["SHELL", "SYSTEM", "AuthorizationRequest", "allow_all", "shell_or_sta
 class _Context(enum.Enum):
     SYSTEM = enum.auto()
     SHELL = enum.auto()
+    UNSET = enum.auto()
 
     def __repr__(self) -> str:
         return self.name
@@ -25,6 +26,9 @@ SYSTEM = _Context.SYSTEM
 
 #: The context that the administration hook gets from a management command.
 SHELL = _Context.SHELL
+
+#: Stands for the reference's own context. `None` cannot, because it is a context like any other.
+UNSET: Any = _Context.UNSET
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,9 +10,9 @@ from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
+from django_actors.db import database
 from django_actors.identifiers import Id, parse_uuid, stored_name
 from django_actors.models import Delivery
-from django_actors.models.claims import claim_ttl, given_time
 from django_actors.records import (
     ClaimedDelivery,
     Dead,
@@ -28,9 +28,10 @@ from django_actors.records import (
 from django_actors.reference import reply_target
 from django_actors.registry import Channel, channels, get_channel
 from django_actors.registry.channels import Backoff, RetryPolicy
-from django_actors.services import ack as acks
-from django_actors.services.cancel import cancel_delivery
-from django_actors.services.post import new_delivery, post
+from django_actors.services.deliveries import enqueue as service
+from django_actors.services.deliveries import send
+from django_actors.services.deliveries.claim import claim_ttl, given_time
+from django_actors.services.deliveries.lifecycle import cancel_delivery
 from django_actors.timing import clock
 from django_actors.turn import current_turn
 
@@ -73,7 +74,8 @@ def enqueue(
     """
     if turn := current_turn():
         turn.about_to_write()
-    columns = new_delivery(
+    return service.enqueue(
+        database(),
         get_channel(channel),
         recipient=recipient,
         payload=payload,
@@ -83,7 +85,6 @@ def enqueue(
         digest_key=digest_key,
         reply_to=reply_target(reply_to, DeliveryReport),
     )
-    return post(columns)
 
 
 aenqueue = sync_to_async(enqueue)
@@ -121,24 +122,24 @@ def channel(
 def ack(claimed: ClaimedDelivery, verdict: Verdict, *, now: datetime | None = None) -> None:
     """End one attempt. Raises `AckError`, and writes nothing, unless the claim still holds."""
     if ack_many([(claimed, verdict)], now=now):
-        raise acks.lost(claimed)
+        raise send.lost(claimed)
 
 
 def ack_many(
     pairs: Iterable[tuple[ClaimedDelivery, Verdict]], *, now: datetime | None = None
 ) -> list[ClaimedDelivery]:
     """End many attempts in one transaction, and give back the records that were refused."""
-    return acks.ack_many(pairs, given_time(now))
+    return send.ack_many(database(), pairs, given_time(now))
 
 
 def extend(claimed: ClaimedDelivery, ttl: clock.Duration, *, now: datetime | None = None) -> None:
     """Keep a claim for `ttl` from now. The record stays valid. Raises `AckError` if it is lost."""
-    acks.require_credential(claimed)
-    if not acks.extend([claimed], claim_ttl(ttl), given_time(now)):
-        raise acks.lost(claimed)
+    send.require_credential(claimed)
+    if not send.extend(database(), [claimed], claim_ttl(ttl), given_time(now)):
+        raise send.lost(claimed)
 
 
 def cancel(delivery_id: UUID | str) -> bool:
     """Stop a delivery. True if it was pending."""
     parsed = parse_uuid(delivery_id, "delivery_id")
-    return parsed is not None and cancel_delivery(parsed)
+    return parsed is not None and cancel_delivery(database(), parsed)

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from django_actors.conf import settings
-from django_actors.db import database, polls, statements
-from django_actors.db.rows import InstanceRow
+from django_actors.db import database, instances
+from django_actors.db.lanes import Due
+from django_actors.db.rows import InstanceRow, MessageRow
 from django_actors.identifiers import Address
 from django_actors.records import ClaimedDelivery, Digest, Success
 from django_actors.registry import channels, get_channel
-from django_actors.services.ack import ack_many, stored_result
-from django_actors.services.poll import Rotation
-from django_actors.services.runner import BATCH_TURNS, Progress, Runner
-from django_actors.services.sending import Send, claim_digests, claim_singles
-from django_actors.services.timers import wake_due
+from django_actors.services.deliveries.outcomes import stored_result
+from django_actors.services.deliveries.send import Send, ack_many, claim_on, lanes_of
+from django_actors.services.messages.rotation import Rotation
+from django_actors.services.messages.run import BATCH_TURNS, Progress, Runner
+from django_actors.services.messages.timers import wake_due
 from django_actors.timing import clock
-from django_actors.timing.backoff import Deadline
 from django_actors.turn import refuse_inside_turn
 
 __all__ = ["drain", "fake_channel"]
@@ -48,11 +47,19 @@ def drain(deliveries: bool = True, raise_errors: bool = False, max_turns: int = 
 
 
 class _Runner(Runner):
-    runs_suspects = True
-    parks = True
+    """Stands in for a worker, but marks nothing, and runs what is marked or suspected."""
 
-    def lock(self) -> InstanceRow:
-        return statements.lock_instance(self.db, self.address)
+    def _holding(self) -> AbstractContextManager[InstanceRow]:
+        return instances.holding(self.db, self.address, self.tries.remaining)
+
+    def _may_run(self, message: MessageRow) -> bool:
+        return True
+
+    def _on_blocked(self) -> None:
+        self.mailboxes.park(self.address)
+
+    def _has_news(self) -> bool:
+        return bool(self._attempts) or not self._instance.created
 
 
 class _Drain:
@@ -71,24 +78,22 @@ class _Drain:
                 return
 
     def _mailbox(self, address: Address) -> None:
-        runner = _Runner(self.db, address, Deadline(settings.CALL_TIMEOUT))
+        runner = _Runner(self.db.tries(), address)
         while True:
             room = self.max_turns + 1 - self.count
             runner.limit = 1 if self.raise_errors else min(BATCH_TURNS, room)
-            progress = self.db.retrying(runner.run_mailbox)
-            for ending in runner.endings:
-                self._counted(None if ending.rejection else ending.exception)
-            if progress is not Progress.MORE:
+            batch = self.db.retrying(runner.run_mailbox)
+            for attempt in batch.attempts:
+                self._counted(None if attempt.rejection else attempt.exception)
+            if batch.progress is not Progress.MORE:
                 return
 
     def outbox(self) -> None:
-        lanes = [(name, False) for name in channels]
-        lanes += [(name, True) for name, channel in channels.items() if channel.send_digest]
-        due = self.db.retrying(lambda: polls.due_lanes(self.db, lanes, clock.now()))
-        for name, digested in due:
-            channel, claim = channels[name], claim_digests if digested else claim_singles
-            while sends := claim(channel, "drain", 1, channel.timeout):
-                self._send(sends[0])
+        db, lanes = self.db, lanes_of(channels.values())
+        for lane in db.retrying(lambda: Due(db, clock.now()).lanes(lanes)):
+            channel = channels[lane.channel]
+            while claimed := claim_on(db, lane, "drain", 1, channel.timeout).until_any():
+                self._send(Send(channel, claimed))
 
     def _send(self, send: Send) -> None:
         if self.db.in_transaction:
@@ -96,10 +101,10 @@ class _Drain:
             with self.db.transaction():
                 send.run()
                 if self.db.is_broken():
-                    self.db.connection.set_rollback(True)
+                    self.db.roll_back()
         else:
             send.run()
-        ack_many(send.acks())
+        ack_many(self.db, send.acks())
         self._counted(send.error)
         if self.raise_errors and isinstance(send.verdict, Success):
             stored_result(send.channel.name, send.verdict.result)

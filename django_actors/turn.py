@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 from uuid import UUID
 
-from django_actors.exceptions import CallInsideTurn, QueryMutatedState
+from django_actors.exceptions import CallInsideTurn, NonRetryableError, QueryMutatedState
 from django_actors.identifiers import Address
 
+if TYPE_CHECKING:
+    from django_actors.db import Database
+    from django_actors.registry import Operation
 
-@dataclass(slots=True)
+
+@dataclass
 class Turn:
+    db: Database
     address: Address
     request_id: UUID
-    operation: str
-    is_query: bool
+    operation: Operation
     #: Messages of its batch that have ended, though their rows do not say so yet.
     ended_before: int = 0
     over: bool = False
@@ -25,19 +30,33 @@ class Turn:
     unset_reminders: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.address.actor_type}.{self.operation}"
+        return self.operation.label
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self)
+
+    def __exit__(self, *exception: object) -> None:
+        self.over = True
+        _current.reset(self._token)
+
+    def require_reminders_set(self) -> None:
+        if self.unset_reminders:
+            raise NonRetryableError(
+                f"{self} never set the reminder {self.unset_reminders[0]!r}. Call what remind() "
+                "gives with the operation's arguments, as in self.remind(self.report, after=60)()."
+            )
 
     def about_to_write(self) -> None:
-        if self.is_query:
+        if self.operation.is_query:
             self.tried_to_write = True
             raise QueryMutatedState(f"{self} is a query, but writes. Make it an @operation.")
 
 
-current: ContextVar[Turn | None] = ContextVar("django_actors_turn", default=None)
+_current: ContextVar[Turn | None] = ContextVar("django_actors_turn", default=None)
 
 
 def current_turn() -> Turn | None:
-    turn = current.get()
+    turn = _current.get()
     # A task or thread that a turn started keeps a copy of its context after it has ended.
     return None if turn is None or turn.over else turn
 

@@ -12,9 +12,10 @@ from benchmarks.stage import PATIENCE, WrongResult, expect
 from benchmarks.yardsticks import ROWS, open_accounts, update_account
 from django_actors import outbox
 from django_actors.db import database, polls
+from django_actors.db.lanes import Due, Lane
 from django_actors.models import Delivery, Message
-from django_actors.services import crashes
-from django_actors.services.poll import Rotation
+from django_actors.services.messages import crashes
+from django_actors.services.messages.rotation import Rotation
 from django_actors.timing import clock
 
 LIMIT = 1.3
@@ -82,12 +83,12 @@ class Probes:
         return seconds
 
     def empty_poll(self):
-        db, lanes = database(), [("nothing", False)]
+        db, lanes = database(), [Lane("nothing", False)]
         seconds, found = _timed(
             lambda: (
                 polls.mail_outlook(db)[0],
                 Rotation().step(db, CLAIM),
-                polls.due_lanes(db, lanes, clock.now()),
+                Due(db, clock.now()).lanes(lanes),
             )
         )
         expect("Work that the poll found", any(found), False)

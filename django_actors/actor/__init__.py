@@ -15,7 +15,7 @@ from django_actors.records import CurrentMessage
 from django_actors.reference import ActorReference, MessageReference
 from django_actors.reference.handles import resolve
 from django_actors.registry import actor_types
-from django_actors.services import reminders
+from django_actors.services.messages import reminders
 from django_actors.timing import clock, schedules
 from django_actors.turn import Turn, current_turn
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
-from django_actors.reference import OperationHandle
+from django_actors.reference.handles import OperationHandle, Target
 from django_actors.registry import actor_types
 
 P = ParamSpec("P")
@@ -35,7 +35,7 @@ class Declared(Generic[P, R]):
         if instance is not None:
             return MethodType(self.function, instance)
         kind = actor_types.get(vars(owner).get("actor_type", ""))
-        return OperationHandle(kind.operations[self.name], None) if kind else self
+        return OperationHandle(Target(kind.operations[self.name])) if kind else self
 
 
 class Decorator(Protocol):

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 from django.contrib.admin.models import CHANGE, DELETION
 from django.utils.translation import gettext_lazy as _
 
+from django_actors.db import Database
 from django_actors.records import UNFINISHED, DeliveryStatus, MessageStatus
-from django_actors.services.cancel import cancel_delivery, cancel_message
-from django_actors.services.destroy import destroy
-from django_actors.services.pause import pause_channel, resume_channel
-from django_actors.services.retry import retry_delivery, retry_message
+from django_actors.services.deliveries import lifecycle as deliveries
+from django_actors.services.messages import lifecycle as messages
 
 if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise
@@ -28,7 +27,7 @@ class Action:
     done: StrOrPromise
     not_done: StrOrPromise
     #: Gives how many rows it changed.
-    perform: Callable[[Any], int]
+    perform: Callable[[Database, Any], int]
     #: Only decides what is offered. The service decides again, under its lock.
     applies: Callable[[Any], bool] = lambda row: True
     warning: Callable[[Any], StrOrPromise | None] = lambda row: None
@@ -49,7 +48,7 @@ RETRY_MESSAGE = Action(
     _("A retried message joins the end of its actor's mailbox, and its attempts start over."),
     _("Retried"),
     _("Not dead, so not retried"),
-    retry_message,
+    messages.retry_message,
     applies=lambda row: row.status == MessageStatus.DEAD,
     warning=lambda row: (
         _("It was a call: its caller was told that it failed.") if row.is_call else None
@@ -62,7 +61,7 @@ CANCEL_MESSAGE = Action(
     _("A cancelled message never runs, and cannot be retried."),
     _("Cancelled"),
     _("Already finished, so not cancelled"),
-    cancel_message,
+    messages.cancel_message,
     applies=lambda row: row.status in UNFINISHED,
     warning=lambda row: _("This also ends its reminder.") if row.reminder else None,
 )
@@ -76,7 +75,7 @@ RETRY_DELIVERY = Action(
     ),
     _("Retried"),
     _("Not dead, so not retried"),
-    lambda row: retry_delivery(row.delivery_id),
+    lambda db, row: deliveries.retry_delivery(db, row.delivery_id),
     applies=lambda row: row.status == DeliveryStatus.DEAD,
     warning=lambda row: (
         _("The other dead deliveries of its digest are retried with it.") if row.digest_id else None
@@ -89,7 +88,7 @@ CANCEL_DELIVERY = Action(
     _("A cancelled delivery is not sent. It ends suppressed, or dead if it has been attempted."),
     _("Cancelled"),
     _("Not pending, so not cancelled"),
-    lambda row: cancel_delivery(row.delivery_id),
+    lambda db, row: deliveries.cancel_delivery(db, row.delivery_id),
     applies=lambda row: row.status == DeliveryStatus.PENDING,
 )
 
@@ -102,7 +101,7 @@ DESTROY_INSTANCE = Action(
     ),
     _("Destroyed"),
     _("Nothing to destroy"),
-    lambda row: destroy(row.address),
+    lambda db, row: messages.destroy(db, row.address),
     log_flag=DELETION,
 )
 
@@ -112,7 +111,7 @@ PAUSE_CHANNEL = Action(
     _("Workers skip a paused channel. Its deliveries wait, and sends under way finish."),
     _("Paused"),
     _("Already paused"),
-    lambda row: pause_channel(row.channel),
+    lambda db, row: deliveries.pause_channel(db, row.channel),
 )
 
 RESUME_CHANNEL = Action(
@@ -121,5 +120,5 @@ RESUME_CHANNEL = Action(
     _("Workers start sending the deliveries that have waited."),
     _("Resumed"),
     _("Not paused"),
-    lambda row: resume_channel(row.channel),
+    lambda db, row: deliveries.resume_channel(db, row.channel),
 )

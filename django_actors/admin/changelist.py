@@ -13,9 +13,10 @@ from django.http import HttpRequest
 from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.models.claims import waiting_channels
+from django_actors.db import database
 from django_actors.operating import search
 from django_actors.registry import channels
+from django_actors.services.deliveries.claim import waiting_channels
 
 if TYPE_CHECKING:
     from django_actors.admin.pages import RowAdmin
@@ -47,7 +48,7 @@ class TypeChoice(Choice):
     parameter_name = "actor_type"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [(name, name) for name in search.known_types(model_admin.model)]
+        return [(name, name) for name in search.known_types(database(), model_admin.model)]
 
 
 class ChannelChoice(Choice):
@@ -55,7 +56,7 @@ class ChannelChoice(Choice):
     parameter_name = "channel"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        names = {*channels, *waiting_channels(model_admin.model.objects.all())}
+        names = {*channels, *waiting_channels(database())}
         return [(name, name) for name in sorted(names)]
 
 

@@ -17,7 +17,7 @@ from django.utils.translation import gettext as _
 from django_actors.admin import display
 from django_actors.admin.access import Access
 from django_actors.admin.actions import Action
-from django_actors.db import database
+from django_actors.db import Database, database
 from django_actors.exceptions import ActorBusy
 from django_actors.models import Message
 from django_actors.timing.backoff import Deadline
@@ -69,13 +69,13 @@ def confirm(
 
 def _perform_all(request: HttpRequest, action: Action, rows: Sequence[Model]) -> None:
     done, unchanged, busy = list[Model](), list[Model](), list[Model]()
-    deadline = Deadline(MAX_SECONDS)
+    db, deadline = database(), Deadline(MAX_SECONDS)
     for row in rows:
         if not deadline.remaining:
             busy.append(row)
             continue
         try:
-            changed = database().in_own_transaction(partial(_perform, request, action, row))
+            changed = db.tries().commit(partial(_perform, db, request, action, row))
         except ActorBusy:
             busy.append(row)
         else:
@@ -89,9 +89,9 @@ def _perform_all(request: HttpRequest, action: Action, rows: Sequence[Model]) ->
             messages.add_message(request, level, f"{words}: {_names(some)}.")
 
 
-def _perform(request: HttpRequest, action: Action, row: Model) -> bool:
+def _perform(db: Database, request: HttpRequest, action: Action, row: Model) -> bool:
     """The entry is written before the commit, so no change goes unlogged, wherever the log is."""
-    if not action.perform(row):
+    if not action.perform(db, row):
         return False
     # The entry outlives the row, and a message's name does not say which one it was.
     request_id = f" {row.request_id}" if isinstance(row, Message) else ""

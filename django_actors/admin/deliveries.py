@@ -14,6 +14,7 @@ from django_actors.admin import actions, display, related
 from django_actors.admin.access import Access
 from django_actors.admin.changelist import ChannelChoice, StatusChoice
 from django_actors.admin.work import WorkAdmin
+from django_actors.db import database
 from django_actors.models import Delivery, PausedChannel
 from django_actors.operating import search
 from django_actors.records import DeliveryStatus
@@ -43,7 +44,7 @@ class DeliveryAdmin(WorkAdmin):
     )
 
     def find(self, criteria: search.Criteria, groups: Sequence[str]) -> search.Found:
-        return search.find_deliveries(criteria)
+        return search.find_deliveries(database(), criteria)
 
     @admin.display(description=_("delivery id"))
     def delivery(self, row: Delivery) -> object:

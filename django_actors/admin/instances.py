@@ -21,7 +21,7 @@ from django_actors.admin.changelist import TypeChoice
 from django_actors.admin.confirmation import confirm
 from django_actors.admin.related import MAX_RELATED, Table
 from django_actors.admin.selection import SelectionAdmin
-from django_actors.db.rows import BY_ID, STRIDE
+from django_actors.db import database, mail
 from django_actors.models import Instance, Message
 from django_actors.operating import search
 from django_actors.operating.status import in_words
@@ -49,7 +49,7 @@ class InstanceAdmin(SelectionAdmin):
         ]
 
     def find(self, criteria: search.Criteria, groups: Sequence[str]) -> search.Found:
-        return search.find_instances(criteria, groups)
+        return search.find_instances(database(), criteria, groups)
 
     @admin.display(description=_("actor id"))
     def actor(self, row: Instance) -> object:
@@ -94,7 +94,9 @@ class InstanceAdmin(SelectionAdmin):
         code = actor_types.get(row.actor_type)
         has_state = row.state is not None
         is_other_version = code and has_state and code.cls.state_version != row.state_version
-        messages = Message.objects.of(row.address)
+        db = database()
+        messages = Message.objects.of(db, row.address)
+        front = [message.id for message in mail.front(db, row.address, MAX_RELATED + 1)]
         query = {"q": row.actor_id, "actor_type": row.actor_type}
         return {
             "buttons": self.buttons(
@@ -116,12 +118,14 @@ class InstanceAdmin(SelectionAdmin):
                 (_("Started"), display.moment_and_age(row.started_at)),
             ),
             "tables": [
-                _messages(access, gettext("Mailbox"), _mailbox(messages)),
+                _messages(access, gettext("Mailbox"), _in_order(messages, front)),
                 _reminders(access, messages),
                 _messages(
                     access,
                     gettext("Recent messages"),
-                    related.first(search.latest([row.actor_type], row.actor_id, in_mailbox=False)),
+                    related.first(
+                        search.latest(db, [row.actor_type], row.actor_id, in_mailbox=False)
+                    ),
                 ),
                 _remembered_keys(access, row),
             ],
@@ -130,12 +134,8 @@ class InstanceAdmin(SelectionAdmin):
         }
 
 
-def _mailbox(messages: QuerySet[Message]) -> list[Message]:
-    """The front, in the order in which it will run."""
-    ordered = messages.order_by("position", "id")
-    parts = ordered.filter(position=BY_ID), ordered.filter(position__gt=BY_ID)
-    front = [row for part in parts for row in related.first(part)]
-    return sorted(front, key=lambda row: row.position or row.pk * STRIDE)
+def _in_order(messages: QuerySet[Message], ids: list[int]) -> list[Message]:
+    return sorted(related.first(messages.filter(pk__in=ids)), key=lambda row: ids.index(row.pk))
 
 
 def _messages(access: Access, title: str, messages: Sequence[Message]) -> Table:

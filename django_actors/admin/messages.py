@@ -15,6 +15,7 @@ from django_actors.admin import actions, display, related
 from django_actors.admin.access import Access
 from django_actors.admin.changelist import StatusChoice, TypeChoice
 from django_actors.admin.work import WorkAdmin
+from django_actors.db import database
 from django_actors.models import Delivery, Message
 from django_actors.operating import search
 from django_actors.records import MAX_ERROR_LENGTH, MessageStatus, Origin
@@ -34,7 +35,7 @@ class MessageAdmin(WorkAdmin):
     search_help_text = _("A whole request id, idempotency key or actor id.")
 
     def find(self, criteria: search.Criteria, groups: Sequence[str]) -> search.Found:
-        return search.find_messages(criteria, groups)
+        return search.find_messages(database(), criteria, groups)
 
     def advice(self, access: Access, criteria: search.Criteria, shown: Sequence[Model]) -> object:
         if shown or not criteria.text:

@@ -20,6 +20,7 @@ from django_actors.admin.actions import PAUSE_CHANNEL, RESUME_CHANNEL, Action
 from django_actors.admin.chart import chart
 from django_actors.admin.confirmation import confirm
 from django_actors.admin.pages import Page
+from django_actors.db import database
 from django_actors.exceptions import UnknownChannel
 from django_actors.identifiers import MAX_NAME_LENGTH
 from django_actors.models import PausedChannel
@@ -61,7 +62,8 @@ class OverviewAdmin(Page):
         if not self.has_view_permission(request):
             raise PermissionDenied
         access = self.access(request)
-        now, buckets = status.status(MAX_COUNTED), status.throughput(cap=MAX_COUNTED)
+        db = database()
+        now, buckets = status.status(db, MAX_COUNTED), status.throughput(db, cap=MAX_COUNTED)
         context: dict[str, Any] = {
             "title": _("Overview"),
             "workers": list(_workers(access, now)),
@@ -83,7 +85,7 @@ class OverviewAdmin(Page):
             raise PermissionDenied
         back = access.url("overview_changelist")
         try:
-            name = status.channel_named(typed[: 2 * MAX_NAME_LENGTH])
+            name = status.channel_named(database(), typed[: 2 * MAX_NAME_LENGTH])
         except UnknownChannel as error:
             messages.error(request, str(error))
             return HttpResponseRedirect(back)

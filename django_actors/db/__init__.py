@@ -6,23 +6,31 @@ from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 
-from django_actors.db.database import Busy, Database
+from django_actors.db.database import Database
 from django_actors.db.mysql import MySQL
 from django_actors.db.postgresql import PostgreSQL
 from django_actors.db.sqlite import SQLite
+from django_actors.db.tries import Busy, Tries
+from django_actors.turn import current_turn
 
-__all__ = ["Busy", "Database", "database", "write_alias"]
+__all__ = ["Busy", "Database", "Tries", "database", "write_alias"]
 
 _VENDORS: dict[str, type[Database]] = {"postgresql": PostgreSQL, "mysql": MySQL, "sqlite": SQLite}
 
 
 def write_alias() -> str:
+    """The router's choice. A turn keeps to the database that holds it, whatever a router says."""
+    if turn := current_turn():
+        return turn.db.alias
     return router.db_for_write(apps.all_models["django_actors"]["message"])
 
 
-def database() -> Database:
-    """This thread's connection to the database that holds the library's tables."""
-    connection = connections[write_alias()]
+def database(alias: str | None = None) -> Database:
+    """This thread's connection to the database that holds the library's tables.
+
+    Only the ways in ask for it. Whatever they call is handed it.
+    """
+    connection = connections[alias or write_alias()]
     found: Database | None = vars(connection).get("actors_database")
     if found is None:
         if connection.vendor not in _VENDORS:

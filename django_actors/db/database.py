@@ -14,20 +14,24 @@ from django.db import Error, transaction
 
 from django_actors.conf import settings
 from django_actors.db.fields import read_time, stored_time
-from django_actors.db.rows import INSTANCE, MESSAGE
-from django_actors.exceptions import ActorBusy
+from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE
+from django_actors.db.tries import Tries
 from django_actors.identifiers import Address
-from django_actors.timing.backoff import Deadline
 
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]
+Columns = Mapping[str, Any]
 Rows = Sequence[tuple[Any, ...]]
 
 ITS_MESSAGES = "m.actor_type = i.actor_type AND m.actor_id = i.actor_id"
 
 
-class Busy(Exception):
-    """A lock is held elsewhere. Raising it rolls back the attempt; the attempt can be repeated."""
+class SQL:
+    """The value of a column in an UPDATE, as an expression."""
+
+    def __init__(self, text: str, *params: Any) -> None:
+        self.text = text
+        self.params = params
 
 
 def adapt(value: Any) -> Any:
@@ -45,6 +49,12 @@ def id_list(ids: Sequence[int]) -> str:
     return ", ".join(map(str, map(int, ids)))
 
 
+def _by_id(ids: Sequence[int], where: Statement | None) -> Statement:
+    # One id is a parameter, so that the text repeats, and a driver parses it only once.
+    sql, params = ("id = %s", [*ids]) if len(ids) == 1 else (f"id IN ({id_list(ids)})", [])
+    return (f"{sql} AND {where[0]}", [*params, *where[1]]) if where else (sql, params)
+
+
 @lru_cache(maxsize=256)
 def insert_sql(table: str, names: tuple[str, ...]) -> str:
     return f"INSERT INTO {table} ({', '.join(names)}) VALUES ({', '.join(['%s'] * len(names))})"
@@ -56,7 +66,7 @@ class Database(ABC):
     SKIP_LOCKED = "FOR UPDATE SKIP LOCKED"
     BY_PRIMARY_KEY = ""
     #: Selects the instance of an actor that no worker has marked.
-    UNMARKED = "actor_type = %s AND actor_id = %s AND started_by IS NULL"
+    UNMARKED = f"{ACTOR} AND started_by IS NULL"
     #: Whether the instance `i` has mail. With ORDER BY, no statistics can make a scan of the whole
     #: table look cheaper than the index.
     ANY_MAIL = (
@@ -72,9 +82,8 @@ class Database(ABC):
         self.alias: str = connection.alias
         #: Set on a worker's connections: the server ends a transaction left idle this long.
         self.idle_limit: float | None = None
-        #: Also for workers, whose loops do their own waiting: replaces `CALL_TIMEOUT` below.
+        #: How long `tries` go on, if not for `CALL_TIMEOUT`. A worker's loops do their own waiting.
         self.patience: float | None = None
-        self._unopened = False
 
     # Statements
 
@@ -94,48 +103,65 @@ class Database(ABC):
         with self.connection.cursor() as cursor:
             for sql, params in statements:
                 cursor.execute(sql, params)
-                results.append(cursor.fetchall() if sql.startswith("SELECT") else ())
+                results.append(cursor.fetchall() if cursor.description else ())
         return results
+
+    def end_with(self, *statements: Statement) -> None:
+        """Run a transaction's last statements, which may take its COMMIT with them."""
+        self.together(*statements)
 
     def insert(
         self,
         table: str,
-        columns: Mapping[str, Any],
+        columns: Columns,
         *,
         unique: bool = False,
-        after: Sequence[Statement] = (),
+        preceded_by: Sequence[Statement] = (),
     ) -> int | None:
-        """Insert a row and give its id. With `unique`, a duplicate gives None and does no harm.
+        """Insert a row and give its id. With `unique`, a duplicate gives None and does no harm."""
+        return self._insert(*self.inserting(table, columns), unique, preceded_by)
 
-        The statements in `after` run first, `together` with it.
-        """
-        return self._insert(*self.inserting(table, columns), unique, after)
-
-    def inserting(self, table: str, columns: Mapping[str, Any]) -> Statement:
+    def inserting(self, table: str, columns: Columns) -> Statement:
         given = {name: value for name, value in columns.items() if value is not None}
         params = [value if type(value) is str else adapt(value) for value in given.values()]
         return insert_sql(table, tuple(given)), params
 
     def _insert(
-        self, sql: str, params: Sequence[Any], unique: bool, after: Sequence[Statement]
+        self, sql: str, params: Sequence[Any], unique: bool, first: Sequence[Statement]
     ) -> int | None:
         with self.connection.cursor() as cursor:
-            for statement in after:
+            for statement in first:
                 cursor.execute(*statement)
             cursor.execute(f"{sql} ON CONFLICT DO NOTHING" if unique else sql, params)
             return cursor.lastrowid if cursor.rowcount else None
 
-    def update(self, table: str, ids: Sequence[int], columns: Mapping[str, Any]) -> int:
-        return self.execute(*self.updating(table, ids, columns)) if ids else 0
+    def update(
+        self, table: str, ids: Sequence[int], columns: Columns, where: Statement | None = None
+    ) -> int:
+        return self.execute(*self.updating(table, ids, columns, where)) if ids else 0
 
-    def updating(self, table: str, ids: Sequence[int], columns: Mapping[str, Any]) -> Statement:
-        assignments = ", ".join([f"{name} = %s" for name in columns])
-        sql = f"UPDATE {table}{self.BY_PRIMARY_KEY} SET {assignments} WHERE id"
-        params = [adapt(value) for value in columns.values()]
-        if len(ids) == 1:
-            # The same text each time, which a driver parses only once.
-            return f"{sql} = %s", [*params, *ids]
-        return f"{sql} IN ({id_list(ids)})", params
+    def updating(
+        self, table: str, ids: Sequence[int], columns: Columns, where: Statement | None = None
+    ) -> Statement:
+        assignments, params = [], list[Any]()
+        for name, value in columns.items():
+            if value is None:
+                assignments.append(f"{name} = NULL")
+            elif isinstance(value, SQL):
+                assignments.append(f"{name} = {value.text}")
+                params += value.params
+            else:
+                assignments.append(f"{name} = %s")
+                params.append(adapt(value))
+        rows, more = _by_id(ids, where)
+        sql = f"UPDATE {table}{self.BY_PRIMARY_KEY} SET {', '.join(assignments)} WHERE {rows}"
+        return sql, [*params, *more]
+
+    def lock(self, table: str, ids: Sequence[int], columns: str, where: Statement) -> Rows:
+        """Wait for those of these rows that match, lowest id first, and for no other row."""
+        rows, params = _by_id(ids, where)
+        source = f"{table}{self.BY_PRIMARY_KEY} WHERE {rows}"
+        return self.rows(f"SELECT {columns} FROM {source} ORDER BY id {self.FOR_UPDATE}", params)
 
     def delete(self, table: str, ids: Sequence[int]) -> int:
         """Unlike `QuerySet.delete`, never loads the rows for a project's catch-all receivers."""
@@ -143,10 +169,6 @@ class Database(ABC):
 
     def _delete_sql(self, table: str, ids: Sequence[int]) -> str:
         return f"DELETE FROM {table} WHERE id IN ({id_list(ids)})"
-
-    def by_primary_key(self) -> AbstractContextManager[None]:
-        """Around an ORM query that locks rows by id, and must wait for no other row."""
-        return nullcontext()
 
     def now(self) -> datetime:
         """The database's own clock."""
@@ -173,80 +195,37 @@ class Database(ABC):
         return bool(connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"])
 
     @contextmanager
-    def transaction(self, wait: float | None = None, *, opened: bool = True) -> Iterator[None]:
+    def transaction(self, wait: float | None = None, *first: Statement) -> Iterator[list[Rows]]:
         """A transaction that will write, or a savepoint in the caller's.
 
-        `wait` bounds the wait for a lock on the whole database, where there is one. Unless it is
-        `opened`, the caller must send `opening()` with its first statement.
+        `wait` bounds the wait for a lock on the whole database, where there is one. The `first`
+        statements share a round trip with its start, and it gives their rows.
         """
         outermost = not self.in_transaction
-        with transaction.atomic(using=self.alias):
-            self._unopened = outermost
-            if opened and self.idle_limit is not None and (opening := self.opening()):
-                self.together(*opening)
-            self._unopened &= not opened
-            try:
-                yield
-            finally:
-                self._unopened = False
+        with self._atomic(wait):
+            opening = self._opening() if outermost and (first or self.idle_limit) else []
+            yield self.together(*opening, *first)[len(opening) :] if opening or first else []
 
-    def opening(self) -> list[Statement]:
-        """What a transaction of our own needs first, for sending `together` with its first SQL."""
-        unopened, self._unopened = self._unopened, False
-        return self._opening() if unopened else []
+    def _atomic(self, wait: float | None) -> AbstractContextManager[None]:
+        return transaction.atomic(using=self.alias)
 
     def _opening(self) -> list[Statement]:
+        """What a transaction of our own sends first."""
         return []
 
-    def closing(self) -> list[Statement]:
-        """What may be sent `together` with a transaction's last SQL, to save the commit's trip."""
-        return []
+    def roll_back(self) -> None:
+        """Have the innermost `transaction` roll back when it ends."""
+        self.connection.set_rollback(True)
 
     def writing(self, wait: float) -> AbstractContextManager[None]:
         """The same bound, for a write that needs no transaction of its own."""
         return nullcontext()
 
-    def retrying(self, work: Callable[[], T], deadline: Deadline | None = None) -> T:
-        """Run `work` again after a lock, a deadlock or a lost connection, until the deadline."""
-        deadline = deadline or self._default_deadline()
-        lost: Exception | None = None
-        while True:
-            try:
-                return work()
-            except (Busy, Error) as error:
-                if isinstance(error, Error) and not self.recover(error):
-                    raise
-                lost = error if self.is_lost_connection(error) else lost
-                if deadline.pause(0.25 if lost is error else self.longest_pause):
-                    continue
-                if lost:
-                    # A commit may have landed unheard, so "nothing was stored" is not known.
-                    raise lost from lost.__cause__
-                why = error if isinstance(error, Busy) else f"The database stayed busy ({error})."
-                raise ActorBusy(f"{why} Nothing was stored.") from error
+    def tries(self, seconds: float | None = None) -> Tries:
+        return Tries(self, (self.patience or settings.CALL_TIMEOUT) if seconds is None else seconds)
 
-    def in_own_transaction(self, work: Callable[[], T], deadline: Deadline | None = None) -> T:
-        limit = deadline or self._default_deadline()
-
-        def attempt() -> T:
-            with self.transaction(limit.remaining):
-                return work()
-
-        return self.retrying(attempt, limit)
-
-    @contextmanager
-    def passing_over_trouble(self) -> Iterator[None]:
-        """For a loop that does its own waiting: leave the block on what `retrying` would retry."""
-        try:
-            yield
-        except Busy:
-            pass
-        except Error as error:
-            if not self.recover(error):
-                raise
-
-    def _default_deadline(self) -> Deadline:
-        return Deadline(self.patience or settings.CALL_TIMEOUT)
+    def retrying(self, work: Callable[[], T]) -> T:
+        return self.tries().run(work)
 
     def recover(self, error: BaseException) -> bool:
         """Make ready to try again, if the error is passing and the transaction was our own."""

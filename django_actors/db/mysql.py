@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any
 
@@ -48,18 +48,12 @@ class MySQL(Database):
             f"STRAIGHT_JOIN {table} t{self.BY_PRIMARY_KEY} ON t.id = listed.id"
         )
 
-    def by_primary_key(self) -> AbstractContextManager[None]:
-        def hinted(execute: Callable[..., Any], sql: str, *rest: Any) -> Any:
-            return execute(sql.replace("` WHERE ", f"`{self.BY_PRIMARY_KEY} WHERE ", 1), *rest)
-
-        return self.connection.execute_wrapper(hinted)  # type: ignore[no-any-return]
-
     def _insert(
-        self, sql: str, params: Sequence[Any], unique: bool, after: Sequence[Statement]
+        self, sql: str, params: Sequence[Any], unique: bool, first: Sequence[Statement]
     ) -> int | None:
         # INSERT IGNORE would hide other errors too, and a failed statement harms no transaction.
         try:
-            return super()._insert(sql, params, False, after)
+            return super()._insert(sql, params, False, first)
         except IntegrityError as error:
             if unique and _code(error) == _DUPLICATE:
                 return None

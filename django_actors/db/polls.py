@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from django_actors.db.database import Database
-from django_actors.db.fields import read_time, stored_time
-from django_actors.db.rows import DELIVERY, MESSAGE, PAUSED_CHANNEL
+from django_actors.db.fields import read_time
+from django_actors.db.rows import MESSAGE
 from django_actors.identifiers import Address
 
 
@@ -30,23 +30,3 @@ def mail_outlook(db: Database) -> tuple[bool, datetime | None]:
         f"(SELECT due_at FROM {MESSAGE} WHERE due_at IS NOT NULL ORDER BY due_at LIMIT 1)"
     )
     return bool(ready), read_time(due_at) if due_at else None
-
-
-def due_lanes(
-    db: Database, lanes: Sequence[tuple[str, bool]], now: datetime
-) -> list[tuple[str, bool]]:
-    """Which of these (channel, digests or not) have something to claim."""
-
-    def first(status: str, condition: str) -> str:
-        return (
-            f"(SELECT id FROM {DELIVERY} WHERE status = '{status}' AND channel = %s "
-            f"AND digested = %s AND {condition} ORDER BY next_attempt_at, id LIMIT 1)"
-        )
-
-    due = first("pending", "next_attempt_at <= %s")
-    lapsed = first("in_flight", f"next_attempt_at IS NOT NULL AND claim_expires_at <= {db.NOW}")
-    paused = f"(SELECT id FROM {PAUSED_CHANNEL} WHERE channel = %s)"
-    column = f"CASE WHEN {paused} IS NULL THEN COALESCE({due}, {lapsed}) END"
-    params = [value for lane in lanes for value in (lane[0], *lane, stored_time(now), *lane)]
-    [found] = db.rows(f"SELECT {', '.join([column] * len(lanes))}", params)
-    return [lane for lane, id_ in zip(lanes, found, strict=True) if id_ is not None]

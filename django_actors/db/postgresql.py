@@ -64,7 +64,7 @@ class PostgreSQL(Database):
 
     def together(self, *statements: Statement) -> list[Rows]:
         if not self._sends_together:
-            return [self._rows_if_any(*statement) for statement in statements]
+            return super().together(*statements)
         texts, params = zip(*statements, strict=True)
         with self.connection.cursor() as cursor:
             raw = cursor.cursor
@@ -76,16 +76,16 @@ class PostgreSQL(Database):
                 raw.nextset()
             return results
 
-    def _rows_if_any(self, sql: str, params: Sequence[Any]) -> Rows:
-        with self.connection.cursor() as cursor:
-            cursor.execute(sql, params)
-            return cursor.fetchall() if cursor.description else ()
+    def end_with(self, *statements: Statement) -> None:
+        # Django's own commit then finds nothing open, and goes on to run the callbacks.
+        outermost = self.connection.commit_on_exit and not self.connection.savepoint_ids
+        self.together(*statements, *[("COMMIT", ())] * (outermost and self._sends_together))
 
     def _insert(
-        self, sql: str, params: Sequence[Any], unique: bool, after: Sequence[Statement]
+        self, sql: str, params: Sequence[Any], unique: bool, first: Sequence[Statement]
     ) -> int | None:
         statement = f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id", params
-        rows = self.together(*after, statement)[-1] if after else self.rows(*statement)
+        rows = self.together(*first, statement)[-1] if first else self.rows(*statement)
         return rows[0][0] if rows else None
 
     def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
@@ -141,12 +141,6 @@ class PostgreSQL(Database):
             f"THEN set_config('statement_timeout', '{limit}', true) END"
         )
         return [*statements, (sql, ())]
-
-    def closing(self) -> list[Statement]:
-        # Django's own commit then finds nothing open, and goes on to run the callbacks.
-        connection = self.connection
-        outermost = connection.commit_on_exit and not connection.savepoint_ids
-        return [("COMMIT", ())] if outermost and self._sends_together else []
 
     def hint(self, table: str) -> None:
         if self.connection.in_atomic_block:

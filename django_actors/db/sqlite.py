@@ -28,7 +28,7 @@ class SQLite(Database):
     _last_gap = 0.0
 
     @contextmanager
-    def transaction(self, wait: float | None = None, *, opened: bool = True) -> Iterator[None]:
+    def _atomic(self, wait: float | None) -> Iterator[None]:
         with ExitStack() as stack:
             with self._waiting(wait):
                 stack.enter_context(transaction.atomic(using=self.alias))

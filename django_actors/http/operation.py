@@ -19,8 +19,9 @@ from django_actors.identifiers import Id
 from django_actors.models import Message
 from django_actors.records import MessageStatus
 from django_actors.reference import ActorReference, OperationHandle
+from django_actors.reference.handles import Target
 from django_actors.registry import actor_types
-from django_actors.services.wait import Answer
+from django_actors.services.messages.call import CallResult
 
 logger = logging.getLogger("django_actors")
 
@@ -53,42 +54,40 @@ class OperationView(GuardedView):
 
     def get_arguments(self) -> dict[str, Any]:
         """What the body holds, by name and converted by the hints. An override may add to it."""
-        return read_arguments(self.request, self.operation._operation)
+        return read_arguments(self.request, Target.of(self.operation).operation)
 
     def get_idempotency_key(self) -> Id | None:
         """By default, the `Idempotency-Key` header."""
         return headers.idempotency_key(self.request)
 
     def post(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        handle = self._handle()
+        target = self._target()
         arguments = self.get_arguments()
-        names = handle._operation.names
         for name in arguments:
             # Left to the handle, a stray "timeout" would get advice meant for Python callers.
-            if name not in names:
+            if name not in target.operation.names:
                 raise InvalidPayload(f"{self.operation!r}: unexpected argument {name[:100]!r}.")
         if headers.prefers_async(request):
-            response = self._accepted(handle.enqueue(**arguments).request_id)
+            response = self._accepted(target.enqueue((), arguments).request_id)
             response["Preference-Applied"] = "respond-async"
             return response
-        return self._answered(handle._call((), arguments)[1])
+        return self._answered(target.call((), arguments)[1])
 
-    def _handle(self) -> OperationHandle[..., Any]:
-        operation = self.operation._operation
+    def _target(self) -> Target:
         context = self.get_authorization_context()
         key = self.get_idempotency_key()
         if key is None and self.require_key:
             raise InvalidPayload("This request needs an Idempotency-Key header, such as a UUID.")
-        kind = actor_types[operation.actor_type]
+        kind = actor_types[Target.of(self.operation).operation.actor_type]
         actor = ActorReference(kind, self.get_actor_id(), context)
-        return OperationHandle(operation, actor, self.operation._options).using(idempotency_key=key)
+        return Target.of(self.operation.using(idempotency_key=key))._replace(actor=actor)
 
-    def _answered(self, answer: Answer) -> HttpResponse:
-        outcome, named = answer.outcome, {"request_id": answer.request_id}
+    def _answered(self, call: CallResult) -> HttpResponse:
+        outcome, named = call.outcome, {"request_id": call.request_id}
         if outcome is None:
-            return self._accepted(answer.request_id)
+            return self._accepted(call.request_id)
         if outcome.status is MessageStatus.COMPLETED:
-            return JsonResponse({**named, "status": outcome.status, "result": answer.stored_result})
+            return JsonResponse({**named, "status": outcome.status, "result": call.stored_result})
         if no := outcome.rejection:
             return problem(409, "rejected", no.message, code=no.code, details=no.details, **named)
         if outcome.status is MessageStatus.CANCELLED:
@@ -99,7 +98,7 @@ class OperationView(GuardedView):
     def _accepted(self, request_id: UUID) -> HttpResponse:
         status: str = MessageStatus.PENDING
         # A resent key may have got further. The message is stored, so a busy database is no error.
-        with database().passing_over_trouble():
+        with database().tries().passing_over_trouble():
             row = Message.objects.filter(request_id=request_id)
             status = row.values_list("status", flat=True).first() or status
         response = JsonResponse({"request_id": request_id, "status": status}, status=202)
@@ -115,10 +114,10 @@ class OperationView(GuardedView):
 
 
 def _flaw_in(handle: object) -> str | None:
-    if not isinstance(handle, OperationHandle) or handle._actor is not None:
+    if not isinstance(handle, OperationHandle) or (target := Target.of(handle)).actor is not None:
         return f"operation is {handle!r}, expected an operation of a class, such as Cart.add."
-    if handle._operation.internal:
+    if target.operation.internal:
         return f"{handle!r} is internal, so no request may reach it."
-    if handle._options.idempotency_key is not None or handle._options.run_after is not None:
+    if target.idempotency_key is not None or target.run_after is not None:
         return "operation takes neither idempotency_key nor run_after in using()."
     return None

@@ -32,10 +32,10 @@ class ActorsCommand(BaseCommand):
         try:
             if self.action:
                 self.authorize(self.action)
-            if self.needs_tables and database().retrying(unapplied_migrations):
+            if self.needs_tables and (db := database()).retrying(lambda: unapplied_migrations(db)):
                 raise CommandError(
                     "django_actors has migrations that are not applied to the database "
-                    f"{database().alias!r}. Run `manage.py migrate` first."
+                    f"{db.alias!r}. Run `manage.py migrate` first."
                 )
             self.run(**options)
         except ActorError as error:

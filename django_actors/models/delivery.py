@@ -1,12 +1,13 @@
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import ClassVar
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from django_actors.db import database
 from django_actors.db.fields import (
     ExactCharField,
     ExactJSONField,
@@ -15,10 +16,8 @@ from django_actors.db.fields import (
     UTCDateTimeField,
 )
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH
-from django_actors.models.claims import Claim
-from django_actors.models.digests import DigestClaim
 from django_actors.models.managers import PrimaryManager
-from django_actors.models.reports import Reporting
+from django_actors.models.reporting import Reporting
 from django_actors.records import ClaimedDelivery, DeliveryStatus
 from django_actors.timing import clock
 
@@ -37,7 +36,9 @@ class DeliveryManager(PrimaryManager["Delivery"]):
 
         No two callers get one row. `now` is for tests, and replaces every clock in this call.
         """
-        return Claim(self.all(), node_id, limit, ttl, now, channels).run()
+        from django_actors.services.deliveries.claim import Claim
+
+        return Claim(database(self._db), node_id, limit, ttl, channels, now).until_any()
 
     def claim_digest(
         self,
@@ -49,15 +50,9 @@ class DeliveryManager(PrimaryManager["Delivery"]):
         channels: Iterable[str] | None = None,
     ) -> list[ClaimedDelivery]:
         """Like `claim`, for whole digests. `limit` counts digests; the list is flat."""
-        return DigestClaim(self.all(), node_id, limit, ttl, now, channels).run()
+        from django_actors.services.deliveries.digests import DigestClaim
 
-    def held_by(self, records: Sequence[ClaimedDelivery]) -> models.QuerySet[Delivery]:
-        """The rows whose current claim is the one credential that these records share."""
-        claim = records[0]
-        credential = models.Q(
-            claimed_by=claim.claimed_by, claimed_at=claim.claimed_at, claim_count=claim.claim_count
-        )
-        return self.filter(credential, pk__in=[record.id for record in records])
+        return DigestClaim(database(self._db), node_id, limit, ttl, channels, now).until_any()
 
 
 class Delivery(Reporting):

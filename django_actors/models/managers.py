@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from django.db import models
 
-from django_actors.db import write_alias
+from django_actors.db import Database, write_alias
 
 M = TypeVar("M", bound=models.Model)
 
@@ -14,3 +14,6 @@ class PrimaryManager(models.Manager[M]):
 
     def get_queryset(self) -> models.QuerySet[M]:
         return super().get_queryset().using(self._db or write_alias())
+
+    def on(self, db: Database) -> models.QuerySet[M]:
+        return models.QuerySet(self.model, using=db.alias)

@@ -6,11 +6,12 @@ from uuid import UUID
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from django_actors.authorization import UNSET
+from django_actors.db import Database, database
 from django_actors.db.fields import ExactCharField, ExactJSONField, SparseIndex, UTCDateTimeField
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH, Address, Id
-from django_actors.models import lookup
 from django_actors.models.managers import PrimaryManager
-from django_actors.models.reports import Reporting
+from django_actors.models.reporting import Reporting
 from django_actors.records import MessageStatus, Origin, Outcome
 from django_actors.registry import typed_result
 
@@ -22,15 +23,16 @@ class MessageManager(PrimaryManager["Message"]):
         request_id: UUID | str | None = None,
         idempotency_key: Id | None = None,
         reference: Any = None,
-        authorization_context: Any = lookup.UNSET,
+        authorization_context: Any = UNSET,
     ) -> Message | None:
         """The row that `django_actors.find_by` would refer to, under the same rules."""
-        return lookup.find(
-            self.all(), request_id, idempotency_key, reference, authorization_context
-        )
+        from django_actors.reference.lookup import find
 
-    def of(self, address: Address) -> models.QuerySet[Message]:
-        return self.filter(actor_type=address.actor_type, actor_id=address.actor_id)
+        db = database(self._db)
+        return find(db, request_id, idempotency_key, reference, authorization_context)
+
+    def of(self, db: Database, address: Address) -> models.QuerySet[Message]:
+        return self.on(db).filter(actor_type=address.actor_type, actor_id=address.actor_id)
 
 
 class Message(Reporting):
@@ -55,7 +57,7 @@ class Message(Reporting):
     created_at = UTCDateTimeField(_("created at"))
 
     status = models.CharField(_("status"), max_length=16, choices=MessageStatus)
-    # Set while it is in the mailbox; `db.rows` explains the numbers.
+    # Set while it is in the mailbox; `db.mail` explains the numbers.
     position = models.BigIntegerField(_("position"), null=True)
     # 1 while workers should look at it. Mail behind a blocked message is parked, with NULL.
     ready = models.SmallIntegerField(_("ready"), null=True)

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from django.db.models import QuerySet
 
-from django_actors.db import Database, database, statements
+from django_actors.db import Database, instances
 from django_actors.db.rows import INSTANCE, InstanceRow
 from django_actors.identifiers import Address
 from django_actors.models import Instance
 from django_actors.records import ErrorInfo
 from django_actors.registry import ActorType
-from django_actors.services.locking import with_actor_locked
-from django_actors.services.state import State
+from django_actors.services.messages.lifecycle import with_actor
+from django_actors.services.messages.state import State
 from django_actors.timing import clock
 
 BATCH = 500
@@ -28,21 +28,20 @@ class Migrated(NamedTuple):
     error: ErrorInfo | None
 
 
-def behind(kind: ActorType) -> QuerySet[Instance]:
+def behind(db: Database, kind: ActorType) -> QuerySet[Instance]:
     # Version 0 is a row that has no state yet.
     versions = (1, kind.cls.state_version - 1)
-    return Instance.objects.filter(actor_type=kind.name, state_version__range=versions)
+    return Instance.objects.on(db).filter(actor_type=kind.name, state_version__range=versions)
 
 
-def migrate(kind: ActorType, *, dry_run: bool) -> Iterator[Migrated]:
-    db = database()
+def migrate(db: Database, kind: ActorType, *, dry_run: bool) -> Iterator[Migrated]:
     for address in _addresses(db, kind):
         error = None
         try:
             if dry_run:
                 _try_out(db, kind, address)
             else:
-                with_actor_locked(address, lambda db, instance: _save(db, kind, instance))
+                with_actor(db.tries(), address, lambda instance: _save(db, kind, instance))
         except Exception as failure:
             if db.is_lost_connection(failure):
                 raise
@@ -52,7 +51,7 @@ def migrate(kind: ActorType, *, dry_run: bool) -> Iterator[Migrated]:
 
 
 def _addresses(db: Database, kind: ActorType) -> Iterator[Address]:
-    ids, last = behind(kind).order_by("actor_id").values_list("actor_id", flat=True), ""
+    ids, last = behind(db, kind).order_by("actor_id").values_list("actor_id", flat=True), ""
     while batch := db.retrying(lambda: list(ids.filter(actor_id__gt=last)[:BATCH])):  # noqa: B023
         yield from (Address(kind.name, actor_id) for actor_id in batch)
         last = batch[-1]
@@ -72,13 +71,13 @@ def _save(db: Database, kind: ActorType, instance: InstanceRow) -> None:
         columns = {"state": state.text, "state_version": state.version, "updated_at": clock.now()}
         db.update(INSTANCE, [instance.id], columns)
     else:
-        db.connection.set_rollback(True)
+        db.roll_back()
 
 
 def _try_out(db: Database, kind: ActorType, address: Address) -> None:
     def run() -> None:
         # In a transaction that is rolled back, in case a migration writes.
-        _migrated(kind, statements.read_instance(db, address))
-        db.connection.set_rollback(True)
+        _migrated(kind, instances.read(db, address))
+        db.roll_back()
 
-    db.in_own_transaction(run)
+    db.tries().commit(run)

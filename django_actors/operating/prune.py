@@ -10,8 +10,10 @@ from typing import Any
 from django.db.models import QuerySet
 
 from django_actors.conf import settings
-from django_actors.db import database
+from django_actors.db import Database
 from django_actors.models import Delivery, Message
+from django_actors.models.mailboxes import Mailboxes
+from django_actors.models.outbox import Outbox
 from django_actors.records import DeliveryStatus, MessageStatus
 from django_actors.timing import clock
 
@@ -27,27 +29,28 @@ _KEPT_ALIKE: dict[type[Message | Delivery], tuple[str, ...]] = {
 class Expired:
     """The rows of one table and status that are due to go."""
 
+    db: Database
     model: type[Message | Delivery]
     status: str
     age: timedelta
 
     def rows(self) -> QuerySet[Any]:
         cutoff = clock.now() - self.age
-        return self.model.objects.filter(status=self.status, finished_at__lte=cutoff)
+        return self.model.objects.on(self.db).filter(status=self.status, finished_at__lte=cutoff)
 
     def delete_batch(self) -> int:
-        db, rows = database(), self.rows()
+        db, rows = self.db, self.rows()
         oldest = rows.order_by("finished_at").values_list("pk", "finished_at")
         ended = db.retrying(lambda: dict(oldest[:BATCH]))
 
         def delete() -> int:
             # Checked again under the lock: a dead row may have been retried, and even ended again.
-            batch = self.model.objects.filter(pk__in=list(ended))
+            batch = self.model.objects.on(self.db).filter(pk__in=list(ended))
             locked = batch.select_for_update(skip_locked=True).values_list("pk", "finished_at")
             unchanged = [id_ for id_, finished_at in locked if finished_at == ended[id_]]
-            return db.delete(self.model._meta.db_table, unchanged)
+            return (Mailboxes(db) if self.model is Message else Outbox(db)).delete(unchanged)
 
-        return db.in_own_transaction(delete) if ended else 0
+        return db.tries().commit(delete) if ended else 0
 
     def delete(self) -> Iterator[int]:
         """Delete them all, giving each batch's size."""
@@ -55,16 +58,18 @@ class Expired:
             yield deleted
             if deleted < BATCH:
                 return
-            database().rest()
+            self.db.rest()
 
 
-def expired(older_than: timedelta | None = None, *, include_dead: bool = False) -> list[Expired]:
+def expired(
+    db: Database, older_than: timedelta | None = None, *, include_dead: bool = False
+) -> list[Expired]:
     """`older_than` replaces the settings, but reaches dead rows only with `include_dead`."""
     ages = {Message: settings.MESSAGE_RETENTION, Delivery: settings.DELIVERY_RETENTION}
     found = []
     for model, statuses in _KEPT_ALIKE.items():
         age = ages[model] if older_than is None else older_than
-        found += [Expired(model, status, age) for status in statuses]
+        found += [Expired(db, model, status, age) for status in statuses]
         dead_age = age if include_dead and older_than is not None else settings.DEAD_RETENTION
-        found.append(Expired(model, MessageStatus.DEAD, dead_age))
+        found.append(Expired(db, model, MessageStatus.DEAD, dead_age))
     return found

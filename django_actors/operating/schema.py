@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from django.db.migrations.executor import MigrationExecutor
 
-from django_actors.db import database
+from django_actors.db import Database
 
 
-def unapplied_migrations() -> list[str]:
-    executor = MigrationExecutor(database().connection)
+def unapplied_migrations(db: Database) -> list[str]:
+    executor = MigrationExecutor(db.connection)
     targets = executor.loader.graph.leaf_nodes("django_actors")
     return [migration.name for migration, _ in executor.migration_plan(targets)]

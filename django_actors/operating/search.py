@@ -1,4 +1,4 @@
-"""Which rows a list shows, at a cost that does not grow with the table.
+"""Which rows match a search, at a cost that does not grow with the table.
 
 Each statement reads a bounded stretch of one index, in that index's order. Conditions that the
 index does not hold are tested here: given them, a planner may read the whole table to find
@@ -14,6 +14,7 @@ from uuid import UUID
 
 from django.db.models import QuerySet
 
+from django_actors.db import Database
 from django_actors.db.inspection import inspector
 from django_actors.exceptions import InvalidPayload
 from django_actors.identifiers import exact_id, parse_uuid
@@ -58,33 +59,35 @@ def is_storable(text: str) -> bool:
     return True
 
 
-def known_types(model: type[Message | Instance]) -> list[str]:
+def known_types(db: Database, model: type[Message | Instance]) -> list[str]:
     """Those with code and those with rows: one step through the index for each of the latter."""
-    names = model.objects.order_by("actor_type").values_list("actor_type", flat=True)
+    names = model.objects.on(db).order_by("actor_type").values_list("actor_type", flat=True)
     stored, last = set[str](), ""
     while len(stored) < MAX_TYPES and (last := names.filter(actor_type__gt=last).first() or ""):
         stored.add(last)
     return sorted(stored | actor_types.keys())
 
 
-def latest(types: Sequence[str], actor_id: str, *, in_mailbox: bool) -> QuerySet[Message]:
+def latest(
+    db: Database, types: Sequence[str], actor_id: str, *, in_mailbox: bool
+) -> QuerySet[Message]:
     """One half of the messages to an id, apart because databases disagree on where NULL sorts."""
-    rows = Message.objects.filter(
+    rows = Message.objects.on(db).filter(
         actor_type__in=types, actor_id=actor_id, position__isnull=not in_mailbox
     )
     order = ["-actor_type"] if len(types) > 1 else []
-    if in_mailbox or not inspector().is_null_fixes_a_column:
+    if in_mailbox or not inspector(db).is_null_fixes_a_column:
         order.append("-position")
     return rows.order_by(*order, "-id")
 
 
-def find_messages(criteria: Criteria, types: Sequence[str]) -> Found:
-    rows, status, group = Message.objects.all(), criteria.status, criteria.group
+def find_messages(db: Database, criteria: Criteria, types: Sequence[str]) -> Found:
+    rows, status, group = Message.objects.on(db), criteria.status, criteria.group
     tests = {"status": status, "actor_type": group}
     if criteria.text:
         sources = [rows.filter(idempotency_key__in=criteria.spellings)]
         sources += [
-            latest([group] if group else types, actor_id, in_mailbox=in_mailbox)
+            latest(db, [group] if group else types, actor_id, in_mailbox=in_mailbox)
             for actor_id in criteria.spellings
             for in_mailbox in (True, False)
         ]
@@ -107,8 +110,8 @@ def find_messages(criteria: Criteria, types: Sequence[str]) -> Found:
     return found
 
 
-def find_deliveries(criteria: Criteria) -> Found:
-    rows, status = Delivery.objects.all(), criteria.status
+def find_deliveries(db: Database, criteria: Criteria) -> Found:
+    rows, status = Delivery.objects.on(db), criteria.status
     tests = {"status": status, "channel": criteria.group}
     if criteria.text:
         sources = [
@@ -130,8 +133,8 @@ def find_deliveries(criteria: Criteria) -> Found:
     return _read([rows.order_by("-id")], tests)
 
 
-def find_instances(criteria: Criteria, types: Sequence[str]) -> Found:
-    rows = Instance.objects.order_by("actor_type", "actor_id")
+def find_instances(db: Database, criteria: Criteria, types: Sequence[str]) -> Found:
+    rows = Instance.objects.on(db).order_by("actor_type", "actor_id")
     if criteria.text:
         wanted = [criteria.group] if criteria.group else types
         return _read([rows.filter(actor_type__in=wanted, actor_id__in=criteria.spellings)], {})

@@ -7,18 +7,16 @@ from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
-from django_actors.authorization import AuthorizationRequest, authorize
-from django_actors.db import database, statements
+from django_actors.authorization import UNSET, AuthorizationRequest, authorize
+from django_actors.db import database, instances
 from django_actors.db.rows import InstanceRow
 from django_actors.exceptions import UndecodableValue
 from django_actors.identifiers import Address, Id, exact_id
-from django_actors.models.lookup import UNSET
-from django_actors.reference.handles import OperationHandle
-from django_actors.reference.messages import MessageReference, deadline_for, find_by
+from django_actors.reference.handles import OperationHandle, Target
+from django_actors.reference.messages import MessageReference, find_by, seconds_of
 from django_actors.registry import ActorType, Unrunnable
-from django_actors.services.destroy import destroy
-from django_actors.services.locking import holding
-from django_actors.services.state import State
+from django_actors.services.messages.lifecycle import destroy, holding_all
+from django_actors.services.messages.state import State
 from django_actors.timing import clock
 from django_actors.turn import refuse_inside_turn
 
@@ -50,7 +48,7 @@ class ActorReference:
             raise AttributeError(name)
         kind = self.actor_kind
         if name in kind.operations:
-            return OperationHandle(kind.operations[name], self)
+            return OperationHandle(Target(kind.operations[name], self))
         if name in kind.defaults:
             raise AttributeError(f"{name} is state. Read it with .snapshot().{name}, or a @query.")
         known = ", ".join(kind.operations) or "none"
@@ -82,7 +80,7 @@ class ActorReference:
             "destroy", *self.actor_address, "destroy", {}, self.actor_context
         )
         authorize("AUTHORIZE_DESTROY", request)
-        return destroy(self.actor_address)
+        return destroy(database(), self.actor_address)
 
     def find_by(
         self,
@@ -115,7 +113,7 @@ def _read(actor: ActorReference, operation: str) -> InstanceRow:
     request = AuthorizationRequest("read", *actor.actor_address, operation, {}, actor.actor_context)
     authorize("AUTHORIZE_QUERY", request)
     db = database()
-    return db.retrying(lambda: statements.read_instance(db, actor.actor_address))
+    return db.retrying(lambda: instances.read(db, actor.actor_address))
 
 
 @contextmanager
@@ -129,5 +127,5 @@ def atomic(*actors: type[Actor], timeout: clock.Duration | None = None) -> Itera
     addresses = [actor.actor_address for actor in given if isinstance(actor, ActorReference)]
     if len(addresses) < len(actors):
         raise TypeError("atomic() takes references to actors, such as Account.ref(id).")
-    with holding(addresses, deadline_for(timeout)):
+    with holding_all(database(), addresses, seconds_of(timeout)):
         yield

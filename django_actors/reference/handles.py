@@ -1,9 +1,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
 from uuid import UUID
 
 from asgiref.sync import sync_to_async
@@ -15,11 +14,10 @@ from django_actors.db.rows import MessageRow
 from django_actors.exceptions import InvalidArguments, Unauthorized
 from django_actors.identifiers import Address, Id, count, new_uuid, optional_id
 from django_actors.records import DeliveryReport, MessageReport, Origin, ReplyTo
-from django_actors.reference.messages import MessageReference, deadline_for
+from django_actors.reference.messages import MessageReference, returned, seconds_of
 from django_actors.registry import Operation, find_operation
-from django_actors.services.call import call
-from django_actors.services.enqueue import enqueue
-from django_actors.services.wait import Answer
+from django_actors.services.messages.call import CallResult, call
+from django_actors.services.messages.enqueue import enqueue
 from django_actors.timing import clock
 from django_actors.turn import current_turn, refuse_inside_turn
 
@@ -28,35 +26,20 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-@dataclass(frozen=True, slots=True)
-class Options:
-    idempotency_key: str | None = None
-    timeout: clock.Duration | None = None
-    run_after: clock.Duration | datetime | None = None
-    max_attempts: int | None = None
-    reply_to: Callable[[MessageReport], Any] | None = None
-
-
-_NO_OPTIONS = Options()
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 class OperationHandle(Generic[P, R]):
     """An operation of one actor: call it, enqueue it, or give it options first."""
 
-    __slots__ = ("_actor", "_operation", "_options")
+    __slots__ = ("_target",)
 
-    def __init__(
-        self, operation: Operation, actor: ActorReference | None, options: Options = _NO_OPTIONS
-    ) -> None:
-        self._operation = operation
-        self._actor = actor
-        self._options = options
+    def __init__(self, target: Target) -> None:
+        self._target = target
 
     def __repr__(self) -> str:
-        actor = self._actor
-        return f"{actor.actor_address}.{self._operation.name}" if actor else self._operation.label
+        return str(self._target)
 
     def using(
         self,
@@ -76,21 +59,15 @@ class OperationHandle(Generic[P, R]):
             "reply_to": reply_to,
         }
         given = {name: value for name, value in options.items() if value is not None}
-        return OperationHandle(self._operation, self._actor, replace(self._options, **given))
+        return OperationHandle(self._target._replace(**given))
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run it now, here, after the actor's earlier messages, and give its result."""
-        reference, answer = self._call(args, kwargs)
-        return reference._result(answer)
+        return returned(*self._target.call(args, kwargs))  # type: ignore[no-any-return]
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> MessageReference[R]:
         """Store it for a worker to run, as part of the current transaction or turn."""
-        message = self._message(args, kwargs)
-        if self._options.run_after is not None:
-            due_at = clock.moment(self._options.run_after, "run_after")
-            message.due_at = due_at if due_at > clock.now() else None
-        request_id = enqueue(database(), message, deadline_for(self._options.timeout))
-        return self._reference(message, request_id)
+        return self._target.enqueue(args, kwargs)
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return await sync_to_async(self.__call__)(*args, **kwargs)
@@ -98,34 +75,59 @@ class OperationHandle(Generic[P, R]):
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> MessageReference[R]:
         return await sync_to_async(self.enqueue)(*args, **kwargs)
 
-    @property
-    def _bound(self) -> ActorReference:
-        if self._actor is None:
-            actor_type, name = self._operation.actor_type, self._operation.name
-            raise TypeError(f"Which actor? Use {actor_type}.ref(actor_id).{name}.")
-        return self._actor
 
-    def _call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[MessageReference[R], Answer]:
+class Target(NamedTuple):
+    """What a handle stands for. It checks and authorizes a send, and hands it to a service."""
+
+    operation: Operation
+    actor: ActorReference | None = None
+    idempotency_key: str | None = None
+    timeout: clock.Duration | None = None
+    run_after: clock.Duration | datetime | None = None
+    max_attempts: int | None = None
+    reply_to: Callable[[MessageReport], Any] | None = None
+
+    @staticmethod
+    def of(handle: OperationHandle[..., Any]) -> Target:
+        return handle._target
+
+    def __str__(self) -> str:
+        actor = self.actor
+        return f"{actor.actor_address}.{self.operation.name}" if actor else self.operation.label
+
+    @property
+    def bound(self) -> ActorReference:
+        if self.actor is None:
+            actor_type, name = self.operation.actor_type, self.operation.name
+            raise TypeError(f"Which actor? Use {actor_type}.ref(actor_id).{name}.")
+        return self.actor
+
+    def call(self, args: Args, kwargs: Kwargs) -> tuple[MessageReference[Any], CallResult]:
         refuse_inside_turn(self)
-        if self._options.run_after is not None:
-            raise InvalidArguments(f"{self!r}: a call runs now. With run_after, use .enqueue().")
+        if self.run_after is not None:
+            raise InvalidArguments(f"{self}: a call runs now. With run_after, use .enqueue().")
         message = self._message(args, kwargs)
         message.is_call, message.max_attempts = True, message.max_attempts or 1
-        answer = call(database(), message, deadline_for(self._options.timeout))
-        return self._reference(message, answer.request_id), answer
+        result = call(database(), message, seconds_of(self.timeout))
+        return self._reference(result.request_id), result
 
-    def _message(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MessageRow:
-        operation, options, actor = self._operation, self._options, self._bound
+    def enqueue(self, args: Args, kwargs: Kwargs) -> MessageReference[Any]:
+        message = self._message(args, kwargs)
+        if self.run_after is not None:
+            due_at = clock.moment(self.run_after, "run_after")
+            message.due_at = due_at if due_at > clock.now() else None
+        return self._reference(enqueue(database(), message, seconds_of(self.timeout)))
+
+    def _message(self, args: Args, kwargs: Kwargs) -> MessageRow:
+        operation, actor = self.operation, self.bound
         arguments = operation.encode_arguments(args, kwargs)
         message = MessageRow(
             new_uuid(),
             actor.actor_address,
             operation.name,
             arguments,
-            options.idempotency_key,
-            options.max_attempts,
+            self.idempotency_key,
+            self.max_attempts,
             is_query=operation.is_query,
         )
         if turn := current_turn():
@@ -141,23 +143,19 @@ class OperationHandle(Generic[P, R]):
                 "send", *actor.actor_address, operation.name, loads(arguments), actor.actor_context
             )
             authorize(hook_for(operation.is_query), request)
-        message.reply_to = reply_target(options.reply_to, MessageReport)
+        message.reply_to = reply_target(self.reply_to, MessageReport)
         return message
 
-    def _reference(self, message: MessageRow, request_id: UUID) -> MessageReference[R]:
-        return MessageReference(
-            request_id,
-            *message.address,
-            message.operation,
-            message.idempotency_key,
-            self._bound.actor_context,
-        )
+    def _reference(self, request_id: UUID) -> MessageReference[Any]:
+        actor, name, key = self.bound, self.operation.name, self.idempotency_key
+        return MessageReference(request_id, *actor.actor_address, name, key, actor.actor_context)
 
 
 def resolve(target: object, name: str) -> tuple[Operation, Address, Any]:
     """The operation, actor and context behind `cart.charged`, or `self.charged` in a turn."""
     if isinstance(target, OperationHandle):
-        return target._operation, target._bound.actor_address, target._bound.actor_context
+        named = Target.of(target)
+        return named.operation, named.bound.actor_address, named.bound.actor_context
     actor: Any = getattr(target, "__self__", None)
     operation = find_operation(getattr(actor, "actor_type", ""), getattr(target, "__name__", ""))
     if operation is None or "actor_id" not in vars(actor):

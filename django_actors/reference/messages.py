@@ -6,8 +6,9 @@ from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
+from django_actors.authorization import UNSET
 from django_actors.conf import settings
-from django_actors.db import database
+from django_actors.db import Database, database
 from django_actors.exceptions import (
     CallTimeout,
     MessageCancelled,
@@ -17,23 +18,22 @@ from django_actors.exceptions import (
     Rejected,
 )
 from django_actors.identifiers import Address, Id
-from django_actors.models import Message, lookup
+from django_actors.models import Message
 from django_actors.records import UNFINISHED, MessageStatus, Outcome
-from django_actors.services.cancel import cancel_message
-from django_actors.services.retry import retry_message
-from django_actors.services.runner import Runner
-from django_actors.services.wait import Answer, gone, wait
+from django_actors.reference import lookup
+from django_actors.services.messages.call import CallResult, gone, wait
+from django_actors.services.messages.lifecycle import cancel_message, retry_message
 from django_actors.timing import clock
-from django_actors.timing.backoff import Deadline
 from django_actors.turn import refuse_inside_turn
 
+R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
 
-def deadline_for(timeout: clock.Duration | None) -> Deadline:
+def seconds_of(timeout: clock.Duration | None) -> float:
     if timeout is None:
-        return Deadline(settings.CALL_TIMEOUT)
-    return Deadline(clock.duration(timeout, "timeout").total_seconds())
+        return settings.CALL_TIMEOUT
+    return clock.duration(timeout, "timeout").total_seconds()
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,26 +52,28 @@ class MessageReference(Generic[R_co]):
 
     def outcome(self) -> Outcome[R_co]:
         """What has become of the message so far."""
-        return self._read("read").outcome()
+        return self._read(database(), "read").outcome()
 
     def wait(self, timeout: clock.Duration | None = None) -> R_co:
         """Give the result, or raise, as a call would. Like a call, it needs no worker."""
         refuse_inside_turn(self)
-        deadline = deadline_for(timeout)
-        message = self._read("read")
+        db, seconds = database(), seconds_of(timeout)
+        message = self._read(db, "read")
         if message.status not in UNFINISHED:
-            return self._result(Answer(self.request_id, message.outcome()))
-        return self._result(wait(Runner(database(), self._address, deadline), self.request_id))
+            return returned(self, CallResult(self.request_id, message.outcome()))
+        return returned(self, wait(db, self._address, self.request_id, seconds))
 
     def cancel(self) -> bool:
         """Stop the message. True if it had not run."""
         refuse_inside_turn(self)
-        return cancel_message(self._read("cancel"))
+        db = database()
+        return cancel_message(db, self._read(db, "cancel"))
 
     def retry(self) -> bool:
         """Put the message back at the end of its mailbox. True if it was dead."""
         refuse_inside_turn(self)
-        return retry_message(self._read("retry"))
+        db = database()
+        return retry_message(db, self._read(db, "retry"))
 
     async def aoutcome(self) -> Outcome[R_co]:
         return await sync_to_async(self.outcome)()
@@ -90,25 +92,27 @@ class MessageReference(Generic[R_co]):
     def _address(self) -> Address:
         return Address(self.actor_type, self.actor_id)
 
-    def _read(self, action: str) -> Message:
-        message = lookup.by_request_id(Message.objects.all(), self.request_id)
+    def _read(self, db: Database, action: str) -> Message:
+        message = lookup.by_request_id(db, self.request_id)
         if message is None:
-            raise gone(self._address, self.request_id)
+            raise gone(db, self._address, self.request_id)
         lookup.authorize_stored(message, action, self._context)
         return message
 
-    def _result(self, answer: Answer) -> R_co:
-        outcome = answer.outcome
-        if outcome is None:
-            raise CallTimeout(self, answer.held_up_by)
-        if outcome.status is MessageStatus.COMPLETED:
-            return cast("R_co", outcome.result)
-        if rejection := outcome.rejection:
-            raise Rejected(rejection.code, rejection.message, rejection.details) from answer.cause
-        if error := outcome.error:
-            failure = QueryFailed if error.name == QueryMutatedState.__name__ else MessageFailed
-            raise failure(error, self) from answer.cause
-        raise MessageCancelled(f"{self} was cancelled before it ran.")
+
+def returned(reference: MessageReference[R], call: CallResult) -> R:
+    """Give the result, or raise."""
+    outcome = call.outcome
+    if outcome is None:
+        raise CallTimeout(reference, call.held_up_by)
+    if outcome.status is MessageStatus.COMPLETED:
+        return cast("R", outcome.result)
+    if rejection := outcome.rejection:
+        raise Rejected(rejection.code, rejection.message, rejection.details) from call.cause
+    if error := outcome.error:
+        failure = QueryFailed if error.name == QueryMutatedState.__name__ else MessageFailed
+        raise failure(error, reference) from call.cause
+    raise MessageCancelled(f"{reference} was cancelled before it ran.")
 
 
 # For code that derives a twin's name from the prefix.
@@ -120,7 +124,7 @@ def find_by(
     request_id: UUID | str | None = None,
     idempotency_key: Id | None = None,
     reference: Any = None,
-    authorization_context: Any = lookup.UNSET,
+    authorization_context: Any = UNSET,
 ) -> MessageReference[Any] | None:
     """Find a message by its request id, or by its key and a reference to its actor.
 

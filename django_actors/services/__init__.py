@@ -1,4 +1,1 @@
-"""One file a use case. Services own transactions, and leave authorization to the layer above.
-
-To follow a message, read `call` or `enqueue`, then `runner` and `turn`.
-"""
+"""Use cases. Each is handed its database, owns its transactions, and leaves authorization above."""

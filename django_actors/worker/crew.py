@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import os
@@ -46,8 +47,9 @@ class Crew:
         self.burst = burst
         self.stopping = False
         self.failure: str | None = None
-        #: Changes whenever work ends, since that may have made more.
-        self.activity = object()
+        #: How often work has ended. Each time may have made more.
+        self.endings = 0
+        self._counter = itertools.count(1)
         #: A suspect is to run, and deliveries must stand still until it has.
         self.wants_solitude = False
         self.threads: list[threading.Thread] = []
@@ -73,6 +75,9 @@ class Crew:
         thread.start()
         if awaited:
             self.threads.append(thread)
+
+    def work_ended(self) -> None:
+        self.endings = next(self._counter)
 
     def on_stop(self, wake: Callable[[], None]) -> None:
         self._on_stop.append(wake)

@@ -34,15 +34,15 @@ class Loop(ABC):
     def __init__(self, crew: Crew) -> None:
         self.crew = crew
         self.woken = threading.Event()
-        #: The crew's `activity` as it was before this loop last found nothing to do.
-        self.idle_since: object = None
+        #: The crew's `endings` before this loop last found nothing to do.
+        self.idle_since: int | None = None
         self._pause = SHORTEST_PAUSE
         crew.on_stop(self.woken.set)
 
     @property
     def idle(self) -> bool:
         """Nothing was due when it last looked, and no work has ended since."""
-        return self.idle_since is self.crew.activity
+        return self.idle_since == self.crew.endings
 
     def start(self) -> None:
         self.crew.start(self.name, self._run)

@@ -68,8 +68,8 @@ class WorkerProcess:
             crew.stop()
 
     def _all_idle(self) -> bool:
-        activity = self.crew.activity
-        return all(loop.idle for loop in self.loops) and activity is self.crew.activity
+        endings = self.crew.endings
+        return all(loop.idle for loop in self.loops) and endings == self.crew.endings
 
     @contextmanager
     def _handling_signals(self) -> Iterator[None]:

@@ -7,13 +7,20 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from django_actors.conf import settings
-from django_actors.db import Database, polls
+from django_actors.db import Database
+from django_actors.db.lanes import Due, Lane
 from django_actors.db.rows import DELIVERY
 from django_actors.records import ClaimedDelivery, Retry
 from django_actors.registry import Channel
-from django_actors.services import ack
-from django_actors.services.crashes import suspected_deliveries
-from django_actors.services.sending import Send, claim_digests, claim_singles
+from django_actors.services.deliveries import claim
+from django_actors.services.deliveries.send import (
+    Send,
+    ack_many,
+    claim_on,
+    extend,
+    lanes_of,
+    release,
+)
 from django_actors.timing import clock
 from django_actors.worker.crew import Crew, logger, tidy_connections
 from django_actors.worker.loop import Loop
@@ -46,17 +53,15 @@ class SendLoop(Loop):
             )
             for channel in channels
         }
-        #: (channel, digests or not), for everything that this worker can send.
-        self.lanes = [(channel.name, False) for channel in channels]
-        self.lanes += [(channel.name, True) for channel in channels if channel.send_digest]
-        self.due: list[tuple[str, bool]] = []
+        self.lanes = lanes_of(channels)
+        self.due: list[Lane] = []
         self.finished: deque[Send] = deque()
         self.unstarted: list[Send] = []
         #: Sends that passed their time-out. They are acked, but their threads cannot be stopped.
         self.abandoned: set[Send] = set()
         #: The one running send that may be killing workers, and the lanes where others wait.
         self.suspect: Send | None = None
-        self.held_back: set[tuple[str, bool]] = set()
+        self.held_back: set[Lane] = set()
         self.polled_at = self.extended_at = 0.0
         self.next_poll = 0.0
         self.still = False
@@ -75,13 +80,13 @@ class SendLoop(Loop):
 
     def step(self, db: Database) -> float | None:
         self.still = False
-        began = self.crew.activity
+        began = self.crew.endings
         halting = self.crew.stopping or self.crew.wants_solitude
-        self._abandon_overdue()
-        self._give_back(0 if halting else LONGEST_QUEUE_WAIT)
+        self._abandon_overdue(db)
+        self._give_back(db, 0 if halting else LONGEST_QUEUE_WAIT)
         busy = self._held()
-        self._ack_finished()
-        self._extend(busy)
+        self._ack_finished(db)
+        self._extend(db, busy)
         if self.suspect not in busy:
             self.suspect, self.held_back = None, set()
         if not halting:
@@ -109,50 +114,50 @@ class SendLoop(Loop):
         self.finished.append(send)
         tidy_connections()
 
-    def _ack_finished(self) -> None:
+    def _ack_finished(self, db: Database) -> None:
         finished = list(self.finished.copy())
         if not finished:
             return
         pairs = [pair for send in finished if send not in self.abandoned for pair in send.acks()]
-        for claimed in ack.ack_many(pairs):
+        for claimed in ack_many(db, pairs):
             logger.warning("The claim on delivery %s was lost before its ack.", claimed.delivery_id)
         for _ in finished:
             self.finished.popleft()
-        self.crew.activity = object()
+        self.crew.work_ended()
         self.on_ack()
 
-    def _abandon_overdue(self) -> None:
+    def _abandon_overdue(self, db: Database) -> None:
         for channel, pool in self.pools.items():
             for send in pool.running_for(channel.timeout):
                 if send not in self.abandoned:
                     verdict = Retry(f"The send did not end within {channel.timeout:g} s.")
-                    ack.ack_many((record, verdict) for record in send.records)
+                    ack_many(db, [(record, verdict) for record in send.records])
                     self.abandoned.add(send)
-                    self.crew.activity = object()
+                    self.crew.work_ended()
             if len(pool.running_for(channel.timeout + settings.TURN_TIMEOUT)) == pool.size:
                 self.crew.stop(f"Every thread of the channel {channel.name!r} is stuck in a send.")
 
-    def _give_back(self, waited: float) -> None:
+    def _give_back(self, db: Database, waited: float) -> None:
         for pool in self.pools.values():
             self.unstarted += pool.withdraw(waited)
         if self.unstarted:
-            ack.release(_records(self.unstarted))
+            release(db, _records(self.unstarted))
             self.unstarted = []
 
-    def _extend(self, held: list[Send]) -> None:
+    def _extend(self, db: Database, held: list[Send]) -> None:
         now = time.monotonic()
         if held and now - self.extended_at < settings.CLAIM_TTL / 3:
             return
         if held:
-            ack.extend(_records(held), clock.duration(settings.CLAIM_TTL, "CLAIM_TTL"))
+            extend(db, _records(held), clock.duration(settings.CLAIM_TTL, "CLAIM_TTL"))
         self.extended_at = now
 
-    def _claim(self, db: Database, began: object, *, busy: bool) -> float:
+    def _claim(self, db: Database, began: int, *, busy: bool) -> float:
         now = time.monotonic()
         next_poll = max(self.next_poll, self.polled_at + _SHORTEST_POLL)
         if now >= next_poll:
             self.polled_at, self.next_poll = now, now + self.longer_pause()
-            self.due = polls.due_lanes(db, self.lanes, clock.now())
+            self.due = Due(db, clock.now()).lanes(self.lanes)
             next_poll = self.next_poll
             self.idle_since = None if busy or self.due else began
         if not self.due:
@@ -160,37 +165,37 @@ class SendLoop(Loop):
             return min(pause, _BUSY_PAUSE) if busy else pause
         for channel, pool in self.pools.items():
             # Singles and digests take turns to go first, so that neither starves the other.
-            for lane in [lane for lane in self.due if lane[0] == channel.name]:
-                self._fill(channel, pool, lane)
+            for lane in [lane for lane in self.due if lane.channel == channel.name]:
+                self._fill(db, channel, pool, lane)
         return _BUSY_PAUSE
 
-    def _fill(self, channel: Channel, pool: Pool[Send], lane: tuple[str, bool]) -> None:
-        room = min(pool.room(), MOST_DIGESTS) if lane[1] else pool.room()
+    def _fill(self, db: Database, channel: Channel, pool: Pool[Send], lane: Lane) -> None:
+        room = min(pool.room(), MOST_DIGESTS) if lane.digested else pool.room()
         if room < max(1, pool.queued) or lane in self.held_back:
             return
-        claim = claim_digests if lane[1] else claim_singles
-        sends = claim(channel, self.crew.name, room, settings.CLAIM_TTL)
-        pool.add(self._with_one_suspect_at_most(sends, lane))
+        claimed = claim_on(db, lane, self.crew.name, room, settings.CLAIM_TTL).once()
+        sends = Send.for_each(channel, claimed)
+        pool.add(self._with_one_suspect_at_most(db, sends, lane))
         self.due.remove(lane)
         self.lanes.append(self.lanes.pop(self.lanes.index(lane)))
         if len(sends) == room:
             self.due.append(lane)
         if not sends:
             # The claim may have ended expired rows, and so enqueued reports.
-            self.crew.activity = object()
+            self.crew.work_ended()
         else:
             self.wake()
 
-    def _with_one_suspect_at_most(self, sends: list[Send], lane: tuple[str, bool]) -> list[Send]:
+    def _with_one_suspect_at_most(self, db: Database, sends: list[Send], lane: Lane) -> list[Send]:
         """Sends that crash together are claimed together again, and would all end dead."""
         # Should the database fail here, the next step gives all of them back.
         self.unstarted = sends
-        ids = suspected_deliveries(_records(sends))
+        ids = claim.suspects(db, _records(sends))
         suspects = [send for send in sends if any(record.id in ids for record in send.records)]
         if suspects and not self.suspect:
             self.suspect = suspects.pop(0)
         if suspects:
-            ack.release(_records(suspects))
+            release(db, _records(suspects))
             self.held_back.add(lane)
         self.unstarted = []
         return [send for send in sends if send not in suspects]

@@ -12,11 +12,11 @@ from django_actors.conf import settings
 from django_actors.db import Busy, Database, polls
 from django_actors.db.rows import MESSAGE
 from django_actors.identifiers import Address
-from django_actors.services import crashes
-from django_actors.services.crashes import MarkLost, Overrun, SuspectRunner, WorkerRunner
-from django_actors.services.poll import Rotation
-from django_actors.services.runner import Progress
-from django_actors.services.timers import wake_due
+from django_actors.services.messages import crashes
+from django_actors.services.messages.crashes import MarkLost, Overrun, SuspectRunner, WorkerRunner
+from django_actors.services.messages.rotation import Rotation
+from django_actors.services.messages.run import Batch, Progress
+from django_actors.services.messages.timers import wake_due
 from django_actors.timing import clock
 from django_actors.worker.crew import Crew, logger, tidy_connections, worker_database
 from django_actors.worker.loop import Loop
@@ -64,7 +64,7 @@ class TurnLoop(Loop):
         self.next_due = math.inf
         self.locked_pause = _BUSY_PAUSE
         self.busy_until = 0.0
-        self.round_began: object = None
+        self.round_began = 0
         self.round_found = self.round_contended = False
 
     def wake(self) -> None:
@@ -78,7 +78,7 @@ class TurnLoop(Loop):
         self.unstarted.extend(self.pool.withdraw(0 if stopping or clearing else LONGEST_QUEUE_WAIT))
         running = self.pool.can_finish() if stopping else len(self.pool)
         # Trouble here must not end the loop while a turn runs, which on SQLite has the write lock.
-        with db.passing_over_trouble() if running else nullcontext():
+        with db.tries().passing_over_trouble() if running else nullcontext():
             self._give_back(db)
             while self.innocent:
                 self.innocent[-1].acquit()
@@ -107,7 +107,7 @@ class TurnLoop(Loop):
 
     def _look(self, db: Database, room: int) -> float:
         if self.rotation.at_start:
-            self.round_began = self.crew.activity
+            self.round_began = self.crew.endings
             self.round_found = self.round_contended = False
         hinted, self.hinted = self.hinted, False
         held = {*self.pool.jobs(), *self.suspects.queue.copy(), *self.unstarted.copy()}
@@ -162,10 +162,10 @@ class TurnLoop(Loop):
     def _run_mailbox(self, address: Address) -> None:
         db = worker_database(patient=True)
         runner = WorkerRunner(db, address, self.crew.name)
-        progress = self._commit(runner)
-        while progress and runner.sorting_out:
-            progress = self._commit(runner)
-        if progress is Progress.SUSPECT:
+        batch = self._commit(runner)
+        while batch.moves and runner.sorting_out:
+            batch = self._commit(runner)
+        if batch.progress is Progress.SUSPECT:
             self.suspects.queue.append(address)
         with self.crew.watching("A turn thread"):
             tidy_connections()
@@ -175,54 +175,54 @@ class TurnLoop(Loop):
         address = self.suspects.take()
         if not crashes.reserve(db, [address], self.crew.name).marked:
             return
-        runner = SuspectRunner(db, address, self.crew.name)
+        runner, batch = SuspectRunner(db, address, self.crew.name), Batch()
         try:
             db.retrying(runner.charge)
-            progress = self._commit(runner)
+            batch = self._commit(runner)
         except MarkLost:
             return
         finally:
-            if runner.is_innocent():
+            if runner.charged and not batch.attempts and runner.allowed.remaining:
+                # It neither died nor hung, yet no commit has taken its charge back.
                 self.innocent.append(runner)
-        if progress is Progress.MORE and runner.charged:
+        if batch.progress is Progress.MORE and runner.charged:
             self.suspects.queue.appendleft(address)
         self.hinted = True
 
-    def _commit(self, runner: WorkerRunner) -> Progress | None:
-        """One transaction. None if it came to nothing."""
+    def _commit(self, runner: WorkerRunner) -> Batch:
         what, limit = f"A turn of {runner.address}", settings.TURN_TIMEOUT + _WATCHDOG_SLACK
         try:
             while True:
-                with self.crew.watching(what) as watch, runner.db.passing_over_trouble():
+                with self.crew.watching(what) as watch, runner.tries.passing_over_trouble():
                     # The wait for a connection, behind a pool or a pooler, is not the turn's time.
                     runner.on_lock = partial(watch.turn_begins, what, limit)
-                    progress = runner.run_mailbox()
+                    batch = runner.run_mailbox()
                     break
-                if not runner.deadline.pause(runner.db.longest_pause):
+                if not runner.tries.pause(runner.db.longest_pause):
                     self.unstarted.append(runner.address)
-                    return None
+                    return Batch()
         except MarkLost:
-            return None
+            return Batch()
         except Overrun as turn:
             self.crew.stop(f"The turn {turn} overran TURN_TIMEOUT, and was rolled back.")
-            return None
-        self._note(runner, progress)
-        return progress
+            return Batch()
+        self._note(runner, batch)
+        return batch
 
-    def _note(self, runner: WorkerRunner, progress: Progress) -> None:
-        if progress is Progress.UNRUNNABLE:
-            logger.warning("%s is left for another process: %s.", runner.address, runner.held_up_by)
+    def _note(self, runner: WorkerRunner, batch: Batch) -> None:
+        if batch.progress is Progress.UNRUNNABLE:
+            logger.warning("%s is left for another process: %s.", runner.address, batch.held_up_by)
             wait = math.inf if self.crew.burst else UNRUNNABLE_WAIT
             self.passed_over[runner.address] = time.monotonic() + wait
-        if not runner.endings:
+        if not batch.attempts:
             return
-        last = runner.endings[-1]
+        last = batch.attempts[-1]
         if last.retry_at:
             self.next_outlook = 0
             if last.conflicted:
                 # Not the message's fault, so even a burst waits to try it again.
                 wait = (last.retry_at - clock.now()).total_seconds()
                 self.busy_until = max(self.busy_until, time.monotonic() + wait + _BUSY_PAUSE)
-        self.crew.activity = object()
+        self.crew.work_ended()
         if self.sends and runner.used_connection:
             self.sends.wake()

@@ -38,17 +38,17 @@ class UpkeepLoop(Loop):
         return self.pruned_once
 
     def step(self, db: Database) -> float | None:
-        mine = Worker.objects.filter(name=self.crew.name)
+        mine = Worker.objects.on(db).filter(name=self.crew.name)
         if self.crew.stopping:
-            db.in_own_transaction(lambda: db.delete(Worker._meta.db_table, _ids(mine)))
+            db.tries().commit(lambda: db.delete(Worker._meta.db_table, _ids(mine)))
             return None
         now = time.monotonic()
         if now >= self.next_beat:
             if not db.retrying(lambda: mine.update(heartbeat_at=RawSQL(db.NOW, []))):
-                db.in_own_transaction(lambda: self._register(db))
+                db.tries().commit(lambda: self._register(db))
             self.next_beat = now + HEARTBEAT_SECONDS
         if now >= self.next_prune:
-            self.to_prune = expired()
+            self.to_prune = expired(db)
             shortest = min(kind.age for kind in self.to_prune).total_seconds()
             self.next_prune = now + max(1, min(shortest, PRUNE_EVERY))
         while self.to_prune:
@@ -62,9 +62,11 @@ class UpkeepLoop(Loop):
 
     def _register(self, db: Database) -> None:
         now = db.now()
-        silent = Worker.objects.filter(heartbeat_at__lt=now - _FORGET_WORKERS_AFTER)
+        silent = Worker.objects.on(db).filter(heartbeat_at__lt=now - _FORGET_WORKERS_AFTER)
         db.delete(Worker._meta.db_table, _ids(silent))
-        Worker.objects.create(name=self.crew.name, started_at=now, heartbeat_at=now, **self.serves)
+        Worker.objects.on(db).create(
+            name=self.crew.name, started_at=now, heartbeat_at=now, **self.serves
+        )
 
 
 def _ids(workers: QuerySet[Worker]) -> list[int]:

@@ -31,18 +31,18 @@ def _around(owner, name):
 
 @caught_by("each message committed once", messages=3000)
 def no_row_lock():
-    from django_actors.db import Database, statements
+    from django_actors.db import Database, instances
 
     Database.SKIP_LOCKED = ""
-    _around(statements, "lock_instance")(lambda lock, db, address, **_: lock(db, address))
+    _around(instances, "holding")(lambda holding, *args, **_: holding(*args))
 
 
 @caught_by("each message committed once", messages=150)
 def key_ignored():
-    from django_actors.services import call, enqueue
+    from django_actors.services.messages import call, enqueue
 
-    def forget_key(find_original, message):
-        if find_original(message):
+    def forget_key(find_original, db, message):
+        if find_original(db, message):
             message.idempotency_key = None
 
     _around(call, "find_original")(forget_key)
@@ -51,20 +51,19 @@ def key_ignored():
 
 @caught_by("money is conserved")
 def enqueue_lost():
-    from django_actors.services import enqueue
+    from django_actors.models.mailboxes import Mailboxes
 
-    @_around(enqueue, "_insert")
-    def drop_some(insert, db, message, **options):
-        if message.operation == "receive" and random.random() < 0.25:
-            return message.request_id
-        return insert(db, message, **options)
+    @_around(Mailboxes, "add")
+    def drop_some(add, mailboxes, message):
+        if message.operation != "receive" or random.random() > 0.25:
+            add(mailboxes, message)
 
 
 @caught_by("messages ran in order")
 def mail_swapped():
-    from django_actors.db import statements
+    from django_actors.db import mail as reading
 
-    @_around(statements, "_in_order")
+    @_around(reading, "in_order")
     def swap(in_order, *args):
         mail = in_order(*args)
         if [message.operation for message in mail[:2]] == ["adjust", "adjust"]:
@@ -74,24 +73,22 @@ def mail_swapped():
 
 @caught_by("find by agrees with callers")
 def result_not_stored():
-    from django_actors.services.endings import Ending
+    from django_actors.models import mailboxes
 
-    _around(Ending, "columns")(lambda columns, *args: {**columns(*args), "result": None})
+    _around(mailboxes, "_after")(lambda columns, *args: {**columns(*args), "result": None})
 
 
 @caught_by("each delivery sent and acked once", messages=3000, freezes=7)
 def ack_without_credential():
-    from django_actors.models.delivery import DeliveryManager
+    from django_actors.models import outbox
 
-    @_around(DeliveryManager, "held_by")
-    def by_id_alone(held_by, manager, records):
-        return manager.filter(pk__in=[record.id for record in records])
+    _around(outbox, "_credential")(lambda credential, claim: ("1 = 1", []))
 
 
 @caught_by("each delivery sent and acked once")
 def acked_unsent():
     from django_actors.outbox import Success
-    from django_actors.services.sending import Send
+    from django_actors.services.deliveries.send import Send
 
     @_around(Send, "run")
     def skip_some(run, send):
@@ -103,23 +100,23 @@ def acked_unsent():
 
 @caught_by("each report arrived once")
 def report_twice():
-    from django_actors.models import endings
+    from django_actors.services.deliveries import outcomes
 
-    _around(endings, "enqueue_report")(lambda enqueue, *args: [enqueue(*args), enqueue(*args)])
+    _around(outcomes, "enqueue_report")(lambda enqueue, *args: [enqueue(*args), enqueue(*args)])
 
 
 @caught_by("nothing dead or unfinished")
 def never_retried():
-    from django_actors.services import turn
+    from django_actors.services.messages import outcomes
 
-    _around(turn, "failed")(lambda failed, *args, **_: failed(*args, final=True))
+    _around(outcomes, "failed")(lambda failed, *args, **_: failed(*args, final=True))
 
 
 @caught_by("steady worker stays flat", messages=3000)
 def memory_leak():
-    from django_actors.services.crashes import WorkerRunner
+    from django_actors.services.messages.crashes import WorkerRunner
 
-    @_around(WorkerRunner, "run")
+    @_around(WorkerRunner, "_run")
     def keep(run, *args):
         _leaked.append(b"x" * 100_000)
         return run(*args)
@@ -129,7 +126,7 @@ def memory_leak():
 def connection_leak():
     from django.db import connections
 
-    from django_actors.services.crashes import WorkerRunner
+    from django_actors.services.messages.crashes import WorkerRunner
 
     lock = threading.Lock()
 

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from django_actors.db import database
 from django_actors.models import Message
-from django_actors.services import crashes
+from django_actors.services.messages import crashes
 from django_actors.testing import drain
 from tests.testapp.actors import Journal
 

@@ -54,10 +54,10 @@ def test_a_stopping_worker_keeps_an_ack_until_its_own_turn_frees_the_database(
     [
         ("listener", "django_actors.db.sqlite.SQLite.listen"),
         ("messages", "django_actors.worker.turns.wake_due"),
-        ("turns-1", "django_actors.services.batch.Batch.save"),
+        ("turns-1", "django_actors.models.mailboxes.Mailboxes.record"),
         ("upkeep", "django_actors.operating.prune.Expired.delete_batch"),
-        ("deliveries", "django_actors.services.ack.ack_many"),
-        ("channel-echo-1", "django_actors.services.sending.Send.run"),
+        ("deliveries", "django_actors.worker.sends.ack_many"),
+        ("channel-echo-1", "django_actors.services.deliveries.send.Send.run"),
     ],
 )
 def test_a_worker_fails_as_a_whole_when_any_of_its_threads_raises(transactional_db, thread, target):

@@ -13,7 +13,8 @@ from xml.etree import ElementTree
 
 from tests.harness.workspace import PROJECT_ROOT
 
-TARGET = "django_actors/models/delivery.py"
+TARGET = "django_actors/models/outbox.py"
+CREDENTIAL = '"claimed_by = %s AND claimed_at = %s AND claim_count = %s", given'
 TESTS = "tests/outbox/test_credential.py"
 COUNTER_REFUSALS = "TestRefusalsThatOnlyTheCounterMakes"
 CLASSES = {"TestRefusals", COUNTER_REFUSALS, "TestControls"}
@@ -27,12 +28,12 @@ class Mutant(NamedTuple):
 
 MUTANTS = [
     Mutant("unchanged", None, set()),
+    Mutant("no credential", (CREDENTIAL, '"1 = 1", []'), {"TestRefusals", COUNTER_REFUSALS}),
     Mutant(
-        "no credential",
-        ("self.filter(credential, pk__in=", "self.filter(pk__in="),
-        {"TestRefusals", COUNTER_REFUSALS},
+        "no claim counter",
+        (CREDENTIAL, '"claimed_by = %s AND claimed_at = %s", given[:2]'),
+        {COUNTER_REFUSALS},
     ),
-    Mutant("no claim counter", (", claim_count=claim.claim_count", ""), {COUNTER_REFUSALS}),
 ]
 
 

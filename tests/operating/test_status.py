@@ -11,7 +11,7 @@ from django_actors.db import database
 from django_actors.exceptions import MessageFailed
 from django_actors.models import Delivery, Instance
 from django_actors.operating.status import Count, status, throughput
-from django_actors.services import timers
+from django_actors.services.messages import timers
 from tests.operating import rows
 from tests.testapp.actors import Cart, Journal
 
@@ -27,7 +27,7 @@ def frozen():
 
 
 def queue(name, **options):
-    found = status(**options)
+    found = status(database(), **options)
     [match] = [q for q in (*found.actor_types, *found.channels) if q.name == name]
     return match
 
@@ -73,7 +73,7 @@ class TestFigures:
 
     def test_a_wait_counts_from_when_dead_work_was_retried(self, frozen):
         dead = die()
-        assert (queue("Journal").dead, status().dead_messages) == (Count(1), Count(1))
+        assert (queue("Journal").dead, status(database()).dead_messages) == (Count(1), Count(1))
         frozen.shift(HOUR)
         dead.retry()
         frozen.shift(MINUTE)
@@ -96,7 +96,7 @@ class TestFigures:
     def test_only_workers_with_a_recent_heartbeat_are_live_whatever_this_clock_says(self, frozen):
         rows.worker("live", silent=10, channels=["echo"])
         rows.worker("gone", silent=60)
-        [live] = status().workers
+        [live] = status(database()).workers
         assert (live.name, live.channels) == ("live", ("echo",))
         assert 10 <= live.heartbeat_age.total_seconds() < 30
 
@@ -110,23 +110,23 @@ class TestFigures:
         testing.drain()
         found = [
             (b.start.minute, b.messages.value, b.deliveries.value, b.dead.value)
-            for b in throughput(buckets=3)
+            for b in throughput(database(), buckets=3)
         ]
         assert found == [(5, 0, 0, 0), (10, 1, 0, 1), (15, 0, 1, 0)]
 
     def test_a_bucket_past_the_cap_is_estimated_from_its_pace(self, frozen):
-        frozen.move_to(throughput()[-1].end)
+        frozen.move_to(throughput(database())[-1].end)
         for _ in range(9):
             frozen.shift(MINUTE / 2)
             Cart.ref("a").add("tea")
-        capped, whole = (throughput(cap=cap)[-1].messages for cap in (3, 10))
+        capped, whole = (throughput(database(), cap=cap)[-1].messages for cap in (3, 10))
         assert (str(capped), capped.value + capped.beyond) == ("3+", 9)
         assert (str(whole), whole.beyond) == ("9", 0)
 
     def test_more_rows_types_and_channels_need_no_more_queries(self):
         def queries():
             with CaptureQueriesContext(connection) as captured:
-                status(), throughput()
+                status(database()), throughput(database())
             return len(captured)
 
         rows.message()
@@ -151,7 +151,7 @@ class TestUnrunnable:
     )
     def test_a_message_whose_code_is_gone_is_listed(self, columns, reason):
         rows.message(**columns)
-        [stranded] = status().unrunnable
+        [stranded] = status(database()).unrunnable
         assert reason in stranded.reason
         assert stranded.count == Count(1)
 
@@ -160,16 +160,16 @@ class TestUnrunnable:
         rows.message(arguments={"sku": "tea"})
         Journal.ref("j").post("x")
         outbox.cancel(Delivery.objects.get().delivery_id)
-        assert status().unrunnable == ()
+        assert status(database()).unrunnable == ()
         Instance.objects.filter(actor_type="Cart").update(state_version=7)
-        assert "version 7" in status().unrunnable[0].reason
+        assert "version 7" in status(database()).unrunnable[0].reason
 
     def test_unknown_names_are_found_on_every_side_of_the_known_ones(self):
         names = ["!first", "Cars", "Cart2", "Cart3", "cart", "~last"]
         for name in names:
             rows.message(actor_type=name)
             rows.delivery(channel=name)
-        found = status()
+        found = status(database())
         assert [q.name for q in found.actor_types if not q.defined] == names
         assert [q.name for q in found.channels if not q.defined] == names
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from django_actors.db import database
+from django_actors.db import Database
 from django_actors.db.inspection.inspector import Inspector, Problem
 from django_actors.db.inspection.mysql import MySQLInspector
 from django_actors.db.inspection.postgresql import PostgreSQLInspector
@@ -17,6 +17,5 @@ _VENDORS: dict[str, type[Inspector]] = {
 }
 
 
-def inspector() -> Inspector:
-    db = database()
+def inspector(db: Database) -> Inspector:
     return _VENDORS[db.connection.vendor](db)

@@ -1,22 +1,20 @@
 """Counts that cost the same however large the tables grow.
 
-Each walks one range of one index, in that index's order, and stops at a cap. The ORDER BY keeps a
-planner from preferring a scan of the table. Many are asked in one statement.
+Each walks one `Range` and stops at a cap. Many are asked in one statement.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from django_actors.db.database import Database, adapt
+from django_actors.db.database import Database, Statement
+from django_actors.db.ranges import Range
 from django_actors.db.rows import DELIVERY, INSTANCE, MESSAGE
 
 K = TypeVar("K")
-Query = tuple[str, tuple[Any, ...]]
 
 #: Stored names are found one after another, so only this many unknown ones in a row are.
 MAX_UNKNOWN_NAMES = 20
@@ -24,45 +22,9 @@ MAX_UNKNOWN_NAMES = 20
 _PER_STATEMENT = 400
 
 
-@dataclass(frozen=True, slots=True)
-class Range:
-    """The rows that match `where`, which an index holds side by side, sorted by `order`."""
-
-    table: str
-    order: str
-    where: str
-    params: tuple[Any, ...] = ()
-
-    def narrowed(self, condition: str, *params: Any) -> Range:
-        return replace(self, where=f"{self.where} AND {condition}", params=(*self.params, *params))
-
-    def select(self, columns: str, limit: int) -> str:
-        source = f"{self.table} WHERE {self.where}"
-        return f"SELECT {columns} FROM {source} ORDER BY {self.order} LIMIT {limit:d}"
-
-    def count(self, cap: int) -> Query:
-        return f"SELECT COUNT(*) FROM ({self.select('1 AS one', cap)}) capped", self.params
-
-    def first(self, column: str) -> Query:
-        return self.select(column, 1), self.params
-
-    def nth(self, column: str, number: int) -> Query:
-        return f"{self.select(column, 1)} OFFSET {number - 1:d}", self.params
-
-    def tally(self, column: str, cap: int) -> Query:
-        """(value, count, lowest id) for each value of the column in the first rows."""
-        rows = self.select(f"{column} AS name, id", cap)
-        return f"SELECT name, COUNT(*), MIN(id) FROM ({rows}) capped GROUP BY name", self.params
-
-
 def messages(status: str, actor_type: str) -> Range:
     where = "status = %s AND actor_type = %s AND queued_at IS NOT NULL"
     return Range(MESSAGE, "queued_at", where, (status, actor_type))
-
-
-def deliveries(status: str, channel: str, digested: bool) -> Range:
-    where = "status = %s AND channel = %s AND digested = %s AND next_attempt_at IS NOT NULL"
-    return Range(DELIVERY, "next_attempt_at", where, (status, channel, digested))
 
 
 def finished(table: str, status: str, start: datetime, end: datetime) -> Range:
@@ -100,7 +62,7 @@ def _names(db: Database, ranges: Sequence[Range], known: Collection[str]) -> lis
     names = set(known)
     for _ in range(MAX_UNKNOWN_NAMES):
         gaps = [
-            rows.narrowed(f"{rows.order} > %s AND {rows.order} < %s", low, high).first(rows.order)
+            rows.narrowed(f"{rows.order} > %s AND {rows.order} < %s", low, high).select(rows.order)
             for rows in ranges
             for low, high in pairwise(["", *sorted(names), "\U0010ffff"])
         ]
@@ -111,7 +73,7 @@ def _names(db: Database, ranges: Sequence[Range], known: Collection[str]) -> lis
     return sorted(names)
 
 
-def values(db: Database, queries: Mapping[K, Query]) -> dict[K, Any]:
+def values(db: Database, queries: Mapping[K, Statement]) -> dict[K, Any]:
     """The one value that each query gives, or None."""
     found: list[Any] = []
     for part, params in _statements(queries.values()):
@@ -119,7 +81,7 @@ def values(db: Database, queries: Mapping[K, Query]) -> dict[K, Any]:
     return dict(zip(queries, found, strict=True))
 
 
-def tallies(db: Database, queries: Mapping[K, Query]) -> dict[K, dict[str, tuple[int, int]]]:
+def tallies(db: Database, queries: Mapping[K, Statement]) -> dict[K, dict[str, tuple[int, int]]]:
     """For each `Range.tally`, (count, lowest id) by value."""
     keys = list(queries)
     found: dict[K, dict[str, tuple[int, int]]] = {key: {} for key in keys}
@@ -133,8 +95,8 @@ def tallies(db: Database, queries: Mapping[K, Query]) -> dict[K, dict[str, tuple
     return found
 
 
-def _statements(queries: Iterable[Query]) -> Iterator[tuple[list[str], list[Any]]]:
+def _statements(queries: Iterable[Statement]) -> Iterator[tuple[list[str], list[Any]]]:
     remaining = list(queries)
     for start in range(0, len(remaining), _PER_STATEMENT):
         part = remaining[start : start + _PER_STATEMENT]
-        yield [sql for sql, _ in part], [adapt(value) for _, params in part for value in params]
+        yield [sql for sql, _ in part], [value for _, params in part for value in params]

@@ -8,6 +8,7 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 from tqdm import tqdm
 
+from django_actors.db import database
 from django_actors.management.command import ActorsCommand, actor_type_named, printable
 from django_actors.operating.migrate import Migrated, behind, migrate
 from django_actors.registry import ActorType, actor_types
@@ -29,7 +30,7 @@ class Command(ActorsCommand):
     def run(self, **options: Any) -> None:
         name = options["type"]
         kinds = list(actor_types.values()) if name is None else [actor_type_named(name)]
-        counts = {kind: count for kind in kinds if (count := behind(kind).count())}
+        counts = {kind: count for kind in kinds if (count := behind(database(), kind).count())}
         if not counts:
             self.stdout.write("All stored state is up to date.")
             return
@@ -48,7 +49,7 @@ class Command(ActorsCommand):
 
     def _migrate(self, kind: ActorType, count: int, options: dict[str, Any]) -> int:
         done = failed = 0
-        results: Iterable[Migrated] = migrate(kind, dry_run=options["dry_run"])
+        results: Iterable[Migrated] = migrate(database(), kind, dry_run=options["dry_run"])
         if options["verbosity"] and self.stderr.isatty():
             results = _with_progress_bar(results, kind.name, count)
         for address, error in results:

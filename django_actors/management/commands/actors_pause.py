@@ -5,9 +5,10 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from django_actors.authorization import SHELL, authorize_administration
+from django_actors.db import database
 from django_actors.management.command import ActorsCommand
 from django_actors.operating.status import channel_named
-from django_actors.services.pause import pause_channel
+from django_actors.services.deliveries.lifecycle import pause_channel
 
 
 class Command(ActorsCommand):
@@ -17,9 +18,9 @@ class Command(ActorsCommand):
         parser.add_argument("channel", metavar="CHANNEL")
 
     def run(self, **options: Any) -> None:
-        name = channel_named(options["channel"])
+        name = channel_named(database(), options["channel"])
         authorize_administration("pause_channel", SHELL, arguments={"channel": name})
-        if pause_channel(name):
+        if pause_channel(database(), name):
             self.stdout.write(f"Paused {name}. Sends that are under way will finish.")
         else:
             self.stdout.write(f"{name} was already paused.")

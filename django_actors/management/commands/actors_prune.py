@@ -5,6 +5,7 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
+from django_actors.db import database
 from django_actors.management.command import ActorsCommand, duration
 from django_actors.models import Delivery, Message
 from django_actors.operating.prune import expired
@@ -32,7 +33,7 @@ class Command(ActorsCommand):
         if age is not None:
             age = clock.duration(age, "--older-than")
         counts: Counter[type] = Counter()
-        for kind in expired(age, include_dead=options["include_dead"]):
+        for kind in expired(database(), age, include_dead=options["include_dead"]):
             counts[kind.model] += kind.rows().count() if options["dry_run"] else sum(kind.delete())
         self.stdout.write(
             f"{'Would delete' if options['dry_run'] else 'Deleted'} "

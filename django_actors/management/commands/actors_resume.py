@@ -5,9 +5,10 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from django_actors.authorization import SHELL, authorize_administration
+from django_actors.db import database
 from django_actors.management.command import ActorsCommand
 from django_actors.operating.status import channel_named
-from django_actors.services.pause import resume_channel
+from django_actors.services.deliveries.lifecycle import resume_channel
 
 
 class Command(ActorsCommand):
@@ -17,6 +18,8 @@ class Command(ActorsCommand):
         parser.add_argument("channel", metavar="CHANNEL")
 
     def run(self, **options: Any) -> None:
-        name = channel_named(options["channel"])
+        name = channel_named(database(), options["channel"])
         authorize_administration("resume_channel", SHELL, arguments={"channel": name})
-        self.stdout.write(f"Resumed {name}." if resume_channel(name) else f"{name} was not paused.")
+        self.stdout.write(
+            f"Resumed {name}." if resume_channel(database(), name) else f"{name} was not paused."
+        )

@@ -1,21 +1,20 @@
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
-from django.db.models import QuerySet
 
+from django_actors.db import Database, database
 from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import exact_id, parse_uuid
 from django_actors.management.command import ActorsCommand, actor_type_named, duration, printable
 from django_actors.models import Delivery, Message
+from django_actors.operating import retry
+from django_actors.operating.retry import Work
 from django_actors.records import MessageStatus
 from django_actors.registry import get_channel
-from django_actors.services.retry import retried_with, retry_delivery, retry_message
 from django_actors.timing import clock
-
-BATCH = 200
 
 _MESSAGE_FILTERS = {"type": "actor_type", "id": "actor_id", "operation": "operation"}
 _DELIVERY_FILTERS = {"channel": "channel", "recipient": "recipient"}
@@ -48,11 +47,12 @@ class Command(ActorsCommand):
                 "Give either ids or filters (--type, --id, --operation, --channel, --recipient, "
                 "--since, --all)."
             )
-        rows = self._filtered(options) if filtered else self._named(options["ids"])
+        db = database()
+        rows = self._filtered(db, options) if filtered else self._named(db, options["ids"])
         count = busy = 0
-        for group in _groups(rows):
+        for group in retry.groups(db, rows):
             try:
-                if not (options["dry_run"] or _retry(group[0])):
+                if not (options["dry_run"] or retry.put_back(db, group[0])):
                     continue
             except ActorBusy as error:
                 busy += len(group)
@@ -66,15 +66,12 @@ class Command(ActorsCommand):
         if busy:
             raise CommandError(f"{busy:,} could not be locked, and stay dead. Run this again.")
 
-    def _named(self, ids: list[Any]) -> list[Message | Delivery]:
+    def _named(self, db: Database, ids: list[Any]) -> list[Work]:
         """All of them or, if one is wrong, none."""
-        rows: dict[object, Message | Delivery] = {}
+        rows: dict[object, Work] = {}
         for given in ids:
             id_ = parse_uuid(given, "ID")
-            row = id_ and (
-                Message.objects.filter(request_id=id_).first()
-                or Delivery.objects.filter(delivery_id=id_).first()
-            )
+            row = id_ and retry.with_id(db, id_)
             if not row:
                 raise CommandError(
                     f"No message or delivery has the id {given!r}. None was retried."
@@ -85,28 +82,24 @@ class Command(ActorsCommand):
             rows[id_] = row
         return list(rows.values())
 
-    def _filtered(self, options: dict[str, Any]) -> Iterator[Message | Delivery]:
+    def _filtered(self, db: Database, options: dict[str, Any]) -> Iterator[Work]:
         options = {**options, **_known_names(options["type"], options["channel"])}
         of_messages = _conditions(_MESSAGE_FILTERS, options)
         of_deliveries = _conditions(_DELIVERY_FILTERS, options)
         if of_messages and of_deliveries:
             raise CommandError("Filter either messages or deliveries, not both at once.")
-        selected: list[QuerySet[Any]] = []
-        if not of_deliveries:
-            selected.append(Message.objects.filter(**of_messages, is_call=False).defer("arguments"))
-        if not of_messages:
-            selected.append(Delivery.objects.filter(**of_deliveries).defer("payload"))
-        for rows in selected:
-            self._authorize_for(rows.model)
-        now = clock.now()
-        # Up to now, so that what dies again during the run is not retried again.
-        died = {"status": MessageStatus.DEAD, "finished_at__lte": now}
-        if options["since"] is not None:
-            died["finished_at__gte"] = now - clock.duration(options["since"], "--since")
-        for rows in selected:
-            yield from _in_order_sent(rows.filter(**died))
+        filters: dict[type[Work], dict[str, str]] = {}
+        for model, own, other in (
+            (Message, of_messages, of_deliveries),
+            (Delivery, of_deliveries, of_messages),
+        ):
+            if not other:
+                self._authorize_for(model)
+                filters[model] = own
+        since = options["since"]
+        return retry.dead(db, filters, None if since is None else clock.duration(since, "--since"))
 
-    def _authorize_for(self, model: type[Message | Delivery]) -> None:
+    def _authorize_for(self, model: type[Work]) -> None:
         self.authorize(f"retry_{model._meta.model_name}")
 
 
@@ -131,28 +124,7 @@ def _conditions(filters: dict[str, str], options: dict[str, Any]) -> dict[str, s
     }
 
 
-def _in_order_sent(rows: QuerySet[Any]) -> Iterator[Any]:
-    ids = list(rows.order_by("pk").values_list("pk", flat=True))
-    for start in range(0, len(ids), BATCH):
-        yield from rows.filter(pk__in=ids[start : start + BATCH]).order_by("pk")
-
-
-def _groups(rows: Iterable[Message | Delivery]) -> Iterator[Sequence[Message | Delivery]]:
-    """What goes back together: one row, or the dead rows of one digest."""
-    digests = set()
-    for row in rows:
-        if isinstance(row, Message) or row.digest_id is None:
-            yield [row]
-        elif row.digest_id not in digests:
-            digests.add(row.digest_id)
-            yield retried_with(row) or [row]
-
-
-def _retry(row: Message | Delivery) -> bool:
-    return retry_message(row) if isinstance(row, Message) else bool(retry_delivery(row.delivery_id))
-
-
-def _describe(row: Message | Delivery) -> str:
+def _describe(row: Work) -> str:
     return (
         f"{row.request_id} {row}"
         if isinstance(row, Message)

@@ -11,6 +11,7 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 from django.utils import translation
 
+from django_actors.db import database
 from django_actors.management.command import ActorsCommand, duration, printable
 from django_actors.operating import status as service
 from django_actors.operating.status import Bucket, Count, Queue, Status, in_words
@@ -66,8 +67,8 @@ class Command(ActorsCommand):
         given = {name: options[name] for name in _DEFAULTS if options[name] is not None}
         limits = _DEFAULTS | given
         # A count that stopped short of its threshold could never be over it.
-        found = service.status(cap=max(service.CAP, given.get("max_backlog", 0) + 1))
-        buckets = service.throughput()
+        found = service.status(database(), cap=max(service.CAP, given.get("max_backlog", 0) + 1))
+        buckets = service.throughput(database())
         checking = options["check"] or bool(given)
         over = [*_queues_over(found, limits), *_totals_over(found, limits)] if checking else []
         if options["json"]:
@@ -94,7 +95,7 @@ def _queues_over(found: Status, limits: dict[str, Any]) -> Iterator[str]:
 
 def _totals_over(found: Status, limits: dict[str, Any]) -> Iterator[str]:
     age, most = clock.duration(limits["dead_within"], "--dead-within"), limits["max_dead"]
-    dead = service.dead_within(age, cap=max(service.CAP, most + 1))
+    dead = service.dead_within(database(), age, cap=max(service.CAP, most + 1))
     if dead.value > most:
         yield f"{dead} ended dead in the last {in_words(age)}, over --max-dead {most:,}."
     stranded, most = sum((s.count for s in found.unrunnable), Count()), limits["max_unrunnable"]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error
 
+from django_actors.db import Database, database
 from django_actors.db.inspection import Problem
 from django_actors.exceptions import ActorError
 from django_actors.operating.doctor import configuration, server, tables, work
@@ -15,13 +17,16 @@ from django_actors.operating.doctor.round_trip import round_trip
 
 __all__ = ["Examination", "Problem", "examine"]
 
-Check = Callable[[], Iterable[Problem]]
+Check = Callable[[Database], Iterable[Problem]]
 
+#: These work even where the database is of a kind that the library refuses.
+_OF_SETTINGS = {
+    "settings": configuration.system_checks,
+    "hooks": configuration.hooks,
+    "routing": configuration.routing,
+}
 #: Each check's name, its function, and the checks that must have found nothing unsound.
-_CHECKS: tuple[tuple[str, Check, tuple[str, ...]], ...] = (
-    ("settings", configuration.system_checks, ()),
-    ("hooks", configuration.hooks, ()),
-    ("routing", configuration.routing, ()),
+_OF_DATABASE: tuple[tuple[str, Check, tuple[str, ...]], ...] = (
     ("connection", server.connection, ()),
     ("transactions", server.transactions, ("connection",)),
     ("server", server.limits_and_upkeep, ("connection",)),
@@ -47,7 +52,11 @@ class Examination:
 
 def examine() -> Iterator[Examination]:
     causes: dict[str, str] = {}
-    for name, check, needs in _CHECKS:
+    checks: list[tuple[str, Callable[[], Iterable[Problem]], tuple[str, ...]]] = [
+        *((name, check, ()) for name, check in _OF_SETTINGS.items()),
+        *((name, partial(_on_database, check), needs) for name, check, needs in _OF_DATABASE),
+    ]
+    for name, check, needs in checks:
         if cause := next((causes[need] for need in needs if need in causes), None):
             causes[name] = cause
             yield Examination(name, waits_for=cause)
@@ -58,7 +67,11 @@ def examine() -> Iterator[Examination]:
         yield Examination(name, problems)
 
 
-def _run(check: Check) -> tuple[Problem, ...]:
+def _on_database(check: Check) -> Iterable[Problem]:
+    return check(database())
+
+
+def _run(check: Callable[[], Iterable[Problem]]) -> tuple[Problem, ...]:
     try:
         return tuple(check())
     except ImproperlyConfigured as error:

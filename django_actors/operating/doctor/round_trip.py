@@ -10,18 +10,18 @@ from contextlib import contextmanager
 
 from django_actors.codec import dumps
 from django_actors.conf import settings
-from django_actors.db import Database, database
+from django_actors.db import Database
 from django_actors.db.inspection import Problem
-from django_actors.db.rows import DELIVERY, MessageRow
+from django_actors.db.rows import MessageRow
 from django_actors.identifiers import Address, new_uuid
 from django_actors.models import Delivery, Instance, Message
-from django_actors.records import DeliveryStatus, Success
-from django_actors.registry import ActorType, Operation, actor_types
-from django_actors.services.ack import ack_many
-from django_actors.services.call import call
-from django_actors.services.enqueue import enqueue
-from django_actors.timing import clock
-from django_actors.timing.backoff import Deadline
+from django_actors.records import Success
+from django_actors.registry import ActorType, Channel, Operation, actor_types
+from django_actors.services.deliveries import enqueue as outbox
+from django_actors.services.deliveries.claim import Claim
+from django_actors.services.deliveries.send import ack_many
+from django_actors.services.messages.call import call
+from django_actors.services.messages.enqueue import enqueue
 
 # An accent, a character outside the BMP and a trailing space: what a database may not keep.
 _TEXT = "\u00e1\U0001f3ad "
@@ -39,16 +39,14 @@ class _Probe:
         return self.heard
 
 
-def round_trip() -> Iterator[Problem]:
-    db = database()
-
+def round_trip(db: Database) -> Iterator[Problem]:
     def attempt() -> list[str]:
         wrong = [*_messages(db, name), *_delivery(db, name)]
-        db.connection.set_rollback(True)
+        db.roll_back()
         return wrong
 
     with _probe_type() as name:
-        wrong = db.in_own_transaction(attempt)
+        wrong = db.tries().commit(attempt)
     for text in wrong:
         yield Problem(
             text,
@@ -71,25 +69,23 @@ def _probe_type() -> Iterator[str]:
 
 def _messages(db: Database, name: str) -> Iterator[str]:
     """The call has to run the enqueued message first."""
-    address, deadline = Address(name, _TEXT), Deadline(settings.CALL_TIMEOUT)
+    address, timeout = Address(name, _TEXT), settings.CALL_TIMEOUT
     arguments = dumps({"text": _TEXT})
-    enqueue(db, MessageRow(new_uuid(), address, "hear", arguments, _TEXT), deadline)
-    call(db, MessageRow(new_uuid(), address, "hear", arguments, is_call=True), deadline)
-    stored = Message.objects.of(address).order_by("pk").values_list("actor_id", "status", "result")
+    enqueue(db, MessageRow(new_uuid(), address, "hear", arguments, _TEXT), timeout)
+    call(db, MessageRow(new_uuid(), address, "hear", arguments, is_call=True), timeout)
+    messages = Message.objects.of(db, address).order_by("pk")
+    stored = messages.values_list("actor_id", "status", "result")
     if list(stored) != [(_TEXT, "completed", _TEXT), (_TEXT, "completed", _TEXT * 2)]:
         yield f"Two messages were run, but came back as {list(stored)!r}."
-    states = list(Instance.objects.filter(actor_type=name).values_list("state", flat=True))
+    states = list(Instance.objects.on(db).filter(actor_type=name).values_list("state", flat=True))
     if states != [{"heard": _TEXT * 2}]:
         yield f"An actor's state was stored, but came back as {states!r}."
 
 
 def _delivery(db: Database, name: str) -> Iterator[str]:
-    now, id_ = clock.now(), new_uuid()
-    columns = {"delivery_id": id_, "channel": name, "recipient": _TEXT, "digested": False}
-    waiting = {"status": DeliveryStatus.PENDING.value, "created_at": now, "next_attempt_at": now}
-    db.insert(DELIVERY, {**columns, **waiting, "payload": dumps(_TEXT)})
-    claimed = Delivery.objects.claim(node_id=name, channels=[name])
-    ack_many((record, Success(record.payload)) for record in claimed)
-    sent = Delivery.objects.filter(delivery_id=id_)
+    delivery = outbox.enqueue(db, Channel(name, str), recipient=_TEXT, payload=_TEXT)
+    claimed = Claim(db, name, 1, 60, [name]).once()
+    ack_many(db, [(record, Success(record.payload)) for record in claimed])
+    sent = Delivery.objects.on(db).filter(pk=delivery.pk)
     if (stored := list(sent.values_list("status", "result"))) != [("success", _TEXT)]:
         yield f"A delivery was claimed and acked, but came back as {stored!r}."

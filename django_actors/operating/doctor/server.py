@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
-from django_actors.db import database
+from django_actors.db import Database
 from django_actors.db.inspection import Problem, inspector
 from django_actors.operating.doctor.tables import table_names
 from django_actors.timing import clock
@@ -14,22 +14,22 @@ NOTABLE_SKEW = timedelta(seconds=2)
 UNSOUND_SKEW = timedelta(minutes=1)
 
 
-def connection() -> Iterable[Problem]:
+def connection(db: Database) -> Iterable[Problem]:
     """Raises if there is none."""
-    database().now()
+    db.now()
     return ()
 
 
-def transactions() -> Iterable[Problem]:
-    return inspector().transaction_problems(table_names())
+def transactions(db: Database) -> Iterable[Problem]:
+    return inspector(db).transaction_problems(table_names())
 
 
-def limits_and_upkeep() -> Iterable[Problem]:
-    return inspector().server_problems(table_names())
+def limits_and_upkeep(db: Database) -> Iterable[Problem]:
+    return inspector(db).server_problems(table_names())
 
 
-def clock_skew() -> Iterator[Problem]:
-    before, theirs, after = clock.now(), database().now(), clock.now()
+def clock_skew(db: Database) -> Iterator[Problem]:
+    before, theirs, after = clock.now(), db.now(), clock.now()
     # Only what the query's own duration cannot explain.
     skew, side = max((before - theirs, "ahead of"), (theirs - after, "behind"))
     if skew > NOTABLE_SKEW:

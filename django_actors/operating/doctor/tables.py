@@ -8,7 +8,7 @@ from typing import Any
 from django.apps import apps
 from django.db.models import UniqueConstraint
 
-from django_actors.db import database
+from django_actors.db import Database
 from django_actors.db.fields import ExactCharField, exact_collation
 from django_actors.db.inspection import Problem, inspector
 from django_actors.operating.schema import unapplied_migrations
@@ -22,9 +22,8 @@ def table_names() -> list[str]:
     return [model._meta.db_table for model in _models()]
 
 
-def migrations() -> Iterator[Problem]:
-    db = database()
-    if unapplied := unapplied_migrations():
+def migrations(db: Database) -> Iterator[Problem]:
+    if unapplied := unapplied_migrations(db):
         yield Problem(
             f"Migrations are not applied to the database {db.alias!r}: {', '.join(unapplied)}.",
             f"Run: manage.py migrate --database {db.alias}",
@@ -40,8 +39,8 @@ def migrations() -> Iterator[Problem]:
         )
 
 
-def indexes() -> Iterator[Problem]:
-    found = inspector()
+def indexes(db: Database) -> Iterator[Problem]:
+    found = inspector(db)
     for model in _models():
         table = model._meta.db_table
         unique, present = found.unique_keys(table), found.indexes(table)
@@ -59,7 +58,7 @@ def indexes() -> Iterator[Problem]:
             if index.name not in present:
                 yield Problem(
                     f"{table} lacks the index {index.name}, so work slows as the table grows.",
-                    f"Run: {index.create_sql(model, found.db.connection.schema_editor())}",
+                    f"Run: {index.create_sql(model, db.connection.schema_editor())}",
                 )
 
 
@@ -73,9 +72,9 @@ def _unique_keys(model: Any) -> Iterator[tuple[str, list[str]]]:
             yield constraint.name, [meta.get_field(name).column for name in constraint.fields]
 
 
-def collations() -> Iterator[Problem]:
-    found = inspector()
-    expected = exact_collation(found.db.connection)
+def collations(db: Database) -> Iterator[Problem]:
+    found = inspector(db)
+    expected = exact_collation(db.connection)
     for model in _models():
         table = model._meta.db_table
         actual = found.collations(table)

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 from datetime import timedelta
 
-from django_actors.db import database
+from django_actors.db import Database
 from django_actors.db.inspection import Problem, counts
 from django_actors.operating.status import Queue, in_words, status
 from django_actors.registry import actor_types
@@ -15,10 +15,10 @@ from django_actors.registry import actor_types
 ABANDONED_AFTER = timedelta(minutes=5)
 
 
-def missing_code() -> Iterator[Problem]:
+def missing_code(db: Database) -> Iterator[Problem]:
     """Only warnings: another process, or the next release, may have the code."""
-    found = status()
-    for name in counts.instance_types(database(), actor_types):
+    found = status(db)
+    for name in counts.instance_types(db, actor_types):
         if name not in actor_types:
             yield Problem(
                 f"Instances of the actor type {name!r} are stored, but no code here defines it.",
@@ -43,8 +43,8 @@ def missing_code() -> Iterator[Problem]:
             )
 
 
-def unserved() -> Iterator[Problem]:
-    found = status()
+def unserved(db: Database) -> Iterator[Problem]:
+    found = status(db)
     for queue in found.actor_types:
         if not any(queue.name in worker.actor_types for worker in found.workers):
             yield from _without_worker(queue, "message(s) for")

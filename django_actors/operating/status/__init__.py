@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datetime import datetime, timedelta
 
-from django_actors.db import database
+from django_actors.db import Database
 from django_actors.db.inspection import counts
 from django_actors.db.rows import DELIVERY, MESSAGE
 from django_actors.models import Worker
@@ -46,10 +46,9 @@ __all__ = [
 MAX_WORKERS = 1_000
 
 
-def status(cap: int = CAP) -> Status:
+def status(db: Database, cap: int = CAP) -> Status:
     """Every actor type and channel that is defined here, paused, or has unfinished or dead work."""
-    db, now = database(), clock.now()
-    database_now = db.now()
+    now, database_now = clock.now(), db.now()
     columns = {MESSAGE: "actor_type", DELIVERY: "channel"}
     found = counts.tallies(db, {t: counts.dead(t).tally(c, cap) for t, c in columns.items()})
     dead = {table: Tally(found[table], cap) for table in columns}
@@ -60,12 +59,12 @@ def status(cap: int = CAP) -> Status:
         dead_messages=dead[MESSAGE].total,
         dead_deliveries=dead[DELIVERY].total,
         unrunnable=tuple(find_stranded(db, types)),
-        workers=_live_workers(database_now),
+        workers=_live_workers(db, database_now),
     )
 
 
-def _live_workers(now: datetime) -> tuple[LiveWorker, ...]:
-    live = Worker.objects.filter(heartbeat_at__gte=now - timedelta(seconds=LIVE_SECONDS))
+def _live_workers(db: Database, now: datetime) -> tuple[LiveWorker, ...]:
+    live = Worker.objects.on(db).filter(heartbeat_at__gte=now - timedelta(seconds=LIVE_SECONDS))
     return tuple(
         LiveWorker(
             worker.name,

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
-from django_actors.db import Database, database
+from django_actors.db import Database
+from django_actors.db.database import Statement
 from django_actors.db.fields import read_time
 from django_actors.db.inspection import counts
+from django_actors.db.lanes import Due, Lane
 from django_actors.models import PausedChannel
 from django_actors.operating.status.figures import (
     ChannelQueue,
@@ -19,11 +21,11 @@ from django_actors.operating.status.figures import (
 from django_actors.registry import actor_types, channels, get_channel
 
 #: For each queue and each of its figures, the queries whose answers make up that figure.
-_Questions = Mapping[str, Mapping[str, list[counts.Query]]]
+_Questions = Mapping[str, Mapping[str, list[Statement]]]
 
 
 def actor_queues(db: Database, now: datetime, dead: Tally, cap: int) -> tuple[Queue, ...]:
-    def figures(name: str) -> dict[str, list[counts.Query]]:
+    def figures(name: str) -> dict[str, list[Statement]]:
         scheduled = counts.messages("scheduled", name)
         due = [
             counts.messages("pending", name),
@@ -31,7 +33,7 @@ def actor_queues(db: Database, now: datetime, dead: Tally, cap: int) -> tuple[Qu
         ]
         return {
             "backlog": [rows.count(cap) for rows in due],
-            "since": [rows.first(rows.order) for rows in due],
+            "since": [rows.select(rows.order) for rows in due],
             "scheduled": [scheduled.narrowed("queued_at > %s", now).count(cap)],
         }
 
@@ -45,22 +47,17 @@ def actor_queues(db: Database, now: datetime, dead: Tally, cap: int) -> tuple[Qu
 def channel_queues(
     db: Database, now: datetime, claim_time: datetime, dead: Tally, cap: int
 ) -> tuple[ChannelQueue, ...]:
-    def figures(name: str) -> dict[str, list[counts.Query]]:
-        def rows(status: str, condition: str, moment: datetime) -> list[counts.Range]:
-            lanes = (counts.deliveries(status, name, digested) for digested in (False, True))
-            return [lane.narrowed(condition, moment) for lane in lanes]
-
-        due = rows("pending", "next_attempt_at <= %s", now)
-        due += rows("in_flight", "claim_expires_at <= %s", claim_time)
-        held = rows("in_flight", "claim_expires_at > %s", claim_time)
+    def figures(name: str) -> dict[str, list[Statement]]:
+        due, lanes = Due(db, now, claim_time), [Lane(name, False), Lane(name, True)]
+        backlog = [rows for lane in lanes for rows in due.rows(lane)]
         return {
-            "backlog": [lane.count(cap) for lane in due],
-            "since": [lane.first(lane.order) for lane in due],
-            "scheduled": [lane.count(cap) for lane in rows("pending", "next_attempt_at > %s", now)],
-            "in_flight": [lane.count(cap) for lane in held],
+            "backlog": [rows.count(cap) for rows in backlog],
+            "since": [rows.select("next_attempt_at") for rows in backlog],
+            "scheduled": [due.not_yet(lane, "pending").count(cap) for lane in lanes],
+            "in_flight": [due.not_yet(lane, "in_flight").count(cap) for lane in lanes],
         }
 
-    paused = dict(PausedChannel.objects.values_list("channel", "paused_at"))
+    paused = dict(PausedChannel.objects.on(db).values_list("channel", "paused_at"))
     names = counts.delivery_channels(db, {*channels, *paused, *dead.names})
     return tuple(
         ChannelQueue(
@@ -92,10 +89,10 @@ def _ask(
         yield name, wait, {figure: total_of(numbers, cap) for figure, numbers in answers.items()}
 
 
-def channel_named(typed: str) -> str:
+def channel_named(db: Database, typed: str) -> str:
     """The channel that an operator means: defined here, paused, or with unfinished deliveries."""
-    paused = PausedChannel.objects.values_list("channel", flat=True)
-    known = counts.delivery_channels(database(), {*channels, *paused})
+    paused = PausedChannel.objects.on(db).values_list("channel", flat=True)
+    known = counts.delivery_channels(db, {*channels, *paused})
     if typed in known:
         return typed
     alike = [name for name in known if name.lower() == typed.strip().lower()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datetime import UTC, datetime, timedelta
 
-from django_actors.db import database
+from django_actors.db import Database
 from django_actors.db.fields import read_time
 from django_actors.db.inspection import counts
 from django_actors.db.rows import DELIVERY, MESSAGE
@@ -18,7 +18,7 @@ from django_actors.timing import clock
 
 
 def throughput(
-    buckets: int = 12, width: timedelta = timedelta(minutes=5), cap: int = CAP
+    db: Database, buckets: int = 12, width: timedelta = timedelta(minutes=5), cap: int = CAP
 ) -> tuple[Bucket, ...]:
     """Oldest first. Buckets start on multiples of `width`, so the last is still filling."""
     now = clock.now()
@@ -36,8 +36,10 @@ def throughput(
         for kind in kinds
     }
     queries = {(key, "count"): rows.count(cap) for key, rows in ranges.items()}
-    queries |= {(key, "reached"): rows.nth("finished_at", cap) for key, rows in ranges.items()}
-    found = counts.values(database(), queries)
+    queries |= {
+        (key, "reached"): rows.select("finished_at", 1, cap - 1) for key, rows in ranges.items()
+    }
+    found = counts.values(db, queries)
 
     def count(start: datetime, kind: tuple[str, str]) -> Count:
         number, reached = found[(start, kind), "count"], found[(start, kind), "reached"]
@@ -60,11 +62,11 @@ def throughput(
     )
 
 
-def dead_within(age: timedelta, cap: int = CAP) -> Count:
+def dead_within(db: Database, age: timedelta, cap: int = CAP) -> Count:
     """Messages and deliveries that died this recently, and have not been retried."""
     since = clock.now() - age
     queries = {
         table: counts.dead(table).narrowed("finished_at >= %s", since).count(cap)
         for table in (MESSAGE, DELIVERY)
     }
-    return total_of(counts.values(database(), queries).values(), cap)
+    return total_of(counts.values(db, queries).values(), cap)

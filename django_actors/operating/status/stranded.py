@@ -37,11 +37,13 @@ def find_stranded(db: Database, queues: Iterable[Queue]) -> Iterator[Stranded]:
         for name, (_, id_) in operations.items():
             found[actor_type, name] = found.get((actor_type, name), Count()) + tally.of(name)
             oldest.append(id_)
-    instance = Instance.objects.filter(
+    instance = Instance.objects.on(db).filter(
         actor_type=OuterRef("actor_type"), actor_id=OuterRef("actor_id")
     )
-    rows = Message.objects.filter(pk__in=oldest).annotate(
-        version=Subquery(instance.values("state_version"))
+    rows = (
+        Message.objects.on(db)
+        .filter(pk__in=oldest)
+        .annotate(version=Subquery(instance.values("state_version")))
     )
     stranded = {}
     for actor_type, name, arguments, version in rows.values_list(

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from django_actors.codec import dumps, encode_plain, loads
+from django_actors.codec import dumps, encode_plain, loads, same
 from django_actors.conf import settings
-from django_actors.exceptions import UndecodableValue
+from django_actors.db.rows import InstanceRow
+from django_actors.exceptions import QueryMutatedState, UndecodableValue
+from django_actors.identifiers import Address
 from django_actors.records import ErrorInfo
-from django_actors.registry import ActorType, Unrunnable
+from django_actors.registry import ActorType, Operation, Unrunnable, actor_types
+from django_actors.turn import Turn
 
 
 class State:
@@ -21,6 +24,17 @@ class State:
         self._stored_version = version
         self._unknown: dict[str, Any] = {}
         self._spare: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, address: Address, instance: InstanceRow) -> State:
+        return cls(actor_types[address.actor_type], instance.state, instance.state_version)
+
+    def operation(self, name: str) -> Operation:
+        """The code that can run on this state, or `Unrunnable`."""
+        if name not in self.kind.operations:
+            raise Unrunnable(f"{self.kind.name} has no operation {name!r}")
+        self.require_known_version()
+        return self.kind.operations[name]
 
     def require_known_version(self) -> None:
         if self.version > self.kind.cls.state_version:
@@ -50,6 +64,16 @@ class State:
             text = dumps({**loads(text), **self._unknown})
         self.changed |= text != self.text or self.kind.cls.state_version != self._stored_version
         self.text, self.version = text, self.kind.cls.state_version
+
+    def require_unchanged(self, values: Mapping[str, Any], query: Turn) -> None:
+        if query.tried_to_write:
+            query.about_to_write()
+        for name, before in self.load().items():
+            if before != values[name] and not same(before, values[name]):
+                raise QueryMutatedState(
+                    f"{query} is a query, but changed the state field {name}. "
+                    "Make it an @operation."
+                )
 
     def _migrated(self, text: str) -> str:
         state = loads(text)

@@ -5,18 +5,14 @@ They are built by hand and not by the codec, since no limit on size or depth may
 
 from __future__ import annotations
 
-from datetime import datetime
 from typing import Any
 from uuid import UUID
 
-from django.db import models
-from django.utils.translation import gettext_lazy as _
-
 from django_actors.codec import dumps, loads
 from django_actors.db import Database
-from django_actors.db.fields import ExactCharField
-from django_actors.db.rows import MESSAGE, MessageRow
-from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH, Address, new_uuid
+from django_actors.db.rows import MessageRow
+from django_actors.identifiers import Address, new_uuid
+from django_actors.models.mailboxes import Mailboxes
 from django_actors.records import (
     DeliveryReport,
     DeliveryStatus,
@@ -28,38 +24,11 @@ from django_actors.records import (
 from django_actors.registry import Operation, Unrunnable, typed_result
 
 
-class Reporting(models.Model):
-    """Work that may owe a report, and may have been sent by a turn."""
-
-    reply_type = ExactCharField(_("reply to type"), max_length=MAX_NAME_LENGTH, null=True)
-    reply_id = ExactCharField(_("reply to id"), max_length=MAX_ID_LENGTH, null=True)
-    reply_operation = ExactCharField(_("reply to operation"), max_length=MAX_NAME_LENGTH, null=True)
-    # The request id of the turn that sent it. For a report, the id of what it reports on.
-    sent_by = models.UUIDField(_("sent by"), null=True)
-
-    class Meta:
-        abstract = True
-
-    @property
-    def reply_to(self) -> ReplyTo | None:
-        if self.reply_type is None:
-            return None
-        return ReplyTo(self.reply_type, self.reply_id, self.reply_operation)
-
-
-def enqueue_report(
-    db: Database, reply_to: ReplyTo, about: UUID, report: dict[str, Any], now: datetime
-) -> None:
-    message = MessageRow(
-        new_uuid(),
-        Address(reply_to.actor_type, reply_to.actor_id),
-        reply_to.operation,
-        dumps({"report": report}),
-        origin=Origin.REPORT.value,
-        sent_by=about,
-    )
-    db.insert(MESSAGE, message.columns(now))
-    db.hint(MESSAGE)
+def enqueue_report(db: Database, reply_to: ReplyTo, about: UUID, report: dict[str, Any]) -> None:
+    address, arguments = Address(*reply_to[:2]), dumps({"report": report})
+    message = MessageRow(new_uuid(), address, reply_to.operation, arguments)
+    message.origin, message.sent_by = Origin.REPORT.value, about
+    Mailboxes(db).add(message)
 
 
 def decode_report(operation: Operation, arguments: str) -> dict[str, Any]:

@@ -7,19 +7,32 @@ from typing import Any
 
 from django_actors.codec import dumps, loads
 from django_actors.conf import settings
-from django_actors.db import Database, statements
+from django_actors.db import Database, instances
 from django_actors.db.rows import MessageRow
 from django_actors.exceptions import IdempotencyConflict, MessagePruned
-from django_actors.models import Message, lookup
+from django_actors.identifiers import Address
+from django_actors.models import Message
 from django_actors.registry import actor_types
 
+Entry = dict[str, Any]
 
-def find_original(message: MessageRow) -> Message | None:
+
+def by_key(db: Database, address: Address, key: str) -> tuple[Message | None, Entry | None]:
+    """The key's message or, if that has been pruned, what its actor remembers of it."""
+    while True:
+        id_, remembered = instances.read_key(db, address, key)
+        if id_ is None:
+            return None, next((entry for entry in loads(remembered) if entry["key"] == key), None)
+        for message in Message.objects.on(db).filter(pk=id_):
+            return message, None
+
+
+def find_original(db: Database, message: MessageRow) -> Message | None:
     """The stored message that this one repeats. Raises if its key cannot be sent."""
     key = message.idempotency_key
     if key is None:
         return None
-    original, entry = lookup.by_key(Message.objects.all(), message.address, key)
+    original, entry = by_key(db, message.address, key)
     if original is not None:
         _require_same(message, original.operation, original.arguments)
     elif entry is not None:
@@ -32,7 +45,7 @@ def is_remembered(db: Database, message: MessageRow) -> bool:
     key = message.idempotency_key
     if key is None:
         return False
-    _, remembered = statements.read_key(db, message.address, key)
+    _, remembered = instances.read_key(db, message.address, key)
     return any(entry["key"] == key for entry in loads(remembered))
 
 

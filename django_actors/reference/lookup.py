@@ -5,41 +5,34 @@ from __future__ import annotations
 import logging
 from contextlib import ExitStack
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.db import connections, transaction
-from django.db.models import QuerySet
 
-from django_actors.authorization import SYSTEM, AuthorizationRequest, allows, authorize, hook_for
-from django_actors.codec import loads
-from django_actors.db import database, statements
+from django_actors.authorization import (
+    SYSTEM,
+    UNSET,
+    AuthorizationRequest,
+    allows,
+    authorize,
+    hook_for,
+)
+from django_actors.db import Database
 from django_actors.exceptions import InvalidArguments, InvalidPayload, MessagePruned, Unauthorized
 from django_actors.identifiers import Address, exact_id, parse_uuid
+from django_actors.models import Message
 from django_actors.records import Origin
 from django_actors.registry import find_operation
-
-if TYPE_CHECKING:
-    from django_actors.models import Message
+from django_actors.services.messages.keys import by_key
 
 logger = logging.getLogger("django_actors")
-
-
-class _Unset:
-    def __repr__(self) -> str:
-        return "<the reference's>"
-
-
-#: `None` cannot be the default, because it is a context like any other.
-UNSET: Any = _Unset()
 
 
 def context_of(reference: Any, given: Any) -> Any:
     return getattr(reference, "actor_context", None) if given is UNSET else given
 
 
-def find(
-    messages: QuerySet[Message], request_id: Any, key: Any, reference: Any, context: Any
-) -> Message | None:
+def find(db: Database, request_id: Any, key: Any, reference: Any, context: Any) -> Message | None:
     if (request_id is None) == (key is None):
         raise TypeError("find_by() takes exactly one of request_id and idempotency_key.")
     address = getattr(reference, "actor_address", None)
@@ -50,43 +43,30 @@ def find(
         )
     context = context_of(reference, context)
     if address is None or key is None:
-        message = by_request_id(messages, request_id)
+        message = by_request_id(db, request_id)
         if message is None or address not in (None, message.address):
             return None
     else:
-        message = _find_key(messages, address, key, context)
+        message = _find_key(db, address, key, context)
     return message if message and _may_read(message, context) else None
 
 
-def by_request_id(messages: QuerySet[Message], request_id: Any) -> Message | None:
+def by_request_id(db: Database, request_id: Any) -> Message | None:
     parsed = parse_uuid(request_id, "request_id")
     if parsed is None:
         return None
-    return database().retrying(lambda: next(iter(messages.filter(request_id=parsed)), None))
+    rows = Message.objects.on(db)
+    return db.retrying(lambda: next(iter(rows.filter(request_id=parsed)), None))
 
 
-def by_key(
-    messages: QuerySet[Message], address: Address, key: str
-) -> tuple[Message | None, dict[str, Any] | None]:
-    """The key's message or, if that has been pruned, what its actor remembers of it."""
-    while True:
-        id_, remembered = statements.read_key(database(), address, key)
-        if id_ is None:
-            return None, next((entry for entry in loads(remembered) if entry["key"] == key), None)
-        for message in messages.filter(pk=id_):
-            return message, None
-
-
-def _find_key(
-    messages: QuerySet[Message], address: Address, key: Any, context: Any
-) -> Message | None:
+def _find_key(db: Database, address: Address, key: Any, context: Any) -> Message | None:
     try:
         key = exact_id(key, "idempotency_key")
     except InvalidArguments:
         raise
     except InvalidPayload:
         return None
-    message, entry = database().retrying(lambda: by_key(messages, address, key))
+    message, entry = db.retrying(lambda: by_key(db, address, key))
     if entry and "arguments" in entry:
         name = entry["operation"]
         operation = find_operation(address.actor_type, name)

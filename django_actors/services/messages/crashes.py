@@ -8,18 +8,17 @@ and is charged one crash beforehand, which its commit takes back.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from django_actors.conf import settings
-from django_actors.db import Busy, Database, statements
-from django_actors.db.rows import INSTANCE, MESSAGE, NO_MARK, InstanceRow, MessageRow
+from django_actors.db import Busy, Database, instances, mail
+from django_actors.db.rows import INSTANCE, Attempt, InstanceRow, MessageRow
 from django_actors.identifiers import Address
-from django_actors.models import Delivery, Message
-from django_actors.records import ClaimedDelivery
-from django_actors.services.batch import Batch
-from django_actors.services.endings import Ending, failed
-from django_actors.services.runner import BATCH_TURNS, Progress, Runner
+from django_actors.models.mailboxes import Mailboxes
+from django_actors.services.messages import outcomes
+from django_actors.services.messages.run import BATCH_TURNS, Runner
 from django_actors.timing.backoff import Deadline
 
 #: A live worker starts on a mark, or takes it back, well within this many seconds.
@@ -50,12 +49,11 @@ class Reservation:
 
 def reserve(db: Database, addresses: Sequence[Address], worker: str) -> Reservation:
     """Mark those of the actors that are free and have mail."""
-    with db.transaction(LOCK_WAIT, opened=False):
-        locked = statements.lock_instances(db, addresses)
+    with instances.holding_free(db, addresses, LOCK_WAIT) as locked:
         free = {address: row for address, row in locked.items() if _is_free(row, worker)}
-        with_mail = statements.mark_started(db, sorted(row.id for row in free.values()), worker)
+        with_mail = instances.mark(db, sorted(row.id for row in free.values()), worker)
         emptied = [row for row in free.values() if row.id not in with_mail]
-        db.update(INSTANCE, [row.id for row in emptied], NO_MARK)
+        instances.unmark(db, [row.id for row in emptied])
         # An actor that was destroyed since the poll must not come back as an empty row.
         db.delete(INSTANCE, [row.id for row in emptied if row.created])
         marked = [
@@ -73,35 +71,24 @@ def _is_free(instance: InstanceRow, worker: str) -> bool:
 
 
 def _suspect(db: Database, address: Address) -> None:
-    mail = statements.read_mailbox(db, address, BATCH_TURNS)
-    if mail[0].crashes is None:
-        db.update(MESSAGE, [m.id for m in mail if m.id and m.crashes is None], {"crashes": 0})
+    waiting = mail.front(db, address, BATCH_TURNS)
+    if waiting[0].crashes is None:
+        Mailboxes(db).suspect([message.id for message in waiting if message.crashes is None])
 
 
 def release(db: Database, addresses: Sequence[Address], worker: str) -> list[Address]:
     """Take back marks that this worker has not started on. Gives those that it could not."""
-    with db.transaction(LOCK_WAIT):
-        locked = statements.lock_instances(db, addresses)
+    with instances.holding_free(db, addresses, LOCK_WAIT) as locked:
         db.delete(INSTANCE, [row.id for row in locked.values() if row.created])
-        mine = [row.id for row in locked.values() if row.started_by == worker]
-        db.update(INSTANCE, mine, NO_MARK)
-        return [a for a in addresses if a not in locked and statements.started_by(db, a) == worker]
-
-
-def suspected_deliveries(records: Sequence[ClaimedDelivery]) -> set[int]:
-    """The ids of those that have lost so many claims running that they may be killing workers."""
-    ids = [record.id for record in records if record.claim_count - record.attempts > MAX_CRASHES]
-    suspects = Delivery.objects.filter(pk__in=ids, lost_claims__gte=MAX_CRASHES)
-    return set(suspects.values_list("pk", flat=True)) if ids else set()
+        instances.unmark(db, [row.id for row in locked.values() if row.started_by == worker])
+        return [a for a in addresses if a not in locked and instances.marked_by(db, a) == worker]
 
 
 class WorkerRunner(Runner):
     """Runs a mailbox that its worker has marked."""
 
-    parks = True
-
     def __init__(self, db: Database, address: Address, worker: str) -> None:
-        super().__init__(db, address, Deadline(LOCK_WAIT))
+        super().__init__(db.tries(LOCK_WAIT), address)
         self.worker = worker
         self.on_lock: Callable[[], None] = lambda: None
         self.allowed = Deadline(settings.TURN_TIMEOUT)
@@ -112,62 +99,72 @@ class WorkerRunner(Runner):
         """Whether a turn ran SQL of its own, as it does to enqueue a delivery."""
         return bool(self.db.connection.savepoint_state != self._savepoints)
 
-    def lock(self) -> InstanceRow:
-        instance = statements.lock_with_mail(self.db, self.address, self.batch_size + 1)
-        if instance is None and statements.started_by(self.db, self.address) == self.worker:
-            raise Busy(f"{self.address} is locked by other work.")
-        if instance is None or instance.started_by != self.worker:
-            raise MarkLost
-        self.allowed = Deadline(settings.TURN_TIMEOUT)
-        self.on_lock()
-        return instance
+    @property
+    def sorting_out(self) -> bool:
+        """Messages that failed at a shared commit are being run one by one, under the mark."""
+        return self._alone > 0
 
-    def run(self, batch: Batch, message: MessageRow) -> Ending:
+    @contextmanager
+    def _holding(self) -> Iterator[InstanceRow]:
+        db, address, limit = self.db, self.address, self._batch_size + 1
+        first = instances.locking_existing(db, address), mail.reading(db, address, limit)
+        with db.transaction(self.tries.remaining, *first) as (locked, rows):
+            if not locked and instances.marked_by(db, address) == self.worker:
+                raise Busy(f"{address} is locked by other work.")
+            if not locked or (instance := InstanceRow(*locked[0])).started_by != self.worker:
+                raise MarkLost
+            self._waiting = mail.in_order(db, address, rows, limit)
+            self.allowed = Deadline(settings.TURN_TIMEOUT)
+            self.on_lock()
+            yield instance
+
+    def _front(self) -> list[MessageRow]:
+        return self._waiting
+
+    def _on_blocked(self) -> None:
+        self.mailboxes.park(self.address)
+
+    def _has_news(self) -> bool:
+        """If nothing else, that the mark is gone."""
+        return True
+
+    def _run(self, message: MessageRow) -> Attempt:
         try:
-            return super().run(batch, message)
+            return super()._run(message)
         finally:
             if not self.allowed.remaining:
                 raise Overrun(f"{self.address}.{message.operation} ({message.request_id})")
-
-    def save(self, batch: Batch, progress: Progress) -> None:
-        batch.save(keep_mark=self.sorting_out)
 
 
 class SuspectRunner(WorkerRunner):
     """Runs the suspect at the front of a marked mailbox. Nothing else may run in the process."""
 
-    runs_suspects = True
-
     def __init__(self, db: Database, address: Address, worker: str) -> None:
         super().__init__(db, address, worker)
         self.limit = 1
-        #: The suspect's id and its count with this charge, which is safe to write twice.
+        #: The suspect's id, and its count with this charge.
         self.charged: tuple[int, int] | None = None
 
     def charge(self) -> None:
-        with self.db.transaction(LOCK_WAIT, opened=False):
-            for head in (self.lock().mail or [])[:1]:
-                if head.id and head.crashes is not None:
+        with self._holding():
+            for head in self._waiting[:1]:
+                if head.crashes is not None:
                     if self.charged is None or self.charged[0] != head.id:
                         self.charged = head.id, head.crashes + 1
-                    self.db.update(MESSAGE, [head.id], {"crashes": self.charged[1]})
-
-    def is_innocent(self) -> bool:
-        """The suspect neither died nor hung, yet no commit has taken its charge back."""
-        return bool(self.charged and not self.endings and self.allowed.remaining)
+                    self.mailboxes.charge(*self.charged)
 
     def acquit(self) -> None:
-        if self.charged:
-            id_, crashes = self.charged
-            still_charged = Message.objects.filter(pk=id_, crashes=crashes)
-            self.db.retrying(lambda: still_charged.update(crashes=crashes - 1))
+        if charged := self.charged:
+            self.db.retrying(lambda: self.mailboxes.acquit(*charged))
 
-    def run(self, batch: Batch, message: MessageRow) -> Ending:
+    def _may_run(self, message: MessageRow) -> bool:
+        return True
+
+    def _attempt(self, message: MessageRow) -> Attempt:
         if (message.crashes or 0) <= MAX_CRASHES:
-            return super().run(batch, message)
-        statements.arguments_of(self.db, message)
+            return super()._attempt(message)
         error = WorkerCrashed(
             f"A worker died, or hung for TURN_TIMEOUT, {MAX_CRASHES} times while it ran this "
             "message and nothing else."
         )
-        return batch.add(failed(message, error, final=True))
+        return outcomes.failed(message, error, final=True)

@@ -1,0 +1,127 @@
+"""Locking, reading and marking actors.
+
+Every message passes through these. They are SQL text, because compiling them through the ORM would
+cost several times the whole call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from operator import attrgetter
+
+from django_actors.db import mail
+from django_actors.db.database import Database, Rows, Statement, id_list
+from django_actors.db.fields import read_time
+from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE, InstanceRow
+from django_actors.db.tries import Busy
+from django_actors.identifiers import Address
+from django_actors.timing import clock
+
+NO_MARK = {"started_by": None, "started_at": None}
+
+_COLUMNS = "i.id, i.state, i.state_version, i.remembered_keys, i.started_by"
+
+
+@contextmanager
+def holding(
+    db: Database, address: Address, wait: float, *, unless_marked: bool = False
+) -> Iterator[InstanceRow]:
+    """A transaction that has the actor's row, created if need be. Raises `Busy` if it is taken."""
+    with db.transaction(wait, _locking(db, address, unless_marked)) as [rows]:
+        yield _locked_or_created(db, address, rows)
+
+
+def lock(db: Database, address: Address) -> InstanceRow:
+    """Add an actor to the open transaction, unless a worker has marked it."""
+    return _locked_or_created(db, address, db.rows(*_locking(db, address, unless_marked=True)))
+
+
+def _locking(db: Database, address: Address, unless_marked: bool) -> Statement:
+    source = f"{INSTANCE} i WHERE {db.UNMARKED if unless_marked else ACTOR}"
+    return f"SELECT {_COLUMNS}, {db.ANY_MAIL} FROM {source} {db.SKIP_LOCKED}", address
+
+
+def _locked_or_created(db: Database, address: Address, rows: Rows) -> InstanceRow:
+    if rows:
+        return InstanceRow(*rows[0])
+    if created := db.create_instances([address], clock.now()):
+        has_mail = bool(db.rows(mail.FIRST, address))
+        return InstanceRow(created[address], has_mail=has_mail, created=True)
+    raise Busy(f"{address} stayed locked by other work.")
+
+
+def locking_existing(db: Database, address: Address) -> Statement:
+    """Gives the fields of an `InstanceRow`, if the actor exists and is free."""
+    return f"SELECT {_COLUMNS} FROM {INSTANCE} i WHERE {ACTOR} {db.SKIP_LOCKED}", address
+
+
+@contextmanager
+def holding_free(
+    db: Database, addresses: Sequence[Address], wait: float
+) -> Iterator[dict[Address, InstanceRow]]:
+    """A transaction that has those of the actors that are free. Their state is not read."""
+    locks = []
+    for actor_type, same_type in groupby(sorted(addresses), attrgetter("actor_type")):
+        ids = [address.actor_id for address in same_type]
+        sql = (
+            f"SELECT actor_type, actor_id, id, started_by, started_at, {db.NOW} FROM {INSTANCE} "
+            f"WHERE actor_type = %s AND actor_id IN ({', '.join(['%s'] * len(ids))})"
+        )
+        locks.append((f"{sql} {db.SKIP_LOCKED}", [actor_type, *ids]))
+    with db.transaction(wait, *locks) as results:
+        locked = {}
+        for actor_type, actor_id, id_, worker, since, now in (r for rows in results for r in rows):
+            age = (read_time(now) - read_time(since)).total_seconds() if worker else 0
+            locked[Address(actor_type, actor_id)] = InstanceRow(
+                id_, started_by=worker, mark_age=age
+            )
+        if missing := [address for address in addresses if address not in locked]:
+            for address, id_ in db.create_instances(missing, clock.now()).items():
+                locked[address] = InstanceRow(id_, created=True)
+        yield locked
+
+
+def read(db: Database, address: Address) -> InstanceRow:
+    """The committed row, or an empty one, with no lock."""
+    [(id_, state, version, first)] = db.rows(
+        f"SELECT i.id, i.state, i.state_version, ({mail.FIRST}) "
+        f"FROM (SELECT 1) one LEFT JOIN {INSTANCE} i ON i.actor_type = %s AND i.actor_id = %s",
+        [*address, *address],
+    )
+    return InstanceRow(id_ or 0, state, version or 0, has_mail=first is not None)
+
+
+def read_key(db: Database, address: Address, key: str) -> tuple[int | None, str]:
+    """The id of the key's message, and the actor's remembered keys.
+
+    One statement sees one moment. Two could straddle a call's commit, and take it for pruned.
+    """
+    [(id_, remembered)] = db.rows(
+        f"SELECT (SELECT id FROM {MESSAGE} WHERE {ACTOR} AND idempotency_key = %s), "
+        f"(SELECT remembered_keys FROM {INSTANCE} WHERE {ACTOR})",
+        [*address, key, *address],
+    )
+    return id_, remembered or "[]"
+
+
+def marked_by(db: Database, address: Address) -> str | None:
+    rows = db.rows(f"SELECT started_by FROM {INSTANCE} WHERE {ACTOR}", address)
+    return rows[0][0] if rows else None
+
+
+def mark(db: Database, ids: Sequence[int], worker: str) -> set[int]:
+    """Mark these locked instances, and give the ids of those that have mail."""
+    if not ids:
+        return set()
+    these = f"WHERE id IN ({id_list(ids)})"
+    _, rows = db.together(
+        (f"UPDATE {INSTANCE} SET started_by = %s, started_at = {db.NOW} {these}", [worker]),
+        (f"SELECT id, {db.ANY_MAIL} FROM {INSTANCE} i {these}", ()),
+    )
+    return {id_ for id_, has_mail in rows if has_mail}
+
+
+def unmark(db: Database, ids: Sequence[int]) -> None:
+    db.update(INSTANCE, ids, NO_MARK)

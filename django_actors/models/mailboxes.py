@@ -1,0 +1,189 @@
+"""Every change to a message. Nothing else writes to that table.
+
+Whoever changes a stored, unfinished message holds its actor. A mailbox with anything in it always
+has a message that is ready or has a due time, so that workers come to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+from django_actors.db import Database, mail
+from django_actors.db.database import SQL, Statement
+from django_actors.db.fields import stored_time
+from django_actors.db.rows import MESSAGE, Attempt, MessageRow, reply_columns
+from django_actors.identifiers import Address
+from django_actors.models.message import Message
+from django_actors.records import MessageStatus
+from django_actors.timing import clock
+
+PARK_CHUNK = 1000
+
+_READY = {"ready": 1, "due_at": None}
+_WAITING = dict.fromkeys(["queued_at", "position", "ready", "due_at", "crashes", "reminder"])
+
+
+class Mailboxes:
+    def __init__(self, db: Database) -> None:
+        self.db = db
+
+    # Arriving
+
+    def add(self, message: MessageRow) -> None:
+        """Store it: at the end of its mailbox, or as scheduled if it has a due time."""
+        self.db.execute(*self.db.inserting(MESSAGE, _new(message, clock.now())))
+        self._hint(message)
+
+    def add_unless_taken(self, message: MessageRow) -> int | None:
+        """The same, giving its id. None if its key or its request id has a row already."""
+        id_ = self.db.insert(MESSAGE, _new(message, clock.now()), unique=True)
+        if id_:
+            self._hint(message)
+        return id_
+
+    def _hint(self, message: MessageRow) -> None:
+        if message.due_at is None:
+            self.db.hint(MESSAGE)
+
+    def join(self, address: Address, ids: Sequence[int]) -> None:
+        """Put scheduled messages at the end of their mailbox, in this order."""
+        pending = {"status": MessageStatus.PENDING.value, **_READY}
+        for position, id_ in enumerate(ids, start=mail.next_position(self.db, address)):
+            self.db.update(MESSAGE, [id_], {**pending, "position": position})
+
+    def revive(self, address: Address, id_: int) -> bool:
+        """Put a message at the end of its mailbox with its attempts back, if it is dead."""
+        afresh = {"attempts": 0, "conflicts": 0, "error": None, "finished_at": None}
+        # With no schedule: the series of a reminder went on when this occurrence died.
+        columns = {**afresh, "queued_at": clock.now(), "schedule": None}
+        if not self.db.update(MESSAGE, [id_], columns, where=("status = 'dead'", ())):
+            return False
+        self.join(address, [id_])
+        self.db.hint(MESSAGE)
+        return True
+
+    # Waiting
+
+    def make_ready(self, ids: Sequence[int]) -> None:
+        """Failed messages have waited long enough for their next attempt."""
+        self.db.update(MESSAGE, ids, _READY)
+
+    def park(self, address: Address) -> None:
+        """Hide some of the mail behind a blocked message from polls, which it would only slow."""
+        ready = Message.objects.of(self.db, address).filter(ready=1).values_list("pk", flat=True)
+        self.db.update(MESSAGE, list(ready[:PARK_CHUNK]), {"ready": None})
+
+    def unpark(self, front: Sequence[MessageRow]) -> None:
+        """Whatever takes away the head of a mailbox calls this with what is left."""
+        self.make_ready([head.id for head in front[:1] if not head.ready and not head.due_at])
+
+    def suspect(self, ids: Sequence[int]) -> None:
+        """They may have been running when a worker died."""
+        self.db.update(MESSAGE, ids, {"crashes": 0})
+
+    def charge(self, id_: int, crashes: int) -> None:
+        """Count a crash before a suspect runs. It is safe to write twice."""
+        self.db.update(MESSAGE, [id_], {"crashes": crashes})
+
+    def acquit(self, id_: int, crashes: int) -> None:
+        """Take that charge back, if it still stands."""
+        self.db.update(MESSAGE, [id_], {"crashes": crashes - 1}, where=("crashes = %s", [crashes]))
+
+    def detach_reminder(self, id_: int) -> None:
+        """The running occurrence is its reminder's last."""
+        self.db.update(MESSAGE, [id_], {"reminder": None})
+
+    def forget_reports(self, ids: Sequence[int]) -> None:
+        self.db.update(MESSAGE, ids, reply_columns(None))
+
+    # Ending
+
+    def record(self, attempts: Sequence[Attempt], instance: Statement, now: datetime) -> bool:
+        """Write what these attempts came to, with their instance, as a transaction's last step.
+
+        False if the key of a call that had no row was taken while it ran.
+        """
+        db = self.db
+        if not attempts or attempts[0].message.id:
+            db.end_with(instance, *self._updates(attempts, now))
+            return True
+        [call] = attempts
+        columns = {**_new(call.message, now), **_after(call, now)}
+        if call.message.idempotency_key is None:
+            db.end_with(instance, db.inserting(MESSAGE, columns))
+            return True
+        return bool(db.insert(MESSAGE, columns, unique=True, preceded_by=[instance]))
+
+    def _updates(self, attempts: Sequence[Attempt], now: datetime) -> Iterator[Statement]:
+        """Those that completed, which is most, share one statement."""
+        completed = {}
+        for attempt in attempts:
+            if attempt.status is MessageStatus.COMPLETED:
+                completed[attempt.message.id] = attempt.result
+            else:
+                yield self.db.updating(MESSAGE, [attempt.message.id], _after(attempt, now))
+        if completed:
+            given = {id_: result for id_, result in completed.items() if result is not None}
+            cases = " ".join(f"WHEN {id_:d} THEN %s" for id_ in given)
+            result = SQL(f"CASE id {cases} END", *given.values()) if given else None
+            columns = {"result": result, "error": None, "attempts": SQL("attempts + 1")}
+            ended = _ended(MessageStatus.COMPLETED, now)
+            yield self.db.updating(MESSAGE, list(completed), {**columns, **ended})
+
+    def cancel(self, id_: int, now: datetime) -> None:
+        self.db.update(MESSAGE, [id_], {**_ended(MessageStatus.CANCELLED, now), "error": None})
+
+    def cancel_dead(self, id_: int) -> None:
+        """It keeps its error, but can no longer be retried."""
+        self.db.update(MESSAGE, [id_], _ended(MessageStatus.CANCELLED, clock.now()))
+
+    def delete(self, ids: Sequence[int]) -> int:
+        return self.db.delete(MESSAGE, ids)
+
+
+def _new(message: MessageRow, now: datetime) -> dict[str, Any]:
+    stamp = stored_time(now)
+    columns: dict[str, Any] = {
+        "request_id": message.request_id,
+        "actor_type": message.address.actor_type,
+        "actor_id": message.address.actor_id,
+        "operation": message.operation,
+        "arguments": message.arguments,
+        "idempotency_key": message.idempotency_key,
+        "max_attempts": message.max_attempts,
+        "reminder": message.reminder,
+        "schedule": message.schedule,
+        "sent_by": message.sent_by,
+        # None is left out of the INSERT, for the column's default.
+        "origin": None if message.origin == "caller" else message.origin,
+        "is_query": message.is_query or None,
+        "is_call": message.is_call or None,
+        "created_at": stamp,
+        "queued_at": message.due_at or stamp,
+        **reply_columns(message.reply_to),
+    }
+    if message.due_at is None:
+        columns.update(_READY, status=MessageStatus.PENDING.value, position=mail.BY_ID)
+    else:
+        columns.update(status=MessageStatus.SCHEDULED.value, due_at=message.due_at)
+    return columns
+
+
+def _after(attempt: Attempt, now: datetime) -> dict[str, Any]:
+    message = attempt.message
+    columns: dict[str, Any] = {"attempts": attempt.count, "error": attempt.error}
+    if not attempt.finished:
+        waiting = {"ready": None, "due_at": attempt.retry_at, "crashes": None}
+        return {**columns, **waiting, "conflicts": message.conflicts + attempt.conflicted}
+    columns.update(_ended(attempt.status, now), result=attempt.result, rejection=attempt.rejection)
+    if attempt.status is MessageStatus.DEAD:
+        # A dead occurrence can be retried, so cancelling its reminder must still find it.
+        columns["reminder"] = message.reminder
+    return columns
+
+
+def _ended(status: MessageStatus, now: datetime) -> dict[str, Any]:
+    """Takes a message out of its mailbox, and off every list of waiting work."""
+    return {"status": status.value, "finished_at": now, **_WAITING}

@@ -1,0 +1,27 @@
+from __future__ import annotations
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from django_actors.db.fields import ExactCharField
+from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH
+from django_actors.records import ReplyTo
+
+
+class Reporting(models.Model):
+    """Work that may owe a report, and may have been sent by a turn."""
+
+    reply_type = ExactCharField(_("reply to type"), max_length=MAX_NAME_LENGTH, null=True)
+    reply_id = ExactCharField(_("reply to id"), max_length=MAX_ID_LENGTH, null=True)
+    reply_operation = ExactCharField(_("reply to operation"), max_length=MAX_NAME_LENGTH, null=True)
+    # The request id of the turn that sent it. For a report, the id of what it reports on.
+    sent_by = models.UUIDField(_("sent by"), null=True)
+
+    class Meta:
+        abstract = True
+
+    @property
+    def reply_to(self) -> ReplyTo | None:
+        if self.reply_type is None:
+            return None
+        return ReplyTo(self.reply_type, self.reply_id, self.reply_operation)

@@ -1,0 +1,1 @@
+"""Deliveries. To follow one, read `claim`, and then `send`."""

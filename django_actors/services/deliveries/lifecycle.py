@@ -1,0 +1,76 @@
+"""What is done to deliveries between their sends: cancel, retry, pause and resume."""
+
+from __future__ import annotations
+
+from uuid import UUID
+
+from django_actors.db import Database
+from django_actors.db.rows import DELIVERY, PAUSED_CHANNEL
+from django_actors.identifiers import new_uuid
+from django_actors.models import Delivery, PausedChannel
+from django_actors.models.outbox import Outbox
+from django_actors.records import DeliveryStatus
+from django_actors.services.deliveries.outcomes import end_unsent
+from django_actors.timing import clock
+
+
+def cancel_delivery(db: Database, delivery_id: UUID) -> bool:
+    """True if it was pending."""
+    tries, now = db.tries(), clock.now()
+
+    def cancel() -> bool:
+        row = Delivery.objects.on(db).select_for_update().filter(delivery_id=delivery_id).first()
+        if row is None or row.status != DeliveryStatus.PENDING:
+            return tries.landed(Delivery, delivery_id=delivery_id, finished_at=now)
+        end_unsent(db, row, "was cancelled", now)
+        return True
+
+    return tries.commit(cancel)
+
+
+def retry_delivery(db: Database, delivery_id: UUID) -> int:
+    """How many rows it put back: none unless it was dead, and more than one for a digest.
+
+    It is the same row, with its id and key. Asking again overrides an `expires_at` that has passed.
+    """
+    rows = Delivery.objects.on(db)
+
+    def retry() -> int:
+        asked = rows.filter(delivery_id=delivery_id).defer("payload").first()
+        if asked is None or asked.status != DeliveryStatus.DEAD:
+            return 0
+        group = [row.pk for row in retried_with(db, asked) or [asked]]
+        dead = [id_ for (id_,) in db.lock(DELIVERY, group, "id", ("status = 'dead'", ()))]
+        digest = asked.digest_id
+        if digest and rows.filter(digest_id=digest, status=DeliveryStatus.SUCCESS).exists():
+            # The digest went on without these rows, and its receiver would drop them as a repeat.
+            digest = new_uuid()
+        Outbox(db).revive(dead, digest, clock.now())
+        return len(dead)
+
+    return db.tries().commit(retry)
+
+
+def retried_with(db: Database, delivery: Delivery) -> list[Delivery]:
+    """A digest goes back whole: a receiver would drop a second part under the same `digest_id`."""
+    if delivery.digest_id is None:
+        return [delivery]
+    dead = Delivery.objects.on(db).filter(digest_id=delivery.digest_id, status=DeliveryStatus.DEAD)
+    return list(dead.defer("payload").order_by("pk"))
+
+
+def pause_channel(db: Database, name: str) -> bool:
+    """True if it was not paused already. Its deliveries wait, and sends under way finish."""
+    columns = {"channel": name, "paused_at": clock.now()}
+    return bool(db.tries().commit(lambda: db.insert(PAUSED_CHANNEL, columns, unique=True)))
+
+
+def resume_channel(db: Database, name: str) -> bool:
+    """True if it was paused."""
+    paused = PausedChannel.objects.on(db).filter(channel=name)
+
+    def resume() -> bool:
+        db.hint(DELIVERY)
+        return bool(db.delete(PAUSED_CHANNEL, list(paused.values_list("pk", flat=True))))
+
+    return db.tries().commit(resume)

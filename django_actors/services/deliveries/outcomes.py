@@ -1,0 +1,94 @@
+"""What follows when a delivery fails or ends, whether by an ack, a claim or a cancel."""
+
+from __future__ import annotations
+
+import logging
+from datetime import datetime
+from functools import partial
+
+from django_actors.codec import clean_text, encode_plain
+from django_actors.conf import settings
+from django_actors.db import Database
+from django_actors.db.isolation import run_logged
+from django_actors.models import Delivery
+from django_actors.models.outbox import Outbox
+from django_actors.records import MAX_ERROR_LENGTH, ClaimedDelivery, DeliveryStatus, ErrorInfo
+from django_actors.services.reports import enqueue_report
+from django_actors.signals import delivery_finished
+
+logger = logging.getLogger("django_actors")
+
+
+def stored_result(channel: str, result: object) -> str:
+    place = f"Channel {channel!r}: result"
+    return encode_plain(result, place=place, limit=settings.MAX_PAYLOAD_BYTES)
+
+
+def error_text(error: object) -> str:
+    if isinstance(error, BaseException):
+        return str(ErrorInfo.of(error))
+    try:
+        return clean_text(str(error), MAX_ERROR_LENGTH)
+    except Exception:
+        return f"({type(error).__name__}, whose __str__ failed)"
+
+
+def log_failure(claimed: ClaimedDelivery, cause: object, raised: BaseException | None) -> None:
+    about = _about(claimed, claimed.attempts + 1)
+    text = "Delivery %s on channel %s failed on attempt %d: %r"
+    logger.warning(text, *about.values(), error_text(cause), exc_info=raised, extra=about)
+
+
+def _about(row: Delivery | ClaimedDelivery, attempt: int) -> dict[str, object]:
+    return {"delivery_id": str(row.delivery_id), "channel": row.channel, "attempt": attempt}
+
+
+def end_unsent(db: Database, row: Delivery, cause: str, now: datetime) -> None:
+    """Stop a locked row. Once it has been claimed, nobody can say that it was not sent."""
+    if row.claim_count:
+        error = f"It {cause} after an attempt that may have reached the receiver."
+        end(db, row, DeliveryStatus.DEAD, error, now)
+    else:
+        end(db, row, DeliveryStatus.SUPPRESSED, f"It {cause} before it was sent.", now)
+
+
+def end(db: Database, row: Delivery, status: DeliveryStatus, error: str, now: datetime) -> None:
+    Outbox(db).stop(row, status, error, now)
+    announce(db, row)
+
+
+def is_watched(status: str) -> bool:
+    """Whether `announce` has more to do for such an ending than send a report."""
+    return bool(delivery_finished.receivers) or logger.isEnabledFor(_level(status))
+
+
+def announce(db: Database, row: Delivery) -> None:
+    """Enqueue the report of a row that has just ended, and signal once that is committed."""
+    if row.reply_to:
+        report = {
+            "delivery_id": str(row.delivery_id),
+            "status": row.status,
+            "result": row.result,
+            "error": row.error,
+            "payload": row.payload,
+        }
+        enqueue_report(db, row.reply_to, row.delivery_id, report)
+    db.connection.on_commit(partial(run_logged, partial(_signal, row)))
+
+
+def _level(status: str) -> int:
+    return logging.ERROR if status == DeliveryStatus.DEAD else logging.DEBUG
+
+
+def _signal(row: Delivery) -> None:
+    text, about = "Delivery %s on channel %s ended %s.", _about(row, row.attempts)
+    logger.log(_level(row.status), text, row.delivery_id, row.channel, row.status, extra=about)
+    delivery_finished.send_robust(
+        type(row),
+        delivery_id=row.delivery_id,
+        channel=row.channel,
+        recipient=row.recipient,
+        status=DeliveryStatus(row.status),
+        result=row.result,
+        error=row.error,
+    )

@@ -1,0 +1,74 @@
+"""Store a message for later. It touches no instance row, so it never waits for a turn."""
+
+from __future__ import annotations
+
+from uuid import UUID
+
+from django_actors.db import Busy, Database, Tries, mail
+from django_actors.db.rows import MessageRow
+from django_actors.exceptions import MailboxFull
+from django_actors.models import Message
+from django_actors.models.mailboxes import Mailboxes
+from django_actors.registry import actor_types
+from django_actors.services.messages.keys import find_original, is_remembered
+from django_actors.turn import current_turn
+
+
+def enqueue(db: Database, message: MessageRow, timeout: float) -> UUID:
+    """Give the request id that stands for the message: its own, or the one its key already has."""
+    return store(db.tries(timeout), message)
+
+
+def store(tries: Tries, message: MessageRow) -> UUID:
+    db, keyed = tries.db, message.idempotency_key is not None
+
+    def once() -> UUID:
+        scope = db.transaction if keyed and not db.in_transaction else db.writing
+        with scope(tries.remaining):
+            if request_id := stored_as(tries, message):
+                return request_id
+            require_room(db, message)
+            if keyed or tries.in_doubt:
+                return _add_unless_taken(tries, message)
+            Mailboxes(db).add(message)
+            return message.request_id
+
+    return tries.run(once)
+
+
+def stored_as(tries: Tries, message: MessageRow) -> UUID | None:
+    """The request id of the row that stands for this message already, if one does."""
+    if tries.landed(Message, request_id=message.request_id):
+        return message.request_id
+    original = find_original(tries.db, message)
+    return original.request_id if original else None
+
+
+def _add_unless_taken(tries: Tries, message: MessageRow) -> UUID:
+    db, mailboxes = tries.db, Mailboxes(tries.db)
+    id_ = mailboxes.add_unless_taken(message)
+    if id_ is None:
+        if request_id := stored_as(tries, message):
+            return request_id
+        # It was not the duplicate that we expected, so let the database name what it was.
+        mailboxes.add(message)
+        id_ = Message.objects.on(db).values_list("pk", flat=True).get(request_id=message.request_id)
+    if is_remembered(db, message):
+        # Since the key was read, another sender has run it and its row has been pruned.
+        mailboxes.delete([id_])
+        find_original(db, message)
+        raise Busy(f"The key's history on {message.address} kept changing.")
+    return message.request_id
+
+
+def require_room(db: Database, message: MessageRow) -> None:
+    limit = actor_types[message.address.actor_type].cls.max_mailbox_length
+    if limit is None:
+        return
+    turn = current_turn()
+    ended = turn.ended_before if turn and turn.address == message.address else 0
+    if mail.has_at_least(db, message.address, limit + ended):
+        raise MailboxFull(
+            f"{message.address} has {limit:,} messages waiting, which is its max_mailbox_length. "
+            "Nothing was stored."
+        )

@@ -1,0 +1,175 @@
+"""How an attempt ended, and what follows when that ends its message."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Sequence
+from contextvars import copy_context
+from datetime import datetime, timedelta
+from enum import Enum
+from functools import partial
+from typing import Any
+
+from django_actors.codec import dumps, encode_plain, loads
+from django_actors.conf import settings
+from django_actors.db import Database
+from django_actors.db.isolation import fresh_context, run_logged
+from django_actors.db.rows import Attempt, MessageRow
+from django_actors.exceptions import InvalidPayload, NonRetryableError, Rejected, UndecodableValue
+from django_actors.models import Message
+from django_actors.records import MessageStatus, Outcome, stored_error
+from django_actors.registry import actor_types, typed_result
+from django_actors.services.reports import enqueue_report
+from django_actors.signals import message_finished
+from django_actors.timing import clock
+from django_actors.timing.backoff import backoff
+
+logger = logging.getLogger("django_actors")
+
+#: Deadlocks and the like that one message may meet before each further one costs an attempt.
+FREE_CONFLICTS = 10
+
+_LOG_LEVELS = {MessageStatus.DEAD: logging.ERROR, MessageStatus.PENDING: logging.WARNING}
+
+
+class Unstorable(Exception):
+    """What a turn made cannot be stored, and another attempt would make the same."""
+
+
+def stops_the_process(error: BaseException, own: bool) -> bool:
+    """Ctrl-C, or an exit in the caller's own turn. Another's message may not end this process."""
+    if isinstance(error, KeyboardInterrupt):
+        return own or threading.current_thread() is threading.main_thread()
+    return own and not isinstance(error, Exception)
+
+
+def raised(message: MessageRow, error: BaseException) -> Attempt:
+    if isinstance(error, Rejected):
+        return _rejected(message, error)
+    if isinstance(error, Unstorable):
+        return failed(message, error.args[0], final=True)
+    return failed(message, error, final=isinstance(error, NonRetryableError))
+
+
+def _rejected(message: MessageRow, error: Rejected) -> Attempt:
+    try:
+        code = error.code.value if isinstance(error.code, Enum) else error.code
+        rejection = encode_plain(
+            {"code": str(code), "message": str(error.message), "details": error.details},
+            place=f"{message.address.actor_type}.{message.operation}: rejection",
+            limit=settings.MAX_PAYLOAD_BYTES,
+        )
+    except Exception as unstorable:
+        return failed(message, unstorable, final=True)
+    status = MessageStatus.REJECTED
+    return Attempt(message, status, message.attempts + 1, rejection=rejection, exception=error)
+
+
+def failed(message: MessageRow, error: BaseException, *, final: bool = False) -> Attempt:
+    count = message.attempts + 1
+    allowed = message.max_attempts or actor_types[message.address.actor_type].cls.max_attempts
+    attempt = Attempt(message, MessageStatus.DEAD, count, exception=error)
+    attempt.error = dumps(stored_error(error))
+    if not final and count < allowed:
+        wait = backoff(count, settings.RETRY_BACKOFF, settings.MAX_RETRY_BACKOFF)
+        attempt.status, attempt.retry_at = MessageStatus.PENDING, _in(wait)
+    return attempt
+
+
+def conflicted(message: MessageRow, error: BaseException) -> Attempt:
+    if message.conflicts >= FREE_CONFLICTS:
+        return failed(message, error)
+    attempt = Attempt(message, MessageStatus.PENDING, message.attempts, exception=error)
+    attempt.error = dumps(stored_error(error))
+    attempt.retry_at = _in(backoff(message.conflicts + 1, 0.01, 1))
+    attempt.conflicted = True
+    return attempt
+
+
+def _in(seconds: float) -> datetime:
+    return clock.now() + timedelta(seconds=seconds)
+
+
+def _stored(attempt: Attempt) -> dict[str, Any]:
+    error = attempt.error and loads(attempt.error)
+    return {
+        "status": attempt.status.value,
+        "result": attempt.result and loads(attempt.result),
+        "error": error and {"name": error["name"], "message": error["message"]},
+        "rejection": attempt.rejection and loads(attempt.rejection),
+        "attempts": attempt.count,
+    }
+
+
+def outcome(attempt: Attempt) -> Outcome[Any]:
+    stored, message = _stored(attempt), attempt.message
+    result = typed_result(message.address.actor_type, message.operation, stored.pop("result"))
+    return Outcome.from_stored(result=result, **stored)
+
+
+def report(db: Database, attempt: Attempt) -> None:
+    """Enqueue the report that this attempt owes, if it owes one."""
+    message = attempt.message
+    if message.reply_to is None or not attempt.finished:
+        return
+    if message.id:
+        # Read again, under the row lock: destroying an actor clears the reports that it is owed.
+        row = Message.objects.on(db).filter(pk=message.id).select_for_update()
+        if not any(row.values_list("reply_id", flat=True)):
+            return
+    content = {
+        "request_id": str(message.request_id),
+        "actor_type": message.address.actor_type,
+        "operation": message.operation,
+        "outcome": _stored(attempt),
+    }
+    enqueue_report(db, message.reply_to, message.request_id, content)
+
+
+def announce(db: Database, attempts: Sequence[Attempt]) -> None:
+    """Log and signal these attempts, once they are committed."""
+    if not message_finished.receivers and not logger.isEnabledFor(logging.DEBUG):
+        attempts = [attempt for attempt in attempts if attempt.status in _LOG_LEVELS]
+    for attempt in attempts:
+        # A caller that only helped with another's message keeps its context to itself.
+        context = fresh_context(db) if attempt.message.id else copy_context()
+        db.connection.on_commit(partial(run_logged, partial(context.run, _signal, attempt)))
+
+
+def log(attempt: Attempt) -> None:
+    message = attempt.message
+    level = _LOG_LEVELS.get(attempt.status, logging.DEBUG)
+    error = attempt.exception if level > logging.DEBUG else None
+    logger.log(
+        level,
+        "%s.%s (%s) %s on attempt %d%s.",
+        message.address,
+        message.operation,
+        message.request_id,
+        f"ended {attempt.status}" if attempt.finished else "failed, and will run again,",
+        attempt.count + attempt.conflicted,
+        f", with {type(error).__name__}" if error is not None else "",
+        # The codec's errors quote the value at fault. The row has their text.
+        exc_info=None if isinstance(error, InvalidPayload | UndecodableValue) else error,
+        extra={
+            "request_id": str(message.request_id),
+            **message.address._asdict(),
+            "operation": message.operation,
+            "attempt": attempt.count + attempt.conflicted,
+        },
+    )
+
+
+def _signal(attempt: Attempt) -> None:
+    log(attempt)
+    if attempt.finished and message_finished.receivers:
+        message = attempt.message
+        kind = actor_types.get(message.address.actor_type)
+        message_finished.send_robust(
+            kind and kind.cls,
+            request_id=message.request_id,
+            **message.address._asdict(),
+            operation=message.operation,
+            outcome=outcome(attempt),
+        )

@@ -1,0 +1,75 @@
+"""A reminder is its next occurrence: a scheduled message that carries the reminder's name.
+
+Only the actor's own turns change them, under its lock, so none can be run while it is moved.
+A dead occurrence keeps the name, so that a cancel or a move reaches it too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import datetime
+
+from django_actors.db import Database
+from django_actors.db.rows import Attempt, MessageRow
+from django_actors.identifiers import new_uuid
+from django_actors.models import Message
+from django_actors.models.mailboxes import Mailboxes
+from django_actors.records import MessageStatus, Origin
+from django_actors.registry import Unrunnable
+from django_actors.timing import clock, schedules
+from django_actors.turn import Turn
+
+
+def set_reminder(
+    turn: Turn, name: str, operation: str, arguments: str, due_at: datetime, schedule: str | None
+) -> None:
+    turn.unset_reminders = tuple(other for other in turn.unset_reminders if other != name)
+    cancel_reminder(turn, name)
+    occurrence = MessageRow(turn.request_id, turn.address, operation, arguments)
+    _schedule(turn.db, replace(occurrence, reminder=name, schedule=schedule), due_at)
+
+
+def _schedule(db: Database, like: MessageRow, due_at: datetime) -> None:
+    """An occurrence like this one, and sent by it."""
+    occurrence = MessageRow(new_uuid(), like.address, like.operation, like.arguments, due_at=due_at)
+    occurrence.reminder, occurrence.schedule = like.reminder, like.schedule
+    occurrence.origin, occurrence.sent_by = Origin.REMINDER.value, like.request_id
+    Mailboxes(db).add(occurrence)
+
+
+def cancel_reminder(turn: Turn, name: str) -> bool:
+    turn.about_to_write()
+    mailboxes, found = Mailboxes(turn.db), False
+    named = Message.objects.of(turn.db, turn.address).filter(reminder=name)
+    for id_, request_id, status in named.values_list("pk", "request_id", "status"):
+        if status == MessageStatus.DEAD:
+            # Left dead, it could be retried, and so run as it was.
+            mailboxes.cancel_dead(id_)
+            continue
+        if request_id == turn.request_id:
+            mailboxes.detach_reminder(id_)
+        else:
+            mailboxes.delete([id_])
+            turn.changed_reminders |= status == MessageStatus.PENDING
+        found = True
+    return found
+
+
+def require_known_schedule(stored: str | None) -> None:
+    try:
+        if stored:
+            schedules.from_stored(stored).next_after(clock.now())
+    except LookupError as error:
+        raise Unrunnable(f"the reminder's time zone is not known: {error}") from error
+
+
+def repeat(db: Database, attempts: Iterable[Attempt], now: datetime) -> None:
+    """Schedule what follows an occurrence, unless its own turn moved or cancelled the reminder."""
+    for ended in (attempt.message for attempt in attempts if attempt.finished):
+        if ended.reminder is None or ended.schedule is None:
+            continue
+        # Counted from now, so that the occurrences that were missed collapse into the one that ran.
+        due_at = schedules.from_stored(ended.schedule).next_after(now)
+        if due_at and Message.objects.on(db).filter(pk=ended.id, reminder=ended.reminder).exists():
+            _schedule(db, ended, due_at)

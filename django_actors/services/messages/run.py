@@ -1,0 +1,310 @@
+"""Run an actor's messages: lock it, take turns on its state, and commit them together."""
+
+from __future__ import annotations
+
+import enum
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+from django.db import Error, InterfaceError
+
+from django_actors.conf import settings
+from django_actors.db import Busy, Database, Tries, instances, mail
+from django_actors.db.isolation import TurnScope, fresh_context, watching_writes
+from django_actors.db.rows import INSTANCE, Attempt, InstanceRow, MessageRow
+from django_actors.exceptions import InvalidPayload, PayloadTooLarge
+from django_actors.identifiers import Address
+from django_actors.models.mailboxes import Mailboxes
+from django_actors.records import CurrentMessage, MessageStatus
+from django_actors.registry import Operation, Unrunnable
+from django_actors.services.messages import enqueue, keys, outcomes, reminders
+from django_actors.services.messages.state import State
+from django_actors.services.reports import decode_report
+from django_actors.timing import clock
+from django_actors.turn import Turn
+
+# What bounds a batch, and so how long its first outcome and the next caller are kept waiting.
+BATCH_TURNS = 250
+BATCH_SECONDS = 0.025
+BATCH_BYTES = 1024 * 1024
+# PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
+BATCH_SAVEPOINTS = 50
+
+
+class Progress(enum.Enum):
+    EMPTY = "every message that was waiting has ended"
+    MORE = "there is more to run"
+    BLOCKED = "the next message waits to be tried again"
+    SUSPECT = "the next message is suspected of a crash"
+    UNRUNNABLE = "this process lacks the code for the next message"
+    BUSY = "the actor could not be had"
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """What one transaction committed, and how it left the mailbox."""
+
+    progress: Progress = Progress.BUSY
+    attempts: Sequence[Attempt] = ()
+    #: Why it could not go on, in words.
+    held_up_by: str = ""
+    #: For a call, once there is one: the request id of the message that stands for it.
+    stored_as: UUID | None = None
+
+    @property
+    def moves(self) -> bool:
+        return self.progress in (Progress.MORE, Progress.EMPTY)
+
+
+class Interrupted(Exception):
+    """A turn met a deadlock, a lock time-out or a lost connection. The transaction is lost."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class Runner:
+    """Runs one actor for a caller, one transaction at a time. A worker's is in `crashes`."""
+
+    def __init__(self, tries: Tries, address: Address, own: UUID | None = None) -> None:
+        self.db, self.tries, self.address, self.own = tries.db, tries, address, own
+        self.mailboxes = Mailboxes(self.db)
+        self.limit = BATCH_TURNS
+        self._caught_up = False
+        # What a failed commit has shown: how many must run one by one, or whose fault it was.
+        self._alone = 0
+        self._blamed: Attempt | None = None
+
+    def run_call(self, message: MessageRow) -> Batch:
+        """Commit some of the earlier mail or, if there is none, this message."""
+        batch = self._commit(lambda: self._run_call(message))
+        # Whatever is in the mailbox from then on was sent after the call began.
+        self._caught_up |= batch.progress is Progress.EMPTY
+        return batch
+
+    def run_mailbox(self, until: UUID | None = None) -> Batch:
+        """Commit some messages from the front of the mailbox."""
+        return self._commit(lambda: self._run_mail(until))
+
+    def _commit(self, work: Callable[[], Batch]) -> Batch:
+        """The transaction. Raises `Busy` if the actor cannot be had."""
+        while True:
+            self._started: list[MessageRow] = []
+            self._attempts: list[Attempt] = []
+            try:
+                with self._holding() as self._instance:
+                    self._state = State.of(self.address, self._instance)
+                    return work()
+            except Interrupted as interrupted:
+                error = interrupted.error
+                if not self.tries.recover(error):
+                    raise error from error.__cause__
+                self._blame(outcomes.conflicted, error)
+            except Error as error:
+                # Readers can hold up SQLite's commit, through no fault of the turn.
+                not_its_fault = self.db.one_writer and self.db.is_lock_failure(error)
+                if not self._started or self.db.in_transaction or not_its_fault:
+                    raise
+                passing = self.tries.recover(error)
+                self._blame(outcomes.conflicted if passing else outcomes.failed, error)
+
+    def _holding(self) -> AbstractContextManager[InstanceRow]:
+        """A caller keeps off an actor that a worker is about to run, or died running."""
+        return instances.holding(self.db, self.address, self.tries.remaining, unless_marked=True)
+
+    def _blame(self, ending: Callable[..., Attempt], error: BaseException) -> None:
+        """A rollback takes the record of its cause with it, so the next transaction writes that."""
+        if len(self._started) > 1:
+            self._alone = len(self._started)
+        elif self._blamed:
+            # Not even the record could be written.
+            self._blamed = None
+            raise error
+        else:
+            self._blamed = ending(self._started[0], error)
+
+    def _run_call(self, message: MessageRow) -> Batch:
+        if request_id := enqueue.stored_as(self.tries, message):
+            return Batch(stored_as=request_id)
+        if self._instance.has_mail and not self._caught_up:
+            enqueue.require_room(self.db, message)
+            return self._run_mail(None)
+        try:
+            attempt = self._run(message)
+        except Unrunnable:
+            return Batch(Progress.UNRUNNABLE)
+        if attempt.changed_reminders:
+            self.mailboxes.unpark(mail.front(self.db, self.address, 1))
+        self._save()
+        return Batch(Progress.EMPTY, [attempt], stored_as=message.request_id)
+
+    def _run_mail(self, until: UUID | None) -> Batch:
+        attempts, waiting = self._attempts, self._front()
+        progress, held_up_by = self._run_in_order(waiting[: self._batch_size], until)
+        if attempts and attempts[-1].changed_reminders:
+            # It may have deleted mail that was read above.
+            waiting = mail.front(self.db, self.address, len(attempts) + 1)
+        ran = {attempt.message.id for attempt in attempts}
+        rest = [message for message in waiting if message.id not in ran]
+        if attempts and not attempts[-1].finished:
+            progress = Progress.BLOCKED
+        elif not rest:
+            progress = Progress.EMPTY
+        elif progress is Progress.BLOCKED:
+            self._on_blocked()
+        elif attempts:
+            self.mailboxes.unpark(rest)
+        self._alone = max(0, self._alone - 1) if progress is Progress.MORE else 0
+        self._save()
+        return Batch(progress, attempts, held_up_by)
+
+    @property
+    def _batch_size(self) -> int:
+        return 1 if self._alone else self.limit
+
+    def _front(self) -> list[MessageRow]:
+        return mail.front(self.db, self.address, self._batch_size + 1)
+
+    def _may_run(self, message: MessageRow) -> bool:
+        return message.crashes is None
+
+    def _on_blocked(self) -> None:
+        """Parking is left to workers: it is their polls that it spares."""
+
+    def _run_in_order(self, waiting: list[MessageRow], until: UUID | None) -> tuple[Progress, str]:
+        stop_at, size = time.monotonic() + BATCH_SECONDS, 0
+        savepoints = self.db.connection.savepoint_state + BATCH_SAVEPOINTS
+        for message in waiting:
+            name = message.operation
+            if message.due_at and message.due_at > clock.now():
+                return Progress.BLOCKED, f"{name} failed, and waits to be tried again"
+            if not self._may_run(message):
+                return Progress.SUSPECT, f"{name} may have crashed, and needs a worker"
+            try:
+                attempt = self._run(message)
+            except Unrunnable as lacking:
+                return Progress.UNRUNNABLE, f"in this process, {lacking}"
+            size += len(message.arguments) + len(attempt.result or "")
+            if (
+                not attempt.finished
+                or message.request_id == until
+                # Later turns must see reminders as they now are, and the reverse.
+                or attempt.changed_reminders
+                or message.reminder is not None
+                or size > BATCH_BYTES
+                or self.db.connection.savepoint_state >= savepoints
+                or time.monotonic() > stop_at
+            ):
+                break
+        return Progress.MORE, ""
+
+    def _run(self, message: MessageRow) -> Attempt:
+        self._started.append(message)
+        attempt = self._attempt(message)
+        # At once, so that it keeps its place among what the following turns send.
+        outcomes.report(self.db, attempt)
+        self._attempts.append(attempt)
+        return attempt
+
+    def _attempt(self, message: MessageRow) -> Attempt:
+        if (blamed := self._blamed) and _which_try(blamed.message) == _which_try(message):
+            blamed.message = message
+            return blamed
+        self._blamed, own = None, message.request_id == self.own
+        return run_turn(self.db, message, self._state, own=own, ended_before=len(self._attempts))
+
+    def _save(self) -> None:
+        """Nothing may be written after this: it can take the commit with it."""
+        db, attempts, now = self.db, self._attempts, clock.now()
+        if not self._has_news():
+            # Leaves no row for an actor that was just destroyed, and no lock with a waiter.
+            db.roll_back()
+            return
+        reminders.repeat(db, attempts, now)
+        instance = db.updating(
+            INSTANCE, [self._instance.id], {"updated_at": now, **self._changes()}
+        )
+        if not self.mailboxes.record(attempts, instance, now):
+            raise Busy("The same key was enqueued while its call ran.")
+        outcomes.announce(db, attempts)
+
+    def _has_news(self) -> bool:
+        return bool(self._attempts)
+
+    def _changes(self) -> dict[str, Any]:
+        changes: dict[str, Any] = {}
+        if self._state.changed:
+            changes.update(state=self._state.text, state_version=self._state.version)
+        if self._instance.started_by and not self._alone:
+            changes.update(instances.NO_MARK)
+        if keyed := [a.message for a in self._attempts if a.message.idempotency_key and a.finished]:
+            changes.update(remembered_keys=keys.remember(self._instance.remembered_keys, keyed))
+        return changes
+
+
+def _which_try(message: MessageRow) -> tuple[UUID, int, int]:
+    return message.request_id, message.attempts, message.conflicts
+
+
+def run_turn(
+    db: Database, message: MessageRow, state: State, *, own: bool, ended_before: int = 0
+) -> Attempt:
+    """Run the operation on `state`. Raises `Unrunnable` where it is left for another process.
+
+    Only the caller's `own` message sees the caller's context variables.
+    """
+    operation = state.operation(message.operation)
+    reminders.require_known_schedule(message.schedule)
+    text = message.arguments
+    try:
+        decode = decode_report if operation.report_type else Operation.decode_arguments
+        arguments = decode(operation, text)
+    except Unrunnable:
+        raise
+    except Exception as error:
+        return outcomes.raised(message, error)
+    turn = Turn(db, message.address, message.request_id, operation, ended_before)
+
+    def run() -> Attempt:
+        try:
+            with turn, TurnScope(db):
+                result = _perform(turn, message, state, arguments)
+        except BaseException as error:
+            if outcomes.stops_the_process(error, own):
+                raise
+            if db.connection.closed_in_transaction and db.connection.in_atomic_block:
+                closed = InterfaceError("The connection was closed during the turn.")
+                raise Interrupted(closed) from error
+            if db.is_transient(error):
+                raise Interrupted(error) from error
+            return outcomes.raised(message, error)
+        attempt = Attempt(message, MessageStatus.COMPLETED, message.attempts + 1, result)
+        attempt.changed_reminders = turn.changed_reminders
+        return attempt
+
+    return run() if own else fresh_context(db).run(run)
+
+
+def _perform(turn: Turn, message: MessageRow, state: State, given: dict[str, Any]) -> str | None:
+    operation = turn.operation
+    current = CurrentMessage(message.request_id, message.idempotency_key, message.attempts + 1)
+    actor = state.kind.build(state.load(), actor_id=turn.address.actor_id, current_message=current)
+    if operation.is_query:
+        with watching_writes(turn.about_to_write):
+            result = operation.function(actor, **given)
+        state.require_unchanged(vars(actor), turn)
+    else:
+        result = operation.function(actor, **given)
+    turn.db.require_unbroken()
+    turn.require_reminders_set()
+    try:
+        text = operation.result.encode(result, limit=settings.MAX_PAYLOAD_BYTES)
+        if not operation.is_query:
+            state.store(vars(actor))
+    except (InvalidPayload, PayloadTooLarge) as error:
+        raise outcomes.Unstorable(error) from error
+    return None if result is None else text
