@@ -1,0 +1,1 @@
+"""Holds this code to what each release stored, wrote and offered. `record` adds a release."""

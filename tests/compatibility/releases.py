@@ -1,0 +1,58 @@
+"""What has been recorded: a folder in `recorded/` for each release."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from django.core.management import call_command
+from django.db import connection
+
+from tests.compatibility import scratch
+
+FOLDER = Path(__file__).parent / "recorded"
+DATABASES = ("sqlite", "postgres", "mariadb")
+
+
+def names():
+    return sorted(path.name for path in FOLDER.iterdir() if path.is_dir())
+
+
+def surface(release):
+    return json.loads((FOLDER / release / "surface.json").read_text(encoding="utf-8"))
+
+
+class Recording:
+    """One release on one database."""
+
+    def __init__(self, release, database):
+        self.folder = FOLDER / release / database
+
+    @property
+    def held(self):
+        """The request ids, delivery ids and claims that the project had been given."""
+        return json.loads((self.folder / "held.json").read_text(encoding="utf-8"))
+
+    @contextlib.contextmanager
+    def upgraded(self):
+        """Work on the database that it left, after `migrate`. Gives the URL."""
+        with scratch.database() as url:
+            self._execute("schema.sql")
+            self._execute("rows.sql")
+            call_command("migrate", "django_actors", verbosity=0, skip_checks=True)
+            yield url
+
+    def replay_writes(self):
+        self._execute("writes.sql")
+
+    def _execute(self, file):
+        heading = ""
+        with connection.cursor() as cursor:
+            for number, line in enumerate((self.folder / file).read_text("utf-8").split("\n"), 1):
+                if line.startswith("--"):
+                    heading = line
+                elif line:
+                    try:
+                        cursor.execute(line)
+                    except Exception as error:
+                        error.add_note(f"{self.folder / file}:{number} {heading}")
+                        raise

@@ -1,0 +1,18 @@
+"""A real worker for the project in `actors`, with its clock stopped."""
+
+SCRIPT = """
+    import sys
+    from datetime import datetime
+
+    import time_machine
+    from django.core.management import call_command
+
+    import tests.compatibility.actors
+
+    with time_machine.travel(datetime.fromisoformat(sys.argv[1]), tick=False):
+        call_command("actors_worker", *sys.argv[2:])
+"""
+
+
+def start(spawn, moment, *options):
+    return spawn.python(SCRIPT, moment.isoformat(), *options)
