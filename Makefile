@@ -9,21 +9,37 @@ BENCH_ARGS ?=
 
 BIN = $(abspath $(VENV))/bin
 
-.PHONY: test lint docs static-checks format venv mysqlclient demo serve bench
+# Container images often set this, and then every process compiles all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
-test: lint docs mysqlclient
+.PHONY: test check lint docs static-checks style types example-types layers format venv \
+	mysqlclient demo serve bench
+
+test: mysqlclient
+	@$(MAKE) --no-print-directory --jobs=2 static-checks docs
 	$(BIN)/python -m tests.harness.matrix $(DATABASES) --pytest="$(PYTEST_ARGS)"
 
+check: lint
+	$(BIN)/python -m tests.harness.matrix --quick $(DATABASES)
+
 lint: venv
-	@$(MAKE) --no-print-directory static-checks
+	@$(MAKE) --no-print-directory --jobs=2 static-checks
 
 # Apart from `lint` so that tox can run it in an environment of its own.
-static-checks:
+static-checks: style types example-types layers
+
+style:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+
+types:
 	$(BIN)/mypy
+
+example-types:
 	cd example_project && DJANGO_SETTINGS_MODULE=config.settings \
 		$(BIN)/mypy --config-file ../tox.ini .
+
+layers:
 	$(BIN)/lint-imports --no-logo
 
 # From scratch, since a cached page would not repeat its warnings.
@@ -36,10 +52,11 @@ format: venv
 
 venv: $(VENV)/.installed
 
+# Most of what is installed is never imported, and Python compiles the rest on first use.
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "pip>=25.1"
-	$(BIN)/pip install --quiet --editable . --group dev
+	$(BIN)/pip install --quiet --no-compile "pip>=25.1"
+	$(BIN)/pip install --quiet --no-compile --editable . --group dev
 	touch $@
 
 # Tried on every run, so that installing the headers later is enough. If it cannot be built, the

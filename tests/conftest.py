@@ -3,13 +3,12 @@
 import gc
 
 import pytest
-from django.db import connection
-from django.db.models.signals import post_migrate
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
-from tests.harness import concurrency
+from tests.harness import cleaning, concurrency
 from tests.harness.children import Spawner
+from tests.harness.forker import Forker
 
 # No deadline: on a busy machine one example's time says nothing about the code.
 hypothesis_settings.register_profile(
@@ -32,9 +31,9 @@ hypothesis_settings.load_profile("quick")
 
 @pytest.fixture(scope="session")
 def django_db_setup(django_db_setup):
-    """Saves a tenth of a second a flush. Tests that need permissions run before the first flush."""
-    post_migrate.disconnect(dispatch_uid="django.contrib.auth.management.create_permissions")
     gc.freeze()
+    with cleaning.installed():
+        yield
 
 
 @pytest.fixture
@@ -53,10 +52,16 @@ def actors_settings(settings):
     return merge
 
 
+@pytest.fixture(scope="session")
+def forker():
+    with Forker() as forker:
+        yield forker
+
+
 @pytest.fixture
-def spawn(transactional_db):
+def spawn(transactional_db, forker):
     """A `Spawner`. Its children end before the final flush, which their locks would block."""
-    with Spawner(quick=True) as spawner:
+    with Spawner(quick=True, forker=forker) as spawner:
         yield spawner
         # pytest shows this only for a test that failed.
         for child in spawner.children:
@@ -67,14 +72,6 @@ def spawn(transactional_db):
 def race(transactional_db):
     """`concurrency.race`, on a database where the threads can see each other's commits."""
     return concurrency.race
-
-
-@pytest.fixture
-def no_deleted_actors(transactional_db):
-    """InnoDB locks the gap by a row that an earlier test deleted, until it has purged that row."""
-    if connection.vendor == "mysql":
-        with connection.cursor() as cursor:
-            cursor.execute("TRUNCATE django_actors_instance")
 
 
 @pytest.fixture

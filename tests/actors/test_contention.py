@@ -149,7 +149,6 @@ def opposite_lockers():
 
 
 @on_servers
-@pytest.mark.usefixtures("no_deleted_actors")
 def test_a_deadlock_in_a_turn_is_retried_and_costs_no_attempt(race):
     left, right, starts = opposite_lockers()
     a, b = Scripted.ref("a"), Scripted.ref("b")
@@ -161,7 +160,6 @@ def test_a_deadlock_in_a_turn_is_retried_and_costs_no_attempt(race):
 
 
 @on_servers
-@pytest.mark.usefixtures("no_deleted_actors")
 def test_a_deadlock_in_the_callers_transaction_reaches_the_caller(race):
     left, right, _ = opposite_lockers()
     call = transaction.atomic(lambda actor_id, name: Scripted.ref(actor_id).run(name))

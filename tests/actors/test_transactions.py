@@ -155,7 +155,6 @@ class TestActorsAtomic:
         assert a.count() == b.count() == 1
 
     @pytest.mark.databases("postgres", "mariadb", "mysql")
-    @pytest.mark.usefixtures("no_deleted_actors")
     @pytest.mark.parametrize("exists", [False, True], ids=["new", "existing"])
     def test_the_actors_are_locked_from_the_start_and_no_others(self, exists):
         a, b, other = Cart.ref("a"), Cart.ref("b"), Cart.ref("c")

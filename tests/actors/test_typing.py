@@ -59,6 +59,7 @@ async def twins() -> None:
 
 @pytest.mark.databases("sqlite")
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_mypy_rejects_exactly_the_marked_lines(tmp_path):
     (tmp_path / "shop.py").write_text(PROGRAM)
     root = Path(django_actors.__file__).parent.parent

@@ -15,6 +15,7 @@ def log_in(page, user):
     page.get_by_role("button", name="Log in").click()
 
 
+@pytest.mark.slow
 def test_someone_on_call_finds_a_dead_message_retries_it_and_sees_it_complete(
     browser_page, admin_user, spawn
 ):

@@ -42,7 +42,6 @@ def test_a_calls_time_out_does_not_outlive_it_in_the_callers_transaction():
 
 
 @on_servers
-@pytest.mark.usefixtures("no_deleted_actors")
 @pytest.mark.parametrize("exists", [False, True], ids=["new", "existing"])
 def test_callers_that_want_each_others_actor_are_busy_and_keep_their_work(race, exists):
     a, b = Cart.ref("a"), Cart.ref("b")
@@ -63,14 +62,12 @@ def test_callers_that_want_each_others_actor_are_busy_and_keep_their_work(race, 
 
 
 @on_servers
-@pytest.mark.usefixtures("no_deleted_actors")
 def test_an_uncommitted_first_call_holds_up_no_neighbouring_actor():
     with uncommitted(lambda: Cart.ref("b").add("tea")):
         assert [Cart.ref(name).add("tea") for name in ("a", "b ", "B", "c")] == [1] * 4
 
 
 @pytest.mark.databases("mariadb", "mysql")
-@pytest.mark.usefixtures("no_deleted_actors")
 def test_a_first_call_beside_a_reborn_actor_waits_no_longer_than_its_time_out():
     usual = execute(LOCK_WAIT["mysql"])
     Cart.ref("b").add("tea")

@@ -61,14 +61,16 @@ class Child:
 class Spawner:
     """Starts children on the database at `url` (by default this process's), and ends them.
 
-    Both ways to start one take `env`, and the overrides of `environment.for_child`.
+    Both ways to start one take `env`, and the overrides of `environment.for_child`. With a
+    `forker`, a child is forked unless it needs a new interpreter or is given an `env`.
     """
 
-    def __init__(self, url=None, *, quick=False):
+    def __init__(self, url=None, *, quick=False, forker=None):
         self.quick = quick
         self.url = url or os.environ[environment.DATABASE_URL]
         self.children = []
-        self._workspace = Workspace("children")
+        self._forker = forker
+        self._workspace = Workspace("children", inside=forker and forker.workspace)
 
     def __enter__(self):
         return self
@@ -98,9 +100,13 @@ class Spawner:
             **(env or {}),
         }
         log = self._workspace.path / f"{os.urandom(8).hex()}.log"
-        process = self._workspace.launch(
-            [sys.executable, *arguments], log, env=variables, cwd=PROJECT_ROOT
-        )
+        flag, source, *rest = arguments
+        if flag == "-c" and not env and self._forker and self._forker.can_honour(variables):
+            process = self._workspace.adopt(self._forker.fork(source, rest, log, variables))
+        else:
+            process = self._workspace.launch(
+                [sys.executable, *arguments], log, env=variables, cwd=PROJECT_ROOT
+            )
         child = Child(process, log, self._workspace)
         self.children.append(child)
         return child

@@ -6,12 +6,18 @@ pyproject.toml loads this with `-p`, because pytest-django reads the settings be
 import contextlib
 import os
 import secrets
+import shutil
+import sys
 from urllib.parse import urlsplit
 
 import pytest
 
 from tests.harness import databases, environment
 from tests.harness.server import ServerFailed, Unavailable
+from tests.harness.workspace import SCRATCH
+
+IN_MEMORY = "/dev/shm"
+ROOM_NEEDED = 4 * 2**30
 
 
 def pytest_addoption(parser):
@@ -25,6 +31,8 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config):
+    _cache_byte_code()
+    _keep_scratch_in_memory()
     name = early_config.known_args_namespace.database
     cleanup = contextlib.ExitStack()
     early_config.add_cleanup(cleanup.close)
@@ -39,11 +47,24 @@ def pytest_load_initial_conftests(early_config):
     os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
 
 
+def _cache_byte_code():
+    """Container images often turn this off, and then every child compiles all that it imports."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+
+
+def _keep_scratch_in_memory():
+    """Tests kill processes but never the machine, so none needs a disk. Benchmarks skip this."""
+    if os.access(IN_MEMORY, os.W_OK) and shutil.disk_usage(IN_MEMORY).free > ROOM_NEEDED:
+        os.environ.setdefault(SCRATCH, IN_MEMORY)
+
+
 def pytest_configure(config):
     from django.conf import settings
 
     config.addinivalue_line("markers", "processes: starts processes that share the database")
     config.addinivalue_line("markers", "databases(*names): runs only on these databases")
+    config.addinivalue_line("markers", "slow: takes seconds, so `make check` leaves it out")
     if settings.configured:
         # Children know only the URL, so Django must not derive another name from it.
         default = settings.DATABASES["default"]

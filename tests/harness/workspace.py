@@ -1,5 +1,6 @@
 """A temporary folder and the processes started for it, none of which outlives its owner."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -11,21 +12,19 @@ import psutil
 from tests.harness import janitor
 
 PROJECT_ROOT = Path(__file__).resolve().parents[2]
+#: Names the folder for workspaces, if that is not to be the usual temporary one.
+SCRATCH = "ACTORS_TEST_SCRATCH"
 
 
 class Workspace:
-    def __init__(self, label):
-        self.path = Path(tempfile.mkdtemp(prefix=f"django-actors-{label}-"))
+    """One that is `inside` another shares its janitor, which saves starting a process."""
+
+    def __init__(self, label, *, inside=None):
+        parent = inside.path if inside else os.environ.get(SCRATCH) or None
+        self.path = Path(tempfile.mkdtemp(prefix=f"django-actors-{label}-", dir=parent))
         self._started = {}
-        # In its own session, so that a signal to the owner's process group spares it.
-        self._janitor = subprocess.Popen(
-            [sys.executable, "-P", janitor.__file__, self.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self._inside = inside
+        self._janitor = inside._janitor if inside else _start_janitor(self.path)
 
     def __enter__(self):
         return self
@@ -44,6 +43,10 @@ class Workspace:
                 start_new_session=True,
                 **popen_options,
             )
+        return self.adopt(process, quit_signal=quit_signal)
+
+    def adopt(self, process, *, quit_signal=0):
+        """Treat a process that was started in another way as if `launch` had given it."""
         self._started[process] = (psutil.Process(process.pid), quit_signal)
         self._janitor.stdin.write(f"{process.pid} {quit_signal:d}\n".encode())
         return process
@@ -60,6 +63,19 @@ class Workspace:
                 janitor.end(handle, quit_signal)
                 process.wait()
         shutil.rmtree(self.path, ignore_errors=True)
-        self._janitor.kill()
-        self._janitor.wait()
-        self._janitor.stdin.close()
+        if not self._inside:
+            self._janitor.kill()
+            self._janitor.wait()
+            self._janitor.stdin.close()
+
+
+def _start_janitor(folder):
+    # In its own session, so that a signal to the owner's process group spares it.
+    return subprocess.Popen(
+        [sys.executable, "-P", janitor.__file__, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        start_new_session=True,
+    )

@@ -65,6 +65,7 @@ outbox.ack(outbox.enqueue("echo"), outbox.Success())  # refused
 
 @pytest.mark.databases("sqlite")
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_mypy_rejects_a_row_or_an_id_and_accepts_the_round_trip(tmp_path):
     program = tmp_path / "round_trip.py"
     program.write_text(TYPED)

@@ -1,0 +1,73 @@
+"""How the suite is divided among pytest processes.
+
+Parts keep the cores busy to the end. They also save work: a part imports only its own actors and
+channels, and each poll, status and doctor asks about every one that is registered.
+"""
+
+from dataclasses import dataclass, replace
+
+WORKERS = ("faults", "deployments", "worker")
+PROJECTS = ("package", "example", "docs")
+OPERATING = ("operating", "admin", "commands")
+OUTBOX = ("outbox", "model")
+MEMORY = "sqlite-memory"
+
+
+@dataclass(frozen=True)
+class Part:
+    """These folders of tests/, or with none, every folder but those that it is `without`."""
+
+    database: str
+    folders: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    #: About how many cores it keeps busy.
+    load: float = 1
+
+    def __str__(self):
+        contents = ", ".join(self.folders) or ("the rest" if self.without else "all")
+        return f"{self.database} ({contents})"
+
+    @property
+    def arguments(self):
+        return [
+            f"--database={self.database}",
+            *(f"tests/{folder}" for folder in self.folders),
+            *(f"--ignore=tests/{folder}" for folder in self.without),
+            *self.options,
+        ]
+
+
+def undivided(names):
+    return [Part(name, ("outbox",) if name == MEMORY else ()) for name in names]
+
+
+def divided(names):
+    """The tests of `undivided`, each once, with the long parts first."""
+    full = [name for name in names if name != MEMORY]
+    # These mostly wait, so two run beside two of the others.
+    waiting = [Part(name, WORKERS, load=0.5) for name in full]
+    # The projects' tests are for SQLite. One for another database would run with the rest.
+    projects = [Part(name, PROJECTS) for name in full if name == "sqlite"]
+    rest = [
+        Part(name, without=WORKERS + OPERATING + OUTBOX + PROJECTS * (name == "sqlite"))
+        for name in full
+    ]
+    short = [Part(name, folders) for folders in (OUTBOX, OPERATING) for name in full]
+    in_memory = undivided(name for name in names if name == MEMORY)
+    return [*waiting[:2], *projects, *rest[:2], *waiting[2:], *rest[2:], *short, *in_memory]
+
+
+def quick(names):
+    """For `make check`: breadth on SQLite, and on a server what depends most on the database."""
+    parts = []
+    for name in names:
+        if name == "sqlite":
+            parts += [
+                Part(name, without=("chaos", *WORKERS, *OPERATING, *OUTBOX, *PROJECTS)),
+                Part(name, (*OPERATING, "docs/test_reference.py")),
+                Part(name, ("outbox",)),
+            ]
+        else:
+            parts.append(Part(name, ("actors", "databases", "lookup", "outbox")))
+    return [replace(part, options=("-m", "not slow")) for part in parts]
