@@ -96,7 +96,6 @@ class InstanceAdmin(SelectionAdmin):
         is_other_version = code and has_state and code.cls.state_version != row.state_version
         db = database()
         messages = Message.objects.of(db, row.address)
-        front = [message.id for message in mail.front(db, row.address, MAX_RELATED + 1)]
         query = {"q": row.actor_id, "actor_type": row.actor_type}
         return {
             "buttons": self.buttons(
@@ -118,7 +117,7 @@ class InstanceAdmin(SelectionAdmin):
                 (_("Started"), display.moment_and_age(row.started_at)),
             ),
             "tables": [
-                _messages(access, gettext("Mailbox"), _in_order(messages, front)),
+                _messages(access, gettext("Mailbox"), _mailbox(messages)),
                 _reminders(access, messages),
                 _messages(
                     access,
@@ -134,8 +133,11 @@ class InstanceAdmin(SelectionAdmin):
         }
 
 
-def _in_order(messages: QuerySet[Message], ids: list[int]) -> list[Message]:
-    return sorted(related.first(messages.filter(pk__in=ids)), key=lambda row: ids.index(row.pk))
+def _mailbox(messages: QuerySet[Message]) -> list[Message]:
+    ordered = messages.order_by("position", "id")
+    parts = ordered.filter(position=mail.BY_ID), ordered.filter(position__gt=mail.BY_ID)
+    front = [row for part in parts for row in related.first(part)]
+    return sorted(front, key=lambda row: mail.place((row.pk, row.position)))
 
 
 def _messages(access: Access, title: str, messages: Sequence[Message]) -> Table:

@@ -29,7 +29,8 @@ def _select(columns: str, positions: str, limit: int, direction: str = "") -> st
     )
 
 
-def _place(row: tuple[Any, ...]) -> int:
+def place(row: tuple[Any, ...]) -> int:
+    """What a mailbox is sorted by, from a row that starts with id and position."""
     id_, position = row[:2]
     return int(position or id_ * _STRIDE)
 
@@ -46,7 +47,7 @@ def next_position(db: Database, address: Address) -> int:
     """Behind all that is in the mailbox, and ahead of whatever is sent later."""
     parts = f"= {BY_ID}", f"> {BY_ID}"
     last = db.together(*((_select("id, position", part, 1, " DESC"), address) for part in parts))
-    return max((_place(row) for rows in last for row in rows), default=0) + 1
+    return max((place(row) for rows in last for row in rows), default=0) + 1
 
 
 def front(db: Database, address: Address, limit: int) -> list[MessageRow]:
@@ -69,7 +70,7 @@ def in_order(db: Database, address: Address, rows: Rows, limit: int) -> list[Mes
     if len(rows) == limit:
         latecomers = db.rows(*reading(db, address, limit, BY_ID + 1))
         rows = [*(row for row in rows if row[1] == BY_ID), *latecomers]
-    return [_message(db, address, row) for row in sorted(rows, key=_place)[:limit]]
+    return [_message(db, address, row) for row in sorted(rows, key=place)[:limit]]
 
 
 def _message(db: Database, address: Address, row: tuple[Any, ...]) -> MessageRow:

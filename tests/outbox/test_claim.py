@@ -14,6 +14,7 @@ from django_actors.db import database
 from django_actors.exceptions import AckError, InvalidPayload
 from django_actors.models import Delivery
 from django_actors.services.deliveries.claim import ENOUGH_ENDED, Claim
+from django_actors.services.deliveries.digests import DigestClaim
 from tests.outbox import actors  # noqa: F401
 from tests.outbox.lanes import DAY, HOUR, TICK, TTL, columns, ids, stored
 
@@ -188,8 +189,9 @@ def test_a_backlog_of_expired_rows_hides_no_due_row(lane, t0):
 def test_a_workers_claim_comes_back_before_a_backlog_of_expired_rows_is_ended(lane, t0):
     for _ in range(ENOUGH_ENDED + 10):
         lane.enqueue(expires_at=t0 - TICK)
+    claim = DigestClaim if lane.method == "claim_digest" else Claim
     for left in 10, 0:
-        assert Claim(database(), "worker", 10, TTL, None, t0).once() == []
+        assert claim(database(), "worker", 10, TTL, None, t0).once() == []
         assert Delivery.objects.filter(status="pending").count() == left
 
 
