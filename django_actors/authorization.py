@@ -1,7 +1,5 @@
 """The hooks that decide who may send, read, destroy and administer."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """System checks: mistakes in settings and actor classes that can be seen without a query."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any

@@ -1,7 +1,5 @@
 """The `DJANGO_ACTORS` setting: names, defaults and what each accepts."""
 
-from __future__ import annotations
-
 import ipaddress
 from collections.abc import Callable
 from datetime import timedelta

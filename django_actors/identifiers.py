@@ -1,7 +1,5 @@
 """Checks on small inputs: ids, keys and names, which are exact; request ids; and counts."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

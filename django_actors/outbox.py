@@ -1,7 +1,5 @@
 """Deliveries: whatever is slow or external, sent outside any transaction, at least once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import datetime

@@ -1,7 +1,5 @@
 """For a project's tests: run what a worker would, here, and keep deliveries from being sent."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace

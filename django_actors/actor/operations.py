@@ -1,7 +1,5 @@
 """The decorators that make a method of an actor an operation or a query."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload

@@ -1,7 +1,5 @@
 """What one user may see on one admin site, and the links to it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any, TypeVar
 from urllib.parse import urlencode

@@ -1,7 +1,5 @@
 """Throughput as bars, for a template to draw in SVG."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

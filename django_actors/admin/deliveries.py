@@ -1,7 +1,5 @@
 """Deliveries: the list, and the page of one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Stored values as HTML. Everything here escapes its text, and bounds its length."""
 
-from __future__ import annotations
-
 import json
 from datetime import datetime, timedelta
 from typing import Any

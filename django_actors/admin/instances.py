@@ -1,7 +1,5 @@
 """Actors: the list of instances, and the page of one actor, which may have only a mailbox."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any

@@ -1,7 +1,5 @@
 """Messages: the list, and the page that says what happened to one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

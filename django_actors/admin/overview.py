@@ -1,7 +1,5 @@
 """The overview: what waits, what died and who is working. Channels are paused from here."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Other rows on a row's page: a few of them, and only those that the user may view."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from uuid import UUID

@@ -1,7 +1,5 @@
 """A list whose ticked rows can be acted on, after a confirmation."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Any, ClassVar

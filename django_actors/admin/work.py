@@ -1,7 +1,5 @@
 """What the pages of messages and of deliveries share: retrying and cancelling a selection."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """The built-in channels, `email` and `webhook`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from django_actors.channels import email, webhook

@@ -3,8 +3,6 @@
 A socket's own time-out starts again with every byte, so a server that trickles never meets it.
 """
 
-from __future__ import annotations
-
 import socket
 import threading
 from collections.abc import Callable, Sequence

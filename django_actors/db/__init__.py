@@ -1,7 +1,5 @@
 """The only package that knows PostgreSQL from MySQL from SQLite."""
 
-from __future__ import annotations
-
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router

@@ -1,7 +1,5 @@
 """Transactions and plain statements on one connection. Each vendor's module fills in the rest."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress

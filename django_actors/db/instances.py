@@ -4,8 +4,6 @@ Every message passes through these. They are SQL text, because compiling them th
 cost several times the whole call.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby

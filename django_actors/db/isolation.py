@@ -1,7 +1,5 @@
 """Keeps what one turn does to the connection apart from the transaction around it."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import re

@@ -1,7 +1,5 @@
 """Where deliveries wait, and when one is due."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple

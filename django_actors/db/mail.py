@@ -5,8 +5,6 @@ that joins late (it was scheduled, or dead) has a position between two ids, whic
 apart. The index lists those latecomers last, so each reading has two parts.
 """
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Any
 

@@ -1,7 +1,5 @@
 """MySQL and MariaDB."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """What workers ask over and over. Each is one statement that only steps into indexes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from datetime import datetime
 

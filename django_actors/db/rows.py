@@ -1,7 +1,5 @@
 """Rows as the hot statements read and write them: JSON stays text until something needs it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID

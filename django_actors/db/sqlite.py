@@ -1,7 +1,5 @@
 """SQLite locks no rows. It has one writer at a time, and that lock stands in for all of ours."""
 
-from __future__ import annotations
-
 import sqlite3
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """What both views do before and after their own work."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """From a request's bytes to an operation's typed arguments."""
 
-from __future__ import annotations
-
 import codecs
 import json
 from functools import cache

@@ -1,7 +1,5 @@
 """The request headers that an `OperationView` reads."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 

@@ -1,7 +1,5 @@
 """Errors, as RFC 9457 problem documents. An exception's text is shown only if it is about input."""
 
-from __future__ import annotations
-
 from http import HTTPStatus
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What the management commands share."""
 
-from __future__ import annotations
-
 import argparse
 from datetime import timedelta
 from difflib import get_close_matches

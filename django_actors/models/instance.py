@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 from typing import ClassVar, Self
 
 from django.db import models

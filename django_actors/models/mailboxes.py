@@ -4,8 +4,6 @@ Whoever changes a stored, unfinished message holds its actor. A mailbox with any
 has a message that is ready or has a due time, so that workers come to it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any

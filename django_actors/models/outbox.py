@@ -4,8 +4,6 @@ A change that takes rows or ids needs them locked. One that takes claimed record
 credential, which they must share, and so does nothing once that claim is lost.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any

@@ -1,7 +1,5 @@
 """What operators and workers tell each other."""
 
-from __future__ import annotations
-
 from typing import ClassVar, Self
 
 from django.db import models

@@ -3,8 +3,6 @@
 Each actor commits under its own lock, so a run that is stopped simply has less to do next time.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Delete finished rows that are past their retention, in short transactions that lock no actor."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta

@@ -1,7 +1,5 @@
 """Whether the tables are what this code expects."""
 
-from __future__ import annotations
-
 from django.db.migrations.executor import MigrationExecutor
 
 from django_actors.db import Database

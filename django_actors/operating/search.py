@@ -5,8 +5,6 @@ index does not hold are tested here: given them, a planner may read the whole ta
 nothing. No ORDER BY names a column that the WHERE fixes, which would make MariaDB sort.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any

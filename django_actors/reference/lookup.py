@@ -1,7 +1,5 @@
 """Finding a message again. Knowing its id or key grants nothing: the send's hook is asked."""
 
-from __future__ import annotations
-
 import logging
 from contextlib import ExitStack
 from copy import deepcopy

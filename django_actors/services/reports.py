@@ -3,8 +3,6 @@
 They are built by hand and not by the codec, since no limit on size or depth may stop one.
 """
 
-from __future__ import annotations
-
 from typing import Any
 from uuid import UUID
 

@@ -1,7 +1,5 @@
 """Moments and durations. Inside the library every datetime is aware and in UTC."""
 
-from __future__ import annotations
-
 import math
 from datetime import UTC, datetime, timedelta
 

@@ -1,7 +1,5 @@
 """When a reminder is due."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cache

@@ -1,7 +1,5 @@
 """What a worker's threads share: when to stop, who is stuck, and whether anything is happening."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import math

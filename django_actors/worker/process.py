@@ -1,7 +1,5 @@
 """Starts the loops, and then watches them. It never touches the database, so it cannot hang."""
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import signal

@@ -1,7 +1,5 @@
 """Claims deliveries, has each channel's own threads send them, and acks what comes back."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Callable, Sequence

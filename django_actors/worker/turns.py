@@ -1,7 +1,5 @@
 """Finds actors with mail, marks them, and has a pool of threads run their mailboxes."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections import deque

@@ -1,7 +1,5 @@
 """The worker's chores: its heartbeat, retention, and listening for hints."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from datetime import timedelta

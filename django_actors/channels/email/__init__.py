@@ -3,8 +3,6 @@
 Its parts are imported on first use, so that a process which sends no mail never loads smtplib.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from django_actors.records import ClaimedDelivery, Digest, Success, Verdict

@@ -1,7 +1,5 @@
 """Make one mail of many."""
 
-from __future__ import annotations
-
 import logging
 from email.headerregistry import Address
 from functools import cache

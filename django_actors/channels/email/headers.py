@@ -1,7 +1,5 @@
 """Check what goes into a mail's headers, and bring addresses to a form that every Django takes."""
 
-from __future__ import annotations
-
 import re
 from email import policy
 from email.errors import NonASCIILocalPartDefect, ObsoleteHeaderDefect

@@ -1,7 +1,5 @@
 """The payload of a mail: read at enqueue to refuse a bad one, and again to send it."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from difflib import get_close_matches

@@ -1,7 +1,5 @@
 """Make Django's SMTP backend keep to a deadline, and tell which addresses the server refused."""
 
-from __future__ import annotations
-
 import smtplib
 import socket
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Hand a mail to the project's backend, and make a verdict of what the server says."""
 
-from __future__ import annotations
-
 import logging
 import smtplib
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The `webhook` channel: a signed POST to the endpoint that the project looks up."""
 
-from __future__ import annotations
-
 import traceback
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Which IP addresses a webhook may go to."""
 
-from __future__ import annotations
-
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 from django_actors.conf import settings

@@ -1,7 +1,5 @@
 """POST to an address that has been checked. No exception leaves: it could quote a secret."""
 
-from __future__ import annotations
-
 import os
 import socket
 import ssl

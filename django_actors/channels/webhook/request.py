@@ -1,7 +1,5 @@
 """Make the signed request. No error raised here quotes the endpoint."""
 
-from __future__ import annotations
-
 import hmac
 import json
 import re

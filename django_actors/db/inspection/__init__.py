@@ -1,7 +1,5 @@
 """What operators ask of a database: its counts, its settings and its health."""
 
-from __future__ import annotations
-
 from django_actors.db import Database
 from django_actors.db.inspection.inspector import Inspector, Problem
 from django_actors.db.inspection.mysql import MySQLInspector

@@ -3,8 +3,6 @@
 Each walks one `Range` and stops at a cap. Many are asked in one statement.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """Facts that each vendor's module reads from the live server, whatever the settings claim."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass

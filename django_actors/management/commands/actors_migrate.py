@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterable

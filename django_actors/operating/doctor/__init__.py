@@ -1,7 +1,5 @@
 """Whether this installation is sound. It changes nothing, and needs no tables."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial

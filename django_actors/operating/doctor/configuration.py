@@ -1,7 +1,5 @@
 """What can be seen in the settings alone."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from django.apps import apps

@@ -3,8 +3,6 @@
 Signals, log records and wake-ups all wait for a commit, so none is sent.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

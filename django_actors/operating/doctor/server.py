@@ -1,7 +1,5 @@
 """The database server, as this process finds it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 

@@ -1,7 +1,5 @@
 """The tables as they are, beside what the migration graph and the models say they should be."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Stored work that nothing will run."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator
 from datetime import timedelta

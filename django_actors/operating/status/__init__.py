@@ -1,7 +1,5 @@
 """What is waiting, what died and who is working, at a cost that does not grow with the tables."""
 
-from __future__ import annotations
-
 from datetime import datetime, timedelta
 
 from django_actors.db import Database

@@ -1,7 +1,5 @@
 """Backlog and oldest wait, for each actor type and each channel."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 

@@ -1,7 +1,5 @@
 """What has finished lately."""
 
-from __future__ import annotations
-
 from datetime import UTC, datetime, timedelta
 
 from django_actors.db import Database

@@ -1,7 +1,5 @@
 """Unfinished messages that no code in this process can run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 from django.db.models import OuterRef, Subquery

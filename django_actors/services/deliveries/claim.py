@@ -1,7 +1,5 @@
 """Take due deliveries under a claim. `send` goes on from here."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import Any

@@ -1,7 +1,5 @@
 """Take whole digests under a claim."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 from uuid import UUID
 

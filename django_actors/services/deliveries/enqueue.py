@@ -1,7 +1,5 @@
 """Put a delivery in the outbox."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from django_actors.codec import encode_plain, loads, same

@@ -1,7 +1,5 @@
 """What is done to deliveries between their sends: cancel, retry, pause and resume."""
 
-from __future__ import annotations
-
 from uuid import UUID
 
 from django_actors.db import Database

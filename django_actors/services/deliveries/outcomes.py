@@ -1,7 +1,5 @@
 """What follows when a delivery fails or ends, whether by an ack, a claim or a cancel."""
 
-from __future__ import annotations
-
 import logging
 from datetime import datetime
 from functools import partial

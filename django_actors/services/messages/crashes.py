@@ -6,8 +6,6 @@ The messages that it may have been running become suspects. Each of those runs a
 and is charged one crash beforehand, which its commit takes back.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Store a message for later. It touches no instance row, so it never waits for a turn."""
 
-from __future__ import annotations
-
 from uuid import UUID
 
 from django_actors.db import Busy, Database, Tries, mail

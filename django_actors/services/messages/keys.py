@@ -1,7 +1,5 @@
 """Idempotency keys: what a resent key stands for, and the list that outlives pruning."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What is done to an actor between its turns: cancel, retry, destroy, and holding it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial

@@ -1,7 +1,5 @@
 """How an attempt ended, and what follows when that ends its message."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ Only the actor's own turns change them, under its lock, so none can be run while
 A dead occurrence keeps the name, so that a cancel or a move reaches it too.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime

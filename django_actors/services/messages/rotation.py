@@ -1,7 +1,5 @@
 """Find the actors that have mail."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from django_actors.db import Database, polls

@@ -1,7 +1,5 @@
 """Run an actor's messages: lock it, take turns on its state, and commit them together."""
 
-from __future__ import annotations
-
 import enum
 import time
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Due times: a scheduled message joins its mailbox, and a failed one becomes ready again."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from functools import partial
 
