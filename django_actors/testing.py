@@ -56,8 +56,10 @@ class _Runner(Runner):
     def _on_blocked(self) -> None:
         self.mailboxes.park(self.address)
 
-    def _has_news(self) -> bool:
-        return bool(self._attempts) or not self._instance.created
+    def _save(self) -> None:
+        # With no attempt there may still be parked mail to commit.
+        if self._attempts or self._instance.created:
+            super()._save()
 
 
 class _Drain:

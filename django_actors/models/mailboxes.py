@@ -29,9 +29,9 @@ class Mailboxes:
 
     # Arriving
 
-    def add(self, message: MessageRow) -> None:
+    def add(self, message: MessageRow, now: datetime | None = None) -> None:
         """Store it: at the end of its mailbox, or as scheduled if it has a due time."""
-        self.db.execute(*self.db.inserting(MESSAGE, _new(message, clock.now())))
+        self.db.execute(*self.db.inserting(MESSAGE, _new(message, now or clock.now())))
         self._hint(message)
 
     def add_unless_taken(self, message: MessageRow) -> int | None:

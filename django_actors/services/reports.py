@@ -3,6 +3,7 @@
 They are built by hand and not by the codec, since no limit on size or depth may stop one.
 """
 
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
@@ -22,11 +23,13 @@ from django_actors.records import (
 from django_actors.registry import Operation, Unrunnable, typed_result
 
 
-def enqueue_report(db: Database, reply_to: ReplyTo, about: UUID, report: dict[str, Any]) -> None:
+def enqueue_report(
+    db: Database, reply_to: ReplyTo, about: UUID, report: dict[str, Any], now: datetime
+) -> None:
     address, arguments = Address(*reply_to[:2]), dumps({"report": report})
     message = MessageRow(new_uuid(), address, reply_to.operation, arguments)
     message.origin, message.sent_by = Origin.REPORT.value, about
-    Mailboxes(db).add(message)
+    Mailboxes(db).add(message, now)
 
 
 def decode_report(operation: Operation, arguments: str) -> dict[str, Any]:

@@ -54,9 +54,9 @@ def enqueue_lost():
     from django_actors.models.mailboxes import Mailboxes
 
     @_around(Mailboxes, "add")
-    def drop_some(add, mailboxes, message):
+    def drop_some(add, mailboxes, message, *now):
         if message.operation != "receive" or random.random() > 0.25:
-            add(mailboxes, message)
+            add(mailboxes, message, *now)
 
 
 @caught_by("messages ran in order")

@@ -112,7 +112,9 @@ def test_a_digest_with_one_extended_record_is_not_split_by_a_takeover(t0):
     assert ids(claim_digest(t0 + 2 * HOUR, "b")) == ids(group)
 
 
-def test_many_digests_that_cannot_be_taken_hide_none_that_can(t0):
+@pytest.mark.parametrize("zone", ["UTC", "Asia/Tokyo", "America/Chicago"])
+def test_many_digests_that_cannot_be_taken_hide_none_that_can(t0, settings, zone):
+    settings.TIME_ZONE = zone
     for key in range(210):
         rows(2, digest_key=key)
     halves = claim_digest(t0, limit=210, ttl=DAY)[::2]

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from django_actors.db.database import Statement, as_uuid
+from django_actors.db.fields import read_time
 from django_actors.db.lanes import UNFINISHED
 from django_actors.db.ranges import Range
 from django_actors.db.rows import DELIVERY
@@ -51,7 +52,7 @@ class DigestClaim(Claim):
                         digests.append(records)
                     else:
                         given_up.add(group)
-            due_at, id_ = page[-1][:2]
+            due_at, id_ = read_time(page[-1][0]), page[-1][1]
             later = "next_attempt_at >= %s AND (next_attempt_at > %s OR id > %s)"
             unseen = later, [due_at, due_at, id_]
             if groups[-1] in given_up:

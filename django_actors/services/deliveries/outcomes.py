@@ -52,7 +52,7 @@ def end_unsent(db: Database, row: Delivery, cause: str, now: datetime) -> None:
 
 def end(db: Database, row: Delivery, status: DeliveryStatus, error: str, now: datetime) -> None:
     Outbox(db).stop(row, status, error, now)
-    announce(db, row)
+    announce(db, row, now)
 
 
 def is_watched(status: str) -> bool:
@@ -60,7 +60,7 @@ def is_watched(status: str) -> bool:
     return bool(delivery_finished.receivers) or logger.isEnabledFor(_level(status))
 
 
-def announce(db: Database, row: Delivery) -> None:
+def announce(db: Database, row: Delivery, now: datetime) -> None:
     """Enqueue the report of a row that has just ended, and signal once that is committed."""
     if row.reply_to:
         report = {
@@ -70,7 +70,7 @@ def announce(db: Database, row: Delivery) -> None:
             "error": row.error,
             "payload": row.payload,
         }
-        enqueue_report(db, row.reply_to, row.delivery_id, report)
+        enqueue_report(db, row.reply_to, row.delivery_id, report, now)
     db.connection.on_commit(partial(run_logged, partial(_signal, row)))
 
 

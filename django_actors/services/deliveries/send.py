@@ -144,7 +144,7 @@ def _write(db: Database, acks: dict[int, tuple[ClaimedDelivery, _Ack]], now: dat
         if written != len(records):
             raise lost(records[0])
     for row in Delivery.objects.on(db).filter(pk__in=announced).order_by("pk"):
-        outcomes.announce(db, row)
+        outcomes.announce(db, row, now)
     return accepted
 
 

@@ -20,7 +20,7 @@ from django_actors.registry import Unrunnable, actor_types
 from django_actors.services.messages import outcomes
 from django_actors.services.messages.enqueue import store
 from django_actors.services.messages.keys import find_original
-from django_actors.services.messages.run import Batch, Interrupted, Runner, run_turn
+from django_actors.services.messages.run import Batch, Interrupted, Runner, prepare_turn
 from django_actors.services.messages.state import State
 from django_actors.services.messages.timers import wake_actor
 from django_actors.timing import clock
@@ -60,7 +60,7 @@ def call(db: Database, message: MessageRow, timeout: float) -> CallResult:
         batch = _run_here(runner, message)
         request_id = batch.stored_as or _queue(runner, message)
         try:
-            return _result_in(batch, request_id) or _wait(runner, request_id)
+            return _result_in(batch, request_id) or _wait(runner, request_id, batch.held_up_by)
         except MessageGone:
             # Raises MessagePruned, if that is why.
             find_original(db, message)
@@ -73,7 +73,7 @@ def _read(db: Database, message: MessageRow) -> CallResult | None:
     if instance.has_mail:
         return None
     try:
-        attempt = run_turn(db, message, State.of(message.address, instance), own=True)
+        attempt = prepare_turn(db, message, State.of(message.address, instance))(True)
     except Unrunnable:
         return None
     except Interrupted as interrupted:
@@ -131,8 +131,8 @@ def wait(db: Database, address: Address, request_id: UUID, timeout: float) -> Ca
     return _wait(Runner(db.tries(timeout), address), request_id)
 
 
-def _wait(runner: Runner, request_id: UUID) -> CallResult:
-    db, tries, waited, held_up_by = runner.db, runner.tries, False, ""
+def _wait(runner: Runner, request_id: UUID, held_up_by: str = "") -> CallResult:
+    db, tries, waited = runner.db, runner.tries, False
     while True:
         batch = Batch()
         with tries.passing_over_trouble():

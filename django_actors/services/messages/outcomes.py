@@ -122,7 +122,7 @@ def report(db: Database, attempt: Attempt) -> None:
         "operation": message.operation,
         "outcome": _stored(attempt),
     }
-    enqueue_report(db, message.reply_to, message.request_id, content)
+    enqueue_report(db, message.reply_to, message.request_id, content, clock.now())
 
 
 def announce(db: Database, attempts: Sequence[Attempt]) -> None:

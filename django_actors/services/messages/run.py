@@ -89,7 +89,7 @@ class Runner:
         return self._commit(lambda: self._run_mail(until))
 
     def _commit(self, work: Callable[[], Batch]) -> Batch:
-        """The transaction. Raises `Busy` if the actor cannot be had."""
+        """One transaction: lock the actor, `work`, commit. Raises `Busy` if it cannot be had."""
         while True:
             self._started: list[MessageRow] = []
             self._attempts: list[Attempt] = []
@@ -201,7 +201,6 @@ class Runner:
         return Progress.MORE, ""
 
     def _run(self, message: MessageRow) -> Attempt:
-        self._started.append(message)
         attempt = self._attempt(message)
         # At once, so that it keeps its place among what the following turns send.
         outcomes.report(self.db, attempt)
@@ -209,14 +208,16 @@ class Runner:
         return attempt
 
     def _attempt(self, message: MessageRow) -> Attempt:
+        run = prepare_turn(self.db, message, self._state, ended_before=len(self._attempts))
+        self._started.append(message)
         if (blamed := self._blamed) and _which_try(blamed.message) == _which_try(message):
             blamed.message = message
             return blamed
-        self._blamed, own = None, message.request_id == self.own
-        return run_turn(self.db, message, self._state, own=own, ended_before=len(self._attempts))
+        self._blamed = None
+        return run(message.request_id == self.own)
 
     def _save(self) -> None:
-        """Nothing may be written after this: it can take the commit with it."""
+        """Write state and outcomes. Nothing may follow: the COMMIT can travel with them."""
         db, attempts, now = self.db, self._attempts, clock.now()
         if not self._has_news():
             # Leaves no row for an actor that was just destroyed, and no lock with a waiter.
@@ -248,12 +249,12 @@ def _which_try(message: MessageRow) -> tuple[UUID, int, int]:
     return message.request_id, message.attempts, message.conflicts
 
 
-def run_turn(
-    db: Database, message: MessageRow, state: State, *, own: bool, ended_before: int = 0
-) -> Attempt:
-    """Run the operation on `state`. Raises `Unrunnable` where it is left for another process.
+def prepare_turn(
+    db: Database, message: MessageRow, state: State, ended_before: int = 0
+) -> Callable[[bool], Attempt]:
+    """Gives what runs the operation on `state`, or raises `Unrunnable`.
 
-    Only the caller's `own` message sees the caller's context variables.
+    That takes whether the message is the caller's own, which alone sees its context variables.
     """
     operation = state.operation(message.operation)
     reminders.require_known_schedule(message.schedule)
@@ -264,10 +265,11 @@ def run_turn(
     except Unrunnable:
         raise
     except Exception as error:
-        return outcomes.raised(message, error)
+        undecodable = outcomes.raised(message, error)
+        return lambda own: undecodable
     turn = Turn(db, message.address, message.request_id, operation, ended_before)
 
-    def run() -> Attempt:
+    def run(own: bool) -> Attempt:
         try:
             with turn, TurnScope(db):
                 result = _perform(turn, message, state, arguments)
@@ -284,7 +286,7 @@ def run_turn(
         attempt.changed_reminders = turn.changed_reminders
         return attempt
 
-    return run() if own else fresh_context(db).run(run)
+    return lambda own: run(own) if own else fresh_context(db).run(run, own)
 
 
 def _perform(turn: Turn, message: MessageRow, state: State, given: dict[str, Any]) -> str | None:
