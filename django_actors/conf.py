@@ -17,6 +17,7 @@ Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 KIB = 1024
 MIB = 1024 * KIB
+LONGEST_WAIT = timedelta(days=7)
 
 
 class Setting(Generic[T]):
@@ -61,7 +62,7 @@ def _integer(least: int, most: int) -> Callable[[object], int]:
 
 def _seconds(value: object) -> float:
     seconds = clock.duration(value, "the value").total_seconds()
-    if not 0 < seconds <= timedelta(days=7).total_seconds():
+    if not 0 < seconds <= LONGEST_WAIT.total_seconds():
         raise ValueError(f"expected more than zero and at most 7 days, got {value!r}.")
     return seconds
 

@@ -10,6 +10,7 @@ from django_actors.exceptions import InvalidArguments, InvalidPayload
 
 MAX_ID_LENGTH = 255
 MAX_NAME_LENGTH = 100
+MAX_PRIORITY = 100
 
 Id = str | int | UUID
 
@@ -65,6 +66,14 @@ def count(value: object, name: str, most: int = 1_000_000) -> int:
     if type(value) is not int or not 1 <= value <= most:
         raise InvalidPayload(f"{name} is {value!r}, expected 1 to {most:,}.")
     return value
+
+
+def priority_of(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or abs(value) > MAX_PRIORITY:
+        raise InvalidPayload(
+            f"priority is {value!r}, expected an integer from {-MAX_PRIORITY} to {MAX_PRIORITY}."
+        )
+    return int(value)
 
 
 def new_uuid() -> UUID:

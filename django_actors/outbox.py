@@ -8,7 +8,7 @@ from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
-from django_actors.db import database
+from django_actors.db import Database, database
 from django_actors.identifiers import Id, parse_uuid, stored_name
 from django_actors.models import Delivery
 from django_actors.records import (
@@ -70,10 +70,8 @@ def enqueue(
     The payload is plain JSON. The same channel, recipient and key give the same row, or
     `IdempotencyConflict` for another payload.
     """
-    if turn := current_turn():
-        turn.about_to_write()
     return service.enqueue(
-        database(),
+        _database_to_write(),
         get_channel(channel),
         recipient=recipient,
         payload=payload,
@@ -127,17 +125,23 @@ def ack_many(
     pairs: Iterable[tuple[ClaimedDelivery, Verdict]], *, now: datetime | None = None
 ) -> list[ClaimedDelivery]:
     """End many attempts in one transaction, and give back the records that were refused."""
-    return send.ack_many(database(), pairs, given_time(now))
+    return send.ack_many(_database_to_write(), pairs, given_time(now))
 
 
 def extend(claimed: ClaimedDelivery, ttl: clock.Duration, *, now: datetime | None = None) -> None:
     """Keep a claim for `ttl` from now. The record stays valid. Raises `AckError` if it is lost."""
     send.require_credential(claimed)
-    if not send.extend(database(), [claimed], claim_ttl(ttl), given_time(now)):
+    if not send.extend(_database_to_write(), [claimed], claim_ttl(ttl), given_time(now)):
         raise send.lost(claimed)
 
 
 def cancel(delivery_id: UUID | str) -> bool:
     """Stop a delivery. True if it was pending."""
     parsed = parse_uuid(delivery_id, "delivery_id")
-    return parsed is not None and cancel_delivery(database(), parsed)
+    return parsed is not None and cancel_delivery(_database_to_write(), parsed)
+
+
+def _database_to_write() -> Database:
+    if turn := current_turn():
+        turn.about_to_write()
+    return database()

@@ -6,15 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from django_actors.db import database, instances
+from django_actors.db.instances import Only
 from django_actors.db.lanes import Due
 from django_actors.db.rows import InstanceRow, MessageRow
 from django_actors.identifiers import Address
 from django_actors.records import ClaimedDelivery, Digest, Success
-from django_actors.registry import channels, get_channel
+from django_actors.registry import actor_types, channels, get_channel
 from django_actors.services.deliveries.outcomes import stored_result
 from django_actors.services.deliveries.send import Send, ack_many, claim_on, lanes_of
+from django_actors.services.messages.pace import BATCH_TURNS
 from django_actors.services.messages.rotation import Rotation
-from django_actors.services.messages.run import BATCH_TURNS, Progress, Runner
+from django_actors.services.messages.run import Progress, Runner
 from django_actors.services.messages.timers import wake_due
 from django_actors.timing import clock
 from django_actors.turn import refuse_inside_turn
@@ -48,13 +50,13 @@ class _Runner(Runner):
     """Stands in for a worker, but marks nothing, and runs what is marked or suspected."""
 
     def _holding(self) -> AbstractContextManager[InstanceRow]:
-        return instances.holding(self.db, self.address, self.tries.remaining)
+        return instances.holding(self.db, self.address, self.tries.remaining, Only.FREE)
 
     def _may_run(self, message: MessageRow) -> bool:
         return True
 
-    def _on_blocked(self) -> None:
-        self.mailboxes.park(self.address)
+    def _on_blocked(self, head: MessageRow) -> None:
+        self.mailboxes.park(head)
 
     def _save(self) -> None:
         # With no attempt there may still be parked mail to commit.
@@ -70,12 +72,11 @@ class _Drain:
         self.count = 0
 
     def mailboxes(self) -> None:
-        rotation = Rotation()
-        while True:
-            for address in self.db.retrying(lambda: rotation.step(self.db, 100)):
+        rotation, seen = Rotation(actor_types), set[Address]()
+        while found := self.db.retrying(lambda: rotation.step(self.db, 100, seen)):
+            seen.update(found)
+            for address in found:
                 self._mailbox(address)
-            if rotation.at_start:
-                return
 
     def _mailbox(self, address: Address) -> None:
         runner = _Runner(self.db.tries(), address)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from uuid import UUID
 
+from django.db import connections
+
 from django_actors.exceptions import CallInsideTurn, NonRetryableError, QueryMutatedState
 from django_actors.identifiers import Address
 
@@ -50,6 +52,12 @@ class Turn:
         if self.operation.is_query:
             self.tried_to_write = True
             raise QueryMutatedState(f"{self} is a query, but writes. Make it an @operation.")
+        if connections[self.db.alias] is not self.db.connection:
+            raise NonRetryableError(
+                f"{self} sends from another thread, whose connection would commit even if the "
+                "turn did not. Send from the turn's own code, or run async code with "
+                "asgiref.sync.async_to_sync instead of asyncio.run."
+            )
 
 
 _current: ContextVar[Turn | None] = ContextVar("django_actors_turn", default=None)

@@ -14,7 +14,8 @@ from django_actors import outbox
 from django_actors.db import database, polls
 from django_actors.db.lanes import Due, Lane
 from django_actors.models import Delivery, Message
-from django_actors.services.messages import crashes
+from django_actors.registry import actor_types
+from django_actors.services.messages import marks
 from django_actors.services.messages.rotation import Rotation
 from django_actors.timing import clock
 
@@ -76,9 +77,11 @@ class Probes:
     def claim_an_actor(self):
         db, counter = database(), Counter.ref(f"a{random.randrange(ROWS)}")
         counter.touch.enqueue()
-        seconds, taken = _timed(lambda: crashes.reserve(db, Rotation().step(db, CLAIM), "bench"))
-        expect("Marked actors", len(taken.marked), 1)
-        crashes.release(db, taken.marked, "bench")
+        seconds, taken = _timed(
+            lambda: marks.reserve(db, Rotation(actor_types).step(db, CLAIM), "bench")
+        )
+        expect("Marked actors", len(taken.marks), 1)
+        marks.release(db, [counter.actor_address], "bench")
         counter.touch()
         return seconds
 
@@ -87,7 +90,7 @@ class Probes:
         seconds, found = _timed(
             lambda: (
                 polls.mail_outlook(db)[0],
-                Rotation().step(db, CLAIM),
+                Rotation(actor_types).step(db, CLAIM),
                 Due(db, clock.now()).lanes(lanes),
             )
         )

@@ -95,7 +95,7 @@ class Actor:
 
         def with_arguments(*args: P.args, **kwargs: P.kwargs) -> None:
             arguments = target.encode_arguments(args, kwargs)
-            reminders.set_reminder(_own_turn(self), label, target.name, arguments, *plan)
+            reminders.set_reminder(_own_turn(self), label, target, arguments, *plan)
 
         return with_arguments
 

@@ -54,7 +54,7 @@ def register(cls: type[Actor], root: type) -> None:
     if cls.max_mailbox_length is not None:
         count(cls.max_mailbox_length, f"{cls.__name__}.max_mailbox_length")
     operations = {
-        key: Operation(name, key, value.function, is_query=value.is_query, internal=value.internal)
+        key: Operation(name, key, value.function, is_query=value.is_query, options=value.options)
         for key, value in declared.items()
     }
     cls.actor_type = name

@@ -135,7 +135,7 @@ def _mailbox(messages: QuerySet[Message]) -> list[Message]:
     ordered = messages.order_by("position", "id")
     parts = ordered.filter(position=mail.BY_ID), ordered.filter(position__gt=mail.BY_ID)
     front = [row for part in parts for row in related.first(part)]
-    return sorted(front, key=lambda row: mail.place((row.pk, row.position)))
+    return sorted(front, key=lambda row: row.place)
 
 
 def _messages(access: Access, title: str, messages: Sequence[Message]) -> Table:

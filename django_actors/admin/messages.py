@@ -97,6 +97,7 @@ class MessageAdmin(WorkAdmin):
                     related.sender(access, row.sent_by),
                 ),
                 (_("Reminder"), display.exact(row.reminder)),
+                (_("Priority"), row.priority),
                 (_("Maximum attempts"), row.max_attempts),
                 (_("Reply to"), related.reply_to(access, row)),
             ),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 
 from django.db import Error, transaction
@@ -30,6 +30,15 @@ class SQL:
     def __init__(self, text: str, *params: Any) -> None:
         self.text = text
         self.params = params
+
+
+class Contention(NamedTuple):
+    """An actor that a connection took while others wanted it."""
+
+    address: Address
+    since: float
+    #: Django's `run_on_commit` of that time, which tells the transaction from later ones.
+    callbacks: object
 
 
 def adapt(value: Any) -> Any:
@@ -63,8 +72,8 @@ class Database(ABC):
     FOR_UPDATE = "FOR UPDATE"
     SKIP_LOCKED = "FOR UPDATE SKIP LOCKED"
     BY_PRIMARY_KEY = ""
-    #: Selects the instance of an actor that no worker has marked.
-    UNMARKED = f"{ACTOR} AND started_by IS NULL"
+    #: Whether anyone stands in line for the instance `i`.
+    AWAITED = "0"
     #: Whether the instance `i` has mail. With ORDER BY, no statistics can make a scan of the whole
     #: table look cheaper than the index.
     ANY_MAIL = (
@@ -73,6 +82,7 @@ class Database(ABC):
     )
     BYTE_LENGTH = "octet_length"
     one_writer = False
+    savepoints_release_locks = False
     longest_pause = 0.01
 
     def __init__(self, connection: Any) -> None:
@@ -82,6 +92,7 @@ class Database(ABC):
         self.idle_limit: float | None = None
         #: How long `tries` go on, if not for `CALL_TIMEOUT`. A worker's loops do their own waiting.
         self.patience: float | None = None
+        self.contention: Contention | None = None
 
     # Statements
 
@@ -155,11 +166,14 @@ class Database(ABC):
         sql = f"UPDATE {table}{self.BY_PRIMARY_KEY} SET {', '.join(assignments)} WHERE {rows}"
         return sql, [*params, *more]
 
-    def lock(self, table: str, ids: Sequence[int], columns: str, where: Statement) -> Rows:
-        """Wait for those of these rows that match, lowest id first, and for no other row."""
+    def lock(
+        self, table: str, ids: Sequence[int], columns: str, where: Statement, *, wait: bool = True
+    ) -> Rows:
+        """Lock those of these rows that match, lowest id first, and wait for no other row."""
         rows, params = _by_id(ids, where)
         source = f"{table}{self.BY_PRIMARY_KEY} WHERE {rows}"
-        return self.rows(f"SELECT {columns} FROM {source} ORDER BY id {self.FOR_UPDATE}", params)
+        lock = self.FOR_UPDATE if wait else self.SKIP_LOCKED
+        return self.rows(f"SELECT {columns} FROM {source} ORDER BY id {lock}", params)
 
     def delete(self, table: str, ids: Sequence[int]) -> int:
         """Unlike `QuerySet.delete`, never loads the rows for a project's catch-all receivers."""
@@ -172,9 +186,30 @@ class Database(ABC):
         """The database's own clock."""
         return read_time(self.rows(f"SELECT {self.NOW}")[0][0])
 
-    def after(self, address: Address) -> tuple[str, list[str]]:
-        """A condition for the actors that sort after this one, in a form that uses the index."""
-        return "(actor_type, actor_id) > (%s, %s)", [*address]
+    def ready_after(self, rank: int, actor_type: str, actor_id: str) -> Statement:
+        """The ready messages that sort after these values, in a form that uses their index."""
+        later = "ready IS NOT NULL AND (ready, actor_type, actor_id) > (%s, %s, %s)"
+        return f"{MESSAGE} WHERE {later}", [rank, actor_type, actor_id]
+
+    def first_rows(self, count: int) -> str:
+        """A LIMIT that is met by reading an index in order, whatever the statistics say."""
+        return f"LIMIT {count:d}"
+
+    # Actors
+
+    def instance_if(self, condition: str) -> str:
+        """Selects an actor's instance `i`, and locks nothing unless it meets the condition."""
+        return f"{ACTOR} AND {condition}"
+
+    def in_line(
+        self, address: Address, seconds: float, *then: Statement
+    ) -> AbstractContextManager[list[Rows]]:
+        """Be first in the actor's line, and give the rows of `then`. Raises `Busy` if too late."""
+        return nullcontext(self.together(*then))
+
+    def is_awaited(self, address: Address) -> bool:
+        named = "(SELECT %s AS actor_type, %s AS actor_id) i"
+        return bool(self.rows(f"SELECT {self.AWAITED} FROM {named}", address)[0][0])
 
     def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
         """Insert, and so lock, empty instances. Leaves out those that exist, and never waits."""
@@ -190,7 +225,11 @@ class Database(ABC):
     @property
     def in_transaction(self) -> bool:
         connection = self.connection
-        return bool(connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"])
+        return bool(
+            connection.in_atomic_block
+            or not connection.settings_dict["AUTOCOMMIT"]
+            or (not connection.autocommit and connection.connection is not None)
+        )
 
     @contextmanager
     def transaction(self, wait: float | None = None, *first: Statement) -> Iterator[list[Rows]]:
@@ -199,10 +238,14 @@ class Database(ABC):
         `wait` bounds the wait for a lock on the whole database, where there is one. The `first`
         statements share a round trip with its start, and it gives their rows.
         """
-        outermost = not self.in_transaction
-        with self._atomic(wait):
-            opening = self._opening() if outermost and (first or self.idle_limit) else []
-            yield self.together(*opening, *first)[len(opening) :] if opening or first else []
+        outermost, in_block = not self.in_transaction, self.connection.in_atomic_block
+        try:
+            with self._atomic(wait):
+                opening = self._opening() if outermost and (first or self.idle_limit) else []
+                yield self.together(*opening, *first)[len(opening) :] if opening or first else []
+        finally:
+            # With autocommit off, Django stays in a block whose savepoint it could not make.
+            self.connection.in_atomic_block = in_block
 
     def _atomic(self, wait: float | None) -> AbstractContextManager[None]:
         return transaction.atomic(using=self.alias)
@@ -210,6 +253,9 @@ class Database(ABC):
     def _opening(self) -> list[Statement]:
         """What a transaction of our own sends first."""
         return []
+
+    def limit_transaction(self, seconds: float) -> None:  # noqa: B027
+        """Give the open transaction another `idle_limit`."""
 
     def roll_back(self) -> None:
         """Have the innermost `transaction` roll back when it ends."""
@@ -226,8 +272,8 @@ class Database(ABC):
         return self.tries().run(work)
 
     def recover(self, error: BaseException) -> bool:
-        """Make ready to try again, if the error is passing and the transaction was our own."""
-        if self.in_transaction or not self.is_transient(error):
+        """Make ready to try again, if the error is passing. The transaction must be our own."""
+        if not self.is_transient(error):
             return False
         if self.is_lost_connection(error):
             with suppress(Error):

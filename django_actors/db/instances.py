@@ -4,9 +4,10 @@ Every message passes through these. They are SQL text, because compiling them th
 cost several times the whole call.
 """
 
-from collections.abc import Iterator, Sequence
+import enum
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 
 from django_actors.db import mail
@@ -17,37 +18,48 @@ from django_actors.db.tries import Busy
 from django_actors.identifiers import Address
 from django_actors.timing import clock
 
-NO_MARK = {"started_by": None, "started_at": None}
+NO_MARK = {"started_by": None, "started_at": None, "started_turns": None}
 
 _COLUMNS = "i.id, i.state, i.state_version, i.remembered_keys, i.started_by"
 
 
+class Only(enum.Enum):
+    """When an actor that nobody has locked may be taken."""
+
+    FREE = "always"
+    UNMARKED = "if no worker is about to run it, or died running it"
+    IDLE = "if it has no mail either"
+
+
 @contextmanager
-def holding(
-    db: Database, address: Address, wait: float, *, unless_marked: bool = False
-) -> Iterator[InstanceRow]:
+def holding(db: Database, address: Address, wait: float, only: Only) -> Iterator[InstanceRow]:
     """A transaction that has the actor's row, created if need be. Raises `Busy` if it is taken."""
-    with db.transaction(wait, _locking(db, address, unless_marked)) as [rows]:
-        yield _locked_or_created(db, address, rows)
+    with db.transaction(wait, locking(db, address, only)) as [rows]:
+        if (instance := locked_or_created(db, address, only, rows)) is None:
+            raise Busy(f"{address} stayed locked by other work.")
+        yield instance
 
 
-def lock(db: Database, address: Address) -> InstanceRow:
-    """Add an actor to the open transaction, unless a worker has marked it."""
-    return _locked_or_created(db, address, db.rows(*_locking(db, address, unless_marked=True)))
+def locking(db: Database, address: Address, only: Only) -> Statement:
+    unmarked = "started_by IS NULL"
+    condition = f"{unmarked} AND NOT ({db.ANY_MAIL})" if only is Only.IDLE else unmarked
+    source = f"{INSTANCE} i WHERE {ACTOR if only is Only.FREE else db.instance_if(condition)}"
+    return f"SELECT {_COLUMNS}, {db.ANY_MAIL}, {db.AWAITED} FROM {source} {db.SKIP_LOCKED}", address
 
 
-def _locking(db: Database, address: Address, unless_marked: bool) -> Statement:
-    source = f"{INSTANCE} i WHERE {db.UNMARKED if unless_marked else ACTOR}"
-    return f"SELECT {_COLUMNS}, {db.ANY_MAIL} FROM {source} {db.SKIP_LOCKED}", address
-
-
-def _locked_or_created(db: Database, address: Address, rows: Rows) -> InstanceRow:
+def locked_or_created(db: Database, address: Address, only: Only, rows: Rows) -> InstanceRow | None:
+    """The second step, with the rows that `locking` gave."""
     if rows:
         return InstanceRow(*rows[0])
-    if created := db.create_instances([address], clock.now()):
-        has_mail = bool(db.rows(mail.FIRST, address))
-        return InstanceRow(created[address], has_mail=has_mail, created=True)
-    raise Busy(f"{address} stayed locked by other work.")
+    has_mail = bool(db.rows(mail.FIRST, address))
+    if not (has_mail and only is Only.IDLE):
+        for id_ in db.create_instances([address], clock.now()).values():
+            return InstanceRow(id_, has_mail=has_mail, created=True)
+    return None
+
+
+def existing(address: Address) -> Statement:
+    return f"SELECT id FROM {INSTANCE} WHERE {ACTOR}", address
 
 
 def locking_existing(db: Database, address: Address) -> Statement:
@@ -64,16 +76,17 @@ def holding_free(
     for actor_type, same_type in groupby(sorted(addresses), attrgetter("actor_type")):
         ids = [address.actor_id for address in same_type]
         sql = (
-            f"SELECT actor_type, actor_id, id, started_by, started_at, {db.NOW} FROM {INSTANCE} "
+            f"SELECT actor_type, actor_id, id, started_by, started_turns, {db.AWAITED}, "
+            f"started_at, {db.NOW} FROM {INSTANCE} i "
             f"WHERE actor_type = %s AND actor_id IN ({', '.join(['%s'] * len(ids))})"
         )
         locks.append((f"{sql} {db.SKIP_LOCKED}", [actor_type, *ids]))
     with db.transaction(wait, *locks) as results:
         locked = {}
-        for actor_type, actor_id, id_, worker, since, now in (r for rows in results for r in rows):
+        for actor_type, actor_id, id_, worker, turns, awaited, since, now in chain(*results):
             age = (read_time(now) - read_time(since)).total_seconds() if worker else 0
             locked[Address(actor_type, actor_id)] = InstanceRow(
-                id_, started_by=worker, mark_age=age
+                id_, started_by=worker, awaited=awaited, mark_age=age, started_turns=turns
             )
         if missing := [address for address in addresses if address not in locked]:
             for address, id_ in db.create_instances(missing, clock.now()).items():
@@ -109,13 +122,16 @@ def marked_by(db: Database, address: Address) -> str | None:
     return rows[0][0] if rows else None
 
 
-def mark(db: Database, ids: Sequence[int], worker: str) -> set[int]:
-    """Mark these locked instances, and give the ids of those that have mail."""
-    if not ids:
+def mark(db: Database, turns: Mapping[int, int], worker: str) -> set[int]:
+    """Mark these locked instances for so many turns each. Gives the ids of those that have mail."""
+    if not turns:
         return set()
-    these = f"WHERE id IN ({id_list(ids)})"
+    these, most = f"WHERE id IN ({id_list(sorted(turns))})", max(turns.values())
+    fewer = " ".join(f"WHEN {id_:d} THEN {n:d}" for id_, n in turns.items() if n != most)
+    count = f"CASE id {fewer} ELSE {most:d} END" if fewer else f"{most:d}"
+    columns = f"started_by = %s, started_at = {db.NOW}, started_turns = {count}"
     _, rows = db.together(
-        (f"UPDATE {INSTANCE} SET started_by = %s, started_at = {db.NOW} {these}", [worker]),
+        (f"UPDATE {INSTANCE}{db.BY_PRIMARY_KEY} SET {columns} {these}", [worker]),
         (f"SELECT id, {db.ANY_MAIL} FROM {INSTANCE} i {these}", ()),
     )
     return {id_ for id_, has_mail in rows if has_mail}

@@ -11,8 +11,10 @@ from types import TracebackType
 from typing import Any
 
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_actors.db.database import Database
+from django_actors.interrupts import is_from_signal
 
 logger = logging.getLogger("django_actors")
 
@@ -25,28 +27,67 @@ _WRITE = re.compile(
 )
 
 
+class _FirstUse:
+    """Stands in for a wrapper's `connection` while a `TurnScope` has taken that attribute away.
+
+    Every statement reaches the driver through it. An execute wrapper would miss COPY, callproc()
+    and code that uses the driver directly.
+    """
+
+    def __get__(self, wrapper: Any, owner: type) -> Any:
+        if wrapper is None or "actors_scope" not in vars(wrapper):
+            raise AttributeError("connection")
+        wrapper.actors_scope.open()
+        return wrapper.connection
+
+
+BaseDatabaseWrapper.connection = _FirstUse()
+
+
 class TurnScope:
     """A savepoint that is only opened if the turn uses the connection, which most turns do not.
 
-    It also drops the `on_commit` callbacks of a turn that fails, and keeps those of a turn that
-    succeeds from raising into the code that commits.
+    It also drops the `on_commit` callbacks of a turn that fails, keeps those of a turn that
+    succeeds from raising into the code that commits, and closes the cursors that a turn leaves.
     """
 
     def __init__(self, db: Database) -> None:
         self.db = db
         self.savepoint: str | None = None
+        self._cursors = ExitStack()
+        self._had_errors = False
 
     def __enter__(self) -> None:
         connection = self.db.connection
         self.callbacks = len(connection.run_on_commit)
-        # Every cursor starts here. An execute wrapper would miss COPY and callproc().
-        self._unhook = _replace(connection, "ensure_connection", self._open)
+        self._earlier_errors, connection.errors_occurred = connection.errors_occurred, False
+        self._driver = vars(connection).pop("connection")
+        connection.actors_scope = self
 
-    def _open(self) -> None:
-        self._unhook()
-        self.db.connection.ensure_connection()
-        if self.db.connection.in_atomic_block:
-            self.savepoint = self.db.connection.savepoint()
+    def open(self) -> None:
+        connection = self.db.connection
+        self._give_back()
+        create_cursor = connection.create_cursor
+
+        def tracked(name: str | None = None) -> Any:
+            cursor = create_cursor(name)
+            if name:
+                # Left to the garbage collector, its CLOSE would fail in someone else's transaction.
+                self._cursors.callback(connection.wrap_database_errors(cursor.close))
+            return cursor
+
+        self._cursors.callback(_replace(connection, "create_cursor", tracked))
+        if connection.in_atomic_block:
+            self.savepoint = connection.savepoint()
+
+    def _give_back(self) -> None:
+        attributes = vars(self.db.connection)
+        if attributes.pop("actors_scope", None):
+            attributes.setdefault("connection", self._driver)
+
+    def lost_transaction(self, error: BaseException) -> bool:
+        """Whether it is a passing error of this connection's, and not of another database's."""
+        return self._had_errors and self.db.is_transient(error)
 
     def __exit__(
         self,
@@ -54,14 +95,21 @@ class TurnScope:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._unhook()
-        if not self.db.connection.in_atomic_block:
-            return
-        if error is None:
-            self._keep()
-        elif not (self.db.is_transient(error) or self.db.connection.closed_in_transaction):
-            # After a deadlock or a lost connection there may be no savepoint to go back to.
-            self._roll_back()
+        connection = self.db.connection
+        self._give_back()
+        self._had_errors = connection.errors_occurred
+        try:
+            self._cursors.close()
+            if not connection.in_atomic_block:
+                return
+            if error is None:
+                self._keep()
+            elif not (self.lost_transaction(error) or connection.closed_in_transaction):
+                # After a deadlock or a lost connection there may be no savepoint to go back to.
+                self._roll_back()
+        finally:
+            self._had_errors = connection.errors_occurred
+            connection.errors_occurred |= self._earlier_errors
 
     def _keep(self) -> None:
         connection = self.db.connection
@@ -102,9 +150,9 @@ def run_logged(callback: Callable[[], object]) -> None:
     """Run what follows a commit. It cannot undo the commit, so its failure is only logged."""
     try:
         callback()
-    except KeyboardInterrupt:
-        raise
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) or is_from_signal(error):
+            raise
         logger.exception("A callback raised after its transaction had committed.")
 
 
@@ -141,7 +189,7 @@ def _watching(connection: Any, on_write: Callable[[], None]) -> Iterator[None]:
         restore()
 
 
-def _replace(connection: Any, method: str, replacement: Callable[[], Any]) -> Callable[[], None]:
+def _replace(connection: Any, method: str, replacement: Callable[..., Any]) -> Callable[[], None]:
     """Gives the function that undoes it. A debugging tool may have replaced the method already."""
     attributes = vars(connection)
     before = attributes.get(method)

@@ -37,8 +37,10 @@ def place(row: tuple[Any, ...]) -> int:
 FIRST = _select("id", f">= {BY_ID}", 1)
 
 
-def has_at_least(db: Database, address: Address, count: int) -> bool:
-    return bool(db.rows(f"{FIRST} OFFSET {count - 1:d}", address))
+def has_at_least(db: Database, address: Address, count: int, before: int | None = None) -> bool:
+    """With `before`, it counts about those that are ahead of that place."""
+    older = "" if before is None else f" AND id <= {before // _STRIDE:d}"
+    return bool(db.rows(f"{_select('id', f'>= {BY_ID}{older}', 1)} OFFSET {count - 1:d}", address))
 
 
 def next_position(db: Database, address: Address) -> int:
@@ -59,7 +61,7 @@ def reading(db: Database, address: Address, limit: int, start: int = BY_ID) -> S
         "id, position, request_id, operation, "
         f"CASE WHEN {db.BYTE_LENGTH}(arguments) <= {_INLINE_BYTES} THEN arguments END, "
         "idempotency_key, max_attempts, reply_type, reply_id, reply_operation, due_at, "
-        "reminder, schedule, ready, attempts, conflicts, crashes"
+        "reminder, schedule, ready, attempts, conflicts, crashes, priority"
     )
     return _select(columns, f">= {start}", limit), address
 
@@ -73,7 +75,7 @@ def in_order(db: Database, address: Address, rows: Rows, limit: int) -> list[Mes
 
 def _message(db: Database, address: Address, row: tuple[Any, ...]) -> MessageRow:
     id_, _, request_id, operation, arguments, key, max_attempts, *reply_to, due_at = row[:11]
-    reminder, schedule, ready, attempts, conflicts, crashes = row[11:]
+    reminder, schedule, ready, attempts, conflicts, crashes, priority = row[11:]
     message = (MessageRow if arguments else _LongMessage)(
         as_uuid(request_id),
         address,
@@ -82,11 +84,14 @@ def _message(db: Database, address: Address, row: tuple[Any, ...]) -> MessageRow
         key,
         max_attempts,
         ReplyTo(*reply_to) if reply_to[0] else None,
-        read_time(due_at) if due_at else None,
+        # Only a failure holds a message back. A parked one may have a due time just for polls.
+        read_time(due_at) if due_at and (attempts or conflicts) else None,
         reminder,
         schedule,
+        priority=priority or 0,
         id=id_,
-        ready=bool(ready),
+        place=place(row),
+        ready=ready is not None,
         attempts=attempts,
         conflicts=conflicts,
         crashes=crashes,

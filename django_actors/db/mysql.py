@@ -9,10 +9,12 @@ from typing import Any
 
 from django.db import Error, IntegrityError, InterfaceError
 
-from django_actors.db.database import ITS_MESSAGES, Database, Statement
-from django_actors.db.rows import INSTANCE, MESSAGE
+from django_actors.db.database import ITS_MESSAGES, Database, Rows, Statement
+from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE
+from django_actors.db.tries import Busy
 from django_actors.identifiers import Address
 
+_LONGEST_WAIT = 86_400
 _DUPLICATE = 1062
 _LOCK_NOT_FREE = {1205, 3572}
 # A deadlock rolls back the whole transaction, and so its savepoints "do not exist" (1305).
@@ -25,12 +27,17 @@ def _code(error: BaseException) -> Any:
     return error.args[0] if error.args else None
 
 
+def _line(actor_type: str = "%s", actor_id: str = "%s") -> str:
+    """The name of an actor's line. Names belong to the whole server, and are short."""
+    parts = ", ".join(f"HEX({part})" for part in ("DATABASE()", actor_type, actor_id))
+    return f"SHA2(CONCAT_WS(' ', {parts}), 256)"
+
+
 class MySQL(Database):
     NOW = "UTC_TIMESTAMP(6)"
     # Where the ids are much of a small table, MySQL would scan it, and wait for every locked row.
     BY_PRIMARY_KEY = " FORCE INDEX (PRIMARY)"
-    # A subquery, which takes no lock: a row lock here outlives the rollback of its savepoint.
-    UNMARKED = f"id = (SELECT id FROM {INSTANCE} WHERE {Database.UNMARKED})"
+    AWAITED = f"IS_USED_LOCK({_line('i.actor_type', 'i.actor_id')}) IS NOT NULL"
     # A correlated subquery cannot seek past finished messages' NULLs, so it starts at the end.
     ANY_MAIL = (
         f"(SELECT m.position FROM {MESSAGE} m WHERE {ITS_MESSAGES} "
@@ -57,18 +64,36 @@ class MySQL(Database):
                 return None
             raise
 
-    def after(self, address: Address) -> tuple[str, list[str]]:
-        return (
-            "(actor_type > %s OR (actor_type = %s AND actor_id > %s))",
-            [address.actor_type, *address],
-        )
+    def ready_after(self, rank: int, actor_type: str, actor_id: str) -> Statement:
+        later_actor = "actor_type > %s OR (actor_type = %s AND actor_id > %s)"
+        later = f"ready > %s OR (ready = %s AND ({later_actor}))"
+        source = f"{MESSAGE} FORCE INDEX (actors_message_ready)"
+        return f"{source} WHERE {later}", [rank, rank, actor_type, actor_type, actor_id]
+
+    def instance_if(self, condition: str) -> str:
+        # A subquery, which takes no lock: a row lock here outlives the rollback of its savepoint.
+        return f"id = (SELECT id FROM {INSTANCE} i WHERE {ACTOR} AND {condition})"
+
+    @contextmanager
+    def in_line(self, address: Address, seconds: float, *then: Statement) -> Iterator[list[Rows]]:
+        """The lock is the session's, and no hook sees a caller's rollback. So it is held no longer
+        than the block, and two in line cannot deadlock either."""
+        try:
+            limit = min(seconds, _LONGEST_WAIT)
+            if not self.rows(f"SELECT GET_LOCK({_line()}, %s)", [*address, limit])[0][0]:
+                raise Busy(f"{address} stayed locked by other work.")
+            yield self.together(*then)
+        finally:
+            with suppress(Error):
+                self.execute(f"DO RELEASE_LOCK({_line()})", address)
 
     def _create_instance(self, address: Address, now: datetime) -> int | None:
         # An INSERT waits for another's uncommitted INSERT of the same actor. NOWAIT finds such a
         # row without waiting, and the named lock keeps one from appearing between the two steps.
         identity = repr((self.connection.settings_dict["NAME"], *address))
         name = hashlib.sha256(identity.encode()).hexdigest()
-        if not self.rows("SELECT GET_LOCK(%s, 0)", [name])[0][0]:
+        absent = f"NOT EXISTS (SELECT id FROM {INSTANCE} WHERE {ACTOR})"
+        if not self.rows(f"SELECT IF({absent}, GET_LOCK(%s, 0), 0)", [*address, name])[0][0]:
             return None
         try:
             exists = self.rows(
@@ -111,17 +136,21 @@ class MySQL(Database):
         return isinstance(error, InterfaceError) or _code(error) in _LOST
 
     def _opening(self) -> list[Statement]:
-        # The limits belong to the session, so they are set here, once for each connection.
-        if self.idle_limit is not None and self._limited is not self.connection.connection:
-            limit = math.ceil(self.idle_limit)
+        if self.idle_limit is not None:
+            self.limit_transaction(self.idle_limit)
+        return []
+
+    def limit_transaction(self, seconds: float) -> None:
+        # The limits belong to the session, so they are set only when they change.
+        limit = math.ceil(seconds)
+        if self._limited != (self.connection.connection, limit):
             if self.connection.mysql_is_mariadb:
                 self.execute(
                     f"SET idle_transaction_timeout = {limit}, max_statement_time = {limit}"
                 )
             else:
                 self.execute(f"SET wait_timeout = {limit}, max_execution_time = {limit * 1000}")
-            self._limited = self.connection.connection
-        return []
+            self._limited = self.connection.connection, limit
 
     def settings_problems(self) -> list[tuple[str, str, str]]:
         level = self.connection.settings_dict["OPTIONS"].get("isolation_level", "read committed")

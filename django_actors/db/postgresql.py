@@ -13,6 +13,7 @@ from django.db import Error, InterfaceError, OperationalError
 from django_actors.db.database import Database, Rows, Statement
 from django_actors.db.fields import stored_time
 from django_actors.db.rows import INSTANCE
+from django_actors.db.tries import Busy
 from django_actors.identifiers import Address
 
 HINT_CHANNEL = "django_actors"
@@ -25,6 +26,11 @@ _LOCK_FAILURES = {"40001", "40P01", "55P03"}
 _LOST = ("08", "57P", "53300", "25P03", "25006")
 _IN_ERROR = 3
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
+#: Whoever creates an actor holds the same lock, so the line also waits for that.
+_LINE = "hashtextextended(i.actor_id, hashtext(i.actor_type))"
+_TIME_OUTS = "lock_timeout", "statement_timeout"
+_IDLE = "idle_in_transaction_session_timeout"
+_LONGEST_MS = 2**31 - 1
 
 
 def _sqlstate(error: BaseException) -> str | None:
@@ -43,8 +49,26 @@ def _no_begin_from(driver: Any) -> Iterator[None]:
         driver._autocommit = False
 
 
+def _limiting(seconds: float, replaceable: str) -> Statement:
+    # For this transaction only: a session's setting would leak through a pooler. The first limit
+    # ends a statement that outlives its worker; a project's own limit is left alone.
+    limit = math.ceil(seconds * 1000)
+    sql = (
+        f"SELECT CASE current_setting('statement_timeout') WHEN {replaceable} "
+        f"THEN set_config('statement_timeout', '{limit}', true) END, "
+        f"set_config('{_IDLE}', '{limit}', true)"
+    )
+    return sql, ()
+
+
 class PostgreSQL(Database):
     NOW = "(clock_timestamp() AT TIME ZONE 'UTC')"
+    # A lock that is let go at once leaves nothing behind, in the transaction or in a pooler.
+    AWAITED = (
+        f"CASE WHEN pg_try_advisory_lock_shared({_LINE}) "
+        f"THEN NOT pg_advisory_unlock_shared({_LINE}) ELSE true END"
+    )
+    savepoints_release_locks = True
     _last_hint: ClassVar[dict[str, float]] = {}
 
     @property
@@ -86,6 +110,36 @@ class PostgreSQL(Database):
         rows = self.together(*first, statement)[-1] if first else self.rows(*statement)
         return rows[0][0] if rows else None
 
+    def first_rows(self, count: int) -> str:
+        # A planner that cannot see the number prefers the plan that starts quickest.
+        return f"LIMIT (SELECT {count:d})"
+
+    @contextmanager
+    def in_line(self, address: Address, seconds: float, *then: Statement) -> Iterator[list[Rows]]:
+        """The place is kept until the transaction ends, and so the next in line wakes just then."""
+        keep = (
+            f"set_config('django_actors.{n}', current_setting('{n}'), true)" for n in _TIME_OUTS
+        )
+        back = (
+            f"set_config('{n}', current_setting('django_actors.{n}'), true)" for n in _TIME_OUTS
+        )
+        limit = min(max(1, math.ceil(seconds * 1000)), _LONGEST_MS)
+        named = "(SELECT %s::text AS actor_type, %s::text AS actor_id) i"
+        waiting: list[Statement] = [
+            (f"SELECT {', '.join(keep)}", ()),
+            (f"SET LOCAL lock_timeout = {limit:d}", ()),
+            ("SET LOCAL statement_timeout = 0", ()),
+            (f"SELECT pg_advisory_xact_lock({_LINE}) FROM {named}", address),
+            (f"SELECT {', '.join(back)}", ()),
+        ]
+        try:
+            answers = self.together(*waiting, *then)[len(waiting) :]
+        except Error as error:
+            if self.is_lock_failure(error):
+                raise Busy(f"{address} stayed locked by other work.") from error
+            raise
+        yield answers
+
     def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
         # An INSERT waits, with no time-out, for another's uncommitted INSERT or UPDATE of the same
         # actor. The advisory lock rules out the first, and the lookup the second. Such locks fill
@@ -120,25 +174,16 @@ class PostgreSQL(Database):
         return state.startswith(_LOST)
 
     def is_broken(self) -> bool:
-        raw = self.connection.connection
+        # Not as an attribute, which would count as the turn's use of the connection.
+        raw = vars(self.connection).get("connection")
         return super().is_broken() or bool(raw and raw.info.transaction_status == _IN_ERROR)
 
     def _opening(self) -> list[Statement]:
-        if not self.connection.commit_on_exit:
-            # The caller turned autocommit off, and so the transaction is theirs.
-            return []
         statements: list[Statement] = [(_BEGIN, ())] if self._sends_together else []
-        if self.idle_limit is None:
-            return statements
-        # For this transaction only: a session's setting would leak through a pooler. The second
-        # limit ends a statement that outlives its worker; a project's own limit is left alone.
-        limit = math.ceil(self.idle_limit * 1000)
-        sql = (
-            f"SELECT set_config('idle_in_transaction_session_timeout', '{limit}', true), "
-            "CASE current_setting('statement_timeout') WHEN '0' "
-            f"THEN set_config('statement_timeout', '{limit}', true) END"
-        )
-        return [*statements, (sql, ())]
+        return [*statements, _limiting(self.idle_limit, "'0'")] if self.idle_limit else statements
+
+    def limit_transaction(self, seconds: float) -> None:
+        self.execute(*_limiting(seconds, f"current_setting('{_IDLE}')"))
 
     def hint(self, table: str) -> None:
         if self.connection.in_atomic_block:

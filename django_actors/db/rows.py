@@ -23,8 +23,11 @@ class InstanceRow:
     remembered_keys: str = "[]"
     started_by: str | None = None
     has_mail: bool = False
+    #: A caller stands in line for it.
+    awaited: bool = False
     created: bool = False
     mark_age: float = 0.0
+    started_turns: int | None = None
 
 
 @dataclass(slots=True)
@@ -45,7 +48,10 @@ class MessageRow:
     sent_by: UUID | None = None
     is_query: bool = False
     is_call: bool = False
+    priority: int = 0
     id: int = 0
+    #: What its mailbox is sorted by.
+    place: int = 0
     ready: bool = True
     attempts: int = 0
     conflicts: int = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from django.db import Error
 
@@ -14,6 +14,7 @@ from django_actors.timing.backoff import Deadline
 if TYPE_CHECKING:
     from django_actors.db.database import Database
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _RECONNECT_PAUSE = 0.25
@@ -34,6 +35,12 @@ class Tries(Deadline):
         super().__init__(seconds)
         self.db = db
         self._lost: BaseException | None = None
+        self._began_in_transaction = db.in_transaction
+
+    @property
+    def in_callers_transaction(self) -> bool:
+        """If so, a deadlock or a lost connection takes the caller's work, and ends the tries."""
+        return self._began_in_transaction or self.db.connection.in_atomic_block
 
     @property
     def in_doubt(self) -> bool:
@@ -43,6 +50,18 @@ class Tries(Deadline):
         """Whether an earlier try committed. `traces` find a row that only it would leave."""
         return self.in_doubt and model.objects.on(self.db).filter(**traces).exists()
 
+    def remembering(self, change: Callable[P, T]) -> Callable[P, T]:
+        """For a change that says what it did: a later try may find that an earlier has done it."""
+        earlier: list[T] = []
+
+        def once(*args: P.args, **kwargs: P.kwargs) -> T:
+            done = change(*args, **kwargs)
+            if done or not (self.in_doubt and earlier):
+                earlier[:] = [done]
+            return earlier[0]
+
+        return once
+
     def lasting_at_least(self, seconds: float) -> Tries:
         longer = Tries(self.db, max(self.remaining, seconds))
         longer._lost = self._lost
@@ -50,7 +69,9 @@ class Tries(Deadline):
 
     def recover(self, error: BaseException) -> bool:
         """Make ready for another try, if there can be one after this error."""
-        if not isinstance(error, Busy) and not self.db.recover(error):
+        if isinstance(error, Busy):
+            return True
+        if self.in_callers_transaction or not self.db.recover(error):
             return False
         if self.db.is_lost_connection(error):
             self._lost = error

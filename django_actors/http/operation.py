@@ -19,7 +19,7 @@ from django_actors.records import MessageStatus
 from django_actors.reference import ActorReference, OperationHandle
 from django_actors.reference.handles import Target
 from django_actors.registry import actor_types
-from django_actors.services.messages.call import CallResult
+from django_actors.services.messages.wait import CallResult
 
 logger = logging.getLogger("django_actors")
 

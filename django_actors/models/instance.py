@@ -20,6 +20,8 @@ class Instance(models.Model):
     # A worker commits this mark before it runs the mailbox, so that a crash leaves a trace.
     started_by = ExactCharField(_("started by"), max_length=MAX_ID_LENGTH, null=True)
     started_at = UTCDateTimeField(_("started at"), null=True)
+    # How many messages the marked batch may hold, and so how many a crash casts suspicion on.
+    started_turns = models.SmallIntegerField(_("started turns"), null=True)
     created_at = UTCDateTimeField(_("created at"))
     updated_at = UTCDateTimeField(_("updated at"))
 

@@ -1,7 +1,8 @@
 """Every change to a message. Nothing else writes to that table.
 
-Whoever changes a stored, unfinished message holds its actor. A mailbox with anything in it always
-has a message that is ready or has a due time, so that workers come to it.
+Whoever changes a stored, unfinished message holds its actor. Waking one that is due is the
+exception, and takes only the message's own lock. A mailbox with anything in it always has a message
+that is ready or has a due time, so that workers come to it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,14 +13,15 @@ from django_actors.db import Database, mail
 from django_actors.db.database import SQL, Statement
 from django_actors.db.fields import stored_time
 from django_actors.db.rows import MESSAGE, Attempt, MessageRow, reply_columns
-from django_actors.identifiers import Address
+from django_actors.identifiers import MAX_PRIORITY, Address
 from django_actors.models.message import Message
 from django_actors.records import MessageStatus
 from django_actors.timing import clock
 
 PARK_CHUNK = 1000
 
-_READY = {"ready": 1, "due_at": None}
+_READY = {"ready": SQL("1 - COALESCE(priority, 0)"), "due_at": None}
+_RANKS = range(1 - MAX_PRIORITY, 2 + MAX_PRIORITY)
 _WAITING = dict.fromkeys(["queued_at", "position", "ready", "due_at", "crashes", "reminder"])
 
 
@@ -65,13 +67,20 @@ class Mailboxes:
     # Waiting
 
     def make_ready(self, ids: Sequence[int]) -> None:
-        """Failed messages have waited long enough for their next attempt."""
+        """Failed or parked messages have waited long enough."""
         self.db.update(MESSAGE, ids, _READY)
 
-    def park(self, address: Address) -> None:
+    def park(self, head: MessageRow) -> None:
         """Hide some of the mail behind a blocked message from polls, which it would only slow."""
-        ready = Message.objects.of(self.db, address).filter(ready=1).values_list("pk", flat=True)
-        self.db.update(MESSAGE, list(ready[:PARK_CHUNK]), {"ready": None})
+        ready = Message.objects.of(self.db, head.address).filter(ready__in=_RANKS)
+        rows = list(ready.order_by("ready").values_list("pk", "priority")[:PARK_CHUNK])
+        # The head may have been woken since it was read.
+        behind = {id_: priority or 0 for id_, priority in rows if id_ != head.id}
+        self.db.update(MESSAGE, list(behind), {"ready": None})
+        if len({head.priority, *behind.values()}) > 1:
+            # The most urgent comes back with the head, and so still lifts the mail ahead of it.
+            urgent = max(behind, key=lambda id_: (behind[id_], id_))
+            self.db.update(MESSAGE, [urgent], {"due_at": head.due_at})
 
     def unpark(self, front: Sequence[MessageRow]) -> None:
         """Whatever takes away the head of a mailbox calls this with what is left."""
@@ -151,6 +160,7 @@ def _new(message: MessageRow, now: datetime) -> dict[str, Any]:
         "arguments": message.arguments,
         "idempotency_key": message.idempotency_key,
         "max_attempts": message.max_attempts,
+        "priority": message.priority or None,
         "reminder": message.reminder,
         "schedule": message.schedule,
         "sent_by": message.sent_by,
@@ -163,7 +173,8 @@ def _new(message: MessageRow, now: datetime) -> dict[str, Any]:
         **reply_columns(message.reply_to),
     }
     if message.due_at is None:
-        columns.update(_READY, status=MessageStatus.PENDING.value, position=mail.BY_ID)
+        rank = 1 - message.priority
+        columns.update(status=MessageStatus.PENDING.value, position=mail.BY_ID, ready=rank)
     else:
         columns.update(status=MessageStatus.SCHEDULED.value, due_at=message.due_at)
     return columns

@@ -7,7 +7,7 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from django_actors.authorization import UNSET
-from django_actors.db import Database, database
+from django_actors.db import Database, database, mail
 from django_actors.db.fields import ExactCharField, ExactJSONField, SparseIndex, UTCDateTimeField
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH, Address, Id
 from django_actors.models.managers import PrimaryManager
@@ -59,11 +59,13 @@ class Message(Reporting):
     status = models.CharField(_("status"), max_length=16, choices=MessageStatus)
     # Set while it is in the mailbox; `db.mail` explains the numbers.
     position = models.BigIntegerField(_("position"), null=True)
-    # 1 while workers should look at it. Mail behind a blocked message is parked, with NULL.
+    # NULL stands for 0.
+    priority = models.SmallIntegerField(_("priority"), null=True)
+    # 1 - priority while workers should look at it, and NULL while it is parked or blocked.
     ready = models.SmallIntegerField(_("ready"), null=True)
     # Since when it may run. NULL once it has finished.
     queued_at = UTCDateTimeField(_("queued at"), null=True)
-    # When a scheduled message joins the mailbox, or a failed one may run again.
+    # When a scheduled message joins the mailbox, or a failed or parked one is ready again.
     due_at = UTCDateTimeField(_("due at"), null=True)
     # The name of the reminder whose next occurrence this is.
     reminder = ExactCharField(_("reminder"), max_length=MAX_ID_LENGTH, null=True)
@@ -130,6 +132,10 @@ class Message(Reporting):
     @property
     def address(self) -> Address:
         return Address(self.actor_type, self.actor_id)
+
+    @property
+    def place(self) -> int:
+        return mail.place((self.pk, self.position))
 
     def outcome(self) -> Outcome[Any]:
         """The outcome as it was when this row was read."""

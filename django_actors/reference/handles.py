@@ -12,12 +12,13 @@ from django_actors.codec import loads
 from django_actors.db import database
 from django_actors.db.rows import MessageRow
 from django_actors.exceptions import InvalidArguments, Unauthorized
-from django_actors.identifiers import Address, Id, count, new_uuid, optional_id
+from django_actors.identifiers import Address, Id, count, new_uuid, optional_id, priority_of
 from django_actors.records import DeliveryReport, MessageReport, Origin, ReplyTo
 from django_actors.reference.messages import MessageReference, returned, seconds_of
 from django_actors.registry import Operation, find_operation
-from django_actors.services.messages.call import CallResult, call
+from django_actors.services.messages.call import call
 from django_actors.services.messages.enqueue import enqueue
+from django_actors.services.messages.wait import CallResult
 from django_actors.timing import clock
 from django_actors.turn import current_turn, refuse_inside_turn
 
@@ -49,6 +50,7 @@ class OperationHandle(Generic[P, R]):
         run_after: clock.Duration | datetime | None = None,
         max_attempts: int | None = None,
         reply_to: Callable[[MessageReport], Any] | None = None,
+        priority: int | None = None,
     ) -> OperationHandle[P, R]:
         """The same operation, with options. They never mix with its arguments."""
         options: dict[str, Any] = {
@@ -57,6 +59,7 @@ class OperationHandle(Generic[P, R]):
             "run_after": run_after,
             "max_attempts": None if max_attempts is None else count(max_attempts, "max_attempts"),
             "reply_to": reply_to,
+            "priority": None if priority is None else priority_of(priority),
         }
         given = {name: value for name, value in options.items() if value is not None}
         return OperationHandle(self._target._replace(**given))
@@ -86,6 +89,7 @@ class Target(NamedTuple):
     run_after: clock.Duration | datetime | None = None
     max_attempts: int | None = None
     reply_to: Callable[[MessageReport], Any] | None = None
+    priority: int | None = None
 
     @staticmethod
     def of(handle: OperationHandle[..., Any]) -> Target:
@@ -129,6 +133,7 @@ class Target(NamedTuple):
             self.idempotency_key,
             self.max_attempts,
             is_query=operation.is_query,
+            priority=operation.options.priority if self.priority is None else self.priority,
         )
         if turn := current_turn():
             turn.about_to_write()

@@ -19,8 +19,8 @@ from django_actors.identifiers import Address, Id
 from django_actors.models import Message
 from django_actors.records import UNFINISHED, MessageStatus, Outcome
 from django_actors.reference import lookup
-from django_actors.services.messages.call import CallResult, gone, wait
 from django_actors.services.messages.lifecycle import cancel_message, retry_message
+from django_actors.services.messages.wait import CallResult, gone, wait_for
 from django_actors.timing import clock
 from django_actors.turn import refuse_inside_turn
 
@@ -59,7 +59,7 @@ class MessageReference(Generic[R_co]):
         message = self._read(db, "read")
         if message.status not in UNFINISHED:
             return returned(self, CallResult(self.request_id, message.outcome()))
-        return returned(self, wait(db, self._address, self.request_id, seconds))
+        return returned(self, wait_for(db.tries(seconds), self._address, self.request_id))
 
     def cancel(self) -> bool:
         """Stop the message. True if it had not run."""

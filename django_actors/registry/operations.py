@@ -13,9 +13,10 @@ from django_actors.conf import settings
 from django_actors.exceptions import InvalidArguments, UndecodableValue
 from django_actors.identifiers import MAX_NAME_LENGTH
 from django_actors.records import DeliveryReport, MessageReport
+from django_actors.registry.options import Options
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-_OPTIONS = ("idempotency_key", "timeout", "run_after", "max_attempts", "reply_to")
+_OPTIONS = ("idempotency_key", "timeout", "run_after", "max_attempts", "reply_to", "priority")
 
 
 class Unrunnable(Exception):
@@ -40,14 +41,14 @@ class Operation:
         function: Callable[..., Any],
         *,
         is_query: bool,
-        internal: bool,
+        options: Options,
     ) -> None:
         self.actor_type = actor_type
         self.name = name
         self.label = f"{actor_type}.{name}"
         self.function = function
         self.is_query = is_query
-        self._internal = internal
+        self.options = options
         signature = inspect.signature(function)
         self.signature = signature.replace(parameters=list(signature.parameters.values())[1:])
         self.names = tuple(self.signature.parameters)
@@ -112,7 +113,11 @@ class Operation:
                 get_origin(hint) is not None and any(map(mentions_report, hint.__args__))
             )
 
-        return self._internal or any(mentions_report(self.hints[name]) for name in self.names)
+        return self.options.internal or any(mentions_report(self.hints[n]) for n in self.names)
+
+    @property
+    def turn_timeout(self) -> float:
+        return self.options.turn_timeout or settings.TURN_TIMEOUT
 
     def build_codecs(self) -> tuple[FieldsCodec, ValueCodec]:
         """Raises `TypeError` for a hint that cannot be stored."""

@@ -24,10 +24,15 @@ from django_actors.registry import Operation, Unrunnable, typed_result
 
 
 def enqueue_report(
-    db: Database, reply_to: ReplyTo, about: UUID, report: dict[str, Any], now: datetime
+    db: Database,
+    reply_to: ReplyTo,
+    about: UUID,
+    report: dict[str, Any],
+    now: datetime,
+    priority: int = 0,
 ) -> None:
     address, arguments = Address(*reply_to[:2]), dumps({"report": report})
-    message = MessageRow(new_uuid(), address, reply_to.operation, arguments)
+    message = MessageRow(new_uuid(), address, reply_to.operation, arguments, priority=priority)
     message.origin, message.sent_by = Origin.REPORT.value, about
     Mailboxes(db).add(message, now)
 

@@ -28,9 +28,11 @@ class Deadline:
 
     def pause(self, longest: float) -> bool:
         """Sleep a little, and longer as the wait goes on. False once the time is up."""
+        return self.sleep(min(0.0005 + self.elapsed / 10, longest) * random.uniform(0.5, 1))
+
+    def sleep(self, seconds: float) -> bool:
         remaining = self.remaining
         if remaining:
-            step = min(0.0005 + self.elapsed / 10, longest) * random.uniform(0.5, 1)
-            time.sleep(min(step, remaining))
-            self._slept += step
+            time.sleep(min(seconds, remaining))
+            self._slept += seconds
         return remaining > 0

@@ -17,12 +17,16 @@ from django.db import connections, reset_queries
 
 from django_actors.conf import settings
 from django_actors.db import Database, database
+from django_actors.registry import actor_types
 
 logger = logging.getLogger("django_actors.worker")
 
 #: A wait for the database may last this much longer than `TURN_TIMEOUT`, or than a stopping
 #: worker's last turn, before the database counts as silent.
 SILENCE_ALLOWANCE = 10.0
+#: A turn that ends this little too late is rolled back, and need not be taken for stuck.
+WATCHDOG_SLACK = 1.0
+STDERR = 2
 
 
 @dataclass(slots=True)
@@ -36,7 +40,7 @@ class Watch:
 
     def turn_begins(self, what: str, seconds: float) -> None:
         self.complaint = f"{what} outlasted TURN_TIMEOUT, and a thread cannot be stopped."
-        self.limit, self.waiting_since = time.monotonic() + seconds, None
+        self.limit, self.waiting_since = time.monotonic() + seconds + WATCHDOG_SLACK, None
 
 
 class Crew:
@@ -48,8 +52,8 @@ class Crew:
         #: How often work has ended. Each time may have made more.
         self.endings = 0
         self._counter = itertools.count(1)
-        #: A suspect is to run, and deliveries must stand still until it has.
-        self.wants_solitude = False
+        operations = [o for kind in actor_types.values() for o in kind.operations.values()]
+        self.longest_turn = max([settings.TURN_TIMEOUT, *(o.turn_timeout for o in operations)])
         self.threads: list[threading.Thread] = []
         self._on_stop: list[Callable[[], None]] = []
         #: Each says whether jobs are running that a stopping worker waits for.

@@ -17,7 +17,8 @@ from django_actors.worker.crew import (
     worker_database,
 )
 
-LONGEST_RECONNECT_WAIT = 5.0
+LONGEST_RECONNECT_WAIT = 0.5
+_COMPLAIN_EVERY = 10
 SHORTEST_PAUSE = 0.004
 _TRIES_WHILE_STOPPING = 5
 
@@ -91,12 +92,16 @@ class Loop(ABC):
         if not db.is_lost_connection(error):
             time.sleep(db.longest_pause)
             return
-        if failures > 1:
+        if failures % _COMPLAIN_EVERY == 2:
             logger.warning("The %s loop cannot reach the database: %s", self.name, error)
         until = time.monotonic() + backoff(failures, 0.05, LONGEST_RECONNECT_WAIT)
         time.sleep(0.02)
         while not self._in_a_hurry() and time.monotonic() < until:
             time.sleep(0.02)
+        self.reconnecting()
+
+    def reconnecting(self) -> None:  # noqa: B027
+        """Called before each step that follows a lost connection."""
 
 
 class Pace:

@@ -6,13 +6,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
-from django_actors.conf import settings
 from django_actors.db import database
-from django_actors.registry import Channel, actor_types
+from django_actors.registry import Channel
 from django_actors.timing.backoff import Deadline
-from django_actors.worker.crew import Crew, logger
+from django_actors.worker.crew import STDERR, Crew, logger
 from django_actors.worker.loop import Loop
 from django_actors.worker.sends import SendLoop
 from django_actors.worker.turns import TurnLoop
@@ -20,26 +19,28 @@ from django_actors.worker.upkeep import UpkeepLoop, listen
 
 #: After a failure, how long the work that is not stuck gets to finish.
 GRACE = 5.0
-_STDERR = 2
 
 
 class WorkerProcess:
     def __init__(
-        self, *, threads: int, burst: bool, messages: bool, channels: Sequence[Channel]
+        self, *, threads: int, burst: bool, actor_types: Sequence[str], channels: Sequence[Channel]
     ) -> None:
         self.crew = crew = Crew(burst=burst)
         self.threads = 1 if database().one_writer else threads
         sends = SendLoop(crew, channels) if channels else None
-        turns = TurnLoop(crew, self.threads, sends) if messages else None
-        self.workers: list[Loop] = [loop for loop in (turns, sends) if loop]
-        served = list(actor_types) if messages else []
-        self.loops = [*self.workers, UpkeepLoop(crew, served, [c.name for c in channels])]
+        self.turns = TurnLoop(crew, set(actor_types), self.threads, sends) if actor_types else None
+        self.workers: list[Loop] = [loop for loop in (self.turns, sends) if loop]
+        self.loops = [*self.workers, UpkeepLoop(crew, actor_types, [c.name for c in channels])]
         self.signalled = False
 
     def run(self, on_start: Callable[[], None]) -> str | None:
         """Work until told to stop, or in a burst until nothing is due. Gives what went wrong."""
         crew = self.crew
-        with self._handling_signals(), _last_resort() as still_alive:
+        with (
+            self.turns.trials.forking() if self.turns else nullcontext(),
+            self._handling_signals(),
+            _last_resort(crew.longest_turn + GRACE) as still_alive,
+        ):
             on_start()
             for loop in self.loops:
                 loop.start()
@@ -87,7 +88,7 @@ class WorkerProcess:
 
 
 @contextmanager
-def _last_resort() -> Iterator[Callable[[], None]]:
+def _last_resort(seconds: float) -> Iterator[Callable[[], None]]:
     """Print every thread's stack and exit with 1, unless the given function keeps being called.
 
     A turn that never lets go of the interpreter's lock, as in a runaway regular expression, stops
@@ -99,9 +100,7 @@ def _last_resort() -> Iterator[Callable[[], None]]:
         nonlocal next_call
         if time.monotonic() >= next_call:
             next_call = time.monotonic() + 1
-            faulthandler.dump_traceback_later(
-                settings.TURN_TIMEOUT + GRACE, exit=True, file=_STDERR
-            )
+            faulthandler.dump_traceback_later(seconds, exit=True, file=STDERR)
 
     still_alive()
     try:

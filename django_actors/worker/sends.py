@@ -62,7 +62,6 @@ class SendLoop(Loop):
         self.held_back: set[Lane] = set()
         self.polled_at = self.extended_at = 0.0
         self.next_poll = 0.0
-        self.still = False
         self.on_ack: Callable[[], None] = lambda: None
         crew.at_work.append(self._is_sending)
 
@@ -71,15 +70,8 @@ class SendLoop(Loop):
             self.next_poll = 0
             super().wake()
 
-    def stands_still(self) -> bool:
-        if not self.still:
-            self.woken.set()
-        return self.still
-
     def step(self, db: Database) -> float | None:
-        self.still = False
-        began = self.crew.endings
-        halting = self.crew.stopping or self.crew.wants_solitude
+        began, halting = self.crew.endings, self.crew.stopping
         self._abandon_overdue(db)
         self._give_back(db, 0 if halting else LONGEST_QUEUE_WAIT)
         busy = self._held()
@@ -90,9 +82,6 @@ class SendLoop(Loop):
         if not halting:
             return self._claim(db, began, busy=bool(busy))
         if busy:
-            return _BUSY_PAUSE
-        if not self.crew.stopping:
-            self.still = True
             return _BUSY_PAUSE
         for pool in self.pools.values():
             pool.close()

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from collections.abc import Collection
 from contextlib import nullcontext
 from functools import partial
 
@@ -10,37 +11,41 @@ from django_actors.conf import settings
 from django_actors.db import Busy, Database, polls
 from django_actors.db.rows import MESSAGE
 from django_actors.identifiers import Address
-from django_actors.services.messages import crashes
-from django_actors.services.messages.crashes import MarkLost, Overrun, SuspectRunner, WorkerRunner
+from django_actors.services.messages import marks
+from django_actors.services.messages.marks import Mark
 from django_actors.services.messages.rotation import Rotation
-from django_actors.services.messages.run import Batch, Progress
+from django_actors.services.messages.run import Progress
 from django_actors.services.messages.timers import wake_due
+from django_actors.services.messages.visits import MarkLost, Overrun, Visit, WorkerRunner
 from django_actors.timing import clock
 from django_actors.worker.crew import Crew, logger, tidy_connections, worker_database
-from django_actors.worker.loop import Loop
+from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
 from django_actors.worker.pool import Pool
 from django_actors.worker.sends import SendLoop
-from django_actors.worker.suspects import Suspects
+from django_actors.worker.trials import Trials
 
 MOST_AHEAD = 200
 #: A marked actor that no thread has started on by then is given back, for others to run.
 LONGEST_QUEUE_WAIT = 0.25
 #: How long to pass over an actor whose next message this process has no code for.
 UNRUNNABLE_WAIT = 10.0
+#: After an outage, how long other workers get to come back for their marks.
+TRUST_AFTER_OUTAGE = 4 * LONGEST_RECONNECT_WAIT
 _BUSY_PAUSE = 0.05
-_WATCHDOG_SLACK = 1.0
 
 
 class TurnLoop(Loop):
     name = "messages"
     table = MESSAGE
 
-    def __init__(self, crew: Crew, threads: int, sends: SendLoop | None) -> None:
+    def __init__(
+        self, crew: Crew, actor_types: Collection[str], threads: int, sends: SendLoop | None
+    ) -> None:
         super().__init__(crew)
         self.sends = sends
         if sends:
             sends.on_ack = self.wake
-        self.pool: Pool[Address] = Pool(
+        self.pool: Pool[Mark] = Pool(
             crew,
             "turns",
             self._run_mailbox,
@@ -49,93 +54,107 @@ class TurnLoop(Loop):
             keep_connections=settings.TURN_TIMEOUT / 2,
             on_idle=self.wake,
         )
-        crew.at_work.append(self.pool.can_finish)
-        self.rotation = Rotation()
+        self.trials = Trials(crew, threads, self._after_trial, self.wake)
+        crew.at_work.append(self._can_finish)
+        self.rotation = Rotation(actor_types)
         #: Marked, and to be given back.
         self.unstarted: deque[Address] = deque()
-        self.suspects = Suspects()
-        #: Suspects whose charge is still to be taken back.
-        self.innocent: list[SuspectRunner] = []
-        self.passed_over: dict[Address, float] = {}
+        self.unrunnable: dict[Address, float] = {}
+        #: Others had them. They are passed over until the rest has been seen, or other work begun.
+        self.contended: set[Address] = set()
+        self.retry_contended = 0.0
         self.hinted = True
         self.next_outlook = 0.0
         self.next_due = math.inf
         self.locked_pause = _BUSY_PAUSE
-        self.busy_until = 0.0
-        self.round_began = 0
-        self.round_found = self.round_contended = False
+        self.busy_until = self.trusting_until = 0.0
 
     def wake(self) -> None:
         self.hinted = True
         super().wake()
 
+    def reconnecting(self) -> None:
+        """An outage ages every mark, but is no crash. Ours are taken back before others judge."""
+        self.trusting_until = time.monotonic() + TRUST_AFTER_OUTAGE
+        self.unstarted.extend(
+            {mark.address for mark in self.pool.jobs()} - {*self.unstarted.copy()}
+        )
+
+    def _can_finish(self) -> bool:
+        return self.pool.can_finish() or self.trials.pool.can_finish()
+
     def step(self, db: Database) -> float | None:
         stopping = self.crew.stopping
-        self.crew.wants_solitude = self.suspects.want_solitude() and not stopping
-        clearing = self.crew.wants_solitude and (not self.sends or self.sends.stands_still())
-        self.unstarted.extend(self.pool.withdraw(0 if stopping or clearing else LONGEST_QUEUE_WAIT))
-        running = self.pool.can_finish() if stopping else len(self.pool)
+        withdrawn = self.pool.withdraw(0 if stopping else LONGEST_QUEUE_WAIT)
+        self.unstarted.extend(mark.address for mark in withdrawn)
+        running = self._can_finish() if stopping else len(self.pool) + len(self.trials.pool)
         # Trouble here must not end the loop while a turn runs, which on SQLite has the write lock.
         with db.tries().passing_over_trouble() if running else nullcontext():
             self._give_back(db)
-            while self.innocent:
-                self.innocent[-1].acquit()
-                self.innocent.pop()
-        if (stopping or clearing) and running:
+            self.trials.tidy(db)
+        if not stopping:
+            return self._look(db)
+        if running:
             return _BUSY_PAUSE
-        if stopping:
-            if self.unstarted:
-                raise Busy("Some actors that this worker has marked are locked.")
-            self.pool.close()
-            return None
-        if clearing:
-            self._run_suspect(db)
-            return 0
-        room = self.pool.room()
-        if room < max(1, self.pool.queued):
-            return _BUSY_PAUSE
-        return self._look(db, room)
+        if self.unstarted:
+            raise Busy("Some actors that this worker has marked are locked.")
+        self.pool.close()
+        self.trials.pool.close()
+        return None
 
     def _give_back(self, db: Database) -> None:
         if addresses := list(self.unstarted.copy()):
-            locked_elsewhere = crashes.release(db, addresses, self.crew.name)
+            locked_elsewhere = marks.release(db, list(dict.fromkeys(addresses)), self.crew.name)
             for _ in addresses:
                 self.unstarted.popleft()
             self.unstarted.extend(locked_elsewhere)
 
-    def _look(self, db: Database, room: int) -> float:
-        if self.rotation.at_start:
-            self.round_began = self.crew.endings
-            self.round_found = self.round_contended = False
-        hinted, self.hinted = self.hinted, False
-        held = {*self.pool.jobs(), *self.suspects.queue.copy(), *self.unstarted.copy()}
-        self.round_found |= bool(held)
-        ready = hinted or not self.rotation.at_start
-        if (
-            not ready
-            or self.crew.burst
-            or time.monotonic() >= min(self.next_outlook, self.next_due)
-        ):
+    def _look(self, db: Database) -> float:
+        began, room = self.crew.endings, self.pool.room()
+        is_time = time.monotonic() >= min(self.next_outlook, self.next_due)
+        if room < max(1, self.pool.queued):
+            self.idle_since = None
+            self.hinted |= is_time and self._outlook(db)
+            return _BUSY_PAUSE
+        ready, self.hinted = self.hinted, False
+        running = {mark.address for mark in self.pool.jobs()}
+        aside = {*self.trials.pool.jobs(), *self.unstarted.copy()}
+        if is_time or not ready or self.crew.burst:
             ready |= self._outlook(db)
-        found = ready and self.rotation.step(db, room, lambda a: a in held or a in self.passed_over)
+        skip = aside | self.contended | self.unrunnable.copy().keys()
+        idle_threads = self.pool.size - len(running)
+        found = self.rotation.step(db, room, skip, running, idle_threads) if ready else []
         if found:
-            # The round has moved past them, and must not count as empty if this fails.
-            contended, self.round_contended = self.round_contended, True
-            reservation = crashes.reserve(db, found, self.crew.name)
-            self.pool.add(reservation.marked)
-            self.round_found |= bool(reservation.marked)
-            self.round_contended = contended or reservation.contended
-        if not self.rotation.at_start:
-            return 0
+            self.idle_since = None
+            if self._reserve(db, found) or len(found) == room:
+                self.hinted = True
+                return 0
+        now = time.monotonic()
+        unfinished = found or running or aside or self.contended or now < self.busy_until
+        self.idle_since = None if unfinished else began
+        self.contended.clear()
         # Mail that this worker cannot run costs a second query in every round.
-        return self._end_round(queries=2 if ready and not found else 1)
+        pause = min(self.longer_pause(2 if ready and not found else 1), max(0, self.next_due - now))
+        return min(pause, _BUSY_PAUSE) if self.pool.queued else pause
+
+    def _reserve(self, db: Database, found: list[Address]) -> bool:
+        """Start on those that can be had. True if some could not, so that there is room left."""
+        now = time.monotonic()
+        stale_after = math.inf if now < self.trusting_until else marks.STALE_AFTER
+        reservation = marks.reserve(db, found, self.crew.name, stale_after)
+        self.pool.add(reservation.marks)
+        if reservation.marks and now > self.retry_contended:
+            self.contended.clear()
+            self.retry_contended = now + _BUSY_PAUSE
+        self.contended.update(reservation.contended)
+        return bool(reservation.contended)
 
     def _outlook(self, db: Database) -> bool:
         """Wake what has come due, and say whether any message is ready."""
         now = time.monotonic()
-        for address, until in self.passed_over.copy().items():
+        for address, until in self.unrunnable.copy().items():
             if until < now:
-                del self.passed_over[address]
+                del self.unrunnable[address]
         ready, due_at = polls.mail_outlook(db)
         wait = (due_at - clock.now()).total_seconds() if due_at else math.inf
         self.next_outlook, self.next_due = now + settings.POLL_INTERVAL, now + wait
@@ -143,84 +162,64 @@ class TurnLoop(Loop):
         if wait > 0:
             return ready
         if wake_due(db):
-            self.round_found = True
+            self.crew.work_ended()
             return True
-        # What is due belongs to locked actors.
-        self.round_contended, self.next_due = True, now + pause
+        # What is due is locked, by a transaction that moves or cancels it.
+        self.next_due = now + pause
+        self.busy_until = max(self.busy_until, self.next_due + _BUSY_PAUSE)
         self.locked_pause = min(2 * pause, settings.POLL_INTERVAL)
         return ready
 
-    def _end_round(self, *, queries: int) -> float:
-        now = time.monotonic()
-        unfinished = self.round_found or self.round_contended or now < self.busy_until
-        self.idle_since = None if unfinished else self.round_began
-        pause = min(self.longer_pause(queries), max(0, self.next_due - now))
-        return min(pause, _BUSY_PAUSE) if self.pool.queued or self.crew.wants_solitude else pause
-
-    def _run_mailbox(self, address: Address) -> None:
+    def _run_mailbox(self, mark: Mark) -> None:
         db = worker_database(patient=True)
-        runner = WorkerRunner(db, address, self.crew.name)
-        batch = self._commit(runner)
-        while batch.moves and runner.sorting_out:
-            batch = self._commit(runner)
-        if batch.progress is Progress.SUSPECT:
-            self.suspects.queue.append(address)
+        runner = WorkerRunner(db, mark, self.crew.name)
+        visit = self._visit(runner)
+        while visit.progress is Progress.MORE and runner.sorting_out:
+            visit = self._visit(runner)
+        if visit.progress is Progress.SUSPECT:
+            self.trials.pool.add([mark.address])
         with self.crew.watching("A turn thread"):
             tidy_connections()
             db.rest()
 
-    def _run_suspect(self, db: Database) -> None:
-        address = self.suspects.take()
-        if not crashes.reserve(db, [address], self.crew.name).marked:
-            return
-        runner, batch = SuspectRunner(db, address, self.crew.name), Batch()
-        try:
-            db.retrying(runner.charge)
-            batch = self._commit(runner)
-        except MarkLost:
-            return
-        finally:
-            if runner.charged and not batch.attempts and runner.allowed.remaining:
-                # It neither died nor hung, yet no commit has taken its charge back.
-                self.innocent.append(runner)
-        if batch.progress is Progress.MORE and runner.charged:
-            self.suspects.queue.appendleft(address)
-        self.hinted = True
-
-    def _commit(self, runner: WorkerRunner) -> Batch:
-        what, limit = f"A turn of {runner.address}", settings.TURN_TIMEOUT + _WATCHDOG_SLACK
+    def _visit(self, runner: WorkerRunner) -> Visit:
+        what = f"A turn of {runner.address}"
         try:
             while True:
                 with self.crew.watching(what) as watch, runner.tries.passing_over_trouble():
                     # The wait for a connection, behind a pool or a pooler, is not the turn's time.
-                    runner.on_lock = partial(watch.turn_begins, what, limit)
-                    batch = runner.run_mailbox()
+                    runner.on_lock = partial(watch.turn_begins, what)
+                    visit = runner.visit()
                     break
                 if not runner.tries.pause(runner.db.longest_pause):
                     self.unstarted.append(runner.address)
-                    return Batch()
+                    return Visit()
         except MarkLost:
-            return Batch()
+            return Visit()
         except Overrun as turn:
             self.crew.stop(f"The turn {turn} overran TURN_TIMEOUT, and was rolled back.")
-            return Batch()
-        self._note(runner, batch)
-        return batch
+            return Visit()
+        self._note(runner.address, visit)
+        return visit
 
-    def _note(self, runner: WorkerRunner, batch: Batch) -> None:
-        if batch.progress is Progress.UNRUNNABLE:
-            logger.warning("%s is left for another process: %s.", runner.address, batch.held_up_by)
+    def _after_trial(self, address: Address, visit: Visit) -> None:
+        if not visit.ran:
+            self.unstarted.append(address)
+        self._note(address, visit)
+
+    def _note(self, address: Address, visit: Visit) -> None:
+        if visit.progress is Progress.UNRUNNABLE:
+            logger.warning("%s is left for another process: %s.", address, visit.held_up_by)
             wait = math.inf if self.crew.burst else UNRUNNABLE_WAIT
-            self.passed_over[runner.address] = time.monotonic() + wait
-        if not batch.attempts:
+            self.unrunnable[address] = time.monotonic() + wait
+        if not visit.ran:
             return
-        last = batch.attempts[-1]
-        if last.retry_at:
+        if visit.retry_at:
             self.next_outlook = 0
-            if last.conflicted:
+            if visit.conflicted:
                 # Not the message's fault, so even a burst waits to try it again.
-                wait = (last.retry_at - clock.now()).total_seconds()
+                wait = (visit.retry_at - clock.now()).total_seconds()
                 self.busy_until = max(self.busy_until, time.monotonic() + wait + _BUSY_PAUSE)
         self.crew.work_ended()
-        if self.sends and runner.used_connection:
+        if self.sends and visit.used_connection:
             self.sends.wake()

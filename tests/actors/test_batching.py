@@ -42,7 +42,7 @@ class Batched(Actor):
 
 @pytest.fixture(autouse=True)
 def _batches_outlast_a_busy_machine(monkeypatch):
-    monkeypatch.setattr("django_actors.services.messages.run.BATCH_SECONDS", 60)
+    monkeypatch.setattr("django_actors.services.messages.pace.BATCH_SECONDS", 60)
 
 
 def test_a_report_comes_before_what_a_later_turn_sends():

@@ -114,7 +114,7 @@ def never_retried():
 
 @caught_by("steady worker stays flat", messages=3000)
 def memory_leak():
-    from django_actors.services.messages.crashes import WorkerRunner
+    from django_actors.services.messages.visits import WorkerRunner
 
     @_around(WorkerRunner, "_run")
     def keep(run, *args):
@@ -126,7 +126,7 @@ def memory_leak():
 def connection_leak():
     from django.db import connections
 
-    from django_actors.services.messages.crashes import WorkerRunner
+    from django_actors.services.messages.visits import WorkerRunner
 
     lock = threading.Lock()
 

@@ -8,9 +8,9 @@ import time_machine
 from django.db import connection, transaction
 from django.utils import timezone
 
-from django_actors.db import database
+from django_actors.db import database, mail
 from django_actors.models import Message
-from django_actors.services.messages import crashes
+from django_actors.services.messages import marks
 from django_actors.testing import drain
 from tests.testapp.actors import Journal
 
@@ -136,5 +136,35 @@ def test_neither_a_call_nor_a_workers_mark_reads_an_actors_finished_messages():
         journal.write("called")
         journal.write.enqueue("waiting")
     addresses = [journal.actor_address for journal in journals]
-    assert crashes.reserve(database(), addresses, "worker").marked == addresses
+    assert [m.address for m in marks.reserve(database(), addresses, "worker").marks] == addresses
     assert rows_read() - before < 100
+
+
+@pytest.mark.databases("mariadb", "mysql")
+def test_destroy_reads_each_message_a_fixed_number_of_times():
+    def reads_for_each(count):
+        Journal.ref("j").write("first")
+        [row] = Message.objects.values()
+        copies = (Message(**row | {"id": None, "request_id": uuid4()}) for _ in range(count))
+        Message.objects.bulk_create(copies, batch_size=500)
+        before = pages_read()
+        assert Journal.ref("j").destroy()
+        return (pages_read() - before) / count
+
+    assert reads_for_each(8_000) < 1.5 * reads_for_each(2_000)
+
+
+def pages_read():
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW GLOBAL STATUS LIKE 'Innodb_buffer_pool_read_requests'")
+        return int(cursor.fetchone()[1])
+
+
+def test_a_backlog_of_slow_turns_is_read_about_as_it_is_run(monkeypatch):
+    with transaction.atomic():
+        for _ in range(20):
+            Journal.ref("slow").write.enqueue("x", seconds=0.03)
+    read, in_order = [], mail.in_order
+    monkeypatch.setattr(mail, "in_order", lambda *a: read.append(len(a[2])) or in_order(*a))
+    assert drain() == 20
+    assert max(read[1:]) == 2

@@ -5,6 +5,7 @@ from django.core.management import call_command
 from django.db import connection, transaction
 
 from django_actors import outbox
+from django_actors.exceptions import ActorBusy
 from django_actors.models import Delivery, Instance, Message
 from django_actors.testing import drain
 from tests.actors.connections import uncommitted
@@ -75,3 +76,15 @@ def test_an_import_of_many_new_actors_holds_a_bounded_number_of_locks(monkeypatc
             cursor.execute(held)
             assert cursor.fetchone() == (5,)
     assert Instance.objects.count() == 40
+
+
+@on_servers
+def test_destroy_waits_for_a_locked_delivery_only_as_long_as_a_call_would(actors_settings):
+    actors_settings(CALL_TIMEOUT=0.1)
+    journal = Journal.ref("j")
+    journal.post("a")
+    with uncommitted(lambda: Delivery.objects.select_for_update().get()):
+        with pytest.raises(ActorBusy, match="delivery"):
+            journal.destroy()
+        assert journal.exists()
+    assert journal.destroy()

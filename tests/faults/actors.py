@@ -74,6 +74,20 @@ class Subject(Actor):
     def take(self, seconds: float) -> None:
         time.sleep(seconds)
 
+    @operation(turn_timeout="1m")
+    def take_long(self, seconds: float) -> None:
+        self.write("long")
+        time.sleep(seconds)
+
+    @operation(turn_timeout=0.2)
+    def take_short(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    @operation
+    def hold_and_kill(self, gate: str) -> None:
+        Gate(gate).pass_through()
+        os.kill(os.getpid(), signal.SIGKILL)
+
     @operation
     def alone(self, entry: str, folder: str) -> None:
         """Fails if another turn of this actor is running, in any process."""

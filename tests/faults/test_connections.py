@@ -1,11 +1,14 @@
 """Servers that restart, and networks that drop or swallow what is sent."""
 
+import time
+
 import pytest
 from django.core.management import call_command
 from django.db import connection
 
 from django_actors import outbox
-from django_actors.models import Delivery, Message
+from django_actors.models import Delivery, Instance, Message, Worker
+from django_actors.testing import drain
 from tests.faults.actors import Subject
 from tests.faults.workers import PATIENCE, ending, endings, finish, notes
 from tests.harness import databases, environment
@@ -68,6 +71,64 @@ def test_a_worker_outlives_a_restart_and_a_crash_of_the_server(
     assert Journal.ref("j").snapshot().entries == ["delivery success"] * 3
     child.terminate()
     assert child.wait(PATIENCE) == 0
+
+
+def test_an_outage_makes_no_suspects(workers, proxy, gate, eventually):
+    """A suspect would run in a child process."""
+    sent = Subject.ref("s").hold.enqueue(gate.path)
+    children = [workers.start(database=through(proxy))]
+    eventually(lambda: gate.arrivals, PATIENCE)
+    children.append(workers.start(database=through(proxy)))
+    eventually(lambda: Worker.objects.count() == 2, PATIENCE)
+    with proxy.refusing():
+        for child in children:
+            child.wait_for_output("cannot reach the database", PATIENCE)
+        # Long enough for the mark to look like a dead worker's.
+        time.sleep(1.2)
+    eventually(lambda: len(gate.arrivals) == 2, PATIENCE)
+    assert Message.objects.get().crashes is None
+    gate.open()
+    finish()
+
+    assert gate.arrivals == [child.pid for child in children]
+    assert (ending(sent), notes()) == (("completed", 1), ["s held"])
+
+
+def test_a_retry_that_lands_unheard_says_so(proxy):
+    sent = Journal.ref("j").give_up.enqueue()
+    drain()
+    with redirected(**through(proxy)):
+        connection.ensure_connection()
+        proxy.cut_reply_to(COMMIT)
+        assert sent.retry() is True
+        assert sent.retry() is False
+
+    assert (proxy.replies_cut, sent.outcome().status) == (1, "pending")
+
+
+@pytest.mark.parametrize("has_state", [True, False], ids=["state", "only mail"])
+def test_a_destroy_that_lands_unheard_says_so(proxy, has_state):
+    journal = Journal.ref("j")
+    (journal.write if has_state else journal.write.enqueue)("a")
+    with redirected(**through(proxy)):
+        connection.ensure_connection()
+        proxy.cut_reply_to(COMMIT)
+        assert journal.destroy() is True
+        assert journal.destroy() is False
+
+    assert (proxy.replies_cut, Message.objects.count(), Instance.objects.count()) == (1, 0, 0)
+
+
+def test_an_ack_that_lands_unheard_is_not_refused(proxy):
+    outbox.enqueue("echo")
+    [claimed] = Delivery.objects.claim(node_id="a")
+    with redirected(**through(proxy)):
+        connection.ensure_connection()
+        proxy.cut_reply_to(COMMIT)
+        assert outbox.ack_many([(claimed, outbox.Success())]) == []
+        assert outbox.ack_many([(claimed, outbox.Success())]) == [claimed]
+
+    assert (proxy.replies_cut, endings(Delivery)) == (1, {("success", 1)})
 
 
 def test_a_message_after_an_idle_workers_connections_were_dropped_takes_one_attempt(workers, proxy):

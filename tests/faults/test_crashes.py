@@ -1,14 +1,16 @@
 """Work that kills, or tries to end, the process that runs it."""
 
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 from django.core.management import call_command
 
 from django_actors import outbox
 from django_actors.exceptions import CallTimeout
-from django_actors.models import Delivery, Message
-from tests.faults.actors import Subject
+from django_actors.models import Delivery, Instance, Message
+from tests.faults.actors import Gate, Subject
 from tests.faults.workers import (
     PATIENCE,
     all_finished,
@@ -54,14 +56,84 @@ def test_a_message_that_kills_its_worker_alone_ends_dead(workers, gate):
 
     assert killer.outcome().status == "dead"
     assert killer.outcome().error.name.endswith("WorkerCrashed")
-    # Once in company, which proves nothing, and three times alone.
-    assert len(gate.arrivals) == 4
-    assert workers.exit_codes == [-signal.SIGKILL] * 4
+    # Once in company, which proves nothing, and three times in a process of its own.
+    assert len(set(gate.arrivals)) == len(gate.arrivals) == 4
+    assert workers.exit_codes == [-signal.SIGKILL]
     neighbours = Message.objects.exclude(request_id=killer.request_id)
     assert set(neighbours.values_list("status", "attempts")) == {("completed", 1)}
     assert endings(Delivery) == {("success", 1)}
     assert subject.snapshot().entries == ["before", "after"]
     assert notes() == sorted(["s before", "s after", *(f"{name} once" for name in "abxyz")])
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+def test_after_a_kill_only_what_was_running_is_suspected(workers, gate, eventually):
+    subject = Subject.ref("s")
+    for _ in range(3):
+        subject.take.enqueue(0.06)
+    running = subject.hold.enqueue(gate.path)
+    for number in range(20):
+        subject.write.enqueue(str(number))
+    first = workers.start()
+    eventually(lambda: gate.arrivals, PATIENCE)
+    first.kill()
+    workers.start()
+    eventually(lambda: len(gate.arrivals) == 2, PATIENCE)
+
+    suspects = Message.objects.exclude(crashes=None)
+    assert [row.request_id for row in suspects] == [running.request_id]
+    gate.open()
+    finish()
+    assert endings(Message) == {("completed", 1)}
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+def test_other_work_goes_on_beside_a_suspect_and_outlives_it(workers, tmp_path, eventually):
+    gate, bystanders = Gate(tmp_path / "suspect"), Gate(tmp_path / "bystanders")
+    killer = Subject.ref("s").hold_and_kill.enqueue(gate.path)
+    Message.objects.update(crashes=0)
+    child = workers.start("--threads=1")
+    eventually(lambda: gate.arrivals, PATIENCE)
+    bystander = Subject.ref("other").hold.enqueue(bystanders.path)
+    outbox.enqueue("faults.held", payload=bystanders.path)
+    eventually(lambda: len(bystanders.arrivals) == 2, PATIENCE)
+    gate.open()
+    eventually(lambda: killer.outcome().status == "dead", PATIENCE)
+    bystanders.open()
+    finish()
+
+    assert (len(gate.arrivals), bystanders.arrivals) == (3, [child.pid] * 2)
+    assert (ending(bystander), endings(Delivery)) == (("completed", 1), {("success", 1)})
+    child.terminate()
+    assert child.wait(PATIENCE) == 0
+
+
+@pytest.mark.databases("sqlite")
+def test_no_child_outlives_its_worker(workers, gate, eventually):
+    Subject.ref("s").hold.enqueue(gate.path)
+    Message.objects.update(crashes=0)
+    child = workers.start()
+    eventually(lambda: gate.arrivals, PATIENCE)
+    family = psutil.Process(child.pid).children(recursive=True)
+    assert gate.arrivals[0] in [process.pid for process in family]
+
+    child.kill()
+    eventually(lambda: not any(map(is_alive, family)))
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.databases("sqlite")
+def test_a_suspect_is_run_where_no_child_can_be_forked(transactional_db, monkeypatch):
+    monkeypatch.delattr("os.fork")
+    sent = [Subject.ref("s").write.enqueue(entry) for entry in "ab"]
+    Message.objects.update(crashes=0)
+    call_command("actors_worker", "--burst", verbosity=0)
+
+    assert list(map(ending, sent)) == [("completed", 1)] * 2
 
 
 @pytest.mark.databases("sqlite")
@@ -85,12 +157,16 @@ def test_a_message_that_has_killed_a_worker_kills_no_caller(workers, spawn, gate
     killer = Subject.ref("s").kill.enqueue(gate.path)
     # Nothing is known against the message yet, so a caller runs it.
     assert caller("lost").wait(PATIENCE) == -signal.SIGKILL
-    # The first worker leaves only its mark. The second leaves the message suspected.
-    for entry in "marked", "suspected":
-        assert workers.start().wait(PATIENCE) == -signal.SIGKILL
-        survivor = caller(entry)
-        assert (survivor.wait(PATIENCE), survivor.output) == (0, "timed out\n")
-    assert len(gate.arrivals) == 3
+    # The first worker leaves only its mark.
+    assert workers.start().wait(PATIENCE) == -signal.SIGKILL
+    survivor = caller("marked")
+    assert (survivor.wait(PATIENCE), survivor.output) == (0, "timed out\n")
+    # As a second worker leaves it.
+    Message.objects.filter(request_id=killer.request_id).update(crashes=0)
+    Instance.objects.update(started_by=None, started_at=None)
+    survivor = caller("suspected")
+    assert (survivor.wait(PATIENCE), survivor.output) == (0, "timed out\n")
+    assert len(gate.arrivals) == 2
 
     assert killer.cancel()
     workers.supervise(all_finished)

@@ -8,7 +8,7 @@ from django.db import transaction
 from django_actors import outbox
 from django_actors.models import Delivery, Message
 from tests.faults.actors import Gate, Subject
-from tests.faults.workers import PATIENCE, all_finished, ending, finish, notes
+from tests.faults.workers import PATIENCE, all_finished, ending, endings, finish, notes
 from tests.harness.concurrency import eventually
 
 pytestmark = pytest.mark.timeout(240)
@@ -55,19 +55,15 @@ def test_a_thread_that_a_hung_turn_started_does_not_keep_its_worker_alive(worker
 
 
 @pytest.mark.databases("postgres")
-def test_a_suspect_behind_a_slow_send_stops_no_channel_and_runs_in_the_end(workers, gate):
+def test_a_suspect_does_not_wait_for_a_slow_send(workers, gate):
     outbox.enqueue("faults.held", payload=gate.path)
     workers.start()
     eventually(lambda: gate.arrivals, PATIENCE)
     with transaction.atomic():
         suspect = Subject.ref("s").write.enqueue("suspect")
         Message.objects.update(crashes=0)
-
-    for _ in range(3):
-        other = outbox.enqueue("echo", payload=None, run_after=0.5)
-        sent = Delivery.objects.filter(pk=other.pk, status="success")
-        eventually(sent.exists, PATIENCE)
-    assert suspect.outcome().status == "pending"
+    eventually(lambda: suspect.outcome().status == "completed", PATIENCE)
+    assert Delivery.objects.get().status == "in_flight"
 
     gate.open()
     finish()
@@ -84,6 +80,35 @@ def test_a_turn_that_ends_late_does_not_commit(workers):
     assert [ending(prompt), ending(late)] == [("completed", 1), ("pending", 0)]
 
 
+def test_an_operation_may_take_longer_than_the_usual_time_out(workers):
+    subject = Subject.ref("s")
+    sent = [subject.take.enqueue(0), subject.take_long.enqueue(2.5), subject.take.enqueue(0)]
+
+    assert workers.start("--burst", TURN_TIMEOUT=1).wait(PATIENCE) == 0
+    assert list(map(ending, sent)) == [("completed", 1)] * 3
+    assert set(Message.objects.values_list("conflicts", flat=True)) == {0}
+
+
+@pytest.mark.databases("postgres")
+def test_an_operation_may_be_given_less_time(workers):
+    late = Subject.ref("s").take_short.enqueue(0.5)
+
+    assert workers.start().wait(PATIENCE) == 1
+    assert ending(late) == ("pending", 0)
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+def test_a_call_on_a_workers_actor_may_outlast_the_time_out(workers):
+    subject = Subject.ref("s")
+    for _ in range(5):
+        subject.take.enqueue(0.1)
+    child = workers.start(TURN_TIMEOUT=1)
+    eventually(Message.objects.filter(status="completed").exists, PATIENCE)
+    subject.take.using(timeout=PATIENCE)(1.5)
+
+    assert (endings(Message), child.running) == ({("completed", 1)}, True)
+
+
 @pytest.mark.databases("postgres", "mariadb", "mysql")
 def test_a_frozen_worker_loses_its_actor_and_cannot_commit_afterwards(workers, gate, eventually):
     subject = Subject.ref("s")
@@ -98,8 +123,9 @@ def test_a_frozen_worker_loses_its_actor_and_cannot_commit_afterwards(workers, g
 
     frozen.send_signal(signal.SIGCONT)
     assert frozen.wait(PATIENCE) != 0
-    assert gate.arrivals == [frozen.pid, successor.pid]
-    assert sent.outcome().result == successor.pid
+    assert gate.arrivals == [frozen.pid, sent.outcome().result]
+    assert frozen.pid != sent.outcome().result
+    assert successor.running
     assert list(Message.objects.values_list("attempts", flat=True)) == [1, 1]
     assert subject.snapshot().entries == ["held", "after"]
     assert notes() == ["s after", "s held"]

@@ -24,7 +24,7 @@ class Proxy:
         self._flowing.set()
         self._pattern = None
         self._links = []
-        self._closed = False
+        self._closed = self._refusing = False
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
 
     def __enter__(self):
@@ -48,6 +48,14 @@ class Proxy:
                 with contextlib.suppress(OSError):
                     end.shutdown(socket.SHUT_RDWR)
 
+    @contextlib.contextmanager
+    def refusing(self):
+        """As a server that is down: no connection, old or new, gets through."""
+        self._refusing = True
+        self.cut()
+        yield
+        self._refusing = False
+
     def freeze(self):
         """Forward nothing, on old or new connections, and close none."""
         self._flowing.clear()
@@ -65,6 +73,9 @@ class Proxy:
             if self._closed:
                 client.close()
                 return
+            if self._refusing:
+                client.close()
+                continue
             try:
                 server = socket.create_connection(self.target)
             except OSError:

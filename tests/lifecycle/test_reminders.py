@@ -7,8 +7,10 @@ from django.db import transaction
 from django.utils import timezone
 
 from django_actors import SYSTEM, find_by
+from django_actors.db import database
 from django_actors.exceptions import MessageFailed, NonRetryableError, QueryMutatedState, Rejected
 from django_actors.models import Message
+from django_actors.services.messages.timers import wake_due
 from django_actors.testing import drain
 from tests.lifecycle.actors import Alarm, NarrowAlarm, faults, script, turn
 from tests.lifecycle.conftest import IN_CHILD, START
@@ -48,6 +50,17 @@ def test_a_reminder_runs_once_and_not_before_its_time(clock, alarm, when):
     assert rung_after(clock, alarm, 90 * MINUTE - timedelta(milliseconds=1)) == []
     assert rung_after(clock, alarm, timedelta(milliseconds=1)) == ["ring"]
     assert rung_after(clock, alarm, 400 * DAY) == ["ring"]
+
+
+@pytest.mark.parametrize("when", [{"every": DAY}, {"cron": "@daily"}])
+def test_a_host_whose_clock_is_behind_does_not_run_an_occurrence_twice(clock, alarm, when):
+    remind(alarm, **when)
+    due_at = Message.objects.get(status="scheduled").due_at
+    clock.move_to(due_at)
+    assert wake_due(database()) == 1
+    assert rung_after(clock, alarm, -20_000 * TICK) == ["ring"]
+    assert rung_after(clock, alarm, HOUR) == ["ring"]
+    assert rung_after(clock, alarm, DAY) == ["ring", "ring"]
 
 
 def test_a_time_that_has_passed_is_due_at_once(clock, alarm):

@@ -1,13 +1,13 @@
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 
 from django_actors.db import database
-from django_actors.management.command import ActorsCommand
-from django_actors.registry import channels, get_channel
+from django_actors.management.command import ActorsCommand, actor_type_named
+from django_actors.registry import actor_types, channels, get_channel
 from django_actors.worker import WorkerProcess
 
 MAX_THREADS = 256
@@ -31,6 +31,12 @@ class Command(ActorsCommand):
             "--only", type=str.lower, choices=["messages", "deliveries"], help="do only this"
         )
         parser.add_argument(
+            "--type",
+            action="append",
+            metavar="T",
+            help="run actors of this type only; may be repeated",
+        )
+        parser.add_argument(
             "--channel",
             action="append",
             metavar="C",
@@ -52,20 +58,20 @@ class Command(ActorsCommand):
             raise CommandError(f"--threads must be from 1 to {MAX_THREADS}.")
         if options["only"] == "messages" and options["channel"]:
             raise CommandError("--channel has no effect with --only messages.")
+        if options["only"] == "deliveries" and options["type"]:
+            raise CommandError("--type has no effect with --only deliveries.")
         db = database()
         if db.in_transaction:
             raise CommandError(
                 "A worker's threads cannot see this open transaction. "
                 "In a test, use django_actors.testing.drain()."
             )
-        names = options["channel"] or channels
-        served = [
-            get_channel(n) for n in dict.fromkeys([names] if isinstance(names, str) else names)
-        ]
+        served = [get_channel(name) for name in _each(options["channel"] or channels)]
+        types = _each(actor_type_named(n).name for n in _each(options["type"] or actor_types))
         worker = WorkerProcess(
             threads=options["threads"],
             burst=options["burst"],
-            messages=options["only"] != "deliveries",
+            actor_types=[] if options["only"] == "deliveries" else types,
             channels=[] if options["only"] == "messages" else served,
         )
         db.connection.close()
@@ -78,3 +84,8 @@ class Command(ActorsCommand):
         if failure := worker.run(on_start=lambda: say("started")):
             raise CommandError(f"The worker stopped. {failure}")
         say("stopped")
+
+
+def _each(names: Iterable[str]) -> list[str]:
+    """`call_command` passes one name as it is, and not in a list."""
+    return list(dict.fromkeys([names] if isinstance(names, str) else names))

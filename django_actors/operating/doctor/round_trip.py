@@ -15,6 +15,7 @@ from django_actors.identifiers import Address, new_uuid
 from django_actors.models import Delivery, Instance, Message
 from django_actors.records import Success
 from django_actors.registry import ActorType, Channel, Operation, actor_types
+from django_actors.registry.options import Options
 from django_actors.services.deliveries import enqueue as outbox
 from django_actors.services.deliveries.claim import Claim
 from django_actors.services.deliveries.send import ack_many
@@ -57,7 +58,7 @@ def round_trip(db: Database) -> Iterator[Problem]:
 @contextmanager
 def _probe_type() -> Iterator[str]:
     name = f"doctor-{new_uuid().hex}"
-    hear = Operation(name, "hear", _Probe.hear, is_query=False, internal=False)
+    hear = Operation(name, "hear", _Probe.hear, is_query=False, options=Options())
     actor_types[name] = ActorType(_Probe, name, {"heard": ""}, {"hear": hear})  # type: ignore[arg-type]
     try:
         yield name

@@ -1,5 +1,7 @@
 """What is done to deliveries between their sends: cancel, retry, pause and resume."""
 
+from collections.abc import Callable
+from typing import TypeVar
 from uuid import UUID
 
 from django_actors.db import Database
@@ -10,6 +12,8 @@ from django_actors.models.outbox import Outbox
 from django_actors.records import DeliveryStatus
 from django_actors.services.deliveries.outcomes import end_unsent
 from django_actors.timing import clock
+
+T = TypeVar("T")
 
 
 def cancel_delivery(db: Database, delivery_id: UUID) -> bool:
@@ -46,7 +50,7 @@ def retry_delivery(db: Database, delivery_id: UUID) -> int:
         Outbox(db).revive(dead, digest, clock.now())
         return len(dead)
 
-    return db.tries().commit(retry)
+    return _change(db, retry)
 
 
 def retried_with(db: Database, delivery: Delivery) -> list[Delivery]:
@@ -60,7 +64,7 @@ def retried_with(db: Database, delivery: Delivery) -> list[Delivery]:
 def pause_channel(db: Database, name: str) -> bool:
     """True if it was not paused already. Its deliveries wait, and sends under way finish."""
     columns = {"channel": name, "paused_at": clock.now()}
-    return bool(db.tries().commit(lambda: db.insert(PAUSED_CHANNEL, columns, unique=True)))
+    return bool(_change(db, lambda: db.insert(PAUSED_CHANNEL, columns, unique=True)))
 
 
 def resume_channel(db: Database, name: str) -> bool:
@@ -71,4 +75,9 @@ def resume_channel(db: Database, name: str) -> bool:
         db.hint(DELIVERY)
         return bool(db.delete(PAUSED_CHANNEL, list(paused.values_list("pk", flat=True))))
 
-    return db.tries().commit(resume)
+    return _change(db, resume)
+
+
+def _change(db: Database, change: Callable[[], T]) -> T:
+    tries = db.tries()
+    return tries.commit(tries.remembering(change))

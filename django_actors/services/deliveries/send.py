@@ -114,13 +114,21 @@ def ack_many(
     waits = cache(lambda _group, channel, attempts: _backoff(channel, attempts))
     acks = [_ack_for(claimed, verdict, now, waits) for claimed, verdict in pairs]
 
+    tries, written = db.tries(), set[int]()
+
+    def has_landed(i: int) -> bool:
+        claim = {"pk": records[i].id, "claim_count": records[i].claim_count}
+        return i in written and tries.landed(Delivery, **claim, attempts=records[i].attempts + 1)
+
     def write() -> list[ClaimedDelivery]:
         refused = set(range(len(records)))
         for indexes in _by_credential(records):
-            refused -= _write(db, {i: (records[i], acks[i]) for i in indexes}, now)
-        return [records[i] for i in sorted(refused)]
+            accepted = _write(db, {i: (records[i], acks[i]) for i in indexes}, now)
+            refused -= accepted
+            written.update(accepted)
+        return [records[i] for i in sorted(refused) if not has_landed(i)]
 
-    return db.tries().commit(write) if records else []
+    return tries.commit(write) if records else []
 
 
 def _write(db: Database, acks: dict[int, tuple[ClaimedDelivery, _Ack]], now: datetime) -> set[int]:

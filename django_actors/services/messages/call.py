@@ -1,51 +1,27 @@
-"""Run a message now, in the caller: after the actor's earlier mail, and with no worker."""
+"""Run a message now, in the caller: after the actor's earlier mail, and with no worker.
 
-from __future__ import annotations
+A call is stored only with its outcome, or once its time is up. Until then nobody else can run it.
+"""
 
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
 from uuid import UUID
 
 from django.db import Error
 
-from django_actors.codec import loads
-from django_actors.db import Busy, Database, instances
-from django_actors.db.rows import Attempt, MessageRow
-from django_actors.exceptions import ActorBusy, ActorDestroyed, MessageGone
-from django_actors.identifiers import Address
-from django_actors.models import Instance, Message
-from django_actors.records import UNFINISHED, MessageStatus, Outcome
-from django_actors.registry import Unrunnable, actor_types
-from django_actors.services.messages import outcomes
-from django_actors.services.messages.enqueue import store
+from django_actors.db import Busy, Database, Tries, instances, line, mail
+from django_actors.db.instances import Only
+from django_actors.db.rows import InstanceRow, MessageRow
+from django_actors.exceptions import ActorBusy, MessageGone
+from django_actors.registry import Unrunnable
+from django_actors.services.messages import backlog, enqueue, outcomes
 from django_actors.services.messages.keys import find_original
-from django_actors.services.messages.run import Batch, Interrupted, Runner, prepare_turn
+from django_actors.services.messages.run import Batch, Interrupted, Progress, Runner, prepare_turn
 from django_actors.services.messages.state import State
-from django_actors.services.messages.timers import wake_actor
-from django_actors.timing import clock
+from django_actors.services.messages.wait import LONGEST_PAUSE, CallResult, result_in, wait_for
 
-#: A lock is polled, which is not fair. After this long a call takes its place in the mailbox.
-QUEUE_AFTER = 0.5
 _STORE_SECONDS = 0.1
-_LONGEST_PAUSE = 0.1
-
-
-@dataclass(frozen=True, slots=True)
-class CallResult:
-    """`outcome` is None if time ran out. `cause` is the exception, if it was raised here."""
-
-    request_id: UUID
-    outcome: Outcome[Any] | None
-    #: The result as plain JSON.
-    stored_result: Any = None
-    cause: BaseException | None = None
-    held_up_by: str = ""
-
-    @classmethod
-    def of(cls, attempt: Attempt) -> CallResult:
-        stored = attempt.result and loads(attempt.result)
-        return cls(attempt.message.request_id, outcomes.outcome(attempt), stored, attempt.exception)
+#: A first turn can be slow for reasons of its own, so a backlog is judged by this many batches.
+_TRIAL_BATCHES = 3
 
 
 def call(db: Database, message: MessageRow, timeout: float) -> CallResult:
@@ -53,14 +29,18 @@ def call(db: Database, message: MessageRow, timeout: float) -> CallResult:
     unstored = message.is_query and not (message.idempotency_key or message.reply_to)
     if unstored and (result := tries.run(lambda: _read(db, message))):
         return result
-    runner = Runner(tries, message.address, own=message.request_id)
     # A call that waits to be tried again is stored, and ActorBusy must take that back.
-    undoable = db.in_transaction and message.max_attempts != 1
+    undoable = tries.in_callers_transaction and message.max_attempts != 1
     with db.transaction(tries.remaining) if undoable else nullcontext():
-        batch = _run_here(runner, message)
-        request_id = batch.stored_as or _queue(runner, message)
+        batch = _Call(tries, message).run()
+        request_id = batch.stored_as or _leave_for_later(tries, message, batch)
+        if result := result_in(batch, request_id):
+            return result
+        is_new = request_id == message.request_id and not (batch.stored_as or tries.in_doubt)
+        if is_new and not tries.remaining:
+            return CallResult(request_id, None, held_up_by=batch.held_up_by)
         try:
-            return _result_in(batch, request_id) or _wait(runner, request_id, batch.held_up_by)
+            return wait_for(tries, message.address, request_id, own=message.request_id)
         except MessageGone:
             # Raises MessagePruned, if that is why.
             find_original(db, message)
@@ -82,100 +62,97 @@ def _read(db: Database, message: MessageRow) -> CallResult | None:
     return CallResult.of(attempt) if attempt.finished else None
 
 
-def _run_here(runner: Runner, message: MessageRow) -> Batch:
-    """Run the earlier mail and then the message, for as long as that is better than queueing."""
-    db, tries, looked = runner.db, runner.tries, False
-    while True:
-        try:
-            batch = runner.run_call(message)
-        except (Busy, Error) as error:
-            if not tries.recover(error):
-                raise
-            batch, queues = Batch(), tries.elapsed > QUEUE_AFTER
-            if isinstance(error, Busy) and not looked:
-                looked = True
-                if tries.run(lambda: _is_taken_care_of(db, message)):
-                    return batch
-        else:
-            if batch.stored_as or not tries.remaining:
+class _Call(Runner):
+    def __init__(self, tries: Tries, message: MessageRow) -> None:
+        super().__init__(tries, message.address, own=message.request_id)
+        self.message = message
+        self._found_busy = False
+        self._batches = 0
+        #: The mail ahead of this place runs first. It is fixed when the actor is first held.
+        self._place: int | None = None
+
+    def run(self) -> Batch:
+        """Commit the earlier mail and then the message. Gives the last batch."""
+        tries = self.tries
+        while True:
+            try:
+                batch = self._commit(self._run_next)
+            except (Busy, Error) as error:
+                if not tries.recover(error):
+                    raise
+                left = isinstance(error, backlog.LeftForWorker)
+                batch = Batch(held_up_by=str(error) if left else "")
+                if isinstance(error, Busy) and not self._found_busy:
+                    self._found_busy = True
+                    if request_id := tries.run(self._look_before_waiting):
+                        return Batch(stored_as=request_id)
+                    continue
+            if batch.progress is Progress.EMPTY and not batch.stored_as:
+                self._place = 0
+            elif batch.stored_as or self._is_hopeless(batch):
                 return batch
-            if batch.moves:
-                continue
-            queues = True
-        if (queues and not db.in_transaction) or not tries.pause(db.longest_pause):
-            return batch
+            elif not batch.moves:
+                tries.pause(LONGEST_PAUSE if batch.held_up_by else self.db.longest_pause)
+
+    def _look_before_waiting(self) -> UUID | None:
+        request_id = enqueue.stored_as(self.tries, self.message)
+        if request_id is None:
+            enqueue.require_room(self.db, self.message)
+        return request_id
+
+    def _is_hopeless(self, batch: Batch) -> bool:
+        if not self.tries.remaining or batch.progress is Progress.OWN_UNRUNNABLE:
+            return True
+        if not self.tries.in_callers_transaction:
+            return False
+        # What it has locked now stays locked, and so no worker can come to its help.
+        if batch.progress in (Progress.SUSPECT, Progress.UNRUNNABLE):
+            return bool(self._batches) or not self.db.savepoints_release_locks
+        tried = self._batches >= _TRIAL_BATCHES
+        return tried and backlog.is_too_long(self.tries, self.address, self._place)
+
+    def _holding(self) -> AbstractContextManager[InstanceRow]:
+        tries, address = self.tries, self.address
+        if not self._found_busy and self._place is None:
+            # A transaction may not be able to let go again, so it looks at any mail first.
+            wary = tries.in_callers_transaction and not self.db.one_writer
+            return line.holding(tries, address, Only.IDLE if wary else Only.UNMARKED, waits=False)
+        if not (self._batches and tries.in_callers_transaction):
+            backlog.require_passable(tries, address, self._place)
+        hold = line.holding if self._place is None else line.holding_again
+        return hold(tries, address, Only.UNMARKED)
+
+    def _run_next(self) -> Batch:
+        """Some of the earlier mail or, if there is none, the message."""
+        db, message = self.db, self.message
+        if request_id := enqueue.stored_as(self.tries, message):
+            return Batch(stored_as=request_id)
+        if self._instance.has_mail and (waiting := self._front()):
+            if self._place is None:
+                enqueue.require_room(db, message)
+                self._place = mail.next_position(db, self.address)
+            if earlier := sum(other.place < self._place for other in waiting):
+                batch = self._run_mail(waiting, earlier)
+                self._batches += bool(batch.attempts)
+                return batch
+        try:
+            attempt = self._run(message)
+        except Unrunnable as lacking:
+            return Batch(Progress.OWN_UNRUNNABLE, held_up_by=f"in this process, {lacking}")
+        if attempt.changed_reminders:
+            self.mailboxes.unpark(mail.front(db, self.address, 1))
+        self._save()
+        return Batch(Progress.EMPTY, [attempt], stored_as=message.request_id)
 
 
-def _is_taken_care_of(db: Database, message: MessageRow) -> bool:
-    """The key has a message already, or a worker has the actor and will run this too."""
-    if find_original(db, message):
-        return True
-    return not db.in_transaction and bool(instances.marked_by(db, message.address))
-
-
-def _queue(runner: Runner, message: MessageRow) -> UUID:
-    tries = runner.tries
-    if not runner.db.in_transaction:
+def _leave_for_later(tries: Tries, message: MessageRow, batch: Batch) -> UUID:
+    if not tries.in_callers_transaction:
         # Storing it is what makes a time-out safe, so it gets a moment of its own.
-        return store(tries.lasting_at_least(_STORE_SECONDS), message)
-    if original := find_original(runner.db, message):
+        return enqueue.store(tries.lasting_at_least(_STORE_SECONDS), message)
+    if original := find_original(tries.db, message):
         return original.request_id
+    why = batch.held_up_by or ("it has too much earlier mail" if batch.moves else "it is locked")
     raise ActorBusy(
-        f"{message.address} was not free within {tries.seconds:g} s, and a call inside a "
+        f"{message.address} cannot be had within {tries.seconds:g} s ({why}), and a call inside a "
         "transaction cannot be left for later. Nothing was stored."
     )
-
-
-def wait(db: Database, address: Address, request_id: UUID, timeout: float) -> CallResult:
-    """Wait for a stored message, running its actor's mailbox whenever nobody else does."""
-    return _wait(Runner(db.tries(timeout), address), request_id)
-
-
-def _wait(runner: Runner, request_id: UUID, held_up_by: str = "") -> CallResult:
-    db, tries, waited = runner.db, runner.tries, False
-    while True:
-        batch = Batch()
-        with tries.passing_over_trouble():
-            rows = Message.objects.on(db).filter(request_id=request_id).defer("arguments")
-            message = next(iter(rows), None)
-            if message is None:
-                raise gone(db, runner.address, request_id, while_waiting=waited)
-            if message.status not in UNFINISHED:
-                return CallResult(request_id, message.outcome(), message.result)
-            may_run, waited = tries.remaining or not waited, True
-            if may_run and _is_runnable(runner, message):
-                batch = runner.run_mailbox(until=request_id)
-                held_up_by = batch.held_up_by
-        if result := _result_in(batch, request_id):
-            return result
-        if not batch.moves and not tries.pause(_LONGEST_PAUSE):
-            if db.in_transaction:
-                raise ActorBusy(f"{runner.address} did not get to it in {tries.seconds:g} s.")
-            return CallResult(request_id, None, held_up_by=held_up_by)
-
-
-def _is_runnable(runner: Runner, message: Message) -> bool:
-    if message.actor_type not in actor_types:
-        return False
-    if message.status == MessageStatus.SCHEDULED:
-        if clock.utc(message.due_at) > clock.now():
-            return False
-        wake_actor(runner.db, message.address, runner.tries.remaining)
-    return True
-
-
-def _result_in(batch: Batch, request_id: UUID) -> CallResult | None:
-    for attempt in batch.attempts:
-        if attempt.message.request_id == request_id and attempt.finished:
-            return CallResult.of(attempt)
-    return None
-
-
-def gone(db: Database, address: Address, id_: UUID, *, while_waiting: bool = False) -> MessageGone:
-    """Pruning takes only finished messages, and leaves their instance."""
-    if while_waiting or not Instance.objects.on(db).filter(**address._asdict()).exists():
-        return ActorDestroyed(
-            f"Message {id_} is gone: {address} was destroyed, or the transaction that sent the "
-            "message never committed."
-        )
-    return MessageGone(f"Message {id_} is gone: it was pruned, or {address} was destroyed.")

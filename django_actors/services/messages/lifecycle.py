@@ -1,5 +1,6 @@
 """What is done to an actor between its turns: cancel, retry, destroy, and holding it."""
 
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -7,26 +8,29 @@ from typing import Any, TypeVar
 
 from django.db.models import QuerySet
 
-from django_actors.db import Database, Tries, instances, mail
+from django_actors.db import Busy, Database, Tries, instances, line, mail
+from django_actors.db.instances import Only
 from django_actors.db.rows import INSTANCE, Attempt, InstanceRow, MessageRow
 from django_actors.identifiers import Address
-from django_actors.models import Delivery, Message
+from django_actors.models import Delivery, Instance, Message
 from django_actors.models.mailboxes import Mailboxes
 from django_actors.models.outbox import Outbox
 from django_actors.records import UNFINISHED, MessageStatus
-from django_actors.services.messages import outcomes
+from django_actors.services.messages import backlog, outcomes
 from django_actors.timing import clock
 
 T = TypeVar("T")
 
 CHUNK = 500
+#: However late a destroy is running, it waits this long for an ack or a prune.
+_BRIEF_LOCK = 0.25
 
 
 def with_actor(tries: Tries, address: Address, work: Callable[[InstanceRow], T]) -> T:
     """Do `work` in a transaction that holds the actor."""
 
     def once() -> T:
-        with instances.holding(tries.db, address, tries.remaining) as instance:
+        with line.holding(tries, address) as instance:
             return work(instance)
 
     return tries.run(once)
@@ -39,8 +43,15 @@ def holding_all(db: Database, addresses: Iterable[Address], timeout: float) -> I
     with ExitStack() as stack:
         tries.run(lambda: stack.enter_context(db.transaction(tries.remaining)))
         for address in sorted(set(addresses)):
-            tries.run(partial(instances.lock, db, address))
+            tries.run(partial(_add_to_transaction, tries, address))
         yield
+
+
+def _add_to_transaction(tries: Tries, address: Address) -> None:
+    if backlog.is_too_long(tries, address, None):
+        raise Busy(f"A worker is running more mail of {address} than fits in the time-out.")
+    with line.holding(tries, address, Only.UNMARKED):
+        pass
 
 
 def cancel_message(db: Database, message: Message) -> bool:
@@ -74,45 +85,75 @@ def retry_message(db: Database, message: Message) -> bool:
         db.roll_back()
         return False
 
-    return message.status == MessageStatus.DEAD and with_actor(db.tries(), message.address, retry)
+    tries = db.tries()
+    is_dead = message.status == MessageStatus.DEAD
+    return is_dead and with_actor(tries, message.address, tries.remembering(retry))
 
 
 def destroy(db: Database, address: Address) -> bool:
     """Delete state, messages, reminders and remembered keys. True if there were any."""
-    messages, mailboxes = Message.objects.on(db), Mailboxes(db)
+    tries, messages, mailboxes = db.tries(), Message.objects.on(db), Mailboxes(db)
+    #: Finds a row that the last try deleted.
+    deleted: QuerySet[Any] | None = None
 
     def delete(instance: InstanceRow) -> bool:
+        nonlocal deleted
+        if tries.in_doubt and deleted is not None and not deleted.exists():
+            # What the actor has been sent since belongs to its next life.
+            db.roll_back()
+            return True
         # In this order, an ack or a turn that owes a report either has enqueued it before the
         # messages are deleted, or finds that it owes none.
         owed = {"reply_type": address.actor_type, "reply_id": address.actor_id}
-        for ids in _chunks(Delivery.objects.on(db).filter(**owed)):
+        for ids in _locked_chunks(tries, Delivery.objects.on(db).filter(**owed)):
             Outbox(db).forget_reports(ids)
-        for ids in _chunks(messages.filter(**owed)):
+        for ids in _locked_chunks(tries, messages.filter(**owed)):
             mailboxes.forget_reports(ids)
-        found = instance.state is not None or instance.remembered_keys != "[]"
-        for ids in _chunks(Message.objects.of(db, address)):
-            unfinished = messages.filter(pk__in=ids, status__in=UNFINISHED)
+        found: QuerySet[Any] | None = None
+        for ids in _locked_chunks(tries, Message.objects.of(db, address)):
+            unfinished = messages.filter(pk__in=ids, finished_at__isnull=True)
             _announce_cancelled(db, unfinished.defer("arguments", "error"))
             mailboxes.delete(ids)
-            found = True
+            found = messages.filter(pk=ids[-1])
+        if instance.state is not None or instance.remembered_keys != "[]":
+            found = Instance.objects.on(db).filter(pk=instance.id)
         db.delete(INSTANCE, [instance.id])
-        return found
+        deleted = found
+        return found is not None
 
-    return with_actor(db.tries(), address, delete)
+    return with_actor(tries, address, delete)
 
 
-def _chunks(rows: QuerySet[Any]) -> Iterator[list[int]]:
-    """Ids, until none is left or only a trickle. Using a chunk must take it out of `rows`."""
-    while ids := list(rows.values_list("pk", flat=True)[:CHUNK]):
-        yield sorted(ids)
+def _locked_chunks(tries: Tries, rows: QuerySet[Any]) -> Iterator[list[int]]:
+    """Ids, until none is left or only a trickle. Using a chunk must take it out of `rows`.
+
+    They are read in one go, since each further read would step over all that has been deleted.
+    """
+    while ids := array("q", rows.values_list("pk", flat=True).iterator()):
+        for start in range(0, len(ids), CHUNK):
+            chunk = sorted(ids[start : start + CHUNK])
+            _lock(tries, rows.model, chunk)
+            yield chunk
         if len(ids) < CHUNK:
             return
+
+
+def _lock(tries: Tries, model: Any, ids: list[int]) -> None:
+    db, patience = tries.db, tries.lasting_at_least(_BRIEF_LOCK)
+    while True:
+        locked = db.lock(model._meta.db_table, ids, "id", ("1 = 1", ()), wait=False)
+        missed = model.objects.on(db).filter(pk__in=set(ids) - {id_ for (id_,) in locked})
+        if not (ids := list(missed.values_list("pk", flat=True))):
+            return
+        if not patience.pause(db.longest_pause):
+            raise Busy(f"A {model._meta.model_name} of the actor's stayed locked by other work.")
 
 
 def _announce_cancelled(db: Database, messages: Iterable[Message]) -> None:
     attempts = []
     for m in messages:
         row = MessageRow(m.request_id, m.address, m.operation, "{}", reply_to=m.reply_to, id=m.pk)
+        row.priority = m.priority or 0
         attempts.append(Attempt(row, MessageStatus.CANCELLED, m.attempts))
         outcomes.report(db, attempts[-1])
     outcomes.announce(db, attempts)

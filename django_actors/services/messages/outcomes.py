@@ -15,6 +15,7 @@ from django_actors.db import Database
 from django_actors.db.isolation import fresh_context, run_logged
 from django_actors.db.rows import Attempt, MessageRow
 from django_actors.exceptions import InvalidPayload, NonRetryableError, Rejected, UndecodableValue
+from django_actors.interrupts import is_from_signal
 from django_actors.models import Message
 from django_actors.records import MessageStatus, Outcome, stored_error
 from django_actors.registry import actor_types, typed_result
@@ -36,10 +37,12 @@ class Unstorable(Exception):
 
 
 def stops_the_process(error: BaseException, own: bool) -> bool:
-    """Ctrl-C, or an exit in the caller's own turn. Another's message may not end this process."""
-    if isinstance(error, KeyboardInterrupt):
-        return own or threading.current_thread() is threading.main_thread()
-    return own and not isinstance(error, Exception)
+    """An exit in the caller's own turn, or a signal. Another's message may not end this process."""
+    if own:
+        return not isinstance(error, Exception)
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    return isinstance(error, KeyboardInterrupt) or is_from_signal(error)
 
 
 def raised(message: MessageRow, error: BaseException) -> Attempt:
@@ -66,11 +69,14 @@ def _rejected(message: MessageRow, error: Rejected) -> Attempt:
 
 def failed(message: MessageRow, error: BaseException, *, final: bool = False) -> Attempt:
     count = message.attempts + 1
-    allowed = message.max_attempts or actor_types[message.address.actor_type].cls.max_attempts
+    kind = actor_types[message.address.actor_type]
+    options = kind.operations[message.operation].options
+    allowed = message.max_attempts or options.max_attempts or kind.cls.max_attempts
     attempt = Attempt(message, MessageStatus.DEAD, count, exception=error)
     attempt.error = dumps(stored_error(error))
     if not final and count < allowed:
-        wait = backoff(count, settings.RETRY_BACKOFF, settings.MAX_RETRY_BACKOFF)
+        first = options.backoff or settings.RETRY_BACKOFF
+        wait = backoff(count, first, max(options.backoff or 0, settings.MAX_RETRY_BACKOFF))
         attempt.status, attempt.retry_at = MessageStatus.PENDING, _in(wait)
     return attempt
 
@@ -122,7 +128,7 @@ def report(db: Database, attempt: Attempt) -> None:
         "operation": message.operation,
         "outcome": _stored(attempt),
     }
-    enqueue_report(db, message.reply_to, message.request_id, content, clock.now())
+    enqueue_report(db, message.reply_to, message.request_id, content, clock.now(), message.priority)
 
 
 def announce(db: Database, attempts: Sequence[Attempt]) -> None:

@@ -14,17 +14,23 @@ from django_actors.identifiers import new_uuid
 from django_actors.models import Message
 from django_actors.models.mailboxes import Mailboxes
 from django_actors.records import MessageStatus, Origin
-from django_actors.registry import Unrunnable
+from django_actors.registry import Operation, Unrunnable
 from django_actors.timing import clock, schedules
 from django_actors.turn import Turn
 
 
 def set_reminder(
-    turn: Turn, name: str, operation: str, arguments: str, due_at: datetime, schedule: str | None
+    turn: Turn,
+    name: str,
+    operation: Operation,
+    arguments: str,
+    due_at: datetime,
+    schedule: str | None,
 ) -> None:
     turn.unset_reminders = tuple(other for other in turn.unset_reminders if other != name)
     cancel_reminder(turn, name)
-    occurrence = MessageRow(turn.request_id, turn.address, operation, arguments)
+    occurrence = MessageRow(turn.request_id, turn.address, operation.name, arguments)
+    occurrence.priority = operation.options.priority
     _schedule(turn.db, replace(occurrence, reminder=name, schedule=schedule), due_at)
 
 
@@ -32,6 +38,7 @@ def _schedule(db: Database, like: MessageRow, due_at: datetime) -> None:
     """An occurrence like this one, and sent by it."""
     occurrence = MessageRow(new_uuid(), like.address, like.operation, like.arguments, due_at=due_at)
     occurrence.reminder, occurrence.schedule = like.reminder, like.schedule
+    occurrence.priority = like.priority
     occurrence.origin, occurrence.sent_by = Origin.REMINDER.value, like.request_id
     Mailboxes(db).add(occurrence)
 
@@ -67,7 +74,10 @@ def repeat(db: Database, attempts: Iterable[Attempt], now: datetime) -> None:
     for ended in (attempt.message for attempt in attempts if attempt.finished):
         if ended.reminder is None or ended.schedule is None:
             continue
-        # Counted from now, so that the occurrences that were missed collapse into the one that ran.
-        due_at = schedules.from_stored(ended.schedule).next_after(now)
-        if due_at and Message.objects.on(db).filter(pk=ended.id, reminder=ended.reminder).exists():
-            _schedule(db, ended, due_at)
+        still_set = Message.objects.on(db).filter(pk=ended.id, reminder=ended.reminder)
+        for was_due in still_set.values_list("queued_at", flat=True):
+            # Counted from now, so that missed occurrences collapse into the one that ran. But this
+            # host's clock may be behind that of the host which woke it.
+            since = max(now, clock.utc(was_due))
+            if due_at := schedules.from_stored(ended.schedule).next_after(since):
+                _schedule(db, ended, due_at)

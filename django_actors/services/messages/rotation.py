@@ -1,45 +1,98 @@
-"""Find the actors that have mail."""
+"""Choose the actors to run next.
 
-from collections.abc import Callable
+A higher priority always comes first. At one priority the actor types take turns, and within a type
+the actors do, in the order of their ids. So neither a flooded actor nor a fan-out starves another.
+"""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Collection, Container, Iterator
+from itertools import count
 
 from django_actors.db import Database, polls
-from django_actors.identifiers import MAX_ID_LENGTH, Address
-from django_actors.registry import actor_types
+from django_actors.db.polls import Ready
+from django_actors.identifiers import MAX_ID_LENGTH, MAX_PRIORITY, Address
 
 SHORTEST_PAGE = 50
 LONGEST_PAGE = 1000
 
-_START = Address("", "")
+_START = Ready(-MAX_PRIORITY, "", "")
+_LAST_TYPE = "\x7f"
 _LAST_ID = "\U0010ffff" * MAX_ID_LENGTH
 
 
+class _Index:
+    """Reads the index of ready messages by pages, and no stretch of it twice."""
+
+    def __init__(self, db: Database, size: int) -> None:
+        self.db, self.size = db, size
+        self.pages: list[tuple[Ready, list[Ready]]] = []
+
+    def after(self, entry: Ready) -> Ready | None:
+        for start, page in reversed(self.pages):
+            if start <= entry and (len(page) < self.size or entry < page[-1]):
+                break
+        else:
+            page = polls.ready_after(self.db, entry, self.size)
+            self.pages.append((entry, page))
+        index = bisect_right(page, entry)
+        return page[index] if index < len(page) else None
+
+    def types(self, rank: int) -> Iterator[str]:
+        entry = self.after(Ready(rank - 1, _LAST_TYPE, ""))
+        while entry and entry.rank == rank:
+            yield entry.actor_type
+            entry = self.after(entry._replace(actor_id=_LAST_ID))
+
+    def actors(self, rank: int, actor_type: str, last: str) -> Iterator[Address]:
+        """Once round, starting after `last`."""
+        for start, stop in (last, _LAST_ID), ("", last):
+            entry, end = Ready(rank, actor_type, start), Ready(rank, actor_type, stop)
+            while entry < end and (following := self.after(entry)) and following <= end:
+                entry = following
+                yield Address(actor_type, entry.actor_id)
+
+
 class Rotation:
-    """Visits them in the order of their addresses, round after round.
-
-    Each step starts after the last actor seen, so a flooded actor costs one page a round, however
-    long its mailbox is, and starves no other.
-    """
-
-    def __init__(self) -> None:
-        self.last = _START
-
-    @property
-    def at_start(self) -> bool:
-        return self.last == _START
+    def __init__(self, actor_types: Container[str]) -> None:
+        self.actor_types = actor_types
+        self._last_actor: dict[tuple[int, str], str] = {}
+        self._last_turn: dict[str, int] = {}
+        self._turns = count(1)
 
     def step(
-        self, db: Database, most: int, skip: Callable[[Address], bool] = lambda _: False
+        self,
+        db: Database,
+        most: int,
+        skip: Container[Address] = (),
+        in_hand: Collection[Address] = (),
+        idle_threads: int | None = None,
     ) -> list[Address]:
-        """The next actors, of the types that this process knows."""
-        page = max(SHORTEST_PAGE, min(most * 8, LONGEST_PAGE))
-        rows = polls.ready_actors(db, self.last, page)
-        found = [a for a in dict.fromkeys(rows) if a.actor_type in actor_types and not skip(a)]
-        if len(found) > most:
-            self.last = found[most - 1]
-        elif len(rows) < page:
-            self.last = _START
-        elif rows[-1].actor_type in actor_types:
-            self.last = rows[-1]
-        else:
-            self.last = Address(rows[-1].actor_type, _LAST_ID)
-        return found[:most]
+        """The next actors. None at all means that there is none to be had.
+
+        While a higher priority has work, `in_hand` included, a lower one only fills idle threads.
+        """
+        index = _Index(db, max(SHORTEST_PAGE, min(most * 8, LONGEST_PAGE)))
+        found: dict[Address, None] = {}
+        entry, outranked = index.after(_START), False
+        while entry and len(found) < most:
+            rank = entry.rank
+            types = [name for name in index.types(rank) if name in self.actor_types]
+            types.sort(key=lambda name: self._last_turn.get(name, 0))
+            rounds = deque(
+                index.actors(rank, name, self._last_actor.get((rank, name), "")) for name in types
+            )
+            while rounds and len(found) < most:
+                actors = rounds.popleft()
+                for address in actors:
+                    outranked |= address in in_hand
+                    if not (address in in_hand or address in skip or address in found):
+                        found[address] = None
+                        self._last_actor[rank, address.actor_type] = address.actor_id
+                        self._last_turn[address.actor_type] = next(self._turns)
+                        rounds.append(actors)
+                        break
+            if (found or outranked) and idle_threads is not None:
+                most = min(most, idle_threads)
+            entry = index.after(Ready(rank, _LAST_TYPE, ""))
+        return list(found)

@@ -12,6 +12,7 @@ from django.db import Error, InterfaceError
 
 from django_actors.conf import settings
 from django_actors.db import Busy, Database, Tries, instances, mail
+from django_actors.db.instances import Only
 from django_actors.db.isolation import TurnScope, fresh_context, watching_writes
 from django_actors.db.rows import INSTANCE, Attempt, InstanceRow, MessageRow
 from django_actors.exceptions import InvalidPayload, PayloadTooLarge
@@ -19,15 +20,12 @@ from django_actors.identifiers import Address
 from django_actors.models.mailboxes import Mailboxes
 from django_actors.records import CurrentMessage, MessageStatus
 from django_actors.registry import Operation, Unrunnable
-from django_actors.services.messages import enqueue, keys, outcomes, reminders
+from django_actors.services.messages import keys, outcomes, pace, reminders
 from django_actors.services.messages.state import State
 from django_actors.services.reports import decode_report
 from django_actors.timing import clock
 from django_actors.turn import Turn
 
-# What bounds a batch, and so how long its first outcome and the next caller are kept waiting.
-BATCH_TURNS = 250
-BATCH_SECONDS = 0.025
 BATCH_BYTES = 1024 * 1024
 # PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
 BATCH_SAVEPOINTS = 50
@@ -39,6 +37,7 @@ class Progress(enum.Enum):
     BLOCKED = "the next message waits to be tried again"
     SUSPECT = "the next message is suspected of a crash"
     UNRUNNABLE = "this process lacks the code for the next message"
+    OWN_UNRUNNABLE = "this process lacks the code for the caller's own message"
     BUSY = "the actor could not be had"
 
 
@@ -66,33 +65,27 @@ class Interrupted(Exception):
 
 
 class Runner:
-    """Runs one actor for a caller, one transaction at a time. A worker's is in `crashes`."""
+    """Runs one actor, one transaction at a time. A call's is in `call`, a worker's in `visits`."""
 
     def __init__(self, tries: Tries, address: Address, own: UUID | None = None) -> None:
         self.db, self.tries, self.address, self.own = tries.db, tries, address, own
         self.mailboxes = Mailboxes(self.db)
-        self.limit = BATCH_TURNS
-        self._caught_up = False
+        self.limit = pace.BATCH_TURNS
+        self._size = 1
         # What a failed commit has shown: how many must run one by one, or whose fault it was.
         self._alone = 0
         self._blamed: Attempt | None = None
 
-    def run_call(self, message: MessageRow) -> Batch:
-        """Commit some of the earlier mail or, if there is none, this message."""
-        batch = self._commit(lambda: self._run_call(message))
-        # Whatever is in the mailbox from then on was sent after the call began.
-        self._caught_up |= batch.progress is Progress.EMPTY
-        return batch
-
     def run_mailbox(self, until: UUID | None = None) -> Batch:
         """Commit some messages from the front of the mailbox."""
-        return self._commit(lambda: self._run_mail(until))
+        return self._commit(lambda: self._run_mail(self._front(), self._size, until))
 
     def _commit(self, work: Callable[[], Batch]) -> Batch:
         """One transaction: lock the actor, `work`, commit. Raises `Busy` if it cannot be had."""
         while True:
             self._started: list[MessageRow] = []
             self._attempts: list[Attempt] = []
+            self._size = 1 if self._alone else self._batch_size()
             try:
                 with self._holding() as self._instance:
                     self._state = State.of(self.address, self._instance)
@@ -105,14 +98,14 @@ class Runner:
             except Error as error:
                 # Readers can hold up SQLite's commit, through no fault of the turn.
                 not_its_fault = self.db.one_writer and self.db.is_lock_failure(error)
-                if not self._started or self.db.in_transaction or not_its_fault:
+                if not self._started or self.tries.in_callers_transaction or not_its_fault:
                     raise
                 passing = self.tries.recover(error)
                 self._blame(outcomes.conflicted if passing else outcomes.failed, error)
 
     def _holding(self) -> AbstractContextManager[InstanceRow]:
         """A caller keeps off an actor that a worker is about to run, or died running."""
-        return instances.holding(self.db, self.address, self.tries.remaining, unless_marked=True)
+        return instances.holding(self.db, self.address, self.tries.remaining, Only.UNMARKED)
 
     def _blame(self, ending: Callable[..., Attempt], error: BaseException) -> None:
         """A rollback takes the record of its cause with it, so the next transaction writes that."""
@@ -125,24 +118,10 @@ class Runner:
         else:
             self._blamed = ending(self._started[0], error)
 
-    def _run_call(self, message: MessageRow) -> Batch:
-        if request_id := enqueue.stored_as(self.tries, message):
-            return Batch(stored_as=request_id)
-        if self._instance.has_mail and not self._caught_up:
-            enqueue.require_room(self.db, message)
-            return self._run_mail(None)
-        try:
-            attempt = self._run(message)
-        except Unrunnable:
-            return Batch(Progress.UNRUNNABLE)
-        if attempt.changed_reminders:
-            self.mailboxes.unpark(mail.front(self.db, self.address, 1))
-        self._save()
-        return Batch(Progress.EMPTY, [attempt], stored_as=message.request_id)
-
-    def _run_mail(self, until: UUID | None) -> Batch:
-        attempts, waiting = self._attempts, self._front()
-        progress, held_up_by = self._run_in_order(waiting[: self._batch_size], until)
+    def _run_mail(self, waiting: list[MessageRow], most: int, until: UUID | None = None) -> Batch:
+        attempts, began = self._attempts, time.monotonic()
+        progress, held_up_by = self._run_in_order(waiting[: min(most, self._size)], until)
+        took = time.monotonic() - began
         if attempts and attempts[-1].changed_reminders:
             # It may have deleted mail that was read above.
             waiting = mail.front(self.db, self.address, len(attempts) + 1)
@@ -153,28 +132,29 @@ class Runner:
         elif not rest:
             progress = Progress.EMPTY
         elif progress is Progress.BLOCKED:
-            self._on_blocked()
+            self._on_blocked(rest[0])
         elif attempts:
             self.mailboxes.unpark(rest)
+        if attempts:
+            pace.record(self.address, took / len(attempts), has_more=bool(rest))
         self._alone = max(0, self._alone - 1) if progress is Progress.MORE else 0
         self._save()
         return Batch(progress, attempts, held_up_by)
 
-    @property
     def _batch_size(self) -> int:
-        return 1 if self._alone else self.limit
+        return min(self.limit, pace.turns_to_read(self.address))
 
     def _front(self) -> list[MessageRow]:
-        return mail.front(self.db, self.address, self._batch_size + 1)
+        return mail.front(self.db, self.address, self._size + 1)
 
     def _may_run(self, message: MessageRow) -> bool:
         return message.crashes is None
 
-    def _on_blocked(self) -> None:
+    def _on_blocked(self, head: MessageRow) -> None:
         """Parking is left to workers: it is their polls that it spares."""
 
     def _run_in_order(self, waiting: list[MessageRow], until: UUID | None) -> tuple[Progress, str]:
-        stop_at, size = time.monotonic() + BATCH_SECONDS, 0
+        stop_at, size = time.monotonic() + pace.BATCH_SECONDS, 0
         savepoints = self.db.connection.savepoint_state + BATCH_SAVEPOINTS
         for message in waiting:
             name = message.operation
@@ -270,8 +250,9 @@ def prepare_turn(
     turn = Turn(db, message.address, message.request_id, operation, ended_before)
 
     def run(own: bool) -> Attempt:
+        scope = TurnScope(db)
         try:
-            with turn, TurnScope(db):
+            with turn, scope:
                 result = _perform(turn, message, state, arguments)
         except BaseException as error:
             if outcomes.stops_the_process(error, own):
@@ -279,7 +260,7 @@ def prepare_turn(
             if db.connection.closed_in_transaction and db.connection.in_atomic_block:
                 closed = InterfaceError("The connection was closed during the turn.")
                 raise Interrupted(closed) from error
-            if db.is_transient(error):
+            if scope.lost_transaction(error):
                 raise Interrupted(error) from error
             return outcomes.raised(message, error)
         attempt = Attempt(message, MessageStatus.COMPLETED, message.attempts + 1, result)

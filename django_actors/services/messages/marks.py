@@ -1,0 +1,79 @@
+"""A worker's marks, which outlive a crash where any counter written with the turn would not.
+
+A worker commits a mark on each instance before it runs a batch, and the batch's own commit removes
+it. A mark that has grown old on an unlocked row was left by a worker that died or hung. It says how
+many messages the batch could hold, and those become suspects.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from django_actors.db import Database, instances, mail
+from django_actors.db.rows import INSTANCE, InstanceRow
+from django_actors.identifiers import Address
+from django_actors.models.mailboxes import Mailboxes
+from django_actors.services.messages import pace
+
+#: A live worker starts on a mark, or takes it back, well within this many seconds.
+STALE_AFTER = 1.0
+#: How long a worker waits for an actor that it has marked.
+LOCK_WAIT = 0.25
+
+
+class Mark(NamedTuple):
+    address: Address
+    #: The most that its batch may hold.
+    turns: int
+
+
+@dataclass(slots=True)
+class Reservation:
+    marks: list[Mark] = field(default_factory=list)
+    #: Locked, awaited or freshly marked elsewhere. They may come free.
+    contended: list[Address] = field(default_factory=list)
+
+
+def reserve(
+    db: Database, addresses: Sequence[Address], worker: str, stale_after: float = STALE_AFTER
+) -> Reservation:
+    """Mark those of the actors that are free and have mail."""
+    with instances.holding_free(db, addresses, LOCK_WAIT) as locked:
+        free = {a: row for a, row in locked.items() if _is_free(row, worker, stale_after)}
+        turns = {row.id: pace.turns_to_mark(address) for address, row in free.items()}
+        with_mail = instances.mark(db, turns, worker)
+        emptied = [row for row in free.values() if row.id not in with_mail]
+        instances.unmark(db, [row.id for row in emptied])
+        # An actor that was destroyed since the poll must not come back as an empty row.
+        db.delete(INSTANCE, [row.id for row in emptied if row.created])
+        reservation = Reservation()
+        for address in addresses:
+            if (row := free.get(address)) is None:
+                reservation.contended.append(address)
+            elif row.id in with_mail:
+                reservation.marks.append(Mark(address, turns[row.id]))
+                if row.started_by not in (None, worker):
+                    _suspect(db, address, row.started_turns or pace.BATCH_TURNS)
+    return reservation
+
+
+def _is_free(instance: InstanceRow, worker: str, stale_after: float) -> bool:
+    if instance.started_by is None:
+        # A caller that stands in line goes first, and runs the mail itself.
+        return not instance.awaited
+    # A mark from the future means that the database's clock was set back.
+    return instance.started_by == worker or abs(instance.mark_age) > stale_after
+
+
+def _suspect(db: Database, address: Address, turns: int) -> None:
+    waiting = mail.front(db, address, turns)
+    if waiting[0].crashes is None:
+        Mailboxes(db).suspect([message.id for message in waiting if message.crashes is None])
+
+
+def release(db: Database, addresses: Sequence[Address], worker: str) -> list[Address]:
+    """Take back marks that this worker has not started on. Gives those that it could not."""
+    with instances.holding_free(db, addresses, LOCK_WAIT) as locked:
+        db.delete(INSTANCE, [row.id for row in locked.values() if row.created])
+        instances.unmark(db, [row.id for row in locked.values() if row.started_by == worker])
+        return [a for a in addresses if a not in locked and instances.marked_by(db, a) == worker]

@@ -1,0 +1,124 @@
+"""Has suspects run in child processes, so that the worker goes on, whatever they do."""
+
+import faulthandler
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+from django.db import connections
+
+from django_actors.conf import settings
+from django_actors.db import Database
+from django_actors.identifiers import Address
+from django_actors.services.messages.run import Progress
+from django_actors.services.messages.suspects import Charge, Trial, acquit, try_suspect
+from django_actors.services.messages.visits import Visit
+from django_actors.worker import forks
+from django_actors.worker.crew import (
+    SILENCE_ALLOWANCE,
+    STDERR,
+    WATCHDOG_SLACK,
+    Crew,
+    logger,
+    tidy_connections,
+    worker_database,
+)
+from django_actors.worker.pool import Pool
+
+_AFTER_A_DEATH = 0.05
+
+
+class Trials:
+    def __init__(
+        self,
+        crew: Crew,
+        size: int,
+        on_visit: Callable[[Address, Visit], None],
+        on_idle: Callable[[], None],
+    ) -> None:
+        self.crew, self.on_visit = crew, on_visit
+        self.pool: Pool[Address] = Pool(
+            crew,
+            "suspects",
+            self._run,
+            size=size,
+            most_ahead=0,
+            keep_connections=1,
+            on_idle=on_idle,
+        )
+        self._unjust: deque[Charge] = deque()
+        self._idle_children: deque[Connection[Any, Any]] = deque()
+        self._forks: forks.Forks | None = None
+
+    @contextmanager
+    def forking(self) -> Iterator[None]:
+        """Enter it before the worker has threads. With no `fork`, suspects run in the worker."""
+        if not forks.can_fork():
+            yield
+            return
+        with closing(forks.Forks(partial(_serve, self.crew.name))) as self._forks:
+            yield
+
+    def tidy(self, db: Database) -> None:
+        """For the worker's loop, which outlives a database that is away."""
+        while self._unjust:
+            acquit(db, self._unjust[0])
+            self._unjust.popleft()
+        while self._idle_children and not len(self.pool):
+            self._idle_children.pop().close()
+
+    def _run(self, address: Address) -> None:
+        while not self.crew.stopping:
+            with self.crew.watching(f"A suspect of {address}") as watch:
+                begins = partial(watch.turn_begins, f"A suspect of {address}")
+                if self._forks:
+                    # The child ends itself sooner, unless it is frozen.
+                    begins(self.crew.longest_turn + settings.TURN_TIMEOUT + 2 * SILENCE_ALLOWANCE)
+                    trial = self._in_child(self._forks, address)
+                else:
+                    trial = try_suspect(
+                        worker_database(patient=True), address, self.crew.name, begins
+                    )
+                    tidy_connections()
+            if trial.unjust:
+                self._unjust.append(trial.unjust)
+            self.on_visit(address, trial.visit)
+            if not (trial.visit.ran and trial.visit.progress is Progress.SUSPECT):
+                return
+
+    def _in_child(self, source: forks.Forks, address: Address) -> Trial:
+        try:
+            child = self._idle_children.pop()
+        except IndexError:
+            child = source.child()
+        try:
+            child.send(address)
+            trial: Trial = child.recv()
+        except (EOFError, ConnectionError):
+            child.close()
+            logger.warning("A process died, or hung, while it ran a suspect of %s.", address)
+            time.sleep(_AFTER_A_DEATH)
+            return Trial()
+        self._idle_children.append(child)
+        return trial
+
+
+def _serve(worker: str, parent: "Connection[Any, Any]") -> None:
+    def end_after(seconds: float) -> None:
+        faulthandler.dump_traceback_later(seconds + WATCHDOG_SLACK, exit=True, file=STDERR)
+
+    with suppress(EOFError, ConnectionError):
+        while True:
+            address = parent.recv()
+            end_after(settings.TURN_TIMEOUT + SILENCE_ALLOWANCE)
+            db = worker_database(patient=True)
+            trial = try_suspect(db, address, worker, end_after)
+            tidy_connections()
+            db.rest()
+            faulthandler.cancel_dump_traceback_later()
+            parent.send(trial)
+    connections.close_all()

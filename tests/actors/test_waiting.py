@@ -1,0 +1,225 @@
+"""Callers of a busy actor: their order, who runs their turn, and what they cost a worker."""
+
+import threading
+import time
+from contextlib import ExitStack, nullcontext
+from contextvars import ContextVar
+
+import pytest
+from django.db import connection, transaction
+
+import django_actors
+from django_actors.db import database
+from django_actors.exceptions import ActorBusy, CallTimeout
+from django_actors.models import Message, Worker
+from django_actors.services.messages.timers import wake_due
+from django_actors.testing import drain
+from django_actors.timing import clock
+from tests.actors.connections import PATIENCE, elsewhere, in_background, uncommitted
+from tests.actors.scripted import Scripted, step
+from tests.harness.concurrency import eventually
+from tests.testapp.actors import Journal
+
+pytestmark = [
+    pytest.mark.django_db(transaction=True),
+    pytest.mark.databases("postgres", "mariadb", "mysql"),
+]
+in_and_out = pytest.mark.parametrize(
+    "scope", [nullcontext, transaction.atomic], ids=["alone", "in-atomic"]
+)
+who = ContextVar("who", default="nobody")
+
+IN_LINE = {
+    "postgresql": "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted",
+    "mysql": "SELECT count(*) FROM information_schema.processlist WHERE state = 'User lock'",
+}
+
+
+def waiting(actor):
+    """How many stand in the actor's line."""
+    with connection.cursor() as cursor:
+        cursor.execute(IN_LINE[connection.vendor])
+        return cursor.fetchone()[0] + database().is_awaited(actor.actor_address)
+
+
+def queue_up(stack, actor, functions):
+    futures = []
+    for number, function in enumerate(functions, 1):
+        futures.append(stack.enter_context(in_background(function)))
+        eventually(lambda number=number: waiting(actor) == number)
+    return futures
+
+
+def writing(actor, entry, scope=nullcontext):
+    def write():
+        with scope():
+            return actor.write.using(timeout=PATIENCE)(entry)
+
+    return write
+
+
+@pytest.mark.parametrize("inside", ["none", "all", "every other"])
+def test_callers_are_served_in_the_order_in_which_they_came(inside):
+    journal = Journal.ref("j")
+    journal.write("first")
+    atomic = {"none": [], "all": range(6), "every other": range(0, 6, 2)}[inside]
+    calls = [
+        writing(journal, str(n), transaction.atomic if n in atomic else nullcontext)
+        for n in range(6)
+    ]
+    with ExitStack() as stack, uncommitted(lambda: journal.write("held")):
+        queue_up(stack, journal, calls)
+        assert Message.objects.count() == 1
+    assert journal.snapshot().entries == ["first", "held", *"012345"]
+
+
+@in_and_out
+def test_a_transaction_that_holds_an_actor_does_not_queue_behind_its_own_waiters(scope):
+    journal = Journal.ref("j")
+    journal.write("first")
+    with ExitStack() as stack, transaction.atomic():
+        journal.write("a")
+        queue_up(stack, journal, [writing(journal, "waiter", scope)])
+        journal.write.enqueue("b")
+        journal.write.using(timeout=0)("c")
+        journal.write.using(timeout=0)("d")
+    assert journal.snapshot().entries == ["first", *"abcd", "waiter"]
+
+
+@in_and_out
+def test_a_waiter_that_gives_up_holds_up_nobody_behind_it(scope):
+    journal = Journal.ref("j")
+    journal.write("first")
+    with ExitStack() as stack:
+        with uncommitted(lambda: journal.write("held")):
+            [patient] = queue_up(stack, journal, [writing(journal, "patient")])
+            with scope(), pytest.raises((ActorBusy, CallTimeout)):
+                journal.write.using(timeout=0.05)("hasty")
+            assert waiting(journal) == 1
+        assert patient.result(PATIENCE) >= 3
+    assert waiting(journal) == 0
+
+
+@pytest.mark.databases("postgres")
+def test_a_wait_neither_obeys_nor_changes_the_transactions_own_time_outs():
+    journal = Journal.ref("j")
+    journal.write("first")
+
+    def call():
+        with transaction.atomic(), connection.cursor() as cursor:
+            cursor.execute("SET LOCAL lock_timeout = 1; SET LOCAL statement_timeout = 900")
+            journal.write.using(timeout=PATIENCE)("late")
+            cursor.execute(
+                "SELECT current_setting('lock_timeout'), current_setting('statement_timeout')"
+            )
+            return cursor.fetchone()
+
+    with ExitStack() as stack, uncommitted(lambda: journal.write("held")):
+        _, late = queue_up(stack, journal, [writing(journal, "early"), call])
+        time.sleep(1)
+    assert late.result() == ("1ms", "900ms")
+
+
+@in_and_out
+def test_a_call_behind_a_workers_turn_is_run_by_its_caller(spawn, scope):
+    journal, seen = Journal.ref("j"), []
+    for _ in range(10):
+        journal.write.enqueue("earlier", seconds=0.05)
+    spawn("actors_worker")
+    eventually(lambda: journal.snapshot().entries)
+
+    def note(sender, outcome, **details):
+        seen.append((who.get(), outcome.result))
+
+    token = who.set("caller")
+    django_actors.signals.message_finished.connect(note)
+    try:
+        with scope():
+            assert journal.write.using(timeout=PATIENCE)("own") == 11
+    finally:
+        django_actors.signals.message_finished.disconnect(note)
+        who.reset(token)
+    assert seen[-1] == ("caller", 11)
+
+
+def test_a_call_does_not_wait_for_mail_that_came_after_it():
+    actor = Scripted.ref("s")
+
+    def again(self):
+        self.entries.append("again")
+        actor.run.enqueue(name)
+
+    name = step(again)
+    actor.run.enqueue(name)
+    assert actor.write.using(timeout=PATIENCE)("own") == ["again", "own"]
+
+
+def test_what_is_due_joins_a_locked_mailbox_and_runs_before_those_who_wait():
+    journal = Journal.ref("j")
+    journal.write("first")
+    due = journal.write.using(run_after=0.01).enqueue("due")
+    with ExitStack() as stack, uncommitted(lambda: journal.write("held")):
+        queue_up(stack, journal, [writing(journal, "a"), writing(journal, "b")])
+        eventually(lambda: wake_due(database()))
+        assert due.outcome().status == "pending"
+    entries = journal.snapshot().entries
+    assert (entries[:3], sorted(entries[3:])) == (["first", "held", "due"], ["a", "b"])
+
+
+class TestABacklogThatATransactionCannotFinish:
+    LENGTH = 200
+
+    @pytest.fixture
+    def backlog(self, request):
+        """An actor with 6 s of mail, and the list of its turns' starts."""
+        actor, starts = Scripted.ref(request.node.name), []
+        slow = step(lambda self: starts.append(threading.get_ident()) or time.sleep(0.03))
+        with transaction.atomic():
+            for _ in range(self.LENGTH):
+                actor.run.enqueue(slow)
+        return actor, starts
+
+    def live_worker(self, actor_type="Scripted"):
+        now = clock.now()
+        Worker.objects.create(name="w", actor_types=[actor_type], started_at=now, heartbeat_at=now)
+
+    def try_for(self, actor, seconds):
+        with pytest.raises(ActorBusy), transaction.atomic():
+            actor.write.using(timeout=seconds)("own")
+
+    def test_is_tried_once_and_then_left_to_a_worker(self, backlog):
+        actor, starts = backlog
+        self.live_worker()
+        self.try_for(actor, 3)
+        assert len(starts) == 3
+        with transaction.atomic():
+            with pytest.raises(ActorBusy, match="worker"):
+                actor.write.using(timeout=0.2)("own")
+            with pytest.raises(ActorBusy), django_actors.atomic(actor, timeout=0.1):
+                pass
+            assert len(starts) == 3
+            # This transaction is still open, and has locked nothing.
+            with pytest.raises(RuntimeError, match="max_turns"):
+                elsewhere(lambda: drain(max_turns=1))
+
+    def test_is_still_run_if_no_worker_serves_the_type(self, backlog):
+        actor, starts = backlog
+        self.live_worker("Journal")
+        self.try_for(actor, 1)
+        assert len(starts) > 3
+
+    def test_is_run_by_a_caller_that_commits_as_it_goes(self, backlog):
+        actor, starts = backlog
+        self.live_worker()
+        with pytest.raises(CallTimeout):
+            actor.write.using(timeout=1)("own")
+        assert Message.objects.filter(status="completed").count() == len(starts) > 3
+
+
+def test_a_transaction_runs_a_backlog_that_it_can_finish_although_a_worker_is_live():
+    now, journal = clock.now(), Journal.ref("j")
+    Worker.objects.create(name="w", actor_types=["Journal"], started_at=now, heartbeat_at=now)
+    with transaction.atomic():
+        for _ in range(6):
+            journal.write.enqueue("earlier", seconds=0.03)
+        assert journal.write.using(timeout=PATIENCE)("own") == 7

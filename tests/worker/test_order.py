@@ -1,0 +1,212 @@
+"""Which actor runs next."""
+
+import io
+import time
+from datetime import timedelta
+
+import pytest
+import time_machine
+from django.core.management import CommandError, call_command
+from django.db import connection, transaction
+from django.utils import timezone
+
+from django_actors import Actor, MessageReport, operation
+from django_actors.db import database
+from django_actors.models import Message
+from django_actors.services.messages.rotation import Rotation
+from django_actors.testing import drain
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+ran = []
+
+
+class Chore(Actor):
+    actor_type = "order.Chore"
+
+    @operation
+    def do(self, label: str = "", seconds: float = 0) -> None:
+        ran.append(label or self.actor_id)
+        time.sleep(seconds)
+
+    @operation(priority=7)
+    def urgent(self) -> None:
+        ran.append(self.actor_id)
+
+    @operation
+    def plan(self) -> None:
+        self.remind(self.urgent, every="1h")()
+
+    @operation
+    def stumble(self) -> None:
+        if self.current_message.attempt == 1:
+            raise ValueError
+
+    @operation
+    def heard(self, report: MessageReport) -> None:
+        ran.append("report")
+
+
+class Errand(Chore):
+    actor_type = "order.Errand"
+
+
+@pytest.fixture(autouse=True)
+def nothing_has_run():
+    ran.clear()
+
+
+def burst(*arguments, **options):
+    call_command("actors_worker", "--burst", *arguments, threads=1, stdout=io.StringIO(), **options)
+
+
+def send(actor_id, priority=None, kind=Chore, **arguments):
+    return kind.ref(actor_id).do.using(priority=priority).enqueue(**arguments)
+
+
+def hours_later(hours):
+    return time_machine.travel(timezone.now() + timedelta(hours=hours))
+
+
+either = pytest.mark.parametrize("run", [burst, drain])
+
+
+@either
+def test_a_higher_priority_runs_first(run):
+    for actor_id, priority in zip("abcdef", [-100, None, 1, 100, -1, 2], strict=True):
+        send(actor_id, priority)
+    run()
+    assert ran == list("dfcbea")
+
+
+@either
+def test_priority_lifts_the_mail_ahead_and_reorders_no_mailbox(run):
+    send("a", 5)
+    for label, priority in ("z1", -5), ("z2", 0), ("z3", 9):
+        send("z", priority, label=label)
+    run()
+    assert ran == ["z1", "z2", "z3", "a"]
+
+
+def test_a_lower_priority_does_not_run_between_the_batches_of_a_higher():
+    for number in range(5):
+        send(f"a{number}")
+        send("z", 1, seconds=0.03)
+    burst()
+    assert ran[:5] == ["z"] * 5
+
+
+@either
+def test_a_report_has_the_priority_of_its_work(run):
+    Chore.ref("y").do.using(priority=3, reply_to=Chore.ref("z").heard).enqueue()
+    with pytest.raises(RuntimeError, match="max_turns"):
+        drain(max_turns=0)
+    send("a", 2)
+    run()
+    assert ran == ["y", "report", "a"]
+
+
+def test_using_overrides_the_operations_priority():
+    Chore.ref("a").urgent.using(priority=0).enqueue()
+    send("b", 6)
+    Chore.ref("c").urgent.enqueue()
+    drain()
+    assert ran == list("cba")
+
+
+def test_what_comes_due_keeps_its_priority():
+    Chore.ref("z").plan()
+    Chore.ref("y").do.using(priority=6, run_after="1h").enqueue()
+    for hours in 1.5, 2.5:
+        with hours_later(hours):
+            send("a", 5)
+            drain()
+    assert ran == list("zyaza")
+
+
+def test_parked_mail_still_lifts_the_failed_message_ahead_of_it(actors_settings):
+    actors_settings(RETRY_BACKOFF=60)
+    Chore.ref("z").stumble.enqueue()
+    send("z", label="z1")
+    send("z", 9, label="z2")
+    drain()
+    drain()
+    assert not Message.objects.filter(ready__isnull=False).exists()
+    send("a", 5)
+    with hours_later(1):
+        drain()
+    assert ran == ["z1", "z2", "a"]
+
+
+def test_parked_mail_does_not_wait_for_a_failed_message_that_was_cancelled(actors_settings):
+    actors_settings(RETRY_BACKOFF=60)
+    head = Chore.ref("z").stumble.enqueue()
+    send("z", 9)
+    drain()
+    drain()
+    head.cancel()
+    drain()
+    assert ran == ["z"]
+
+
+def test_a_fan_out_to_one_type_holds_up_no_other():
+    with transaction.atomic():
+        for number in range(200):
+            send(number)
+        send("other", kind=Errand)
+    burst()
+    assert (len(ran), ran.index("other")) == (201, 1)
+
+
+def test_a_worker_keeps_to_its_types():
+    send("chore"), send("errand", -1, Errand)
+    burst("--type", " ORDER.errand")
+    assert ran == ["errand"]
+    burst(type="order.Chore")
+    assert ran == ["errand", "chore"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--type=order.Chores"], "Did you mean order.Chore"),
+        (["--type=order.Chore", "--only=deliveries"], "no effect"),
+    ],
+)
+def test_a_type_that_makes_no_sense_is_refused(arguments, complaint):
+    with pytest.raises(CommandError, match=complaint):
+        burst(*arguments)
+
+
+def test_one_step_finds_each_free_actor_once_among_long_mailboxes():
+    with transaction.atomic():
+        for actor_id in "abcde":
+            for _ in range(60):
+                send(actor_id)
+    rotation, address = Rotation({"order.Chore"}), lambda name: Chore.ref(name).actor_address
+    steps = [rotation.step(database(), 2, {address("b")}, {address("d")}) for _ in range(3)]
+    assert ["".join(a.actor_id for a in found) for found in steps] == ["ac", "ea", "ce"]
+
+
+@pytest.mark.databases("postgres")
+def test_a_poll_reads_one_page_of_a_table_that_was_never_analyzed():
+    table, reads = Message._meta.db_table, []
+
+    def explain(execute, sql, params, many, context):
+        execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}", params, many, context)
+        plans = [context["cursor"].fetchone()[0][0]["Plan"]]
+        for plan in plans:
+            plans += plan.get("Plans", [])
+            reads.append(plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0))
+        return execute(sql, params, many, context)
+
+    with transaction.atomic(), connection.cursor() as cursor:
+        cursor.execute(f"DELETE FROM pg_statistic WHERE starelid = '{table}'::regclass")
+        cursor.execute(
+            f"INSERT INTO {table} (request_id, actor_type, actor_id, operation, arguments, status, "
+            "created_at, position, ready) SELECT gen_random_uuid(), 'order.Chore', n, 'do', '{}', "
+            "'pending', now(), 0, 1 FROM generate_series(1, 30000) n"
+        )
+        with connection.execute_wrapper(explain):
+            assert len(Rotation({"order.Chore"}).step(database(), 200)) == 200
+    assert 0 < max(reads) <= 1000
