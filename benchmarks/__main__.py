@@ -6,11 +6,16 @@ import sys
 from pathlib import Path
 
 from benchmarks import figures, session
-from benchmarks.catalogue import CONTENDERS, DATABASES, EXTRAS, ROWS
+from benchmarks.catalogue import CONTENDERS, DATABASES, EXTRAS, ROWS, STRESS
 from tests.harness import databases
 from tests.harness.server import Unavailable
 
-GROUPS = {"table": ROWS, "extras": list(EXTRAS), "fairness": ["flood", "behind", "bothered"]}
+GROUPS = {
+    "table": ROWS,
+    "extras": list(EXTRAS),
+    "fairness": ["flood", "behind", "bothered"],
+    "stress": list(STRESS),
+}
 
 
 def add_names(parser, flag, known, default):
@@ -33,7 +38,9 @@ def add_names(parser, flag, known, default):
 def parse():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add_names(parser, "--database", DATABASES, "all that this machine has")
-    add_names(parser, "--only", [*ROWS, *EXTRAS, *GROUPS], "table, and extras on postgres")
+    add_names(
+        parser, "--only", [*ROWS, *EXTRAS, *STRESS, *GROUPS], "all, but extras on postgres only"
+    )
     who = parser.add_mutually_exclusive_group()
     add_names(who, "--contender", CONTENDERS, "all; peers run on postgres only")
     who.add_argument("--no-peers", action="store_true", help="short for --contender actors")

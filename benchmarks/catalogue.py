@@ -14,6 +14,17 @@ EXTRAS = {
     "idle": "workers.idle",
 }
 
+#: The same, for the parts that need a database server.
+STRESS = {
+    "hot": "waiting.hot_actor",
+    "drain": "waiting.drain_beside_callers",
+    "overtake": "waiting.overtake",
+    "reminder": "waiting.reminder",
+    "kill": "faults.killed_worker",
+    "restart": "faults.restarted_database",
+    "poison": "faults.poison",
+}
+
 #: name: its class under `benchmarks.contenders`.
 CONTENDERS = {
     "actors": "ours.Actors",

@@ -34,7 +34,7 @@ class Figure:
 
     @property
     def shown(self):
-        return f"{number(self.value)} {self.unit}"
+        return f"{number(self.value)} {self.unit}".strip()
 
     @property
     def target(self):
@@ -66,7 +66,7 @@ def markdown(rows):
     )
 
 
-def table(figures):
+def table(figures, *, targets=True):
     rows = [
         ["work", "contender", "items", "median", "range", "a second", "yardstick", "target", ""]
     ]
@@ -82,8 +82,8 @@ def table(figures):
                 f"{number(min(figure.values))} to {number(max(figure.values))}",
                 number(median(figure.rates)) if figure.rates else "",
                 number(median(figure.yardsticks)) if figure.yardsticks else "",
-                figure.target,
-                figure.verdict,
+                figure.target if targets else "",
+                figure.verdict if targets else "",
             ]
         )
         previous = figure.work

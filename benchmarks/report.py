@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import chart, figures
-from benchmarks.catalogue import DATABASES, EXTRAS, ROWS
+from benchmarks.catalogue import DATABASES, EXTRAS, ROWS, STRESS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 LEAST_REPEATS = 3
@@ -15,13 +15,14 @@ SECTIONS = {
     "growth": ["growth"],
     "fairness": ["flood", "behind", "bothered"],
     "workers": ["workers", "memory", "idle"],
+    "stress": list(STRESS),
 }
 NOTHING = "Not measured yet."
 
 
 def _table(results, database, parts):
     found = [f for part in parts for f in results.get((database, part), {}).get("figures", [])]
-    return figures.table(found) if found else None
+    return figures.table(found, targets=False) if found else None
 
 
 def _machine(results):
@@ -60,11 +61,12 @@ def main():
     parser.add_argument(
         "--draft", type=Path, metavar="FOLDER", help="write there instead, and accept small runs"
     )
+    parser.add_argument("--section", choices=SECTIONS, help="leave the rest of the page as it is")
     options = parser.parse_args()
     results = {
         (database, part): result
         for database in DATABASES
-        for part in [*ROWS, *EXTRAS]
+        for part in SECTIONS.get(options.section, [*ROWS, *EXTRAS, *STRESS])
         if (result := figures.load(options.results, database, part))
     }
     if not results:
@@ -82,7 +84,10 @@ def main():
     path = (options.draft or PAGE.parent) / PAGE.name
     path.parent.mkdir(parents=True, exist_ok=True)
     blocks = _blocks(results) | {"chart": None}
-    if rows := [
+    if section := options.section:
+        # The rest of the page may come from another machine, or other versions.
+        blocks = {section: f"{blocks[section]}\n\n{blocks['machine']}"}
+    elif rows := [
         results["postgres", row]["figures"] for row in ROWS if ("postgres", row) in results
     ]:
         svg = path.with_suffix(".svg")

@@ -8,12 +8,20 @@ import psutil
 from django.utils.module_loading import import_string
 
 from benchmarks import figures, machine
-from benchmarks.catalogue import CONTENDERS, DATABASES, EXTRAS, ROWS, SETTINGS, TASKS_DB_SETTINGS
+from benchmarks.catalogue import (
+    CONTENDERS,
+    DATABASES,
+    EXTRAS,
+    ROWS,
+    SETTINGS,
+    STRESS,
+    TASKS_DB_SETTINGS,
+)
 from benchmarks.stage import open_stage
 
 
 def run(database, options):
-    parts = options.only or [*ROWS, *(EXTRAS if database == "postgres" else [])]
+    parts = options.only or [*ROWS, *(EXTRAS if database == "postgres" else []), *STRESS]
     with_peers = database == "postgres" and set(parts) & set(ROWS)
     names = [name for name in options.contender if with_peers or name == "actors"]
     settings = TASKS_DB_SETTINGS if "tasks-db" in names else SETTINGS
@@ -58,6 +66,9 @@ def _contender(name, stage):
 
 
 def _measure(part, stage, contenders):
-    if part in EXTRAS:
-        return import_string(f"benchmarks.parts.{EXTRAS[part]}")(stage)
+    if part in STRESS and not stage.server:
+        print(f"\nSkipped {part}: it needs a database server.")
+        return []
+    if function := (EXTRAS | STRESS).get(part):
+        return import_string(f"benchmarks.parts.{function}")(stage)
     return import_string("benchmarks.parts.rows.measure")(part, stage, contenders)

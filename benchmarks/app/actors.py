@@ -1,7 +1,13 @@
+import os
+import signal
 import time
+from itertools import count
+
+from django.utils import timezone
 
 from benchmarks import stamps
 from django_actors import Actor, operation, outbox
+from django_actors.models import Message
 
 
 class Counter(Actor):
@@ -23,8 +29,49 @@ class Counter(Actor):
         self.calls += 1
         return self.calls
 
+    @operation
+    def add_slowly(self, n: int, ms: int) -> None:
+        self.add(n)
+        time.sleep(ms / 1000)
+
+    @operation
+    def touch_slowly(self, ms: int) -> int:
+        time.sleep(ms / 1000)
+        return self.touch()
+
+    @operation
+    def die(self, n: int) -> None:
+        """Each run stamps the next free number from `n` on."""
+        stamps.mark(next(free for free in count(n) if not stamps.started(free)))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Alarm(Actor):
+    seconds_late: list[float] = []
+    calls: int = 0
+
+    @operation
+    def start(self, every: float) -> None:
+        self.remind(self.ring, every=every)()
+
+    @operation(internal=True)
+    def ring(self) -> None:
+        now = timezone.now()
+        due = Message.objects.get(reminder="ring", status="pending").queued_at
+        self.seconds_late.append((now - due).total_seconds())
+
+    @operation
+    def touch_slowly(self, ms: int) -> int:
+        time.sleep(ms / 1000)
+        self.calls += 1
+        return self.calls
+
 
 class Bother(Actor):
+    @operation
+    def note(self, n: int) -> None:
+        stamps.mark(n)
+
     @operation
     def stall(self, n: int) -> None:
         stamps.mark(n)

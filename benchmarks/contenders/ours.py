@@ -14,7 +14,7 @@ def counters():
 
 def check_progress():
     """For work that was cut short: each completed message counted once, and in its order."""
-    finished = Message.objects.filter(operation="add", status="completed")
+    finished = Message.objects.filter(operation__in=["add", "add_slowly"], status="completed")
     completed = None
     # A killed worker's last commit can still land between the two reads.
     while completed != (completed := finished.count()):

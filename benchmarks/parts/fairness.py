@@ -26,19 +26,13 @@ def _record(figures, seconds):
         figure.values.append(1000 * summary(seconds))
 
 
-def _fill(count, actors):
-    tables.empty(tables.OURS)
-    tables.fill_messages(count, actors)
-    tables.analyze(tables.OURS)
-
-
 def flood(stage):
     count = stage.sized(100_000, least=30_000)
     figures = _waits("enqueue to start beside a flooded actor")
     late = Figure("of those, started only after the flood", "messages", at_most=0)
     probes = range(count, count + PROBES)
     for _ in range(stage.repeats):
-        _fill(count, 1)
+        tables.refill(count, 1)
         with stage.command("actors_worker") as worker:
             wait_for_starts([0], [worker])
             sent = {}
@@ -64,7 +58,7 @@ def call_behind_worker(stage):
     count = actors * MESSAGES_EACH
     figures = _waits("a call to an actor that a worker is draining")
     for _ in range(stage.repeats):
-        _fill(count, actors)
+        tables.refill(count, actors)
         seconds = []
         with stage.command("actors_worker") as worker:
             wait_for_starts([0], [worker])
@@ -91,7 +85,7 @@ def bothered(stage):
     count = actors * MESSAGES_EACH
 
     def seconds(operation):
-        _fill(count, actors)
+        tables.refill(count, actors)
         if operation:
             getattr(Bother.ref("b"), operation).enqueue(count)
         with ours.worker() as worker:

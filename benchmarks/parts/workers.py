@@ -70,13 +70,13 @@ def _peak_memory(worker, has_begun, samples):
 def memory(stage):
     count = stage.sized(1_000_000, least=50_000)
     figure = Figure("a worker's peak memory, messages waiting", "MB", items=count, at_most=150)
-    tables.empty(tables.OURS)
-    tables.fill_messages(count, count // MESSAGES_EACH)
-    tables.analyze(tables.OURS)
+    tables.refill(count, count // MESSAGES_EACH)
     completed = Message.objects.filter(status="completed")
     for _ in range(stage.repeats):
         # The last worker was killed, and this one would spend its time on the suspects.
-        Instance.objects.exclude(started_by=None).update(started_by=None, started_at=None)
+        Instance.objects.exclude(started_by=None).update(
+            started_by=None, started_at=None, started_turns=None
+        )
         before = completed.count()
         with stage.command("actors_worker") as worker:
             peak = _peak_memory(
