@@ -1,4 +1,4 @@
-"""Move money while processes and the server fail, then check that nothing was lost or doubled.
+"""Move money while processes and the server fail, and check that nothing is lost or stalls.
 
 It exits with 1 if a check fails. The seed fixes the messages and the order of the faults, but not
 the moments at which they land.

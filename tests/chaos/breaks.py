@@ -32,9 +32,10 @@ def _around(owner, name):
 @caught_by("each message committed once", messages=3000)
 def no_row_lock():
     from django_actors.db import Database, instances
+    from django_actors.db.instances import Only
 
     Database.SKIP_LOCKED = ""
-    _around(instances, "holding")(lambda holding, *args, **_: holding(*args))
+    _around(instances, "locking")(lambda locking, db, actor, _: locking(db, actor, Only.FREE))
 
 
 @caught_by("each message committed once", messages=150)
@@ -110,6 +111,48 @@ def never_retried():
     from django_actors.services.messages import outcomes
 
     _around(outcomes, "failed")(lambda failed, *args, **_: failed(*args, final=True))
+
+
+@caught_by("other work starts in time", messages=3000, freezes=3)
+def one_type_at_a_time():
+    from django_actors.services.messages import rotation
+
+    @_around(rotation._Index, "types")
+    def no_probes_while_mills_wait(types, *args):
+        names = list(types(*args))
+        return names[: names.index("chaos.Mill") + 1] if "chaos.Mill" in names else names
+
+
+@caught_by("what is due runs once and not early")
+def woken_early():
+    from django_actors.timing import clock
+
+    _around(clock, "duration")(
+        lambda duration, value, *args, **kwargs: (
+            duration(value, *args, **kwargs) / (100 if value == 0.2 else 1)
+        )
+    )
+
+
+@caught_by("cancel and retry do what they say")
+def retry_ignored():
+    from django_actors.models.mailboxes import Mailboxes
+
+    _around(Mailboxes, "revive")(lambda revive, *args: True)
+
+
+@caught_by("the destroyed stay gone")
+def destroy_keeps_messages():
+    from django_actors.models.mailboxes import Mailboxes
+
+    _around(Mailboxes, "delete")(lambda delete, mailboxes, ids: delete(mailboxes, ids[1:]))
+
+
+@caught_by("a pruned key does not run again")
+def keys_not_remembered():
+    from django_actors.services.messages import keys
+
+    _around(keys, "remember")(lambda remember, remembered, messages: remembered)
 
 
 @caught_by("steady worker stays flat", messages=3000)

@@ -32,8 +32,8 @@ def main():
         parser.error(f"unknown build {', '.join(sorted(unknown))}")
     missed = 0
     for name in options.builds or BREAKS:
-        if name == "no-row-lock" and options.database == "sqlite":
-            verdict = "does not apply: SQLite locks no rows"
+        if name in ("no-row-lock", "one-type-at-a-time") and options.database == "sqlite":
+            verdict = "does not apply: SQLite has one writer"
         elif was_caught(name, run := run_broken(options.database, name)):
             verdict = f"caught by: {BREAKS[name].check}"
         else:

@@ -1,6 +1,6 @@
 """A caller: journals a step, sends it until it has an answer, and journals the answer.
 
-A step is one call, one enqueue, or one transaction of enqueues.
+A step is one call, alone or in a transaction, one enqueue, or one transaction of enqueues.
 """
 
 import random
@@ -25,7 +25,7 @@ REPEAT_EVERY = 20
 def plan_step(seed, name, first, room):
     """How to send, and what. Messages are numbered from `first`, and at most `room`."""
     rng = random.Random(f"{seed} {name} {first}")
-    how = rng.choices(["call", "enqueue", "transaction"], [4, 1, 5])[0]
+    how = rng.choices(["call", "atomic call", "enqueue", "transaction"], [3, 1, 1, 5])[0]
     size = min(room, rng.randint(10, 40) if how == "transaction" else 1)
     messages = []
 
@@ -90,8 +90,8 @@ class Caller:
         return 0
 
     def _send(self, step):
-        send = self._call if step["how"] == "call" else self._enqueue
-        scope = transaction.atomic if step["how"] == "transaction" else nullcontext
+        send = self._call if step["how"] in ("call", "atomic call") else self._enqueue
+        scope = transaction.atomic if step["how"] in ("transaction", "atomic call") else nullcontext
         while True:
             try:
                 with scope():

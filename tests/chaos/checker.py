@@ -6,8 +6,8 @@ are only ever compared with that.
 
 from collections import Counter, defaultdict
 
-from django_actors.models import Instance, Message
-from tests.chaos import rules
+from django_actors.models import Delivery, Instance, Message
+from tests.chaos import errands, probes, rules
 
 
 def money_is_conserved(evidence):
@@ -164,11 +164,11 @@ def each_report_arrived_once(evidence):
 def nothing_dead_or_unfinished(evidence):
     columns = "actor_id", "operation", "idempotency_key", "status", "attempts", "conflicts"
     left = Message.objects.exclude(status__in=["completed", "rejected"]).order_by("id")
+    left = left.exclude(actor_type="chaos.Desk", status="cancelled").exclude(operation="chime")
     for row in left.values(*columns, "crashes", "position", "ready", "due_at", "error"):
         yield f"Message {row}"
-    for row in evidence.deliveries:
-        if row.status != "success":
-            yield f"Delivery {row}"
+    for row in Delivery.objects.exclude(status="success").values():
+        yield f"Delivery {row}"
     if left.exists():
         for row in Instance.objects.exclude(started_by=None).values("actor_id", "started_by"):
             yield f"Marked {row}"
@@ -188,5 +188,7 @@ PROPERTIES = [
     find_by_agrees_with_callers,
     each_delivery_sent_and_acked_once,
     each_report_arrived_once,
+    *errands.PROPERTIES,
     nothing_dead_or_unfinished,
+    probes.other_work_starts_in_time,
 ]

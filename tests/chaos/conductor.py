@@ -4,6 +4,7 @@ import random
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from itertools import cycle
 
 import psutil
@@ -16,7 +17,6 @@ from tests.chaos.vitals import Vitals
 
 #: With nothing moving for this long, the run is given up.
 STALL = 90
-LONG_FREEZE = max(rules.TURN_TIMEOUT, rules.CLAIM_TTL) + 1.5
 _TRAP_WAIT = 1.5
 
 _OTHER_CONNECTIONS = {
@@ -68,10 +68,15 @@ class Conductor:
             self._await(lambda due=due: progress.sent >= due, lambda: progress.sent, "The callers")
             fault()
         progress.allow(1)
-        self._await(lambda: not supervisor.calling, lambda: progress.sent, "The callers")
+        calling = partial(supervisor.runs, *rules.CALLERS)
+        self._await(lambda: not calling(), lambda: progress.sent, "The callers")
         self._await(lambda: not supervisor.frozen, lambda: None, "The frozen")
+        journal.rest()
+        working = partial(supervisor.runs, rules.CLERK, rules.PROBER)
+        self._await(lambda: not working(), lambda: None, "The clerk and the prober")
         self._await(lambda: not _unfinished(), _unfinished, "The workers", every=0.2)
         self.vitals.close()
+        journal.write("faults", "stop", minute=int(time.time() // 60))
         supervisor.stop()
         self._await(lambda: not supervisor.children, lambda: None, "After SIGTERM, the workers")
 
@@ -84,7 +89,10 @@ class Conductor:
     def freeze(self):
         point, long = next(self.freezes)
         child = self._victim(point)
-        self.supervisor.freeze(child, LONG_FREEZE if long else self.random.uniform(0.1, 1.2))
+        self.supervisor.freeze(child, rules.LONG_FREEZE if long else self.random.uniform(0.1, 1.2))
+        if not self.server:
+            # It may have SQLite's one write lock.
+            journal.write("faults", "outage", since=time.monotonic(), until=child.frozen_until)
         self._note("freezes", child.name)
         self.counts["freezes past the time-outs"] += long
 
@@ -93,9 +101,11 @@ class Conductor:
         self._note("cuts")
 
     def crash(self):
+        since = time.monotonic()
         self.server.crash()
         self._note("server crashes")
         self.server.start()
+        journal.write("faults", "outage", since=since, until=time.monotonic())
 
     def _cut_some(self):
         listing, ending = _OTHER_CONNECTIONS[connection.vendor]
@@ -119,7 +129,7 @@ class Conductor:
 
     def _awake(self):
         children = self.supervisor.children
-        names = [*MORTAL_WORKERS, *MORTAL_WORKERS, *rules.CALLERS]
+        names = [*MORTAL_WORKERS, *MORTAL_WORKERS, *rules.CALLERS, rules.CLERK]
         alive = [children[name] for name in names if name in children]
         return [child for child in alive if not child.frozen_until and not child.killed]
 
@@ -161,7 +171,8 @@ def _unfinished():
     # One statement, since work passes from each table to the other.
     with connection.cursor() as cursor:
         cursor.execute(
-            f"SELECT (SELECT COUNT(*) FROM {Message._meta.db_table} WHERE status = 'pending') + "
+            f"SELECT (SELECT COUNT(*) FROM {Message._meta.db_table} "
+            "WHERE status IN ('pending', 'scheduled') AND operation <> 'chime') + "
             f"(SELECT COUNT(*) FROM {Delivery._meta.db_table} "
             "WHERE status IN ('pending', 'in_flight'))"
         )

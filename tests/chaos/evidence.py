@@ -1,13 +1,15 @@
 """What the journals say, and what the database holds once the run is at rest."""
 
 import multiprocessing
+import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from statistics import median
 
 from django.db import connections
 
 from django_actors.models import Delivery, Message
-from tests.chaos import journal, rules
+from tests.chaos import errands, journal, probes, rules
 from tests.chaos.actors import Account
 from tests.chaos.caller import described
 from tests.chaos.models import Entry
@@ -57,7 +59,12 @@ class Evidence:
         self.states = {name: Account.ref(name).snapshot() for name in rules.ACCOUNTS}
         self.entries = list(Entry.objects.values_list(named=True))
         columns = "delivery_id", "payload", "status", "attempts", "claim_count", "result", "error"
-        self.deliveries = list(Delivery.objects.values_list(*columns, named=True))
+        receipts = Delivery.objects.filter(channel="chaos.receipt")
+        self.deliveries = list(receipts.values_list(*columns, named=True))
+        self.errands = errands.read()
+        self.waits = probes.waits()
+        stops = (record["minute"] for record in journal.read("faults") if "minute" in record)
+        self.last_minute = next(stops, int(time.time() // 60))
 
     def _read_caller(self, name):
         for record in journal.read(name):
@@ -82,16 +89,24 @@ class Evidence:
     def figures(self):
         sends = [send for sends in self.sends.values() for send in sends if send["token"]]
         requests = self.requests.values()
+        waits = [seconds for seconds in self.waits.values() if seconds is not None] or [0]
         return {
             "messages from callers": len(requests),
-            "  of which calls": self.counts["call"],
+            "  of which calls": self.counts["call"] + self.counts["atomic call"],
+            "  of which calls in a transaction": self.counts["atomic call"],
             "  of which rejected": sum(r.found.get("status") == "rejected" for r in requests),
-            "messages in all": Message.objects.count(),
+            "the bank's messages in all": Message.objects.filter(
+                actor_type=Account.actor_type
+            ).count(),
             "deliveries": len(self.deliveries),
             "ORM rows": len(self.entries),
             "resends when unsure": self.counts["unsure"],
             "resends after an answer": self.counts["repeat"],
             "repeated sends of a delivery": len(sends) - len({s["delivery_id"] for s in sends}),
+            "errands": len(self.errands),
+            "probes": len(self.waits),
+            "a probe's median wait, in ms": round(1000 * median(waits)),
+            "its longest, in ms": round(1000 * max(waits)),
         }
 
 

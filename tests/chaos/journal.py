@@ -14,6 +14,15 @@ def folder():
     return Path(settings.CHAOS_FOLDER)
 
 
+def rest():
+    """Tell every process that the faults are over."""
+    (folder() / "resting").touch()
+
+
+def is_resting():
+    return (folder() / "resting").exists()
+
+
 @cache
 def _descriptor(name):
     return os.open(folder() / f"{name}.journal", os.O_WRONLY | os.O_APPEND | os.O_CREAT)

@@ -9,3 +9,11 @@ class Entry(models.Model):
     kind = models.CharField(max_length=16)
     key = models.CharField(max_length=32)
     note = models.CharField(max_length=128)
+
+
+class Note(models.Model):
+    """The same, for the clerk's errands. `at` is on the journals' clock."""
+
+    kind = models.CharField(max_length=16)
+    key = models.CharField(max_length=32, db_index=True)
+    at = models.FloatField()

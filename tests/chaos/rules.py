@@ -6,11 +6,24 @@ ACCOUNTS = [f"a{number}" for number in range(24)]
 OPENING_BALANCE = 5_000
 CALLERS = [f"caller{number}" for number in range(3)]
 RECEIVER = "receiver"
+CLERK = "clerk"
+SUMMARIES = "summaries"
+PROBER = "prober"
 
 THREADS = 2
 SENDERS = 2
 TURN_TIMEOUT = 2
 CLAIM_TTL = 2
+LONG_FREEZE = max(TURN_TIMEOUT, CLAIM_TTL) + 1.5
+#: No probe waits longer. It leaves room for one that a worker had in hand when it was frozen.
+LONGEST_WAIT = LONG_FREEZE + 2.5
+
+DELAY = 0.2
+RINGS = 3
+
+
+def digest_rows(key):
+    return [f"{key}.{number}" for number in range(3)]
 
 
 def extend_trail(trail, kind, key):

@@ -16,11 +16,12 @@ from django.conf import settings
 from django.core.management import CommandError, call_command
 from django.db import connections
 
-from tests.chaos import journal, rules, traps
+from tests.chaos import clerk, journal, probes, rules, traps
 from tests.chaos.caller import Caller
 
 STEADY = "steady"
 MORTAL_WORKERS = ["worker0", "worker1"]
+WORKERS = [STEADY, *MORTAL_WORKERS]
 _TIMED_OUT = 3
 _PR_SET_PDEATHSIG = 1
 
@@ -82,9 +83,8 @@ class Supervisor:
         self.counts = Counter()
         self.findings = []
         self.stopping = False
-        self.jobs = {
-            name: partial(work, steady=name == STEADY) for name in (STEADY, *MORTAL_WORKERS)
-        }
+        self.jobs = {name: partial(work, steady=name == STEADY) for name in WORKERS}
+        self.jobs |= {rules.CLERK: clerk.run, rules.PROBER: probes.run}
         for index, name in enumerate(rules.CALLERS):
             quota = len(range(index, messages, len(rules.CALLERS)))
             self.jobs[name] = Caller(name, seed, quota, self.progress).run
@@ -100,9 +100,8 @@ class Supervisor:
             os.kill(child.pid, signal.SIGKILL)
             os.waitpid(child.pid, 0)
 
-    @property
-    def calling(self):
-        return any(name in self.children for name in rules.CALLERS)
+    def runs(self, *names):
+        return any(name in self.children for name in names)
 
     @property
     def frozen(self):
@@ -135,7 +134,7 @@ class Supervisor:
 
     def _ended(self, child, code):
         # A worker that has only just been forked has no handler for SIGTERM yet.
-        if code in (0, -signal.SIGTERM) and (self.stopping or child.name in rules.CALLERS):
+        if code in (0, -signal.SIGTERM) and (self.stopping or child.name not in WORKERS):
             return
         log = _log(child.name).read_bytes()[child.log_start :].decode(errors="replace")
         # That text is from the worker's last resort, which a freeze can outlast as well.
@@ -172,7 +171,7 @@ class Supervisor:
         log = os.open(_log(name), os.O_WRONLY | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        traps.enabled = name != STEADY
+        traps.mortal = None if name in (STEADY, rules.PROBER) else os.getpid()
         if self.patch:
             self.patch()
         return self.jobs[name]()

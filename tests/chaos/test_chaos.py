@@ -11,12 +11,14 @@ def figure(run, name):
     return int(re.search(rf"^{name} +([\d,]+)$", run.stdout, re.MULTILINE)[1].replace(",", ""))
 
 
-def test_nothing_is_lost_doubled_or_reordered_under_faults(database_name):
+def test_nothing_is_lost_doubled_reordered_or_stalled_under_faults(database_name):
     run = chaos(f"--database={database_name}", "--messages=1500", "--kills=4", "--no-sync")
 
     assert run.returncode == 0, run.stdout + run.stderr
     assert figure(run, "messages from callers") == 1500
     assert figure(run, "deliveries") > 0
+    assert figure(run, "  of which calls in a transaction") > 0
+    assert figure(run, "errands") > 9
     assert figure(run, "  of which rejected") > 0
     assert (figure(run, "kills"), figure(run, "freezes")) == (4, 2)
     assert figure(run, "faults at a chosen moment") > 0

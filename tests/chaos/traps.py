@@ -9,8 +9,8 @@ IN_TURN = "in-a-turn"
 SENT = "sent-but-not-acked"
 COMMITTED = "committed-but-not-journalled"
 
-#: Set in the children that may be harmed.
-enabled = False
+#: Its own id, in a child that may be harmed. The conductor knows nothing of a child's children.
+mortal = None
 
 
 def _armed(point):
@@ -18,7 +18,7 @@ def _armed(point):
 
 
 def reach(point):
-    if not enabled:
+    if mortal != os.getpid():
         return
     try:
         # Only one process can win the rename.
