@@ -72,6 +72,7 @@ class Database(ABC):
     FOR_UPDATE = "FOR UPDATE"
     SKIP_LOCKED = "FOR UPDATE SKIP LOCKED"
     BY_PRIMARY_KEY = ""
+    READY_MAIL = MESSAGE
     #: Whether anyone stands in line for the instance `i`.
     AWAITED = "0"
     #: Whether the instance `i` has mail. With ORDER BY, no statistics can make a scan of the whole

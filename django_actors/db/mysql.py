@@ -37,6 +37,7 @@ class MySQL(Database):
     NOW = "UTC_TIMESTAMP(6)"
     # Where the ids are much of a small table, MySQL would scan it, and wait for every locked row.
     BY_PRIMARY_KEY = " FORCE INDEX (PRIMARY)"
+    READY_MAIL = f"{MESSAGE} FORCE INDEX (actors_message_ready)"
     AWAITED = f"IS_USED_LOCK({_line('i.actor_type', 'i.actor_id')}) IS NOT NULL"
     # A correlated subquery cannot seek past finished messages' NULLs, so it starts at the end.
     ANY_MAIL = (
@@ -67,8 +68,7 @@ class MySQL(Database):
     def ready_after(self, rank: int, actor_type: str, actor_id: str) -> Statement:
         later_actor = "actor_type > %s OR (actor_type = %s AND actor_id > %s)"
         later = f"ready > %s OR (ready = %s AND ({later_actor}))"
-        source = f"{MESSAGE} FORCE INDEX (actors_message_ready)"
-        return f"{source} WHERE {later}", [rank, rank, actor_type, actor_type, actor_id]
+        return f"{self.READY_MAIL} WHERE {later}", [rank, rank, actor_type, actor_type, actor_id]
 
     def instance_if(self, condition: str) -> str:
         # A subquery, which takes no lock: a row lock here outlives the rollback of its savepoint.

@@ -26,6 +26,16 @@ def ready_after(db: Database, entry: Ready, limit: int) -> list[Ready]:
     return [Ready(*row) for row in rows]
 
 
+def last_ready(db: Database, rank: int, actor_type: str) -> str:
+    """The highest id among the ready actors of one rank and type."""
+    rows = db.rows(
+        f"SELECT actor_id FROM {db.READY_MAIL} WHERE ready = %s AND actor_type = %s "
+        f"ORDER BY actor_id DESC {db.first_rows(1)}",
+        [rank, actor_type],
+    )
+    return rows[0][0] if rows else ""
+
+
 def mail_outlook(db: Database) -> tuple[bool, datetime | None]:
     """Whether any message is ready, and the earliest due time."""
     [(rank, due_at)] = db.rows(

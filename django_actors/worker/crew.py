@@ -29,6 +29,10 @@ WATCHDOG_SLACK = 1.0
 STDERR = 2
 
 
+def limit_name(seconds: float) -> str:
+    return "TURN_TIMEOUT" if seconds == settings.TURN_TIMEOUT else "its turn_timeout"
+
+
 @dataclass(slots=True)
 class Watch:
     """A thread is stuck if it is still in the watched block at `limit`."""
@@ -39,7 +43,7 @@ class Watch:
     waiting_since: float | None = None
 
     def turn_begins(self, what: str, seconds: float) -> None:
-        self.complaint = f"{what} outlasted TURN_TIMEOUT, and a thread cannot be stopped."
+        self.complaint = f"{what} outlasted {limit_name(seconds)}, and a thread cannot be stopped."
         self.limit, self.waiting_since = time.monotonic() + seconds + WATCHDOG_SLACK, None
 
 

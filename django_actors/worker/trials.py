@@ -78,7 +78,8 @@ class Trials:
                 if self._forks:
                     # The child ends itself sooner, unless it is frozen.
                     begins(self.crew.longest_turn + settings.TURN_TIMEOUT + 2 * SILENCE_ALLOWANCE)
-                    trial = self._in_child(self._forks, address)
+                    if (trial := self._in_child(self._forks, address)) is None:
+                        continue
                 else:
                     trial = try_suspect(
                         worker_database(patient=True), address, self.crew.name, begins
@@ -90,7 +91,8 @@ class Trials:
             if not (trial.visit.ran and trial.visit.progress is Progress.SUSPECT):
                 return
 
-    def _in_child(self, source: forks.Forks, address: Address) -> Trial:
+    def _in_child(self, source: forks.Forks, address: Address) -> Trial | None:
+        """None if the child died. The suspect is then tried again, until it has no tries left."""
         try:
             child = self._idle_children.pop()
         except IndexError:
@@ -102,7 +104,7 @@ class Trials:
             child.close()
             logger.warning("A process died, or hung, while it ran a suspect of %s.", address)
             time.sleep(_AFTER_A_DEATH)
-            return Trial()
+            return None
         self._idle_children.append(child)
         return trial
 

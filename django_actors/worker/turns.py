@@ -18,7 +18,7 @@ from django_actors.services.messages.run import Progress
 from django_actors.services.messages.timers import wake_due
 from django_actors.services.messages.visits import MarkLost, Overrun, Visit, WorkerRunner
 from django_actors.timing import clock
-from django_actors.worker.crew import Crew, logger, tidy_connections, worker_database
+from django_actors.worker.crew import Crew, limit_name, logger, tidy_connections, worker_database
 from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
 from django_actors.worker.pool import Pool
 from django_actors.worker.sends import SendLoop
@@ -197,7 +197,8 @@ class TurnLoop(Loop):
         except MarkLost:
             return Visit()
         except Overrun as turn:
-            self.crew.stop(f"The turn {turn} overran TURN_TIMEOUT, and was rolled back.")
+            limit = limit_name(runner.allowed.seconds)
+            self.crew.stop(f"The turn {turn} overran {limit}, and was rolled back.")
             return Visit()
         self._note(runner.address, visit)
         return visit

@@ -90,5 +90,6 @@ def test_a_frozen_worker_loses_its_actor_after_turn_timeout(pooled, workers, gat
     frozen.send_signal(signal.SIGCONT)
 
     assert frozen.wait(PATIENCE) != 0
-    assert (sent.outcome().result, notes()) == (successor.pid, ["s held"])
+    assert (gate.arrivals[0], len(gate.arrivals), successor.running) == (frozen.pid, 2, True)
+    assert (sent.outcome().result, notes()) == (gate.arrivals[1], ["s held"])
     assert on_both_server_connections(pooled, LEFTOVERS) == []

@@ -93,7 +93,9 @@ def test_an_operation_may_take_longer_than_the_usual_time_out(workers):
 def test_an_operation_may_be_given_less_time(workers):
     late = Subject.ref("s").take_short.enqueue(0.5)
 
-    assert workers.start().wait(PATIENCE) == 1
+    child = workers.start()
+    assert child.wait(PATIENCE) == 1
+    assert "overran its turn_timeout" in child.output
     assert ending(late) == ("pending", 0)
 
 

@@ -26,12 +26,17 @@ class Gate:
 
 @contextmanager
 def opening(gate, before):
-    """Let the held thread go on once this one sends a statement that starts with this pattern."""
+    """Let the held thread go on once this one sends a statement that starts with this pattern,
+    or asks again for rows that it found locked.
+    """
+    asked = set()
 
     def spy(execute, sql, *rest):
         # On SQLite a writer waits where its transaction begins.
-        if re.match("BEGIN" if connection.vendor == "sqlite" else before, sql):
+        if re.match("BEGIN" if connection.vendor == "sqlite" else before, sql) or sql in asked:
             gate.opened.set()
+        if re.match(r"SELECT id .*SKIP LOCKED$", sql):
+            asked.add(sql)
         return execute(sql, *rest)
 
     with connection.execute_wrapper(spy):

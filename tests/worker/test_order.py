@@ -188,6 +188,20 @@ def test_one_step_finds_each_free_actor_once_among_long_mailboxes():
     assert ["".join(a.actor_id for a in found) for found in steps] == ["ac", "ea", "ce"]
 
 
+@pytest.mark.parametrize("ahead", [1, 60], ids=["within a page", "past a page"])
+def test_a_stream_of_ever_higher_ids_starves_no_lower_one(ahead):
+    rotation, ids = Rotation({"order.Chore"}), (f"order-{n}" for n in range(1000, 2000))
+    with transaction.atomic():
+        for _ in range(ahead + 1):
+            send(next(ids))
+    taken = rotation.step(database(), 1)
+    send("order-0")
+    for _ in range(ahead + 1):
+        send(next(ids))
+        taken += rotation.step(database(), 1)
+    assert taken[-1].actor_id == "order-0"
+
+
 @pytest.mark.databases("postgres")
 def test_a_poll_reads_one_page_of_a_table_that_was_never_analyzed():
     table, reads = Message._meta.db_table, []

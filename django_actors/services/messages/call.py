@@ -75,6 +75,7 @@ class _Call(Runner):
         """Commit the earlier mail and then the message. Gives the last batch."""
         tries = self.tries
         while True:
+            was_busy = self._found_busy
             try:
                 batch = self._commit(self._run_next)
             except (Busy, Error) as error:
@@ -82,12 +83,11 @@ class _Call(Runner):
                     raise
                 left = isinstance(error, backlog.LeftForWorker)
                 batch = Batch(held_up_by=str(error) if left else "")
-                if isinstance(error, Busy) and not self._found_busy:
-                    self._found_busy = True
-                    if request_id := tries.run(self._look_before_waiting):
-                        return Batch(stored_as=request_id)
-                    continue
-            if batch.progress is Progress.EMPTY and not batch.stored_as:
+                self._found_busy |= isinstance(error, Busy)
+            if self._found_busy and not was_busy:
+                if request_id := tries.run(self._look_before_waiting):
+                    return Batch(stored_as=request_id)
+            elif batch.progress is Progress.EMPTY and not batch.stored_as:
                 self._place = 0
             elif batch.stored_as or self._is_hopeless(batch):
                 return batch

@@ -1,12 +1,13 @@
 """Choose the actors to run next.
 
 A higher priority always comes first. At one priority the actor types take turns, and within a type
-the actors do, in the order of their ids. So neither a flooded actor nor a fan-out starves another.
+the actors do, in rounds, by their ids. So neither a flooded actor nor a fan-out starves another.
 """
 
 from bisect import bisect_right
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Container, Iterator
+from dataclasses import dataclass
 from itertools import count
 
 from django_actors.db import Database, polls
@@ -44,19 +45,39 @@ class _Index:
             yield entry.actor_type
             entry = self.after(entry._replace(actor_id=_LAST_ID))
 
-    def actors(self, rank: int, actor_type: str, last: str) -> Iterator[Address]:
-        """Once round, starting after `last`."""
-        for start, stop in (last, _LAST_ID), ("", last):
-            entry, end = Ready(rank, actor_type, start), Ready(rank, actor_type, stop)
-            while entry < end and (following := self.after(entry)) and following <= end:
-                entry = following
-                yield Address(actor_type, entry.actor_id)
+    def actors(self, rank: int, actor_type: str, after: str, through: str) -> Iterator[Address]:
+        entry, end = Ready(rank, actor_type, after), Ready(rank, actor_type, through)
+        while entry < end and (following := self.after(entry)) and following <= end:
+            entry = following
+            yield Address(actor_type, entry.actor_id)
+
+    def last_id(self, rank: int, actor_type: str) -> str:
+        for _, page in self.pages:
+            index = bisect_right(page, Ready(rank, actor_type, _LAST_ID))
+            shows_the_end = index < len(page) or len(page) < self.size
+            if shows_the_end and index and page[index - 1][:2] == (rank, actor_type):
+                return page[index - 1].actor_id
+        return polls.last_ready(self.db, rank, actor_type)
+
+
+@dataclass(slots=True)
+class _Round:
+    """Its end is fixed when it starts, or a stream of ever higher ids would keep it going."""
+
+    reached: str = ""
+    end: str = ""
+
+    def actors(self, index: _Index, rank: int, actor_type: str) -> Iterator[Address]:
+        """The rest of this round, and then the next."""
+        yield from index.actors(rank, actor_type, self.reached, self.end)
+        self.reached, self.end = "", index.last_id(rank, actor_type)
+        yield from index.actors(rank, actor_type, self.reached, self.end)
 
 
 class Rotation:
     def __init__(self, actor_types: Container[str]) -> None:
         self.actor_types = actor_types
-        self._last_actor: dict[tuple[int, str], str] = {}
+        self._rounds: dict[tuple[int, str], _Round] = defaultdict(_Round)
         self._last_turn: dict[str, int] = {}
         self._turns = count(1)
 
@@ -79,16 +100,14 @@ class Rotation:
             rank = entry.rank
             types = [name for name in index.types(rank) if name in self.actor_types]
             types.sort(key=lambda name: self._last_turn.get(name, 0))
-            rounds = deque(
-                index.actors(rank, name, self._last_actor.get((rank, name), "")) for name in types
-            )
+            rounds = deque(self._rounds[rank, name].actors(index, rank, name) for name in types)
             while rounds and len(found) < most:
                 actors = rounds.popleft()
                 for address in actors:
                     outranked |= address in in_hand
                     if not (address in in_hand or address in skip or address in found):
                         found[address] = None
-                        self._last_actor[rank, address.actor_type] = address.actor_id
+                        self._rounds[rank, address.actor_type].reached = address.actor_id
                         self._last_turn[address.actor_type] = next(self._turns)
                         rounds.append(actors)
                         break
