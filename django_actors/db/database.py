@@ -192,6 +192,10 @@ class Database(ABC):
         later = "ready IS NOT NULL AND (ready, actor_type, actor_id) > (%s, %s, %s)"
         return f"{MESSAGE} WHERE {later}", [rank, actor_type, actor_id]
 
+    def close_cursor(self, cursor: Any) -> None:
+        """Close a named cursor of the driver's, whatever has become of it on the server."""
+        cursor.close()
+
     def first_rows(self, count: int) -> str:
         """A LIMIT that is met by reading an index in order, whatever the statistics say."""
         return f"LIMIT {count:d}"

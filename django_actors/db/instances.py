@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, groupby
 from operator import attrgetter
+from typing import Any
 
 from django_actors.db import mail
 from django_actors.db.database import Database, Rows, Statement, id_list
@@ -58,8 +59,14 @@ def locked_or_created(db: Database, address: Address, only: Only, rows: Rows) ->
     return None
 
 
-def existing(address: Address) -> Statement:
-    return f"SELECT id FROM {INSTANCE} WHERE {ACTOR}", address
+def marked_for(db: Database, address: Address) -> float | None:
+    """Seconds, which are 0 if the actor has no mark. None if it does not exist."""
+    rows = db.rows(f"SELECT started_at, {db.NOW} FROM {INSTANCE} WHERE {ACTOR}", address)
+    return _mark_age(*rows[0]) if rows else None
+
+
+def _mark_age(started_at: Any, now: Any) -> float:
+    return (read_time(now) - read_time(started_at)).total_seconds() if started_at else 0
 
 
 def locking_existing(db: Database, address: Address) -> Statement:
@@ -84,7 +91,7 @@ def holding_free(
     with db.transaction(wait, *locks) as results:
         locked = {}
         for actor_type, actor_id, id_, worker, turns, awaited, since, now in chain(*results):
-            age = (read_time(now) - read_time(since)).total_seconds() if worker else 0
+            age = _mark_age(since, now)
             locked[Address(actor_type, actor_id)] = InstanceRow(
                 id_, started_by=worker, awaited=awaited, mark_age=age, started_turns=turns
             )

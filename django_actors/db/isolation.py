@@ -73,7 +73,9 @@ class TurnScope:
             cursor = create_cursor(name)
             if name:
                 # Left to the garbage collector, its CLOSE would fail in someone else's transaction.
-                self._cursors.callback(connection.wrap_database_errors(cursor.close))
+                self._cursors.callback(
+                    connection.wrap_database_errors(self.db.close_cursor), cursor
+                )
             return cursor
 
         self._cursors.callback(_replace(connection, "create_cursor", tracked))

@@ -7,7 +7,7 @@ the waiters at every update, and InnoDB ends a deadlock by undoing the caller's 
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from django_actors.db import instances
 from django_actors.db.database import Contention, Database
@@ -17,36 +17,23 @@ from django_actors.db.tries import Busy, Tries
 from django_actors.identifiers import Address
 from django_actors.timing.backoff import Deadline
 
+#: A worker that can reach the database has locked what it marked within this many seconds.
+_IDLE_MARK = 0.3
+
 
 @contextmanager
 def holding(
     tries: Tries, address: Address, only: Only = Only.FREE, *, waits: bool = True
 ) -> Iterator[InstanceRow]:
     """A transaction that has the actor's row. Raises `Busy` if that does not come in time."""
-    _give_way(tries.db, address)
-    with _holding(tries, address, only, waits=waits, in_line=True) as instance:
-        yield instance
-
-
-@contextmanager
-def holding_again(tries: Tries, address: Address, only: Only) -> Iterator[InstanceRow]:
-    """For one who has stood in line, and then spent its turn on others' messages."""
-    in_line = not tries.db.is_awaited(address)
-    with _holding(tries, address, only, waits=True, in_line=in_line) as instance:
-        yield instance
-
-
-@contextmanager
-def _holding(
-    tries: Tries, address: Address, only: Only, *, waits: bool, in_line: bool
-) -> Iterator[InstanceRow]:
-    db = tries.db
+    db, nested = tries.db, tries.in_callers_transaction
+    _give_way(db, address)
     # One try comes before the line, since the caller's transaction may hold the row already.
     with db.transaction(tries.remaining, instances.locking(db, address, only)) as [rows]:
         instance = instances.locked_or_created(db, address, only, rows)
         contended = instance is None or instance.awaited
         if instance is None and waits and tries.remaining and not db.one_writer:
-            instance = _wait(tries, address, only, in_line=in_line)
+            instance = _wait(tries, address, only, nested=nested)
         if instance is None:
             raise Busy(f"{address} stayed locked by other work.")
         if contended:
@@ -54,20 +41,24 @@ def _holding(
         yield instance
 
 
-def _wait(tries: Tries, address: Address, only: Only, *, in_line: bool) -> InstanceRow | None:
+def _wait(tries: Tries, address: Address, only: Only, *, nested: bool) -> InstanceRow | None:
     db = tries.db
-    ask = instances.locking(db, address, only), instances.existing(address)
-    with db.in_line(address, tries.remaining, *ask) if in_line else nullcontext() as first:
-        answers, first_for = first, Deadline(tries.remaining)
-        while True:
-            rows, exists = answers or db.together(*ask)
-            if (rows or not exists) and (
-                instance := instances.locked_or_created(db, address, only, rows)
-            ):
-                return instance
+    locking = instances.locking(db, address, only)
+    with db.in_line(address, tries.remaining, locking) as answers:
+        [rows], first_for = answers, Deadline(tries.remaining)
+        while not rows:
+            marked_for = instances.marked_for(db, address)
+            if marked_for is None:
+                if instance := instances.locked_or_created(db, address, only, rows):
+                    return instance
+            elif marked_for > _IDLE_MARK and not nested:
+                # Behind a pooler, the worker that must clear the mark may need this connection.
+                for row in db.rows(*instances.locking(db, address, Only.FREE)):
+                    return None if (instance := InstanceRow(*row)).started_by else instance
             if not first_for.sleep(_pause(first_for.elapsed)):
                 return None
-            answers = None
+            rows = db.rows(*locking)
+        return InstanceRow(*rows[0])
 
 
 def _pause(waited: float) -> float:

@@ -26,8 +26,8 @@ _LOCK_FAILURES = {"40001", "40P01", "55P03"}
 _LOST = ("08", "57P", "53300", "25P03", "25006")
 _IN_ERROR = 3
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
-#: Whoever creates an actor holds the same lock, so the line also waits for that.
-_LINE = "hashtextextended(i.actor_id, hashtext(i.actor_type))"
+#: Not the lock for creating an actor, which its holder may need while others stand in line.
+_LINE = "hashtextextended(i.actor_id, ~hashtext(i.actor_type))"
 _TIME_OUTS = "lock_timeout", "statement_timeout"
 _IDLE = "idle_in_transaction_session_timeout"
 _LONGEST_MS = 2**31 - 1
@@ -109,6 +109,17 @@ class PostgreSQL(Database):
         statement = f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id", params
         rows = self.together(*first, statement)[-1] if first else self.rows(*statement)
         return rows[0][0] if rows else None
+
+    def close_cursor(self, cursor: Any) -> None:
+        # A savepoint's rollback may have dropped it, and then the driver's CLOSE would fail.
+        driver = cursor.connection
+        if not (cursor.closed or driver.closed or driver.info.transaction_status == _IN_ERROR):
+            with driver.cursor() as raw:
+                raw.execute("SELECT 1 FROM pg_cursors WHERE name = %s", [cursor.name])
+                if raw.fetchone() is None:
+                    name = self.connection.ops.quote_name(cursor.name)
+                    raw.execute(f"DECLARE {name} CURSOR WITH HOLD FOR SELECT 1")
+        cursor.close()
 
     def first_rows(self, count: int) -> str:
         # A planner that cannot see the number prefers the plan that starts quickest.

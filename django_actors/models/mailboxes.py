@@ -78,9 +78,17 @@ class Mailboxes:
         behind = {id_: priority or 0 for id_, priority in rows if id_ != head.id}
         self.db.update(MESSAGE, list(behind), {"ready": None})
         if len({head.priority, *behind.values()}) > 1:
-            # The most urgent comes back with the head, and so still lifts the mail ahead of it.
-            urgent = max(behind, key=lambda id_: (behind[id_], id_))
-            self.db.update(MESSAGE, [urgent], {"due_at": head.due_at})
+            # The last of each priority comes back with the head, and still lifts the mail ahead.
+            last = {behind[id_]: id_ for id_ in sorted(behind)}
+            self.db.update(MESSAGE, list(last.values()), {"due_at": head.due_at})
+
+    def unpark_urgent(self, cancelled: Message) -> None:
+        """Those that were to come back with this head come back now."""
+        if cancelled.status == MessageStatus.PENDING and cancelled.due_at:
+            with_it = Message.objects.of(self.db, cancelled.address).filter(
+                due_at=cancelled.due_at, status=MessageStatus.PENDING, attempts=0, conflicts=0
+            )
+            self.make_ready(list(with_it.values_list("pk", flat=True)))
 
     def unpark(self, front: Sequence[MessageRow]) -> None:
         """Whatever takes away the head of a mailbox calls this with what is left."""

@@ -17,7 +17,7 @@ from django.db import connections, reset_queries
 
 from django_actors.conf import settings
 from django_actors.db import Database, database
-from django_actors.registry import actor_types
+from django_actors.worker.last_resort import LastResort
 
 logger = logging.getLogger("django_actors.worker")
 
@@ -26,7 +26,6 @@ logger = logging.getLogger("django_actors.worker")
 SILENCE_ALLOWANCE = 10.0
 #: A turn that ends this little too late is rolled back, and need not be taken for stuck.
 WATCHDOG_SLACK = 1.0
-STDERR = 2
 
 
 def limit_name(seconds: float) -> str:
@@ -42,7 +41,7 @@ class Watch:
     #: It only waits for the database, which a stopping worker has less patience for.
     waiting_since: float | None = None
 
-    def turn_begins(self, what: str, seconds: float) -> None:
+    def allow(self, what: str, seconds: float) -> None:
         self.complaint = f"{what} outlasted {limit_name(seconds)}, and a thread cannot be stopped."
         self.limit, self.waiting_since = time.monotonic() + seconds + WATCHDOG_SLACK, None
 
@@ -56,8 +55,7 @@ class Crew:
         #: How often work has ended. Each time may have made more.
         self.endings = 0
         self._counter = itertools.count(1)
-        operations = [o for kind in actor_types.values() for o in kind.operations.values()]
-        self.longest_turn = max([settings.TURN_TIMEOUT, *(o.turn_timeout for o in operations)])
+        self.last_resort = LastResort()
         self.threads: list[threading.Thread] = []
         self._on_stop: list[Callable[[], None]] = []
         #: Each says whether jobs are running that a stopping worker waits for.
@@ -95,6 +93,11 @@ class Crew:
         for wake in self._on_stop:
             wake()
 
+    def turn_begins(self, what: str, seconds: float) -> None:
+        """From here on, the block that this thread is watched in has that long."""
+        self._watched[threading.current_thread()].allow(what, seconds)
+        self.last_resort.allow(seconds)
+
     @contextmanager
     def watching(self, who: str) -> Iterator[Watch]:
         """The watchdog stops the worker if this block outlasts its time. Inner blocks take over."""
@@ -107,6 +110,7 @@ class Crew:
         try:
             yield watch
         finally:
+            self.last_resort.allow(0)
             if outer:
                 now = time.monotonic()
                 self._watched[thread] = Watch(outer.complaint, outer.limit + now - started, now)

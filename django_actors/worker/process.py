@@ -1,6 +1,5 @@
 """Starts the loops, and then watches them. It never touches the database, so it cannot hang."""
 
-import faulthandler
 import os
 import signal
 import threading
@@ -11,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from django_actors.db import database
 from django_actors.registry import Channel
 from django_actors.timing.backoff import Deadline
-from django_actors.worker.crew import STDERR, Crew, logger
+from django_actors.worker.crew import Crew, logger
 from django_actors.worker.loop import Loop
 from django_actors.worker.sends import SendLoop
 from django_actors.worker.turns import TurnLoop
@@ -39,7 +38,7 @@ class WorkerProcess:
         with (
             self.turns.trials.forking() if self.turns else nullcontext(),
             self._handling_signals(),
-            _last_resort(crew.longest_turn + GRACE) as still_alive,
+            crew.last_resort.armed(GRACE),
         ):
             on_start()
             for loop in self.loops:
@@ -48,7 +47,7 @@ class WorkerProcess:
             grace = None
             while any(thread.is_alive() for thread in {*crew.threads} - {*crew.stuck()}):
                 time.sleep(0.01 if crew.burst or crew.stopping else 0.1)
-                still_alive()
+                crew.last_resort.postpone()
                 self._watch()
                 if crew.failure and grace is None:
                     logger.critical("The worker is winding down. %s", crew.failure)
@@ -85,25 +84,3 @@ class WorkerProcess:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
-
-
-@contextmanager
-def _last_resort(seconds: float) -> Iterator[Callable[[], None]]:
-    """Print every thread's stack and exit with 1, unless the given function keeps being called.
-
-    A turn that never lets go of the interpreter's lock, as in a runaway regular expression, stops
-    the watchdog too. The timer of `faulthandler` needs no such lock.
-    """
-    next_call = 0.0
-
-    def still_alive() -> None:
-        nonlocal next_call
-        if time.monotonic() >= next_call:
-            next_call = time.monotonic() + 1
-            faulthandler.dump_traceback_later(seconds, exit=True, file=STDERR)
-
-    still_alive()
-    try:
-        yield still_alive
-    finally:
-        faulthandler.cancel_dump_traceback_later()

@@ -14,19 +14,20 @@ from django.db import connections
 from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.identifiers import Address
+from django_actors.registry import actor_types
 from django_actors.services.messages.run import Progress
 from django_actors.services.messages.suspects import Charge, Trial, acquit, try_suspect
 from django_actors.services.messages.visits import Visit
 from django_actors.worker import forks
 from django_actors.worker.crew import (
     SILENCE_ALLOWANCE,
-    STDERR,
     WATCHDOG_SLACK,
     Crew,
     logger,
     tidy_connections,
     worker_database,
 )
+from django_actors.worker.last_resort import STDERR
 from django_actors.worker.pool import Pool
 
 _AFTER_A_DEATH = 0.05
@@ -45,11 +46,15 @@ class Trials:
             crew,
             "suspects",
             self._run,
-            size=size,
+            # Without a process each, one suspect's crash would be charged to the others.
+            size=size if forks.can_fork() else 1,
             most_ahead=0,
             keep_connections=1,
             on_idle=on_idle,
         )
+        operations = (o for kind in actor_types.values() for o in kind.operations.values())
+        self._longest = max([settings.TURN_TIMEOUT, *(o.turn_timeout for o in operations)])
+        self._seen_failing: set[Address] = set()
         self._unjust: deque[Charge] = deque()
         self._idle_children: deque[Connection[Any, Any]] = deque()
         self._forks: forks.Forks | None = None
@@ -74,31 +79,34 @@ class Trials:
     def _run(self, address: Address) -> None:
         while not self.crew.stopping:
             with self.crew.watching(f"A suspect of {address}") as watch:
-                begins = partial(watch.turn_begins, f"A suspect of {address}")
+                what, witness = f"A suspect of {address}", address in self._seen_failing
                 if self._forks:
                     # The child ends itself sooner, unless it is frozen.
-                    begins(self.crew.longest_turn + settings.TURN_TIMEOUT + 2 * SILENCE_ALLOWANCE)
-                    if (trial := self._in_child(self._forks, address)) is None:
-                        continue
+                    watch.allow(what, self._longest + settings.TURN_TIMEOUT + 2 * SILENCE_ALLOWANCE)
+                    trial = self._in_child(self._forks, address, witness=witness)
                 else:
-                    trial = try_suspect(
-                        worker_database(patient=True), address, self.crew.name, begins
-                    )
+                    db, begins = worker_database(patient=True), partial(self.crew.turn_begins, what)
+                    trial = try_suspect(db, address, self.crew.name, begins, witness=witness)
                     tidy_connections()
+            if trial is None or trial.overran:
+                self._seen_failing.add(address)
+                continue
+            if trial.visit.ran:
+                self._seen_failing.discard(address)
             if trial.unjust:
                 self._unjust.append(trial.unjust)
             self.on_visit(address, trial.visit)
             if not (trial.visit.ran and trial.visit.progress is Progress.SUSPECT):
                 return
 
-    def _in_child(self, source: forks.Forks, address: Address) -> Trial | None:
-        """None if the child died. The suspect is then tried again, until it has no tries left."""
+    def _in_child(self, source: forks.Forks, address: Address, *, witness: bool) -> Trial | None:
+        """None if the child died."""
         try:
             child = self._idle_children.pop()
         except IndexError:
             child = source.child()
         try:
-            child.send(address)
+            child.send((address, witness))
             trial: Trial = child.recv()
         except (EOFError, ConnectionError):
             child.close()
@@ -115,10 +123,10 @@ def _serve(worker: str, parent: "Connection[Any, Any]") -> None:
 
     with suppress(EOFError, ConnectionError):
         while True:
-            address = parent.recv()
+            address, witness = parent.recv()
             end_after(settings.TURN_TIMEOUT + SILENCE_ALLOWANCE)
             db = worker_database(patient=True)
-            trial = try_suspect(db, address, worker, end_after)
+            trial = try_suspect(db, address, worker, end_after, witness=witness)
             tidy_connections()
             db.rest()
             faulthandler.cancel_dump_traceback_later()

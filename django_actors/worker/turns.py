@@ -19,6 +19,7 @@ from django_actors.services.messages.timers import wake_due
 from django_actors.services.messages.visits import MarkLost, Overrun, Visit, WorkerRunner
 from django_actors.timing import clock
 from django_actors.worker.crew import Crew, limit_name, logger, tidy_connections, worker_database
+from django_actors.worker.lines import Lines
 from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
 from django_actors.worker.pool import Pool
 from django_actors.worker.sends import SendLoop
@@ -32,6 +33,8 @@ UNRUNNABLE_WAIT = 10.0
 #: After an outage, how long other workers get to come back for their marks.
 TRUST_AFTER_OUTAGE = 4 * LONGEST_RECONNECT_WAIT
 _BUSY_PAUSE = 0.05
+#: Nothing says when someone else lets go of an actor.
+_CONTENDED_PAUSE = 0.1
 
 
 class TurnLoop(Loop):
@@ -55,6 +58,7 @@ class TurnLoop(Loop):
             on_idle=self.wake,
         )
         self.trials = Trials(crew, threads, self._after_trial, self.wake)
+        self.lines = Lines(crew, threads, self.pool.add)
         crew.at_work.append(self._can_finish)
         self.rotation = Rotation(actor_types)
         #: Marked, and to be given back.
@@ -98,8 +102,8 @@ class TurnLoop(Loop):
             return _BUSY_PAUSE
         if self.unstarted:
             raise Busy("Some actors that this worker has marked are locked.")
-        self.pool.close()
-        self.trials.pool.close()
+        for pool in self.pool, self.trials.pool, self.lines.pool:
+            pool.close()
         return None
 
     def _give_back(self, db: Database) -> None:
@@ -132,9 +136,11 @@ class TurnLoop(Loop):
         now = time.monotonic()
         unfinished = found or running or aside or self.contended or now < self.busy_until
         self.idle_since = None if unfinished else began
-        self.contended.clear()
         # Mail that this worker cannot run costs a second query in every round.
         pause = min(self.longer_pause(2 if ready and not found else 1), max(0, self.next_due - now))
+        if self.contended:
+            pause = min(pause, _CONTENDED_PAUSE)
+            self.contended.clear()
         return min(pause, _BUSY_PAUSE) if self.pool.queued else pause
 
     def _reserve(self, db: Database, found: list[Address]) -> bool:
@@ -147,6 +153,7 @@ class TurnLoop(Loop):
             self.contended.clear()
             self.retry_contended = now + _BUSY_PAUSE
         self.contended.update(reservation.contended)
+        self.lines.refused(db, reservation.contended)
         return bool(reservation.contended)
 
     def _outlook(self, db: Database) -> bool:
@@ -186,9 +193,9 @@ class TurnLoop(Loop):
         what = f"A turn of {runner.address}"
         try:
             while True:
-                with self.crew.watching(what) as watch, runner.tries.passing_over_trouble():
+                with self.crew.watching(what), runner.tries.passing_over_trouble():
                     # The wait for a connection, behind a pool or a pooler, is not the turn's time.
-                    runner.on_lock = partial(watch.turn_begins, what)
+                    runner.on_lock = partial(self.crew.turn_begins, what)
                     visit = runner.visit()
                     break
                 if not runner.tries.pause(runner.db.longest_pause):

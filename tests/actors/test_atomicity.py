@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 from contextlib import nullcontext, suppress
 
 import pytest
@@ -132,6 +133,25 @@ def test_an_iterator_that_a_turn_leaves_open_fails_no_later_turn(rejects):
     assert Scripted.ref("b").run(step(collect)) == 4
 
 
+@pytest.mark.parametrize("caught", [False, True])
+def test_an_iterator_that_a_turns_own_savepoint_drops_fails_no_turn(caught):
+    Note.objects.bulk_create(Note(text=str(number)) for number in range(3))
+    left = []
+
+    def leave(self):
+        with suppress(*[Rejected] * caught), transaction.atomic():
+            left.append(Note.objects.iterator(chunk_size=1))
+            next(left[0])
+            raise Rejected("no", "No.")
+
+    with nullcontext() if caught else pytest.raises(Rejected):
+        Scripted.ref("a").run(step(leave))
+    with transaction.atomic():
+        left.clear()
+        gc.collect()
+        assert Note.objects.count() == 3
+
+
 def test_a_database_error_that_a_turn_makes_up_is_its_own_failure():
     starts = []
 
@@ -145,9 +165,10 @@ def test_a_database_error_that_a_turn_makes_up_is_its_own_failure():
 
 
 @pytest.mark.databases("postgres", "mariadb", "mysql")
-def test_another_alias_that_is_down_is_the_turns_own_failure(spawn):
-    child = spawn.python("""
-        import socket
+@pytest.mark.parametrize("trouble", ["down", "read-only", "no table"])
+def test_trouble_with_another_alias_is_the_turns_own_failure(spawn, trouble):
+    program = """
+        import socket, sys
         from django.db import connections
         from django_actors.exceptions import MessageFailed
         from tests.actors.scripted import Scripted, step
@@ -155,23 +176,29 @@ def test_another_alias_that_is_down_is_the_turns_own_failure(spawn):
 
         deaf = socket.socket()
         deaf.bind(("127.0.0.1", 0))
-        connections.settings["other"] = connections.settings["default"] | {
-            "HOST": "127.0.0.1", "PORT": deaf.getsockname()[1]
-        }
+        away = {"HOST": "127.0.0.1", "PORT": deaf.getsockname()[1]} if sys.argv[1] == "down" else {}
+        connections.settings["other"] = connections.settings["default"] | away
+        other = connections["other"]
+        if sys.argv[1] == "read-only":
+            session = "SESSION" if other.vendor == "mysql" else "SESSION CHARACTERISTICS AS"
+            other.cursor().execute(f"SET {session} TRANSACTION READ ONLY")
 
         def turn(actor):
             print("started")
             Note.objects.create(text="undone")
-            Note.objects.using("other").count()
+            if sys.argv[1] == "no table":
+                other.cursor().execute("SELECT 1 FROM not_there")
+            Note.objects.using("other").create(text="refused")
 
         try:
             Scripted.ref("s").run(step(turn))
         except MessageFailed as failed:
             print("failed with", failed.error.name)
-    """)
+    """
+    child = spawn.python(program, trouble)
     assert child.wait() == 0
     assert child.output.splitlines().count("started") == 1
-    assert "failed with OperationalError" in child.output
+    assert re.search("failed with (Operational|Internal|Programming)Error", child.output)
     assert not Note.objects.exists()
 
 

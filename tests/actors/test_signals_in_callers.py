@@ -2,10 +2,11 @@
 
 import signal
 import sys
-from contextlib import contextmanager
+import threading
+from contextlib import contextmanager, nullcontext
 
 import pytest
-from django.db import transaction
+from django.db import connection, transaction
 
 from django_actors.models import Message
 from tests.actors.scripted import Scripted, step
@@ -60,6 +61,39 @@ def test_the_caller_ends_and_the_message_loses_nothing(handler, error):
     assert (Message.objects.count(), Note.objects.count()) == (1, 0)
     earlier.wait()
     assert (earlier.outcome().attempts, Note.objects.count()) == (1, 1)
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+@pytest.mark.parametrize("scope", [nullcontext, transaction.atomic], ids=["bare", "in-atomic"])
+@pytest.mark.parametrize(
+    ("handler", "error"), [(Server().abort, SystemExit), (time_out, TimeoutError)]
+)
+def test_the_same_holds_in_the_middle_of_a_statement(handler, error, scope):
+    actor, main = Scripted.ref("s"), threading.main_thread().ident
+    sleep = "pg_sleep" if connection.vendor == "postgresql" else "SLEEP"
+
+    def turn(self):
+        with scope(), connection.cursor() as cursor:
+            threading.Timer(0.1, signal.pthread_kill, [main, signal.SIGUSR1]).start()
+            cursor.execute(f"SELECT {sleep}(0.7)")
+
+    actor.run.using(max_attempts=1).enqueue(step(turn))
+    with handling(handler), pytest.raises(error):
+        actor.write("own")
+    assert list(Message.objects.values_list("status", "attempts", "conflicts")) == [
+        ("pending", 0, 0)
+    ]
+
+
+def test_a_signal_that_the_caller_has_caught_is_not_taken_for_a_new_one():
+    actor = Scripted.ref("s")
+    earlier = actor.run.using(max_attempts=1).enqueue(step(lambda self: 1 / 0))
+    with handling(time_out):
+        try:
+            send_signal()
+        except TimeoutError:
+            assert actor.write("own") == ["own"]
+    assert earlier.outcome().status == "dead"
 
 
 def test_the_caller_also_ends_in_anothers_callback():

@@ -11,7 +11,8 @@ from django.db import connection, transaction
 import django_actors
 from django_actors.db import database
 from django_actors.exceptions import ActorBusy, CallTimeout
-from django_actors.models import Message, Worker
+from django_actors.models import Instance, Message, Worker
+from django_actors.services.messages.backlog import Backlog
 from django_actors.services.messages.timers import wake_due
 from django_actors.testing import drain
 from django_actors.timing import clock
@@ -166,6 +167,82 @@ def test_what_is_due_joins_a_locked_mailbox_and_runs_before_those_who_wait():
     assert (entries[:3], sorted(entries[3:])) == (["first", "held", "due"], ["a", "b"])
 
 
+def test_a_transaction_that_destroys_an_actor_can_call_it_again_past_its_waiters():
+    journal = Journal.ref("j")
+    journal.write("first")
+    with ExitStack() as stack, transaction.atomic():
+        journal.destroy()
+        queue_up(stack, journal, [writing(journal, "waiter")])
+        assert journal.write.using(timeout=0)("again") == 1
+    assert journal.snapshot().entries == ["again", "waiter"]
+
+
+def test_a_caller_that_has_run_earlier_mail_waits_at_most_once_more_for_each_other_caller():
+    journal = Journal.ref("j")
+    journal.write("first")
+    journal.write.enqueue("mail")
+
+    def keep_calling():
+        for _ in range(10):
+            journal.write.using(timeout=PATIENCE)("other", seconds=0.05)
+
+    with ExitStack() as stack, transaction.atomic():
+        Instance.objects.select_for_update().get()
+        queue_up(stack, journal, [writing(journal, "helper"), keep_calling, keep_calling])
+    assert journal.snapshot().entries.index("helper") <= len(["first", "mail", "other", "other"])
+
+
+def test_a_worker_gets_its_turn_among_callers_who_roll_back(spawn):
+    journal, done = Journal.ref("j"), threading.Event()
+    journal.write("first")
+
+    def keep_calling():
+        while not done.is_set():
+            with transaction.atomic():
+                journal.write.using(timeout=PATIENCE)("undone", seconds=0.05)
+                transaction.set_rollback(True)
+
+    with ExitStack() as stack:
+        with uncommitted(lambda: journal.write("held")):
+            queue_up(stack, journal, [keep_calling] * 4)
+        stack.callback(done.set)
+        journal.write.enqueue("mail")
+        spawn("actors_worker")
+        eventually(lambda: journal.snapshot().entries == ["first", "held", "mail"], PATIENCE)
+
+
+def test_a_repeating_reminder_goes_on_while_callers_keep_its_actor_busy():
+    actor, done = Scripted.ref("s"), threading.Event()
+    actor.run(step(lambda self: self.remind(self.write, every=0.1)("ring")))
+    slow = step(lambda self: time.sleep(0.05))
+
+    def keep_calling():
+        while not done.is_set():
+            actor.run.using(timeout=PATIENCE)(slow)
+
+    with ExitStack() as stack:
+        with uncommitted(lambda: actor.write("held")):
+            queue_up(stack, actor, [keep_calling] * 4)
+        stack.callback(done.set)
+        eventually(lambda: wake_due(database()) and len(actor.snapshot().entries) > 3, PATIENCE)
+
+
+def test_a_wait_in_a_transaction_does_not_block_the_turn_that_it_waits_for():
+    actor = Scripted.ref("s")
+    actor.run(step(lambda self: self.remind(self.write, after=0.001)("ring")))
+    due = actor.write.using(run_after=0.001).enqueue("due")
+
+    def wait():
+        with transaction.atomic():
+            return due.wait(timeout=PATIENCE)
+
+    with ExitStack() as stack, transaction.atomic():
+        Instance.objects.select_for_update().get()
+        [waited] = queue_up(stack, actor, [wait])
+        assert len(Message.objects.filter(status="scheduled").select_for_update(nowait=True)) == 2
+    assert waited.result() == ["ring", "due"]
+
+
 class TestABacklogThatATransactionCannotFinish:
     LENGTH = 200
 
@@ -202,6 +279,15 @@ class TestABacklogThatATransactionCannotFinish:
             with pytest.raises(RuntimeError, match="max_turns"):
                 elsewhere(lambda: drain(max_turns=1))
 
+    def test_is_judged_with_the_time_between_its_turns(self, backlog):
+        actor, starts = backlog
+        self.live_worker()
+        with connection.execute_wrapper(lambda run, *sql: time.sleep(0.02) or run(*sql)):
+            self.try_for(actor, 8)
+        assert len(starts) < self.LENGTH / 2
+        with transaction.atomic():
+            assert Backlog(database().tries(15), actor.actor_address).is_left_for_worker()
+
     def test_is_still_run_if_no_worker_serves_the_type(self, backlog):
         actor, starts = backlog
         self.live_worker("Journal")
@@ -216,10 +302,30 @@ class TestABacklogThatATransactionCannotFinish:
         assert Message.objects.filter(status="completed").count() == len(starts) > 3
 
 
-def test_a_transaction_runs_a_backlog_that_it_can_finish_although_a_worker_is_live():
-    now, journal = clock.now(), Journal.ref("j")
-    Worker.objects.create(name="w", actor_types=["Journal"], started_at=now, heartbeat_at=now)
-    with transaction.atomic():
-        for _ in range(6):
-            journal.write.enqueue("earlier", seconds=0.03)
-        assert journal.write.using(timeout=PATIENCE)("own") == 7
+class TestABacklogThatATransactionCanFinish:
+    @pytest.fixture
+    def journal(self, request):
+        now = clock.now()
+        Worker.objects.create(name="w", actor_types=["Journal"], started_at=now, heartbeat_at=now)
+        return Journal.ref(request.node.name)
+
+    def test_is_run_although_a_worker_is_live(self, journal):
+        with transaction.atomic():
+            for _ in range(6):
+                journal.write.enqueue("earlier", seconds=0.03)
+            assert journal.write.using(timeout=PATIENCE)("own") == 7
+
+    def test_is_not_judged_by_one_slow_turn(self, journal):
+        journal.write.enqueue("slow", seconds=0.4)
+        sent = [journal.write.enqueue("quick") for _ in range(40)]
+        with transaction.atomic():
+            assert sent[-1].wait(timeout=10) == 41
+
+    def test_is_not_left_to_a_worker_that_cannot_see_it(self, journal):
+        slow, quick = journal.write.enqueue("slow", seconds=0.4), journal.write.enqueue("quick")
+        slow.wait()
+        quick.cancel()
+        with transaction.atomic():
+            for _ in range(40):
+                journal.write.enqueue("unseen")
+            assert journal.write.using(timeout=10)("own") == 42

@@ -6,10 +6,12 @@ from contextlib import ExitStack, closing
 
 import pytest
 from django.db import connection
+from django.utils import timezone
 
+from django_actors.models import Instance
 from tests.deployments.crowd import prove_order_in_a_crowd
 from tests.faults.actors import Subject
-from tests.faults.workers import PATIENCE, finish, notes
+from tests.faults.workers import PATIENCE, finish, notes, with_subjects
 from tests.harness.matrix import REQUIRE_ALL
 from tests.harness.pgbouncer import PgBouncer
 from tests.harness.server import HOST, Unavailable
@@ -93,3 +95,26 @@ def test_a_frozen_worker_loses_its_actor_after_turn_timeout(pooled, workers, gat
     assert (gate.arrivals[0], len(gate.arrivals), successor.running) == (frozen.pid, 2, True)
     assert (sent.outcome().result, notes()) == (gate.arrivals[1], ["s held"])
     assert on_both_server_connections(pooled, LEFTOVERS) == []
+
+
+def test_callers_of_a_dead_workers_actor_leave_the_pool_to_those_who_can_free_it(
+    pooled, workers, spawn
+):
+    Subject.ref("s").write("first")
+    Subject.ref("s").write.enqueue("mail")
+    Instance.objects.update(started_by="dead", started_at=timezone.now())
+    program = """
+        import sys
+        from tests.faults.actors import Subject
+
+        print("calling", flush=True)
+        Subject.ref("s").write.using(timeout=50)(sys.argv[1])
+    """
+    callers = [spawn.python(program, n, database=pooled, settings=with_subjects()) for n in "abc"]
+    for caller in callers:
+        caller.wait_for_output("calling", PATIENCE)
+    workers.start(database=pooled)
+
+    assert [caller.wait(PATIENCE) for caller in callers] == [0] * 3
+    entries = Subject.ref("s").snapshot().entries
+    assert (entries[:2], sorted(entries[2:])) == (["first", "mail"], list("abc"))

@@ -108,6 +108,32 @@ def test_other_work_goes_on_beside_a_suspect_and_outlives_it(workers, tmp_path, 
     assert child.wait(PATIENCE) == 0
 
 
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+def test_a_suspect_does_not_end_dead_because_other_work_keeps_killing_its_worker(
+    workers, tmp_path, eventually
+):
+    gate, killers = Gate(tmp_path / "suspect"), Gate(tmp_path / "killers")
+    innocent = Subject.ref("s").hold.enqueue(gate.path)
+    for count in range(1, 6):
+        child = workers.start()
+        eventually(lambda count=count: len(gate.arrivals) == count, PATIENCE)
+        Subject.ref(count).kill.enqueue(killers.path)
+        assert child.wait(PATIENCE) == -signal.SIGKILL
+    gate.open()
+    workers.supervise(all_finished)
+
+    assert ending(innocent) == ("completed", 1)
+
+
+@pytest.mark.parametrize("operation", ["write", "from_another_release"])
+def test_a_suspect_that_takes_its_worker_with_it_ends_dead_in_the_end(transactional_db, operation):
+    sent = Subject.ref("s").write.enqueue("a")
+    Message.objects.update(crashes=12, operation=operation)
+    call_command("actors_worker", "--burst", verbosity=0)
+
+    assert Message.objects.get(request_id=sent.request_id).error["name"].endswith("WorkerCrashed")
+
+
 @pytest.mark.databases("sqlite")
 def test_no_child_outlives_its_worker(workers, gate, eventually):
     Subject.ref("s").hold.enqueue(gate.path)
@@ -195,6 +221,7 @@ def test_a_suspect_is_not_charged_by_workers_that_could_not_run_it(transactional
     Message.objects.update(crashes=2, operation="from_a_later_release")
     for _ in range(2):
         call_command("actors_worker", "--burst", verbosity=0)
+    assert Message.objects.get().crashes == 2
     Message.objects.update(operation="write")
     call_command("actors_worker", "--burst", verbosity=0)
 

@@ -7,8 +7,9 @@ from django.core.management import call_command
 from django.db import connections
 
 from django_actors import SYSTEM, testing
+from django_actors.db import Tries
 from django_actors.models import Message
-from tests.actors.connections import elsewhere, in_background, uncommitted
+from tests.actors.connections import elsewhere, uncommitted
 from tests.http.answers import everything, problem, result
 from tests.testapp.actors import Cart, Journal
 
@@ -133,14 +134,27 @@ def test_a_time_out_gets_202_even_under_atomic_requests_and_the_key_then_gets_th
     assert result(caller.get(response["Location"])) == 1
 
 
-def test_a_request_that_waits_while_its_actor_is_destroyed_gets_410(caller, blocked, eventually):
-    def destroy():
-        eventually(Message.objects.filter(idempotency_key="k").exists)
-        return Journal.ref("j", authorization_context=SYSTEM).destroy()
+def destroyed_while_it_waits(caller, monkeypatch):
+    def destroy_instead(tries, seconds):
+        monkeypatch.delattr(Tries, "pause")
+        assert elsewhere(Journal.ref("j", authorization_context=SYSTEM).destroy)
+        return True
 
-    with in_background(destroy) as destroyed:
-        response = caller.post("/journals/j/patient", {"entry": "second"}, key="k")
-    assert destroyed.result()
+    monkeypatch.setattr(Tries, "pause", destroy_instead)
+    return caller.post("/journals/j/patient", {"entry": "second"}, key="k")
+
+
+def test_a_new_call_that_waits_while_its_actor_is_destroyed_runs_afresh(
+    caller, blocked, monkeypatch
+):
+    assert result(destroyed_while_it_waits(caller, monkeypatch)) == 1
+
+
+def test_a_request_that_waits_for_a_stored_message_that_is_destroyed_gets_410(
+    caller, blocked, monkeypatch
+):
+    assert caller.post("/journals/j/write", {"entry": "second"}, key="k").status_code == 202
+    response = destroyed_while_it_waits(caller, monkeypatch)
     problem(response, 410, "gone")
     assert result(caller.post("/journals/j/patient", {"entry": "second"}, key="k")) == 1
 

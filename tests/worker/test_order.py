@@ -106,6 +106,13 @@ def test_a_report_has_the_priority_of_its_work(run):
     assert ran == ["y", "report", "a"]
 
 
+def test_so_has_the_report_of_a_cancelled_message():
+    Chore.ref("y").do.using(priority=3, reply_to=Chore.ref("z").heard).enqueue().cancel()
+    send("a", 2)
+    drain()
+    assert ran == ["report", "a"]
+
+
 def test_using_overrides_the_operations_priority():
     Chore.ref("a").urgent.using(priority=0).enqueue()
     send("b", 6)
@@ -147,6 +154,22 @@ def test_parked_mail_does_not_wait_for_a_failed_message_that_was_cancelled(actor
     head.cancel()
     drain()
     assert ran == ["z"]
+
+
+@pytest.mark.parametrize("head_ends", ["retried", "cancelled"])
+def test_parked_mail_keeps_each_of_its_priorities(actors_settings, head_ends):
+    actors_settings(RETRY_BACKOFF=60)
+    head = Chore.ref("z").stumble.enqueue()
+    for priority in 0, 9, 0, 5, 0:
+        send("z", priority, label=str(priority), seconds=0.03)
+    drain()
+    drain()
+    send("a", 2)
+    if head_ends == "cancelled":
+        head.cancel()
+    with hours_later(head_ends == "retried"):
+        burst()
+    assert ran == list("0905a0")
 
 
 def test_a_fan_out_to_one_type_holds_up_no_other():

@@ -1,6 +1,7 @@
 """The earlier mail that a caller should keep its hands off."""
 
 import math
+import time
 from datetime import timedelta
 
 from django_actors.db import Busy, Database, Tries, mail
@@ -9,35 +10,81 @@ from django_actors.models import Worker
 from django_actors.models.workers import LIVE_SECONDS
 from django_actors.registry import find_operation
 from django_actors.services.messages import pace
+from django_actors.timing.backoff import Deadline
 
-_MARGIN = 1.25
+#: The share of its time that a caller's earlier mail may need: to start on it, and to go on.
+_TO_START, _TO_GO_ON = 0.5, 0.8
+#: A first turn can be slow for reasons of its own, so a backlog is judged by this many batches.
+_TRIAL_BATCHES = 3
+#: A worker that is draining a mailbox ends a message within a turn and this many seconds.
+_WORKERS_DELAY = 0.5
 
 
 class LeftForWorker(Busy):
     """The caller waits without the actor's lock, which would only keep a worker out."""
 
 
-def require_passable(tries: Tries, address: Address, before: int | None = None) -> None:
-    """Raises `LeftForWorker` unless the caller can run the mail that is ahead of this place."""
-    head = next(iter(mail.front(tries.db, address, 1)), None)
-    if head is None or (before is not None and head.place >= before):
-        return
-    if head.crashes is not None:
-        raise LeftForWorker(f"{head.operation} may have crashed, and needs a worker")
-    if find_operation(address.actor_type, head.operation) is None:
-        lacking = f"{address.actor_type} has no operation {head.operation!r}"
-        raise LeftForWorker(f"in this process, {lacking}")
-    if is_too_long(tries, address, before):
-        raise LeftForWorker("a worker is running more earlier mail than fits in the time-out")
+class Backlog:
+    """What one caller makes of the mail ahead of it."""
 
+    def __init__(self, tries: Tries, address: Address) -> None:
+        self.tries, self.address = tries, address
+        #: Only mail before this place counts. None is all of it.
+        self.before: int | None = None
+        #: When each batch that the caller has run ended, and how many turns it had.
+        self.batches: list[tuple[float, int]] = []
+        self._head: list[int] = []
+        self._patience = Deadline(0)
 
-def is_too_long(tries: Tries, address: Address, before: int | None) -> bool:
-    """Whether a caller's transaction would run out of time, and undo what a worker would keep."""
-    db, seconds = tries.db, pace.seconds_each(address)
-    if not seconds or not tries.in_callers_transaction or db.one_writer:
-        return False
-    too_many = math.floor(tries.remaining / seconds / _MARGIN) + 1
-    return mail.has_at_least(db, address, too_many, before) and _has_worker(db, address)
+    def require_passable(self) -> None:
+        """Raises `LeftForWorker` unless the caller should take the actor, and run that mail."""
+        address = self.address
+        if self.batches and self.tries.in_callers_transaction:
+            # What it has locked stays locked, and so no worker can come to its help.
+            return
+        head = next(iter(mail.front(self.tries.db, address, 1)), None)
+        if head is None or (self.before is not None and head.place >= self.before):
+            return
+        if head.crashes is not None:
+            raise LeftForWorker(f"{head.operation} may have crashed, and needs a worker")
+        if find_operation(address.actor_type, head.operation) is None:
+            lacking = f"{address.actor_type} has no operation {head.operation!r}"
+            raise LeftForWorker(f"in this process, {lacking}")
+        if self.is_left_for_worker():
+            raise LeftForWorker("a worker is running more earlier mail than fits in the time-out")
+
+    def is_left_for_worker(self) -> bool:
+        return self._is_too_long(_TO_START) and self._is_moving()
+
+    def ran(self, turns: int) -> None:
+        if turns:
+            self.batches.append((time.monotonic(), turns))
+
+    def has_proved_too_long(self) -> bool:
+        if len(self.batches) < _TRIAL_BATCHES or not self._is_too_long(_TO_GO_ON):
+            return False
+        # With the time between its turns, or the next caller would start on it and give up too.
+        took = self.batches[-1][0] - self.batches[0][0]
+        turns = sum(turns for _, turns in self.batches[1:])
+        pace.record(self.address, took / turns, has_more=True)
+        return True
+
+    def _is_too_long(self, share: float) -> bool:
+        """Whether the caller's transaction would run out of time, and undo what a worker keeps."""
+        tries, address = self.tries, self.address
+        db, seconds = tries.db, pace.seconds_each(address)
+        if not seconds or not tries.in_callers_transaction or db.one_writer:
+            return False
+        too_many = math.floor(share * tries.remaining / seconds) + 1
+        return mail.has_at_least(db, address, too_many, self.before) and _has_worker(db, address)
+
+    def _is_moving(self) -> bool:
+        """No worker can run mail that the caller's transaction has sent, or whose actor it has."""
+        head = [message.id for message in mail.front(self.tries.db, self.address, 1)]
+        if head != self._head:
+            turn = pace.seconds_each(self.address) or 0
+            self._head, self._patience = head, Deadline(turn + _WORKERS_DELAY)
+        return bool(self._patience.remaining)
 
 
 def _has_worker(db: Database, address: Address) -> bool:

@@ -13,15 +13,14 @@ from django_actors.db.instances import Only
 from django_actors.db.rows import InstanceRow, MessageRow
 from django_actors.exceptions import ActorBusy, MessageGone
 from django_actors.registry import Unrunnable
-from django_actors.services.messages import backlog, enqueue, outcomes
+from django_actors.services.messages import enqueue, outcomes, pace
+from django_actors.services.messages.backlog import Backlog, LeftForWorker
 from django_actors.services.messages.keys import find_original
 from django_actors.services.messages.run import Batch, Interrupted, Progress, Runner, prepare_turn
 from django_actors.services.messages.state import State
 from django_actors.services.messages.wait import LONGEST_PAUSE, CallResult, result_in, wait_for
 
 _STORE_SECONDS = 0.1
-#: A first turn can be slow for reasons of its own, so a backlog is judged by this many batches.
-_TRIAL_BATCHES = 3
 
 
 def call(db: Database, message: MessageRow, timeout: float) -> CallResult:
@@ -67,9 +66,8 @@ class _Call(Runner):
         super().__init__(tries, message.address, own=message.request_id)
         self.message = message
         self._found_busy = False
-        self._batches = 0
-        #: The mail ahead of this place runs first. It is fixed when the actor is first held.
-        self._place: int | None = None
+        #: It runs first. Where it ends is fixed when the actor is first held.
+        self._ahead = Backlog(tries, message.address)
 
     def run(self) -> Batch:
         """Commit the earlier mail and then the message. Gives the last batch."""
@@ -81,14 +79,14 @@ class _Call(Runner):
             except (Busy, Error) as error:
                 if not tries.recover(error):
                     raise
-                left = isinstance(error, backlog.LeftForWorker)
+                left = isinstance(error, LeftForWorker)
                 batch = Batch(held_up_by=str(error) if left else "")
                 self._found_busy |= isinstance(error, Busy)
             if self._found_busy and not was_busy:
                 if request_id := tries.run(self._look_before_waiting):
                     return Batch(stored_as=request_id)
             elif batch.progress is Progress.EMPTY and not batch.stored_as:
-                self._place = 0
+                self._ahead.before = 0
             elif batch.stored_as or self._is_hopeless(batch):
                 return batch
             elif not batch.moves:
@@ -107,20 +105,17 @@ class _Call(Runner):
             return False
         # What it has locked now stays locked, and so no worker can come to its help.
         if batch.progress in (Progress.SUSPECT, Progress.UNRUNNABLE):
-            return bool(self._batches) or not self.db.savepoints_release_locks
-        tried = self._batches >= _TRIAL_BATCHES
-        return tried and backlog.is_too_long(self.tries, self.address, self._place)
+            return bool(self._ahead.batches) or not self.db.savepoints_release_locks
+        return self._ahead.has_proved_too_long()
 
     def _holding(self) -> AbstractContextManager[InstanceRow]:
         tries, address = self.tries, self.address
-        if not self._found_busy and self._place is None:
+        if not self._found_busy and self._ahead.before is None:
             # A transaction may not be able to let go again, so it looks at any mail first.
             wary = tries.in_callers_transaction and not self.db.one_writer
             return line.holding(tries, address, Only.IDLE if wary else Only.UNMARKED, waits=False)
-        if not (self._batches and tries.in_callers_transaction):
-            backlog.require_passable(tries, address, self._place)
-        hold = line.holding if self._place is None else line.holding_again
-        return hold(tries, address, Only.UNMARKED)
+        self._ahead.require_passable()
+        return line.holding(tries, address, Only.UNMARKED)
 
     def _run_next(self) -> Batch:
         """Some of the earlier mail or, if there is none, the message."""
@@ -128,13 +123,15 @@ class _Call(Runner):
         if request_id := enqueue.stored_as(self.tries, message):
             return Batch(stored_as=request_id)
         if self._instance.has_mail and (waiting := self._front()):
-            if self._place is None:
+            if self._ahead.before is None:
                 enqueue.require_room(db, message)
-                self._place = mail.next_position(db, self.address)
-            if earlier := sum(other.place < self._place for other in waiting):
+                self._ahead.before = mail.next_position(db, self.address)
+            if earlier := sum(other.place < self._ahead.before for other in waiting):
                 batch = self._run_mail(waiting, earlier)
-                self._batches += bool(batch.attempts)
+                self._ahead.ran(len(batch.attempts))
                 return batch
+        else:
+            pace.forget(self.address)
         try:
             attempt = self._run(message)
         except Unrunnable as lacking:

@@ -16,7 +16,8 @@ from django_actors.models import Delivery, Instance, Message
 from django_actors.models.mailboxes import Mailboxes
 from django_actors.models.outbox import Outbox
 from django_actors.records import UNFINISHED, MessageStatus
-from django_actors.services.messages import backlog, outcomes
+from django_actors.services.messages import outcomes
+from django_actors.services.messages.backlog import Backlog
 from django_actors.timing import clock
 
 T = TypeVar("T")
@@ -43,14 +44,14 @@ def holding_all(db: Database, addresses: Iterable[Address], timeout: float) -> I
     with ExitStack() as stack:
         tries.run(lambda: stack.enter_context(db.transaction(tries.remaining)))
         for address in sorted(set(addresses)):
-            tries.run(partial(_add_to_transaction, tries, address))
+            tries.run(partial(_add_to_transaction, Backlog(tries, address)))
         yield
 
 
-def _add_to_transaction(tries: Tries, address: Address) -> None:
-    if backlog.is_too_long(tries, address, None):
-        raise Busy(f"A worker is running more mail of {address} than fits in the time-out.")
-    with line.holding(tries, address, Only.UNMARKED):
+def _add_to_transaction(ahead: Backlog) -> None:
+    if ahead.is_left_for_worker():
+        raise Busy(f"A worker is running more mail of {ahead.address} than fits in the time-out.")
+    with line.holding(ahead.tries, ahead.address, Only.UNMARKED):
         pass
 
 
@@ -65,6 +66,7 @@ def cancel_message(db: Database, message: Message) -> bool:
             db.roll_back()
             return landed
         mailboxes.cancel(message.pk, now)
+        mailboxes.unpark_urgent(rows[0])
         _announce_cancelled(db, rows)
         if waiting := mail.front(db, message.address, 1):
             mailboxes.unpark(waiting)

@@ -5,11 +5,12 @@ it. A mark that has grown old on an unlocked row was left by a worker that died 
 many messages the batch could hold, and those become suspects.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from django_actors.db import Database, instances, mail
+from django_actors.db import Database, Tries, instances, line, mail
+from django_actors.db.instances import Only
 from django_actors.db.rows import INSTANCE, InstanceRow
 from django_actors.identifiers import Address
 from django_actors.models.mailboxes import Mailboxes
@@ -55,6 +56,18 @@ def reserve(
                 if row.started_by not in (None, worker):
                     _suspect(db, address, row.started_turns or pace.BATCH_TURNS)
     return reservation
+
+
+def reserve_in_line(
+    tries: Tries, address: Address, worker: str, is_wanted: Callable[[], bool]
+) -> list[Mark]:
+    """Wait for the actor as a caller would, and mark it if it still has mail."""
+    mark = Mark(address, pace.turns_to_mark(address))
+    with line.holding(tries, address, Only.UNMARKED) as instance:
+        if is_wanted() and instances.mark(tries.db, {instance.id: mark.turns}, worker):
+            return [mark]
+        tries.db.roll_back()
+        return []
 
 
 def _is_free(instance: InstanceRow, worker: str, stale_after: float) -> bool:

@@ -36,13 +36,23 @@ class Unstorable(Exception):
     """What a turn made cannot be stored, and another attempt would make the same."""
 
 
-def stops_the_process(error: BaseException, own: bool) -> bool:
-    """An exit in the caller's own turn, or a signal. Another's message may not end this process."""
-    if own:
-        return not isinstance(error, Exception)
-    if threading.current_thread() is not threading.main_thread():
-        return False
-    return isinstance(error, KeyboardInterrupt) or is_from_signal(error)
+def stopping_cause(
+    error: BaseException, own: bool, handled: BaseException | None
+) -> BaseException | None:
+    """An exit in the caller's own turn, or a signal. Another's message may not end this process.
+
+    A signal in the middle of a statement also fails the rollback, whose error then hides it.
+    `handled` is what the caller was handling before the turn began.
+    """
+    if own and not isinstance(error, Exception):
+        return error
+    link = error if threading.current_thread() is threading.main_thread() else None
+    while link is not None and link is not handled:
+        is_own_failure = own and isinstance(link, Exception)
+        if isinstance(link, KeyboardInterrupt) or (not is_own_failure and is_from_signal(link)):
+            return link
+        link = link.__context__
+    return None
 
 
 def raised(message: MessageRow, error: BaseException) -> Attempt:
@@ -69,12 +79,13 @@ def _rejected(message: MessageRow, error: Rejected) -> Attempt:
 
 def failed(message: MessageRow, error: BaseException, *, final: bool = False) -> Attempt:
     count = message.attempts + 1
-    kind = actor_types[message.address.actor_type]
-    options = kind.operations[message.operation].options
-    allowed = message.max_attempts or options.max_attempts or kind.cls.max_attempts
     attempt = Attempt(message, MessageStatus.DEAD, count, exception=error)
     attempt.error = dumps(stored_error(error))
-    if not final and count < allowed:
+    if final:
+        return attempt
+    kind = actor_types[message.address.actor_type]
+    options = kind.operations[message.operation].options
+    if count < (message.max_attempts or options.max_attempts or kind.cls.max_attempts):
         first = options.backoff or settings.RETRY_BACKOFF
         wait = backoff(count, first, max(options.backoff or 0, settings.MAX_RETRY_BACKOFF))
         attempt.status, attempt.retry_at = MessageStatus.PENDING, _in(wait)

@@ -1,5 +1,7 @@
 """How long turns take, as this process has seen them: what a batch or a backlog will come to."""
 
+import time
+
 from django_actors.identifiers import Address
 
 # What bounds a batch, and so how long its first outcome and the next caller are kept waiting.
@@ -7,9 +9,10 @@ BATCH_TURNS = 250
 BATCH_SECONDS = 0.025
 
 _MOST_ACTORS = 10_000
+_TRUSTED_SECONDS = 30
 
-#: Seconds a turn, for actors that were left with mail.
-_of_actor: dict[Address, float] = {}
+#: Seconds a turn, and until when that is trusted, for actors that were left with mail.
+_of_actor: dict[Address, tuple[float, float]] = {}
 #: Turns a second. In a mean of rates, one slow batch counts for little.
 _of_type: dict[str, float] = {}
 
@@ -21,13 +24,18 @@ def record(address: Address, seconds_each: float, *, has_more: bool) -> None:
     if len(_of_actor) >= _MOST_ACTORS:
         _of_actor.clear()
     if has_more:
-        _of_actor[address] = seconds_each
+        _of_actor[address] = seconds_each, time.monotonic() + _TRUSTED_SECONDS
     else:
-        _of_actor.pop(address, None)
+        forget(address)
+
+
+def forget(address: Address) -> None:
+    _of_actor.pop(address, None)
 
 
 def seconds_each(address: Address) -> float | None:
-    return _of_actor.get(address)
+    seconds, until = _of_actor.get(address, (None, 0))
+    return seconds if time.monotonic() < until else None
 
 
 def turns_to_read(address: Address) -> int:

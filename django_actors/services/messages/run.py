@@ -1,6 +1,7 @@
 """Run an actor's messages: lock it, take turns on its state, and commit them together."""
 
 import enum
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -250,13 +251,13 @@ def prepare_turn(
     turn = Turn(db, message.address, message.request_id, operation, ended_before)
 
     def run(own: bool) -> Attempt:
-        scope = TurnScope(db)
+        scope, handled = TurnScope(db), sys.exception()
         try:
             with turn, scope:
                 result = _perform(turn, message, state, arguments)
         except BaseException as error:
-            if outcomes.stops_the_process(error, own):
-                raise
+            if cause := outcomes.stopping_cause(error, own, handled):
+                raise cause from cause.__cause__
             if db.connection.closed_in_transaction and db.connection.in_atomic_block:
                 closed = InterfaceError("The connection was closed during the turn.")
                 raise Interrupted(closed) from error

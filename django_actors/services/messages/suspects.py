@@ -1,13 +1,16 @@
 """Trying a message that may have killed a worker. Nothing else may run in the process.
 
-It is charged one crash beforehand, which its own commit takes back.
+It is charged one crash beforehand, which its own commit takes back. The charge also stands if other
+work kills the worker meanwhile. So it ends dead on the word of a witness: a worker that saw the
+suspect's own process die or hang.
 """
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from django_actors.db import Database
+from django_actors.db import Database, mail
 from django_actors.db.rows import Attempt, MessageRow
 from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import Address
@@ -17,6 +20,10 @@ from django_actors.services.messages.run import Progress
 from django_actors.services.messages.visits import MarkLost, Overrun, Visit, WorkerRunner
 
 MAX_CRASHES = 3
+#: With no witness, as when a suspect takes its whole machine down.
+MAX_UNWITNESSED = 12
+#: A hung process loses its lock a little before it ends, and so before its worker can speak.
+_WITNESS_DELAY = 2.0
 
 
 class WorkerCrashed(Exception):
@@ -33,20 +40,34 @@ class Trial(NamedTuple):
     visit: Visit = Visit()
     #: The suspect neither died nor hung, yet no commit has taken this back.
     unjust: Charge | None = None
+    overran: bool = False
 
 
 def try_suspect(
-    db: Database, address: Address, worker: str, on_lock: Callable[[float], None]
+    db: Database, address: Address, worker: str, on_lock: Callable[[float], None], *, witness: bool
 ) -> Trial:
     """Run the first message of the mailbox, if it is a suspect. The worker's mark may be left."""
     runner = _SuspectRunner(db, marks.Mark(address, 1), worker)
-    runner.on_lock, visit, tries = on_lock, Visit(), db.tries(marks.LOCK_WAIT)
+    runner.on_lock, runner.most = on_lock, MAX_CRASHES if witness else MAX_UNWITNESSED
+    visit, tries = Visit(), db.tries(marks.LOCK_WAIT)
     with suppress(MarkLost, Overrun, ActorBusy), tries.passing_over_trouble():
-        is_ours = bool(tries.run(lambda: marks.reserve(db, [address], worker)).marks)
+        awaits_verdict = any(
+            MAX_CRASHES <= (head.crashes or 0) < MAX_UNWITNESSED
+            for head in tries.run(lambda: mail.front(db, address, 1))
+        )
+        if awaits_verdict and not witness:
+            time.sleep(_WITNESS_DELAY)
+            runner.tries = tries = db.tries(marks.LOCK_WAIT)
+        # Another worker's mark can then only mean that it is waiting for a witness.
+        stale_after = -1 if awaits_verdict else marks.STALE_AFTER
+        is_ours = bool(tries.run(lambda: marks.reserve(db, [address], worker, stale_after)).marks)
         if is_ours and tries.run(runner.charge):
             visit = tries.run(runner.visit)
-    is_settled = visit.ran or not runner.allowed.remaining
-    return Trial(visit, None if is_settled else runner.charged)
+    if visit.ran:
+        return Trial(visit)
+    if runner.charged and not runner.allowed.remaining:
+        return Trial(visit, overran=True)
+    return Trial(visit, runner.charged)
 
 
 def acquit(db: Database, charge: Charge) -> None:
@@ -55,6 +76,7 @@ def acquit(db: Database, charge: Charge) -> None:
 
 class _SuspectRunner(WorkerRunner):
     charged: Charge | None = None
+    most = MAX_UNWITNESSED
 
     def charge(self) -> bool:
         with self._holding():
@@ -75,10 +97,10 @@ class _SuspectRunner(WorkerRunner):
         return self.charged is not None and message.id == self.charged.message_id
 
     def _attempt(self, message: MessageRow) -> Attempt:
-        if (message.crashes or 0) <= MAX_CRASHES:
+        if (message.crashes or 0) <= self.most:
             return super()._attempt(message)
         error = WorkerCrashed(
-            f"A process died, or hung for the turn's time-out, {MAX_CRASHES} times while it ran "
-            "this message and nothing else."
+            f"A process died, or hung for the turn's time-out, {(message.crashes or 0) - 1} times "
+            "while it was trying this message."
         )
         return outcomes.failed(message, error, final=True)
