@@ -15,6 +15,8 @@ from tests.chaos import journal, rules, traps
 from tests.chaos.actors import Account
 
 CALL_TIMEOUT = 0.25
+#: A call in a transaction is not left for later, so it has to outlast the mail ahead of it.
+ATOMIC_TIMEOUT = 2
 #: A caller is at most this many steps ahead of the workers, unless they stall for `PATIENCE`.
 WINDOW = 25
 PATIENCE = 5
@@ -113,18 +115,17 @@ class Caller:
         return {"request_id": str(reference.request_id)}
 
     def _call(self, account, operation, arguments):
-        call = self._handle(
-            account, operation, arguments["key"], timeout=CALL_TIMEOUT, max_attempts=5
-        )
+        timeout = ATOMIC_TIMEOUT if connection.in_atomic_block else CALL_TIMEOUT
+        call = self._handle(account, operation, arguments["key"], timeout=timeout, max_attempts=5)
         try:
             return {"status": "completed", "turn": call(**arguments)}
         except Rejected as rejected:
             return {"status": "rejected", "turn": rejected.details}
         except MessageFailed:
             return {"status": "dead", "turn": None}
-        except CallTimeout as timeout:
+        except CallTimeout as late:
             # It promises that the message is stored, so the caller does not send it again.
-            return {"request_id": str(timeout.reference.request_id)}
+            return {"request_id": str(late.reference.request_id)}
 
     def _follow(self, account, operation, arguments):
         key, give_up = arguments["key"], time.monotonic() + PATIENCE

@@ -19,7 +19,7 @@ from tests.chaos import journal, rules, traps
 from tests.chaos.desks import Desk
 from tests.chaos.models import Note
 
-_BETWEEN = 0.05
+_BETWEEN = 0.1
 
 
 def _once(handle, key, **options):

@@ -11,13 +11,15 @@ import psutil
 from django.db import Error, connection
 
 from django_actors.models import Delivery, Message
-from tests.chaos import journal, rules, traps
+from tests.chaos import journal, probes, rules, traps
 from tests.chaos.supervisor import MORTAL_WORKERS, STEADY
 from tests.chaos.vitals import Vitals
 
 #: With nothing moving for this long, the run is given up.
 STALL = 90
 _TRAP_WAIT = 1.5
+#: Recovery from the last fault has begun within this many seconds.
+_AFTERMATH = 2
 
 _OTHER_CONNECTIONS = {
     "postgresql": (
@@ -71,6 +73,7 @@ class Conductor:
         calling = partial(supervisor.runs, *rules.CALLERS)
         self._await(lambda: not calling(), lambda: progress.sent, "The callers")
         self._await(lambda: not supervisor.frozen, lambda: None, "The frozen")
+        self._let_probes_through()
         journal.rest()
         working = partial(supervisor.runs, rules.CLERK, rules.PROBER)
         self._await(lambda: not working(), lambda: None, "The clerk and the prober")
@@ -79,6 +82,15 @@ class Conductor:
         journal.write("faults", "stop", minute=int(time.time() // 60))
         supervisor.stop()
         self._await(lambda: not supervisor.children, lambda: None, "After SIGTERM, the workers")
+
+    def _let_probes_through(self):
+        """Resting empties the mills, which would end a stall before it has shown."""
+        give_up = time.monotonic() + _AFTERMATH + rules.LONGEST_WAIT + 1
+        for _ in range(_AFTERMATH * 10):
+            self._tick(0.1)
+        sent = probes.waits()
+        while time.monotonic() < give_up and None in map(probes.waits().get, sent):
+            self._tick(0.1)
 
     def kill(self):
         child = self._victim(next(self.kill_points))

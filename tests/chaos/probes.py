@@ -15,9 +15,10 @@ from django_actors.exceptions import ActorBusy
 from django_actors.models import Message
 from tests.chaos import journal, rules
 
-EVERY = 0.1
-MILLS = ["m0", "m1", "m2"]
-MILL_BACKLOG = 200
+EVERY = 0.2
+#: More than the workers have threads.
+MILLS = [f"m{number}" for number in range(8)]
+MILL_BACKLOG = 100
 MILL_TURN = 0.1
 
 
@@ -49,7 +50,7 @@ def run():
             return
         try:
             # On SQLite any slow turn holds up every writer.
-            if number % 20 == 0 and connection.vendor != "sqlite":
+            if number % 10 == 0 and connection.vendor != "sqlite":
                 _fill_mills()
             Probe.ref(str(number)).start.enqueue()
             journal.write(rules.PROBER, "sent", probe=f"Message {number}")

@@ -49,7 +49,7 @@ def run_all(parts, jobs, pytest_arguments):
     with Workspace("matrix") as workspace:
         while waiting or running:
             for part in waiting.copy():
-                if part.load + sum(run.part.load for run in running) <= jobs:
+                if not running or part.load + sum(run.part.load for run in running) <= jobs:
                     waiting.remove(part)
                     running.append(Run(part, pytest_arguments, workspace))
             time.sleep(0.1)

@@ -6,6 +6,7 @@ channels, and each poll, status and doctor asks about every one that is register
 
 from dataclasses import dataclass, replace
 
+CHAOS = ("chaos",)
 WORKERS = ("faults", "deployments", "worker")
 PROJECTS = ("package", "example", "docs")
 OPERATING = ("operating", "admin", "commands")
@@ -45,17 +46,20 @@ def undivided(names):
 def divided(names):
     """The tests of `undivided`, each once, with the long parts first."""
     full = [name for name in names if name != MEMORY]
+    # It checks how long work waits, so it gets the cores nearly to itself.
+    chaos = [Part(name, CHAOS, load=2.5) for name in full]
     # These mostly wait, so two run beside two of the others.
     waiting = [Part(name, WORKERS, load=0.5) for name in full]
     # The projects' tests are for SQLite. One for another database would run with the rest.
     projects = [Part(name, PROJECTS) for name in full if name == "sqlite"]
     rest = [
-        Part(name, without=WORKERS + OPERATING + OUTBOX + PROJECTS * (name == "sqlite"))
+        Part(name, without=CHAOS + WORKERS + OPERATING + OUTBOX + PROJECTS * (name == "sqlite"))
         for name in full
     ]
     short = [Part(name, folders) for folders in (OUTBOX, OPERATING) for name in full]
     in_memory = undivided(name for name in names if name == MEMORY)
-    return [*waiting[:2], *projects, *rest[:2], *waiting[2:], *rest[2:], *short, *in_memory]
+    long = [*waiting[:2], *projects, *rest[:2], *waiting[2:], *rest[2:]]
+    return [*chaos, *long, *short, *in_memory]
 
 
 def quick(names):
@@ -64,7 +68,7 @@ def quick(names):
     for name in names:
         if name == "sqlite":
             parts += [
-                Part(name, without=("chaos", *WORKERS, *OPERATING, *OUTBOX, *PROJECTS)),
+                Part(name, without=(*CHAOS, *WORKERS, *OPERATING, *OUTBOX, *PROJECTS)),
                 Part(name, (*OPERATING, "docs/test_reference.py")),
                 Part(name, ("outbox",)),
             ]
