@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from django_actors.db import Database, mail
+from django_actors.db import Busy, Database, mail
 from django_actors.db.rows import Attempt, MessageRow
 from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import Address
@@ -57,10 +57,12 @@ def try_suspect(
         )
         if awaits_verdict and not witness:
             time.sleep(_WITNESS_DELAY)
+        if awaits_verdict:
+            patience = db.tries(_WITNESS_DELAY if witness else 0)
+            is_ours = patience.run(lambda: _take_over(db, address, worker))
             runner.tries = tries = db.tries(marks.LOCK_WAIT)
-        # Another worker's mark can then only mean that it is waiting for a witness.
-        stale_after = -1 if awaits_verdict else marks.STALE_AFTER
-        is_ours = bool(tries.run(lambda: marks.reserve(db, [address], worker, stale_after)).marks)
+        else:
+            is_ours = bool(tries.run(lambda: marks.reserve(db, [address], worker)).marks)
         if is_ours and tries.run(runner.charge):
             visit = tries.run(runner.visit)
     if visit.ran:
@@ -68,6 +70,14 @@ def try_suspect(
     if runner.charged and not runner.allowed.remaining:
         return Trial(visit, overran=True)
     return Trial(visit, runner.charged)
+
+
+def _take_over(db: Database, address: Address, worker: str) -> bool:
+    """Any other worker that has it is only waiting for a witness, and soon lets go of the lock."""
+    reservation = marks.reserve(db, [address], worker, stale_after=-1)
+    if reservation.contended:
+        raise Busy(f"{address} is locked by other work.")
+    return bool(reservation.marks)
 
 
 def acquit(db: Database, charge: Charge) -> None:
