@@ -54,7 +54,7 @@ class TurnScope:
     def __init__(self, db: Database) -> None:
         self.db = db
         self.savepoint: str | None = None
-        self._cursors = ExitStack()
+        self._cursors: ExitStack | None = None
         self._had_errors = False
 
     def __enter__(self) -> None:
@@ -68,17 +68,16 @@ class TurnScope:
         connection = self.db.connection
         self._give_back()
         create_cursor = connection.create_cursor
+        cursors = self._cursors = ExitStack()
 
         def tracked(name: str | None = None) -> Any:
             cursor = create_cursor(name)
             if name:
                 # Left to the garbage collector, its CLOSE would fail in someone else's transaction.
-                self._cursors.callback(
-                    connection.wrap_database_errors(self.db.close_cursor), cursor
-                )
+                cursors.callback(connection.wrap_database_errors(self.db.close_cursor), cursor)
             return cursor
 
-        self._cursors.callback(_replace(connection, "create_cursor", tracked))
+        cursors.callback(_replace(connection, "create_cursor", tracked))
         if connection.in_atomic_block:
             self.savepoint = connection.savepoint()
 
@@ -101,7 +100,8 @@ class TurnScope:
         self._give_back()
         self._had_errors = connection.errors_occurred
         try:
-            self._cursors.close()
+            if self._cursors:
+                self._cursors.close()
             if not connection.in_atomic_block:
                 return
             if error is None:

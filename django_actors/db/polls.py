@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from django_actors.db.database import Database
+from django_actors.db.database import Database, Rows
 from django_actors.db.fields import read_time
 from django_actors.db.rows import MESSAGE
 
@@ -18,12 +18,12 @@ class Ready(NamedTuple):
     actor_id: str
 
 
-def ready_after(db: Database, entry: Ready, limit: int) -> list[Ready]:
+def ready_after(db: Database, entry: Ready, limit: int) -> Rows:
+    """Each row has the fields of a `Ready`."""
     sql, params = db.ready_after(*entry)
-    rows = db.rows(
+    return db.rows(
         f"SELECT ready, actor_type, actor_id FROM {sql} {_IN_ORDER} {db.first_rows(limit)}", params
     )
-    return [Ready(*row) for row in rows]
 
 
 def last_ready(db: Database, rank: int, actor_type: str) -> str:

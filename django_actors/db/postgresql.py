@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -49,6 +49,7 @@ def _no_begin_from(driver: Any) -> Iterator[None]:
         driver._autocommit = False
 
 
+@cache
 def _limiting(seconds: float, replaceable: str) -> Statement:
     # For this transaction only: a session's setting would leak through a pooler. The first limit
     # ends a statement that outlives its worker; a project's own limit is left alone.

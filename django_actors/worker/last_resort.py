@@ -40,7 +40,7 @@ class LastResort:
 
     def allow(self, seconds: float) -> None:
         """What this thread starts now may take that long."""
-        if seconds > settings.TURN_TIMEOUT:
+        if seconds and seconds > settings.TURN_TIMEOUT:
             self._long_turns[threading.get_ident()] = seconds
             self._set()
         else:

@@ -9,11 +9,15 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
 from itertools import count
+from typing import NamedTuple
 
 from django_actors.db import Database, polls
+from django_actors.db.database import Rows
 from django_actors.db.polls import Ready
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_PRIORITY, Address
 
+#: Rows that are read only to see which priority or type comes next.
+GLANCE = 10
 SHORTEST_PAGE = 50
 LONGEST_PAGE = 1000
 
@@ -22,22 +26,28 @@ _LAST_TYPE = "\x7f"
 _LAST_ID = "\U0010ffff" * MAX_ID_LENGTH
 
 
+class _Page(NamedTuple):
+    start: Ready
+    rows: Rows
+    is_last: bool
+
+
 class _Index:
     """Reads the index of ready messages by pages, and no stretch of it twice."""
 
     def __init__(self, db: Database, size: int) -> None:
         self.db, self.size = db, size
-        self.pages: list[tuple[Ready, list[Ready]]] = []
+        self.pages: list[_Page] = []
 
-    def after(self, entry: Ready) -> Ready | None:
-        for start, page in reversed(self.pages):
-            if start <= entry and (len(page) < self.size or entry < page[-1]):
+    def after(self, entry: Ready, size: int = GLANCE) -> Ready | None:
+        for start, rows, is_last in reversed(self.pages):
+            if start <= entry and (is_last or entry < rows[-1]):
                 break
         else:
-            page = polls.ready_after(self.db, entry, self.size)
-            self.pages.append((entry, page))
-        index = bisect_right(page, entry)
-        return page[index] if index < len(page) else None
+            rows = polls.ready_after(self.db, entry, size)
+            self.pages.append(_Page(entry, rows, len(rows) < size))
+        index = bisect_right(rows, entry)
+        return Ready(*rows[index]) if index < len(rows) else None
 
     def types(self, rank: int) -> Iterator[str]:
         entry = self.after(Ready(rank - 1, _LAST_TYPE, ""))
@@ -47,16 +57,16 @@ class _Index:
 
     def actors(self, rank: int, actor_type: str, after: str, through: str) -> Iterator[Address]:
         entry, end = Ready(rank, actor_type, after), Ready(rank, actor_type, through)
-        while entry < end and (following := self.after(entry)) and following <= end:
+        while entry < end and (following := self.after(entry, self.size)) and following <= end:
             entry = following
             yield Address(actor_type, entry.actor_id)
 
     def last_id(self, rank: int, actor_type: str) -> str:
-        for _, page in self.pages:
-            index = bisect_right(page, Ready(rank, actor_type, _LAST_ID))
-            shows_the_end = index < len(page) or len(page) < self.size
-            if shows_the_end and index and page[index - 1][:2] == (rank, actor_type):
-                return page[index - 1].actor_id
+        end = Ready(rank, actor_type, _LAST_ID)
+        for _, rows, is_last in self.pages:
+            index = bisect_right(rows, end)
+            if (index < len(rows) or is_last) and index and rows[index - 1][:2] == end[:2]:
+                return str(rows[index - 1][2])
         return polls.last_ready(self.db, rank, actor_type)
 
 

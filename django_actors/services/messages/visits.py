@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from itertools import takewhile
 from typing import NamedTuple
 from uuid import UUID
 
@@ -80,8 +79,10 @@ class WorkerRunner(Runner):
 
     def _run_mail(self, waiting: list[MessageRow], most: int, until: UUID | None = None) -> Batch:
         """Only turns with the same time-out share a transaction."""
-        alike = takewhile(lambda message: _time_out(message) == self.allowed.seconds, waiting)
-        return super()._run_mail(waiting, len(list(alike)), until)
+        operations = [message.operation for message in waiting]
+        firsts = sorted(map(operations.index, set(operations)))[1:]
+        unlike = (index for index in firsts if _time_out(waiting[index]) != self.allowed.seconds)
+        return super()._run_mail(waiting, next(unlike, len(waiting)), until)
 
     def _on_blocked(self, head: MessageRow) -> None:
         self.mailboxes.park(head)
