@@ -2,9 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 from django.db import Error, IntegrityError, InterfaceError
@@ -87,7 +88,15 @@ class MySQL(Database):
             with suppress(Error):
                 self.execute(f"DO RELEASE_LOCK({_line()})", address)
 
-    def _create_instance(self, address: Address, now: datetime) -> int | None:
+    def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
+        with ExitStack() as stack:
+            wait_least = cache(lambda: stack.enter_context(self._waiting_least()))
+            ids = {address: self._create_alone(address, now, wait_least) for address in addresses}
+        return {address: id_ for address, id_ in ids.items() if id_ is not None}
+
+    def _create_alone(
+        self, address: Address, now: datetime, wait_least: Callable[[], None]
+    ) -> int | None:
         # An INSERT waits for another's uncommitted INSERT of the same actor. NOWAIT finds such a
         # row without waiting, and the named lock keeps one from appearing between the two steps.
         identity = repr((self.connection.settings_dict["NAME"], *address))
@@ -104,8 +113,8 @@ class MySQL(Database):
             if exists:
                 return None
             # Whoever inserts over a deleted row that is not yet purged also locks the gap by it.
-            with self._waiting_least():
-                return super()._create_instance(address, now)
+            wait_least()
+            return self._create_instance(address, now)
         except Error as error:
             if _code(error) in _LOCK_NOT_FREE:
                 return None
