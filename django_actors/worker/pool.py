@@ -1,7 +1,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from django.db import connections
@@ -9,7 +9,7 @@ from django.db import connections
 from django_actors.worker.crew import Crew
 from django_actors.worker.loop import Pace
 
-Job = TypeVar("Job", bound=Hashable)
+Job = TypeVar("Job")
 
 
 class Pool(Generic[Job]):
@@ -34,7 +34,7 @@ class Pool(Generic[Job]):
         self.on_idle = on_idle
         self.pace = Pace(most_ahead)
         self._queue: deque[tuple[Job, float]] = deque()
-        self._running: dict[Job, tuple[threading.Thread, float]] = {}
+        self._running: dict[threading.Thread, tuple[Job, float]] = {}
         self._threads = 0
         self._closed = False
         self._changed = threading.Condition()
@@ -55,16 +55,16 @@ class Pool(Generic[Job]):
         """Whether any job is running that is not stuck."""
         stuck = self.crew.stuck()
         with self._changed:
-            return any(thread not in stuck for thread, _ in self._running.values())
+            return any(thread not in stuck for thread in self._running)
 
     def jobs(self) -> list[Job]:
         with self._changed:
-            return [*self._running, *(job for job, _ in self._queue)]
+            return [job for job, _ in (*self._running.values(), *self._queue)]
 
     def running_for(self, seconds: float) -> list[Job]:
         since = time.monotonic() - seconds
         with self._changed:
-            return [job for job, (_, started) in self._running.items() if started <= since]
+            return [job for job, started in self._running.values() if started <= since]
 
     def add(self, jobs: list[Job]) -> None:
         now = time.monotonic()
@@ -94,7 +94,7 @@ class Pool(Generic[Job]):
                 self.run(job)
             finally:
                 with self._changed:
-                    del self._running[job]
+                    del self._running[threading.current_thread()]
                 self.pace.record()
                 if not self._queue:
                     self.on_idle()
@@ -107,7 +107,7 @@ class Pool(Generic[Job]):
                     if self._closed:
                         return None
                     job, _ = self._queue.popleft()
-                    self._running[job] = threading.current_thread(), time.monotonic()
+                    self._running[threading.current_thread()] = job, time.monotonic()
                     return job
             # A server or a proxy may drop an idle connection, and the next job would pay for it.
             connections.close_all()
