@@ -12,6 +12,7 @@ EXTRAS = {
     "workers": "workers.several",
     "memory": "workers.memory",
     "idle": "workers.idle",
+    "carrying": "carrying.carrying",
 }
 
 #: The same, for the parts that need a database server.

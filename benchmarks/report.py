@@ -15,6 +15,7 @@ SECTIONS = {
     "growth": ["growth"],
     "fairness": ["flood", "behind", "bothered"],
     "workers": ["workers", "memory", "idle"],
+    "carrying": ["carrying"],
     "stress": list(STRESS),
 }
 NOTHING = "Not measured yet."

@@ -6,8 +6,9 @@ from typing import Any
 
 from django_actors.conf import settings
 from django_actors.exceptions import Unauthorized
+from django_actors.registry import actor_types
 
-__all__ = ["SHELL", "SYSTEM", "AuthorizationRequest", "allow_all", "shell_or_staff"]
+__all__ = ["SHELL", "SYSTEM", "AuthorizationRequest", "allow_all", "by_actor", "shell_or_staff"]
 
 
 class _Context(enum.Enum):
@@ -46,6 +47,12 @@ def allow_all(request: AuthorizationRequest) -> bool:
     return True
 
 
+def by_actor(request: AuthorizationRequest) -> bool:
+    """Ask the actor's class method `actor_authorize`, and refuse for a class that has none."""
+    kind = actor_types.get(request.actor_type)
+    return kind is not None and kind.cls.actor_authorize(request) is True
+
+
 def shell_or_staff(request: AuthorizationRequest) -> bool:
     """Allow commands, and active staff who hold the model permission that the action names."""
     user = request.context
@@ -77,8 +84,11 @@ def authorize(setting: str, request: AuthorizationRequest) -> None:
             "function that returns True for allowed callers (for a first try: "
             '"django_actors.authorization.allow_all").'
         )
+    asked = f'DJANGO_ACTORS["{setting}"]'
+    if getattr(settings, setting) is by_actor:
+        asked = f"{request.actor_type}.actor_authorize(), which {asked} asks, is missing or"
     raise Unauthorized(
-        f'{subject} was refused: DJANGO_ACTORS["{setting}"] did not return True for the action '
+        f"{subject} was refused: {asked} did not return True for the action "
         f"{request.action!r}{' (no authorization_context was given)' * (request.context is None)}."
     )
 

@@ -1,8 +1,10 @@
 """The `DJANGO_ACTORS` setting: names, defaults and what each accepts."""
 
 import ipaddress
+import re
 from collections.abc import Callable
 from datetime import timedelta
+from importlib import import_module
 from inspect import iscoroutinefunction
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +12,7 @@ from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
 
+from django_actors.carriers import Carrier
 from django_actors.timing import clock
 
 T = TypeVar("T")
@@ -18,6 +21,9 @@ Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 KIB = 1024
 MIB = 1024 * KIB
 LONGEST_WAIT = timedelta(days=7)
+MAX_CARRIERS = 32
+
+_CARRIER_NAME = re.compile(r"[\w .:-]{1,100}", re.ASCII)
 
 
 class Setting(Generic[T]):
@@ -80,6 +86,39 @@ def _networks(value: object) -> tuple[Network, ...]:
     return tuple(ipaddress.ip_network(str(network).strip()) for network in value)
 
 
+def _carriers(value: object) -> tuple[Carrier, ...]:
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"expected a list of carriers or their dotted paths, got {value!r}.")
+    if len(value) > MAX_CARRIERS:
+        raise ValueError(f"expected at most {MAX_CARRIERS} carriers, got {len(value)}.")
+    found: dict[str, Carrier] = {}
+    for entry in value:
+        carrier = import_string(entry.strip()) if isinstance(entry, str) else entry
+        if isinstance(carrier, type) and issubclass(carrier, Carrier):
+            carrier = carrier()
+        if not isinstance(carrier, Carrier):
+            raise TypeError(f"{entry!r} is {type(carrier).__name__}, expected a Carrier.")
+        name = getattr(carrier, "name", None)
+        if not isinstance(name, str) or not _CARRIER_NAME.fullmatch(name):
+            raise ValueError(
+                f"{entry!r} has the name {name!r}, expected 1 to 100 letters, digits, spaces "
+                "or '_.:-'."
+            )
+        if name in found:
+            raise ValueError(f"two carriers have the name {name!r}. The second is {entry!r}.")
+        found[name] = carrier
+    return tuple(found.values())
+
+
+def _telemetry(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"expected True or False, got {value!r}.")
+    try:
+        return value and bool(import_module("opentelemetry.trace"))
+    except ImportError:
+        raise ImportError('it needs the extra: pip install "django-actors[otel]".') from None
+
+
 class Settings:
     AUTHORIZE_MESSAGE = Setting(_function, None)
     AUTHORIZE_QUERY = Setting(_function, None)
@@ -101,6 +140,9 @@ class Settings:
     MESSAGE_RETENTION = Setting(_retention, timedelta(days=30))
     DELIVERY_RETENTION = Setting(_retention, timedelta(days=30))
     DEAD_RETENTION = Setting(_retention, timedelta(days=180))
+
+    CARRY = Setting(_carriers, ())
+    TELEMETRY = Setting(_telemetry, False)
 
     WEBHOOK_ENDPOINT = Setting(_function, None)
     WEBHOOK_ALLOWED_NETWORKS = Setting(_networks, ())

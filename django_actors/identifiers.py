@@ -6,6 +6,8 @@ import time
 from typing import NamedTuple
 from uuid import UUID
 
+from django.utils.functional import Promise
+
 from django_actors.exceptions import InvalidArguments, InvalidPayload
 
 MAX_ID_LENGTH = 255
@@ -41,7 +43,8 @@ def exact_id(value: object, name: str) -> str:
             raise InvalidPayload(f"{name} has over {MAX_ID_LENGTH} digits.")
         text = str(int(value))
     else:
-        raise InvalidArguments(f"{name} is {type(value).__name__}, expected str, int or UUID.")
+        kind = "lazy text" if isinstance(value, Promise) else type(value).__name__
+        raise InvalidArguments(f"{name} is {kind}, expected str, int or UUID.")
     if not 1 <= len(text) <= MAX_ID_LENGTH:
         raise InvalidPayload(f"{name} has {len(text):,} characters, expected 1 to {MAX_ID_LENGTH}.")
     if _UNSTORABLE.search(text):

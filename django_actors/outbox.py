@@ -26,6 +26,7 @@ from django_actors.records import (
 from django_actors.reference import reply_target
 from django_actors.registry import Channel, channels, get_channel
 from django_actors.registry.channels import Backoff, RetryPolicy
+from django_actors.registry.sources import Source
 from django_actors.services.deliveries import enqueue as service
 from django_actors.services.deliveries import send
 from django_actors.services.deliveries.claim import claim_ttl, given_time
@@ -107,9 +108,10 @@ def channel(
     )
 
     def register(function: Callable[[ClaimedDelivery], Any]) -> Channel:
-        if name in channels and not channels[name].built_in:
+        source, earlier = Source.of(function), channels.get(name)
+        if earlier and not (earlier.built_in or source.is_reload_of(earlier.source)):
             raise TypeError(f"The channel {name!r} is already registered.")
-        channels[name] = replace(declared, send=function)
+        channels[name] = replace(declared, send=function, source=source)
         return channels[name]
 
     return register

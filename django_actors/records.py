@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar
 from uuid import UUID
@@ -180,6 +180,9 @@ class ClaimedDelivery:
     claimed_at: datetime
     claim_expires_at: datetime
     claim_count: int
+    #: What the sender's carriers captured, by their names.
+    carried: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    trace: str | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, TypeAlias, Typ
 from uuid import UUID
 
 from django_actors.actor.definition import register
+from django_actors.authorization import AuthorizationRequest
 from django_actors.exceptions import InvalidArguments
 from django_actors.identifiers import Id, exact_id
 from django_actors.records import CurrentMessage
@@ -16,6 +17,7 @@ from django_actors.reference import ActorReference, MessageReference
 from django_actors.reference.handles import resolve
 from django_actors.registry import actor_types
 from django_actors.services.messages import reminders
+from django_actors.templating import alters_data
 from django_actors.timing import clock, schedules
 from django_actors.turn import Turn, current_turn
 
@@ -26,6 +28,7 @@ A = TypeVar("A", bound="Actor")
 Ref: TypeAlias = type[A]
 
 
+@alters_data("actor_before_save", "remind", "cancel_reminder")
 class Actor:
     """A class plus an id, with state and an ordered mailbox.
 
@@ -41,6 +44,8 @@ class Actor:
     max_attempts: ClassVar[int] = 5
     #: With this many messages waiting, a further send raises `MailboxFull`.
     max_mailbox_length: ClassVar[int | None] = None
+    #: Marks a base class, which is not an actor type itself. Subclasses do not inherit it.
+    actor_abstract: ClassVar[bool] = False
 
     actor_id: str
     current_message: CurrentMessage
@@ -61,6 +66,8 @@ class Actor:
     @classmethod
     def ref(cls, actor_id: Id, *, authorization_context: Any = None) -> type[Self]:
         """Refer to the actor with this id, which need not exist yet. No database access."""
+        if "actor_type" not in vars(cls) or vars(cls).get("actor_abstract"):
+            raise TypeError(f"{cls.__name__} is abstract. Call ref() on one of its subclasses.")
         reference = ActorReference(actor_types[cls.actor_type], actor_id, authorization_context)
         # To a type checker a reference is the class, on which operations are typed handles.
         return cast("type[Self]", reference)
@@ -69,6 +76,14 @@ class Actor:
     def migrate_state(cls, version: int, state: dict[str, Any]) -> dict[str, Any]:
         """Take stored state, in its JSON form, from `version` to the next."""
         raise NotImplementedError(f"{cls.__name__} raises state_version without migrate_state().")
+
+    @classmethod
+    def actor_authorize(cls, request: AuthorizationRequest) -> bool:
+        """What the hook `by_actor` asks. Only True allows. A class without its own refuses all."""
+        return False
+
+    def actor_before_save(self) -> None:
+        """Runs inside each operation that succeeds, just before the state is stored."""
 
     def remind(
         self,

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import inspect
 import re
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, get_origin
 
+from django_actors.actor.mistakes import mistakes_in
 from django_actors.actor.operations import Declared
 from django_actors.identifiers import count, stored_name
 from django_actors.registry import ActorType, Operation, actor_types
+from django_actors.registry.sources import Source
 
 if TYPE_CHECKING:
     from django_actors.actor import Actor
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 #: What a class may set for itself.
 OPTIONS = frozenset(
     {"actor_type", "state_version", "max_attempts", "max_mailbox_length", "migrate_state"}
+    | {"actor_abstract"}
 )
 #: The library's other names on an actor or a reference. Any added later starts with `actor_`.
 TAKEN = frozenset(
@@ -31,8 +35,10 @@ _CLASS_VAR = re.compile(r"(\w+\.)*ClassVar\b")
 
 
 def register(cls: type[Actor], root: type) -> None:
+    if _is_abstract(cls):
+        return
     name = stored_name(vars(cls).get("actor_type", cls.__name__), f"{cls.__name__}.actor_type")
-    if name in actor_types:
+    if name in actor_types and not Source.of(cls).is_reload_of(actor_types[name].source):
         other = actor_types[name].cls
         raise TypeError(
             f"The actor type {name!r} is already {other.__module__}.{other.__qualname__}. "
@@ -53,14 +59,38 @@ def register(cls: type[Actor], root: type) -> None:
     count(cls.state_version, f"{cls.__name__}.state_version")
     if cls.max_mailbox_length is not None:
         count(cls.max_mailbox_length, f"{cls.__name__}.max_mailbox_length")
+    _check_hooks(cls, members)
     operations = {
-        key: Operation(name, key, value.function, is_query=value.is_query, options=value.options)
-        for key, value in declared.items()
+        key: Operation(
+            name,
+            key,
+            d.function,
+            is_query=d.is_query,
+            options=d.options,
+            module_names=d.module_names,
+        )
+        for key, d in declared.items()
     }
-    cls.actor_type = name
-    actor_types[name] = ActorType(
-        cls, name, {field: members[field] for field in fields}, operations
-    )
+    cls.actor_type, cls.actor_abstract = name, False
+    kind = ActorType(cls, name, {field: members[field] for field in fields}, operations)
+    kind.mistakes = mistakes_in(cls, members)
+    actor_types[name] = kind
+
+
+def _is_abstract(cls: type) -> bool:
+    given = vars(cls).get("actor_abstract", False)
+    if not isinstance(given, bool):
+        raise TypeError(f"{cls.__name__}.actor_abstract is {given!r}, expected True or False.")
+    return given
+
+
+def _check_hooks(cls: type, members: dict[str, Any]) -> None:
+    if isinstance(members.get("actor_authorize"), FunctionType):
+        # It is only ever asked of the class, so it is a class method whether or not it says so.
+        setattr(cls, "actor_authorize", classmethod(members["actor_authorize"]))  # noqa: B010
+    for name in "actor_authorize", "actor_before_save":
+        if inspect.iscoroutinefunction(getattr(cls, name)):
+            raise TypeError(f"{cls.__name__}.{name} must be a plain `def`.")
 
 
 def _state_fields(cls: type) -> list[str]:

@@ -1,11 +1,25 @@
 """The decorators that make a method of an actor an operation or a query."""
 
+import sys
 from collections.abc import Callable
+from functools import update_wrapper
 from types import FunctionType, MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Concatenate,
+    Generic,
+    NoReturn,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    overload,
+)
+from weakref import WeakSet
 
 from django_actors.reference.handles import OperationHandle, Target
-from django_actors.registry import actor_types
+from django_actors.registry import find_operation
 from django_actors.registry.options import Options
 from django_actors.timing.clock import Duration
 
@@ -13,8 +27,31 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+class _OnSelf:
+    """An operation as its own actor has it: the plain method."""
+
+    def __init__(self, declared: "Declared[..., Any]") -> None:
+        update_wrapper(self, declared.function)
+        self.__name__, self.alters_data = declared.name, not declared.is_query
+        self._function = declared.function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name not in ("enqueue", "aenqueue", "acall", "using"):
+            raise AttributeError(name)
+        raise AttributeError(
+            f"self.{self.__name__} is a plain method, which runs inside this turn, and has no "
+            f"{name}. To send it, write self.ref(self.actor_id).{self.__name__}.enqueue(...)."
+        )
+
+
 class Declared(Generic[P, R]):
     """Gives a handle on the class and on a reference, and the plain method on `self`."""
+
+    #: Those that no class has as an attribute, since another decorator took them.
+    unplaced: ClassVar["WeakSet[Declared[..., Any]]"] = WeakSet()
 
     def __init__(self, function: Callable[..., R], *, is_query: bool, options: Options) -> None:
         if not isinstance(function, FunctionType):
@@ -22,10 +59,26 @@ class Declared(Generic[P, R]):
         self.function = function
         self.is_query = is_query
         self.options = options
+        self.decorator = "@query" if is_query else "@operation"
         self.__doc__ = function.__doc__
+        self.unplaced.add(self)
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
+        self.module_names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        self._on_self = _OnSelf(self)
+        self.unplaced.discard(self)
+
+    if not TYPE_CHECKING:
+
+        def __call__(self, *args, **kwargs):
+            where = self.function.__qualname__
+            raise TypeError(
+                f"{where} has a decorator above {self.decorator}, which must be on top."
+            )
+
+        # Also so that a mock's `autospec` has them.
+        enqueue = aenqueue = acall = using = __call__
 
     @overload
     def __get__(self, instance: None, owner: type) -> OperationHandle[P, R]: ...
@@ -33,9 +86,9 @@ class Declared(Generic[P, R]):
     def __get__(self, instance: object, owner: type) -> Callable[P, R]: ...
     def __get__(self, instance: object, owner: type) -> Any:
         if instance is not None:
-            return MethodType(self.function, instance)
-        kind = actor_types.get(vars(owner).get("actor_type", ""))
-        return OperationHandle(Target(kind.operations[self.name])) if kind else self
+            return MethodType(self._on_self, instance)
+        operation = find_operation(vars(owner).get("actor_type", ""), self.name)
+        return OperationHandle(Target(operation)) if operation else self
 
 
 class Decorator(Protocol):

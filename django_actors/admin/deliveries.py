@@ -98,6 +98,8 @@ class DeliveryAdmin(WorkAdmin):
                 (_("Digest key"), display.exact(row.digest_key)),
                 (_("Digest id"), related.uuid(row.digest_id)),
                 (_("Sent by"), related.sender(access, row.sent_by)),
+                (_("Carried"), display.json_block(row.carried) if row.carried else None),
+                (_("Trace"), display.exact(row.trace and row.trace.split("-")[1])),
                 (_("Reply to"), related.reply_to(access, row)),
             ),
             "tables": tables,

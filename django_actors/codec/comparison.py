@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from django_actors.codec.flaws import Flaw, describe, quote
 from django_actors.codec.parts import Attribute, parts_of
+from django_actors.codec.schemas import Unstorable, schema_for
 
 _SCALARS = (str, int, float, bool, type(None))
 _PLAIN = (*_SCALARS, list, dict)
@@ -23,7 +24,7 @@ def difference(sent: Any, back: Any) -> Flaw | None:
     """The first way in which `back` is not what was `sent`."""
     if type(sent) is not type(back) and not _will_do(sent, back):
         if type(back) in _PLAIN and type(sent) is not list:
-            return _changed(sent, back, "; name its exact type in the hint")
+            return _changed(sent, back, _advice(type(sent)))
         return Flaw(f"is {describe(sent)}, expected {type(back).__name__}")
     if type(back) in _SCALARS:
         return None if sent == back else _changed(sent, back)
@@ -52,6 +53,14 @@ def _difference_within(sent: Any, back: Any) -> Flaw | None:
             flaw.path.insert(0, step)
             return flaw
     return None
+
+
+def _advice(kind: type) -> str:
+    try:
+        schema_for(kind)
+    except Unstorable as error:
+        return f". {error}".removesuffix(".")
+    return "; name its exact type in the hint"
 
 
 def _will_do(sent: Any, back: Any) -> bool:

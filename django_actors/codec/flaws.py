@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice, zip_longest
 from typing import Any
 
+from django.db.models import Model, QuerySet
+from django.utils.functional import Promise
 from pydantic_core import ErrorDetails, ValidationError
 
 from django_actors.codec.parts import Attribute, parts_of
@@ -34,6 +36,11 @@ _EXPECTED = {
     "uuid_parsing": "UUID",
     "uuid_type": "UUID",
 }
+_INSTEAD = (
+    (Promise, "is lazy text; give str() of it, which translates it now"),
+    (Model, "is a {} model instance; give its primary key"),
+    (QuerySet, 'is a QuerySet; give a list, such as list(rows.values_list("pk", flat=True))'),
+)
 _MISSING = {"missing", "missing_argument"}
 _UNKNOWN = {"extra_forbidden", "unexpected_keyword_argument", "unexpected_positional_argument"}
 _MISFITS = _MISSING | _UNKNOWN
@@ -45,6 +52,15 @@ class Flaw(Exception):
     def __init__(self, problem: str, path: Iterable[Any] = ()) -> None:
         self.problem = problem
         self.path = list(path)
+
+    def advising_on(self, value: Any) -> "Flaw":
+        """Django's own objects have no stored form, but each has something to give instead."""
+        for step in self.path:
+            value = (parts_of(value) or {}).get(step)
+        for kind, problem in _INSTEAD:
+            if isinstance(value, kind):
+                return Flaw(problem.format(value.__class__.__name__), self.path)
+        return self
 
     def sentence(self, place: str, *, named: bool = False) -> str:
         """`named` says that the first step is the name of an argument or a state field."""
@@ -73,7 +89,7 @@ def describe(value: Any) -> str:
     """The type, and for a simple value the value: `float 9.99`."""
     if value is None:
         return "None"
-    name = type(value).__name__
+    name = "lazy text" if isinstance(value, Promise) else type(value).__name__
     # Any other repr is the project's code, which may be slow, run a query or show a secret.
     if isinstance(value, str | int | float | bytes):
         return f"{name} {quote(value)}"

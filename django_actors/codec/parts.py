@@ -24,9 +24,9 @@ def fields_of(value: Any) -> dict[str, Any] | None:
         return {name: getattr(value, name, None) for name in names}
     if isinstance(value, BaseModel):
         # Cached properties live in __dict__ too.
-        declared = type(value).__pydantic_fields__
+        declared = type(value).model_fields
         fields = {name: item for name, item in vars(value).items() if name in declared}
-        return fields | (value.__pydantic_extra__ or {})
+        return fields | (value.model_extra or {})
     return None
 
 

@@ -26,7 +26,7 @@ def encode_plain(value: Any, *, place: str, limit: int) -> str:
     try:
         size = screen(value, limit, plain=True)
     except Flaw as flaw:
-        raise InvalidPayload(flaw.sentence(place)) from None
+        raise InvalidPayload(flaw.advising_on(value).sentence(place)) from None
     if size <= limit:
         data = to_json(value)
         size = len(data)

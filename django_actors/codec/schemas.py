@@ -135,7 +135,7 @@ def _container(schema: Schema, client: bool) -> Schema:
             by_value = {getattr(tag, "value", tag): choice for tag, choice in choices.items()}
             return {**schema, "choices": choices | by_value}
         case {"type": "model"}:
-            return _model(schema)
+            return _model(schema, client)
         case {"type": "call", "function": named_tuple, "arguments_schema": arguments}:
             items = [item["schema"] for item in arguments["arguments_schema"]]
             writer = _writing(named_tuple, tuple, core_schema.tuple_schema(items))
@@ -147,7 +147,24 @@ def _container(schema: Schema, client: bool) -> Schema:
     return schema
 
 
-def _model(schema: Schema) -> Schema:
+class _Written(dict[str, Any]):
+    """A model's fields with their defaults, and which of them a client gave."""
+
+    def __init__(self, written: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> None:
+        super().__init__(read(written))
+        self.given = set(written)
+
+
+def has_models(node: Any) -> bool:
+    """Whether a rewritten schema can hold a pydantic model."""
+    if isinstance(node, dict):
+        return any(map(has_models, node.values()))
+    if isinstance(node, list | tuple):
+        return any(map(has_models, node))
+    return isinstance(node, str) and node.startswith(MODEL)
+
+
+def _model(schema: Schema, client: bool) -> Schema:
     """For a `model` node pydantic-core would reuse the class's own schema, so go through a dict."""
     cls, inner = schema["cls"], schema["schema"]
     if schema.get("root_model"):
@@ -155,7 +172,7 @@ def _model(schema: Schema) -> Schema:
         return core_schema.no_info_after_validator_function(
             cls.model_construct, inner, serialization=schema.get("serialization", writer)
         )
-    declared = cls.__pydantic_fields__
+    declared = cls.model_fields
     open_ended = schema["config"].get("extra_fields_behavior") == "allow"
 
     def as_dict(node: Schema) -> Schema:
@@ -167,16 +184,17 @@ def _model(schema: Schema) -> Schema:
             )
             for name, field in node["fields"].items()
         }
-        return core_schema.typed_dict_schema(
+        plain = core_schema.typed_dict_schema(
             fields,
             extras_schema=node.get("extras_schema"),
             extra_behavior="allow" if open_ended else "forbid",
             config=schema["config"],
         )
+        return core_schema.no_info_wrap_validator_function(_Written, plain) if client else plain
 
     def build(fields: dict[str, Any]) -> Any:
         model = cls.__new__(cls)
-        names = set(fields)
+        names = fields.given if isinstance(fields, _Written) else set(fields)
         extra = {name: fields.pop(name) for name in list(fields) if name not in declared}
         model.__setstate__(
             {

@@ -12,6 +12,8 @@ from math import isfinite
 from typing import Any
 from uuid import UUID
 
+from pydantic import BaseModel
+
 from django_actors.codec.flaws import Flaw, describe, quote
 from django_actors.codec.parts import COLLECTIONS, fields_of, parts_of
 
@@ -82,7 +84,7 @@ def _contents(value: Any, plain: bool) -> Iterable[Any] | None:
     if plain or isinstance(value, (str, int, float)):
         return None
     if (fields := fields_of(value)) is not None:
-        extra_names = getattr(value, "__pydantic_extra__", None)
+        extra_names = value.model_extra if isinstance(value, BaseModel) else None
         return chain(extra_names, fields.values()) if extra_names else fields.values()
     return chain(value, value.values()) if isinstance(value, Mapping) else None
 

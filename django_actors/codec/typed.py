@@ -9,7 +9,14 @@ from pydantic_core import SchemaError, SchemaSerializer, SchemaValidator, Valida
 from django_actors.codec.comparison import difference
 from django_actors.codec.flaws import Flaw, flaw_in, shorten, too_large
 from django_actors.codec.plain import loads
-from django_actors.codec.schemas import CONFIG, Schema, Unstorable, object_schema, schema_for
+from django_actors.codec.schemas import (
+    CONFIG,
+    Schema,
+    Unstorable,
+    has_models,
+    object_schema,
+    schema_for,
+)
 from django_actors.codec.screening import MAX_DEPTH, screen
 from django_actors.exceptions import InvalidPayload, PayloadTooLarge, UndecodableValue
 
@@ -50,6 +57,7 @@ class FieldsCodec:
                 _checked_schema(hint, f"{place} {name}")
             raise
         self._converter = _Converter(schema, place, named=True)
+        self.has_models = has_models(schema)
 
     def encode(self, values: Mapping[str, Any], *, limit: int) -> str:
         """Compact JSON of at most `limit` UTF-8 bytes, in the order of the hints."""
@@ -94,7 +102,8 @@ class _Converter:
                 pass
             return self._round_trip_slowly(value, limit)
         except Flaw as flaw:
-            raise InvalidPayload(flaw.sentence(self._place, named=self._named)) from flaw.__cause__
+            text = flaw.advising_on(value).sentence(self._place, named=self._named)
+            raise InvalidPayload(text) from flaw.__cause__
 
     def decode(self, text: str) -> Any:
         try:

@@ -14,6 +14,12 @@ from django_actors.turn import current_turn
 __all__ = ["Busy", "Database", "Tries", "database", "write_alias"]
 
 _VENDORS: dict[str, type[Database]] = {"postgresql": PostgreSQL, "mysql": MySQL, "sqlite": SQLite}
+#: What Django keeps on a connection and does not document, and the library reads or sets.
+_BOOKKEEPING = (
+    *("connection", "autocommit", "in_atomic_block", "commit_on_exit", "needs_rollback"),
+    *("savepoint_ids", "savepoint_state", "run_on_commit", "execute_wrappers"),
+    *("closed_in_transaction", "errors_occurred"),
+)
 
 
 def write_alias() -> str:
@@ -35,6 +41,11 @@ def database(alias: str | None = None) -> Database:
             raise ImproperlyConfigured(
                 f"django-actors runs on PostgreSQL, MySQL, MariaDB and SQLite, but the database "
                 f"{connection.alias!r} is {connection.display_name}."
+            )
+        if missing := [name for name in _BOOKKEEPING if name not in vars(connection)]:
+            raise ImproperlyConfigured(
+                f"The connection {connection.alias!r} has no attribute {missing[0]!r}, without "
+                "which turns cannot be kept apart. Use a Django that django-actors supports."
             )
         found = vars(connection)["actors_database"] = _VENDORS[connection.vendor](connection)
     return found

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.fields.json import KeyTransform
-from django.db.models.functions import Cast
+from django.db.models.functions.datetime import TruncBase
 
 from django_actors.codec import dumps, loads
+from django_actors.db.expressions import IsNull, JSONColumn, teach_calendar_functions
 from django_actors.timing import clock
 
 if TYPE_CHECKING:
@@ -50,21 +51,30 @@ class ExactTextField(_TextField):
 class ExactJSONField(_JSONField):
     """JSON kept as text, because `jsonb` and MySQL's `json` reorder keys and rewrite numbers."""
 
-    def get_internal_type(self) -> str:
-        return "TextField"
-
     def db_type(self, connection: BaseDatabaseWrapper) -> str:
         return _text_type(connection)
+
+    def db_check(self, connection: BaseDatabaseWrapper) -> None:
+        return None
 
     def get_db_prep_value(self, value: Any, connection: Any, prepared: bool = False) -> Any:
         return value if hasattr(value, "as_sql") else dumps(value)
 
-    def from_db_value(self, value: Any, expression: Any, connection: Any) -> Any:
-        return None if value is None else loads(value)
+    def get_db_prep_save(self, value: Any, connection: Any) -> Any:
+        if value is None and not self.null:
+            return dumps(None)
+        return super().get_db_prep_save(value, connection)
 
-    def get_transform(self, name: str) -> Any:
-        """Keep lookups such as `payload__order=7` working."""
-        return lambda column: KeyTransform(name, Cast(column, models.JSONField()))
+    def from_db_value(self, value: Any, expression: Any, connection: Any) -> Any:
+        if value is None or isinstance(expression, KeyTransform):
+            return super().from_db_value(value, expression, connection)
+        return loads(value)
+
+    def get_col(self, alias: str, output_field: Any = None) -> JSONColumn:
+        return JSONColumn(alias, self, output_field)
+
+
+ExactJSONField.register_lookup(IsNull)
 
 
 def stored_time(moment: datetime) -> str:
@@ -87,7 +97,12 @@ class UTCDateTimeField(_DateTimeField):
         return stored_time(value) if isinstance(value, datetime) else value
 
     def from_db_value(self, value: Any, expression: Any, connection: Any) -> datetime | None:
-        return None if value is None else clock.for_project(read_time(value))
+        if value is None or isinstance(expression, TruncBase):
+            return value  # type: ignore[no-any-return]
+        return clock.for_project(read_time(value))
+
+
+teach_calendar_functions(UTCDateTimeField)
 
 
 class SparseIndex(models.Index):

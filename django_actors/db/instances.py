@@ -21,7 +21,7 @@ from django_actors.timing import clock
 
 NO_MARK = {"started_by": None, "started_at": None, "started_turns": None}
 
-_COLUMNS = "i.id, i.state, i.state_version, i.remembered_keys, i.started_by"
+_COLUMNS = "i.id, i.state, i.state_version, i.remembered_keys, i.started_by, i.fields_set"
 
 
 class Only(enum.Enum):
@@ -103,12 +103,12 @@ def holding_free(
 
 def read(db: Database, address: Address) -> InstanceRow:
     """The committed row, or an empty one, with no lock."""
-    [(id_, state, version, first)] = db.rows(
-        f"SELECT i.id, i.state, i.state_version, ({mail.FIRST}) "
+    [(id_, state, version, fields_set, first)] = db.rows(
+        f"SELECT i.id, i.state, i.state_version, i.fields_set, ({mail.FIRST}) "
         f"FROM (SELECT 1) one LEFT JOIN {INSTANCE} i ON i.actor_type = %s AND i.actor_id = %s",
         [*address, *address],
     )
-    return InstanceRow(id_ or 0, state, version or 0, has_mail=first is not None)
+    return InstanceRow(id_ or 0, state, version or 0, fields_set=fields_set, has_mail=bool(first))
 
 
 def read_key(db: Database, address: Address, key: str) -> tuple[int | None, str]:

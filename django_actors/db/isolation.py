@@ -1,30 +1,15 @@
 """Keeps what one turn does to the connection apart from the transaction around it."""
 
-import asyncio
-import logging
-import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import Context, copy_context
-from functools import partial
+from collections.abc import Callable
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
-from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from django_actors.carried import Carried, restoring
 from django_actors.db.database import Database
-from django_actors.interrupts import is_from_signal
-
-logger = logging.getLogger("django_actors")
-
-_NOISE = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`|--[^\n]*|/\*.*?\*/", re.DOTALL)
-_WRITE = re.compile(
-    r"(^|;)[\s(]*(INSERT|UPDATE|DELETE|REPLACE|MERGE|TRUNCATE|CREATE|ALTER|DROP|CALL|DO)\b"
-    r"|[()]\s*(INSERT\s+INTO|UPDATE\s|DELETE\s+FROM)"
-    r"|^\s*COPY\s[^;]*\bFROM\s+STDIN\b",
-    re.IGNORECASE,
-)
+from django_actors.db.surroundings import AfterCommit, Surroundings
 
 
 class _FirstUse:
@@ -51,8 +36,8 @@ class TurnScope:
     succeeds from raising into the code that commits, and closes the cursors that a turn leaves.
     """
 
-    def __init__(self, db: Database) -> None:
-        self.db = db
+    def __init__(self, db: Database, carried: Carried) -> None:
+        self.db, self.carried = db, carried
         self.savepoint: str | None = None
         self._cursors: ExitStack | None = None
         self._had_errors = False
@@ -77,7 +62,7 @@ class TurnScope:
                 cursors.callback(connection.wrap_database_errors(self.db.close_cursor), cursor)
             return cursor
 
-        cursors.callback(_replace(connection, "create_cursor", tracked))
+        cursors.callback(replace_method(connection, "create_cursor", tracked))
         if connection.in_atomic_block:
             self.savepoint = connection.savepoint()
 
@@ -119,11 +104,18 @@ class TurnScope:
             connection.savepoint_commit(self.savepoint)
         if added := connection.run_on_commit[self.callbacks :]:
             # They run in the turn's context, and not in that of whoever happens to commit.
-            context = copy_context()
+            around = Surroundings.present()
             connection.run_on_commit[self.callbacks :] = [
-                (savepoints, partial(run_logged, partial(context.run, callback)), robust)
+                (savepoints, self._after_commit(around, callback), robust)
                 for savepoints, callback, robust in added
             ]
+
+    def _after_commit(self, around: Surroundings, callback: Callable[[], object]) -> AfterCommit:
+        def restored() -> None:
+            with restoring(self.carried.values):
+                callback()
+
+        return callback if isinstance(callback, AfterCommit) else AfterCommit(around, restored)
 
     def _roll_back(self) -> None:
         connection = self.db.connection
@@ -138,60 +130,9 @@ class TurnScope:
                 raise
 
 
-def fresh_context(db: Database) -> Context:
-    """No context variable is set in it, but the connection is the same."""
-    context = Context()
-    with suppress(RuntimeError):
-        # Under a running event loop (a notebook), Django keeps connections in the context.
-        asyncio.get_running_loop()
-        context.run(connections.__setitem__, db.alias, db.connection)
-    return context
-
-
-def run_logged(callback: Callable[[], object]) -> None:
-    """Run what follows a commit. It cannot undo the commit, so its failure is only logged."""
-    try:
-        callback()
-    except BaseException as error:
-        if isinstance(error, KeyboardInterrupt) or is_from_signal(error):
-            raise
-        logger.exception("A callback raised after its transaction had committed.")
-
-
-@contextmanager
-def watching_writes(on_write: Callable[[], None]) -> Iterator[None]:
-    """Call `on_write` before any statement that writes, to whichever database."""
-    with ExitStack() as stack:
-        for connection in connections.all():
-            stack.enter_context(_watching(connection, on_write))
-        yield
-
-
-@contextmanager
-def _watching(connection: Any, on_write: Callable[[], None]) -> Iterator[None]:
-    make_cursor = connection.cursor
-
-    def watched(run: Callable[..., Any], sql: Any, *args: Any, **kwargs: Any) -> Any:
-        if _WRITE.search(_NOISE.sub(" ", str(sql))):
-            on_write()
-        return run(sql, *args, **kwargs)
-
-    def cursor() -> Any:
-        # COPY does not pass through execute wrappers.
-        made = make_cursor()
-        if hasattr(made.cursor, "copy"):
-            made.copy = partial(watched, made.copy)
-        return made
-
-    restore = _replace(connection, "cursor", cursor)
-    try:
-        with connection.execute_wrapper(watched):
-            yield
-    finally:
-        restore()
-
-
-def _replace(connection: Any, method: str, replacement: Callable[..., Any]) -> Callable[[], None]:
+def replace_method(
+    connection: Any, method: str, replacement: Callable[..., Any]
+) -> Callable[[], None]:
     """Gives the function that undoes it. A debugging tool may have replaced the method already."""
     attributes = vars(connection)
     before = attributes.get(method)

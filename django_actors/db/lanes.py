@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from django_actors.carried import HASH_LENGTH
+from django_actors.conf import settings
 from django_actors.db.database import Database, Statement, adapt
 from django_actors.db.ranges import Range
 from django_actors.db.rows import DELIVERY, PAUSED_CHANNEL
@@ -45,6 +47,15 @@ class Due(NamedTuple):
     def rows(self, lane: Lane) -> list[Range]:
         return [self._rows(lane, status, "<=") for status in UNFINISHED]
 
+    def claimable(self, lane: Lane) -> list[Range]:
+        """Those of the due rows whose isolating carriers this process has."""
+        names = [f"[{carrier.name}]" for carrier in settings.CARRY]
+        others = f"SUBSTR(isolated_by, {HASH_LENGTH + 1})"
+        for _ in names:
+            others = f"REPLACE({others}, %s, '')"
+        has_all = f"(isolated_by IS NULL OR {others} = '')" if names else "isolated_by IS NULL"
+        return [rows.narrowed(has_all, *names) for rows in self.rows(lane)]
+
     def not_yet(self, lane: Lane, status: str) -> Range:
         return self._rows(lane, status, ">")
 
@@ -58,7 +69,7 @@ class Due(NamedTuple):
         """Those that have something to claim, in one statement."""
         columns, params = [], []
         for lane in lanes:
-            firsts = [rows.select("id") for rows in self.rows(lane)]
+            firsts = [rows.select("id") for rows in self.claimable(lane)]
             columns.append(
                 f"CASE WHEN (SELECT id FROM {PAUSED_CHANNEL} WHERE channel = %s) IS NULL "
                 f"THEN COALESCE({', '.join(f'({sql})' for sql, _ in firsts)}) END"

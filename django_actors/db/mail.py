@@ -8,6 +8,8 @@ apart. The index lists those latecomers last, so each reading has two parts.
 from functools import cached_property
 from typing import Any
 
+from django_actors.carried import NOTHING, Carried
+from django_actors.conf import settings
 from django_actors.db.database import Database, Rows, Statement, as_uuid
 from django_actors.db.fields import read_time
 from django_actors.db.rows import ACTOR, MESSAGE, MessageRow
@@ -61,7 +63,8 @@ def reading(db: Database, address: Address, limit: int, start: int = BY_ID) -> S
         "id, position, request_id, operation, "
         f"CASE WHEN {db.BYTE_LENGTH}(arguments) <= {_INLINE_BYTES} THEN arguments END, "
         "idempotency_key, max_attempts, reply_type, reply_id, reply_operation, due_at, "
-        "reminder, schedule, ready, attempts, conflicts, crashes, priority"
+        "reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set, "
+        f"carried, isolated_by, trace, {'queued_at' if settings.TELEMETRY else 'NULL'}"
     )
     return _select(columns, f">= {start}", limit), address
 
@@ -75,7 +78,8 @@ def in_order(db: Database, address: Address, rows: Rows, limit: int) -> list[Mes
 
 def _message(db: Database, address: Address, row: tuple[Any, ...]) -> MessageRow:
     id_, _, request_id, operation, arguments, key, max_attempts, *reply_to, due_at = row[:11]
-    reminder, schedule, ready, attempts, conflicts, crashes, priority = row[11:]
+    reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set = row[11:19]
+    carried, queued_at = row[19:22], row[22]
     message = (MessageRow if arguments else _LongMessage)(
         as_uuid(request_id),
         address,
@@ -89,6 +93,9 @@ def _message(db: Database, address: Address, row: tuple[Any, ...]) -> MessageRow
         reminder,
         schedule,
         priority=priority or 0,
+        fields_set=fields_set,
+        carried=NOTHING if carried == NOTHING else Carried(*carried),
+        queued_at=queued_at and read_time(queued_at),
         id=id_,
         place=place(row),
         ready=ready is not None,

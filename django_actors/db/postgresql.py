@@ -1,10 +1,10 @@
 import math
-import select
+import selectors
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import datetime
-from functools import cache, partial
+from functools import cache
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -13,6 +13,7 @@ from django.db import Error, InterfaceError, OperationalError
 from django_actors.db.database import Database, Rows, Statement
 from django_actors.db.fields import stored_time
 from django_actors.db.rows import INSTANCE
+from django_actors.db.surroundings import AfterCommit, Surroundings
 from django_actors.db.tries import Busy
 from django_actors.identifiers import Address
 
@@ -24,7 +25,7 @@ MAX_ADVISORY_LOCKS = 500
 _LOCK_FAILURES = {"40001", "40P01", "55P03"}
 # Connection exceptions; shutdown and start-up; too many clients; idle too long; now a standby.
 _LOST = ("08", "57P", "53300", "25P03", "25006")
-_IN_ERROR = 3
+_OUTSIDE_TRANSACTION, _IN_ERROR = 0, 3
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 #: Not the lock for creating an actor, which its holder may need while others stand in line.
 _LINE = "hashtextextended(i.actor_id, ~hashtext(i.actor_type))"
@@ -78,11 +79,12 @@ class PostgreSQL(Database):
 
         A project's execute wrapper may add statements of its own, or move between the results.
         """
-        connection = self.connection
+        driver = self.connection.connection
+        binding_in_client = getattr(self.connection.Database, "ClientCursor", ())
         return (
-            hasattr(connection.connection, "_autocommit")
-            and not connection.execute_wrappers
-            and not connection.settings_dict["OPTIONS"].get("server_side_binding")
+            hasattr(driver, "_autocommit")
+            and issubclass(driver.cursor_factory, binding_in_client)
+            and not self.connection.execute_wrappers
         )
 
     def together(self, *statements: Statement) -> list[Rows]:
@@ -90,8 +92,11 @@ class PostgreSQL(Database):
             return super().together(*statements)
         texts, params = zip(*statements, strict=True)
         with self.connection.cursor() as cursor:
-            raw = cursor.cursor
-            with _no_begin_from(raw.connection) if texts[0] == _BEGIN else nullcontext():
+            raw, begins = cursor.cursor, texts[0] == _BEGIN
+            if begins and raw.connection.info.transaction_status != _OUTSIDE_TRANSACTION:
+                # The backend ran a statement for the new cursor, as django-tenants' does.
+                texts, begins = ("SELECT", *texts[1:]), False
+            with _no_begin_from(raw.connection) if begins else nullcontext():
                 cursor.execute("; ".join(texts), [*chain.from_iterable(params)])
             results = []
             for _ in statements:
@@ -199,7 +204,7 @@ class PostgreSQL(Database):
 
     def hint(self, table: str) -> None:
         if self.connection.in_atomic_block:
-            self.connection.on_commit(partial(self._notify, table))
+            self.connection.on_commit(AfterCommit(Surroundings.present(), self._notify, table))
         else:
             self._notify(table)
 
@@ -216,12 +221,14 @@ class PostgreSQL(Database):
         with (
             self.connection.wrap_database_errors,
             closing(connect(**self.connection.get_connection_params())) as listener,
+            selectors.DefaultSelector() as selector,
         ):
             if not hasattr(listener, "pgconn") or self._behind_pooler(listener):
                 return
             listener.execute(f"LISTEN {HINT_CHANNEL}")
+            selector.register(listener, selectors.EVENT_READ)
             while not stopping():
-                if select.select([listener], [], [], 0.25)[0]:
+                if selector.select(0.25):
                     listener.pgconn.consume_input()
                     while hint := listener.pgconn.notifies():
                         wake(hint.extra.decode(errors="replace"))

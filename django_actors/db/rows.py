@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
+from django_actors.carried import NOTHING, Carried
+from django_actors.db.surroundings import Surroundings
 from django_actors.identifiers import Address
 from django_actors.records import MessageStatus, Origin, ReplyTo
 
@@ -22,6 +24,7 @@ class InstanceRow:
     state_version: int = 0
     remembered_keys: str = "[]"
     started_by: str | None = None
+    fields_set: str | None = None
     has_mail: bool = False
     #: A caller stands in line for it.
     awaited: bool = False
@@ -49,6 +52,8 @@ class MessageRow:
     is_query: bool = False
     is_call: bool = False
     priority: int = 0
+    fields_set: str | None = None
+    carried: Carried = NOTHING
     id: int = 0
     #: What its mailbox is sorted by.
     place: int = 0
@@ -56,6 +61,12 @@ class MessageRow:
     attempts: int = 0
     conflicts: int = 0
     crashes: int | None = None
+    #: Read only for telemetry.
+    queued_at: datetime | None = None
+
+    @property
+    def work(self) -> tuple[str, str]:
+        return self.address.actor_type, self.operation
 
 
 @dataclass(slots=True)
@@ -73,6 +84,8 @@ class Attempt:
     retry_at: datetime | None = None
     conflicted: bool = False
     changed_reminders: bool = False
+    #: The turn's, as it left them, for what follows its commit.
+    around: Surroundings | None = None
 
     @property
     def finished(self) -> bool:

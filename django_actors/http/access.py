@@ -1,6 +1,5 @@
 """What both views do before and after their own work."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,7 @@ from django.views.decorators.cache import never_cache
 
 from django_actors.exceptions import Unauthorized
 from django_actors.http.problems import problem, problem_for, refused
-
-logger = logging.getLogger("django_actors")
+from django_actors.logs import logger
 
 
 class GuardedView(View):

@@ -1,4 +1,3 @@
-import logging
 from collections.abc import Callable
 from typing import Any
 from uuid import UUID
@@ -14,14 +13,13 @@ from django_actors.http.access import GuardedView
 from django_actors.http.body import read_arguments
 from django_actors.http.problems import problem
 from django_actors.identifiers import Id
+from django_actors.logs import logger
 from django_actors.models import Message
 from django_actors.records import MessageStatus
 from django_actors.reference import ActorReference, OperationHandle
 from django_actors.reference.handles import Target
 from django_actors.registry import actor_types
 from django_actors.services.messages.wait import CallResult
-
-logger = logging.getLogger("django_actors")
 
 
 class OperationView(GuardedView):

@@ -17,9 +17,11 @@ from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH
 from django_actors.models.managers import PrimaryManager
 from django_actors.models.reporting import Reporting
 from django_actors.records import ClaimedDelivery, DeliveryStatus
+from django_actors.templating import alters_data
 from django_actors.timing import clock
 
 
+@alters_data("claim", "claim_digest")
 class DeliveryManager(PrimaryManager["Delivery"]):
     def claim(
         self,

@@ -16,6 +16,8 @@ class Instance(models.Model):
     # NULL until an operation completes: the row is needed before that, to be locked.
     state = ExactJSONField(_("state"), null=True)
     state_version = models.IntegerField(_("state version"), default=0, db_default=0)
+    # Of the pydantic models in the state, after a checksum of the state that it describes.
+    fields_set = ExactJSONField(_("fields set"), null=True)
     remembered_keys = ExactJSONField(_("remembered keys"), default=list)
     # A worker commits this mark before it runs the mailbox, so that a crash leaves a trace.
     started_by = ExactCharField(_("started by"), max_length=MAX_ID_LENGTH, null=True)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
+from django_actors.carried import NOTHING
 from django_actors.db import Database, mail
 from django_actors.db.database import SQL, Statement
 from django_actors.db.fields import stored_time
@@ -166,6 +167,7 @@ def _new(message: MessageRow, now: datetime) -> dict[str, Any]:
         "actor_id": message.address.actor_id,
         "operation": message.operation,
         "arguments": message.arguments,
+        "fields_set": message.fields_set,
         "idempotency_key": message.idempotency_key,
         "max_attempts": message.max_attempts,
         "priority": message.priority or None,
@@ -180,6 +182,8 @@ def _new(message: MessageRow, now: datetime) -> dict[str, Any]:
         "queued_at": message.due_at or stamp,
         **reply_columns(message.reply_to),
     }
+    if message.carried != NOTHING:
+        columns.update(message.carried._asdict())
     if message.due_at is None:
         rank = 1 - message.priority
         columns.update(status=MessageStatus.PENDING.value, position=mail.BY_ID, ready=rank)

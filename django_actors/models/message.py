@@ -44,6 +44,8 @@ class Message(Reporting):
     actor_id = ExactCharField(_("actor id"), max_length=MAX_ID_LENGTH)
     operation = ExactCharField(_("operation"), max_length=MAX_NAME_LENGTH)
     arguments = ExactJSONField(_("arguments"))
+    # Of the pydantic models among the arguments. `codec.fields_set` explains it.
+    fields_set = ExactJSONField(_("fields set"), null=True)
     idempotency_key = ExactCharField(_("idempotency key"), max_length=MAX_ID_LENGTH, null=True)
     is_query = models.BooleanField(_("query"), default=False, db_default=False)
     is_call = models.BooleanField(_("called"), default=False, db_default=False)

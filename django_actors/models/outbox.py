@@ -39,7 +39,8 @@ class Outbox:
             return None
         self.db.hint(DELIVERY)
         times = {k: clock.for_project(v) for k, v in columns.items() if isinstance(v, datetime)}
-        row = Delivery(id=id_, **{**columns, **times, "payload": loads(columns["payload"])})
+        values = {name: loads(columns[name] or "null") for name in ("payload", "carried")}
+        row = Delivery(id=id_, **{**columns, **times, **values})
         row._state.adding, row._state.db = False, self.db.alias
         return row
 

@@ -59,15 +59,14 @@ def _migrated(kind: ActorType, instance: InstanceRow) -> State | None:
     """None if a turn or a destroy got there first."""
     if instance.state is None or instance.state_version >= kind.cls.state_version:
         return None
-    state = State(kind, instance.state, instance.state_version)
-    state.store(state.load())
+    state = State(kind, instance)
+    state.store(state.encode(state.load()))
     return state
 
 
 def _save(db: Database, kind: ActorType, instance: InstanceRow) -> None:
     if state := _migrated(kind, instance):
-        columns = {"state": state.text, "state_version": state.version, "updated_at": clock.now()}
-        db.update(INSTANCE, [instance.id], columns)
+        db.update(INSTANCE, [instance.id], {**state.columns, "updated_at": clock.now()})
     else:
         db.roll_back()
 

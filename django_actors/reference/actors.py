@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
@@ -17,6 +18,7 @@ from django_actors.reference.messages import MessageReference, find_by, seconds_
 from django_actors.registry import ActorType, Unrunnable
 from django_actors.services.messages.lifecycle import destroy, holding_all
 from django_actors.services.messages.state import State
+from django_actors.templating import alters_data
 from django_actors.timing import clock
 from django_actors.turn import refuse_inside_turn
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from django_actors.actor import Actor
 
 
+@alters_data("destroy", "adestroy")
 class ActorReference:
     """What `Actor.ref` gives. Its attributes are the actor's operations, and the methods here."""
 
@@ -48,7 +51,13 @@ class ActorReference:
             raise AttributeError(name)
         kind = self.actor_kind
         if name in kind.operations:
-            return OperationHandle(Target(kind.operations[name], self))
+            on_class = getattr(kind.cls, name)
+            if type(on_class) in (OperationHandle, FunctionType):
+                return OperationHandle(Target(kind.operations[name], self))
+            # A test has put a mock in its place.
+            return on_class  # type: ignore[no-any-return]
+        if mistake := kind.mistakes.get(name):
+            raise AttributeError(f"{mistake.problem} {mistake.fix}")
         if name in kind.defaults:
             raise AttributeError(f"{name} is state. Read it with .snapshot().{name}, or a @query.")
         known = ", ".join(kind.operations) or "none"
@@ -64,7 +73,7 @@ class ActorReference:
 
     def snapshot(self) -> Actor:
         instance = _read(self, "snapshot")
-        state = State(self.actor_kind, instance.state, instance.state_version)
+        state = State(self.actor_kind, instance)
         try:
             state.require_known_version()
         except Unrunnable as newer:

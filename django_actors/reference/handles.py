@@ -19,6 +19,8 @@ from django_actors.registry import Operation, find_operation
 from django_actors.services.messages.call import call
 from django_actors.services.messages.enqueue import enqueue
 from django_actors.services.messages.wait import CallResult
+from django_actors.services.sending import Sending
+from django_actors.templating import alters_data
 from django_actors.timing import clock
 from django_actors.turn import current_turn, refuse_inside_turn
 
@@ -31,6 +33,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 
+@alters_data("enqueue", "acall", "aenqueue")
 class OperationHandle(Generic[P, R]):
     """An operation of one actor: call it, enqueue it, or give it options first."""
 
@@ -41,6 +44,11 @@ class OperationHandle(Generic[P, R]):
 
     def __repr__(self) -> str:
         return str(self._target)
+
+    @property
+    def alters_data(self) -> bool:
+        """Keeps a template from calling it. A query may be called there."""
+        return not self._target.operation.is_query
 
     def using(
         self,
@@ -112,7 +120,8 @@ class Target(NamedTuple):
             raise InvalidArguments(f"{self}: a call runs now. With run_after, use .enqueue().")
         message = self._message(args, kwargs)
         message.is_call, message.max_attempts = True, message.max_attempts or 1
-        result = call(database(), message, seconds_of(self.timeout))
+        with Sending(message.work) as message.carried:
+            result = call(database(), message, seconds_of(self.timeout))
         return self._reference(result.request_id), result
 
     def enqueue(self, args: Args, kwargs: Kwargs) -> MessageReference[Any]:
@@ -120,11 +129,12 @@ class Target(NamedTuple):
         if self.run_after is not None:
             due_at = clock.moment(self.run_after, "run_after")
             message.due_at = due_at if due_at > clock.now() else None
-        return self._reference(enqueue(database(), message, seconds_of(self.timeout)))
+        with Sending(message.work) as message.carried:
+            return self._reference(enqueue(database(), message, seconds_of(self.timeout)))
 
     def _message(self, args: Args, kwargs: Kwargs) -> MessageRow:
         operation, actor = self.operation, self.bound
-        arguments = operation.encode_arguments(args, kwargs)
+        arguments, fields_set = operation.encode_arguments(args, kwargs)
         message = MessageRow(
             new_uuid(),
             actor.actor_address,
@@ -133,6 +143,7 @@ class Target(NamedTuple):
             self.idempotency_key,
             self.max_attempts,
             is_query=operation.is_query,
+            fields_set=fields_set,
             priority=operation.options.priority if self.priority is None else self.priority,
         )
         if turn := current_turn():

@@ -1,6 +1,5 @@
 """Finding a message again. Knowing its id or key grants nothing: the send's hook is asked."""
 
-import logging
 from contextlib import ExitStack
 from copy import deepcopy
 from typing import Any
@@ -18,12 +17,11 @@ from django_actors.authorization import (
 from django_actors.db import Database
 from django_actors.exceptions import InvalidArguments, InvalidPayload, MessagePruned, Unauthorized
 from django_actors.identifiers import Address, exact_id, parse_uuid
+from django_actors.logs import logger
 from django_actors.models import Message
 from django_actors.records import Origin
 from django_actors.registry import find_operation
 from django_actors.services.messages.keys import by_key
-
-logger = logging.getLogger("django_actors")
 
 
 def context_of(reference: Any, given: Any) -> Any:

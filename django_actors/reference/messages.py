@@ -21,6 +21,7 @@ from django_actors.records import UNFINISHED, MessageStatus, Outcome
 from django_actors.reference import lookup
 from django_actors.services.messages.lifecycle import cancel_message, retry_message
 from django_actors.services.messages.wait import CallResult, gone, wait_for
+from django_actors.templating import alters_data
 from django_actors.timing import clock
 from django_actors.turn import refuse_inside_turn
 
@@ -34,6 +35,7 @@ def seconds_of(timeout: clock.Duration | None) -> float:
     return clock.duration(timeout, "timeout").total_seconds()
 
 
+@alters_data("wait", "cancel", "retry", "await_", "acancel", "aretry")
 @dataclass(frozen=True, slots=True)
 class MessageReference(Generic[R_co]):
     """Follows one message. Every method reads the row and asks the hook again."""

@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from copy import deepcopy
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django_actors.codec import FieldsCodec, dumps
 from django_actors.exceptions import UndecodableValue
 from django_actors.registry.operations import Operation, resolve_hints
+from django_actors.registry.sources import Source
 
 if TYPE_CHECKING:
     from django_actors.actor import Actor
+
+
+class Mistake(NamedTuple):
+    check_id: str
+    problem: str
+    fix: str
 
 
 class ActorType:
@@ -27,6 +34,9 @@ class ActorType:
         self.name = name
         self.defaults = defaults
         self.operations = operations
+        self.source = Source.of(cls)
+        #: By the name of the attribute.
+        self.mistakes: Mapping[str, Mistake] = {}
 
     @cached_property
     def state(self) -> FieldsCodec:

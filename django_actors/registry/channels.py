@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from django_actors.exceptions import InvalidPayload, UnknownChannel
 from django_actors.identifiers import count
 from django_actors.records import ClaimedDelivery, Digest
+from django_actors.registry.sources import Source
 from django_actors.timing import clock
 from django_actors.timing.backoff import backoff
 
@@ -46,6 +47,7 @@ class Channel:
     check: Callable[[str, Any], None] | None = None
     send_digest: Callable[[Digest], Any] | None = None
     built_in: bool = False
+    source: Source | None = None
 
     def __post_init__(self) -> None:
         self._require_synchronous(self.send)

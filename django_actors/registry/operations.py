@@ -6,9 +6,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import cached_property
-from typing import Any, get_origin, get_type_hints
+from types import SimpleNamespace
+from typing import Any, NamedTuple, get_args, get_type_hints
 
-from django_actors.codec import FieldsCodec, ValueCodec, dumps, same
+from django_actors.codec import FieldsCodec, ValueCodec, dumps, fields_set, loads, same
 from django_actors.conf import settings
 from django_actors.exceptions import InvalidArguments, UndecodableValue
 from django_actors.identifiers import MAX_NAME_LENGTH
@@ -19,13 +20,20 @@ _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_O
 _OPTIONS = ("idempotency_key", "timeout", "run_after", "max_attempts", "reply_to", "priority")
 
 
+class Arguments(NamedTuple):
+    """As they are stored."""
+
+    text: str
+    fields_set: str | None = None
+
+
 class Unrunnable(Exception):
     """This process lacks the code for a message. Another one, before or after a deploy, has it."""
 
 
-def resolve_hints(owner: Any, label: str) -> dict[str, Any]:
+def resolve_hints(owner: Any, label: str, names: dict[str, Any] | None = None) -> dict[str, Any]:
     try:
-        return get_type_hints(owner, include_extras=True)
+        return get_type_hints(owner, names, include_extras=True)
     except NameError as error:
         raise TypeError(
             f"{label}: a type hint cannot be resolved ({error}). Values are converted by their "
@@ -42,7 +50,10 @@ class Operation:
         *,
         is_query: bool,
         options: Options,
+        module_names: dict[str, Any] | None = None,
     ) -> None:
+        #: The globals of the module that declared it.
+        self.module_names = module_names
         self.actor_type = actor_type
         self.name = name
         self.label = f"{actor_type}.{name}"
@@ -88,7 +99,18 @@ class Operation:
 
     @cached_property
     def hints(self) -> dict[str, Any]:
-        hints = resolve_hints(self.function, self.label)
+        # From the signature, which is all that some decorators pass on.
+        signature, inner = self.signature, inspect.unwrap(self.function)
+        written = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+        written["return"] = signature.return_annotation
+        given = {name: hint for name, hint in written.items() if hint is not signature.empty}
+        is_borrowed = hasattr(inner, "__signature__") or not hasattr(inner, "__globals__")
+        names = self.module_names if is_borrowed else inner.__globals__
+        owner = SimpleNamespace(
+            __annotations__={**self.function.__annotations__, **given},
+            __type_params__=getattr(inner, "__type_params__", ()),
+        )
+        hints = resolve_hints(owner, self.label, names)
         return {name: hints.get(name, Any) for name in (*self.names, "return")}
 
     @cached_property
@@ -109,9 +131,8 @@ class Operation:
     @cached_property
     def internal(self) -> bool:
         def mentions_report(hint: Any) -> bool:
-            return hint in (MessageReport, DeliveryReport) or (
-                get_origin(hint) is not None and any(map(mentions_report, hint.__args__))
-            )
+            is_report = hint is MessageReport or hint is DeliveryReport
+            return is_report or any(map(mentions_report, get_args(hint)))
 
         return self.options.internal or any(mentions_report(self.hints[n]) for n in self.names)
 
@@ -123,7 +144,7 @@ class Operation:
         """Raises `TypeError` for a hint that cannot be stored."""
         return self.arguments, self.result
 
-    def encode_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    def encode_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         given = dict(zip(self._positional, args, strict=False), **kwargs)
         if (
             len(given) < len(args) + len(kwargs)
@@ -136,7 +157,9 @@ class Operation:
         values = {
             name: given[name] if name in given else self.defaults[name] for name in self.names
         }
-        return self.arguments.encode(values, limit=settings.MAX_PAYLOAD_BYTES)
+        text = self.arguments.encode(values, limit=settings.MAX_PAYLOAD_BYTES)
+        tree = self.arguments.has_models and fields_set.read(values, whole_models=True)
+        return Arguments(text, dumps(tree) if tree else None)
 
     def _explain(self, error: TypeError, kwargs: Mapping[str, Any]) -> str:
         stray = next((name for name in kwargs if name not in self.names), None)
@@ -146,9 +169,11 @@ class Operation:
             return f"{stray} is not an argument. Give it as .using({stray}=...)."
         return f"unexpected argument {stray[:100]!r}. It takes: {', '.join(self.names) or 'none'}."
 
-    def decode_arguments(self, text: str) -> dict[str, Any]:
+    def decode_arguments(self, text: str, tree: str | None = None) -> dict[str, Any]:
         """Stored arguments, with today's defaults for parameters added since."""
         values, unknown = self.arguments.decode(text)
+        if tree:
+            fields_set.apply(loads(tree), values)
         if unknown:
             raise Unrunnable(f"{self.label} has no parameter {next(iter(unknown))!r}")
         for name in self.names:

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
+from django_actors.carried import Carried
 from django_actors.codec import dumps, loads
 from django_actors.db import Database
 from django_actors.db.rows import MessageRow
@@ -29,11 +30,12 @@ def enqueue_report(
     about: UUID,
     report: dict[str, Any],
     now: datetime,
+    carried: Carried,
     priority: int = 0,
 ) -> None:
     address, arguments = Address(*reply_to[:2]), dumps({"report": report})
     message = MessageRow(new_uuid(), address, reply_to.operation, arguments, priority=priority)
-    message.origin, message.sent_by = Origin.REPORT.value, about
+    message.origin, message.sent_by, message.carried = Origin.REPORT.value, about, carried
     Mailboxes(db).add(message, now)
 
 

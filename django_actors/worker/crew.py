@@ -1,7 +1,6 @@
 """What a worker's threads share: when to stop, who is stuck, and whether anything is happening."""
 
 import itertools
-import logging
 import math
 import os
 import secrets
@@ -17,9 +16,8 @@ from django.db import connections, reset_queries
 
 from django_actors.conf import settings
 from django_actors.db import Database, database
+from django_actors.logs import worker_logger as logger
 from django_actors.worker.last_resort import LastResort
-
-logger = logging.getLogger("django_actors.worker")
 
 #: A wait for the database may last this much longer than `TURN_TIMEOUT`, or than a stopping
 #: worker's last turn, before the database counts as silent.

@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -18,7 +19,8 @@ from typing import Any, NoReturn
 from django.db import connections
 
 from django_actors.db import database
-from django_actors.worker.crew import logger
+from django_actors.logs import worker_logger as logger
+from django_actors.worker import signals
 
 Serve = Callable[["Connection[Any, Any]"], None]
 
@@ -61,19 +63,23 @@ def _fork_on_request(requests: socket.socket, serve: Serve) -> None:
     # Collecting another thread's connection here would close it for the worker too.
     gc.freeze()
     os.setpgid(0, 0)
-    for number in signal.SIGTERM, signal.SIGINT:
-        # A supervisor may signal every process. Stopping is the worker's to decide.
-        signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(requests, 1, 1)[1]:
-        with Connection(descriptors[0]) as pipe:
-            if not os.fork():
-                requests.close()
-                os.set_inheritable(pipe.fileno(), False)
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                _and_exit(lambda: serve(pipe))
+    with _leaving_signals_to_the_worker():
+        while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+            with Connection(descriptors[0]) as pipe:
+                if not os.fork():
+                    requests.close()
+                    os.set_inheritable(pipe.fileno(), False)
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    with _leaving_signals_to_the_worker():
+                        _and_exit(lambda: serve(pipe))
     # The worker has ended, however that came about.
     os.killpg(0, signal.SIGKILL)
+
+
+def _leaving_signals_to_the_worker() -> AbstractContextManager[None]:
+    """A supervisor may signal every process. Stopping is the worker's to decide."""
+    return signals.handling(lambda number, frame: None)
 
 
 def _and_exit(work: Callable[[], None]) -> NoReturn:

@@ -1,20 +1,21 @@
 """Starts the loops, and then watches them. It never touches the database, so it cannot hang."""
 
 import os
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 from django_actors.db import database
+from django_actors.logs import worker_logger as logger
 from django_actors.registry import Channel
+from django_actors.telemetry import telemetry
 from django_actors.timing.backoff import Deadline
-from django_actors.worker.crew import Crew, logger
+from django_actors.worker import signals
+from django_actors.worker.crew import Crew
 from django_actors.worker.loop import Loop
 from django_actors.worker.sends import SendLoop
 from django_actors.worker.turns import TurnLoop
-from django_actors.worker.upkeep import UpkeepLoop, listen
+from django_actors.worker.upkeep import UpkeepLoop, backlog, listen
 
 #: After a failure, how long the work that is not stuck gets to finish.
 GRACE = 5.0
@@ -37,10 +38,11 @@ class WorkerProcess:
         crew = self.crew
         with (
             self.turns.trials.forking() if self.turns else nullcontext(),
-            self._handling_signals(),
+            signals.handling(self._on_signal),
             crew.last_resort.armed(GRACE),
         ):
             on_start()
+            telemetry().watch(backlog)
             for loop in self.loops:
                 loop.start()
             crew.start("listener", lambda: listen(crew, self.workers), awaited=False)
@@ -69,18 +71,7 @@ class WorkerProcess:
         endings = self.crew.endings
         return all(loop.idle for loop in self.loops) and endings == self.crew.endings
 
-    @contextmanager
-    def _handling_signals(self) -> Iterator[None]:
-        def handle(number: int, frame: object) -> None:
-            if self.signalled:
-                os._exit(128 + number)
-            self.signalled = True
-
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGTERM, signal.SIGINT) if on_main_thread else ()
-        previous = {number: signal.signal(number, handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self.signalled:
+            os._exit(128 + number)
+        self.signalled = True

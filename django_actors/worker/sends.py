@@ -8,6 +8,7 @@ from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.db.lanes import Due, Lane
 from django_actors.db.rows import DELIVERY
+from django_actors.logs import worker_logger as logger
 from django_actors.records import ClaimedDelivery, Retry
 from django_actors.registry import Channel
 from django_actors.services.deliveries import claim
@@ -20,7 +21,7 @@ from django_actors.services.deliveries.send import (
     release,
 )
 from django_actors.timing import clock
-from django_actors.worker.crew import Crew, logger, tidy_connections
+from django_actors.worker.crew import Crew, tidy_connections
 from django_actors.worker.loop import Loop
 from django_actors.worker.pool import Pool
 

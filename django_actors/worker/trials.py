@@ -14,16 +14,17 @@ from django.db import connections
 from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.identifiers import Address
+from django_actors.logs import worker_logger as logger
 from django_actors.registry import actor_types
 from django_actors.services.messages.run import Progress
 from django_actors.services.messages.suspects import Charge, Trial, acquit, try_suspect
 from django_actors.services.messages.visits import Visit
+from django_actors.telemetry import telemetry
 from django_actors.worker import forks
 from django_actors.worker.crew import (
     SILENCE_ALLOWANCE,
     WATCHDOG_SLACK,
     Crew,
-    logger,
     tidy_connections,
     worker_database,
 )
@@ -129,6 +130,7 @@ def _serve(worker: str, parent: "Connection[Any, Any]") -> None:
             trial = try_suspect(db, address, worker, end_after, witness=witness)
             tidy_connections()
             db.rest()
+            telemetry().flush()
             faulthandler.cancel_dump_traceback_later()
             parent.send(trial)
     connections.close_all()

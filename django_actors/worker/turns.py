@@ -7,10 +7,12 @@ from collections.abc import Collection
 from contextlib import nullcontext
 from functools import partial
 
+from django_actors import registry
 from django_actors.conf import settings
 from django_actors.db import Busy, Database, polls
 from django_actors.db.rows import MESSAGE
 from django_actors.identifiers import Address
+from django_actors.logs import worker_logger as logger
 from django_actors.services.messages import marks
 from django_actors.services.messages.marks import Mark
 from django_actors.services.messages.rotation import Rotation
@@ -18,7 +20,7 @@ from django_actors.services.messages.run import Progress
 from django_actors.services.messages.timers import wake_due
 from django_actors.services.messages.visits import MarkLost, Overrun, Visit, WorkerRunner
 from django_actors.timing import clock
-from django_actors.worker.crew import Crew, limit_name, logger, tidy_connections, worker_database
+from django_actors.worker.crew import Crew, limit_name, tidy_connections, worker_database
 from django_actors.worker.lines import Lines
 from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
 from django_actors.worker.pool import Pool
@@ -63,6 +65,7 @@ class TurnLoop(Loop):
         self.rotation = Rotation(actor_types)
         #: Marked, and to be given back.
         self.unstarted: deque[Address] = deque()
+        self.unknown_types: set[str] = set()
         self.unrunnable: dict[Address, float] = {}
         #: Others had them. They are passed over until the rest has been seen, or other work begun.
         self.contended: set[Address] = set()
@@ -128,6 +131,7 @@ class TurnLoop(Loop):
         skip = aside | self.contended | self.unrunnable.copy().keys()
         idle_threads = self.pool.size - len(running)
         found = self.rotation.step(db, room, skip, running, idle_threads) if ready else []
+        self._name_unknown_types()
         if found:
             self.idle_since = None
             if self._reserve(db, found) or len(found) == room:
@@ -142,6 +146,15 @@ class TurnLoop(Loop):
             pause = min(pause, _CONTENDED_PAUSE)
             self.contended.clear()
         return min(pause, _BUSY_PAUSE) if self.pool.queued else pause
+
+    def _name_unknown_types(self) -> None:
+        for name in self.rotation.seen - self.unknown_types - registry.actor_types.keys():
+            self.unknown_types.add(name)
+            logger.warning(
+                "Messages for the actor type %r are left for another process: this one has not "
+                "imported such a class. Define it, or import it, in an installed app's actors.py.",
+                name,
+            )
 
     def _reserve(self, db: Database, found: list[Address]) -> bool:
         """Start on those that can be had. True if some could not, so that there is room left."""

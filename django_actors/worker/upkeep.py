@@ -9,9 +9,12 @@ from django.db.models import QuerySet
 from django.db.models.expressions import RawSQL
 
 from django_actors.db import Database, database
+from django_actors.logs import worker_logger as logger
 from django_actors.models import Worker
 from django_actors.models.workers import HEARTBEAT_SECONDS
 from django_actors.operating.prune import BATCH, Expired, expired
+from django_actors.operating.status import status
+from django_actors.telemetry import Work
 from django_actors.timing.backoff import Deadline
 from django_actors.worker.crew import Crew
 from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
@@ -71,6 +74,19 @@ def _ids(workers: QuerySet[Worker]) -> list[int]:
     return list(workers.values_list("pk", flat=True))
 
 
+def backlog() -> list[tuple[Work, int]]:
+    """For the thread that collects metrics, which nothing else would close a connection for."""
+    db = database()
+    was_closed = db.connection.connection is None
+    try:
+        found = status(db)
+    finally:
+        if was_closed:
+            db.connection.close()
+    types: list[tuple[Work, int]] = [((q.name, ""), q.backlog.value) for q in found.actor_types]
+    return types + [((queue.name,), queue.backlog.value) for queue in found.channels]
+
+
 def listen(crew: Crew, loops: Sequence[Loop]) -> None:
     """Hints only shorten the wait for a poll, so nothing here is worth stopping for."""
 
@@ -86,5 +102,8 @@ def listen(crew: Crew, loops: Sequence[Loop]) -> None:
             deadline = Deadline(LONGEST_RECONNECT_WAIT)
             while not crew.stopping and deadline.pause(0.1):
                 pass
+        except Exception:
+            logger.exception("The worker cannot listen for hints, so it only polls.")
+            return
         else:
             return

@@ -5,8 +5,10 @@ from contextlib import closing, contextmanager
 import pytest
 from django.db import connection, connections, migrations, models
 from django.db.migrations.loader import MigrationLoader
+from django.test.utils import CaptureQueriesContext
 
 from tests.harness import databases, environment
+from tests.testapp.actors import Journal
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -240,3 +242,34 @@ class TestInnoDB:
             assert child.wait() == 1
         assert "error    transactions: innodb_rollback_on_timeout is on" in child.output
         assert "error    migrations:" in child.output
+
+
+@on_postgres
+class TestSequences:
+    SEQUENCE = f"{MESSAGE}_id_seq"
+
+    def test_one_that_was_not_copied_with_its_rows_is_named(self, doctor):
+        for entry in "ab":
+            Journal.ref("j").write.enqueue(entry)
+        assert doctor().passed("sequences")
+        sql(f"ALTER SEQUENCE {self.SEQUENCE} RESTART")
+
+        [finding] = doctor().found("unsound", "sequences")
+        run_fix(finding)
+        assert doctor().passed("sequences")
+        assert Journal.ref("j").write("c") == 3
+        assert Journal.ref("j").read() == [*"abc"]
+
+    def test_one_that_hands_out_ids_ahead_is_named(self, doctor):
+        with changed(f"ALTER SEQUENCE {self.SEQUENCE} CACHE 20"):
+            [finding] = doctor().found("unsound", "sequences")
+            run_fix(finding)
+        assert doctor().passed("sequences")
+
+
+@on_postgres
+@pytest.mark.parametrize("shared", ["BEGIN ISOLATION LEVEL READ COMMITTED; ", "; COMMIT"])
+def test_the_round_trip_starts_and_ends_a_transaction_as_a_call_does(doctor, shared):
+    with CaptureQueriesContext(connection) as captured:
+        assert doctor().passed("round trip")
+    assert [query for query in captured if shared in query["sql"]]

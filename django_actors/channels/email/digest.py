@@ -1,6 +1,5 @@
 """Make one mail of many."""
 
-import logging
 from email.headerregistry import Address
 from functools import cache
 from pathlib import Path
@@ -10,9 +9,8 @@ from django.template import Context, Engine, Template, TemplateDoesNotExist, loa
 
 import django_actors
 from django_actors.channels.email.payload import Mail, read_mail
+from django_actors.logs import logger
 from django_actors.records import Digest
-
-logger = logging.getLogger("django_actors")
 
 
 def combine(digest: Digest) -> tuple[Mail, list[str]]:

@@ -1,6 +1,5 @@
 """Hand a mail to the project's backend, and make a verdict of what the server says."""
 
-import logging
 import smtplib
 from contextlib import suppress
 from email.headerregistry import Address
@@ -19,9 +18,8 @@ from django_actors.channels.email.headers import default_sender
 from django_actors.channels.email.payload import Mail
 from django_actors.channels.email.session import Conversation, supervise
 from django_actors.channels.watchdog import Watchdog
+from django_actors.logs import logger
 from django_actors.records import Dead, Retry, Success, Verdict
-
-logger = logging.getLogger("django_actors")
 
 _PERMANENT = range(500, 600)
 #: It is the answer to the message, but it is about the login.

@@ -5,9 +5,8 @@ import socket
 import ssl
 from contextlib import closing, suppress
 from functools import lru_cache
-from http.client import HTTPException
+from http.client import HTTPS_PORT, HTTPConnection, HTTPException, NotConnected
 
-from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.util import create_urllib3_context
 
 from django_actors.channels.watchdog import Peer, Watchdog
@@ -19,17 +18,10 @@ from django_actors.records import ClaimedDelivery, Endpoint, Retry, Verdict
 
 
 class _Pinned(HTTPConnection):
-    """Connects to `peers`, and uses the host's name only for `Host` and the certificate."""
+    """It is handed its socket, and never opens one to an address that was not checked."""
 
-    peers: list[Peer]
-    watchdog: Watchdog
-
-    def _new_conn(self) -> socket.socket:
-        return self.watchdog.connect(self.peers)
-
-
-class _PinnedTLS(_Pinned, HTTPSConnection):
-    pass
+    def connect(self) -> None:
+        raise NotConnected
 
 
 def post(delivery: ClaimedDelivery, endpoint: Endpoint, watchdog: Watchdog) -> Verdict:
@@ -51,20 +43,24 @@ def _exchange(request: Request, watchdog: Watchdog) -> Verdict:
             f"The endpoint's host is at {found[0].address[0]}, which is not a public address. "
             'To send there, add it to DJANGO_ACTORS["WEBHOOK_ALLOWED_NETWORKS"].'
         )
-    connection: _Pinned
-    if request.tls:
-        context = _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-        connection = _PinnedTLS(request.host, request.port, ssl_context=context)
-    else:
-        connection = _Pinned(request.host, request.port)
-    connection.peers, connection.watchdog = peers, watchdog
-    connection.timeout = watchdog.remaining()
-    with closing(connection):
-        connection.connect()
+    with closing(_connect(request, peers, watchdog)) as connection:
         # A receiver may answer, and hang up, before it has read a large body.
         with suppress(ConnectionError, ssl.SSLEOFError):
-            connection.request("POST", request.target, request.body, request.headers)
+            connection.request("POST", request.target, request.body, dict(request.headers))
         return read_verdict(connection.sock)
+
+
+def _connect(request: Request, peers: list[Peer], watchdog: Watchdog) -> HTTPConnection:
+    """It goes to `peers`, and uses the host's name only for `Host` and the certificate."""
+    connection = _Pinned(request.host, request.port)
+    connection.sock = watchdog.connect(peers)
+    if request.tls:
+        context = _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+        connection.default_port = HTTPS_PORT
+        name = request.host.partition("%")[0].rstrip(".")
+        with connection.sock as plain:
+            connection.sock = context.wrap_socket(plain, server_hostname=name)
+    return connection
 
 
 @lru_cache(maxsize=1)

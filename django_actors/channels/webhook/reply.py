@@ -54,7 +54,6 @@ class _Head:
 
 
 def read_verdict(sock: socket.socket) -> Verdict:
-    """urllib3's `getresponse` is passed over, since it logs the URL when a header is malformed."""
     with sock.makefile("rb") as file:
         head = cast("socket.socket", _Head(file))
         while True:

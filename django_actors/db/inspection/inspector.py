@@ -45,6 +45,10 @@ class Inspector(ABC):
             columns = connection.introspection.get_table_description(cursor, table)
         return {column.name: column.collation for column in columns}
 
+    def sequence_problems(self, tables: Sequence[str]) -> Iterable[Problem]:
+        """What could give a later row a lower id. None, where the counter is part of the table."""
+        return ()
+
     @abstractmethod
     def incomplete_indexes(self, table: str) -> set[str]:
         """Those that leave out some rows, or part of a value."""

@@ -4,6 +4,7 @@ from typing import Any
 from django.db import transaction
 
 from django_actors.db.inspection.inspector import Inspector, Problem
+from django_actors.db.rows import MESSAGE
 
 #: Fewer dead rows than this are normal between two runs of autovacuum.
 DEAD_ROWS = 50_000
@@ -28,6 +29,39 @@ class PostgreSQLInspector(Inspector):
             f"Run: ALTER TABLE {table} ALTER COLUMN {field.column} TYPE {column['type']} "
             f'COLLATE "{column["collation"]}"'
         )
+
+    def sequence_problems(self, tables: Sequence[str]) -> Iterator[Problem]:
+        for table in tables:
+            for sequence, cache in self.db.rows(
+                "SELECT seqrelid::regclass::text, seqcache FROM pg_sequence "
+                "WHERE seqrelid = pg_get_serial_sequence(%s, 'id')::regclass",
+                [table],
+            ):
+                yield from self._sequence_problems(table, sequence, cache)
+
+    def _sequence_problems(self, table: str, sequence: str, cache: int) -> Iterator[Problem]:
+        # In this order, no row that is inserted meanwhile can seem ahead of the sequence.
+        [(highest,)] = self.db.rows(f"SELECT COALESCE(MAX(id), 0) FROM {table}")
+        if not self.db.rows("SELECT has_sequence_privilege(%s, 'SELECT')", [sequence])[0][0]:
+            fix = f"Run, as its owner: GRANT SELECT ON {sequence} TO this user"
+            yield Problem(f"The sequence of {table} cannot be read, and so was not checked.", fix)
+        elif (
+            highest
+            > self.db.rows(f"SELECT last_value - (NOT is_called)::int FROM {sequence}")[0][0]
+        ):
+            yield Problem(
+                f"The sequence of {table} is behind its rows, as after a copy by logical "
+                "replication. New rows would clash with old ones, or run before them.",
+                f"Stop all senders. Run: SELECT setval('{sequence}', MAX(id)) FROM {table}",
+                unsound=True,
+            )
+        if cache > 1 and table == MESSAGE:
+            yield Problem(
+                f"The sequence of {table} gives each connection {cache:,} ids at once, so "
+                "messages can run out of order.",
+                f"Run: ALTER SEQUENCE {sequence} CACHE 1",
+                unsound=True,
+            )
 
     def transaction_problems(self, tables: Sequence[str]) -> Iterator[Problem]:
         # The driver states its own level only when it begins a transaction.

@@ -32,6 +32,7 @@ _OF_DATABASE: tuple[tuple[str, Check, tuple[str, ...]], ...] = (
     ("migrations", tables.migrations, ("connection", "routing")),
     ("indexes", tables.indexes, ("migrations",)),
     ("collations", tables.collations, ("migrations",)),
+    ("sequences", tables.sequences, ("migrations",)),
     ("code", work.missing_code, ("migrations",)),
     ("workers", work.unserved, ("migrations",)),
     # Where transactions are unsound, its rollback could leave rows behind.

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 from django_actors.codec import dumps
 from django_actors.conf import settings
-from django_actors.db import Database
+from django_actors.db import Database, instances
 from django_actors.db.inspection import Problem
+from django_actors.db.instances import Only
 from django_actors.db.rows import MessageRow
 from django_actors.identifiers import Address, new_uuid
 from django_actors.models import Delivery, Instance, Message
@@ -24,6 +25,8 @@ from django_actors.services.messages.enqueue import enqueue
 
 # An accent, a character outside the BMP and a trailing space: what a database may not keep.
 _TEXT = "\u00e1\U0001f3ad "
+_NAME = "django_actors.doctor"
+_NOTHING = "SELECT 1", ()
 
 
 class _Probe:
@@ -37,15 +40,24 @@ class _Probe:
         self.heard += text
         return self.heard
 
+    def actor_before_save(self) -> None:
+        pass
+
 
 def round_trip(db: Database) -> Iterator[Problem]:
+    address, tries = Address(_NAME, f"{new_uuid().hex}{_TEXT}"), db.tries()
+
     def attempt() -> list[str]:
-        wrong = [*_messages(db, name), *_delivery(db, name)]
-        db.roll_back()
+        # A transaction's start and end travel with other statements, as in a call.
+        with db.transaction(tries.remaining, _NOTHING):
+            db.end_with(_NOTHING)
+        with instances.holding(db, address, tries.remaining, Only.IDLE):
+            wrong = [*_messages(db, address), *_delivery(db)]
+            db.roll_back()
         return wrong
 
-    with _probe_type() as name:
-        wrong = db.tries().commit(attempt)
+    with _probe_type():
+        wrong = tries.run(attempt)
     for text in wrong:
         yield Problem(
             text,
@@ -56,34 +68,34 @@ def round_trip(db: Database) -> Iterator[Problem]:
 
 
 @contextmanager
-def _probe_type() -> Iterator[str]:
-    name = f"doctor-{new_uuid().hex}"
-    hear = Operation(name, "hear", _Probe.hear, is_query=False, options=Options())
-    actor_types[name] = ActorType(_Probe, name, {"heard": ""}, {"hear": hear})  # type: ignore[arg-type]
+def _probe_type() -> Iterator[None]:
+    hear = Operation(_NAME, "hear", _Probe.hear, is_query=False, options=Options())
+    actor_types[_NAME] = ActorType(_Probe, _NAME, {"heard": ""}, {"hear": hear})  # type: ignore[arg-type]
     try:
-        yield name
+        yield
     finally:
-        del actor_types[name]
+        del actor_types[_NAME]
 
 
-def _messages(db: Database, name: str) -> Iterator[str]:
+def _messages(db: Database, address: Address) -> Iterator[str]:
     """The call has to run the enqueued message first."""
-    address, timeout = Address(name, _TEXT), settings.CALL_TIMEOUT
+    timeout, id_ = settings.CALL_TIMEOUT, address.actor_id
     arguments = dumps({"text": _TEXT})
     enqueue(db, MessageRow(new_uuid(), address, "hear", arguments, _TEXT), timeout)
     call(db, MessageRow(new_uuid(), address, "hear", arguments, is_call=True), timeout)
     messages = Message.objects.of(db, address).order_by("pk")
     stored = messages.values_list("actor_id", "status", "result")
-    if list(stored) != [(_TEXT, "completed", _TEXT), (_TEXT, "completed", _TEXT * 2)]:
+    if list(stored) != [(id_, "completed", _TEXT), (id_, "completed", _TEXT * 2)]:
         yield f"Two messages were run, but came back as {list(stored)!r}."
-    states = list(Instance.objects.on(db).filter(actor_type=name).values_list("state", flat=True))
+    instance = Instance.objects.on(db).filter(**address._asdict())
+    states = list(instance.values_list("state", flat=True))
     if states != [{"heard": _TEXT * 2}]:
         yield f"An actor's state was stored, but came back as {states!r}."
 
 
-def _delivery(db: Database, name: str) -> Iterator[str]:
-    delivery = outbox.enqueue(db, Channel(name, str), recipient=_TEXT, payload=_TEXT)
-    claimed = Claim(db, name, 1, 60, [name]).once()
+def _delivery(db: Database) -> Iterator[str]:
+    delivery = outbox.enqueue(db, Channel(_NAME, str), recipient=_TEXT, payload=_TEXT)
+    claimed = Claim(db, _NAME, 1, 60, [_NAME]).once()
     ack_many(db, [(record, Success(record.payload)) for record in claimed])
     sent = Delivery.objects.on(db).filter(pk=delivery.pk)
     if (stored := list(sent.values_list("status", "result"))) != [("success", _TEXT)]:

@@ -1,6 +1,6 @@
 """The tables as they are, beside what the migration graph and the models say they should be."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from django.apps import apps
@@ -85,3 +85,7 @@ def collations(db: Database) -> Iterator[Problem]:
                     found.collation_fix(table, field),
                     unsound=True,
                 )
+
+
+def sequences(db: Database) -> Iterable[Problem]:
+    return inspector(db).sequence_problems(table_names())

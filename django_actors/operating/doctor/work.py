@@ -4,13 +4,17 @@ import shlex
 from collections.abc import Iterator
 from datetime import timedelta
 
+from django_actors.carried import lacking
 from django_actors.db import Database
 from django_actors.db.inspection import Problem, counts
+from django_actors.db.lanes import Lane
 from django_actors.operating.status import Queue, in_words, status
+from django_actors.operating.status.stranded import SAMPLE
 from django_actors.registry import actor_types
 
 #: Until then, a worker may only be restarting, or be one that cron starts with --burst.
 ABANDONED_AFTER = timedelta(minutes=5)
+_IMPORT_IT = "A worker knows only the actors that an installed app's actors.py defines or imports."
 
 
 def missing_code(db: Database) -> Iterator[Problem]:
@@ -20,15 +24,15 @@ def missing_code(db: Database) -> Iterator[Problem]:
         if name not in actor_types:
             yield Problem(
                 f"Instances of the actor type {name!r} are stored, but no code here defines it.",
-                f"If the class was renamed, give it actor_type = {name!r}. If it is gone for "
-                "good, destroy the instances in the admin.",
+                f"{_IMPORT_IT} If the class was renamed, give it actor_type = {name!r}. If it is "
+                "gone for good, destroy the instances in the admin.",
             )
     for stranded in found.unrunnable:
         yield Problem(
             f"{stranded.count} message(s) for {stranded.actor_type}.{stranded.operation} cannot "
             f"run here: {stranded.reason}.",
             "Run a worker that has that code, or cancel them in the admin. They hold back the "
-            "mail behind them.",
+            f"mail behind them.{f' {_IMPORT_IT}' * (stranded.actor_type not in actor_types)}",
         )
     for channel in found.channels:
         unfinished = channel.backlog + channel.scheduled + channel.in_flight
@@ -39,6 +43,17 @@ def missing_code(db: Database) -> Iterator[Problem]:
                 "Register it with @outbox.channel in an installed app's actors.py, or cancel them "
                 "in the admin.",
             )
+        if unfinished and (why := _lacking_carrier(db, channel.name)):
+            yield Problem(
+                f"Deliveries on the channel {channel.name!r} cannot be sent here: {why}.",
+                "Run a worker that has that carrier, or cancel them in the admin.",
+            )
+
+
+def _lacking_carrier(db: Database, channel: str) -> str | None:
+    lanes = [Lane(channel, digested).rows("pending") for digested in (False, True)]
+    found = {value for rows in lanes for (value,) in db.rows(*rows.select("isolated_by", SAMPLE))}
+    return next(filter(None, map(lacking, found)), None)
 
 
 def unserved(db: Database) -> Iterator[Problem]:

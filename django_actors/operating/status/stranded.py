@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from django.db.models import OuterRef, Subquery
 from django.utils.translation import gettext
 
+from django_actors.carried import lacking
 from django_actors.db import Database
 from django_actors.db.inspection import counts
 from django_actors.models import Instance, Message
@@ -44,13 +45,13 @@ def find_stranded(db: Database, queues: Iterable[Queue]) -> Iterator[Stranded]:
         .annotate(version=Subquery(instance.values("state_version")))
     )
     stranded = {}
-    for actor_type, name, arguments, version in rows.values_list(
-        "actor_type", "operation", "arguments", "version"
+    for actor_type, name, arguments, version, isolated_by in rows.values_list(
+        "actor_type", "operation", "arguments", "version", "isolated_by"
     ):
         count = found[actor_type, name]
         if reason := _missing_code(actor_type, name):
             stranded[actor_type, name] = Stranded(actor_type, name, count, reason)
-        elif reason := _other_code(actor_type, name, arguments, version or 0):
+        elif reason := lacking(isolated_by) or _other_code(actor_type, name, arguments, version):
             at_least_one = Count(1, count != Count(1))
             stranded[actor_type, name] = Stranded(actor_type, name, at_least_one, reason)
     return (stranded[key] for key in sorted(stranded))
@@ -62,10 +63,12 @@ def _missing_code(actor_type: str, name: str) -> str | None:
     return None if name in actor_types[actor_type].operations else gettext("no such operation")
 
 
-def _other_code(actor_type: str, name: str, arguments: Iterable[str], version: int) -> str | None:
+def _other_code(
+    actor_type: str, name: str, arguments: Iterable[str], version: int | None
+) -> str | None:
     kind = actor_types[actor_type]
     operation = kind.operations[name]
-    if version > kind.cls.state_version:
+    if version and version > kind.cls.state_version:
         words = gettext("state is stored at version %(stored)d, but the code is at %(code)d")
         return words % {"stored": version, "code": kind.cls.state_version}
     required = set(operation.names) - set(operation.defaults)

@@ -17,6 +17,7 @@ from django_actors.models import Delivery, PausedChannel
 from django_actors.models.outbox import Outbox
 from django_actors.records import ClaimedDelivery, DeliveryStatus
 from django_actors.services.deliveries import outcomes
+from django_actors.telemetry import telemetry
 from django_actors.timing import clock
 
 MAX_CLAIM = 10_000
@@ -87,7 +88,8 @@ class Claim:
         self.due = Due(db, self.now, self.claim_time)
         channels = set(waiting_channels(db) if self.channels is None else self.channels)
         channels -= set(PausedChannel.objects.on(db).values_list("channel", flat=True))
-        self.ranges = [r for name in channels for r in self.due.rows(Lane(name, self.digested))]
+        lanes = [Lane(name, self.digested) for name in channels]
+        self.ranges = [rows for lane in lanes for rows in self.due.claimable(lane)]
         return self.take()
 
     def take(self) -> list[ClaimedDelivery]:
@@ -134,6 +136,10 @@ class Claim:
     def hold(self, rows: Sequence[Delivery], digest: UUID | None = None) -> list[ClaimedDelivery]:
         at, until = self.claim_time, self.claim_time + self.ttl
         Outbox(self.db).claim(rows, self.node_id, at, until, digest)
+        recorder = telemetry()
+        for row in rows if recorder.is_on else ():
+            if not row.claim_count:
+                recorder.waited((row.channel,), row.next_attempt_at)
         claimed_at, claim_expires_at = clock.for_project(at), clock.for_project(until)
         return [
             ClaimedDelivery(
@@ -152,6 +158,8 @@ class Claim:
                 claimed_at=claimed_at,
                 claim_expires_at=claim_expires_at,
                 claim_count=row.claim_count + 1,
+                carried=row.carried or {},
+                trace=row.trace,
             )
             for row in rows
         ]

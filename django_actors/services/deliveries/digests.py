@@ -20,6 +20,7 @@ class Group(NamedTuple):
     channel: str
     recipient: str
     digest_key: str
+    isolated_by: str | None
     digest_id: UUID | None
 
     @property
@@ -27,8 +28,11 @@ class Group(NamedTuple):
         if self.digest_id:
             where = "digest_id IS NOT NULL AND digest_id = %s AND status IN (%s, %s)"
             return Range(DELIVERY, "next_attempt_at, id", where, (self.digest_id, *UNFINISHED))
-        where = "channel = %s AND recipient = %s AND digest_key = %s AND digest_id IS NULL"
-        return Range(DELIVERY, "next_attempt_at, id", f"{where} AND status = 'pending'", self[:3])
+        where = (
+            "channel = %s AND recipient = %s AND digest_key = %s AND digest_id IS NULL "
+            "AND status = 'pending' AND COALESCE(isolated_by, '') = %s"
+        )
+        return Range(DELIVERY, "next_attempt_at, id", where, (*self[:3], self.isolated_by or ""))
 
 
 class DigestClaim(Claim):
@@ -45,7 +49,7 @@ class DigestClaim(Claim):
             return len(digests) < self.limit and self.ended < ENOUGH_ENDED
 
         while wants_more() and (page := self.oldest(_PAGE, unseen, *Group._fields)):
-            groups = [Group._make([*row[2:5], row[5] and as_uuid(row[5])]) for row in page]
+            groups = [Group._make([*row[2:6], row[6] and as_uuid(row[6])]) for row in page]
             for group in dict.fromkeys(groups):
                 if wants_more() and group not in given_up:
                     if records := self.take_group(group):

@@ -1,5 +1,6 @@
 """Put a delivery in the outbox."""
 
+from datetime import datetime
 from typing import Any
 
 from django_actors.codec import encode_plain, loads, same
@@ -12,6 +13,7 @@ from django_actors.models import Delivery
 from django_actors.models.outbox import Outbox
 from django_actors.records import ReplyTo
 from django_actors.registry import Channel
+from django_actors.services.sending import Sending
 from django_actors.timing import clock
 from django_actors.turn import current_turn
 
@@ -51,10 +53,17 @@ def enqueue(
         "sent_by": turn and turn.request_id,
         **reply_columns(reply_to),
     }
+    with Sending((channel.name,)) as carried:
+        row = _store(db, {**content, **carried._asdict()}, due_at)
+        carried.require_same_isolation(row, row.idempotency_key)
+        return row
+
+
+def _store(db: Database, content: dict[str, Any], due_at: datetime) -> Delivery:
     tries = db.tries(settings.CALL_TIMEOUT)
 
     def once() -> Delivery:
-        may_exist = idempotency_key is not None or tries.in_doubt
+        may_exist = content["idempotency_key"] is not None or tries.in_doubt
         with db.writing(tries.remaining):
             if row := (
                 (may_exist and _stored(db, content))

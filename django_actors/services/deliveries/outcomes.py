@@ -1,20 +1,22 @@
 """What follows when a delivery fails or ends, whether by an ack, a claim or a cancel."""
 
 import logging
+from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
 
+from django_actors.carried import Carried
 from django_actors.codec import clean_text, encode_plain
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.db.isolation import run_logged
+from django_actors.db.surroundings import AfterCommit, Surroundings, tell_receivers
+from django_actors.logs import logger
 from django_actors.models import Delivery
 from django_actors.models.outbox import Outbox
 from django_actors.records import MAX_ERROR_LENGTH, ClaimedDelivery, DeliveryStatus, ErrorInfo
 from django_actors.services.reports import enqueue_report
 from django_actors.signals import delivery_finished
-
-logger = logging.getLogger("django_actors")
+from django_actors.telemetry import telemetry
 
 
 def stored_result(channel: str, result: object) -> str:
@@ -57,10 +59,11 @@ def end(db: Database, row: Delivery, status: DeliveryStatus, error: str, now: da
 
 def is_watched(status: str) -> bool:
     """Whether `announce` has more to do for such an ending than send a report."""
-    return bool(delivery_finished.receivers) or logger.isEnabledFor(_level(status))
+    is_logged = logger.isEnabledFor(_level(status))
+    return bool(delivery_finished.receivers) or is_logged or telemetry().is_on
 
 
-def announce(db: Database, row: Delivery, now: datetime) -> None:
+def announce(db: Database, row: Delivery, now: datetime, cause: object = None) -> None:
     """Enqueue the report of a row that has just ended, and signal once that is committed."""
     if row.reply_to:
         report = {
@@ -70,23 +73,39 @@ def announce(db: Database, row: Delivery, now: datetime) -> None:
             "error": row.error,
             "payload": row.payload,
         }
-        enqueue_report(db, row.reply_to, row.delivery_id, report, now)
-    db.connection.on_commit(partial(run_logged, partial(_signal, row)))
+        enqueue_report(db, row.reply_to, row.delivery_id, report, now, Carried.of(row))
+    db.connection.on_commit(AfterCommit(Surroundings.present(), _signal, row, cause))
+
+
+def count_retries(db: Database, records: Sequence[ClaimedDelivery]) -> None:
+    recorder = telemetry()
+    for record in records if recorder.is_on else ():
+        counted = recorder.committed, (record.channel,), DeliveryStatus.PENDING
+        db.connection.on_commit(AfterCommit(Surroundings.present(), *counted))
 
 
 def _level(status: str) -> int:
     return logging.ERROR if status == DeliveryStatus.DEAD else logging.DEBUG
 
 
-def _signal(row: Delivery) -> None:
-    text, about = "Delivery %s on channel %s ended %s.", _about(row, row.attempts)
-    logger.log(_level(row.status), text, row.delivery_id, row.channel, row.status, extra=about)
-    delivery_finished.send_robust(
-        type(row),
-        delivery_id=row.delivery_id,
-        channel=row.channel,
-        recipient=row.recipient,
-        status=DeliveryStatus(row.status),
-        result=row.result,
-        error=row.error,
+def _signal(row: Delivery, cause: object) -> None:
+    telemetry().committed((row.channel,), row.status)
+    logger.log(
+        _level(row.status),
+        "Delivery %s on channel %s ended %s.",
+        *(row.delivery_id, row.channel, row.status),
+        exc_info=cause if isinstance(cause, BaseException) else None,
+        extra=_about(row, row.attempts),
     )
+    if delivery_finished.receivers:
+        send = partial(
+            delivery_finished.send_robust,
+            type(row),
+            delivery_id=row.delivery_id,
+            channel=row.channel,
+            recipient=row.recipient,
+            status=DeliveryStatus(row.status),
+            result=row.result,
+            error=row.error,
+        )
+        tell_receivers(row.carried or {}, send)

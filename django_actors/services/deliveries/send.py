@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -12,8 +11,10 @@ from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
+from django_actors.carried import restoring, shared
 from django_actors.db import Database
 from django_actors.db.lanes import Lane
+from django_actors.db.surroundings import Surroundings
 from django_actors.exceptions import (
     AckError,
     InvalidArguments,
@@ -21,6 +22,7 @@ from django_actors.exceptions import (
     NonRetryableError,
     PayloadTooLarge,
 )
+from django_actors.logs import logger
 from django_actors.models import Delivery
 from django_actors.models.outbox import Outbox, Records
 from django_actors.records import (
@@ -38,9 +40,8 @@ from django_actors.services.deliveries import outcomes
 from django_actors.services.deliveries.claim import Claim
 from django_actors.services.deliveries.digests import DigestClaim
 from django_actors.services.deliveries.outcomes import error_text
+from django_actors.telemetry import telemetry
 from django_actors.timing import clock
-
-logger = logging.getLogger("django_actors")
 
 # MariaDB turns a list of a thousand ids into a join, which may scan the table.
 CHUNK = 500
@@ -74,22 +75,37 @@ class Send:
         return [cls(channel, list(records)) for _, records in groups]
 
     def run(self) -> None:
+        Surroundings.clean().run(self._attempt)
+
+    def _attempt(self) -> None:
+        first, around = self.records[0], Surroundings.present()
+        traces = [record.trace for record in self.records]
+        # A digest can go on with only one trace, so it has links to all.
+        parent, links = (None, traces) if len(traces) > 1 else (first.trace, [])
+        work, id_ = (self.channel.name,), first.digest_id or first.delivery_id
+        with telemetry().processing(work, id_, first.attempts + 1, parent, links) as fail:
+            try:
+                with restoring(shared([record.carried for record in self.records])):
+                    around = Surroundings.present()
+                    result = self._hand_over()
+            except BaseException as error:
+                in_main_thread = threading.current_thread() is threading.main_thread()
+                if isinstance(error, KeyboardInterrupt) and in_main_thread:
+                    raise
+                self.error = error
+                result = Dead(error) if isinstance(error, NonRetryableError) else Retry(error)
+            self.verdict = result if isinstance(result, Verdict) else Success(result)
+            if isinstance(result, Retry | Dead):
+                cause = result.error if isinstance(result.error, BaseException) else result
+                fail(type(cause).__qualname__)
+                around.run(outcomes.log_failure, first, result.error, self.error)
+
+    def _hand_over(self) -> object:
         first = self.records[0]
-        try:
-            if first.digest_id and self.channel.send_digest:
-                digest = Digest(first.digest_id, first.recipient, tuple(self.records))
-                result = self.channel.send_digest(digest)
-            else:
-                result = self.channel.send(first)
-        except BaseException as error:
-            in_main_thread = threading.current_thread() is threading.main_thread()
-            if isinstance(error, KeyboardInterrupt) and in_main_thread:
-                raise
-            self.error = error
-            result = Dead(error) if isinstance(error, NonRetryableError) else Retry(error)
-        self.verdict = result if isinstance(result, Verdict) else Success(result)
-        if isinstance(result, Retry | Dead):
-            outcomes.log_failure(first, result.error, self.error)
+        if first.digest_id and self.channel.send_digest:
+            digest = Digest(first.digest_id, first.recipient, tuple(self.records))
+            return self.channel.send_digest(digest)
+        return self.channel.send(first)
 
     def acks(self) -> list[tuple[ClaimedDelivery, Verdict]]:
         return [(record, self.verdict) for record in self.records]
@@ -123,7 +139,7 @@ def ack_many(
     def write() -> list[ClaimedDelivery]:
         refused = set(range(len(records)))
         for indexes in _by_credential(records):
-            accepted = _write(db, {i: (records[i], acks[i]) for i in indexes}, now)
+            accepted = _write(db, {i: (*pairs[i], acks[i]) for i in indexes}, now)
             refused -= accepted
             written.update(accepted)
         return [records[i] for i in sorted(refused) if not has_landed(i)]
@@ -131,28 +147,31 @@ def ack_many(
     return tries.commit(write) if records else []
 
 
-def _write(db: Database, acks: dict[int, tuple[ClaimedDelivery, _Ack]], now: datetime) -> set[int]:
+def _write(
+    db: Database, acks: dict[int, tuple[ClaimedDelivery, Verdict, _Ack]], now: datetime
+) -> set[int]:
     """Write those of one credential's acks that hold, and give their keys."""
-    outbox, accepted, announced = Outbox(db), set(), []
-    owes_report = outbox.lock_held([claimed for claimed, _ in acks.values()])
+    outbox, accepted, announced = Outbox(db), set(), {}
+    owes_report = outbox.lock_held([claimed for claimed, _, _ in acks.values()])
     alike: dict[_Ack, list[ClaimedDelivery]] = defaultdict(list)
     watched = {status: outcomes.is_watched(status) for status in DeliveryStatus}
-    for key, (claimed, ack) in acks.items():
+    for key, (claimed, verdict, ack) in acks.items():
         if claimed.id in owes_report:
             accepted.add(key)
             alike[ack].append(claimed)
             if (owes_report.pop(claimed.id) or watched[ack.status]) and not ack.retry_at:
-                announced.append(claimed.id)
+                announced[claimed.id] = getattr(verdict, "error", None)
     for (status, error, result, retry_at), records in alike.items():
         if retry_at:
             written = outbox.postpone(records, error, retry_at)
+            outcomes.count_retries(db, records)
         else:
             written = outbox.finish(records, status, error, result, now)
         # SQLite locks no rows, so only the UPDATE's own test of the credential is sure.
         if written != len(records):
             raise lost(records[0])
     for row in Delivery.objects.on(db).filter(pk__in=announced).order_by("pk"):
-        outcomes.announce(db, row, now)
+        outcomes.announce(db, row, now, announced[row.pk])
     return accepted
 
 

@@ -1,1 +1,1 @@
-"""Messages. To follow one, read `call` or `enqueue`, and then `run`."""
+"""Messages. To follow one, read `call` or `enqueue`, and then `run` and `perform`."""

@@ -4,6 +4,7 @@ import math
 import time
 from datetime import timedelta
 
+from django_actors import carried
 from django_actors.db import Busy, Database, Tries, mail
 from django_actors.identifiers import Address
 from django_actors.models import Worker
@@ -50,6 +51,8 @@ class Backlog:
         if find_operation(address.actor_type, head.operation) is None:
             lacking = f"{address.actor_type} has no operation {head.operation!r}"
             raise LeftForWorker(f"in this process, {lacking}")
+        if why := carried.lacking(head.carried.isolated_by):
+            raise LeftForWorker(f"in this process, {why}")
         if self.is_left_for_worker():
             raise LeftForWorker("a worker is running more earlier mail than fits in the time-out")
 

@@ -16,7 +16,8 @@ from django_actors.registry import Unrunnable
 from django_actors.services.messages import enqueue, outcomes, pace
 from django_actors.services.messages.backlog import Backlog, LeftForWorker
 from django_actors.services.messages.keys import find_original
-from django_actors.services.messages.run import Batch, Interrupted, Progress, Runner, prepare_turn
+from django_actors.services.messages.perform import Interrupted, PreparedTurn
+from django_actors.services.messages.run import Batch, Progress, Runner
 from django_actors.services.messages.state import State
 from django_actors.services.messages.wait import LONGEST_PAUSE, CallResult, result_in, wait_for
 
@@ -52,12 +53,12 @@ def _read(db: Database, message: MessageRow) -> CallResult | None:
     if instance.has_mail:
         return None
     try:
-        attempt = prepare_turn(db, message, State.of(message.address, instance))(True)
+        attempt = PreparedTurn(db, message, State.of(message.address, instance)).run(own=True)
     except Unrunnable:
         return None
     except Interrupted as interrupted:
         raise interrupted.error from interrupted.error.__cause__
-    outcomes.log(attempt)
+    outcomes.record(attempt)
     return CallResult.of(attempt) if attempt.finished else None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from django_actors.codec import dumps, loads
+from django_actors.codec import dumps, fields_set, loads
 from django_actors.conf import settings
 from django_actors.db import Database, instances
 from django_actors.db.rows import MessageRow
@@ -32,7 +32,8 @@ def find_original(db: Database, message: MessageRow) -> Message | None:
         return None
     original, entry = by_key(db, message.address, key)
     if original is not None:
-        _require_same(message, original.operation, original.arguments)
+        _require_same(message, original.operation, original.arguments, original.fields_set)
+        message.carried.require_same_isolation(original, key)
     elif entry is not None:
         _require_same(message, entry["operation"], entry.get("arguments"))
         raise MessagePruned(key)
@@ -47,10 +48,14 @@ def is_remembered(db: Database, message: MessageRow) -> bool:
     return any(entry["key"] == key for entry in loads(remembered))
 
 
-def _require_same(message: MessageRow, name: str, arguments: dict[str, Any] | None) -> None:
+def _require_same(
+    message: MessageRow, name: str, arguments: dict[str, Any] | None, tree: Any = None
+) -> None:
     operation = actor_types[message.address.actor_type].operations[message.operation]
-    if name != operation.name or not (
-        arguments is None or operation.same_arguments(arguments, message.arguments)
+    if (
+        name != operation.name
+        or not (arguments is None or operation.same_arguments(arguments, message.arguments))
+        or (tree and message.fields_set and not fields_set.agree(tree, loads(message.fields_set)))
     ):
         raise IdempotencyConflict(
             f"The idempotency key {message.idempotency_key!r} has been used on {message.address} "

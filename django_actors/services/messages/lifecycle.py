@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from django.db.models import QuerySet
 
+from django_actors.carried import Carried
 from django_actors.db import Busy, Database, Tries, instances, line, mail
 from django_actors.db.instances import Only
 from django_actors.db.rows import INSTANCE, Attempt, InstanceRow, MessageRow
@@ -155,7 +156,7 @@ def _announce_cancelled(db: Database, messages: Iterable[Message]) -> None:
     attempts = []
     for m in messages:
         row = MessageRow(m.request_id, m.address, m.operation, "{}", reply_to=m.reply_to, id=m.pk)
-        row.priority = m.priority or 0
+        row.priority, row.carried = m.priority or 0, Carried.of(m)
         attempts.append(Attempt(row, MessageStatus.CANCELLED, m.attempts))
         outcomes.report(db, attempts[-1])
     outcomes.announce(db, attempts)

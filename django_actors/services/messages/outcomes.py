@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Sequence
-from contextvars import copy_context
 from datetime import datetime, timedelta
 from enum import Enum
 from functools import partial
@@ -12,19 +11,19 @@ from typing import Any
 from django_actors.codec import dumps, encode_plain, loads
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.db.isolation import fresh_context, run_logged
 from django_actors.db.rows import Attempt, MessageRow
+from django_actors.db.surroundings import AfterCommit, Surroundings, tell_receivers
 from django_actors.exceptions import InvalidPayload, NonRetryableError, Rejected, UndecodableValue
 from django_actors.interrupts import is_from_signal
+from django_actors.logs import logger
 from django_actors.models import Message
 from django_actors.records import MessageStatus, Outcome, stored_error
 from django_actors.registry import actor_types, typed_result
 from django_actors.services.reports import enqueue_report
 from django_actors.signals import message_finished
+from django_actors.telemetry import telemetry
 from django_actors.timing import clock
 from django_actors.timing.backoff import backoff
-
-logger = logging.getLogger("django_actors")
 
 #: Deadlocks and the like that one message may meet before each further one costs an attempt.
 FREE_CONFLICTS = 10
@@ -139,21 +138,25 @@ def report(db: Database, attempt: Attempt) -> None:
         "operation": message.operation,
         "outcome": _stored(attempt),
     }
-    enqueue_report(db, message.reply_to, message.request_id, content, clock.now(), message.priority)
+    about, now = message.request_id, clock.now()
+    enqueue_report(db, message.reply_to, about, content, now, message.carried, message.priority)
 
 
 def announce(db: Database, attempts: Sequence[Attempt]) -> None:
     """Log and signal these attempts, once they are committed."""
-    if not message_finished.receivers and not logger.isEnabledFor(logging.DEBUG):
+    if not (message_finished.receivers or logger.isEnabledFor(logging.DEBUG) or telemetry().is_on):
         attempts = [attempt for attempt in attempts if attempt.status in _LOG_LEVELS]
     for attempt in attempts:
-        # A caller that only helped with another's message keeps its context to itself.
-        context = fresh_context(db) if attempt.message.id else copy_context()
-        db.connection.on_commit(partial(run_logged, partial(context.run, _signal, attempt)))
+        # A caller that only helped with another's message keeps its surroundings to itself.
+        own = not attempt.message.id
+        around = attempt.around or (Surroundings.present() if own else Surroundings.clean())
+        db.connection.on_commit(AfterCommit(around, _signal, attempt))
 
 
-def log(attempt: Attempt) -> None:
+def record(attempt: Attempt) -> None:
+    """Log and count it."""
     message = attempt.message
+    telemetry().committed(message.work, attempt.status)
     level = _LOG_LEVELS.get(attempt.status, logging.DEBUG)
     error = attempt.exception if level > logging.DEBUG else None
     logger.log(
@@ -177,14 +180,16 @@ def log(attempt: Attempt) -> None:
 
 
 def _signal(attempt: Attempt) -> None:
-    log(attempt)
+    record(attempt)
     if attempt.finished and message_finished.receivers:
         message = attempt.message
         kind = actor_types.get(message.address.actor_type)
-        message_finished.send_robust(
+        send = partial(
+            message_finished.send_robust,
             kind and kind.cls,
             request_id=message.request_id,
             **message.address._asdict(),
             operation=message.operation,
             outcome=outcome(attempt),
         )
+        tell_receivers(message.carried.values, send)

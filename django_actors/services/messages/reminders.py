@@ -15,6 +15,8 @@ from django_actors.models import Message
 from django_actors.models.mailboxes import Mailboxes
 from django_actors.records import MessageStatus, Origin
 from django_actors.registry import Operation, Unrunnable
+from django_actors.registry.operations import Arguments
+from django_actors.services.sending import Sending
 from django_actors.timing import clock, schedules
 from django_actors.turn import Turn
 
@@ -23,22 +25,24 @@ def set_reminder(
     turn: Turn,
     name: str,
     operation: Operation,
-    arguments: str,
+    arguments: Arguments,
     due_at: datetime,
     schedule: str | None,
 ) -> None:
-    turn.unset_reminders = tuple(other for other in turn.unset_reminders if other != name)
-    cancel_reminder(turn, name)
-    occurrence = MessageRow(turn.request_id, turn.address, operation.name, arguments)
-    occurrence.priority = operation.options.priority
-    _schedule(turn.db, replace(occurrence, reminder=name, schedule=schedule), due_at)
+    occurrence = MessageRow(turn.request_id, turn.address, operation.name, arguments.text)
+    occurrence.priority, occurrence.fields_set = operation.options.priority, arguments.fields_set
+    with Sending(occurrence.work) as occurrence.carried:
+        turn.unset_reminders = tuple(other for other in turn.unset_reminders if other != name)
+        cancel_reminder(turn, name)
+        _schedule(turn.db, replace(occurrence, reminder=name, schedule=schedule), due_at)
 
 
 def _schedule(db: Database, like: MessageRow, due_at: datetime) -> None:
     """An occurrence like this one, and sent by it."""
     occurrence = MessageRow(new_uuid(), like.address, like.operation, like.arguments, due_at=due_at)
     occurrence.reminder, occurrence.schedule = like.reminder, like.schedule
-    occurrence.priority = like.priority
+    occurrence.priority, occurrence.fields_set = like.priority, like.fields_set
+    occurrence.carried = like.carried
     occurrence.origin, occurrence.sent_by = Origin.REMINDER.value, like.request_id
     Mailboxes(db).add(occurrence)
 

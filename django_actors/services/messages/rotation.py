@@ -87,6 +87,8 @@ class _Round:
 class Rotation:
     def __init__(self, actor_types: Container[str]) -> None:
         self.actor_types = actor_types
+        #: Every type that it has found mail for, whether or not it is one of those.
+        self.seen: set[str] = set()
         self._rounds: dict[tuple[int, str], _Round] = defaultdict(_Round)
         self._last_turn: dict[str, int] = {}
         self._turns = count(1)
@@ -108,7 +110,9 @@ class Rotation:
         entry, outranked = index.after(_START), False
         while entry and len(found) < most:
             rank = entry.rank
-            types = [name for name in index.types(rank) if name in self.actor_types]
+            waiting = list(index.types(rank))
+            self.seen.update(waiting)
+            types = [name for name in waiting if name in self.actor_types]
             types.sort(key=lambda name: self._last_turn.get(name, 0))
             rounds = deque(self._rounds[rank, name].actors(index, rank, name) for name in types)
             while rounds and len(found) < most:

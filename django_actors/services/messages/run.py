@@ -1,7 +1,6 @@
 """Run an actor's messages: lock it, take turns on its state, and commit them together."""
 
 import enum
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -9,23 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
-from django.db import Error, InterfaceError
+from django.db import Error
 
-from django_actors.conf import settings
-from django_actors.db import Busy, Database, Tries, instances, mail
+from django_actors.db import Busy, Tries, instances, mail
 from django_actors.db.instances import Only
-from django_actors.db.isolation import TurnScope, fresh_context, watching_writes
 from django_actors.db.rows import INSTANCE, Attempt, InstanceRow, MessageRow
-from django_actors.exceptions import InvalidPayload, PayloadTooLarge
 from django_actors.identifiers import Address
 from django_actors.models.mailboxes import Mailboxes
-from django_actors.records import CurrentMessage, MessageStatus
-from django_actors.registry import Operation, Unrunnable
+from django_actors.registry import Unrunnable
 from django_actors.services.messages import keys, outcomes, pace, reminders
+from django_actors.services.messages.perform import Interrupted, PreparedTurn
 from django_actors.services.messages.state import State
-from django_actors.services.reports import decode_report
 from django_actors.timing import clock
-from django_actors.turn import Turn
 
 BATCH_BYTES = 1024 * 1024
 # PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
@@ -56,13 +50,6 @@ class Batch:
     @property
     def moves(self) -> bool:
         return self.progress in (Progress.MORE, Progress.EMPTY)
-
-
-class Interrupted(Exception):
-    """A turn met a deadlock, a lock time-out or a lost connection. The transaction is lost."""
-
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
 
 
 class Runner:
@@ -189,13 +176,18 @@ class Runner:
         return attempt
 
     def _attempt(self, message: MessageRow) -> Attempt:
-        run = prepare_turn(self.db, message, self._state, ended_before=len(self._attempts))
-        self._started.append(message)
         if (blamed := self._blamed) and _which_try(blamed.message) == _which_try(message):
+            self._started.append(message)
             blamed.message = message
             return blamed
         self._blamed = None
-        return run(message.request_id == self.own)
+        turn = PreparedTurn(self.db, message, self._state, ended_before=len(self._attempts))
+        try:
+            self._started.append(message)
+            return turn.run(own=message.request_id == self.own)
+        except Unrunnable:
+            self._started.pop()
+            raise
 
     def _save(self) -> None:
         """Write state and outcomes. Nothing may follow: the COMMIT can travel with them."""
@@ -218,7 +210,7 @@ class Runner:
     def _changes(self) -> dict[str, Any]:
         changes: dict[str, Any] = {}
         if self._state.changed:
-            changes.update(state=self._state.text, state_version=self._state.version)
+            changes.update(self._state.columns)
         if self._instance.started_by and not self._alone:
             changes.update(instances.NO_MARK)
         if keyed := [a.message for a in self._attempts if a.message.idempotency_key and a.finished]:
@@ -228,65 +220,3 @@ class Runner:
 
 def _which_try(message: MessageRow) -> tuple[UUID, int, int]:
     return message.request_id, message.attempts, message.conflicts
-
-
-def prepare_turn(
-    db: Database, message: MessageRow, state: State, ended_before: int = 0
-) -> Callable[[bool], Attempt]:
-    """Gives what runs the operation on `state`, or raises `Unrunnable`.
-
-    That takes whether the message is the caller's own, which alone sees its context variables.
-    """
-    operation = state.operation(message.operation)
-    reminders.require_known_schedule(message.schedule)
-    text = message.arguments
-    try:
-        decode = decode_report if operation.report_type else Operation.decode_arguments
-        arguments = decode(operation, text)
-    except Unrunnable:
-        raise
-    except Exception as error:
-        undecodable = outcomes.raised(message, error)
-        return lambda own: undecodable
-    turn = Turn(db, message.address, message.request_id, operation, ended_before)
-
-    def run(own: bool) -> Attempt:
-        scope, handled = TurnScope(db), sys.exception()
-        try:
-            with turn, scope:
-                result = _perform(turn, message, state, arguments)
-        except BaseException as error:
-            if cause := outcomes.stopping_cause(error, own, handled):
-                raise cause from cause.__cause__
-            if db.connection.closed_in_transaction and db.connection.in_atomic_block:
-                closed = InterfaceError("The connection was closed during the turn.")
-                raise Interrupted(closed) from error
-            if scope.lost_transaction(error):
-                raise Interrupted(error) from error
-            return outcomes.raised(message, error)
-        attempt = Attempt(message, MessageStatus.COMPLETED, message.attempts + 1, result)
-        attempt.changed_reminders = turn.changed_reminders
-        return attempt
-
-    return lambda own: run(own) if own else fresh_context(db).run(run, own)
-
-
-def _perform(turn: Turn, message: MessageRow, state: State, given: dict[str, Any]) -> str | None:
-    operation = turn.operation
-    current = CurrentMessage(message.request_id, message.idempotency_key, message.attempts + 1)
-    actor = state.kind.build(state.load(), actor_id=turn.address.actor_id, current_message=current)
-    if operation.is_query:
-        with watching_writes(turn.about_to_write):
-            result = operation.function(actor, **given)
-        state.require_unchanged(vars(actor), turn)
-    else:
-        result = operation.function(actor, **given)
-    turn.db.require_unbroken()
-    turn.require_reminders_set()
-    try:
-        text = operation.result.encode(result, limit=settings.MAX_PAYLOAD_BYTES)
-        if not operation.is_query:
-            state.store(vars(actor))
-    except (InvalidPayload, PayloadTooLarge) as error:
-        raise outcomes.Unstorable(error) from error
-    return None if result is None else text

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
+from zlib import crc32
 
-from django_actors.codec import dumps, encode_plain, loads, same
+from django_actors.codec import dumps, encode_plain, fields_set, loads, same
 from django_actors.conf import settings
 from django_actors.db.rows import InstanceRow
 from django_actors.exceptions import QueryMutatedState, UndecodableValue
@@ -14,12 +15,15 @@ from django_actors.records import ErrorInfo
 from django_actors.registry import ActorType, Operation, Unrunnable, actor_types
 from django_actors.turn import Turn
 
+#: The columns `state` and `fields_set`, and values that were decoded from them.
+Encoded = tuple[str, str | None, dict[str, Any]]
+
 
 class State:
-    def __init__(self, kind: ActorType, text: str | None, version: int) -> None:
+    def __init__(self, kind: ActorType, instance: InstanceRow) -> None:
         self.kind = kind
-        self.text = text
-        self.version = version
+        self.text, self.fields_set = instance.state, instance.fields_set
+        self.version = version = instance.state_version
         self.changed = False
         self._stored_version = version
         self._unknown: dict[str, Any] = {}
@@ -27,7 +31,7 @@ class State:
 
     @classmethod
     def of(cls, address: Address, instance: InstanceRow) -> State:
-        return cls(actor_types[address.actor_type], instance.state, instance.state_version)
+        return cls(actor_types[address.actor_type], instance)
 
     def operation(self, name: str) -> Operation:
         """The code that can run on this state, or `Unrunnable`."""
@@ -53,17 +57,34 @@ class State:
         if self.version < self.kind.cls.state_version:
             self.text, self.version = self._migrated(self.text), self.kind.cls.state_version
         values, self._unknown = self.kind.state.decode(self.text)
+        if self.fields_set:
+            checksum, tree = loads(self.fields_set)
+            # A migration, or an earlier release, changes the state alone.
+            if checksum == crc32(self.text.encode()):
+                fields_set.apply(tree, values)
         return self.kind.with_defaults(values)
 
-    def store(self, values: Mapping[str, Any]) -> None:
-        """Take a turn's values as the new state, or raise and keep the old."""
+    def encode(self, values: Mapping[str, Any]) -> Encoded:
         fields = {name: values[name] for name in self.kind.defaults}
-        text, self._spare = self.kind.state.round_trip(fields, limit=settings.MAX_STATE_BYTES)
+        text, copy = self.kind.state.round_trip(fields, limit=settings.MAX_STATE_BYTES)
         if self._unknown:
             # Fields that only newer or older code knows are kept for it.
             text = dumps({**loads(text), **self._unknown})
-        self.changed |= text != self.text or self.kind.cls.state_version != self._stored_version
-        self.text, self.version = text, self.kind.cls.state_version
+        if self.kind.state.has_models and (tree := fields_set.read(fields, whole_models=False)):
+            fields_set.apply(tree, copy)
+            return text, dumps([crc32(text.encode()), tree]), copy
+        return text, None, copy
+
+    def store(self, encoded: Encoded) -> None:
+        """Take it as the new state."""
+        before, self.version = (self.text, self.fields_set), self.kind.cls.state_version
+        self.text, self.fields_set, self._spare = encoded
+        self.changed |= encoded[:2] != before or self.version != self._stored_version
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        columns = {"state": self.text, "state_version": self.version}
+        return {**columns, "fields_set": self.fields_set} if self.kind.state.has_models else columns
 
     def require_unchanged(self, values: Mapping[str, Any], query: Turn) -> None:
         if query.tried_to_write:

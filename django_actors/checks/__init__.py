@@ -10,6 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from django_actors import conf
 from django_actors.actor import Actor
+from django_actors.checks import neighbours
 from django_actors.db import database
 from django_actors.registry import ActorType, actor_types
 
@@ -55,7 +56,13 @@ def check_actors(**kwargs: Any) -> list[checks.CheckMessage]:
     return [problem for kind in actor_types.values() for problem in _actor_problems(kind)]
 
 
+@checks.register("django_actors")
+def check_other_apps(**kwargs: Any) -> list[checks.CheckMessage]:
+    return [_problem(*found) for found in neighbours.problems()]
+
+
 def _actor_problems(kind: ActorType) -> Iterator[checks.CheckMessage]:
+    yield from (_problem(*mistake, obj=kind.cls) for mistake in kind.mistakes.values())
     try:
         kind.state.encode(kind.defaults, limit=conf.MIB * 256)
         for operation in kind.operations.values():

@@ -1,0 +1,92 @@
+"""Has a project's queries see the library's columns as they would see Django's own kinds."""
+
+from datetime import UTC, datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from django.db.models import DateTimeField, Func, lookups
+from django.db.models.expressions import Col
+from django.db.models.functions import Extract, ExtractIsoYear, ExtractYear
+from django.db.models.functions.datetime import TruncBase
+
+
+class JSONColumn(Col):
+    """Text when it is selected, and the database's own JSON to every lookup and function."""
+
+    def as_postgresql(self, compiler: Any, connection: Any) -> Any:
+        sql, params = self.as_sql(compiler, connection)
+        return f"({sql}::jsonb)", params
+
+    def as_mysql(self, compiler: Any, connection: Any) -> Any:
+        sql, params = self.as_sql(compiler, connection)
+        if connection.mysql_is_mariadb:
+            # It compares JSON as text, so both sides need the same spacing.
+            return f"JSON_EXTRACT({sql} COLLATE utf8mb4_bin, '$')", params
+        return f"CAST({sql} AS JSON)", params
+
+    def select_format(self, compiler: Any, sql: Any, params: Any) -> Any:
+        return self.as_sql(compiler, compiler.connection)
+
+
+class IsNull(lookups.IsNull):
+    """It need not parse the JSON."""
+
+    def process_lhs(self, compiler: Any, connection: Any, lhs: Any = None) -> Any:
+        if isinstance(self.lhs, JSONColumn):
+            return self.lhs.as_sql(compiler, connection)
+        return super().process_lhs(compiler, connection, lhs)
+
+
+class _AsDjangoStoresIt(Func):
+    """A time in UTC, as a `DateTimeField` on this connection would hold it."""
+
+    output_field: Any = DateTimeField()
+
+    def as_postgresql(self, compiler: Any, connection: Any) -> Any:
+        return self.as_sql(compiler, connection, template="(%(expressions)s AT TIME ZONE 'UTC')")
+
+    def as_mysql(self, compiler: Any, connection: Any) -> Any:
+        return self._in_zone(compiler, connection, "CONVERT_TZ({}, '+00:00', %s)")
+
+    def as_sqlite(self, compiler: Any, connection: Any, **extra: Any) -> Any:
+        connection.ensure_connection()
+        if vars(connection).get("actors_functions_on") is not connection.connection:
+            connection.connection.create_function("actors_local_time", 2, _local_time)
+            connection.actors_functions_on = connection.connection
+        return self._in_zone(compiler, connection, "actors_local_time({}, %s)")
+
+    def _in_zone(self, compiler: Any, connection: Any, form: str) -> Any:
+        sql, params = compiler.compile(self.source_expressions[0])
+        zone = connection.timezone_name
+        return (sql, params) if zone == "UTC" else (form.format(sql), (*params, zone))
+
+
+def _local_time(stored: str | None, zone: str) -> str | None:
+    if stored is None:
+        return None
+    moment = datetime.fromisoformat(stored).replace(tzinfo=UTC)
+    return str(moment.astimezone(ZoneInfo(zone)).replace(tzinfo=None))
+
+
+def teach_calendar_functions(field: Any) -> None:
+    """`Extract` and `Trunc` ask nothing of a field. So they get `as_<vendor>` methods, which is
+    how Django lets a function be extended, and these change only what reads this field."""
+    for function in Extract, TruncBase:
+        for vendor in "postgresql", "mysql", "sqlite":
+            _extend(function, f"as_{vendor}", field)
+    for year in ExtractYear, ExtractIsoYear:
+        # Django's own lookups on a year compare the bare column with bounds in local time.
+        plain = type(year.__name__, (Extract,), {"lookup_name": year.lookup_name})
+        field.register_lookup(plain)
+
+
+def _extend(function: type, method: str, field: type) -> None:
+    earlier = getattr(function, method, None)
+
+    def compile_(self: Any, compiler: Any, connection: Any, **extra: Any) -> Any:
+        if isinstance(self.lhs.output_field, field):
+            self = self.copy()
+            self.set_source_expressions([_AsDjangoStoresIt(self.lhs)])
+        return (earlier or type(self).as_sql)(self, compiler, connection, **extra)
+
+    setattr(function, method, compile_)

@@ -1,0 +1,96 @@
+"""What a project's code finds around it: context variables, and its connections' schemas."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from contextvars import Context, copy_context
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+from django.db import connections
+
+from django_actors.carried import Values, restoring
+from django_actors.interrupts import is_from_signal
+from django_actors.logs import logger
+
+T = TypeVar("T")
+
+#: For each alias, the arguments of django-tenants' `set_tenant`.
+_Schemas = dict[str, tuple[Any, bool]]
+
+
+@cache
+def _aliases_with_schemas() -> list[str]:
+    """django-tenants keeps its schema on the connection, where a new context does not clear it."""
+    return [connection.alias for connection in connections.all() if _has_schemas(connection)]
+
+
+def _has_schemas(connection: object) -> bool:
+    return hasattr(connection, "set_schema_to_public")
+
+
+def _schemas() -> _Schemas:
+    found: dict[str, Any] = {alias: connections[alias] for alias in _aliases_with_schemas()}
+    return {alias: (c.tenant, c.include_public_schema) for alias, c in found.items()}
+
+
+def _switch_to(schemas: _Schemas) -> None:
+    for alias in _aliases_with_schemas():
+        connection: Any = connections[alias]
+        if alias in schemas:
+            connection.set_tenant(*schemas[alias])
+        else:
+            connection.set_schema_to_public()
+
+
+class Surroundings(NamedTuple):
+    context: Context
+    schemas: _Schemas
+
+    @classmethod
+    def clean(cls) -> "Surroundings":
+        context = Context()
+        with suppress(RuntimeError):
+            # Under a running event loop (a notebook), Django keeps connections in the context.
+            asyncio.get_running_loop()
+            for connection in connections.all():
+                context.run(connections.__setitem__, connection.alias, connection)
+        return cls(context, {})
+
+    @classmethod
+    def present(cls) -> "Surroundings":
+        return cls(copy_context(), _schemas() if _aliases_with_schemas() else {})
+
+    def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        """The thread is as it was afterwards, whatever the work has set."""
+        if not _aliases_with_schemas():
+            return self.context.run(work, *arguments)
+        before = _schemas()
+        try:
+            _switch_to(self.schemas)
+            return self.context.run(work, *arguments)
+        finally:
+            _switch_to(before)
+
+
+class AfterCommit:
+    """An `on_commit` callback. It cannot undo the commit, so its failure is only logged."""
+
+    def __init__(self, around: Surroundings, work: Callable[..., object], *arguments: Any) -> None:
+        self.around, self.work, self.arguments = around, work, arguments
+
+    def __call__(self) -> None:
+        try:
+            self.around.run(self.work, *self.arguments)
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) or is_from_signal(error):
+                raise
+            logger.exception("A callback raised after its transaction had committed.")
+
+
+def tell_receivers(values: Values, send: Callable[[], object]) -> None:
+    """They have what the work carried, unless it cannot be restored. They hear of it anyway."""
+    with ExitStack() as stack:
+        with suppress(Exception):
+            stack.enter_context(restoring(values))
+        send()

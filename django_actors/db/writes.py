@@ -1,0 +1,66 @@
+"""Tells when a query's code is about to write to a database."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from django.conf import settings
+from django.core.cache.backends.db import BaseDatabaseCache
+from django.db import connections
+from django.utils.module_loading import import_string
+
+from django_actors.db.isolation import replace_method
+
+_NOISE = re.compile(r"'[^']*'|\"[^\"]*\"|`[^`]*`|--[^\n]*|/\*.*?\*/", re.DOTALL)
+_WRITE = re.compile(
+    r"(^|;)[\s(]*(INSERT|UPDATE|DELETE|REPLACE|MERGE|TRUNCATE|CREATE|ALTER|DROP|CALL|DO)\b"
+    r"|[()]\s*(INSERT\s+INTO|UPDATE\s|DELETE\s+FROM)"
+    r"|^\s*COPY\s[^;]*\bFROM\s+STDIN\b",
+    re.IGNORECASE,
+)
+_TARGET = re.compile(r"(?:INSERT INTO|UPDATE|DELETE FROM) (\S+) [^;]*")
+
+
+@contextmanager
+def watching_writes(on_write: Callable[[], None]) -> Iterator[None]:
+    """Call `on_write` before any statement that writes, to whichever database."""
+    with ExitStack() as stack:
+        for connection in connections.all():
+            stack.enter_context(_watching(connection, on_write))
+        yield
+
+
+@contextmanager
+def _watching(connection: Any, on_write: Callable[[], None]) -> Iterator[None]:
+    make_cursor = connection.cursor
+
+    def watched(run: Callable[..., Any], sql: Any, *args: Any, **kwargs: Any) -> Any:
+        if _WRITE.search(_NOISE.sub(" ", str(sql))) and not _keeps_a_cache(connection, sql):
+            on_write()
+        return run(sql, *args, **kwargs)
+
+    def cursor() -> Any:
+        # COPY does not pass through execute wrappers.
+        made = make_cursor()
+        if hasattr(made.cursor, "copy"):
+            made.copy = partial(watched, made.copy)
+        return made
+
+    restore = replace_method(connection, "cursor", cursor)
+    try:
+        with connection.execute_wrapper(watched):
+            yield
+    finally:
+        restore()
+
+
+def _keeps_a_cache(connection: Any, sql: Any) -> bool:
+    """`DatabaseCache` writes even to read, and a query may use it as it may any other cache."""
+    target = _TARGET.fullmatch(str(sql))
+    return target is not None and any(
+        target[1] == connection.ops.quote_name(str(cache.get("LOCATION")))
+        and issubclass(import_string(str(cache["BACKEND"])), BaseDatabaseCache)
+        for cache in settings.CACHES.values()
+    )

@@ -1,0 +1,111 @@
+"""One attempt at one message: the project's code, with what the message carries around it."""
+
+import sys
+from typing import Any
+
+from django.db import InterfaceError
+
+from django_actors import carried
+from django_actors.conf import settings
+from django_actors.db import Database
+from django_actors.db.isolation import TurnScope
+from django_actors.db.rows import Attempt, MessageRow
+from django_actors.db.surroundings import Surroundings
+from django_actors.db.writes import watching_writes
+from django_actors.exceptions import InvalidPayload, PayloadTooLarge
+from django_actors.records import CurrentMessage, MessageStatus
+from django_actors.registry import Unrunnable
+from django_actors.services.messages import outcomes, reminders
+from django_actors.services.messages.state import Encoded, State
+from django_actors.services.reports import decode_report
+from django_actors.telemetry import telemetry
+from django_actors.turn import Turn
+
+
+class Interrupted(Exception):
+    """A turn met a deadlock, a lock time-out or a lost connection. The transaction is lost."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class PreparedTurn:
+    """Making it, or running it, raises `Unrunnable` if this process lacks the code."""
+
+    def __init__(
+        self, db: Database, message: MessageRow, state: State, ended_before: int = 0
+    ) -> None:
+        self.db, self.message, self.state = db, message, state
+        self.operation = state.operation(message.operation)
+        reminders.require_known_schedule(message.schedule)
+        if message.carried.isolated_by and (why := carried.lacking(message.carried.isolated_by)):
+            raise Unrunnable(why)
+        self.turn = Turn(db, message.address, message.request_id, self.operation, ended_before)
+        self._left: Surroundings | None = None
+
+    def run(self, *, own: bool) -> Attempt:
+        """Only the caller's own message runs in the caller's surroundings."""
+        attempt = self._attempt(own) if own else Surroundings.clean().run(self._attempt, own)
+        attempt.around = self._left
+        return attempt
+
+    def _attempt(self, own: bool) -> Attempt:
+        message, connection = self.message, self.db.connection
+        scope, handled = TurnScope(self.db, message.carried), sys.exception()
+        try:
+            with self._span(), self.turn, scope, carried.restoring(message.carried.values):
+                try:
+                    result, state = self._perform()
+                finally:
+                    self._left = Surroundings.present()
+        except Unrunnable:
+            raise
+        except BaseException as error:
+            if cause := outcomes.stopping_cause(error, own, handled):
+                raise cause from cause.__cause__
+            if connection.closed_in_transaction and connection.in_atomic_block:
+                closed = InterfaceError("The connection was closed during the turn.")
+                raise Interrupted(closed) from error
+            if scope.lost_transaction(error):
+                raise Interrupted(error) from error
+            return outcomes.raised(message, error)
+        if state:
+            self.state.store(state)
+        attempt = Attempt(message, MessageStatus.COMPLETED, message.attempts + 1, result)
+        attempt.changed_reminders = self.turn.changed_reminders
+        return attempt
+
+    def _span(self) -> Any:
+        message, recorder = self.message, telemetry()
+        work, trace = message.work, message.carried.trace
+        if message.id and not (message.attempts or message.conflicts):
+            recorder.waited(work, message.queued_at)
+        # A repeating reminder's trace would never end.
+        parent, links = (None, [trace]) if message.schedule else (trace, [])
+        return recorder.processing(work, message.request_id, message.attempts + 1, parent, links)
+
+    def _perform(self) -> tuple[str | None, Encoded | None]:
+        message, operation, state, turn = self.message, self.operation, self.state, self.turn
+        if operation.report_type:
+            arguments = decode_report(operation, message.arguments)
+        else:
+            arguments = operation.decode_arguments(message.arguments, message.fields_set)
+        current = CurrentMessage(message.request_id, message.idempotency_key, message.attempts + 1)
+        actor_id = message.address.actor_id
+        actor = state.kind.build(state.load(), actor_id=actor_id, current_message=current)
+        method = getattr(actor, operation.name)
+        if operation.is_query:
+            with watching_writes(turn.about_to_write):
+                result = method(**arguments)
+            state.require_unchanged(vars(actor), turn)
+        else:
+            result = method(**arguments)
+            actor.actor_before_save()
+        self.db.require_unbroken()
+        turn.require_reminders_set()
+        try:
+            text = operation.result.encode(result, limit=settings.MAX_PAYLOAD_BYTES)
+            encoded = None if operation.is_query else state.encode(vars(actor))
+        except (InvalidPayload, PayloadTooLarge) as error:
+            raise outcomes.Unstorable(error) from error
+        return None if result is None else text, encoded

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+from django_actors import outbox
+from tests.context.actors import Witness
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+WORKER = """
+    import json, logging
+    import sentry_sdk
+    from sentry_sdk.integrations.logging import LoggingIntegration
+    from django.core.management import call_command
+    from tests.faults.workers import all_finished
+
+    class Printing(sentry_sdk.transport.Transport):
+        def capture_envelope(self, envelope):
+            if event := envelope.get_event():
+                error = event["exception"]["values"][-1]
+                last = error["stacktrace"]["frames"][-1]["function"]
+                print("event", json.dumps([error["type"], last]))
+
+    errors = LoggingIntegration(event_level=logging.ERROR)
+    sentry_sdk.init(dsn="http://key@127.0.0.1/1", transport=Printing, integrations=[errors])
+    while not all_finished():
+        call_command("actors_worker", "--burst")
+    sentry_sdk.flush()
+"""
+
+
+def test_a_dead_message_and_a_dead_delivery_each_give_one_event_with_the_exception(spawn, settings):
+    Witness.ref("dead").look.using(max_attempts=2).enqueue(failures=2)
+    Witness.ref("recovers").look.enqueue(failures=1)
+    Witness.ref("rejects").refuse.enqueue()
+    for payload in {"fatal": True}, {"failures": 2}, {"failures": 1}:
+        outbox.enqueue("context.look", payload=payload)
+    apps = {"INSTALLED_APPS": [*settings.INSTALLED_APPS, "tests.context"]}
+    child = spawn.python(WORKER, settings=apps, actors={"RETRY_BACKOFF": 0.001})
+
+    assert child.wait() == 0
+    lines = [line for line in child.output.splitlines() if line.startswith("event ")]
+    assert sorted(json.loads(line.removeprefix("event ")) for line in lines) == [
+        ["NonRetryableError", "look"],
+        ["ValueError", "look"],
+        ["ValueError", "look"],
+    ]
