@@ -111,7 +111,8 @@ class MySQL(Database):
                 address,
             )
             if exists:
-                return None
+                # That has locked the row, which must not be held while standing in its line.
+                raise Busy(f"{address} has just been created by other work.")
             # Whoever inserts over a deleted row that is not yet purged also locks the gap by it.
             wait_least()
             return self._create_instance(address, now)

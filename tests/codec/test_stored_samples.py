@@ -33,7 +33,7 @@ AT = datetime(2031, 1, 2, 3, 4, tzinfo=UTC)
         (list[s.Pet], [s.Dog(), s.Cat()], '[{"kind":1},{"kind":"cat"}]'),
         (s.Blobs, s.Blobs([b"\xff"]), '["/w=="]'),
         (s.Attachment, s.Attachment(b"\xfb"), '{"data":"+w=="}'),
-        (s.Counted, s.Counted(["a"]), '{"words":["a"],"edits":0,"length":1}'),
+        (s.GiftLine, s.GiftLine("a", note="n"), '{"sku":"a","price":"1","note":"n"}'),
         (s.Stamp, s.Stamp(AT), '["2031-01-02T03:04:00+00:00",""]'),
         (s.Address, {"city": "Ely"}, '{"city":"Ely"}'),
         (tuple[s.Colour, timedelta], (s.Colour.GREY, timedelta(hours=25)), '[[9,9,9],"P1DT1H"]'),

@@ -6,11 +6,12 @@ from contextlib import closing
 import pytest
 from django.db import IntegrityError, connection, transaction
 
+import django_actors
 from django_actors.exceptions import ActorBusy, CallTimeout
 from django_actors.models import Message
 from django_actors.testing import drain
 from tests.actors.connections import PATIENCE, elsewhere, in_background, uncommitted
-from tests.testapp.actors import Cart
+from tests.testapp.actors import Cart, Journal
 from tests.testapp.models import Note
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -144,3 +145,31 @@ def test_a_call_waits_for_sqlites_writer_under_djangos_default_settings(inside):
         with pytest.raises(TimeoutError):
             called.result(0.1)
     assert called.result() == 1
+
+
+@pytest.mark.databases("mariadb", "mysql")
+def test_whoever_locks_an_actor_that_was_just_created_does_not_take_it_into_the_line(race):
+    """The first in line would wait for that row, and its holder for the first in line."""
+    created, asking, committed = (threading.Event() for _ in range(3))
+    message, statements = Journal.ref("j").write.enqueue("a"), []
+
+    def create():
+        with django_actors.atomic(Journal.ref("j")):
+            created.set()
+            assert asking.wait(15)
+        committed.set()
+
+    def note(execute, sql, *arguments):
+        statements.append(sql)
+        if "NOWAIT" in sql:
+            asking.set()
+            assert committed.wait(15)
+        return execute(sql, *arguments)
+
+    def cancel():
+        assert created.wait(15)
+        with connection.execute_wrapper(note):
+            return message.cancel()
+
+    assert race(create, cancel) == [None, True]
+    assert not [sql for sql in statements if "GET_LOCK(SHA2" in sql]

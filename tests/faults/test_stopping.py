@@ -52,7 +52,6 @@ def test_a_stopping_worker_keeps_an_ack_until_its_own_turn_frees_the_database(
 @pytest.mark.parametrize(
     ("thread", "target"),
     [
-        ("listener", "django_actors.db.sqlite.SQLite.listen"),
         ("messages", "django_actors.worker.turns.wake_due"),
         ("turns-1", "django_actors.models.mailboxes.Mailboxes.record"),
         ("upkeep", "django_actors.operating.prune.Expired.delete_batch"),
@@ -60,7 +59,9 @@ def test_a_stopping_worker_keeps_an_ack_until_its_own_turn_frees_the_database(
         ("channel-echo-1", "django_actors.services.deliveries.send.Send.run"),
     ],
 )
-def test_a_worker_fails_as_a_whole_when_any_of_its_threads_raises(transactional_db, thread, target):
+def test_a_worker_fails_as_a_whole_when_a_thread_that_works_raises(
+    transactional_db, thread, target
+):
     Subject.ref("now").write.enqueue("a")
     Subject.ref("soon").write.using(run_after=0.05).enqueue("a")
     outbox.enqueue("echo", payload=None)

@@ -254,7 +254,7 @@ class TestSequences:
         assert doctor().passed("sequences")
         sql(f"ALTER SEQUENCE {self.SEQUENCE} RESTART")
 
-        [finding] = doctor().found("unsound", "sequences")
+        [finding] = doctor().found("error", "sequences")
         run_fix(finding)
         assert doctor().passed("sequences")
         assert Journal.ref("j").write("c") == 3
@@ -262,7 +262,7 @@ class TestSequences:
 
     def test_one_that_hands_out_ids_ahead_is_named(self, doctor):
         with changed(f"ALTER SEQUENCE {self.SEQUENCE} CACHE 20"):
-            [finding] = doctor().found("unsound", "sequences")
+            [finding] = doctor().found("error", "sequences")
             run_fix(finding)
         assert doctor().passed("sequences")
 

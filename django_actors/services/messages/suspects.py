@@ -51,20 +51,10 @@ def try_suspect(
     runner.on_lock, runner.most = on_lock, MAX_CRASHES if witness else MAX_UNWITNESSED
     visit, tries = Visit(), db.tries(marks.LOCK_WAIT)
     with suppress(MarkLost, Overrun, ActorBusy), tries.passing_over_trouble():
-        awaits_verdict = any(
-            MAX_CRASHES <= (head.crashes or 0) < MAX_UNWITNESSED
-            for head in tries.run(lambda: mail.front(db, address, 1))
-        )
-        if awaits_verdict and not witness:
-            time.sleep(_WITNESS_DELAY)
-        if awaits_verdict:
-            patience = db.tries(_WITNESS_DELAY if witness else 0)
-            is_ours = patience.run(lambda: _take_over(db, address, worker))
+        if _reserve(db, address, worker, witness=witness):
             runner.tries = tries = db.tries(marks.LOCK_WAIT)
-        else:
-            is_ours = bool(tries.run(lambda: marks.reserve(db, [address], worker)).marks)
-        if is_ours and tries.run(runner.charge):
-            visit = tries.run(runner.visit)
+            if tries.run(runner.charge):
+                visit = tries.run(runner.visit)
     if visit.ran:
         return Trial(visit)
     if runner.charged and not runner.allowed.remaining:
@@ -72,12 +62,24 @@ def try_suspect(
     return Trial(visit, runner.charged)
 
 
-def _take_over(db: Database, address: Address, worker: str) -> bool:
-    """Any other worker that has it is only waiting for a witness, and soon lets go of the lock."""
-    reservation = marks.reserve(db, [address], worker, stale_after=-1)
-    if reservation.contended:
-        raise Busy(f"{address} is locked by other work.")
-    return bool(reservation.marks)
+def _reserve(db: Database, address: Address, worker: str, *, witness: bool) -> bool:
+    def take(stale_after: float = marks.STALE_AFTER, *, insists: bool = False) -> bool:
+        reservation = marks.reserve(db, [address], worker, stale_after)
+        if insists and reservation.contended:
+            raise Busy(f"{address} is locked by other work.")
+        return bool(reservation.marks)
+
+    front = db.tries(marks.LOCK_WAIT).run(lambda: mail.front(db, address, 1))
+    awaits_verdict = any(MAX_CRASHES <= (head.crashes or 0) < MAX_UNWITNESSED for head in front)
+    if awaits_verdict and witness:
+        # Any other worker that has it is only waiting for us, and soon lets go of the lock.
+        return db.tries(_WITNESS_DELAY).run(lambda: take(-1, insists=True))
+    is_ours = db.tries(marks.LOCK_WAIT).run(take)
+    if not (is_ours and awaits_verdict):
+        return is_ours
+    # Counted from here, since until now the last trial may have been running.
+    time.sleep(_WITNESS_DELAY)
+    return db.tries(marks.LOCK_WAIT).run(lambda: take(-1))
 
 
 def acquit(db: Database, charge: Charge) -> None:
