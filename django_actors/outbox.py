@@ -1,5 +1,6 @@
 """Deliveries: whatever is slow or external, sent outside any transaction, at least once."""
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import datetime
@@ -103,12 +104,13 @@ def channel(
     for up to `timeout`, and runs up to `concurrency` sends at once.
     """
     name = stored_name(name, "A channel's name")
+    source = Source.of(sys._getframe(1).f_globals.get("__name__", ""))
     declared = Channel(name, lambda delivery: None).with_options(
         max_attempts, backoff, timeout, concurrency
     )
 
     def register(function: Callable[[ClaimedDelivery], Any]) -> Channel:
-        source, earlier = Source.of(function), channels.get(name)
+        earlier = channels.get(name)
         if earlier and not (earlier.built_in or source.is_reload_of(earlier.source)):
             raise TypeError(f"The channel {name!r} is already registered.")
         channels[name] = replace(declared, send=function, source=source)

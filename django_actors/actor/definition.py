@@ -38,7 +38,8 @@ def register(cls: type[Actor], root: type) -> None:
     if _is_abstract(cls):
         return
     name = stored_name(vars(cls).get("actor_type", cls.__name__), f"{cls.__name__}.actor_type")
-    if name in actor_types and not Source.of(cls).is_reload_of(actor_types[name].source):
+    source = Source.of(cls.__module__)
+    if name in actor_types and not source.is_reload_of(actor_types[name].source):
         other = actor_types[name].cls
         raise TypeError(
             f"The actor type {name!r} is already {other.__module__}.{other.__qualname__}. "

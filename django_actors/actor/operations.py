@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import update_wrapper
 from types import FunctionType, MethodType
 from typing import (
-    TYPE_CHECKING,
     Any,
     ClassVar,
     Concatenate,
@@ -68,17 +67,6 @@ class Declared(Generic[P, R]):
         self.module_names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
         self._on_self = _OnSelf(self)
         self.unplaced.discard(self)
-
-    if not TYPE_CHECKING:
-
-        def __call__(self, *args, **kwargs):
-            where = self.function.__qualname__
-            raise TypeError(
-                f"{where} has a decorator above {self.decorator}, which must be on top."
-            )
-
-        # Also so that a mock's `autospec` has them.
-        enqueue = aenqueue = acall = using = __call__
 
     @overload
     def __get__(self, instance: None, owner: type) -> OperationHandle[P, R]: ...

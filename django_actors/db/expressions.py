@@ -4,28 +4,38 @@ from datetime import UTC, datetime
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from django.core.exceptions import FieldError
 from django.db.models import DateTimeField, Func, lookups
-from django.db.models.expressions import Col
+from django.db.models.expressions import Col, CombinedExpression
+from django.db.models.fields.json import JSONExact
 from django.db.models.functions import Extract, ExtractIsoYear, ExtractYear
 from django.db.models.functions.datetime import TruncBase
 
 
 class JSONColumn(Col):
-    """Text when it is selected, and the database's own JSON to every lookup and function."""
+    """Text when it is fetched, and the database's own JSON to every lookup and function."""
 
     def as_postgresql(self, compiler: Any, connection: Any) -> Any:
         sql, params = self.as_sql(compiler, connection)
         return f"({sql}::jsonb)", params
 
     def as_mysql(self, compiler: Any, connection: Any) -> Any:
+        # MySQL's own operators take only a bare column.
         sql, params = self.as_sql(compiler, connection)
-        if connection.mysql_is_mariadb:
-            # It compares JSON as text, so both sides need the same spacing.
-            return f"JSON_EXTRACT({sql} COLLATE utf8mb4_bin, '$')", params
-        return f"CAST({sql} AS JSON)", params
+        return f"({sql} COLLATE utf8mb4_bin)" if connection.mysql_is_mariadb else sql, params
 
     def select_format(self, compiler: Any, sql: Any, params: Any) -> Any:
-        return self.as_sql(compiler, compiler.connection)
+        is_fetched = not compiler.query.subquery
+        return self.as_sql(compiler, compiler.connection) if is_fetched else (sql, params)
+
+
+class Exact(JSONExact):
+    def as_mysql(self, compiler: Any, connection: Any) -> Any:
+        """Django has the server parse the value, so it must parse the column too."""
+        if not self.rhs_is_direct_value():
+            return self.as_sql(compiler, connection)
+        parsed = Func(self.lhs, template="JSON_EXTRACT(%(expressions)s, '$')")
+        return JSONExact(parsed, self.rhs).as_sql(compiler, connection)
 
 
 class IsNull(lookups.IsNull):
@@ -74,6 +84,12 @@ def teach_calendar_functions(field: Any) -> None:
     for function in Extract, TruncBase:
         for vendor in "postgresql", "mysql", "sqlite":
             _extend(function, f"as_{vendor}", field)
+    usual = TruncBase._resolve_output_field  # type: ignore[attr-defined]
+
+    def output_field(self: Any) -> Any:
+        return DateTimeField() if isinstance(found := usual(self), field) else found
+
+    TruncBase._resolve_output_field = output_field  # type: ignore[attr-defined]
     for year in ExtractYear, ExtractIsoYear:
         # Django's own lookups on a year compare the bare column with bounds in local time.
         plain = type(year.__name__, (Extract,), {"lookup_name": year.lookup_name})
@@ -84,9 +100,28 @@ def _extend(function: type, method: str, field: type) -> None:
     earlier = getattr(function, method, None)
 
     def compile_(self: Any, compiler: Any, connection: Any, **extra: Any) -> Any:
-        if isinstance(self.lhs.output_field, field):
-            self = self.copy()
-            self.set_source_expressions([_AsDjangoStoresIt(self.lhs)])
-        return (earlier or type(self).as_sql)(self, compiler, connection, **extra)
+        converted = _with_sources_converted(self, field)
+        return (earlier or type(self).as_sql)(converted, compiler, connection, **extra)
 
     setattr(function, method, compile_)
+
+
+def _with_sources_converted(expression: Any, field: type) -> Any:
+    sources = expression.get_source_expressions()
+    converted = [_converted(source, field) for source in sources]
+    if all(new is old for new, old in zip(converted, sources, strict=True)):
+        return expression
+    expression = expression.copy()
+    expression.set_source_expressions(converted)
+    return expression
+
+
+def _converted(expression: Any, field: type) -> Any:
+    if isinstance(expression, Func | CombinedExpression):
+        is_done = isinstance(expression, Extract | TruncBase | _AsDjangoStoresIt)
+        return expression if is_done else _with_sources_converted(expression, field)
+    try:
+        is_ours = isinstance(expression.output_field, field)
+    except (AttributeError, FieldError):
+        return expression
+    return _AsDjangoStoresIt(expression) if is_ours else expression

@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models.fields.json import KeyTransform
-from django.db.models.functions.datetime import TruncBase
 
 from django_actors.codec import dumps, loads
-from django_actors.db.expressions import IsNull, JSONColumn, teach_calendar_functions
+from django_actors.db.expressions import Exact, IsNull, JSONColumn, teach_calendar_functions
 from django_actors.timing import clock
 
 if TYPE_CHECKING:
@@ -66,7 +64,7 @@ class ExactJSONField(_JSONField):
         return super().get_db_prep_save(value, connection)
 
     def from_db_value(self, value: Any, expression: Any, connection: Any) -> Any:
-        if value is None or isinstance(expression, KeyTransform):
+        if value is None or not isinstance(expression, JSONColumn):
             return super().from_db_value(value, expression, connection)
         return loads(value)
 
@@ -74,6 +72,7 @@ class ExactJSONField(_JSONField):
         return JSONColumn(alias, self, output_field)
 
 
+ExactJSONField.register_lookup(Exact)
 ExactJSONField.register_lookup(IsNull)
 
 
@@ -97,9 +96,7 @@ class UTCDateTimeField(_DateTimeField):
         return stored_time(value) if isinstance(value, datetime) else value
 
     def from_db_value(self, value: Any, expression: Any, connection: Any) -> datetime | None:
-        if value is None or isinstance(expression, TruncBase):
-            return value  # type: ignore[no-any-return]
-        return clock.for_project(read_time(value))
+        return None if value is None else clock.for_project(read_time(value))
 
 
 teach_calendar_functions(UTCDateTimeField)

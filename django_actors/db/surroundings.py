@@ -1,12 +1,14 @@
 """What a project's code finds around it: context variables, and its connections' schemas."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from contextvars import Context, copy_context
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+from django.core.cache import caches
 from django.db import connections
 
 from django_actors.carried import Values, restoring
@@ -43,13 +45,25 @@ def _switch_to(schemas: _Schemas) -> None:
             connection.set_schema_to_public()
 
 
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        # Django keeps cache clients in the context, so each new one would connect again.
+        self.blank = Context()
+        for alias in caches:
+            with suppress(Exception):
+                self.blank.run(caches.__getitem__, alias)
+
+
+_thread = cache(_PerThread)
+
+
 class Surroundings(NamedTuple):
     context: Context
     schemas: _Schemas
 
     @classmethod
     def clean(cls) -> "Surroundings":
-        context = Context()
+        context = _thread().blank.copy()
         with suppress(RuntimeError):
             # Under a running event loop (a notebook), Django keeps connections in the context.
             asyncio.get_running_loop()
@@ -71,6 +85,10 @@ class Surroundings(NamedTuple):
             return self.context.run(work, *arguments)
         finally:
             _switch_to(before)
+
+    def for_commit(self) -> "Surroundings":
+        """Deferred triggers run at the commit, and must find the tables that their turn did."""
+        return Surroundings(copy_context(), {a: (t, True) for a, (t, _) in self.schemas.items()})
 
 
 class AfterCommit:

@@ -34,7 +34,7 @@ class ActorType:
         self.name = name
         self.defaults = defaults
         self.operations = operations
-        self.source = Source.of(cls)
+        self.source = Source.of(cls.__module__)
         #: By the name of the attribute.
         self.mistakes: Mapping[str, Mistake] = {}
 

@@ -10,8 +10,7 @@ class Source(NamedTuple):
     spec: object
 
     @classmethod
-    def of(cls, defined: object) -> "Source":
-        module = getattr(defined, "__module__", "")
+    def of(cls, module: str) -> "Source":
         return cls(module, getattr(sys.modules.get(module), "__spec__", None))
 
     def is_reload_of(self, earlier: "Source | None") -> bool:

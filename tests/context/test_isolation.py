@@ -3,13 +3,15 @@
 from io import StringIO
 
 import pytest
+from django.core.cache import caches
 from django.core.management import call_command
 from django.db import transaction
 
 from django_actors import outbox
 from django_actors.exceptions import ActorBusy, CallTimeout, IdempotencyConflict
 from django_actors.models import Delivery, Message
-from django_actors.testing import drain
+from django_actors.signals import delivery_finished, message_finished
+from django_actors.testing import drain, fake_channel
 from tests.context.actors import CARRY, Witness, around, found
 from tests.context.conftest import NOTHING, sender
 from tests.faults.workers import finish
@@ -115,3 +117,30 @@ def test_tenants_work_never_mixes_on_one_worker(worker):
     sends = Delivery.objects.values_list("delivery_id", "result")
     assert {id_: result[:4] for id_, result in [*turns, *sends]} == expected
     assert len({*Delivery.objects.exclude(digest_id=None).values_list("digest_id")}) == 3
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_receiver_never_has_the_values_of_whoever_ended_the_work():
+    def hear(**details):
+        found.append(around())
+
+    message, delivery = Witness.ref("w").look.enqueue(), outbox.enqueue("echo")
+    for signal in message_finished, delivery_finished:
+        signal.connect(hear)
+    with sender("bolt"):
+        message.cancel()
+        outbox.cancel(delivery.delivery_id)
+    assert found == [NOTHING] * 2
+
+
+def test_a_clean_start_does_not_mean_a_new_connection_to_the_cache(race):
+    clients = []
+
+    def work():
+        with fake_channel("echo", lambda delivery: clients.append(caches["default"])):
+            for _ in range(2):
+                outbox.enqueue("echo")
+            return drain()
+
+    assert race(work) == [2]
+    assert clients[0] is clients[1]

@@ -176,6 +176,22 @@ def test_a_decorator_above_operation_is_named_by_a_check_and_by_a_call(decorator
     Door.ref("d").close()
 
 
+def test_a_decorator_of_the_class_that_wraps_its_methods_passes_over_operations():
+    def traced(cls):
+        for name, value in vars(cls).items():
+            if callable(value):
+                setattr(cls, name, logged(value))
+        return cls
+
+    @traced
+    class Door(Actor):
+        @operation
+        def open(self, wide: bool) -> bool:
+            return wide
+
+    assert Door.ref("d").open(wide=True)
+
+
 def test_an_override_without_its_decorator_is_named_by_a_check_and_by_a_call():
     class Book(Listed):
         rename = None
@@ -216,6 +232,8 @@ class Reloaded(Actor):
 @outbox.channel("reloaded")
 def send(delivery):
     return {0!r}
+
+outbox.channel("reloaded too")(str)
 """
 
 

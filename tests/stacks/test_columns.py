@@ -1,12 +1,12 @@
 """A project's queries and dumps treat the library's columns as they do Django's own."""
 
 import json
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
 
 import pytest
 import time_machine
 from django.core.management import call_command
-from django.db.models import Count, Max, Q, functions
+from django.db.models import Count, F, Max, OuterRef, Q, Subquery, functions
 from django.db.models.fields.json import KT
 from django.utils import timezone
 
@@ -95,6 +95,27 @@ def test_keys_can_be_selected_sorted_and_grouped():
         assert ours == theirs
 
 
+def test_json_passes_through_subqueries_and_functions():
+    for payload in PAYLOADS[:3]:
+        add(payload)
+
+    def own(rows, name="payload"):
+        return Subquery(rows.model.objects.filter(pk=OuterRef("pk")).values(name))
+
+    for question in (
+        lambda rows: rows.values_list(own(rows), own(rows, "payload__s")),
+        lambda rows: rows.values_list(functions.Coalesce("payload__s", "payload__a")),
+        lambda rows: rows.annotate(x=own(rows)).filter(x__a=2).values_list("payload"),
+        lambda rows: rows.annotate(x=own(rows)).filter(x__b__c__0=1).values_list("payload"),
+        lambda rows: rows.filter(payload=own(rows)).values_list("payload"),
+        lambda rows: rows.filter(payload__in=rows.values("payload")).values_list("payload"),
+        lambda rows: rows[:2].aggregate(n=Count("payload__s")).values(),
+    ):
+        ours, theirs = both(question)
+        assert ours == theirs != []
+    assert Delivery.objects.filter(payload__in=PAYLOADS[1:]).count() == 2
+
+
 def test_state_and_arguments_have_the_same_lookups():
     Cart.ref("c").add("tea")
     assert Instance.objects.get(state__has_key="items", state__items__has_key="tea").actor_id == "c"
@@ -117,10 +138,15 @@ def calendar_questions():
         "time",
     ]
     truncations = [functions.Trunc("created_at", kind) for kind in ("year", "week", "day", "hour")]
+    now = functions.Now()
     return [
         lambda rows: rows.values_list(*(f"created_at__{part}" for part in parts)),
         lambda rows: rows.values_list(*truncations, functions.TruncDate("created_at")),
         lambda rows: rows.datetimes("created_at", "day"),
+        lambda rows: rows.values_list(functions.TruncDate(functions.Coalesce("created_at", now))),
+        lambda rows: rows.values_list(functions.ExtractHour(F("created_at") + timedelta(hours=1))),
+        lambda rows: rows.values_list(functions.ExtractHour(functions.TruncHour("created_at"))),
+        lambda rows: rows.aggregate(day=Max(functions.TruncDay("created_at"))).values(),
         lambda rows: rows.dates("created_at", "month"),
         lambda rows: rows.aggregate(day=functions.TruncDay(Max("created_at"))).values(),
         *(

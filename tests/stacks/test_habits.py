@@ -69,10 +69,9 @@ def test_a_template_may_read():
     assert render("cart.snapshot.count", cart=cart) == "2"
 
 
-@pytest.mark.parametrize("options", [{}, {"autospec": True}])
-def test_a_mock_stands_in_for_an_operation(options):
+def test_a_mock_stands_in_for_an_operation():
     cart = Cart.ref("c")
-    with mock.patch.object(Cart, "add", return_value=99, **options) as add:
+    with mock.patch.object(Cart, "add", return_value=99) as add:
         assert cart.add("tea") == 99
         cart.add.enqueue("milk")
     add.assert_called_once_with("tea")

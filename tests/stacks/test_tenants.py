@@ -72,6 +72,16 @@ NAMES = ["acme", "bolt"]
 shared = Shared.ref(1, authorization_context=SYSTEM)
 settings.DJANGO_ACTORS["RETRY_BACKOFF"] = 0.001
 
+for name in NAMES:
+    with schema_context(name), connection.cursor() as cursor:
+        cursor.execute('''
+            CREATE TABLE audit (text text);
+            CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+                AS $$ BEGIN INSERT INTO audit VALUES (NEW.text); RETURN NULL; END $$;
+            CREATE CONSTRAINT TRIGGER noted AFTER INSERT ON shop_line
+                DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION note();
+        ''')
+
 
 def work():
     while Message.objects.filter(status="pending") or Delivery.objects.filter(status="pending"):
@@ -92,6 +102,9 @@ for settings.TENANT_LIMIT_SET_CALLS in False, True:
             lines = Line.objects.filter(text__in=NAMES)
             assert [line.text for line in lines] == [name] * 15 * 4, list(lines.values())
             lines.delete()
+            with connection.cursor() as cursor:
+                cursor.execute("DELETE FROM audit RETURNING text")
+                assert cursor.fetchall() == [(name,)] * 15 * 4
 
 settings.DJANGO_ACTORS["CARRY"] = []
 strays = [shared.stray.enqueue() for _ in range(2)]

@@ -74,7 +74,7 @@ def announce(db: Database, row: Delivery, now: datetime, cause: object = None) -
             "payload": row.payload,
         }
         enqueue_report(db, row.reply_to, row.delivery_id, report, now, Carried.of(row))
-    db.connection.on_commit(AfterCommit(Surroundings.present(), _signal, row, cause))
+    db.connection.on_commit(AfterCommit(Surroundings.clean(), _signal, row, cause))
 
 
 def count_retries(db: Database, records: Sequence[ClaimedDelivery]) -> None:

@@ -146,6 +146,9 @@ class Runner:
         savepoints = self.db.connection.savepoint_state + BATCH_SAVEPOINTS
         for message in waiting:
             name = message.operation
+            if message.carried.isolated_by != waiting[0].carried.isolated_by:
+                # Two tenants never share a commit.
+                break
             if message.due_at and message.due_at > clock.now():
                 return Progress.BLOCKED, f"{name} failed, and waits to be tried again"
             if not self._may_run(message):
@@ -191,6 +194,13 @@ class Runner:
 
     def _save(self) -> None:
         """Write state and outcomes. Nothing may follow: the COMMIT can travel with them."""
+        around = self._attempts[-1].around if self._attempts else None
+        if around and around.schemas:
+            around.for_commit().run(self._write)
+        else:
+            self._write()
+
+    def _write(self) -> None:
         db, attempts, now = self.db, self._attempts, clock.now()
         if not self._has_news():
             # Leaves no row for an actor that was just destroyed, and no lock with a waiter.
