@@ -24,6 +24,7 @@ LONGEST_WAIT = timedelta(days=7)
 MAX_CARRIERS = 32
 
 _CARRIER_NAME = re.compile(r"[\w .:-]{1,100}", re.ASCII)
+_at_hand = vars(django_settings)
 
 
 class Setting(Generic[T]):
@@ -38,7 +39,9 @@ class Setting(Generic[T]):
         self.name = name
 
     def __get__(self, instance: object, owner: type) -> T:
-        given = getattr(django_settings, "DJANGO_ACTORS", {}).get(self.name, self.default)
+        # Each turn reads several, and Django's proxy is slow even for what it has at hand.
+        all_ = _at_hand.get("DJANGO_ACTORS") or getattr(django_settings, "DJANGO_ACTORS", {})
+        given = all_.get(self.name, self.default)
         parsed = self.parsed
         if parsed is None or parsed[0] is not given:
             try:

@@ -6,6 +6,7 @@ apart. The index lists those latecomers last, so each reading has two parts.
 """
 
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 from django_actors.carried import NOTHING, Carried
@@ -73,10 +74,11 @@ def in_order(db: Database, address: Address, rows: Rows, limit: int) -> list[Mes
     if len(rows) == limit:
         latecomers = db.rows(*reading(db, address, limit, BY_ID + 1))
         rows = [*(row for row in rows if row[1] == BY_ID), *latecomers]
-    return [_message(db, address, row) for row in sorted(rows, key=place)[:limit]]
+    placed = sorted(zip(map(place, rows), rows, strict=True), key=itemgetter(0))
+    return [_message(db, address, at, row) for at, row in placed[:limit]]
 
 
-def _message(db: Database, address: Address, row: tuple[Any, ...]) -> MessageRow:
+def _message(db: Database, address: Address, at: int, row: tuple[Any, ...]) -> MessageRow:
     id_, _, request_id, operation, arguments, key, max_attempts, *reply_to, due_at = row[:11]
     reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set = row[11:19]
     carried, queued_at = row[19:22], row[22]
@@ -97,7 +99,7 @@ def _message(db: Database, address: Address, row: tuple[Any, ...]) -> MessageRow
         carried=NOTHING if carried == NOTHING else Carried(*carried),
         queued_at=queued_at and read_time(queued_at),
         id=id_,
-        place=place(row),
+        place=at,
         ready=ready is not None,
         attempts=attempts,
         conflicts=conflicts,

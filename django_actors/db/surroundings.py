@@ -22,7 +22,7 @@ _Schemas = dict[str, tuple[Any, bool]]
 
 
 @cache
-def _aliases_with_schemas() -> list[str]:
+def aliases_with_schemas() -> list[str]:
     """django-tenants keeps its schema on the connection, where a new context does not clear it."""
     return [connection.alias for connection in connections.all() if _has_schemas(connection)]
 
@@ -32,12 +32,12 @@ def _has_schemas(connection: object) -> bool:
 
 
 def _schemas() -> _Schemas:
-    found: dict[str, Any] = {alias: connections[alias] for alias in _aliases_with_schemas()}
+    found: dict[str, Any] = {alias: connections[alias] for alias in aliases_with_schemas()}
     return {alias: (c.tenant, c.include_public_schema) for alias, c in found.items()}
 
 
 def _switch_to(schemas: _Schemas) -> None:
-    for alias in _aliases_with_schemas():
+    for alias in aliases_with_schemas():
         connection: Any = connections[alias]
         if alias in schemas:
             connection.set_tenant(*schemas[alias])
@@ -64,20 +64,19 @@ class Surroundings(NamedTuple):
     @classmethod
     def clean(cls) -> "Surroundings":
         context = _thread().blank.copy()
-        with suppress(RuntimeError):
-            # Under a running event loop (a notebook), Django keeps connections in the context.
-            asyncio.get_running_loop()
+        if asyncio._get_running_loop():
+            # In a notebook, say. Django then keeps connections in the context.
             for connection in connections.all():
                 context.run(connections.__setitem__, connection.alias, connection)
         return cls(context, {})
 
     @classmethod
     def present(cls) -> "Surroundings":
-        return cls(copy_context(), _schemas() if _aliases_with_schemas() else {})
+        return cls(copy_context(), _schemas() if aliases_with_schemas() else {})
 
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
         """The thread is as it was afterwards, whatever the work has set."""
-        if not _aliases_with_schemas():
+        if not aliases_with_schemas():
             return self.context.run(work, *arguments)
         before = _schemas()
         try:

@@ -51,11 +51,9 @@ class ActorReference:
             raise AttributeError(name)
         kind = self.actor_kind
         if name in kind.operations:
-            on_class = getattr(kind.cls, name)
-            if type(on_class) in (OperationHandle, FunctionType):
-                return OperationHandle(Target(kind.operations[name], self))
-            # A test has put a mock in its place.
-            return on_class  # type: ignore[no-any-return]
+            if kind.is_patched(name) and type(mock := getattr(kind.cls, name)) is not FunctionType:
+                return mock  # type: ignore[no-any-return]
+            return OperationHandle(Target(kind.operations[name], self))
         if mistake := kind.mistakes.get(name):
             raise AttributeError(f"{mistake.problem} {mistake.fix}")
         if name in kind.defaults:

@@ -19,7 +19,7 @@ from django_actors.registry import Operation, find_operation
 from django_actors.services.messages.call import call
 from django_actors.services.messages.enqueue import enqueue
 from django_actors.services.messages.wait import CallResult
-from django_actors.services.sending import Sending
+from django_actors.services.sending import sending
 from django_actors.templating import alters_data
 from django_actors.timing import clock
 from django_actors.turn import current_turn, refuse_inside_turn
@@ -120,7 +120,7 @@ class Target(NamedTuple):
             raise InvalidArguments(f"{self}: a call runs now. With run_after, use .enqueue().")
         message = self._message(args, kwargs)
         message.is_call, message.max_attempts = True, message.max_attempts or 1
-        with Sending(message.work) as message.carried:
+        with sending(message.work) as message.carried:
             result = call(database(), message, seconds_of(self.timeout))
         return self._reference(result.request_id), result
 
@@ -129,7 +129,7 @@ class Target(NamedTuple):
         if self.run_after is not None:
             due_at = clock.moment(self.run_after, "run_after")
             message.due_at = due_at if due_at > clock.now() else None
-        with Sending(message.work) as message.carried:
+        with sending(message.work) as message.carried:
             return self._reference(enqueue(database(), message, seconds_of(self.timeout)))
 
     def _message(self, args: Args, kwargs: Kwargs) -> MessageRow:

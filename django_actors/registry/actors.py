@@ -35,6 +35,11 @@ class ActorType:
         self.defaults = defaults
         self.operations = operations
         self.source = Source.of(cls.__module__)
+        #: For each operation, the namespace that has it, and what stood there at first.
+        self._declared = {
+            name: next((vars(c), vars(c)[name]) for c in cls.__mro__ if name in vars(c))
+            for name in operations
+        }
         #: By the name of the attribute.
         self.mistakes: Mapping[str, Mistake] = {}
 
@@ -43,6 +48,11 @@ class ActorType:
         hints = resolve_hints(self.cls, self.name)
         fields = {name: hints[name] for name in self.defaults}
         return FieldsCodec(fields, place=f"{self.name}: state field")
+
+    def is_patched(self, name: str) -> bool:
+        """Whether a test has put something else in an operation's place."""
+        namespace, declared = self._declared[name]
+        return vars(self.cls).get(name, namespace.get(name)) is not declared
 
     def with_defaults(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {

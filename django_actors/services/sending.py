@@ -1,18 +1,20 @@
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from django_actors.carried import Carried, capture
+from django_actors.carried import NOTHING, Carried, capture
+from django_actors.conf import settings
 from django_actors.telemetry import Work, telemetry
 
+_PLAIN = nullcontext(NOTHING)
 
-class Sending:
+
+def sending(work: Work) -> AbstractContextManager[Carried]:
     """Around the send of a message or a delivery. It gives what that is to carry."""
+    return _carrying(work) if settings.CARRY or settings.TELEMETRY else _PLAIN
 
-    def __init__(self, work: Work) -> None:
-        self._carried, self._span = capture(), telemetry().sending(work)
 
-    def __enter__(self) -> Carried:
-        trace = self._span.__enter__()
-        return self._carried._replace(trace=trace) if trace else self._carried
-
-    def __exit__(self, *exception: Any) -> None:
-        self._span.__exit__(*exception)
+@contextmanager
+def _carrying(work: Work) -> Iterator[Carried]:
+    carried = capture()
+    with telemetry().sending(work) as trace:
+        yield carried._replace(trace=trace)

@@ -4,12 +4,15 @@ import socket
 from http.client import NotConnected
 
 import pytest
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection, connections, transaction
 from django.db.models import DateTimeField
 from django.db.models.expressions import Col
+from django.test import override_settings
 
 from django_actors.channels.webhook.exchange import _Pinned
+from django_actors.exceptions import Unauthorized
 from django_actors.models import Delivery, Message
 from tests.testapp.actors import Cart, Journal
 
@@ -47,6 +50,17 @@ def test_django_asks_a_field_for_its_column_and_a_function_for_its_vendors_sql()
     assert (isinstance(column, Col), type(column) is Col) == (True, False)
     assert isinstance(Delivery._meta.get_field("created_at"), DateTimeField)
     assert "json" not in str(query).lower()
+
+
+def test_djangos_settings_forget_what_they_have_read_when_it_changes():
+    at_hand = vars(settings)
+    assert settings.DJANGO_ACTORS is at_hand["DJANGO_ACTORS"]
+    with override_settings(DJANGO_ACTORS={}):
+        assert "DJANGO_ACTORS" not in at_hand
+        with pytest.raises(Unauthorized):
+            Cart.ref("c").add("tea")
+        settings.DJANGO_ACTORS = {"AUTHORIZE_MESSAGE": lambda request: True}
+        assert Cart.ref("c").add("tea") == 1
 
 
 @pytest.mark.databases("postgres")

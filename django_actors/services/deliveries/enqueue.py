@@ -13,7 +13,7 @@ from django_actors.models import Delivery
 from django_actors.models.outbox import Outbox
 from django_actors.records import ReplyTo
 from django_actors.registry import Channel
-from django_actors.services.sending import Sending
+from django_actors.services.sending import sending
 from django_actors.timing import clock
 from django_actors.turn import current_turn
 
@@ -53,7 +53,7 @@ def enqueue(
         "sent_by": turn and turn.request_id,
         **reply_columns(reply_to),
     }
-    with Sending((channel.name,)) as carried:
+    with sending((channel.name,)) as carried:
         row = _store(db, {**content, **carried._asdict()}, due_at)
         carried.require_same_isolation(row, row.idempotency_key)
         return row

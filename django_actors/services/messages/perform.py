@@ -1,7 +1,8 @@
 """One attempt at one message: the project's code, with what the message carries around it."""
 
 import sys
-from typing import Any
+from contextlib import AbstractContextManager
+from types import MethodType
 
 from django.db import InterfaceError
 
@@ -10,7 +11,7 @@ from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.db.isolation import TurnScope
 from django_actors.db.rows import Attempt, MessageRow
-from django_actors.db.surroundings import Surroundings
+from django_actors.db.surroundings import Surroundings, aliases_with_schemas
 from django_actors.db.writes import watching_writes
 from django_actors.exceptions import InvalidPayload, PayloadTooLarge
 from django_actors.records import CurrentMessage, MessageStatus
@@ -37,7 +38,8 @@ class PreparedTurn:
     ) -> None:
         self.db, self.message, self.state = db, message, state
         self.operation = state.operation(message.operation)
-        reminders.require_known_schedule(message.schedule)
+        if message.schedule:
+            reminders.require_known_schedule(message.schedule)
         if message.carried.isolated_by and (why := carried.lacking(message.carried.isolated_by)):
             raise Unrunnable(why)
         self.turn = Turn(db, message.address, message.request_id, self.operation, ended_before)
@@ -53,11 +55,15 @@ class PreparedTurn:
         message, connection = self.message, self.db.connection
         scope, handled = TurnScope(self.db, message.carried), sys.exception()
         try:
-            with self._span(), self.turn, scope, carried.restoring(message.carried.values):
-                try:
+            if settings.CARRY or settings.TELEMETRY or aliases_with_schemas():
+                with self._span(), self.turn, scope, carried.restoring(message.carried.values):
+                    try:
+                        result, state = self._perform()
+                    finally:
+                        self._left = Surroundings.present()
+            else:
+                with self.turn, scope:
                     result, state = self._perform()
-                finally:
-                    self._left = Surroundings.present()
         except Unrunnable:
             raise
         except BaseException as error:
@@ -75,7 +81,7 @@ class PreparedTurn:
         attempt.changed_reminders = self.turn.changed_reminders
         return attempt
 
-    def _span(self) -> Any:
+    def _span(self) -> AbstractContextManager[object]:
         message, recorder = self.message, telemetry()
         work, trace = message.work, message.carried.trace
         if message.id and not (message.attempts or message.conflicts):
@@ -93,7 +99,10 @@ class PreparedTurn:
         current = CurrentMessage(message.request_id, message.idempotency_key, message.attempts + 1)
         actor_id = message.address.actor_id
         actor = state.kind.build(state.load(), actor_id=actor_id, current_message=current)
-        method = getattr(actor, operation.name)
+        is_patched = state.kind.is_patched(operation.name)
+        method = (
+            getattr(actor, operation.name) if is_patched else MethodType(operation.function, actor)
+        )
         if operation.is_query:
             with watching_writes(turn.about_to_write):
                 result = method(**arguments)

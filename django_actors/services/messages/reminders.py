@@ -16,7 +16,7 @@ from django_actors.models.mailboxes import Mailboxes
 from django_actors.records import MessageStatus, Origin
 from django_actors.registry import Operation, Unrunnable
 from django_actors.registry.operations import Arguments
-from django_actors.services.sending import Sending
+from django_actors.services.sending import sending
 from django_actors.timing import clock, schedules
 from django_actors.turn import Turn
 
@@ -31,7 +31,7 @@ def set_reminder(
 ) -> None:
     occurrence = MessageRow(turn.request_id, turn.address, operation.name, arguments.text)
     occurrence.priority, occurrence.fields_set = operation.options.priority, arguments.fields_set
-    with Sending(occurrence.work) as occurrence.carried:
+    with sending(occurrence.work) as occurrence.carried:
         turn.unset_reminders = tuple(other for other in turn.unset_reminders if other != name)
         cancel_reminder(turn, name)
         _schedule(turn.db, replace(occurrence, reminder=name, schedule=schedule), due_at)
@@ -65,10 +65,9 @@ def cancel_reminder(turn: Turn, name: str) -> bool:
     return found
 
 
-def require_known_schedule(stored: str | None) -> None:
+def require_known_schedule(stored: str) -> None:
     try:
-        if stored:
-            schedules.from_stored(stored).next_after(clock.now())
+        schedules.from_stored(stored).next_after(clock.now())
     except LookupError as error:
         raise Unrunnable(f"the reminder's time zone is not known: {error}") from error
 

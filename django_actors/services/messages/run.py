@@ -160,7 +160,7 @@ class Runner:
             size += len(message.arguments) + len(attempt.result or "")
             if (
                 not attempt.finished
-                or message.request_id == until
+                or (until and message.request_id == until)
                 # Later turns must see reminders as they now are, and the reverse.
                 or attempt.changed_reminders
                 or message.reminder is not None
@@ -187,7 +187,7 @@ class Runner:
         turn = PreparedTurn(self.db, message, self._state, ended_before=len(self._attempts))
         try:
             self._started.append(message)
-            return turn.run(own=message.request_id == self.own)
+            return turn.run(own=self.own is not None and message.request_id == self.own)
         except Unrunnable:
             self._started.pop()
             raise
