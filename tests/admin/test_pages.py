@@ -1,4 +1,5 @@
 import re
+from contextvars import ContextVar
 from datetime import UTC, datetime
 
 import pytest
@@ -8,6 +9,7 @@ from django.core.management import call_command
 from django.urls import path
 from django.utils.translation import trans_real
 
+from django_actors import carriers, outbox
 from django_actors.admin import overview, register
 from django_actors.models import Delivery, Instance, Message, Worker
 from django_actors.timing import clock
@@ -276,3 +278,13 @@ print(Cart.ref("c").add("tea"), "django_actors.admin" in sys.modules)
     child = spawn.python(code, settings={**settings, "MIDDLEWARE": []})
     assert child.wait() == 0
     assert "1 False" in child.output
+
+
+def test_a_page_shows_what_its_work_carries_as_text(admin_client, actors_settings):
+    actors_settings(CARRY=[carriers.variable(tenant := ContextVar("tenant"))])
+    tenant.set(MARKUP)
+    for row in pending(), outbox.enqueue("echo"):
+        response = admin_client.get(page_of(row))
+        assert "Carried" in words(response)
+        assert "&lt;blink x=1&gt;" in response.text
+        assert "<blink" not in response.text

@@ -1,5 +1,6 @@
 from datetime import timedelta
 
+import django
 import pytest
 import time_machine
 from django.db import transaction
@@ -14,6 +15,12 @@ def recording(request, django_db_blocker):
     """Each release in turn. Its tests bring their own database, and leave the suite's alone."""
     with django_db_blocker.unblock():
         yield releases.Recording(request.param, request.config.getoption("database"))
+
+
+@pytest.fixture(autouse=True)
+def _mail_stays_here(settings):
+    if django.VERSION >= (6, 1):
+        settings.MAILERS = {"default": {"BACKEND": "django.core.mail.backends.locmem.EmailBackend"}}
 
 
 @pytest.fixture

@@ -100,20 +100,20 @@ def test_json_passes_through_subqueries_and_functions():
         add(payload)
 
     def own(rows, name="payload"):
-        return Subquery(rows.model.objects.filter(pk=OuterRef("pk")).values(name))
+        return Subquery(rows.model.objects.filter(pk=OuterRef("pk")).values(name)[:1])
 
     for question in (
         lambda rows: rows.values_list(own(rows), own(rows, "payload__s")),
         lambda rows: rows.values_list(functions.Coalesce("payload__s", "payload__a")),
         lambda rows: rows.annotate(x=own(rows)).filter(x__a=2).values_list("payload"),
         lambda rows: rows.annotate(x=own(rows)).filter(x__b__c__0=1).values_list("payload"),
-        lambda rows: rows.filter(payload=own(rows)).values_list("payload"),
-        lambda rows: rows.filter(payload__in=rows.values("payload")).values_list("payload"),
         lambda rows: rows[:2].aggregate(n=Count("payload__s")).values(),
     ):
         ours, theirs = both(question)
         assert ours == theirs != []
-    assert Delivery.objects.filter(payload__in=PAYLOADS[1:]).count() == 2
+    rows = Delivery.objects.all()
+    assert rows.filter(payload__in=PAYLOADS[1:]).count() == 2
+    assert rows.filter(payload=own(rows), payload__in=rows.values("payload")).count() == 3
 
 
 def test_state_and_arguments_have_the_same_lookups():
