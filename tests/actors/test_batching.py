@@ -12,6 +12,7 @@ from django_actors import Actor, operation
 from django_actors.models import Message
 from django_actors.signals import message_finished
 from django_actors.testing import drain
+from tests.actors.connections import statements
 from tests.actors.scripted import Scripted, step
 from tests.testapp.actors import Journal
 from tests.testapp.models import Note
@@ -147,3 +148,10 @@ def test_a_query_may_read_through_another_alias_but_not_write(spawn):
     assert child.wait() == 0
     assert {"read 0", "refused"} <= set(child.output.splitlines())
     assert not Note.objects.exists()
+
+
+def test_reading_long_arguments_is_not_the_turns_use_of_the_connection():
+    Journal.ref("j").write.enqueue("x" * 20_000)
+    with statements() as seen:
+        assert drain() == 1
+    assert not [sql for sql in seen if "SAVEPOINT" in sql]

@@ -42,6 +42,8 @@ class PreparedTurn:
             reminders.require_known_schedule(message.schedule)
         if message.carried.isolated_by and (why := carried.lacking(message.carried.isolated_by)):
             raise Unrunnable(why)
+        # Long ones are read on first use, which inside the turn would cost it a savepoint.
+        self._arguments = message.arguments
         self.turn = Turn(db, message.address, message.request_id, self.operation, ended_before)
         self._left: Surroundings | None = None
 
@@ -93,9 +95,9 @@ class PreparedTurn:
     def _perform(self) -> tuple[str | None, Encoded | None]:
         message, operation, state, turn = self.message, self.operation, self.state, self.turn
         if operation.report_type:
-            arguments = decode_report(operation, message.arguments)
+            arguments = decode_report(operation, self._arguments)
         else:
-            arguments = operation.decode_arguments(message.arguments, message.fields_set)
+            arguments = operation.decode_arguments(self._arguments, message.fields_set)
         current = CurrentMessage(message.request_id, message.idempotency_key, message.attempts + 1)
         actor_id = message.address.actor_id
         actor = state.kind.build(state.load(), actor_id=actor_id, current_message=current)
