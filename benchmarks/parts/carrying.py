@@ -18,6 +18,7 @@ from benchmarks.app.actors import Counter
 from benchmarks.contenders.ours import Actors
 from benchmarks.figures import Figure
 from benchmarks.parts import rows
+from benchmarks.yardsticks import Bracket
 from django_actors import carriers
 
 tenant = ContextVar("tenant")
@@ -63,11 +64,9 @@ def carrying(stage):
     for work, (function, size) in WORK.items():
         count = stage.sized(size, least=20)
         ways = {way: Figure(f"{work}, with {way}", "x", items=count) for way in WAYS}
-        before = rate(function, count)
+        plain = Bracket(stage, lambda stage, function=function, count=count: rate(function, count))
         for _ in range(stage.repeats):
             for way, figure in ways.items():
-                measured, after = rate(function, count, **WAYS[way]), rate(function, count)
-                figure.add_ratio(measured, (before + after) / 2)
-                before = after
+                figure.add_ratio(rate(function, count, **WAYS[way]), plain.close())
         figures += ways.values()
     return figures

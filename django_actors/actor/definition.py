@@ -18,8 +18,14 @@ if TYPE_CHECKING:
 
 #: What a class may set for itself.
 OPTIONS = frozenset(
-    {"actor_type", "state_version", "max_attempts", "max_mailbox_length", "migrate_state"}
-    | {"actor_abstract"}
+    {
+        "actor_type",
+        "actor_abstract",
+        "state_version",
+        "max_attempts",
+        "max_mailbox_length",
+        "migrate_state",
+    }
 )
 #: The library's other names on an actor or a reference. Any added later starts with `actor_`.
 TAKEN = frozenset(

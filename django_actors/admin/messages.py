@@ -99,8 +99,7 @@ class MessageAdmin(WorkAdmin):
                 (_("Reminder"), display.exact(row.reminder)),
                 (_("Priority"), row.priority),
                 (_("Maximum attempts"), row.max_attempts),
-                (_("Carried"), display.json_block(row.carried) if row.carried else None),
-                (_("Trace"), display.exact(row.trace and row.trace.split("-")[1])),
+                *related.carried(row),
                 (_("Reply to"), related.reply_to(access, row)),
             ),
             "tables": [

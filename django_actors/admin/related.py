@@ -94,6 +94,13 @@ def reply_to(access: Access, row: Message | Delivery) -> object:
     return format_html("{} · {}", actor, row.reply_to.operation)
 
 
+def carried(row: Message | Delivery) -> list[tuple[object, object]]:
+    return [
+        (_("Carried"), display.json_block(row.carried) if row.carried else None),
+        (_("Trace"), display.exact(row.trace and row.trace.split("-")[1])),
+    ]
+
+
 def status(row: Message | Delivery) -> object:
     return display.badge(row.status, row.get_status_display())
 

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel
@@ -24,7 +25,8 @@ def difference(sent: Any, back: Any) -> Flaw | None:
     """The first way in which `back` is not what was `sent`."""
     if type(sent) is not type(back) and not _will_do(sent, back):
         if type(back) in _PLAIN and type(sent) is not list:
-            return _changed(sent, back, _advice(type(sent)))
+            kind: type = type(sent)
+            return _changed(sent, back, _advice(kind))
         return Flaw(f"is {describe(sent)}, expected {type(back).__name__}")
     if type(back) in _SCALARS:
         return None if sent == back else _changed(sent, back)
@@ -55,6 +57,7 @@ def _difference_within(sent: Any, back: Any) -> Flaw | None:
     return None
 
 
+@lru_cache(maxsize=256)
 def _advice(kind: type) -> str:
     try:
         schema_for(kind)

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from uuid import UUID
 
@@ -57,7 +57,7 @@ class OpenTelemetry(Telemetry):
 
     @contextmanager
     def sending(self, work: Work) -> Iterator[str | None]:
-        with _span("send", work, SpanKind.PRODUCER):
+        with _span("send", work, SpanKind.PRODUCER) as span, _failures(partial(_fail, span)):
             headers: dict[str, str] = {}
             _W3C.inject(headers)
             state = headers.get("tracestate", "")
@@ -78,11 +78,8 @@ class OpenTelemetry(Telemetry):
                 _fail(span, kind)
 
             try:
-                yield fail
-            except BaseException as error:
-                if not isinstance(error, Rejected):
-                    fail(type(error).__qualname__)
-                raise
+                with _failures(fail):
+                    yield fail
             finally:
                 self._meters().run_time.record(time.perf_counter() - began, labels)
 
@@ -112,25 +109,28 @@ def _labels(work: Work) -> dict[str, str]:
     }
 
 
-@contextmanager
-def _span(step: str, work: Work, kind: SpanKind, **options: Any) -> Iterator[Span]:
-    """It records the kind of an exception alone, since its text may quote a value."""
+def _span(step: str, work: Work, kind: SpanKind, **options: Any) -> AbstractContextManager[Span]:
     attributes = _labels(work) | {f"messaging.operation.{key}": step for key in ("type", "name")}
-    with _tracer(trace.get_tracer_provider()).start_as_current_span(
+    tracer: trace.Tracer = _tracer(trace.get_tracer_provider())
+    return tracer.start_as_current_span(
         f"{step} {attributes['messaging.destination.name']}",
         kind=kind,
         attributes=attributes,
         record_exception=False,
         set_status_on_exception=False,
         **options,
-    ) as span:
-        try:
-            yield span
-        except Rejected:
-            raise
-        except BaseException as error:
-            _fail(span, type(error).__qualname__)
-            raise
+    )
+
+
+@contextmanager
+def _failures(fail: Fail) -> Iterator[None]:
+    """It passes on the kind of an exception alone, since its text may quote a value."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Rejected):
+            fail(type(error).__qualname__)
+        raise
 
 
 def _fail(span: Span, kind: str) -> None:

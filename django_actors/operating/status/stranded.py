@@ -51,7 +51,9 @@ def find_stranded(db: Database, queues: Iterable[Queue]) -> Iterator[Stranded]:
         count = found[actor_type, name]
         if reason := _missing_code(actor_type, name):
             stranded[actor_type, name] = Stranded(actor_type, name, count, reason)
-        elif reason := lacking(isolated_by) or _other_code(actor_type, name, arguments, version):
+        elif reason := lacking(isolated_by) or _other_code(
+            actor_type, name, arguments, version or 0
+        ):
             at_least_one = Count(1, count != Count(1))
             stranded[actor_type, name] = Stranded(actor_type, name, at_least_one, reason)
     return (stranded[key] for key in sorted(stranded))
@@ -63,12 +65,10 @@ def _missing_code(actor_type: str, name: str) -> str | None:
     return None if name in actor_types[actor_type].operations else gettext("no such operation")
 
 
-def _other_code(
-    actor_type: str, name: str, arguments: Iterable[str], version: int | None
-) -> str | None:
+def _other_code(actor_type: str, name: str, arguments: Iterable[str], version: int) -> str | None:
     kind = actor_types[actor_type]
     operation = kind.operations[name]
-    if version and version > kind.cls.state_version:
+    if version > kind.cls.state_version:
         words = gettext("state is stored at version %(stored)d, but the code is at %(code)d")
         return words % {"stored": version, "code": kind.cls.state_version}
     required = set(operation.names) - set(operation.defaults)

@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import Any
 
+from django_actors.carried import Carried
 from django_actors.codec import encode_plain, loads, same
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
@@ -54,21 +55,19 @@ def enqueue(
         **reply_columns(reply_to),
     }
     with sending((channel.name,)) as carried:
-        row = _store(db, {**content, **carried._asdict()}, due_at)
-        carried.require_same_isolation(row, row.idempotency_key)
-        return row
+        return _store(db, {**content, **carried._asdict()}, carried, due_at)
 
 
-def _store(db: Database, content: dict[str, Any], due_at: datetime) -> Delivery:
+def _store(db: Database, content: dict[str, Any], carried: Carried, due_at: datetime) -> Delivery:
     tries = db.tries(settings.CALL_TIMEOUT)
 
     def once() -> Delivery:
         may_exist = content["idempotency_key"] is not None or tries.in_doubt
         with db.writing(tries.remaining):
             if row := (
-                (may_exist and _stored(db, content))
+                (may_exist and _stored(db, content, carried))
                 or Outbox(db).add(content, due_at, unique=may_exist)
-                or _stored(db, content)
+                or _stored(db, content, carried)
             ):
                 return row
         raise Busy("The key's delivery could not be read back.")
@@ -76,7 +75,7 @@ def _store(db: Database, content: dict[str, Any], due_at: datetime) -> Delivery:
     return tries.run(once)
 
 
-def _stored(db: Database, content: dict[str, Any]) -> Delivery | None:
+def _stored(db: Database, content: dict[str, Any], carried: Carried) -> Delivery | None:
     keyed = content["idempotency_key"] is not None
     identity = ("channel", "recipient", "idempotency_key") if keyed else ("delivery_id",)
     # Not first(): its ORDER BY id invites a walk through all of the recipient's rows.
@@ -86,4 +85,6 @@ def _stored(db: Database, content: dict[str, Any]) -> Delivery | None:
             f"The idempotency key {row.idempotency_key!r} has been used on channel "
             f"{row.channel!r}, for this recipient, with another payload."
         )
+    if row:
+        carried.require_same_isolation(row, row.idempotency_key)
     return row
