@@ -102,18 +102,29 @@ class UTCDateTimeField(_DateTimeField):
 teach_calendar_functions(UTCDateTimeField)
 
 
-class SparseIndex(models.Index):
-    """Leaves out rows whose `present` column is NULL, where the database can: MySQL cannot."""
+class _PartialIndex(models.Index):
+    """Leaves out the other rows, where the database can: MySQL cannot."""
 
-    def __init__(self, *, fields: list[str], name: str, present: str) -> None:
-        super().__init__(fields=fields, name=name)
-        self.present = present
+    rows: models.Q
 
     def create_sql(self, model: Any, schema_editor: Any, using: str = "", **kwargs: Any) -> Any:
         index = copy.copy(self)
         if schema_editor.connection.features.supports_partial_indexes:
-            index.condition = models.Q((f"{self.present}__isnull", False))
+            index.condition = self.rows
         return models.Index.create_sql(index, model, schema_editor, using, **kwargs)
+
+
+class PendingIndex(_PartialIndex):
+    rows = models.Q(status="pending")
+
+
+class SparseIndex(_PartialIndex):
+    """For the rows whose `present` column is not NULL."""
+
+    def __init__(self, *, fields: list[str], name: str, present: str) -> None:
+        super().__init__(fields=fields, name=name)
+        self.present = present
+        self.rows = models.Q((f"{present}__isnull", False))
 
     def deconstruct(self) -> Any:
         path, args, kwargs = super().deconstruct()

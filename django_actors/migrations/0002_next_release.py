@@ -11,10 +11,114 @@ class Migration(migrations.Migration):
     ]
 
     operations = [
+        migrations.CreateModel(
+            name="Gate",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "channel",
+                    django_actors.db.fields.ExactCharField(max_length=100, verbose_name="channel"),
+                ),
+                ("share", models.BigIntegerField(verbose_name="share")),
+                ("last_start", models.BigIntegerField(verbose_name="last start")),
+            ],
+            options={
+                "verbose_name": "gate",
+                "verbose_name_plural": "gates",
+                "default_permissions": (),
+                "base_manager_name": "objects",
+            },
+        ),
+        migrations.CreateModel(
+            name="Schedule",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "name",
+                    django_actors.db.fields.ExactCharField(
+                        max_length=255, unique=True, verbose_name="name"
+                    ),
+                ),
+                ("created_at", django_actors.db.fields.UTCDateTimeField(verbose_name="created at")),
+                (
+                    "last_run_at",
+                    django_actors.db.fields.UTCDateTimeField(null=True, verbose_name="last run at"),
+                ),
+                ("runs", django_actors.db.fields.ExactTextField(verbose_name="runs")),
+                ("timing", django_actors.db.fields.ExactJSONField(verbose_name="timing")),
+                (
+                    "next_run_at",
+                    django_actors.db.fields.UTCDateTimeField(null=True, verbose_name="next run at"),
+                ),
+                (
+                    "declared_at",
+                    django_actors.db.fields.UTCDateTimeField(verbose_name="declared at"),
+                ),
+            ],
+            options={
+                "verbose_name": "schedule",
+                "verbose_name_plural": "schedules",
+                "default_permissions": (),
+                "base_manager_name": "objects",
+            },
+        ),
+        migrations.AddField(
+            model_name="delivery",
+            name="attempted_at",
+            field=django_actors.db.fields.UTCDateTimeField(
+                null=True, verbose_name="last attempted at"
+            ),
+        ),
+        migrations.AddField(
+            model_name="delivery",
+            name="attempted_by",
+            field=django_actors.db.fields.ExactCharField(
+                max_length=255, null=True, verbose_name="last attempted by"
+            ),
+        ),
         migrations.AddField(
             model_name="delivery",
             name="carried",
             field=django_actors.db.fields.ExactJSONField(null=True, verbose_name="carried values"),
+        ),
+        migrations.AddField(
+            model_name="delivery",
+            name="failures",
+            field=django_actors.db.fields.ExactJSONField(null=True, verbose_name="failures"),
+        ),
+        migrations.AddField(
+            model_name="delivery",
+            name="fairness_key",
+            field=django_actors.db.fields.ExactCharField(
+                db_default="", max_length=255, null=True, verbose_name="fairness key"
+            ),
+        ),
+        migrations.AddField(
+            model_name="delivery",
+            name="fields_set",
+            field=django_actors.db.fields.ExactJSONField(null=True, verbose_name="fields set"),
+        ),
+        migrations.AddField(
+            model_name="delivery",
+            name="file",
+            field=models.BigIntegerField(null=True, verbose_name="file"),
+        ),
+        migrations.AddField(
+            model_name="delivery",
+            name="interrupted_at",
+            field=django_actors.db.fields.UTCDateTimeField(
+                null=True, verbose_name="interrupted at"
+            ),
         ),
         migrations.AddField(
             model_name="delivery",
@@ -23,8 +127,37 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="delivery",
+            name="order_key",
+            field=django_actors.db.fields.ExactCharField(
+                max_length=255, null=True, verbose_name="order key"
+            ),
+        ),
+        migrations.AddField(
+            model_name="delivery",
+            name="priority",
+            field=models.SmallIntegerField(db_default=0, null=True, verbose_name="priority"),
+        ),
+        migrations.AddField(
+            model_name="delivery",
+            name="reply_arguments",
+            field=django_actors.db.fields.ExactJSONField(
+                null=True, verbose_name="reply to arguments"
+            ),
+        ),
+        migrations.AddField(
+            model_name="delivery",
             name="trace",
             field=django_actors.db.fields.ExactTextField(null=True, verbose_name="trace"),
+        ),
+        migrations.AddField(
+            model_name="delivery",
+            name="track",
+            field=models.BigIntegerField(db_default=0, null=True, verbose_name="track"),
+        ),
+        migrations.AddField(
+            model_name="delivery",
+            name="unsent_claims",
+            field=models.BigIntegerField(null=True, verbose_name="claims given back"),
         ),
         migrations.AddField(
             model_name="instance",
@@ -58,7 +191,18 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="message",
+            name="reply_arguments",
+            field=django_actors.db.fields.ExactJSONField(
+                null=True, verbose_name="reply to arguments"
+            ),
+        ),
+        migrations.AddField(
+            model_name="message",
             name="trace",
             field=django_actors.db.fields.ExactTextField(null=True, verbose_name="trace"),
+        ),
+        migrations.AddConstraint(
+            model_name="gate",
+            constraint=models.UniqueConstraint(fields=("channel", "share"), name="actors_gate_key"),
         ),
     ]

@@ -10,6 +10,7 @@ from django_actors.db.fields import (
     ExactCharField,
     ExactJSONField,
     ExactTextField,
+    PendingIndex,
     SparseIndex,
     UTCDateTimeField,
 )
@@ -62,6 +63,8 @@ class Delivery(Reporting):
     channel = ExactCharField(_("channel"), max_length=MAX_NAME_LENGTH)
     recipient = ExactCharField(_("recipient"), max_length=MAX_ID_LENGTH, blank=True)
     payload = ExactJSONField(_("payload"))
+    # Of the pydantic models in a typed payload. `codec.fields_set` explains it.
+    fields_set = ExactJSONField(_("fields set"), null=True)
     idempotency_key = ExactCharField(_("idempotency key"), max_length=MAX_ID_LENGTH, null=True)
     created_at = UTCDateTimeField(_("created at"))
     expires_at = UTCDateTimeField(_("expires at"), null=True)
@@ -71,6 +74,17 @@ class Delivery(Reporting):
     digested = models.BooleanField(_("in a digest"), default=False)
     # Given by the first claim, which seals the digest.
     digest_id = models.UUIDField(_("digest id"), null=True)
+
+    # Those with a default are never NULL. Allowing it spares SQLite from copying the table.
+    priority = models.SmallIntegerField(_("priority"), null=True, db_default=0)
+    fairness_key = ExactCharField(
+        _("fairness key"), max_length=MAX_ID_LENGTH, null=True, db_default=""
+    )
+    order_key = ExactCharField(_("order key"), max_length=MAX_ID_LENGTH, null=True)
+    # Where it stands while it is pending. `db.tracks` explains the numbers.
+    track = models.BigIntegerField(_("track"), null=True, db_default=0)
+    # Set while one with an order key is unfinished. `db.files` explains the numbers.
+    file = models.BigIntegerField(_("file"), null=True)
 
     status = models.CharField(_("status"), max_length=16, choices=DeliveryStatus)
     # NULL once it has finished.
@@ -83,7 +97,16 @@ class Delivery(Reporting):
     # Never resets, since two claims can share node and instant.
     claim_count = models.BigIntegerField(_("claims"), default=0, db_default=0)
     lost_claims = models.SmallIntegerField(_("claims lost in a row"), default=0, db_default=0)
+    # Claims that a worker gave back before the channel saw them. NULL stands for 0.
+    unsent_claims = models.BigIntegerField(_("claims given back"), null=True)
+    # When its running send was asked to stop.
+    interrupted_at = UTCDateTimeField(_("interrupted at"), null=True)
+    # The claim under which the last acked attempt was made.
+    attempted_by = ExactCharField(_("last attempted by"), max_length=MAX_ID_LENGTH, null=True)
+    attempted_at = UTCDateTimeField(_("last attempted at"), null=True)
 
+    # The last ten, oldest first. `services.deliveries.failures` has their keys.
+    failures = ExactJSONField(_("failures"), null=True)
     result = ExactJSONField(_("result"), null=True)
     error = ExactTextField(_("error"), null=True)
     finished_at = UTCDateTimeField(_("finished at"), null=True)
@@ -110,6 +133,11 @@ class Delivery(Reporting):
                 present="next_attempt_at",
                 name="actors_delivery_queue",
             ),
+            PendingIndex(
+                fields=["status", "channel", "digested", "track", "next_attempt_at", "id"],
+                name="actors_delivery_track",
+            ),
+            SparseIndex(fields=["file", "id"], present="file", name="actors_delivery_file"),
             SparseIndex(
                 fields=["status", "finished_at"], present="finished_at", name="actors_delivery_end"
             ),

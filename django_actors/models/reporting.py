@@ -12,6 +12,8 @@ class Reporting(models.Model):
     reply_type = ExactCharField(_("reply to type"), max_length=MAX_NAME_LENGTH, null=True)
     reply_id = ExactCharField(_("reply to id"), max_length=MAX_ID_LENGTH, null=True)
     reply_operation = ExactCharField(_("reply to operation"), max_length=MAX_NAME_LENGTH, null=True)
+    # What a `functools.partial` bound. `records.ReplyTo` explains it.
+    reply_arguments = ExactJSONField(_("reply to arguments"), null=True)
     # The request id of the turn that sent it. For a report, the id of what it reports on.
     sent_by = models.UUIDField(_("sent by"), null=True)
     # What travels with it. `carried.Carried` explains the three.
