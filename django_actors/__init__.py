@@ -15,7 +15,7 @@ if TYPE_CHECKING:
         Outcome,
         Rejection,
     )
-    from django_actors.reference import MessageReference, afind_by, atomic, find_by
+    from django_actors.reference import MessageReference, afind_by, atomic, bulk, find_by
 
 __all__ = [
     "SYSTEM",
@@ -31,6 +31,7 @@ __all__ = [
     "Rejection",
     "afind_by",
     "atomic",
+    "bulk",
     "find_by",
     "operation",
     "query",

@@ -17,6 +17,7 @@ __all__ = [
     "ActorError",
     "CallInsideTurn",
     "CallTimeout",
+    "DeliveryGone",
     "IdempotencyConflict",
     "InvalidPayload",
     "MailboxFull",
@@ -156,6 +157,10 @@ class MessagePruned(ActorError):
 
 class UnknownChannel(ActorError, LookupError):
     """No channel of that name is registered."""
+
+
+class DeliveryGone(ActorError, LookupError):
+    """No delivery has that id."""
 
 
 class AckError(ActorError):

@@ -1,15 +1,13 @@
 """Deliveries: whatever is slow or external, sent outside any transaction, at least once."""
 
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
-from typing import Any
+from typing import Any, Protocol, overload
 from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
-from django_actors.db import Database, database
 from django_actors.identifiers import Id, parse_uuid, stored_name
 from django_actors.models import Delivery
 from django_actors.records import (
@@ -19,21 +17,22 @@ from django_actors.records import (
     DeliveryStatus,
     Digest,
     Endpoint,
+    Payload,
+    Result,
     Retry,
+    Snooze,
     Success,
     Suppressed,
     Verdict,
 )
-from django_actors.reference import reply_target
-from django_actors.registry import Channel, channels, get_channel
-from django_actors.registry.channels import Backoff, RetryPolicy
+from django_actors.reference.deliveries import DeclaredChannel, Wait, database_to_write, enqueue_on
+from django_actors.registry.channels import Backoff, RetryPolicy, register
+from django_actors.registry.payloads import Conversion
 from django_actors.registry.sources import Source
-from django_actors.services.deliveries import enqueue as service
-from django_actors.services.deliveries import send
+from django_actors.services.deliveries import ack as service
 from django_actors.services.deliveries.claim import claim_ttl, given_time
 from django_actors.services.deliveries.lifecycle import cancel_delivery
 from django_actors.timing import clock
-from django_actors.turn import current_turn
 
 __all__ = [
     "ClaimedDelivery",
@@ -43,16 +42,20 @@ __all__ = [
     "Digest",
     "Endpoint",
     "Retry",
+    "Snooze",
     "Success",
     "Suppressed",
     "Verdict",
+    "acancel",
     "ack",
     "ack_many",
     "aenqueue",
+    "await_",
     "cancel",
     "channel",
     "enqueue",
     "extend",
+    "wait",
 ]
 
 
@@ -66,26 +69,42 @@ def enqueue(
     expires_at: clock.Duration | datetime | None = None,
     digest_key: Id | None = None,
     reply_to: Callable[[DeliveryReport], Any] | None = None,
+    priority: int = 0,
+    order_key: Id | None = None,
+    fairness_key: Id = "",
 ) -> Delivery:
     """Store a delivery, as part of the current transaction or turn.
 
-    The payload is plain JSON. The same channel, recipient and key give the same row, or
-    `IdempotencyConflict` for another payload.
+    The payload is plain JSON, unless the channel is typed. The same channel, recipient and key give
+    the same row, or `IdempotencyConflict` for another payload.
     """
-    return service.enqueue(
-        _database_to_write(),
-        get_channel(channel),
+    return enqueue_on(
+        channel,
+        payload,
+        reply_to,
         recipient=recipient,
-        payload=payload,
         idempotency_key=idempotency_key,
         run_after=run_after,
         expires_at=expires_at,
         digest_key=digest_key,
-        reply_to=reply_target(reply_to, DeliveryReport),
+        priority=priority,
+        order_key=order_key,
+        fairness_key=fairness_key,
     )
 
 
 aenqueue = sync_to_async(enqueue)
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[[ClaimedDelivery[Payload]], Awaitable[Result | Verdict]], /
+    ) -> DeclaredChannel[Payload, Result]: ...
+    @overload
+    def __call__(
+        self, function: Callable[[ClaimedDelivery[Payload]], Result | Verdict], /
+    ) -> DeclaredChannel[Payload, Result]: ...
 
 
 def channel(
@@ -95,57 +114,72 @@ def channel(
     backoff: Backoff = 10,
     timeout: clock.Duration = 300,
     concurrency: int = 4,
-) -> Callable[[Callable[[ClaimedDelivery], Any]], Channel]:
-    """Register the function that sends a channel's deliveries.
+    rate: str | None = None,
+    rate_per_key: str | None = None,
+    max_in_flight: int | None = None,
+) -> _Decorator:
+    """Register the function, plain or `async`, that sends a channel's deliveries.
 
-    What it returns is the result, unless that is a `Retry`, `Dead` or `Suppressed`. An exception
-    is a retry, and `NonRetryableError` is dead. `backoff` is the first wait, which then doubles, or
-    a function from the number of attempts so far to the wait. A worker keeps a send's claim alive
-    for up to `timeout`, and runs up to `concurrency` sends at once.
+    What it returns is the result, unless that is a verdict. An exception is a retry, and
+    `NonRetryableError` is dead. `backoff` is the first wait, which then doubles, or a function from
+    the number of attempts so far to the wait. A worker keeps a send's claim alive for up to
+    `timeout`, and runs up to `concurrency` sends at once. `rate`, `rate_per_key` and
+    `max_in_flight` hold over all workers.
     """
-    name = stored_name(name, "A channel's name")
-    source = Source.of(sys._getframe(1).f_globals.get("__name__", ""))
-    declared = Channel(name, lambda delivery: None).with_options(
-        max_attempts, backoff, timeout, concurrency
-    )
+    name, module_names = stored_name(name, "A channel's name"), sys._getframe(1).f_globals
+    source = Source.of(module_names.get("__name__", ""))
+    options = max_attempts, backoff, timeout, concurrency, rate, rate_per_key, max_in_flight
+    # A mistake is refused here already. An async function allows the most.
+    DeclaredChannel(name, await_).with_options(*options)  # type: ignore[arg-type]
 
-    def register(function: Callable[[ClaimedDelivery], Any]) -> Channel:
-        earlier = channels.get(name)
-        if earlier and not (earlier.built_in or source.is_reload_of(earlier.source)):
-            raise TypeError(f"The channel {name!r} is already registered.")
-        channels[name] = replace(declared, send=function, source=source)
-        return channels[name]
+    def declare(function: Callable[[ClaimedDelivery], Any], /) -> DeclaredChannel:
+        conversion = Conversion(name, function, module_names)
+        declared: DeclaredChannel = DeclaredChannel(
+            name, function, source=source, conversion=conversion
+        )
+        register(declared := declared.with_options(*options))
+        return declared
 
-    return register
+    return declare
 
 
 def ack(claimed: ClaimedDelivery, verdict: Verdict, *, now: datetime | None = None) -> None:
     """End one attempt. Raises `AckError`, and writes nothing, unless the claim still holds."""
     if ack_many([(claimed, verdict)], now=now):
-        raise send.lost(claimed)
+        raise service.lost(claimed)
 
 
 def ack_many(
     pairs: Iterable[tuple[ClaimedDelivery, Verdict]], *, now: datetime | None = None
 ) -> list[ClaimedDelivery]:
     """End many attempts in one transaction, and give back the records that were refused."""
-    return send.ack_many(_database_to_write(), pairs, given_time(now))
+    return service.ack_many(database_to_write(), pairs, given_time(now))
 
 
 def extend(claimed: ClaimedDelivery, ttl: clock.Duration, *, now: datetime | None = None) -> None:
     """Keep a claim for `ttl` from now. The record stays valid. Raises `AckError` if it is lost."""
-    send.require_credential(claimed)
-    if not send.extend(_database_to_write(), [claimed], claim_ttl(ttl), given_time(now)):
-        raise send.lost(claimed)
+    service.require_credential(claimed)
+    if not service.extend(database_to_write(), [claimed], claim_ttl(ttl), given_time(now)):
+        raise service.lost(claimed)
 
 
-def cancel(delivery_id: UUID | str) -> bool:
-    """Stop a delivery. True if it was pending."""
+def cancel(delivery_id: UUID | str, *, interrupt: bool = False) -> bool:
+    """Stop a delivery. True if it was pending or, with `interrupt`, if it is being sent.
+
+    Such a send is asked to stop, and is not tried again.
+    """
     parsed = parse_uuid(delivery_id, "delivery_id")
-    return parsed is not None and cancel_delivery(_database_to_write(), parsed)
+    return parsed is not None and cancel_delivery(database_to_write(), parsed, interrupt=interrupt)
 
 
-def _database_to_write() -> Database:
-    if turn := current_turn():
-        turn.about_to_write()
-    return database()
+acancel = sync_to_async(cancel)
+
+
+def wait(delivery_id: UUID | str, timeout: clock.Duration | None = None) -> DeliveryReport:
+    """Give the report once a worker has ended the delivery, or raise `TimeoutError`."""
+    return Wait(delivery_id, timeout).run()
+
+
+async def await_(delivery_id: UUID | str, timeout: clock.Duration | None = None) -> DeliveryReport:
+    """The twin of `wait`. It holds no thread between its looks."""
+    return await Wait(delivery_id, timeout).arun()

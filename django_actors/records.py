@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 from uuid import UUID
 
 from django.db.models import TextChoices
 from django.utils.translation import gettext_lazy as _
+from typing_extensions import TypeVar
 
 from django_actors.codec import clean_text
 from django_actors.timing import clock
 
 R_co = TypeVar("R_co", covariant=True)
+Payload = TypeVar("Payload", default=Any)
+Result = TypeVar("Result", default=Any)
+Payload_co = TypeVar("Payload_co", covariant=True, default=Any)
+Result_co = TypeVar("Result_co", covariant=True, default=Any)
 
 MAX_ERROR_LENGTH = 2_000
 MAX_TRACEBACK_LENGTH = 16_000
@@ -58,6 +63,9 @@ class ReplyTo(NamedTuple):
     actor_type: str
     actor_id: str
     operation: str
+    #: If it has further parameters, JSON with the name of the one for the `report`, the others'
+    #: `bound` arguments, and their `fields_set`.
+    arguments: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,26 +147,26 @@ class CurrentMessage:
 
 
 @dataclass(frozen=True, slots=True)
-class MessageReport:
+class MessageReport(Generic[Result_co]):
     """Tells a `reply_to` operation how a message ended."""
 
     request_id: UUID
-    outcome: Outcome[Any]
+    outcome: Outcome[Result_co]
 
 
 @dataclass(frozen=True, slots=True)
-class DeliveryReport:
-    """Tells a `reply_to` operation how a delivery ended."""
+class DeliveryReport(Generic[Payload_co, Result_co]):
+    """Tells a `reply_to` operation how a delivery ended. Only a success has a `result`."""
 
     delivery_id: UUID
     status: DeliveryStatus
-    result: Any
+    result: Result_co
     error: str | None
-    payload: Any
+    payload: Payload_co
 
 
 @dataclass(frozen=True, slots=True)
-class ClaimedDelivery:
+class ClaimedDelivery(Generic[Payload_co]):
     """A delivery under one claim.
 
     `claimed_by`, `claimed_at` and `claim_count` are the credential that `ack` checks.
@@ -169,7 +177,7 @@ class ClaimedDelivery:
     delivery_id: UUID
     channel: str
     recipient: str
-    payload: Any
+    payload: Payload_co
     idempotency_key: str | None
     digest_key: str | None
     digest_id: UUID | None
@@ -183,15 +191,26 @@ class ClaimedDelivery:
     #: What the sender's carriers captured, by their names.
     carried: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     trace: str | None = field(default=None, compare=False, repr=False)
+    priority: int = 0
+    order_key: str | None = None
+    fairness_key: str = ""
+    #: The last ten before this attempt, as `Delivery.failures` has them.
+    failures: Sequence[Mapping[str, Any]] = field(default=(), compare=False, repr=False)
+    _fields_set: Any = field(default=None, compare=False, repr=False)
+    _interrupted: Callable[[], bool] = field(default=bool, compare=False, repr=False)
+
+    def interrupted(self) -> bool:
+        """Whether `outbox.cancel(..., interrupt=True)` has asked this send to stop."""
+        return self._interrupted()
 
 
 @dataclass(frozen=True, slots=True)
-class Digest:
+class Digest(Generic[Payload_co]):
     """Deliveries that go out as one. A retry has the same `digest_id` and the same rows."""
 
     digest_id: UUID
     recipient: str
-    deliveries: tuple[ClaimedDelivery, ...]
+    deliveries: tuple[ClaimedDelivery[Payload_co], ...]
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -209,7 +228,7 @@ class Endpoint:
 
 @dataclass(frozen=True, slots=True)
 class Success:
-    """The receiver has it. `result` is plain JSON."""
+    """The receiver has it. `result` is plain JSON, unless the channel is typed."""
 
     result: Any = None
 
@@ -227,6 +246,16 @@ class Retry:
 
 
 @dataclass(frozen=True, slots=True)
+class Snooze:
+    """Not now: try again `after` that long. It costs no attempt."""
+
+    after: clock.Duration
+
+    def __post_init__(self) -> None:
+        clock.duration(self.after, "Snooze: after")
+
+
+@dataclass(frozen=True, slots=True)
 class Dead:
     """Give up. The receiver may have acted."""
 
@@ -240,4 +269,4 @@ class Suppressed:
     reason: str
 
 
-Verdict = Success | Retry | Dead | Suppressed
+Verdict = Success | Retry | Snooze | Dead | Suppressed

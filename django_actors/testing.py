@@ -1,9 +1,13 @@
 """For a project's tests: run what a worker would, here, and keep deliveries from being sent."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+from asgiref.sync import async_to_sync
 
 from django_actors.db import database, instances
 from django_actors.db.instances import Only
@@ -12,8 +16,11 @@ from django_actors.db.rows import InstanceRow, MessageRow
 from django_actors.identifiers import Address
 from django_actors.records import ClaimedDelivery, Digest, Success
 from django_actors.registry import actor_types, channels, get_channel
-from django_actors.services.deliveries.outcomes import stored_result
-from django_actors.services.deliveries.send import Send, ack_many, claim_on, lanes_of
+from django_actors.registry.channels import is_async
+from django_actors.services.deliveries.ack import ack_many
+from django_actors.services.deliveries.claim import Claimer
+from django_actors.services.deliveries.rota import Rota
+from django_actors.services.deliveries.send import Send, claim_on, expiring_lanes_of, lanes_of
 from django_actors.services.messages.pace import BATCH_TURNS
 from django_actors.services.messages.rotation import Rotation
 from django_actors.services.messages.run import Progress, Runner
@@ -29,7 +36,7 @@ def drain(deliveries: bool = True, raise_errors: bool = False, max_turns: int = 
 
     Gives the number of turns and sends. With `raise_errors`, the first exception from a turn or a
     channel is raised here, once its attempt is recorded; a rejection is an answer, and is not. If
-    work remains after `max_turns`, it raises `RuntimeError`.
+    work remains after `max_turns`, it raises `RuntimeError`. It ignores channels' rates.
     """
     refuse_inside_turn("drain()")
     run = _Drain(raise_errors, max_turns)
@@ -70,6 +77,7 @@ class _Drain:
         self.raise_errors = raise_errors
         self.max_turns = max_turns
         self.count = 0
+        self.claimer = Claimer(defaultdict(partial(Rota, repeatable=True)), obeys_rates=False)
 
     def mailboxes(self) -> None:
         rotation, seen = Rotation(actor_types), set[Address]()
@@ -90,10 +98,11 @@ class _Drain:
                 return
 
     def outbox(self) -> None:
-        db, lanes = self.db, lanes_of(channels.values())
+        db, lanes = self.db, lanes_of(channels.values()) + expiring_lanes_of(channels.values())
         for lane in db.retrying(lambda: Due(db, clock.now()).lanes(lanes)):
             channel = channels[lane.channel]
-            while claimed := claim_on(db, lane, "drain", 1, channel.timeout).until_any():
+            claim = claim_on(db, lane, "drain", 1, channel.timeout, self.claimer)
+            while claimed := claim.until_any():
                 self._send(Send(channel, claimed))
 
     def _send(self, send: Send) -> None:
@@ -107,8 +116,9 @@ class _Drain:
             send.run()
         ack_many(self.db, send.acks())
         self._counted(send.error)
-        if self.raise_errors and isinstance(send.verdict, Success):
-            stored_result(send.channel.name, send.verdict.result)
+        result = send.verdict.result if isinstance(send.verdict, Success) else None
+        if self.raise_errors and result is not None:
+            send.channel.conversion.encode_result(result)
 
     def _counted(self, error: BaseException | None) -> None:
         self.count += 1
@@ -135,10 +145,13 @@ def fake_channel(name: str, result: Any = None) -> Iterator[list[ClaimedDelivery
         sent.extend(item.deliveries if isinstance(item, Digest) else [item])
         if issubclass(result if isinstance(result, type) else type(result), BaseException):
             raise result
-        return result(item) if callable(result) else result
+        if not callable(result):
+            return result
+        return (async_to_sync(result) if is_async(result) else result)(item)
 
-    refuses_digests = real.built_in and real.send_digest is None
-    channels[name] = replace(real, send=record, send_digest=None if refuses_digests else record)
+    channels[name] = replace(
+        real, send=record, send_digest=None if real.refuses_digests else record
+    )
     try:
         yield sent
     finally:

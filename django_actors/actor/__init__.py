@@ -12,9 +12,9 @@ from django_actors.actor.definition import register
 from django_actors.authorization import AuthorizationRequest
 from django_actors.exceptions import InvalidArguments
 from django_actors.identifiers import Id, exact_id
-from django_actors.records import CurrentMessage
+from django_actors.records import CurrentMessage, MessageReport
 from django_actors.reference import ActorReference, MessageReference
-from django_actors.reference.handles import resolve
+from django_actors.reference.handles import reply_target, resolve
 from django_actors.registry import actor_types
 from django_actors.services.messages import reminders
 from django_actors.templating import alters_data
@@ -95,10 +95,13 @@ class Actor:
         every: clock.Duration | None = None,
         cron: str | None = None,
         timezone: str | tzinfo | None = None,
+        replace: bool = True,
+        reply_to: Callable[[MessageReport], Any] | None = None,
     ) -> Callable[P, None]:
         """Have one of this actor's operations run later. Call the result with its arguments.
 
-        The reminder commits with the turn. Setting a name again moves that reminder.
+        The reminder commits with the turn. Setting a name again moves that reminder, or with
+        `replace=False` leaves it as it is. `reply_to` hears how each occurrence ends.
         """
         turn = _own_turn(self)
         target, address, _ = resolve(operation, "A reminder's operation")
@@ -106,11 +109,14 @@ class Actor:
             raise InvalidArguments("A reminder runs an @operation of the actor that sets it.")
         label = exact_id(target.name if name is None else name, "A reminder's name")
         plan = schedules.plan(after=after, at=at, every=every, cron=cron, timezone=timezone)
+        listener = reply_target(reply_to, MessageReport)
         turn.unset_reminders += (label,)
 
         def with_arguments(*args: P.args, **kwargs: P.kwargs) -> None:
             arguments = target.encode_arguments(args, kwargs)
-            reminders.set_reminder(_own_turn(self), label, target, arguments, *plan)
+            occurrence = reminders.first_occurrence(turn, label, target, arguments, *plan)
+            occurrence.reply_to = listener
+            reminders.set_reminder(_own_turn(self), occurrence, replace=replace)
 
         return with_arguments
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from uuid import UUID
 
 from django.db import Error, transaction
@@ -16,10 +16,16 @@ from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE
 from django_actors.db.tries import Tries
 from django_actors.identifiers import Address
 
+if TYPE_CHECKING:
+    from django_actors.db.buffer import Buffer
+
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]
 Columns = Mapping[str, Any]
 Rows = Sequence[tuple[Any, ...]]
+
+# MariaDB turns a list of a thousand ids into a join, which may scan the table.
+_MOST_IDS = 500
 
 ITS_MESSAGES = "m.actor_type = i.actor_type AND m.actor_id = i.actor_id"
 
@@ -54,6 +60,15 @@ def as_uuid(stored: UUID | str) -> UUID:
 def id_list(ids: Sequence[int]) -> str:
     """Integers go into the SQL text itself, which has no limit on parameters and is faster."""
     return ", ".join(map(str, map(int, ids)))
+
+
+def by_id_cases(numbers: Mapping[int, int]) -> SQL:
+    """A number for each row of an UPDATE."""
+    return SQL(f"CASE id {' '.join(f'WHEN {id_:d} THEN {n:d}' for id_, n in numbers.items())} END")
+
+
+def _in_parts(ids: Sequence[int]) -> list[Sequence[int]]:
+    return [ids[start : start + _MOST_IDS] for start in range(0, len(ids), _MOST_IDS)]
 
 
 def _by_id(ids: Sequence[int], where: Statement | None) -> Statement:
@@ -94,6 +109,8 @@ class Database(ABC):
         #: How long `tries` go on, if not for `CALL_TIMEOUT`. A worker's loops do their own waiting.
         self.patience: float | None = None
         self.contention: Contention | None = None
+        #: Set inside `bulk()`.
+        self.buffer: Buffer | None = None
 
     # Statements
 
@@ -145,10 +162,22 @@ class Database(ABC):
             cursor.execute(f"{sql} ON CONFLICT DO NOTHING" if unique else sql, params)
             return cursor.lastrowid if cursor.rowcount else None
 
+    def insert_many(self, table: str, rows: Sequence[Columns]) -> None:
+        """In this order. Their values must be adapted, and one that a row lacks is NULL."""
+        if names := tuple({name: None for row in rows for name in row}):
+            with self.connection.cursor() as cursor:
+                cursor.executemany(*self._inserting_many(table, names, rows))
+
+    def _inserting_many(
+        self, table: str, names: tuple[str, ...], rows: Sequence[Columns]
+    ) -> Statement:
+        return insert_sql(table, names), [[*map(row.get, names)] for row in rows]
+
     def update(
         self, table: str, ids: Sequence[int], columns: Columns, where: Statement | None = None
     ) -> int:
-        return self.execute(*self.updating(table, ids, columns, where)) if ids else 0
+        parts = _in_parts(ids)
+        return sum(self.execute(*self.updating(table, part, columns, where)) for part in parts)
 
     def updating(
         self, table: str, ids: Sequence[int], columns: Columns, where: Statement | None = None
@@ -171,10 +200,13 @@ class Database(ABC):
         self, table: str, ids: Sequence[int], columns: str, where: Statement, *, wait: bool = True
     ) -> Rows:
         """Lock those of these rows that match, lowest id first, and wait for no other row."""
-        rows, params = _by_id(ids, where)
-        source = f"{table}{self.BY_PRIMARY_KEY} WHERE {rows}"
+        found: list[tuple[Any, ...]] = []
         lock = self.FOR_UPDATE if wait else self.SKIP_LOCKED
-        return self.rows(f"SELECT {columns} FROM {source} ORDER BY id {lock}", params)
+        for part in _in_parts(sorted(ids)):
+            rows, params = _by_id(part, where)
+            source = f"{table}{self.BY_PRIMARY_KEY} WHERE {rows}"
+            found += self.rows(f"SELECT {columns} FROM {source} ORDER BY id {lock}", params)
+        return found
 
     def delete(self, table: str, ids: Sequence[int]) -> int:
         """Unlike `QuerySet.delete`, never loads the rows for a project's catch-all receivers."""
@@ -195,6 +227,10 @@ class Database(ABC):
     def close_cursor(self, cursor: Any) -> None:
         """Close a named cursor of the driver's, whatever has become of it on the server."""
         cursor.close()
+
+    def by_index(self, table: str, index: str) -> str:
+        """The table, for a planner that must be told which index to read."""
+        return table
 
     def first_rows(self, count: int) -> str:
         """A LIMIT that is met by reading an index in order, whatever the statistics say."""

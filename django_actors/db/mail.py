@@ -63,8 +63,8 @@ def reading(db: Database, address: Address, limit: int, start: int = BY_ID) -> S
     columns = (
         "id, position, request_id, operation, "
         f"CASE WHEN {db.BYTE_LENGTH}(arguments) <= {_INLINE_BYTES} THEN arguments END, "
-        "idempotency_key, max_attempts, reply_type, reply_id, reply_operation, due_at, "
-        "reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set, "
+        "idempotency_key, max_attempts, reply_type, reply_id, reply_operation, reply_arguments, "
+        "due_at, reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set, "
         f"carried, isolated_by, trace, {'queued_at' if settings.TELEMETRY else 'NULL'}"
     )
     return _select(columns, f">= {start}", limit), address
@@ -79,9 +79,9 @@ def in_order(db: Database, address: Address, rows: Rows, limit: int) -> list[Mes
 
 
 def _message(db: Database, address: Address, at: int, row: tuple[Any, ...]) -> MessageRow:
-    id_, _, request_id, operation, arguments, key, max_attempts, *reply_to, due_at = row[:11]
-    reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set = row[11:19]
-    carried, queued_at = row[19:22], row[22]
+    id_, _, request_id, operation, arguments, key, max_attempts, *reply_to, due_at = row[:12]
+    reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set = row[12:20]
+    carried, queued_at = row[20:23], row[23]
     message = (MessageRow if arguments else _LongMessage)(
         as_uuid(request_id),
         address,

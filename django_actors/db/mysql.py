@@ -66,6 +66,9 @@ class MySQL(Database):
                 return None
             raise
 
+    def by_index(self, table: str, index: str) -> str:
+        return f"{table} FORCE INDEX ({index})"
+
     def ready_after(self, rank: int, actor_type: str, actor_id: str) -> Statement:
         later_actor = "actor_type > %s OR (actor_type = %s AND actor_id > %s)"
         later = f"ready > %s OR (ready = %s AND ({later_actor}))"

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 
 from django.db import Error, InterfaceError, OperationalError
 
-from django_actors.db.database import Database, Rows, Statement
+from django_actors.codec import dumps
+from django_actors.db.database import Columns, Database, Rows, Statement
 from django_actors.db.fields import stored_time
 from django_actors.db.rows import INSTANCE
 from django_actors.db.surroundings import AfterCommit, Surroundings
@@ -115,6 +116,13 @@ class PostgreSQL(Database):
         statement = f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id", params
         rows = self.together(*first, statement)[-1] if first else self.rows(*statement)
         return rows[0][0] if rows else None
+
+    def _inserting_many(
+        self, table: str, names: tuple[str, ...], rows: Sequence[Columns]
+    ) -> Statement:
+        # One parameter, since the driver takes longer over each value than the server does.
+        columns, source = ", ".join(names), f"json_populate_recordset(NULL::{table}, %s)"
+        return f"INSERT INTO {table} ({columns}) SELECT {columns} FROM {source}", [[dumps(rows)]]
 
     def close_cursor(self, cursor: Any) -> None:
         # A savepoint's rollback may have dropped it, and then the driver's CLOSE would fail.

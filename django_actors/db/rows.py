@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from django_actors.carried import NOTHING, Carried
@@ -12,6 +13,7 @@ from django_actors.records import MessageStatus, Origin, ReplyTo
 INSTANCE = "django_actors_instance"
 MESSAGE = "django_actors_message"
 DELIVERY = "django_actors_delivery"
+GATE = "django_actors_gate"
 PAUSED_CHANNEL = "django_actors_pausedchannel"
 
 ACTOR = "actor_type = %s AND actor_id = %s"
@@ -92,6 +94,41 @@ class Attempt:
         return self.status is not MessageStatus.PENDING
 
 
+class DeliveryRow(NamedTuple):
+    """The columns that a claim reads, as the driver gives them."""
+
+    id: int
+    delivery_id: Any
+    channel: str
+    recipient: str
+    payload: str
+    fields_set: str | None
+    idempotency_key: str | None
+    digest_key: str | None
+    digest_id: Any
+    priority: int
+    order_key: str | None
+    fairness_key: str
+    track: int
+    status: str
+    attempts: int
+    failures: str | None
+    created_at: Any
+    next_attempt_at: Any
+    expires_at: Any
+    interrupted_at: Any
+    claimed_by: Any
+    claimed_at: Any
+    claim_expires_at: Any
+    claim_count: int
+    lost_claims: int
+    carried: str | None
+    trace: str | None
+
+
+REPLY_COLUMNS = "reply_type", "reply_id", "reply_operation", "reply_arguments"
+NO_REPLY: dict[str, str | None] = dict.fromkeys(REPLY_COLUMNS)
+
+
 def reply_columns(reply_to: ReplyTo | None) -> dict[str, str | None]:
-    reply_type, reply_id, operation = reply_to or (None, None, None)
-    return {"reply_type": reply_type, "reply_id": reply_id, "reply_operation": operation}
+    return dict(zip(REPLY_COLUMNS, reply_to, strict=True)) if reply_to else NO_REPLY

@@ -93,6 +93,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="delivery",
+            name="convoy",
+            field=models.BigIntegerField(null=True, verbose_name="convoy"),
+        ),
+        migrations.AddField(
+            model_name="delivery",
             name="failures",
             field=django_actors.db.fields.ExactJSONField(null=True, verbose_name="failures"),
         ),
@@ -107,11 +112,6 @@ class Migration(migrations.Migration):
             model_name="delivery",
             name="fields_set",
             field=django_actors.db.fields.ExactJSONField(null=True, verbose_name="fields set"),
-        ),
-        migrations.AddField(
-            model_name="delivery",
-            name="file",
-            field=models.BigIntegerField(null=True, verbose_name="file"),
         ),
         migrations.AddField(
             model_name="delivery",

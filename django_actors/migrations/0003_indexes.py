@@ -24,7 +24,7 @@ class Migration(migrations.Migration):
         AddIndexOnline(
             model_name="delivery",
             index=django_actors.db.fields.SparseIndex(
-                fields=["file", "id"], name="actors_delivery_file", present="file"
+                fields=["convoy", "id"], name="actors_delivery_convoy", present="convoy"
             ),
         ),
     ]

@@ -1,4 +1,5 @@
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import ClassVar
 
@@ -18,6 +19,7 @@ from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH
 from django_actors.models.managers import PrimaryManager
 from django_actors.models.reporting import Reporting
 from django_actors.records import ClaimedDelivery, DeliveryStatus
+from django_actors.registry.channels import conversion_of
 from django_actors.templating import alters_data
 from django_actors.timing import clock
 
@@ -33,13 +35,14 @@ class DeliveryManager(PrimaryManager["Delivery"]):
         now: datetime | None = None,
         channels: Iterable[str] | None = None,
     ) -> list[ClaimedDelivery]:
-        """Take due deliveries, oldest first, and those whose claim has expired.
+        """Take due deliveries, and those whose claim has expired, in the order of a worker.
 
-        No two callers get one row. `now` is for tests, and replaces every clock in this call.
+        No two callers get one row. It keeps to the limits that this process has declared for each
+        channel, and counts as a start. `now` is for tests, and replaces every clock in this call.
         """
         from django_actors.services.deliveries.claim import Claim
 
-        return Claim(database(self._db), node_id, limit, ttl, channels, now).until_any()
+        return _typed(Claim(database(self._db), node_id, limit, ttl, channels, now).until_any())
 
     def claim_digest(
         self,
@@ -53,7 +56,17 @@ class DeliveryManager(PrimaryManager["Delivery"]):
         """Like `claim`, for whole digests. `limit` counts digests; the list is flat."""
         from django_actors.services.deliveries.digests import DigestClaim
 
-        return DigestClaim(database(self._db), node_id, limit, ttl, channels, now).until_any()
+        db = database(self._db)
+        return _typed(DigestClaim(db, node_id, limit, ttl, channels, now).until_any())
+
+
+def _typed(records: list[ClaimedDelivery]) -> list[ClaimedDelivery]:
+    return [
+        replace(record, payload=conversion.readable_payload(record.payload, record._fields_set))
+        if (conversion := conversion_of(record.channel)).codecs
+        else record
+        for record in records
+    ]
 
 
 class Delivery(Reporting):
@@ -83,8 +96,8 @@ class Delivery(Reporting):
     order_key = ExactCharField(_("order key"), max_length=MAX_ID_LENGTH, null=True)
     # Where it stands while it is pending. `db.tracks` explains the numbers.
     track = models.BigIntegerField(_("track"), null=True, db_default=0)
-    # Set while one with an order key is unfinished. `db.files` explains the numbers.
-    file = models.BigIntegerField(_("file"), null=True)
+    # Set while one with an order key is unfinished. `db.convoys` explains the numbers.
+    convoy = models.BigIntegerField(_("convoy"), null=True)
 
     status = models.CharField(_("status"), max_length=16, choices=DeliveryStatus)
     # NULL once it has finished.
@@ -137,7 +150,7 @@ class Delivery(Reporting):
                 fields=["status", "channel", "digested", "track", "next_attempt_at", "id"],
                 name="actors_delivery_track",
             ),
-            SparseIndex(fields=["file", "id"], present="file", name="actors_delivery_file"),
+            SparseIndex(fields=["convoy", "id"], present="convoy", name="actors_delivery_convoy"),
             SparseIndex(
                 fields=["status", "finished_at"], present="finished_at", name="actors_delivery_end"
             ),

@@ -11,6 +11,7 @@ from typing import Any
 
 from django_actors.carried import NOTHING
 from django_actors.db import Database, mail
+from django_actors.db.buffer import Buffer
 from django_actors.db.database import SQL, Statement
 from django_actors.db.fields import stored_time
 from django_actors.db.rows import MESSAGE, Attempt, MessageRow, reply_columns
@@ -34,8 +35,12 @@ class Mailboxes:
 
     def add(self, message: MessageRow, now: datetime | None = None) -> None:
         """Store it: at the end of its mailbox, or as scheduled if it has a due time."""
-        self.db.execute(*self.db.inserting(MESSAGE, _new(message, now or clock.now())))
-        self._hint(message)
+        columns = _new(message, now or clock.now())
+        if buffer := Buffer.of(self.db):
+            buffer.add(Message, columns)
+        else:
+            self.db.execute(*self.db.inserting(MESSAGE, columns))
+            self._hint(message)
 
     def add_unless_taken(self, message: MessageRow) -> int | None:
         """The same, giving its id. None if its key or its request id has a row already."""

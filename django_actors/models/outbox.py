@@ -4,15 +4,16 @@ A change that takes rows or ids needs them locked. One that takes claimed record
 credential, which they must share, and so does nothing once that claim is lost.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 from uuid import UUID
 
 from django_actors.codec import loads
-from django_actors.db import Database
-from django_actors.db.database import SQL, Statement, adapt
-from django_actors.db.rows import DELIVERY, reply_columns
+from django_actors.db import Database, convoys, tracks
+from django_actors.db.buffer import Buffer
+from django_actors.db.database import SQL, Statement, adapt, by_id_cases
+from django_actors.db.rows import DELIVERY, NO_REPLY
 from django_actors.models.delivery import Delivery
 from django_actors.records import ClaimedDelivery, DeliveryStatus
 from django_actors.timing import clock
@@ -20,9 +21,20 @@ from django_actors.timing import clock
 Records = Sequence[ClaimedDelivery]
 
 _PENDING = {"status": DeliveryStatus.PENDING.value}
+_AGAIN = {**_PENDING, "track": tracks.COMPETING}
 _UNCLAIMED = {"claimed_by": None, "claimed_at": None, "claim_expires_at": None}
 _CLAIM_OVER = {**_UNCLAIMED, "lost_claims": 0}
-_ATTEMPTED = {**_CLAIM_OVER, "attempts": SQL("attempts + 1")}
+# In this order, since MySQL lets each assignment see those before it.
+_ANSWERED = {"attempted_by": SQL("claimed_by"), "attempted_at": SQL("claimed_at"), **_CLAIM_OVER}
+_ATTEMPTED = {**_ANSWERED, "attempts": SQL("attempts + 1")}
+_LEADING = {"convoy": SQL("convoy - 1"), "track": tracks.COMPETING}
+_UNSORTED = {"track": SQL(f"{tracks.UNSORTED} + priority * {-tracks.SHARES}")}
+_JSON = "payload", "fields_set", "carried", "reply_arguments"
+_BLANK = dict.fromkeys(field.attname for field in Delivery._meta.concrete_fields) | {
+    "attempts": 0,
+    "claim_count": 0,
+    "lost_claims": 0,
+}
 
 
 class Outbox:
@@ -33,52 +45,108 @@ class Outbox:
         """Store a pending delivery. With `unique`, None if its key or its id has a row already."""
         # A claim is what ends an expired row, so it comes due no later than that.
         due_at = min(due_at, content["expires_at"] or due_at)
+        buffer = None if unique else Buffer.of(self.db)
         columns = {**content, **_PENDING, "next_attempt_at": due_at}
+        columns |= _first_place(columns, buffer)
+        if buffer:
+            buffer.add(Delivery, columns)
+            return self._as_row(None, columns)
         id_ = self.db.insert(DELIVERY, columns, unique=unique)
         if id_ is None:
             return None
         self.db.hint(DELIVERY)
-        times = {k: clock.for_project(v) for k, v in columns.items() if isinstance(v, datetime)}
-        values = {name: loads(columns[name] or "null") for name in ("payload", "carried")}
-        row = Delivery(id=id_, **{**columns, **times, **values})
-        row._state.adding, row._state.db = False, self.db.alias
-        return row
+        return self._as_row(id_, columns)
+
+    def _as_row(self, id_: int | None, columns: dict[str, Any]) -> Delivery:
+        values = {**_BLANK, **columns, "id": id_}
+        for name in _JSON:
+            values[name] = values[name] and loads(values[name])
+        for name in "created_at", "next_attempt_at", "expires_at":
+            values[name] = values[name] and clock.for_project(values[name])
+        return Delivery.from_db(self.db.alias, _BLANK, list(values.values()))
+
+    # Waiting
+
+    def wake(self, onto: Mapping[int, int]) -> None:
+        """Put sleeping rows on these tracks."""
+        self.db.update(DELIVERY, [*onto], {"track": by_id_cases(onto)})
+
+    def lead(self, ids: Sequence[int]) -> None:
+        """Each is the first of its convoy, which has no leader."""
+        self.db.update(DELIVERY, ids, _LEADING)
+
+    def hold_back(self, ids: Sequence[int]) -> None:
+        """The leaders of their convoys are locked too."""
+        self.db.update(DELIVERY, ids, {"convoy": SQL("convoy | 1"), "track": tracks.HELD})
+
+    def _call_next(self, numbers: Collection[int], change: Mapping[str, Any]) -> None:
+        """Change the first follower of each of these convoys."""
+        while numbers:
+            fronts = convoys.fronts(self.db, numbers)
+            first = {front.follower: number for number, front in fronts.items() if front.follower}
+            locked = self.db.lock(DELIVERY, [*first], "id, convoy", ("convoy IS NOT NULL", ()))
+            if ids := [id_ for id_, convoy in locked if not convoys.leads(convoy)]:
+                self.db.update(DELIVERY, ids, change)
+                self.db.hint(DELIVERY)
+            # The others were cancelled in between.
+            numbers = {first[id_] for id_ in first.keys() - {id_ for id_, _ in locked}}
+
+    # Claiming
+
+    def lose_claim(self, id_: int, failures: str) -> None:
+        columns = {"lost_claims": SQL("lost_claims + 1"), "failures": failures}
+        self.db.update(DELIVERY, [id_], columns)
 
     def claim(
-        self, rows: Sequence[Delivery], by: str, at: datetime, until: datetime, digest: UUID | None
+        self, ids: Sequence[int], by: str, at: datetime, until: datetime, digest: UUID | None
     ) -> None:
         """Put pending rows in flight, and take over those that are. It seals a digest."""
-        taken_over = [row.pk for row in rows if row.status == DeliveryStatus.IN_FLIGHT]
-        self.db.update(DELIVERY, taken_over, {"lost_claims": SQL("lost_claims + 1")})
         credential = {"claimed_by": by, "claimed_at": at, "claim_count": SQL("claim_count + 1")}
         columns = {"status": DeliveryStatus.IN_FLIGHT.value, "claim_expires_at": until}
-        ids = [row.pk for row in rows]
         self.db.update(DELIVERY, ids, {**credential, **columns, "digest_id": digest})
 
     # Under a claim. Each gives how many of the claims held.
 
-    def lock_held(self, records: Records) -> dict[int, bool]:
-        """Lock those whose claim holds, and give for each id whether it owes a report."""
+    def lock_held(self, records: Records) -> dict[int, tuple[bool, bool]]:
+        """Lock those whose claim holds. For each id: is a report owed, and was it interrupted?"""
         ids = [record.id for record in records]
-        rows = self.db.lock(DELIVERY, ids, "id, reply_id", _credential(records[0]))
-        return {id_: reply_id is not None for id_, reply_id in rows}
+        rows = self.db.lock(DELIVERY, ids, "id, reply_id, interrupted_at", _credential(records[0]))
+        return {id_: (reply is not None, stop is not None) for id_, reply, stop in rows}
 
     def extend(self, records: Records, until: datetime) -> int:
         return self._update_held(records, {"claim_expires_at": until})
 
     def release(self, records: Records) -> int:
         """They were never handed to their channel, so it costs no attempt."""
-        return self._update_held(records, {**_PENDING, **_UNCLAIMED})
+        unsent = {"unsent_claims": SQL("COALESCE(unsent_claims, 0) + 1")}
+        return self._update_held(records, {**_PENDING, **_UNCLAIMED, **unsent})
 
-    def postpone(self, records: Records, error: str | None, until: datetime) -> int:
-        again = {**_PENDING, "error": error, "next_attempt_at": until}
+    def snooze(self, records: Records, until: datetime) -> int:
+        return self._update_held(records, {**_AGAIN, "next_attempt_at": until, **_ANSWERED})
+
+    def postpone(
+        self, records: Records, error: str | None, failures: str | None, until: datetime
+    ) -> int:
+        again = {**_AGAIN, "error": error, "failures": failures, "next_attempt_at": until}
         return self._update_held(records, {**again, **_ATTEMPTED})
 
     def finish(
-        self, records: Records, status: str, error: str | None, result: str | None, now: datetime
+        self,
+        records: Records,
+        status: str,
+        error: str | None,
+        result: str | None,
+        failures: str | None,
+        now: datetime,
     ) -> int:
-        ended = _ended(status, error, now)
-        return self._update_held(records, {**ended, "result": result, **_ATTEMPTED})
+        columns = {**_ended(status, error, now), "result": result, **_ATTEMPTED}
+        held = self._update_held(
+            records, {**columns, "failures": failures} if failures else columns
+        )
+        self._call_next(
+            {convoys.of(r.channel, r.order_key) for r in records if r.order_key}, _LEADING
+        )
+        return held
 
     def _update_held(self, records: Records, columns: dict[str, Any]) -> int:
         ids = [record.id for record in records]
@@ -86,23 +154,56 @@ class Outbox:
 
     # With no claim
 
+    def interrupt(self, row: Delivery, now: datetime) -> None:
+        self.db.update(DELIVERY, [row.pk], {"interrupted_at": row.interrupted_at or now})
+
     def stop(self, row: Delivery, status: DeliveryStatus, error: str, now: datetime) -> None:
         """End it with no further attempt."""
         self.db.update(DELIVERY, [row.pk], {**_ended(status, error, now), **_CLAIM_OVER})
         row.status, row.error = status.value, error
+        if row.convoy and convoys.leads(row.convoy):
+            self._call_next([row.convoy | 1], _LEADING)
+        elif row.convoy and row.track != tracks.HELD:
+            # Those that were enqueued with it counted on its being sorted.
+            self._call_next([row.convoy], _UNSORTED)
 
-    def revive(self, ids: Sequence[int], digest: UUID | None, now: datetime) -> None:
+    def revive(
+        self, like: Delivery, ids: Sequence[int], digest: UUID | None, now: datetime
+    ) -> None:
         """Make dead rows due, with their attempts back and with no expiry that has passed."""
-        afresh = {"attempts": 0, "error": None, "finished_at": None, "digest_id": digest}
-        self.db.update(DELIVERY, ids, {**_PENDING, **afresh, "next_attempt_at": now})
+        afresh = dict.fromkeys(["error", "finished_at", "interrupted_at"])
+        columns = {**_AGAIN, **afresh, "attempts": 0, "digest_id": digest, "next_attempt_at": now}
+        if like.order_key:
+            columns |= _joining(like.channel, like.order_key, like.priority or 0)
+        self.db.update(DELIVERY, ids, columns)
         self.db.update(DELIVERY, ids, {"expires_at": None}, ("expires_at <= %s", [adapt(now)]))
         self.db.hint(DELIVERY)
 
     def forget_reports(self, ids: Sequence[int]) -> None:
-        self.db.update(DELIVERY, ids, reply_columns(None))
+        self.db.update(DELIVERY, ids, NO_REPLY)
 
     def delete(self, ids: Sequence[int]) -> int:
+        """They have finished."""
         return self.db.delete(DELIVERY, ids)
+
+
+def _first_place(new: Mapping[str, Any], buffer: Buffer | None) -> dict[str, int]:
+    if new["order_key"] is None:
+        is_asleep = new["fairness_key"] and new["next_attempt_at"] > new["created_at"]
+        track = tracks.of(new["priority"], new["fairness_key"])
+        return {"track": tracks.ASLEEP if is_asleep else track}
+    place = _joining(new["channel"], new["order_key"], new["priority"])
+    if buffer:
+        # It commits together with the one ahead of it, whose end will therefore see it.
+        if place["convoy"] in buffer.convoys:
+            place["track"] = tracks.HELD
+        buffer.convoys.add(place["convoy"])
+    return place
+
+
+def _joining(channel: str, order_key: str, priority: int) -> dict[str, int]:
+    convoy = convoys.of(channel, order_key)
+    return {"convoy": convoy, "track": tracks.unsorted(priority, convoy)}
 
 
 def _credential(claim: ClaimedDelivery) -> Statement:
@@ -111,4 +212,5 @@ def _credential(claim: ClaimedDelivery) -> Statement:
 
 
 def _ended(status: str, error: str | None, now: datetime) -> dict[str, Any]:
-    return {"status": str(status), "error": error, "next_attempt_at": None, "finished_at": now}
+    waiting = {"next_attempt_at": None, "convoy": None}
+    return {"status": str(status), "error": error, "finished_at": now, **waiting}

@@ -1,6 +1,7 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from django_actors.codec import dumps
 from django_actors.db.fields import ExactCharField, ExactJSONField, ExactTextField
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH
 from django_actors.records import ReplyTo
@@ -28,4 +29,5 @@ class Reporting(models.Model):
     def reply_to(self) -> ReplyTo | None:
         if self.reply_type is None:
             return None
-        return ReplyTo(self.reply_type, self.reply_id, self.reply_operation)
+        bound = self.reply_arguments and dumps(self.reply_arguments)
+        return ReplyTo(self.reply_type, self.reply_id, self.reply_operation, bound)

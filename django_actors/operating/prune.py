@@ -9,11 +9,13 @@ from django.db.models import QuerySet
 
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.models import Delivery, Message
+from django_actors.db.rows import GATE
+from django_actors.models import Delivery, Gate, Message
 from django_actors.models.mailboxes import Mailboxes
 from django_actors.models.outbox import Outbox
 from django_actors.records import DeliveryStatus, MessageStatus
 from django_actors.timing import clock
+from django_actors.timing.rates import LONGEST_PERIOD, nanoseconds
 
 BATCH = 500
 
@@ -57,6 +59,19 @@ class Expired:
             if deleted < BATCH:
                 return
             self.db.rest()
+
+
+def prune_gates(db: Database) -> int:
+    """Delete some rows of fairness keys that no rate can remember any longer."""
+    forgotten = nanoseconds(clock.now() - LONGEST_PERIOD)
+    old = Gate.objects.on(db).filter(last_start__lt=forgotten).exclude(share=Gate.WHOLE_CHANNEL)
+    ids = db.retrying(lambda: list(old.values_list("pk", flat=True)[:BATCH]))
+
+    def delete() -> int:
+        locked = db.lock(GATE, ids, "id", ("last_start < %s", [forgotten]), wait=False)
+        return db.delete(GATE, [id_ for (id_,) in locked])
+
+    return db.tries().commit(delete) if ids else 0
 
 
 def expired(

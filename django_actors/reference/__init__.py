@@ -3,7 +3,7 @@
 This layer authorizes, calls a service, and turns its records into results and exceptions.
 """
 
-from django_actors.reference.actors import ActorReference, atomic
+from django_actors.reference.actors import ActorReference, atomic, bulk
 from django_actors.reference.handles import OperationHandle, reply_target
 from django_actors.reference.messages import MessageReference, afind_by, find_by
 
@@ -13,6 +13,7 @@ __all__ = [
     "OperationHandle",
     "afind_by",
     "atomic",
+    "bulk",
     "find_by",
     "reply_target",
 ]

@@ -10,6 +10,7 @@ from asgiref.sync import sync_to_async
 
 from django_actors.authorization import UNSET, AuthorizationRequest, authorize
 from django_actors.db import database, instances
+from django_actors.db.buffer import buffering
 from django_actors.db.rows import InstanceRow
 from django_actors.exceptions import UndecodableValue
 from django_actors.identifiers import Address, Id, exact_id
@@ -135,4 +136,11 @@ def atomic(*actors: type[Actor], timeout: clock.Duration | None = None) -> Itera
     if len(addresses) < len(actors):
         raise TypeError("atomic() takes references to actors, such as Account.ref(id).")
     with holding_all(database(), addresses, seconds_of(timeout)):
+        yield
+
+
+@contextmanager
+def bulk() -> Iterator[None]:
+    """Open a transaction whose enqueues, of every kind, are inserted many at a time."""
+    with buffering(database()):
         yield

@@ -2,13 +2,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
 from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
 from django_actors.authorization import SYSTEM, AuthorizationRequest, authorize, hook_for
-from django_actors.codec import loads
+from django_actors.codec import dumps, loads
 from django_actors.db import database
 from django_actors.db.rows import MessageRow
 from django_actors.exceptions import InvalidArguments, Unauthorized
@@ -167,7 +168,7 @@ class Target(NamedTuple):
         return MessageReference(request_id, *actor.actor_address, name, key, actor.actor_context)
 
 
-def resolve(target: object, name: str) -> tuple[Operation, Address, Any]:
+def resolve(target: Any, name: str) -> tuple[Operation, Address, Any]:
     """The operation, actor and context behind `cart.charged`, or `self.charged` in a turn."""
     if isinstance(target, OperationHandle):
         named = Target.of(target)
@@ -184,16 +185,28 @@ def resolve(target: object, name: str) -> tuple[Operation, Address, Any]:
 def reply_target(
     target: object, report_type: type[MessageReport | DeliveryReport]
 ) -> ReplyTo | None:
-    """Check and authorize a `reply_to`."""
     if target is None:
         return None
+    keywords: dict[str, Any] = {}
+    while isinstance(target, partial):
+        if target.args:
+            raise InvalidArguments(
+                "reply_to: a partial binds its arguments by keyword, as in "
+                "partial(self.charged, order=7)."
+            )
+        keywords = target.keywords | keywords
+        target = target.func
     operation, address, context = resolve(target, "reply_to")
     if operation.report_type is not report_type or operation.is_query:
         raise InvalidArguments(
-            f"reply_to: {operation.label} must be an @operation with one parameter, "
-            f"`report: {report_type.__name__}`."
+            f"reply_to: {operation.label} must be an @operation with one parameter "
+            f"`report: {report_type.__name__}`. Bind any others with functools.partial."
         )
+    text, tree = operation.encode_bound(keywords)
     if current_turn() is None:
-        request = AuthorizationRequest("reply_to", *address, operation.name, {}, context)
+        request = AuthorizationRequest("reply_to", *address, operation.name, loads(text), context)
         authorize(hook_for(is_query=False), request)
-    return ReplyTo(*address, operation.name)
+    if len(operation.names) == 1:
+        return ReplyTo(*address, operation.name)
+    bound = {"report": operation.report_parameter, "bound": loads(text), "fields_set": tree}
+    return ReplyTo(*address, operation.name, dumps(bound))

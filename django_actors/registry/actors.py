@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django_actors.codec import FieldsCodec, dumps
 from django_actors.exceptions import UndecodableValue
-from django_actors.registry.operations import Operation, resolve_hints
+from django_actors.registry.hints import resolve_hints
+from django_actors.registry.operations import Operation
 from django_actors.registry.sources import Source
 
 if TYPE_CHECKING:

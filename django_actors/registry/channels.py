@@ -5,20 +5,36 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from inspect import iscoroutinefunction
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
+
+from asgiref.sync import iscoroutinefunction
 
 from django_actors.exceptions import InvalidPayload, UnknownChannel
 from django_actors.identifiers import count
 from django_actors.records import ClaimedDelivery, Digest
+from django_actors.registry.payloads import Conversion
 from django_actors.registry.sources import Source
 from django_actors.timing import clock
 from django_actors.timing.backoff import backoff
+from django_actors.timing.rates import Rate
 
-MAX_CONCURRENCY = 256
+MAX_THREADS = 256
+MAX_ASYNC_CONCURRENCY = 10_000
 
 Backoff = clock.Duration | Callable[[int], clock.Duration]
 DigestFunction = TypeVar("DigestFunction", bound=Callable[[Digest], Any])
+
+
+class Limits(NamedTuple):
+    """They hold over all workers."""
+
+    rate: Rate | None = None
+    rate_per_key: Rate | None = None
+    max_in_flight: int | None = None
+
+    @property
+    def rates(self) -> list[Rate]:
+        return [rate for rate in (self.rate, self.rate_per_key) if rate]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,28 +64,49 @@ class Channel:
     send_digest: Callable[[Digest], Any] | None = None
     built_in: bool = False
     source: Source | None = None
+    limits: Limits = field(default_factory=Limits)
+    #: If only the library may enqueue on it: what to do instead.
+    reserved: str | None = None
+    conversion: Conversion = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
-        self._require_synchronous(self.send)
+        if not callable(self.send):
+            raise TypeError(f"Channel {self.name!r} needs a function, but got {self.send!r}.")
+        self.conversion = self.conversion or Conversion(self.name)
+        self.is_async = is_async(self.send)
 
     def __call__(self, delivery: ClaimedDelivery) -> Any:
         return self.send(delivery)
 
     def digest(self, function: DigestFunction) -> DigestFunction:
         """Register the function that sends this channel's digests."""
-        self._require_synchronous(function)
+        if not callable(function) or is_async(function) != self.is_async:
+            kind = "an `async def`" if self.is_async else "a plain `def`"
+            raise TypeError(f"Channel {self.name!r} is {kind}, so its digests need {kind} too.")
         self.send_digest = function
         return function
 
+    @property
+    def refuses_digests(self) -> bool:
+        """A project's channel may have its digest function in another process."""
+        return self.send_digest is None and (self.built_in or self.reserved is not None)
+
+    @property
+    def too_late(self) -> str:
+        return f"The send did not end within {self.timeout:g} s."
+
     def with_options(
         self,
-        max_attempts: int | None,
-        backoff: Backoff | None,
-        timeout: clock.Duration | None,
-        concurrency: int | None,
-    ) -> Channel:
+        max_attempts: int | None = None,
+        backoff: Backoff | None = None,
+        timeout: clock.Duration | None = None,
+        concurrency: int | None = None,
+        rate: str | None = None,
+        rate_per_key: str | None = None,
+        max_in_flight: int | None = None,
+    ) -> Self:
         """A copy, with those options that are not None checked and applied."""
-        retries, channel = self.retries, replace(self)
+        retries, limits, channel = self.retries, self.limits, replace(self)
         if max_attempts is not None:
             retries = replace(retries, max_attempts=count(max_attempts, "max_attempts"))
         if callable(backoff):
@@ -81,16 +118,20 @@ class Channel:
             if not channel.timeout:
                 raise InvalidPayload("timeout must be more than zero.")
         if concurrency is not None:
-            channel.concurrency = count(concurrency, "concurrency", MAX_CONCURRENCY)
-        channel.retries = retries
+            most = MAX_ASYNC_CONCURRENCY if self.is_async else MAX_THREADS
+            channel.concurrency = count(concurrency, "concurrency", most)
+        if rate is not None:
+            limits = limits._replace(rate=Rate.parse(rate, "rate"))
+        if rate_per_key is not None:
+            limits = limits._replace(rate_per_key=Rate.parse(rate_per_key, "rate_per_key"))
+        if max_in_flight is not None:
+            limits = limits._replace(max_in_flight=count(max_in_flight, "max_in_flight"))
+        channel.retries, channel.limits = retries, limits
         return channel
 
-    def _require_synchronous(self, function: object) -> None:
-        if not callable(function) or iscoroutinefunction(function):
-            raise TypeError(
-                f"Channel {self.name!r} needs a plain `def`. "
-                "Inside it, asgiref.sync.async_to_sync runs async code."
-            )
+
+def is_async(function: object) -> bool:
+    return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
 
 
 channels: dict[str, Channel] = {}
@@ -108,6 +149,24 @@ def get_channel(name: str) -> Channel:
     raise UnknownChannel(f"There is no channel {name!r}. {advice}")
 
 
+def register(channel: Channel) -> None:
+    earlier, source = channels.get(channel.name), channel.source
+    is_default = earlier and earlier.built_in and not (earlier.source or channel.built_in)
+    if earlier and not (is_default or (source and source.is_reload_of(earlier.source))):
+        raise TypeError(f"The channel {channel.name!r} is already registered.")
+    channels[channel.name] = channel
+
+
+# A process may claim and ack by hand on a channel that it has no function for.
+
+
 def retry_policy(name: str) -> RetryPolicy:
-    """A process may claim and ack by hand on a channel that it has no function for."""
     return channels[name].retries if name in channels else RetryPolicy()
+
+
+def limits_of(name: str) -> Limits:
+    return channels[name].limits if name in channels else Limits()
+
+
+def conversion_of(name: str) -> Conversion:
+    return channels[name].conversion if name in channels else Conversion(name)

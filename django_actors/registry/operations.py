@@ -7,17 +7,22 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, NamedTuple, get_args, get_type_hints
+from typing import Any, NamedTuple, Optional, get_args
 
 from django_actors.codec import FieldsCodec, ValueCodec, dumps, fields_set, loads, same
 from django_actors.conf import settings
 from django_actors.exceptions import InvalidArguments, UndecodableValue
 from django_actors.identifiers import MAX_NAME_LENGTH
 from django_actors.records import DeliveryReport, MessageReport
+from django_actors.registry.hints import bare, class_of, mentions, resolve_hints
 from django_actors.registry.options import Options
+from django_actors.registry.payloads import Codecs
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_REPORTS = MessageReport, DeliveryReport
 _OPTIONS = ("idempotency_key", "timeout", "run_after", "max_attempts", "reply_to", "priority")
+
+Values = dict[str, Any]
 
 
 class Arguments(NamedTuple):
@@ -29,16 +34,6 @@ class Arguments(NamedTuple):
 
 class Unrunnable(Exception):
     """This process lacks the code for a message. Another one, before or after a deploy, has it."""
-
-
-def resolve_hints(owner: Any, label: str, names: dict[str, Any] | None = None) -> dict[str, Any]:
-    try:
-        return get_type_hints(owner, names, include_extras=True)
-    except NameError as error:
-        raise TypeError(
-            f"{label}: a type hint cannot be resolved ({error}). Values are converted by their "
-            "hints, so import the name at module level, outside `if TYPE_CHECKING`."
-        ) from error
 
 
 class Operation:
@@ -116,6 +111,8 @@ class Operation:
     @cached_property
     def arguments(self) -> FieldsCodec:
         hints = {name: self.hints[name] for name in self.names}
+        if self.report_parameter and self._report_hints:
+            hints[self.report_parameter] = DeliveryReport[self._report_hints]  # type: ignore[name-defined]
         return FieldsCodec(hints, place=f"{self.label}: argument")
 
     @cached_property
@@ -123,18 +120,38 @@ class Operation:
         return ValueCodec(self.hints["return"], place=f"{self.label}: result")
 
     @cached_property
+    def report_parameter(self) -> str | None:
+        """The name of its parameter that takes a report, if it has just one."""
+        names = [name for name in self.names if class_of(self.hints[name]) in _REPORTS]
+        return names[0] if len(names) == 1 else None
+
+    @cached_property
     def report_type(self) -> type | None:
-        """The kind of report that is this operation's one parameter, if it is."""
-        hint = self.hints[self.names[0]] if len(self.names) == 1 else None
-        return hint if hint in (MessageReport, DeliveryReport) else None
+        return class_of(self.hints[self.report_parameter]) if self.report_parameter else None
+
+    @cached_property
+    def _report_hints(self) -> tuple[Any, ...]:
+        """Of a typed delivery report. Its payload or its result may be missing."""
+        if not self.report_parameter or self.report_type is not DeliveryReport:
+            return ()
+        given = get_args(bare(self.hints[self.report_parameter]))
+        return tuple(hint if hint is Any else Optional[hint] for hint in given)  # noqa: UP045
+
+    @cached_property
+    def report_codecs(self) -> Codecs | None:
+        places = f"{self.label}: the report's payload", f"{self.label}: the report's result"
+        codecs = [ValueCodec(h, place=p) for h, p in zip(self._report_hints, places, strict=False)]
+        return Codecs(*codecs) if codecs else None
+
+    @cached_property
+    def _bound(self) -> FieldsCodec:
+        hints = {name: self.hints[name] for name in self.names if name != self.report_parameter}
+        return FieldsCodec(hints, place=f"{self.label}: argument")
 
     @cached_property
     def internal(self) -> bool:
-        def mentions_report(hint: Any) -> bool:
-            is_report = hint is MessageReport or hint is DeliveryReport
-            return is_report or any(map(mentions_report, get_args(hint)))
-
-        return self.options.internal or any(mentions_report(self.hints[n]) for n in self.names)
+        takes_report = any(mentions(self.hints[name], _REPORTS) for name in self.names)
+        return self.options.internal or takes_report
 
     @property
     def turn_timeout(self) -> float:
@@ -145,6 +162,16 @@ class Operation:
         return self.arguments, self.result
 
     def encode_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
+        return _encode(self.arguments, self._values(args, kwargs))
+
+    def encode_bound(self, keywords: Mapping[str, Any]) -> Arguments:
+        """The arguments beside its report."""
+        name = str(self.report_parameter)
+        if name in keywords:
+            raise InvalidArguments(f"{self.label}: {name} takes the report, and cannot be bound.")
+        return _encode(self._bound, self._values((), {**keywords, name: None}))
+
+    def _values(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         given = dict(zip(self._positional, args, strict=False), **kwargs)
         if (
             len(given) < len(args) + len(kwargs)
@@ -154,12 +181,7 @@ class Operation:
                 self.signature.bind(*args, **kwargs)
             except TypeError as error:
                 raise InvalidArguments(f"{self.label}: {self._explain(error, kwargs)}") from None
-        values = {
-            name: given[name] if name in given else self.defaults[name] for name in self.names
-        }
-        text = self.arguments.encode(values, limit=settings.MAX_PAYLOAD_BYTES)
-        tree = self.arguments.has_models and fields_set.read(values, whole_models=True)
-        return Arguments(text, dumps(tree) if tree else None)
+        return {name: given[name] if name in given else self.defaults[name] for name in self.names}
 
     def _explain(self, error: TypeError, kwargs: Mapping[str, Any]) -> str:
         stray = next((name for name in kwargs if name not in self.names), None)
@@ -169,9 +191,10 @@ class Operation:
             return f"{stray} is not an argument. Give it as .using({stray}=...)."
         return f"unexpected argument {stray[:100]!r}. It takes: {', '.join(self.names) or 'none'}."
 
-    def decode_arguments(self, text: str, tree: str | None = None) -> dict[str, Any]:
+    def decode_arguments(self, text: str, tree: str | None = None, /, **given: Any) -> Values:
         """Stored arguments, with today's defaults for parameters added since."""
         values, unknown = self.arguments.decode(text)
+        values.update(given)
         if tree:
             fields_set.apply(loads(tree), values)
         if unknown:
@@ -188,3 +211,9 @@ class Operation:
             return same(self.decode_arguments(dumps(stored)), self.decode_arguments(text))
         except (Unrunnable, UndecodableValue):
             return False
+
+
+def _encode(codec: FieldsCodec, values: Values) -> Arguments:
+    text = codec.encode(values, limit=settings.MAX_PAYLOAD_BYTES)
+    tree = codec.has_models and fields_set.read(values, whole_models=True)
+    return Arguments(text, dumps(tree) if tree else None)

@@ -8,7 +8,7 @@ from typing import Any
 from uuid import UUID
 
 from django_actors.carried import Carried
-from django_actors.codec import dumps, loads
+from django_actors.codec import dumps, fields_set, loads
 from django_actors.db import Database
 from django_actors.db.rows import MessageRow
 from django_actors.identifiers import Address, new_uuid
@@ -33,15 +33,19 @@ def enqueue_report(
     carried: Carried,
     priority: int = 0,
 ) -> None:
-    address, arguments = Address(*reply_to[:2]), dumps({"report": report})
-    message = MessageRow(new_uuid(), address, reply_to.operation, arguments, priority=priority)
+    more = loads(reply_to.arguments) if reply_to.arguments else {}
+    arguments = dumps({more.get("report", "report"): report, **more.get("bound", {})})
+    message = MessageRow(new_uuid(), Address(*reply_to[:2]), reply_to.operation, arguments)
+    message.priority, message.fields_set = priority, more.get("fields_set")
     message.origin, message.sent_by, message.carried = Origin.REPORT.value, about, carried
     Mailboxes(db).add(message, now)
 
 
-def decode_report(operation: Operation, arguments: str) -> dict[str, Any]:
+def decode_report(operation: Operation, text: str, tree: str | None) -> dict[str, Any]:
     """The arguments of an operation that takes a report."""
-    stored: Any = next(iter(loads(arguments).values()), None)
+    others, name = loads(text), str(operation.report_parameter)
+    # It comes first, and its parameter may have been renamed since.
+    stored: Any = others.pop(name if name in others else next(iter(others), ""), None)
     fields = stored.keys() if isinstance(stored, dict) else ()
     report: MessageReport | DeliveryReport
     if operation.report_type is MessageReport and "outcome" in fields:
@@ -57,13 +61,16 @@ def decode_report(operation: Operation, arguments: str) -> dict[str, Any]:
             ),
         )
     elif operation.report_type is DeliveryReport and "delivery_id" in fields:
+        payload, result = stored["payload"], stored["result"]
+        if codecs := operation.report_codecs:
+            payload = codecs.payload.decode(dumps(payload))
+            result = codecs.result.decode(dumps(result))
+            if stored.get("fields_set"):
+                fields_set.apply(stored["fields_set"], payload)
+        status = DeliveryStatus(stored["status"])
         report = DeliveryReport(
-            UUID(stored["delivery_id"]),
-            DeliveryStatus(stored["status"]),
-            stored["result"],
-            stored["error"],
-            stored["payload"],
+            UUID(stored["delivery_id"]), status, result, stored["error"], payload
         )
     else:
         raise Unrunnable(f"{operation.label} takes another kind of argument than the message has")
-    return {operation.names[0]: report}
+    return operation.decode_arguments(dumps(others), tree, **{name: report})

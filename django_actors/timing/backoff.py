@@ -28,7 +28,12 @@ class Deadline:
 
     def pause(self, longest: float) -> bool:
         """Sleep a little, and longer as the wait goes on. False once the time is up."""
-        return self.sleep(min(0.0005 + self.elapsed / 10, longest) * random.uniform(0.5, 1))
+        return self.sleep(self.next_pause(longest))
+
+    def next_pause(self, longest: float) -> float:
+        return min(
+            min(0.0005 + self.elapsed / 10, longest) * random.uniform(0.5, 1), self.remaining
+        )
 
     def sleep(self, seconds: float) -> bool:
         remaining = self.remaining

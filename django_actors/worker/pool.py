@@ -2,6 +2,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Generic, TypeVar
 
 from django.db import connections
@@ -19,7 +20,7 @@ class Pool(Generic[Job]):
         self,
         crew: Crew,
         name: str,
-        run: Callable[[Job], None],
+        run: Callable[[Job], object],
         *,
         size: int,
         most_ahead: int,
@@ -34,7 +35,8 @@ class Pool(Generic[Job]):
         self.on_idle = on_idle
         self.pace = Pace(most_ahead)
         self._queue: deque[tuple[Job, float]] = deque()
-        self._running: dict[threading.Thread, tuple[Job, float]] = {}
+        #: By what runs it, in the order in which they started.
+        self._running: dict[object, tuple[Job, float]] = {}
         self._threads = 0
         self._closed = False
         self._changed = threading.Condition()
@@ -64,16 +66,22 @@ class Pool(Generic[Job]):
     def running_for(self, seconds: float) -> list[Job]:
         since = time.monotonic() - seconds
         with self._changed:
-            return [job for job, started in self._running.values() if started <= since]
+            return [job for job, _ in takewhile(lambda j: j[1] <= since, self._running.values())]
+
+    def is_stuck(self, seconds: float) -> bool:
+        return len(self.running_for(seconds)) == self.size
 
     def add(self, jobs: list[Job]) -> None:
         now = time.monotonic()
         with self._changed:
             self._queue.extend((job, now) for job in jobs)
-            self._changed.notify(len(jobs))
-            while self._threads < min(self.size, len(self._queue) + len(self._running)):
-                self._threads += 1
-                self.crew.start(f"{self.name}-{self._threads}", self._work, awaited=False)
+            self._start(len(jobs))
+
+    def _start(self, count: int) -> None:
+        self._changed.notify(count)
+        while self._threads < min(self.size, len(self._queue) + len(self._running)):
+            self._threads += 1
+            self.crew.start(f"{self.name}-{self._threads}", self._work, awaited=False)
 
     def withdraw(self, waited: float) -> list[Job]:
         """Take back the jobs that have not started after this many seconds."""
@@ -93,11 +101,14 @@ class Pool(Generic[Job]):
             try:
                 self.run(job)
             finally:
-                with self._changed:
-                    del self._running[threading.current_thread()]
-                self.pace.record()
-                if not self._queue:
-                    self.on_idle()
+                self._ended(threading.current_thread())
+
+    def _ended(self, runner: object) -> None:
+        with self._changed:
+            del self._running[runner]
+        self.pace.record()
+        if not self._queue:
+            self.on_idle()
 
     def _next(self) -> Job | None:
         patience: float | None = self.keep_connections

@@ -1,37 +1,58 @@
-"""Claims deliveries, has each channel's own threads send them, and acks what comes back."""
+"""Claims deliveries for each channel as it has room. `in_flight` sees them to their acks."""
 
+import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.db.lanes import Due, Lane
 from django_actors.db.rows import DELIVERY
-from django_actors.logs import worker_logger as logger
-from django_actors.records import ClaimedDelivery, Retry
 from django_actors.registry import Channel
 from django_actors.services.deliveries import claim
-from django_actors.services.deliveries.send import (
-    Send,
-    ack_many,
-    claim_on,
-    extend,
-    lanes_of,
-    release,
-)
+from django_actors.services.deliveries.ack import release
+from django_actors.services.deliveries.claim import Claim, Claimer
+from django_actors.services.deliveries.rota import Rota
+from django_actors.services.deliveries.send import Send, claim_on, expiring_lanes_of, lanes_of
 from django_actors.timing import clock
-from django_actors.worker.crew import Crew, tidy_connections
+from django_actors.worker.crew import Crew
+from django_actors.worker.in_flight import MOST_AHEAD, InFlight, records_of
 from django_actors.worker.loop import Loop
-from django_actors.worker.pool import Pool
 
-MOST_AHEAD = 1000
 MOST_DIGESTS = 20
 #: A claimed delivery that no thread has started on by then is given back, for others to send.
 LONGEST_QUEUE_WAIT = 1.0
+#: What a rate holds back for longer is not counted as due, so a burst does not wait for it.
+LONGEST_RATE_WAIT = 5.0
 _BUSY_PAUSE = 0.02
 #: Hints and turns can wake the loop thousands of times a second. It asks no more often than this.
 _SHORTEST_POLL = 0.02
+_EXPIRE_EVERY = 1.0
+#: The bounds of a wait for a rate. Work may come for a key that need not wait.
+_RATE_PAUSES = 0.01, 0.25
+_SHORTEST_START_LIMIT = 0.05
+
+
+@dataclass(slots=True)
+class Feed:
+    """What the loop knows of one lane."""
+
+    channel: Channel
+    not_before: float = 0
+    #: Rows wait to be sorted or woken, which needs no room.
+    has_more_aside: bool = False
+    claims_took: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+
+    def start_by(self, asked_at: float) -> float:
+        """For the sends of a claim that has just ended. A delay that all share bunches none."""
+        rates = [rate.latest_start for rate in self.channel.limits.rates]
+        if not rates:
+            return math.inf
+        self.claims_took.append(time.monotonic() - asked_at)
+        return asked_at + min(self.claims_took) + max(min(rates), _SHORTEST_START_LIMIT)
 
 
 class SendLoop(Loop):
@@ -40,31 +61,20 @@ class SendLoop(Loop):
 
     def __init__(self, crew: Crew, channels: Sequence[Channel]) -> None:
         super().__init__(crew)
-        self.pools: dict[Channel, Pool[Send]] = {
-            channel: Pool(
-                crew,
-                f"channel-{channel.name}",
-                self._send,
-                size=channel.concurrency,
-                most_ahead=MOST_AHEAD,
-                keep_connections=1,
-                on_idle=self.woken.set,
-            )
-            for channel in channels
-        }
-        self.lanes = lanes_of(channels)
+        self.in_flight = InFlight(crew, channels, self.woken.set)
+        self.claimer = Claimer(
+            defaultdict(partial(Rota, in_worker=True)),
+            is_interrupted=self.in_flight.interrupted.__contains__,
+        )
+        self.lanes, self.expiring = lanes_of(channels), expiring_lanes_of(channels)
+        named = {channel.name: channel for channel in channels}
+        self.feeds = {lane: Feed(named[lane.channel]) for lane in self.lanes + self.expiring}
         self.due: list[Lane] = []
-        self.finished: deque[Send] = deque()
-        self.unstarted: list[Send] = []
-        #: Sends that passed their time-out. They are acked, but their threads cannot be stopped.
-        self.abandoned: set[Send] = set()
         #: The one running send that may be killing workers, and the lanes where others wait.
         self.suspect: Send | None = None
         self.held_back: set[Lane] = set()
-        self.polled_at = self.extended_at = 0.0
-        self.next_poll = 0.0
+        self.polled_at = self.next_poll = self.next_expiry = 0.0
         self.on_ack: Callable[[], None] = lambda: None
-        crew.at_work.append(self._is_sending)
 
     def wake(self) -> None:
         if self.next_poll:
@@ -72,122 +82,109 @@ class SendLoop(Loop):
             super().wake()
 
     def step(self, db: Database) -> float | None:
-        began, halting = self.crew.endings, self.crew.stopping
-        self._abandon_overdue(db)
-        self._give_back(db, 0 if halting else LONGEST_QUEUE_WAIT)
-        busy = self._held()
-        self._ack_finished(db)
-        self._extend(db, busy)
-        if self.suspect not in busy:
+        began, halting, in_flight = self.crew.endings, self.crew.stopping, self.in_flight
+        in_flight.abandon_overdue(db)
+        busy = in_flight.is_busy()
+        is_acquitted = self.suspect and self.suspect not in in_flight.held()
+        if in_flight.give_back(db, 0 if halting else LONGEST_QUEUE_WAIT):
+            self.wake()
+        if acked := in_flight.ack_finished(db):
+            self._after(acked)
+        in_flight.keep_alive(db, busy=busy)
+        in_flight.hear_interrupts(db)
+        if is_acquitted:
             self.suspect, self.held_back = None, set()
         if not halting:
-            return self._claim(db, began, busy=bool(busy))
+            return self._claim(db, began, busy=busy)
         if busy:
             return _BUSY_PAUSE
-        for pool in self.pools.values():
+        for pool in in_flight.pools.values():
             pool.close()
         return None
 
-    def _is_sending(self) -> bool:
-        pools = self.pools.items()
-        return any(len(p.running_for(0)) > len(p.running_for(c.timeout)) for c, p in pools)
-
-    def _held(self) -> list[Send]:
-        sends = [send for pool in self.pools.values() for send in pool.jobs()]
-        self.abandoned &= {*sends, *self.finished.copy()}
-        return [send for send in sends if send not in self.abandoned]
-
-    def _send(self, send: Send) -> None:
-        send.run()
-        self.finished.append(send)
-        tidy_connections()
-
-    def _ack_finished(self, db: Database) -> None:
-        finished = list(self.finished.copy())
-        if not finished:
-            return
-        pairs = [pair for send in finished if send not in self.abandoned for pair in send.acks()]
-        for claimed in ack_many(db, pairs):
-            logger.warning("The claim on delivery %s was lost before its ack.", claimed.delivery_id)
-        for _ in finished:
-            self.finished.popleft()
+    def _after(self, acked: Sequence[Send]) -> None:
         self.crew.work_ended()
         self.on_ack()
-
-    def _abandon_overdue(self, db: Database) -> None:
-        for channel, pool in self.pools.items():
-            for send in pool.running_for(channel.timeout):
-                if send not in self.abandoned:
-                    verdict = Retry(f"The send did not end within {channel.timeout:g} s.")
-                    ack_many(db, [(record, verdict) for record in send.records])
-                    self.abandoned.add(send)
-                    self.crew.work_ended()
-            if len(pool.running_for(channel.timeout + settings.TURN_TIMEOUT)) == pool.size:
-                self.crew.stop(f"Every thread of the channel {channel.name!r} is stuck in a send.")
-
-    def _give_back(self, db: Database, waited: float) -> None:
-        for pool in self.pools.values():
-            self.unstarted += pool.withdraw(waited)
-        if self.unstarted:
-            release(db, _records(self.unstarted))
-            self.unstarted = []
-
-    def _extend(self, db: Database, held: list[Send]) -> None:
-        now = time.monotonic()
-        if held and now - self.extended_at < settings.CLAIM_TTL / 3:
-            return
-        if held:
-            extend(db, _records(held), clock.duration(settings.CLAIM_TTL, "CLAIM_TTL"))
-        self.extended_at = now
+        for send in acked:
+            first = send.records[0]
+            if first.order_key or send.channel.limits.max_in_flight:
+                # Its end may have let another go.
+                lane = Lane(first.channel, first.digest_id is not None)
+                self.due += [lane] * (lane not in self.due)
 
     def _claim(self, db: Database, began: int, *, busy: bool) -> float:
         now = time.monotonic()
-        next_poll = max(self.next_poll, self.polled_at + _SHORTEST_POLL)
-        if now >= next_poll:
-            self.polled_at, self.next_poll = now, now + self.longer_pause()
-            self.due = Due(db, clock.now()).lanes(self.lanes)
-            next_poll = self.next_poll
+        polls = now >= max(self.next_poll, self.polled_at + _SHORTEST_POLL)
+        if polls:
+            self._poll(db, now)
+        if self.due:
+            self.idle_since = None
+        for lane in self.due.copy():
+            busy |= self._fill(db, lane, self.feeds[lane])
+        if polls:
             self.idle_since = None if busy or self.due else began
-        if not self.due:
-            pause = max(0, next_poll - now)
-            return min(pause, _BUSY_PAUSE) if busy else pause
-        for channel, pool in self.pools.items():
-            # Singles and digests take turns to go first, so that neither starves the other.
-            for lane in [lane for lane in self.due if lane.channel == channel.name]:
-                self._fill(db, channel, pool, lane)
-        return _BUSY_PAUSE
+        now = time.monotonic()
+        waits = [self.feeds[lane].not_before - now for lane in self.due]
+        pauses = [wait if wait > -_BUSY_PAUSE else _BUSY_PAUSE for wait in waits]
+        pauses.append(max(self.next_poll, self.polled_at + _SHORTEST_POLL) - now)
+        return max(0, min(*pauses, _BUSY_PAUSE if busy else math.inf))
 
-    def _fill(self, db: Database, channel: Channel, pool: Pool[Send], lane: Lane) -> None:
-        room = min(pool.room(), MOST_DIGESTS) if lane.digested else pool.room()
-        if room < max(1, pool.queued) or lane in self.held_back:
-            return
-        claimed = claim_on(db, lane, self.crew.name, room, settings.CLAIM_TTL).once()
-        sends = Send.for_each(channel, claimed)
+    def _poll(self, db: Database, now: float) -> None:
+        self.polled_at, self.next_poll, lanes = now, now + self.longer_pause(), self.lanes
+        if now >= self.next_expiry:
+            self.next_expiry, lanes = now + _EXPIRE_EVERY, lanes + self.expiring
+        self.due = Due(db, clock.now()).lanes(lanes)
+
+    def _fill(self, db: Database, lane: Lane, feed: Feed) -> bool:
+        """True if it got anywhere."""
+        pool, asked_at = self.in_flight.pools[feed.channel], time.monotonic()
+        if asked_at < feed.not_before:
+            return False
+        feed.not_before = 0
+        room = min(pool.room(), MOST_DIGESTS if lane.digested else MOST_AHEAD)
+        if room < min(max(1, pool.queued), MOST_AHEAD) or lane in self.held_back:
+            if not feed.has_more_aside:
+                return False
+            room = 0
+        taking = claim_on(db, lane, self.crew.name, room, settings.CLAIM_TTL, self.claimer)
+        claimed = taking.once()
+        sends = Send.for_each(feed.channel, claimed, feed.start_by(asked_at) if claimed else 0)
         pool.add(self._with_one_suspect_at_most(db, sends, lane))
         self.due.remove(lane)
-        self.lanes.append(self.lanes.pop(self.lanes.index(lane)))
-        if len(sends) == room:
+        if lane in self.lanes:
+            # Singles and digests take turns to go first, so that neither starves the other.
+            self.lanes.append(self.lanes.pop(self.lanes.index(lane)))
+        if self._is_left_with_more(feed, taking, is_full=len(sends) == room):
             self.due.append(lane)
-        if not sends:
-            # The claim may have ended expired rows, and so enqueued reports.
+        if taking.ended:
+            # That may have enqueued reports, or let others go.
             self.crew.work_ended()
-        else:
+            self.next_expiry = 0
+        if sends or taking.ended:
             self.wake()
+        return bool(sends or taking.ended)
+
+    def _is_left_with_more(self, feed: Feed, taken: Claim, *, is_full: bool) -> bool:
+        feed.has_more_aside = taken.has_more_aside
+        if is_full or taken.has_more_aside:
+            return True
+        wait = 0 if taken.shut_out else taken.wait
+        if wait is None or wait > LONGEST_RATE_WAIT:
+            return False
+        feed.not_before = time.monotonic() + min(max(wait, _RATE_PAUSES[0]), _RATE_PAUSES[1])
+        return True
 
     def _with_one_suspect_at_most(self, db: Database, sends: list[Send], lane: Lane) -> list[Send]:
         """Sends that crash together are claimed together again, and would all end dead."""
-        # Should the database fail here, the next step gives all of them back.
-        self.unstarted = sends
-        ids = claim.suspects(db, _records(sends))
-        suspects = [send for send in sends if any(record.id in ids for record in send.records)]
-        if suspects and not self.suspect:
-            self.suspect = suspects.pop(0)
-        if suspects:
-            release(db, _records(suspects))
-            self.held_back.add(lane)
-        self.unstarted = []
-        return [send for send in sends if send not in suspects]
-
-
-def _records(sends: Sequence[Send]) -> list[ClaimedDelivery]:
-    return [record for send in sends for record in send.records]
+        try:
+            ids = claim.suspects(db, records_of(sends))
+            suspects = [send for send in sends if any(r.id in ids for r in send.records)]
+            if suspects and not self.suspect:
+                self.suspect = suspects.pop(0)
+            if suspects:
+                release(db, records_of(suspects))
+                self.held_back.add(lane)
+        except BaseException:
+            self.in_flight.unstarted.extend(sends)
+            raise
+        return [send for send in sends if send not in suspects] if suspects else sends

@@ -12,8 +12,9 @@ from django_actors.db import Database, database
 from django_actors.logs import worker_logger as logger
 from django_actors.models import Worker
 from django_actors.models.workers import HEARTBEAT_SECONDS
-from django_actors.operating.prune import BATCH, Expired, expired
+from django_actors.operating.prune import BATCH, Expired, expired, prune_gates
 from django_actors.operating.status import status
+from django_actors.registry.channels import limits_of
 from django_actors.telemetry import Work
 from django_actors.timing.backoff import Deadline
 from django_actors.worker.crew import Crew
@@ -32,7 +33,7 @@ class UpkeepLoop(Loop):
         self.serves = {"actor_types": list(actor_types), "channels": list(channels)}
         self.next_beat = self.next_prune = 0.0
         self.to_prune: list[Expired] = []
-        self.pruned_once = False
+        self.pruned_once = self.prunes_gates = False
 
     @property
     def idle(self) -> bool:
@@ -50,6 +51,7 @@ class UpkeepLoop(Loop):
             self.next_beat = now + HEARTBEAT_SECONDS
         if now >= self.next_prune:
             self.to_prune = expired(db)
+            self.prunes_gates = any(limits_of(c).rate_per_key for c in self.serves["channels"])
             shortest = min(kind.age for kind in self.to_prune).total_seconds()
             self.next_prune = now + max(1, min(shortest, PRUNE_EVERY))
         while self.to_prune:
@@ -58,7 +60,9 @@ class UpkeepLoop(Loop):
                 self.to_prune.append(self.to_prune.pop(0))
                 return _BETWEEN_BATCHES
             del self.to_prune[0]
-        self.pruned_once = True
+        if self.prunes_gates and prune_gates(db) == BATCH:
+            return _BETWEEN_BATCHES
+        self.pruned_once, self.prunes_gates = True, False
         return max(0, min(self.next_beat, self.next_prune) - now)
 
     def _register(self, db: Database) -> None:

@@ -18,8 +18,8 @@ from django_actors.records import Success
 from django_actors.registry import ActorType, Channel, Operation, actor_types
 from django_actors.registry.options import Options
 from django_actors.services.deliveries import enqueue as outbox
+from django_actors.services.deliveries.ack import ack_many
 from django_actors.services.deliveries.claim import Claim
-from django_actors.services.deliveries.send import ack_many
 from django_actors.services.messages.call import call
 from django_actors.services.messages.enqueue import enqueue
 

@@ -1,30 +1,43 @@
-"""Take due deliveries under a claim. `send` goes on from here."""
+"""Take due deliveries under a claim. `send` goes on from here, and `rota` says which are next."""
 
-from collections.abc import Iterable, Sequence
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any
+from functools import partial
+from itertools import islice, repeat
 from uuid import UUID
 
-from django.db.models.expressions import RawSQL
-
-from django_actors.db import Database
-from django_actors.db.database import Statement, id_list
+from django_actors.codec import loads
+from django_actors.db import Database, database, tracks
+from django_actors.db.database import Statement, as_uuid, id_list
 from django_actors.db.fields import read_time
-from django_actors.db.lanes import UNFINISHED, Due, Lane
+from django_actors.db.inspection import counts
+from django_actors.db.lanes import UNFINISHED, Due, Lane, pause_of
+from django_actors.db.rows import DELIVERY, DeliveryRow
 from django_actors.exceptions import InvalidArguments, InvalidPayload
 from django_actors.identifiers import exact_id, stored_name
-from django_actors.models import Delivery, PausedChannel
+from django_actors.models import Delivery
 from django_actors.models.outbox import Outbox
 from django_actors.records import ClaimedDelivery, DeliveryStatus
-from django_actors.services.deliveries import outcomes
+from django_actors.registry.channels import Limits, limits_of
+from django_actors.services.deliveries import failures, outcomes, sorting
+from django_actors.services.deliveries.limits import Allowance, lock_gate
+from django_actors.services.deliveries.rota import Candidate, Contest, Rota
 from django_actors.telemetry import telemetry
 from django_actors.timing import clock
+from django_actors.timing.backoff import Deadline
 
 MAX_CLAIM = 10_000
 SUSPECT_AFTER = 3
 MAX_LOST_CLAIMS = 10
 #: A transaction looks no further once it has ended this many rows that must not be sent.
 ENOUGH_ENDED = 200
+#: How long a claim by hand waits for another to leave a channel's gate.
+_GATE_WAIT = 1.0
+
+Choice = tuple[Candidate, Contest]
 
 
 def claim_ttl(value: object) -> timedelta:
@@ -51,10 +64,31 @@ def waiting_channels(db: Database) -> list[str]:
     return sorted(found)
 
 
+def _row_is_interrupted(alias: str, claim: tuple[int, int]) -> bool:
+    rows = Delivery.objects.on(database(alias))
+    return rows.filter(pk=claim[0], interrupted_at__isnull=False).exists()
+
+
+@dataclass(frozen=True, slots=True)
+class Claimer:
+    """How the claims of a worker, of `drain` and of a project's own loop differ."""
+
+    #: By alias and lane.
+    rotas: dict[tuple[str, Lane], Rota] = field(default_factory=lambda: defaultdict(Rota))
+    obeys_rates: bool = True
+    #: Takes a delivery's id and claim count. Without it, the row is asked.
+    is_interrupted: Callable[[tuple[int, int]], bool] | None = None
+
+
+_BY_HAND = Claimer()
+
+
 class Claim:
-    """Up to `limit` single deliveries, oldest first. `now` replaces every clock, for tests."""
+    """Up to `limit` single deliveries. `now` replaces every clock, for tests."""
 
     digested = False
+    #: What `take` needs to know of each candidate.
+    columns: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -64,105 +98,180 @@ class Claim:
         ttl: object,
         channels: Iterable[str] | None,
         now: object = None,
+        claimer: Claimer = _BY_HAND,
     ) -> None:
         if type(limit) is not int or not 0 <= limit <= MAX_CLAIM:
             raise InvalidPayload(f"limit is {limit!r}, expected 0 to {MAX_CLAIM:,}.")
         self.db, self.node_id, self.limit = db, exact_id(node_id, "node_id"), limit
-        self.ttl, self.given_time = claim_ttl(ttl), given_time(now)
+        self.ttl, self.given_time, self.claimer = claim_ttl(ttl), given_time(now), claimer
         names = [channels] if isinstance(channels, str) else channels
         self.channels = None if names is None else {stored_name(name, "channel") for name in names}
 
     def once(self) -> list[ClaimedDelivery]:
         """One transaction, for a worker, which has other channels to serve and claims to extend."""
-        return self.db.tries().commit(self._begin)
+        return self.db.tries().commit(self._run)
 
     def until_any(self) -> list[ClaimedDelivery]:
-        """Rows that only had to be ended are no reason to say that nothing is due."""
-        while not (claimed := self.once()) and self.ended >= ENOUGH_ENDED:
-            pass
+        """Rows that only had to be ended or sorted are no reason to say that nothing is due."""
+        patience = Deadline(_GATE_WAIT)
+        while not (claimed := self.once()) and self.limit:
+            if not (self.ended or self.has_more_aside or (self.shut_out and patience.pause(0.01))):
+                break
         return claimed
 
-    def _begin(self) -> list[ClaimedDelivery]:
-        db, self.ended = self.db, 0
-        self.now, self.claim_time = self.given_time or clock.now(), self.given_time or db.now()
-        self.due = Due(db, self.now, self.claim_time)
-        channels = set(waiting_channels(db) if self.channels is None else self.channels)
-        channels -= set(PausedChannel.objects.on(db).values_list("channel", flat=True))
-        lanes = [Lane(name, self.digested) for name in channels]
-        self.ranges = [rows for lane in lanes for rows in self.due.claimable(lane)]
-        return self.take()
+    @property
+    def wait(self) -> float | None:
+        """After a claim that a rate held back: the seconds until another may get more."""
+        if any(contest.cut_short for contest in self.contests):
+            return 0
+        waits = (contest.allowance.wait() for contest in self.contests if contest.allowance)
+        return min((wait for wait in waits if wait is not None), default=None)
+
+    def _run(self) -> list[ClaimedDelivery]:
+        self.ended, self.has_more_aside, self.shut_out = 0, False, False
+        self.now = self.given_time or clock.now()
+        self.contests = list(self._open_contests())
+        claimed = self.take()
+        for contest in self.contests:
+            if contest.allowance:
+                contest.allowance.save()
+        return claimed
+
+    def _open_contests(self) -> Iterator[Contest]:
+        db, due = self.db, Due(self.db, self.now, self.given_time)
+        names = waiting_channels(db) if self.channels is None else sorted(self.channels)
+        lanes = [Lane(name, self.digested) for name in names]
+        questions: list[Statement] = [(f"SELECT {db.NOW}", ())]
+        for lane in lanes:
+            expired = due.due(lane, DeliveryStatus.IN_FLIGHT.value).select("id")
+            questions += [pause_of(lane), tracks.selecting_last(db, lane), expired]
+        answers = iter(counts.values(db, dict(enumerate(questions))).values())
+        database_time = read_time(next(answers))
+        self.claim_time = self.given_time or database_time
+        self.due = due._replace(claim_time=self.claim_time)
+        for lane in lanes:
+            paused, last, expired = islice(answers, 3)
+            has_rows = last is not None or expired is not None
+            if has_rows and not paused and (contest := self._open(lane, last, bool(expired))):
+                yield contest
+
+    def _open(self, lane: Lane, last_track: int | None, has_expired: bool) -> Contest | None:
+        db, limits, allowance = self.db, limits_of(lane.channel), None
+        if not self.claimer.obeys_rates:
+            limits = Limits(max_in_flight=limits.max_in_flight)
+        has_unsorted = (last_track or 0) > tracks.HELD
+        if has_unsorted or any(limits):
+            gate = lock_gate(db, lane.channel)
+            self.shut_out |= gate is None
+            if gate and has_unsorted:
+                self.has_more_aside |= sorting.sort(db, lane)
+            if any(limits):
+                if gate is None:
+                    return None
+                now = self.given_time or gate[2]
+                allowance = Allowance(db, lane.channel, limits, gate[:2], now)
+        if (last_track or 0) >= tracks.ASLEEP:
+            self.has_more_aside |= sorting.wake(db, lane, self.now)
+            found = db.rows(*tracks.selecting_last(db, lane, tracks.ASLEEP - 1))
+            last_track = found[0][0] if found else None
+        rota = self.claimer.rotas[db.alias, lane]
+        return Contest(self.due, lane, rota, allowance, last_track, has_expired, self.columns)
 
     def take(self) -> list[ClaimedDelivery]:
         """Read candidates without locks, lock them, and check them again."""
         claimed: list[ClaimedDelivery] = []
         missed = [0]
-        while wanted := self.limit - len(claimed):
-            ids = [row[1] for row in self.oldest(wanted, (f"id NOT IN ({id_list(missed)})", ()))]
-            rows = [row for row in self.lock(ids) if row.is_due]
-            claimed += self.hold(self.end_hopeless(rows))
-            missed += set(ids) - {row.pk for row in rows}
-            if len(ids) < wanted or self.ended >= ENOUGH_ENDED:
+        while (wanted := self.limit - len(claimed)) and self.ended < ENOUGH_ENDED:
+            chosen = self.choose(wanted, (f"id NOT IN ({id_list(missed)})", ()))
+            locked = self.lock([candidate.id for candidate, _ in chosen])
+            alive = {row.id: row for row in self.end_hopeless([*filter(self.due.has, locked)])}
+            rows = []
+            for candidate, contest in chosen:
+                contest.passed(candidate)
+                if candidate.id in alive and contest.admit(candidate):
+                    rows.append(alive[candidate.id])
+                else:
+                    missed.append(candidate.id)
+            claimed += self.hold(rows)
+            if len(rows) == len(chosen):
                 break
         return claimed
 
-    def oldest(self, count: int, where: Statement, *more: str) -> list[Any]:
-        """(due time, id, *more) of the first rows to claim."""
-        columns = ", ".join(["next_attempt_at", "id", *more])
-        ranges = [rows.narrowed(where[0], *where[1]) for rows in self.ranges]
-        found = [row for rows in ranges for row in self.db.rows(*rows.select(columns, count))]
-        return sorted(found, key=lambda row: (read_time(row[0]), row[1]))[:count]
+    def choose(self, count: int, where: Statement) -> list[Choice]:
+        """Each channel keeps its own order. Between channels, the oldest goes first."""
+        offers = [zip(c.candidates(count, where), repeat(c), strict=False) for c in self.contests]
+        return list(islice(heapq.merge(*offers, key=lambda choice: choice[0][:2]), count))
 
-    def lock(self, ids: Sequence[int]) -> list[Any]:
-        """The deliveries that are free, each with `is_due`."""
+    def lock(self, ids: Sequence[int]) -> list[DeliveryRow]:
+        """The deliveries that are free."""
         # By primary key alone: on MySQL a locking range read locks more than it returns.
-        rows = Delivery.objects.on(self.db).filter(pk__in=ids).select_for_update(skip_locked=True)
-        by_id = {row.pk: row for row in rows.annotate(is_due=RawSQL(*self.due.column()))}
-        return [by_id[id_] for id_ in ids if id_ in by_id]
+        columns = ", ".join(DeliveryRow._fields)
+        rows = self.db.lock(DELIVERY, ids, columns, ("1 = 1", ()), wait=False)
+        return [DeliveryRow._make(row) for row in rows]
 
-    def end_hopeless(self, rows: Sequence[Delivery]) -> list[Any]:
+    def end_hopeless(self, rows: Sequence[DeliveryRow]) -> list[DeliveryRow]:
         """End the rows that must not be sent again, and give the others."""
-        others = []
+        others, stored = [], Delivery.objects.on(self.db)
         for row in rows:
-            if row.expires_at and clock.utc(row.expires_at) <= self.now:
-                outcomes.end_unsent(self.db, row, "expired", self.now)
+            if row.interrupted_at:
+                outcomes.end_unsent(self.db, stored.get(pk=row.id), "was cancelled", self.now)
+            elif row.expires_at and read_time(row.expires_at) <= self.now:
+                outcomes.end_unsent(self.db, stored.get(pk=row.id), "expired", self.now)
             elif row.status == DeliveryStatus.IN_FLIGHT and row.lost_claims + 1 >= MAX_LOST_CLAIMS:
                 error = f"Lost its claim {MAX_LOST_CLAIMS} times running."
-                outcomes.end(self.db, row, DeliveryStatus.DEAD, error, self.now)
+                outcomes.end(self.db, stored.get(pk=row.id), DeliveryStatus.DEAD, error, self.now)
             else:
                 others.append(row)
         self.ended += len(rows) - len(others)
         return others
 
-    def hold(self, rows: Sequence[Delivery], digest: UUID | None = None) -> list[ClaimedDelivery]:
-        at, until = self.claim_time, self.claim_time + self.ttl
-        Outbox(self.db).claim(rows, self.node_id, at, until, digest)
+    def hold(
+        self, rows: Sequence[DeliveryRow], digest: UUID | None = None
+    ) -> list[ClaimedDelivery]:
+        outbox, at, until = Outbox(self.db), self.claim_time, self.claim_time + self.ttl
+        rows = [self._taken_over(row) if row.claimed_by else row for row in rows]
+        outbox.claim([row.id for row in rows], self.node_id, at, until, digest)
         recorder = telemetry()
         for row in rows if recorder.is_on else ():
             if not row.claim_count:
-                recorder.waited((row.channel,), row.next_attempt_at)
+                recorder.waited((row.channel,), read_time(row.next_attempt_at))
         claimed_at, claim_expires_at = clock.for_project(at), clock.for_project(until)
+        is_interrupted = self.claimer.is_interrupted or partial(_row_is_interrupted, self.db.alias)
         return [
             ClaimedDelivery(
-                id=row.pk,
-                delivery_id=row.delivery_id,
+                id=row.id,
+                delivery_id=as_uuid(row.delivery_id),
                 channel=row.channel,
                 recipient=row.recipient,
-                payload=row.payload,
+                payload=loads(row.payload),
                 idempotency_key=row.idempotency_key,
                 digest_key=row.digest_key,
                 digest_id=digest,
                 attempts=row.attempts,
-                created_at=row.created_at,
-                expires_at=row.expires_at,
+                created_at=clock.for_project(read_time(row.created_at)),
+                expires_at=row.expires_at and clock.for_project(read_time(row.expires_at)),
                 claimed_by=self.node_id,
                 claimed_at=claimed_at,
                 claim_expires_at=claim_expires_at,
                 claim_count=row.claim_count + 1,
-                carried=row.carried or {},
+                carried=loads(row.carried) if row.carried else {},
                 trace=row.trace,
+                priority=row.priority,
+                order_key=row.order_key,
+                fairness_key=row.fairness_key,
+                failures=loads(row.failures) if row.failures else (),
+                _fields_set=row.fields_set and loads(row.fields_set),
+                _interrupted=partial(is_interrupted, (row.id, row.claim_count + 1)),
             )
             for row in rows
         ]
+
+    def _taken_over(self, row: DeliveryRow) -> DeliveryRow:
+        cause = "Its claim expired. The worker died, hung or lost the database."
+        earlier, started = loads(row.failures or "[]"), read_time(row.claimed_at)
+        stored = failures.with_another(earlier, cause, row.claimed_by, started, self.now)
+        Outbox(self.db).lose_claim(row.id, stored)
+        return row._replace(failures=stored)
 
 
 def suspects(db: Database, records: Sequence[ClaimedDelivery]) -> set[int]:

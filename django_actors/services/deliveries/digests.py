@@ -1,15 +1,16 @@
 """Take whole digests under a claim."""
 
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from django_actors.db.database import Statement, as_uuid
-from django_actors.db.fields import read_time
-from django_actors.db.lanes import UNFINISHED
+from django_actors.db.database import Statement, adapt, as_uuid, id_list
+from django_actors.db.lanes import UNFINISHED, Lane
 from django_actors.db.ranges import Range
-from django_actors.db.rows import DELIVERY
+from django_actors.db.rows import DELIVERY, DeliveryRow
 from django_actors.identifiers import new_uuid
-from django_actors.records import ClaimedDelivery, DeliveryStatus
+from django_actors.records import ClaimedDelivery
 from django_actors.services.deliveries.claim import ENOUGH_ENDED, Claim
 
 MAX_DIGEST_ROWS = 500
@@ -36,48 +37,67 @@ class Group(NamedTuple):
 
 
 class DigestClaim(Claim):
-    """`limit` counts digests."""
+    """`limit` counts digests. Each goes when the first of its due rows would."""
 
     digested = True
+    columns = Group._fields
 
     def take(self) -> list[ClaimedDelivery]:
         digests: list[list[ClaimedDelivery]] = []
-        given_up: set[Group] = set()
-        unseen: Statement = "1 = 1", ()
+        given_up: dict[Group, Sequence[int]] = {}
 
         def wants_more() -> bool:
             return len(digests) < self.limit and self.ended < ENOUGH_ENDED
 
-        while wants_more() and (page := self.oldest(_PAGE, unseen, *Group._fields)):
-            groups = [Group._make([*row[2:6], row[6] and as_uuid(row[6])]) for row in page]
-            for group in dict.fromkeys(groups):
-                if wants_more() and group not in given_up:
-                    if records := self.take_group(group):
-                        digests.append(records)
+        while wants_more() and (page := self.choose(_PAGE, _outside(given_up))):
+            seen = set()
+            for candidate, contest in takewhile(lambda _: wants_more(), page):
+                group = Group._make([*candidate.more[:4], _uuid(candidate.more[4])])
+                if group not in seen:
+                    seen.add(group)
+                    contest.passed(candidate)
+                    ids = sorted(
+                        id_ for (id_,) in self.db.rows(*group.rows.select("id", MAX_DIGEST_ROWS))
+                    )
+                    if (rows := self._sendable(group, ids)) and contest.admit(candidate):
+                        digests.append(self.hold(rows, group.digest_id or new_uuid()))
                     else:
-                        given_up.add(group)
-            due_at, id_ = read_time(page[-1][0]), page[-1][1]
-            later = "next_attempt_at >= %s AND (next_attempt_at > %s OR id > %s)"
-            unseen = later, [due_at, due_at, id_]
-            if groups[-1] in given_up:
-                # It may run to many pages.
-                rows = groups[-1].rows
-                unseen = f"{later} AND NOT ({rows.where})", [*unseen[1], *rows.params]
+                        given_up[group] = [candidate.id, *ids]
         return [record for digest in digests for record in digest]
 
-    def take_group(self, group: Group) -> list[ClaimedDelivery]:
-        rows = self.lock_whole(group)
-        if any(row.status == DeliveryStatus.IN_FLIGHT and not row.is_due for row in rows):
-            return []
-        rows = self.end_hopeless(rows)
-        if not any(row.is_due for row in rows):
-            return []
-        return self.hold(rows, group.digest_id or new_uuid())
-
-    def lock_whole(self, group: Group) -> list[Any]:
+    def _sendable(self, group: Group, ids: Sequence[int]) -> list[DeliveryRow]:
         """All of the group's rows, or none: SKIP LOCKED alone would split it between claimers."""
-        ids = sorted(id_ for (id_,) in self.db.rows(*group.rows.select("id", MAX_DIGEST_ROWS)))
         first = self.lock(ids[:1])
         rows = first and first + self.lock(ids[1:])
-        unchanged = [r for r in rows if r.digest_id == group.digest_id and r.status in UNFINISHED]
-        return rows if len(unchanged) == len(ids) else []
+        same = [r for r in rows if _uuid(r.digest_id) == group.digest_id and r.status in UNFINISHED]
+        is_held = any(row.claimed_by and not self.due.has(row) for row in rows)
+        if is_held or len(same) < len(ids):
+            return []
+        rows = self.end_hopeless(rows)
+        return rows if any(map(self.due.has, rows)) else []
+
+
+class DigestExpiry(Claim):
+    """Ends the expired digests of a channel that this process cannot send digests on."""
+
+    digested = True
+
+    def take(self) -> list[ClaimedDelivery]:
+        for name in self.channels or ():
+            expired = self.due.due(Lane(name, True, only_expired=True), UNFINISHED[0])
+            ids = [id_ for (id_,) in self.db.rows(*expired.select("id", ENOUGH_ENDED))]
+            self.end_hopeless([*filter(self.due.has, self.lock(ids))])
+        return []
+
+
+def _uuid(stored: Any) -> UUID | None:
+    return as_uuid(stored) if stored else None
+
+
+def _outside(groups: Mapping[Group, Sequence[int]]) -> Statement:
+    """A condition for the rows of other groups."""
+    ids = [0, *(id_ for of_group in groups.values() for id_ in of_group)]
+    # These may run to many pages.
+    long = [group.rows for group, known in groups.items() if len(known) > MAX_DIGEST_ROWS]
+    tests = [f"id NOT IN ({id_list(ids)})", *(f"NOT ({rows.where})" for rows in long)]
+    return " AND ".join(tests), [adapt(value) for rows in long for value in rows.params]

@@ -4,16 +4,21 @@ from datetime import datetime
 from typing import Any
 
 from django_actors.carried import Carried
-from django_actors.codec import encode_plain, loads, same
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
 from django_actors.db.rows import reply_columns
-from django_actors.exceptions import IdempotencyConflict, InvalidPayload
-from django_actors.identifiers import exact_id, new_uuid, optional_id
+from django_actors.exceptions import (
+    IdempotencyConflict,
+    InvalidArguments,
+    InvalidPayload,
+    UndecodableValue,
+)
+from django_actors.identifiers import exact_id, new_uuid, optional_id, priority_of
 from django_actors.models import Delivery
 from django_actors.models.outbox import Outbox
 from django_actors.records import ReplyTo
-from django_actors.registry import Channel
+from django_actors.registry import Channel, find_operation
+from django_actors.registry.channels import conversion_of
 from django_actors.services.sending import sending
 from django_actors.timing import clock
 from django_actors.turn import current_turn
@@ -23,42 +28,62 @@ def enqueue(
     db: Database,
     channel: Channel,
     *,
-    recipient: object,
     payload: Any,
+    recipient: object = "",
     idempotency_key: object = None,
     run_after: object = None,
     expires_at: object = None,
     digest_key: object = None,
+    priority: object = 0,
+    order_key: object = None,
+    fairness_key: object = "",
     reply_to: ReplyTo | None = None,
 ) -> Delivery:
     """Store the delivery, or give the one that its key already has."""
     now, turn = clock.now(), current_turn()
     to = "" if recipient == "" else exact_id(recipient, "recipient")
-    place = f"Channel {channel.name!r}: payload"
-    text = encode_plain(payload, place=place, limit=settings.MAX_PAYLOAD_BYTES)
+    text, fields_set = channel.conversion.encode_payload(payload)
     if channel.check:
         channel.check(to, payload)
-    if digest_key is not None and channel.built_in and channel.send_digest is None:
+    if digest_key is not None and channel.refuses_digests:
         raise InvalidPayload(f"Channel {channel.name!r} has no digests. Leave out digest_key.")
+    if digest_key is not None and order_key is not None:
+        raise InvalidArguments(
+            "order_key cannot be combined with digest_key: a digest's deliveries go together."
+        )
+    if reply_to:
+        _require_fitting_report(reply_to, text)
     due_at = now if run_after is None else clock.moment(run_after, "run_after")
     content = {
         "delivery_id": new_uuid(),
         "channel": channel.name,
         "recipient": to,
         "payload": text,
+        "fields_set": fields_set,
         "expires_at": None if expires_at is None else clock.moment(expires_at, "expires_at"),
         "idempotency_key": optional_id(idempotency_key, "idempotency_key"),
         "digest_key": optional_id(digest_key, "digest_key"),
         "digested": digest_key is not None,
-        "priority": 0,
-        "fairness_key": "",
-        "track": 0,
+        "priority": priority_of(priority),
+        "order_key": optional_id(order_key, "order_key"),
+        "fairness_key": ""
+        if fairness_key in ("", None)
+        else exact_id(fairness_key, "fairness_key"),
         "created_at": now,
         "sent_by": turn and turn.request_id,
         **reply_columns(reply_to),
     }
     with sending((channel.name,)) as carried:
         return _store(db, {**content, **carried._asdict()}, carried, due_at)
+
+
+def _require_fitting_report(reply_to: ReplyTo, payload: str) -> None:
+    operation = find_operation(reply_to.actor_type, reply_to.operation)
+    if operation and operation.report_codecs:
+        try:
+            operation.report_codecs.payload.decode(payload)
+        except UndecodableValue as error:
+            raise InvalidArguments(f"reply_to could not read its report. {error}") from None
 
 
 def _store(db: Database, content: dict[str, Any], carried: Carried, due_at: datetime) -> Delivery:
@@ -83,7 +108,7 @@ def _stored(db: Database, content: dict[str, Any], carried: Carried) -> Delivery
     identity = ("channel", "recipient", "idempotency_key") if keyed else ("delivery_id",)
     # Not first(): its ORDER BY id invites a walk through all of the recipient's rows.
     row = next(iter(Delivery.objects.on(db).filter(**{n: content[n] for n in identity})), None)
-    if row and not same(row.payload, loads(content["payload"])):
+    if row and not conversion_of(row.channel).same_payload(row.payload, content["payload"]):
         raise IdempotencyConflict(
             f"The idempotency key {row.idempotency_key!r} has been used on channel "
             f"{row.channel!r}, for this recipient, with another payload."

@@ -1,6 +1,6 @@
 """What is done to deliveries between their sends: cancel, retry, pause and resume."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 from uuid import UUID
 
@@ -16,18 +16,30 @@ from django_actors.timing import clock
 T = TypeVar("T")
 
 
-def cancel_delivery(db: Database, delivery_id: UUID) -> bool:
-    """True if it was pending."""
+def cancel_delivery(db: Database, delivery_id: UUID, *, interrupt: bool = False) -> bool:
+    """True if it was pending or, with `interrupt`, in flight."""
     tries, now = db.tries(), clock.now()
 
     def cancel() -> bool:
         row = Delivery.objects.on(db).select_for_update().filter(delivery_id=delivery_id).first()
+        if row and interrupt and row.status == DeliveryStatus.IN_FLIGHT:
+            Outbox(db).interrupt(row, now)
+            return True
         if row is None or row.status != DeliveryStatus.PENDING:
-            return tries.landed(Delivery, delivery_id=delivery_id, finished_at=now)
+            marks = ["finished_at", "interrupted_at"]
+            return any(tries.landed(Delivery, delivery_id=delivery_id, **{m: now}) for m in marks)
         end_unsent(db, row, "was cancelled", now)
         return True
 
     return tries.commit(cancel)
+
+
+def interrupted_claims(db: Database, channels: Collection[str]) -> set[tuple[int, int]]:
+    """The id and claim count of each delivery in flight whose send has been asked to stop."""
+    in_flight = Delivery.objects.on(db).filter(
+        status=DeliveryStatus.IN_FLIGHT, channel__in=channels, next_attempt_at__isnull=False
+    )
+    return set(in_flight.filter(interrupted_at__isnull=False).values_list("pk", "claim_count"))
 
 
 def retry_delivery(db: Database, delivery_id: UUID) -> int:
@@ -47,7 +59,7 @@ def retry_delivery(db: Database, delivery_id: UUID) -> int:
         if digest and rows.filter(digest_id=digest, status=DeliveryStatus.SUCCESS).exists():
             # The digest went on without these rows, and its receiver would drop them as a repeat.
             digest = new_uuid()
-        Outbox(db).revive(dead, digest, clock.now())
+        Outbox(db).revive(asked, dead, digest, clock.now())
         return len(dead)
 
     return _change(db, retry)

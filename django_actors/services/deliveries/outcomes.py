@@ -6,31 +6,17 @@ from datetime import datetime
 from functools import partial
 
 from django_actors.carried import Carried
-from django_actors.codec import clean_text, encode_plain
-from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.db.surroundings import AfterCommit, Surroundings, tell_receivers
 from django_actors.logs import logger
 from django_actors.models import Delivery
 from django_actors.models.outbox import Outbox
-from django_actors.records import MAX_ERROR_LENGTH, ClaimedDelivery, DeliveryStatus, ErrorInfo
+from django_actors.records import ClaimedDelivery, DeliveryReport, DeliveryStatus
+from django_actors.registry.channels import conversion_of
+from django_actors.services.deliveries.failures import error_text
 from django_actors.services.reports import enqueue_report
 from django_actors.signals import delivery_finished
 from django_actors.telemetry import telemetry
-
-
-def stored_result(channel: str, result: object) -> str:
-    place = f"Channel {channel!r}: result"
-    return encode_plain(result, place=place, limit=settings.MAX_PAYLOAD_BYTES)
-
-
-def error_text(error: object) -> str:
-    if isinstance(error, BaseException):
-        return str(ErrorInfo.of(error))
-    try:
-        return clean_text(str(error), MAX_ERROR_LENGTH)
-    except Exception:
-        return f"({type(error).__name__}, whose __str__ failed)"
 
 
 def log_failure(claimed: ClaimedDelivery, cause: object, raised: BaseException | None) -> None:
@@ -44,8 +30,8 @@ def _about(row: Delivery | ClaimedDelivery, attempt: int) -> dict[str, object]:
 
 
 def end_unsent(db: Database, row: Delivery, cause: str, now: datetime) -> None:
-    """Stop a locked row. Once it has been claimed, nobody can say that it was not sent."""
-    if row.claim_count:
+    """Stop a locked row. Once its channel may have had it, nobody can say that it was not sent."""
+    if row.claim_count > (row.unsent_claims or 0):
         error = f"It {cause} after an attempt that may have reached the receiver."
         end(db, row, DeliveryStatus.DEAD, error, now)
     else:
@@ -73,8 +59,19 @@ def announce(db: Database, row: Delivery, now: datetime, cause: object = None) -
             "error": row.error,
             "payload": row.payload,
         }
-        enqueue_report(db, row.reply_to, row.delivery_id, report, now, Carried.of(row))
+        if row.fields_set:
+            report["fields_set"] = row.fields_set
+        carried, priority = Carried.of(row), row.priority or 0
+        enqueue_report(db, row.reply_to, row.delivery_id, report, now, carried, priority)
     db.connection.on_commit(AfterCommit(Surroundings.clean(), _signal, row, cause))
+
+
+def report_on(row: Delivery) -> DeliveryReport:
+    """For a row that has ended, with the types of its channel."""
+    conversion = conversion_of(row.channel)
+    result = None if row.result is None else conversion.readable_result(row.result)
+    payload = conversion.readable_payload(row.payload, row.fields_set)
+    return DeliveryReport(row.delivery_id, DeliveryStatus(row.status), result, row.error, payload)
 
 
 def count_retries(db: Database, records: Sequence[ClaimedDelivery]) -> None:

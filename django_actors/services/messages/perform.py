@@ -95,7 +95,7 @@ class PreparedTurn:
     def _perform(self) -> tuple[str | None, Encoded | None]:
         message, operation, state, turn = self.message, self.operation, self.state, self.turn
         if operation.report_type:
-            arguments = decode_report(operation, self._arguments)
+            arguments = decode_report(operation, self._arguments, message.fields_set)
         else:
             arguments = operation.decode_arguments(self._arguments, message.fields_set)
         current = CurrentMessage(message.request_id, message.idempotency_key, message.attempts + 1)

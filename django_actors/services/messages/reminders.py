@@ -5,7 +5,6 @@ A dead occurrence keeps the name, so that a cancel or a move reaches it too.
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 from datetime import datetime
 
 from django_actors.db import Database
@@ -21,28 +20,45 @@ from django_actors.timing import clock, schedules
 from django_actors.turn import Turn
 
 
-def set_reminder(
+def first_occurrence(
     turn: Turn,
     name: str,
     operation: Operation,
     arguments: Arguments,
     due_at: datetime,
     schedule: str | None,
-) -> None:
+) -> MessageRow:
     occurrence = MessageRow(turn.request_id, turn.address, operation.name, arguments.text)
     occurrence.priority, occurrence.fields_set = operation.options.priority, arguments.fields_set
-    with sending(occurrence.work) as occurrence.carried:
-        turn.unset_reminders = tuple(other for other in turn.unset_reminders if other != name)
-        cancel_reminder(turn, name)
-        _schedule(turn.db, replace(occurrence, reminder=name, schedule=schedule), due_at)
+    occurrence.reminder, occurrence.schedule, occurrence.due_at = name, schedule, due_at
+    return occurrence
 
 
-def _schedule(db: Database, like: MessageRow, due_at: datetime) -> None:
+def set_reminder(turn: Turn, occurrence: MessageRow, *, replace: bool) -> None:
+    name = str(occurrence.reminder)
+    turn.about_to_write()
+    turn.unset_reminders = tuple(other for other in turn.unset_reminders if other != name)
+    if replace or not _is_set(turn, name):
+        with sending(occurrence.work) as occurrence.carried:
+            cancel_reminder(turn, name)
+            _schedule(turn.db, occurrence, occurrence.due_at)
+
+
+def _is_set(turn: Turn, name: str) -> bool:
+    """Whether it has an occurrence to come. The one that is running has, only if it repeats."""
+    named = Message.objects.of(turn.db, turn.address).filter(reminder=name)
+    return any(
+        status != MessageStatus.DEAD and (request_id != turn.request_id or schedule)
+        for request_id, status, schedule in named.values_list("request_id", "status", "schedule")
+    )
+
+
+def _schedule(db: Database, like: MessageRow, due_at: datetime | None) -> None:
     """An occurrence like this one, and sent by it."""
     occurrence = MessageRow(new_uuid(), like.address, like.operation, like.arguments, due_at=due_at)
     occurrence.reminder, occurrence.schedule = like.reminder, like.schedule
     occurrence.priority, occurrence.fields_set = like.priority, like.fields_set
-    occurrence.carried = like.carried
+    occurrence.carried, occurrence.reply_to = like.carried, like.reply_to
     occurrence.origin, occurrence.sent_by = Origin.REMINDER.value, like.request_id
     Mailboxes(db).add(occurrence)
 
@@ -78,7 +94,9 @@ def repeat(db: Database, attempts: Iterable[Attempt], now: datetime) -> None:
         if ended.reminder is None or ended.schedule is None:
             continue
         still_set = Message.objects.on(db).filter(pk=ended.id, reminder=ended.reminder)
-        for was_due in still_set.values_list("queued_at", flat=True):
+        for was_due, listener in still_set.values_list("queued_at", "reply_id"):
+            # Destroying an actor clears the reports that it is owed.
+            ended.reply_to = ended.reply_to if listener else None
             # Counted from now, so that missed occurrences collapse into the one that ran. But this
             # host's clock may be behind that of the host which woke it.
             since = max(now, clock.utc(was_due))

@@ -1,0 +1,88 @@
+"""New rows that wait, inside one transaction, to be inserted many at a time."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+from django.db import transaction
+
+from django_actors.db.database import Database, adapt
+
+MAX_ROWS = 1000
+MAX_CHARACTERS = 1024 * 1024
+
+
+class Buffer:
+    """It watches the connection's statements, and is written before any that could miss its rows.
+
+    So all that it holds is newer than every savepoint, and a rollback to any of them empties it.
+    """
+
+    def __init__(self, db: Database) -> None:
+        self.db = db
+        self._empty()
+
+    def _empty(self) -> None:
+        self._rows: dict[Any, list[dict[str, Any]]] = defaultdict(list)
+        self._count = self._characters = 0
+        #: Those that have a row here.
+        self.convoys: set[int] = set()
+
+    @staticmethod
+    def of(db: Database) -> "Buffer | None":
+        """A turn makes its savepoint when it first uses the connection, which this counts as."""
+        return db.buffer if db.buffer and db.connection.connection else None
+
+    def add(self, model: Any, columns: dict[str, Any]) -> None:
+        row = _defaults(model).copy()
+        for name, value in columns.items():
+            if type(value) is str:
+                row[name] = value
+                self._characters += len(value)
+            elif value is not None:
+                row[name] = adapt(value)
+        self._rows[model].append(row)
+        self._count += 1
+        if self._count >= MAX_ROWS or self._characters >= MAX_CHARACTERS:
+            self.write()
+
+    def write(self) -> None:
+        waiting = self._rows
+        self._empty()
+        # Their senders were told that they are stored, so nothing may commit without them.
+        with transaction.mark_for_rollback_on_error(self.db.alias):
+            for model, rows in waiting.items():
+                self.db.insert_many(model._meta.db_table, rows)
+                self.db.hint(model._meta.db_table)
+
+    def __call__(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
+        if self._count:
+            text = str(sql)
+            if text.startswith("ROLLBACK TO"):
+                self._empty()
+            elif text.startswith("SAVEPOINT") or "django_actors_" in text:
+                self.write()
+        return execute(sql, *rest)
+
+
+@cache
+def _defaults(model: Any) -> dict[str, Any]:
+    return {f.column: f.db_default for f in model._meta.concrete_fields if f.has_db_default()}
+
+
+@contextmanager
+def buffering(db: Database) -> Iterator[None]:
+    """A transaction with a buffer, or a savepoint that shares the one that is there."""
+    tries = db.tries()
+    with ExitStack() as stack:
+        tries.run(lambda: stack.enter_context(db.transaction(tries.remaining)))
+        buffer = db.buffer
+        if buffer is None:
+            buffer = db.buffer = Buffer(db)
+            stack.callback(setattr, db, "buffer", None)
+            stack.enter_context(db.connection.execute_wrapper(buffer))
+        yield
+        if not db.connection.needs_rollback:
+            buffer.write()

@@ -1,0 +1,205 @@
+"""End an attempt with its verdict, if the claim still holds. Or extend or give back a claim."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime, timedelta
+from functools import cache
+from typing import NamedTuple
+
+from django_actors.db import Database
+from django_actors.exceptions import AckError, InvalidArguments, InvalidPayload, PayloadTooLarge
+from django_actors.logs import logger
+from django_actors.models import Delivery
+from django_actors.models.outbox import Outbox, Records
+from django_actors.records import (
+    ClaimedDelivery,
+    Dead,
+    DeliveryStatus,
+    Retry,
+    Snooze,
+    Success,
+    Suppressed,
+    Verdict,
+)
+from django_actors.registry.channels import RetryPolicy, conversion_of, retry_policy
+from django_actors.services.deliveries import failures, outcomes
+from django_actors.services.deliveries.failures import error_text
+from django_actors.timing import clock
+
+Waits = Callable[[object, str, int], timedelta]
+
+
+class _Ack(NamedTuple):
+    """What a verdict comes to. Rows with the same share one UPDATE."""
+
+    status: DeliveryStatus
+    error: str | None = None
+    result: str | None = None
+    retry_at: datetime | None = None
+    failures: str | None = None
+
+    @property
+    def is_snooze(self) -> bool:
+        return self.status is DeliveryStatus.PENDING and self.error is None
+
+    def interrupted(self) -> "_Ack":
+        error = "It was cancelled during an attempt that may have reached the receiver."
+        return _Ack(DeliveryStatus.DEAD, error, failures=self.failures)
+
+
+def ack_many(
+    db: Database, pairs: Iterable[tuple[ClaimedDelivery, Verdict]], now: datetime | None = None
+) -> list[ClaimedDelivery]:
+    """End these attempts in one transaction. Gives back the records that were refused."""
+    now, pairs = now or clock.now(), list(pairs)
+    records = [require_credential(claimed) for claimed, _ in pairs]
+    # A digest's rows share one wait. With a jitter each, the shortest would always win.
+    waits = cache(lambda _group, channel, attempts: _backoff(channel, attempts))
+    acks = [_ack_for(claimed, verdict, now, waits) for claimed, verdict in pairs]
+
+    tries, written = db.tries(), set[int]()
+
+    def has_landed(i: int) -> bool:
+        record = records[i]
+        claim = {"pk": record.id, "claim_count": record.claim_count, "claimed_by": None}
+        return i in written and tries.landed(Delivery, **claim, attempted_at=record.claimed_at)
+
+    def write() -> list[ClaimedDelivery]:
+        refused = set(range(len(records)))
+        for indexes in _by_credential(records):
+            accepted = _write(db, {i: (*pairs[i], acks[i]) for i in indexes}, now)
+            refused -= accepted
+            written.update(accepted)
+        return [records[i] for i in sorted(refused) if not has_landed(i)]
+
+    return tries.commit(write) if records else []
+
+
+def _write(
+    db: Database, acks: dict[int, tuple[ClaimedDelivery, Verdict, _Ack]], now: datetime
+) -> set[int]:
+    """Write those of one credential's acks that hold, and give their keys."""
+    outbox, accepted, announced = Outbox(db), set(), {}
+    held = outbox.lock_held([claimed for claimed, _, _ in acks.values()])
+    alike: dict[_Ack, list[ClaimedDelivery]] = defaultdict(list)
+    watched = {status: outcomes.is_watched(status) for status in DeliveryStatus}
+    for key, (claimed, verdict, asked) in acks.items():
+        if claimed.id in held:
+            owes_report, is_interrupted = held.pop(claimed.id)
+            ack = asked.interrupted() if is_interrupted and asked.retry_at else asked
+            accepted.add(key)
+            alike[ack].append(claimed)
+            if (owes_report or watched[ack.status]) and not ack.retry_at:
+                announced[claimed.id] = getattr(verdict, "error", None)
+    for ack, records in alike.items():
+        if ack.retry_at is None:
+            written = outbox.finish(records, ack.status, ack.error, ack.result, ack.failures, now)
+        elif ack.is_snooze:
+            written = outbox.snooze(records, ack.retry_at)
+        else:
+            written = outbox.postpone(records, ack.error, ack.failures, ack.retry_at)
+            outcomes.count_retries(db, records)
+        # SQLite locks no rows, so only the UPDATE's own test of the credential is sure.
+        if written != len(records):
+            raise lost(records[0])
+    for row in Delivery.objects.on(db).filter(pk__in=announced).order_by("pk") if announced else ():
+        outcomes.announce(db, row, now, announced[row.pk])
+    return accepted
+
+
+def _ack_for(claimed: ClaimedDelivery, verdict: Verdict, now: datetime, waits: Waits) -> _Ack:
+    match verdict:
+        case Success(result=None):
+            return _Ack(DeliveryStatus.SUCCESS)
+        case Success(result):
+            try:
+                text = conversion_of(claimed.channel).encode_result(result)
+            except (InvalidPayload, PayloadTooLarge) as error:
+                return _failed(claimed, error, now)
+            return _Ack(DeliveryStatus.SUCCESS, result=text)
+        case Suppressed(reason):
+            return _Ack(DeliveryStatus.SUPPRESSED, error_text(reason))
+        case Dead(cause):
+            return _failed(claimed, cause, now)
+        case Retry():
+            return _retry(claimed, verdict, now, waits)
+        case Snooze(after):
+            return _again(_Ack(DeliveryStatus.PENDING), claimed, now + clock.duration(after, ""))
+    raise InvalidArguments(
+        f"The verdict is {type(verdict).__name__}, "
+        "expected Success, Retry, Snooze, Dead or Suppressed."
+    )
+
+
+def _failed(claimed: ClaimedDelivery, cause: object, now: datetime) -> _Ack:
+    kept = failures.with_another(
+        claimed.failures, cause, claimed.claimed_by, claimed.claimed_at, now
+    )
+    return _Ack(DeliveryStatus.DEAD, error_text(cause), failures=kept)
+
+
+def _retry(claimed: ClaimedDelivery, verdict: Retry, now: datetime, waits: Waits) -> _Ack:
+    attempts, failed = claimed.attempts + 1, _failed(claimed, verdict.error, now)
+    has_expired = claimed.expires_at and clock.utc(claimed.expires_at) <= now
+    if attempts >= retry_policy(claimed.channel).max_attempts or has_expired:
+        return failed
+    if verdict.after is None:
+        wait = waits(claimed.digest_id or claimed.id, claimed.channel, attempts)
+    else:
+        wait = clock.duration(verdict.after, "after")
+    return _again(failed, claimed, now + wait)
+
+
+def _again(ack: _Ack, claimed: ClaimedDelivery, at: datetime) -> _Ack:
+    at = min(at, clock.utc(claimed.expires_at or at))
+    return ack._replace(status=DeliveryStatus.PENDING, retry_at=at)
+
+
+def _backoff(channel: str, attempts: int) -> timedelta:
+    try:
+        return clock.duration(retry_policy(channel).wait(attempts), "backoff")
+    except Exception:
+        logger.exception("The backoff of channel %s failed; the default applies.", channel)
+        return timedelta(seconds=RetryPolicy().wait(attempts))
+
+
+def extend(db: Database, records: Records, ttl: timedelta, now: datetime | None = None) -> int:
+    """Keep claims alive for `ttl` from now. Gives how many still held."""
+    return _for_each_claim(
+        db, records, lambda held: Outbox(db).extend(held, (now or db.now()) + ttl)
+    )
+
+
+def release(db: Database, records: Records) -> int:
+    """Give back claims on rows that were never handed to their channel."""
+    return _for_each_claim(db, records, Outbox(db).release)
+
+
+def _for_each_claim(db: Database, records: Records, change: Callable[[Records], int]) -> int:
+    claims = [[records[i] for i in indexes] for indexes in _by_credential(records)]
+    return db.tries().commit(lambda: sum(map(change, claims)))
+
+
+def _by_credential(records: Sequence[ClaimedDelivery]) -> list[list[int]]:
+    """Indexes into `records`, in one order for every caller, so that batches cannot deadlock."""
+    groups: dict[object, list[int]] = defaultdict(list)
+    keys = [(r.claimed_by, r.claimed_at, r.claim_count, r.id) for r in records]
+    for index in sorted(range(len(keys)), key=keys.__getitem__):
+        groups[keys[index][:-1]].append(index)
+    return list(groups.values())
+
+
+def require_credential(claimed: object) -> ClaimedDelivery:
+    if not isinstance(claimed, ClaimedDelivery):
+        raise AckError(
+            f"{AckError.code}: got {type(claimed).__name__}, which names no claim. "
+            "Pass the record that Delivery.objects.claim() gave."
+        )
+    return claimed
+
+
+def lost(claimed: ClaimedDelivery) -> AckError:
+    return AckError(
+        f"{AckError.code}: this claim on delivery {claimed.delivery_id} has been acked or taken "
+        "over, or the row is gone. Nothing was written."
+    )

@@ -1,0 +1,144 @@
+"""The sends that a worker holds claims for: it runs them, keeps them alive, and acks them."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from django_actors.conf import settings
+from django_actors.db import Database
+from django_actors.db.surroundings import aliases_with_schemas
+from django_actors.logs import worker_logger as logger
+from django_actors.records import ClaimedDelivery, Retry
+from django_actors.registry import Channel
+from django_actors.registry.channels import MAX_THREADS
+from django_actors.services.deliveries.ack import ack_many, extend, release
+from django_actors.services.deliveries.lifecycle import interrupted_claims
+from django_actors.services.deliveries.send import Send
+from django_actors.timing import clock
+from django_actors.worker.crew import Crew, tidy_connections
+from django_actors.worker.event_loop import AsyncPool, EventLoop
+from django_actors.worker.pool import Pool
+
+MOST_AHEAD = 1000
+#: An async send that has been cancelled gets this long to wind up.
+_WINDING_UP = 1.0
+#: While any send has run this long, the worker asks this often whether it should stop.
+_ASK_EVERY = 0.7
+
+
+class InFlight:
+    def __init__(
+        self, crew: Crew, channels: Sequence[Channel], on_idle: Callable[[], None]
+    ) -> None:
+        self.crew = crew
+        events = EventLoop(crew)
+        self.pools = {channel: self._pool(channel, events, on_idle) for channel in channels}
+        self.finished: deque[Send] = deque()
+        #: To be given back.
+        self.unstarted: deque[Send] = deque()
+        #: Sends that passed their time-out. They are acked, but their threads cannot be stopped.
+        self.abandoned: set[Send] = set()
+        #: The id and claim count of each delivery whose send has been asked to stop.
+        self.interrupted: set[tuple[int, int]] = set()
+        self._extended_at = self._asked_at = 0.0
+        crew.at_work.append(self._is_sending)
+
+    def _pool(self, channel: Channel, events: EventLoop, on_idle: Callable[[], None]) -> Pool[Send]:
+        name, size = f"channel-{channel.name}", channel.concurrency
+        options: dict[str, Any] = {"most_ahead": MOST_AHEAD, "keep_connections": 1}
+        # django-tenants keeps a send's schema on its connection, which no two may then share.
+        if channel.is_async and not aliases_with_schemas():
+            return AsyncPool(events, name, self._asend, size=size, on_idle=on_idle, **options)
+        size = min(size, MAX_THREADS)
+        return Pool(self.crew, name, self._send, size=size, on_idle=on_idle, **options)
+
+    def _send(self, send: Send) -> None:
+        if self._may_start(send):
+            send.run()
+            self.finished.append(send)
+            tidy_connections()
+
+    async def _asend(self, send: Send) -> None:
+        if self._may_start(send):
+            await send.arun()
+            self.finished.append(send)
+
+    def _may_start(self, send: Send) -> bool:
+        if time.monotonic() > send.start_by or (self.interrupted and self._is_interrupted(send)):
+            self.unstarted.append(send)
+            return False
+        return True
+
+    def _is_interrupted(self, send: Send) -> bool:
+        return any(record.interrupted() for record in send.records)
+
+    def _is_sending(self) -> bool:
+        pools = self.pools.items()
+        return any(len(p.running_for(0)) > len(p.running_for(c.timeout)) for c, p in pools)
+
+    def is_busy(self) -> bool:
+        return bool(self.held()) if self.abandoned else any(map(len, self.pools.values()))
+
+    def held(self) -> list[Send]:
+        sends = self._jobs()
+        self.abandoned &= {*sends, *self.finished.copy()}
+        return [send for send in sends if send not in self.abandoned]
+
+    def _jobs(self) -> list[Send]:
+        return [send for pool in self.pools.values() for send in pool.jobs()]
+
+    def ack_finished(self, db: Database) -> list[Send]:
+        finished = list(self.finished.copy())
+        pairs = [pair for send in finished if send not in self.abandoned for pair in send.acks()]
+        for claimed in ack_many(db, pairs) if pairs else ():
+            logger.warning("The claim on delivery %s was lost before its ack.", claimed.delivery_id)
+        for _ in finished:
+            self.finished.popleft()
+        return finished
+
+    def abandon_overdue(self, db: Database) -> None:
+        for channel, pool in self.pools.items():
+            late = pool.running_for(channel.timeout + _WINDING_UP * channel.is_async)
+            if overdue := [send for send in late if send not in self.abandoned]:
+                ack_many(db, [(record, Retry(channel.too_late)) for record in records_of(overdue)])
+                self.abandoned.update(overdue)
+                self.crew.work_ended()
+            if late and pool.is_stuck(channel.timeout + settings.TURN_TIMEOUT):
+                what = "The event loop" if isinstance(pool, AsyncPool) else "Every thread"
+                self.crew.stop(f"{what} of the channel {channel.name!r} is stuck in a send.")
+
+    def give_back(self, db: Database, waited: float) -> list[Send]:
+        for pool in self.pools.values():
+            self.unstarted.extend(pool.withdraw(waited))
+        if unstarted := list(self.unstarted.copy()):
+            release(db, records_of(unstarted))
+        for _ in unstarted:
+            self.unstarted.popleft()
+        return unstarted
+
+    def keep_alive(self, db: Database, *, busy: bool) -> None:
+        now = time.monotonic()
+        if busy and now - self._extended_at < settings.CLAIM_TTL / 3:
+            return
+        if busy and (held := self.held()):
+            extend(db, records_of(held), clock.duration(settings.CLAIM_TTL, "CLAIM_TTL"))
+        self._extended_at = now
+
+    def hear_interrupts(self, db: Database) -> None:
+        now = time.monotonic()
+        if now - self._asked_at < _ASK_EVERY:
+            return
+        self._asked_at = now
+        slow = [c.name for c, pool in self.pools.items() if pool.running_for(_ASK_EVERY)]
+        new = interrupted_claims(db, slow) - self.interrupted if slow else set()
+        if new or self.interrupted:
+            sends = {(r.id, r.claim_count): send for send in self._jobs() for r in send.records}
+            self.interrupted.update(new)
+            self.interrupted.intersection_update(sends)
+            for send in {sends[claim] for claim in new & sends.keys()}:
+                send.cancel()
+
+
+def records_of(sends: Sequence[Send]) -> list[ClaimedDelivery]:
+    return [record for send in sends for record in send.records]
