@@ -10,7 +10,8 @@ from django.db.models import QuerySet
 from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.db.rows import GATE
-from django_actors.models import Delivery, Gate, Message
+from django_actors.models import Delivery, Message
+from django_actors.models.gate import Gate
 from django_actors.models.mailboxes import Mailboxes
 from django_actors.models.outbox import Outbox
 from django_actors.records import DeliveryStatus, MessageStatus

@@ -54,6 +54,34 @@ async def twins() -> None:
     await cart.add.acall(1)  # arg-type
     await (await cart.add.aenqueue("tea")).await_() + 1
     (await sent.await_()).upper()  # attr-defined
+
+from django_actors import outbox
+
+@outbox.channel("charge")
+def charge(delivery: outbox.ClaimedDelivery[int]) -> str | outbox.Snooze:
+    delivery.payload.upper()  # attr-defined
+    return str(delivery.payload + 1)
+
+@outbox.channel("later")
+async def later(delivery: outbox.ClaimedDelivery[int]) -> str:
+    return ""
+
+@outbox.channel("plain")
+def plain(delivery: outbox.ClaimedDelivery) -> None:
+    delivery.payload["anything"]
+
+def charged(report: outbox.DeliveryReport[int, str]) -> None: ...
+def mistaken(report: outbox.DeliveryReport[int, bytes]) -> None: ...
+def bare(report: outbox.DeliveryReport) -> None:
+    report.result["anything"]
+
+charge.enqueue(payload=1, reply_to=charged, order_key="k")
+charge.enqueue(payload="1")  # arg-type
+charge.enqueue(payload=1, reply_to=mistaken)  # arg-type
+charge.enqueue(payload=1, priority="high")  # arg-type
+later.enqueue(payload=1, reply_to=charged)
+later.enqueue(payload="1")  # arg-type
+plain.enqueue(payload="1", reply_to=bare)
 """
 
 

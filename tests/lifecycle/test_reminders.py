@@ -349,3 +349,34 @@ def test_several_workers_run_each_occurrence_once(spawn):
     )
     notes = Message.objects.filter(operation="note").values_list("status", "attempts")
     assert sorted(notes) == [("completed", 1)] * 30 + [("scheduled", 0)] * 30
+
+
+def test_without_replace_the_reminder_that_is_set_stays(clock, alarm):
+    remind(alarm, "first", after=HOUR, replace=False)
+    remind(alarm, "second", after=MINUTE, replace=False)
+    assert rung_after(clock, alarm, MINUTE) == []
+    assert rung_after(clock, alarm, HOUR) == ["first"]
+    remind(alarm, "third", after=MINUTE, replace=False)
+    assert rung_after(clock, alarm, MINUTE) == ["first", "third"]
+
+
+@pytest.mark.parametrize(("when", "hours"), [({"after": HOUR}, [0, 1]), ({"every": HOUR}, [0, 0])])
+def test_a_running_reminder_counts_as_set_only_if_it_repeats(clock, alarm, when, hours):
+    again = script(lambda self: self.remind(self.ring, name="r", after=HOUR, replace=False)())
+    turn(alarm, lambda self: self.remind(self.run, name="r", **when)(again))
+    assert [len(rung_after(clock, alarm, HOUR)) for _ in hours] == hours
+
+
+def test_reply_to_hears_how_each_occurrence_ends(clock, alarm, monkeypatch):
+    turn(alarm, lambda self: self.remind(self.ring, every=HOUR, reply_to=self.heard)())
+    assert rung_after(clock, alarm, HOUR) == ["ring", "message completed"]
+    monkeypatch.setitem(faults, "ring", NonRetryableError("out of order"))
+    assert rung_after(clock, alarm, HOUR)[2:] == ["message dead"]
+
+
+def test_a_series_owes_nothing_to_a_listener_that_was_destroyed(clock, alarm):
+    listener = Alarm.ref("listener")
+    turn(alarm, lambda self: self.remind(self.ring, every=HOUR, reply_to=listener.heard)())
+    assert rung_after(clock, listener, HOUR) == ["message completed"]
+    listener.destroy()
+    assert [rung_after(clock, listener, HOUR) for _ in range(2)] == [[], []]

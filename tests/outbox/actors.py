@@ -1,5 +1,7 @@
 """Actors and channels of the outbox tests. A worker knows them once `tests.outbox` is installed."""
 
+import asyncio
+import threading
 import time
 from decimal import Decimal
 from pathlib import Path
@@ -122,3 +124,52 @@ register("outbox.linear", lambda delivery: None, backoff=lambda attempts: attemp
 register("outbox.bad-backoff", lambda delivery: None, backoff=lambda attempts: 1 / 0)
 register("outbox.gated", wait_at_gate, concurrency=3)
 register("outbox.impatient", wait_at_gate, concurrency=2, timeout=1, backoff=3600)
+
+
+def log_run(delivery):
+    """Appends its start and its end to a file, and fails or snoozes first if the payload says."""
+    payload = delivery.payload
+    with Path(payload["log"]).open("a", buffering=1) as log:
+        log.write(f"start {delivery.order_key} {payload['n']}\n")
+        time.sleep(payload.get("seconds", 0))
+        log.write(f"end {delivery.order_key} {payload['n']}\n")
+    if payload.get("trouble") and delivery.claim_count == 1:
+        return outbox.Snooze(0.05) if payload["trouble"] == "snooze" else outbox.Retry("no", 0.05)
+    return None
+
+
+outbox.channel("outbox.logged")(log_run)
+outbox.channel("outbox.capped", max_in_flight=2)(wait_at_gate)
+outbox.channel("outbox.paced", rate="20/s")(lambda delivery: None)
+outbox.channel("outbox.hourly", rate="1/h")(lambda delivery: None)
+
+
+@outbox.channel("outbox.watchful")
+def watchful(delivery):
+    Path(delivery.payload).touch()
+    while not delivery.interrupted():
+        time.sleep(0.02)
+    return outbox.Suppressed("stopped as asked")
+
+
+crowd = set()
+
+
+async def wait_on_the_loop(delivery):
+    payload = delivery.payload
+    if "note" in payload:
+        return (await Note.objects.acreate(text=payload["note"])).text
+    if "together" in payload:
+        crowd.add(delivery.delivery_id)
+        while len(crowd) < payload["together"]:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        return threading.active_count()
+    try:
+        await asyncio.to_thread(Path(payload["started"]).touch)
+        await asyncio.sleep(3600)
+    finally:
+        Path(payload["started"]).write_text("wound up")  # noqa: ASYNC240
+
+
+outbox.channel("outbox.async", concurrency=500)(wait_on_the_loop)
+outbox.channel("outbox.async-impatient", timeout=0.3, backoff=3600)(wait_on_the_loop)

@@ -37,3 +37,17 @@ def columns(delivery):
 
 def ids(deliveries):
     return [delivery.delivery_id for delivery in deliveries]
+
+
+def take(now, limit=100, channel="echo", **options):
+    """Claim single deliveries."""
+    return Lane("claim").claim(now, limit=limit, channels=[channel], **options)
+
+
+def payloads(deliveries):
+    return [delivery.payload for delivery in deliveries]
+
+
+def succeed(claimed, now):
+    assert outbox.ack_many([(record, outbox.Success()) for record in claimed], now=now) == []
+    return payloads(claimed)

@@ -93,13 +93,13 @@ def test_a_name_is_registered_once():
         outbox.channel("echo")(print)
 
 
-def test_a_digest_function_is_async_just_if_its_channel_is():
+def test_a_digest_function_is_async_just_if_its_channel_is(declare):
     async def send(delivery):
         pass
 
     with pytest.raises(TypeError, match="digests need a plain `def`"):
-        outbox.channel("outbox.plain-one")(print).digest(send)
-    channel = outbox.channel("outbox.async-one")(send)
+        declare(print, "plain").digest(send)
+    channel = declare(send)
     with pytest.raises(TypeError, match="digests need an `async def`"):
         channel.digest(print)
     assert channel.digest(send) is send

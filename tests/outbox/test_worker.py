@@ -3,7 +3,6 @@
 import signal
 
 import pytest
-from django.conf import settings
 
 from django_actors import outbox
 from django_actors.models import Delivery
@@ -11,19 +10,6 @@ from tests.outbox.actors import Listener
 from tests.outbox.lanes import Lane, stored
 
 singles, digests = Lane("claim"), Lane("claim_digest")
-
-
-@pytest.fixture
-def worker(spawn):
-    def start(*arguments, **actors):
-        return spawn(
-            "actors_worker",
-            *arguments,
-            actors={"POLL_INTERVAL": 0.05, **actors},
-            settings={"INSTALLED_APPS": [*settings.INSTALLED_APPS, "tests.outbox"]},
-        )
-
-    return start
 
 
 class Gates:
