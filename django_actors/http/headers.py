@@ -9,7 +9,19 @@ from django_actors.exceptions import InvalidPayload
 from django_actors.identifiers import exact_id
 
 # RFC 9651, section 3.3.3, where only a quote and a backslash can be escaped.
-_STRUCTURED_STRING = re.compile(r'"((?:[^"\\]|\\["\\])*+)"')
+_STRING = r'"((?:[^"\\]|\\["\\])*+)"'
+_BARE_ITEMS = (
+    r"-?[0-9]{1,12}\.[0-9]{1,3}",  # decimal
+    r"@?-?[0-9]{1,15}",  # date or integer
+    _STRING,
+    r"[A-Za-z*][A-Za-z0-9!#$%&'*+.^_`|~:/-]*+",  # token
+    r":[A-Za-z0-9+/=]*+:",  # bytes
+    r"\?[01]",  # boolean
+    r'%"(?:[ !#$&-~]|%[0-9a-f]{2})*+"',  # display string
+)
+# Section 3.1.2. None is defined for this header, so they are passed over.
+_PARAMETERS = rf"(?:; *[a-z*][a-z0-9_.*-]*+(?:=(?:{'|'.join(_BARE_ITEMS)}))?)*"
+_STRUCTURED_STRING = re.compile(_STRING + _PARAMETERS)
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 
 
@@ -26,7 +38,8 @@ def idempotency_key(request: HttpRequest) -> str | None:
         if quoted is None:
             raise InvalidPayload(
                 "Idempotency-Key starts with a quote, but is not one quoted string in which a "
-                "backslash escapes only a quote or a backslash."
+                "backslash escapes only a quote or a backslash. Only parameters, such as ;v=1, may "
+                "follow it."
             )
         key = re.sub(r"\\(.)", r"\1", quoted[1])
     return exact_id(key, "Idempotency-Key")

@@ -1,5 +1,6 @@
 """When a reminder is due."""
 
+import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cache
@@ -25,6 +26,10 @@ _NICKNAMES = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
+#: In the last field. Sunday is both 0 and 7, but cronsim reads its name as 0 even at a range's end.
+_RANGE_TO_SUNDAY = re.compile(
+    r"(?<=[ ,])(mon|tue|wed|thu|fri|sat|0*[1-7])-(?:sun|0+)(?=(?:[,/]\S*)?$)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +95,7 @@ def plan(
 def _plan_cron(expression: object, timezone: object) -> tuple[datetime, str]:
     if not isinstance(expression, str) or len(expression) > MAX_CRON_LENGTH:
         raise InvalidArguments(f"cron must be text of at most {MAX_CRON_LENGTH:,} characters.")
-    tidy = " ".join(expression.split())
+    tidy = _RANGE_TO_SUNDAY.sub(r"\1-7", " ".join(expression.split()))
     schedule = Cron(_NICKNAMES.get(tidy.lower(), tidy), _zone_name(timezone))
     if len(schedule.expression.split()) != len(_NICKNAMES["@daily"].split()):
         # Some dialects put a sixth field first, for seconds, and others last, for the year.

@@ -113,6 +113,9 @@ def test_a_key_is_bare_or_quoted(caller):
         f'"{"k" * 255}"': "k" * 255,
         "🎟".encode().decode("latin-1"): "🎟",
         "é": "é",
+        '"abc";v=1': "abc",
+        '"a;b=1"; flag;n=-1.5;s="x;\\"y";t=a/b;b=:YQ==:;q=?0;d=@1;u=%"%c3%a9"': "a;b=1",
+        "bare;v=1": "bare;v=1",
     }
     for header, key in keys.items():
         request_id = caller.post(ECHO, key=header).json()["request_id"]
@@ -122,6 +125,13 @@ def test_a_key_is_bare_or_quoted(caller):
 def test_a_bad_key_gets_400(caller):
     for header in "", '""', "k" * 256, '"open', '"a", "b"', r'"a\n"':
         response = caller.post(ECHO, key=header)
+        assert "Idempotency-Key" in problem(response, 400, "bad_input")["detail"]
+    assert_nothing_stored()
+
+
+def test_malformed_parameters_after_a_key_get_400(caller):
+    for rest in ";", ";v=", ";V=1", " ;v=1", ';v="open', ";v=1 x", ';v=1, "b"':
+        response = caller.post(ECHO, key=f'"a"{rest}')
         assert "Idempotency-Key" in problem(response, 400, "bad_input")["detail"]
     assert_nothing_stored()
 

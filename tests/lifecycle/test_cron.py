@@ -116,6 +116,23 @@ def test_cron_is_read_as_people_type_it(clock, alarm):
         assert next_due() == utc(expected), cron
 
 
+@pytest.mark.parametrize(
+    ("weekdays", "days"),
+    [
+        ("sat-sun", "Sat Sun Sat Sun"),
+        ("mon-sun", "Tue Wed Thu Fri Sat Sun Mon"),
+        ("FRI-Sun,tue", "Tue Fri Sat Sun Tue"),
+        ("wed,6-0", "Wed Sat Sun Wed"),
+        ("mon-sun/2", "Wed Fri Sun Mon"),
+        ("sun-sun", "Sun Sun"),
+        ("sun-tue", "Tue Sun Mon"),
+    ],
+)
+def test_a_range_of_weekdays_may_end_on_sunday(clock, alarm, weekdays, days):
+    remind(alarm, f"0 6 * * {weekdays}")
+    assert [f"{time:%a}" for time in occurrences(clock, len(days.split()))] == days.split()
+
+
 def test_the_zone_is_a_name_or_a_zoneinfo_and_by_default_the_projects(clock, alarm, settings):
     settings.TIME_ZONE = "America/New_York"
     for zone in (None, "America/New_York", " america/new york", ZoneInfo("America/New_York")):
@@ -131,6 +148,7 @@ def test_the_zone_is_a_name_or_a_zoneinfo_and_by_default_the_projects(clock, ala
         *("", "daily", "@reboot", "* * * *", "0 0 6 * * *", "61 * * * *", "0 0 30 2 *"),
         *("*/0 * * * *", "0 0 * * funday", "5-1 * * * *", "0 0 * * 1#9", "² * * * *"),
         *("0 0 * * \0", "0 0 */31 2 1#2", ", * * * *", "0 0 * * L"),
+        *("0 5-0 * * *", "0 0 * * fri-mon", "0 0 * * sat-sunny"),
     ],
 )
 def test_a_bad_expression_is_refused_by_name_when_it_is_set(alarm, cron):
