@@ -11,6 +11,7 @@ from django_actors import outbox
 from django_actors.channels import configure
 from django_actors.exceptions import InvalidPayload
 from django_actors.models import Delivery
+from django_actors.testing import drain
 from tests.channels.receivers import (
     NEVER_FINISH_REPLYING,
     OK,
@@ -98,22 +99,58 @@ def test_a_proxy_in_the_environment_is_ignored(listen, post, monkeypatch):
     ("header", "seconds"),
     [
         ("120", 120),
-        ("0", 1),
+        ("0", 77),
+        ("1", 77),
         pytest.param("9" * 5000, 86_400, id="huge"),
         ("Tue, 01 Jan 2030 00:10:00 GMT", 600),
         ("Tue Jan  1 00:10:00 2030", 600),
-        ("Mon, 01 Jan 2001 00:00:00 GMT", 1),
+        ("Mon, 01 Jan 2001 00:00:00 GMT", 77),
         ("Fri, 31 Dec 9999 23:59:59 GMT", 86_400),
         ("-5", 77),
         ("soon", 77),
     ],
 )
-def test_retry_after_is_honoured_within_bounds(listen, post, header, seconds):
+def test_the_wait_is_the_longer_of_retry_after_and_the_backoff(listen, post, header, seconds):
     configure("webhook", backoff=lambda attempts: 77)
     now = datetime(2030, 1, 1, tzinfo=UTC)
     with time_machine.travel(now, tick=False):
         row = post(listen(answers(429, f"Retry-After: {header}")))
     assert (row.next_attempt_at - now).total_seconds() == seconds
+
+
+def test_a_receiver_that_always_asks_for_a_second_is_tried_for_about_a_day(listen, post):
+    start = datetime(2030, 1, 1, tzinfo=UTC)
+    with time_machine.travel(start, tick=False) as clock:
+        row = post(listen(answers(503, "Retry-After: 1")))
+        while row.status == "pending":
+            last = row.next_attempt_at
+            clock.move_to(last)
+            assert drain() == 1
+            row.refresh_from_db()
+    assert (row.status, row.attempts) == ("dead", 18)
+    assert 20 < (last - start).total_seconds() / 3600 < 30
+
+
+def test_retry_after_holds_when_the_backoff_is_broken(listen, post, caplog):
+    configure("webhook", backoff=lambda attempts: 1 / 0)
+    now = datetime(2030, 1, 1, tzinfo=UTC)
+    with time_machine.travel(now, tick=False):
+        row = post(listen(answers(429, "Retry-After: 120")))
+    assert (row.next_attempt_at - now).total_seconds() == 120
+    assert "429" in row.error
+    assert "The backoff of channel webhook failed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("typed", "host"),
+    [("Bücher.example", "xn--bcher-kva.example"), ("straße.example", "xn--strae-oqa.example")],
+)
+def test_a_host_may_be_in_any_script(listen, post, resolves, typed, host):
+    receiver, asked = listen(answers(200)), []
+    resolves(lambda name: asked.append(name) or ["127.0.0.1"])
+    assert post(f"http://{typed}:{receiver.port}/").status == "success"
+    assert asked == [host]
+    assert receiver.requests[0].headers["host"] == f"{host}:{receiver.port}"
 
 
 @pytest.mark.parametrize("name", NEVER_FINISH_REPLYING)
