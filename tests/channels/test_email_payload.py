@@ -23,7 +23,7 @@ def refusal(payload=MAIL, recipient="ada@example.com"):
         ({"Reply-To": "a@example.com"}, "Did you mean 'reply_to'?"),
         ({"html_message": "x"}, "Did you mean 'html'?"),
         ({"to": "a@example.com"}, "recipient="),
-        ({"attachments": []}, "The keys are subject, body"),
+        ({"priority": 1}, "The keys are subject, body"),
         ({"subject": 7}, "payload['subject'] is int"),
         ({"subject": "x" * 901}, "too long"),
         ({"subject": "x " * 2001}, "too long"),
@@ -93,6 +93,8 @@ def test_a_reserved_header_is_refused(name):
         "ada@example.com; bob@example.com",
         "friends: ada@example.com;",
         "adà@example.com",
+        "ada@a\u200db.example",
+        "ada@☃.example",
         f"{'a' * 243}@example.com",
         "(" * 250,
     ],
@@ -116,6 +118,10 @@ def test_a_mail_needs_exactly_one_recipient():
         ("Ada K. Lovelace <ada@example.com>", "Ada K. Lovelace", "ada@example.com"),
         ('"Lovelace, Ada" <ada@example.com>', "Lovelace, Ada", "ada@example.com"),
         ('"Müller, Zoë" <zoe@bücher.example>', "Müller, Zoë", "zoe@xn--bcher-kva.example"),
+        ("ada@straße.example", "", "ada@xn--strae-oqa.example"),
+        ("ada@βόλος.example", "", "ada@xn--nxasmm1c.example"),
+        ("ada@BU\u0308CHER.example", "", "ada@xn--bcher-kva.example"),
+        ("ada@xn--strae-oqa.example", "", "ada@xn--strae-oqa.example"),
     ],
 )
 def test_an_address_works_as_people_type_it(smtp, deliver, typed, name, mailbox):

@@ -39,6 +39,7 @@ def combine(digest: Digest) -> tuple[Mail, list[str]]:
             for name, value in first.headers.items()
             if all(mail.headers.get(name) == value for mail in mails)
         },
+        attachments=list(dict.fromkeys(each for mail in mails for each in mail.attachments)),
     )
     omitted = sorted({key for mail in mails for key in _omitted(mail, combined)})
     if omitted:

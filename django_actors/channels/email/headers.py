@@ -6,9 +6,9 @@ from email.errors import NonASCIILocalPartDefect, ObsoleteHeaderDefect
 from email.headerregistry import Address
 from typing import Any
 
+import idna
 from django.core.exceptions import ValidationError
 from django.core.validators import validate_email
-from django.utils.encoding import punycode
 
 from django_actors.exceptions import InvalidPayload
 
@@ -97,7 +97,12 @@ def _parse(name: str, value: str, place: str) -> Any:
 
 
 def _in_ascii(given: Address) -> Address:
-    return Address(given.display_name, given.username, punycode(given.domain))
+    if given.domain.isascii():
+        return given
+    # Django's `punycode` is IDNA 2003, which makes straße into strasse: someone else's domain.
+    return Address(
+        given.display_name, given.username, idna.encode(given.domain, uts46=True).decode()
+    )
 
 
 def _malformed(value: object, place: str) -> InvalidPayload:

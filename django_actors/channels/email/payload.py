@@ -6,12 +6,13 @@ from difflib import get_close_matches
 from email.headerregistry import Address
 from typing import Any
 
+from django_actors.channels.email.attachments import Attachment, read_attachments
 from django_actors.channels.email.headers import address, addresses, line, refuse, text
 
 MAX_ADDRESSES = 100
 MAX_HEADERS = 50
 
-_KEYS = ("subject", "body", "html", "from", "cc", "bcc", "reply_to", "headers")
+_KEYS = ("subject", "body", "html", "from", "cc", "bcc", "reply_to", "headers", "attachments")
 #: What Django's own functions call them.
 _SYNONYMS = {"message": "body", "text": "body", "html_message": "html", "from_email": "from"}
 _HEADER_NAME = re.compile(r"[!-9;-~]{1,76}")
@@ -42,6 +43,7 @@ class Mail:
     bcc: list[Address]
     reply_to: list[Address]
     headers: dict[str, str]
+    attachments: list[Attachment]
 
 
 def read_mail(recipient: str, payload: Any) -> Mail:
@@ -58,6 +60,7 @@ def read_mail(recipient: str, payload: Any) -> Mail:
         bcc=_address_list(given.get("bcc", []), "payload['bcc']"),
         reply_to=_address_list(given.get("reply_to", []), "payload['reply_to']"),
         headers=_headers(given.get("headers", {}), "payload['headers']"),
+        attachments=read_attachments(given.get("attachments", []), "payload['attachments']"),
     )
 
 

@@ -2,85 +2,59 @@
 
 import smtplib
 from contextlib import suppress
-from email.headerregistry import Address
-from email.policy import Policy, compat32
 from operator import itemgetter
 from uuid import UUID
 
 from django.conf import settings
 from django.core import mail as django_mail
-from django.core.mail import EmailMultiAlternatives
 from django.core.mail.backends import smtp
 from django.core.mail.backends.base import BaseEmailBackend
 from django.utils.encoding import force_str
 
+from django_actors.channels.email import providers
 from django_actors.channels.email.headers import default_sender
+from django_actors.channels.email.message import Message
 from django_actors.channels.email.payload import Mail
 from django_actors.channels.email.session import Conversation, supervise
 from django_actors.channels.watchdog import Watchdog
 from django_actors.logs import logger
-from django_actors.records import Dead, Retry, Success, Verdict
+from django_actors.records import Dead, Retry, Success, Suppressed, Verdict
 
 _PERMANENT = range(500, 600)
 #: It is the answer to the message, but it is about the login.
 _LOGIN_REQUIRED = 530
 
 
-class _Verbatim(str):
-    """An ASCII header that is folded only at spaces.
-
-    Django 6 would turn a long word into RFC 2047, which breaks the URL in a List-Unsubscribe. The
-    email package leaves the folding to any value that has `name` and `fold`.
-    """
-
-    name: str
-
-    def fold(self, *, policy: Policy) -> str:
-        return compat32.clone(linesep=policy.linesep).fold(self.name, str(self))
-
-
-def _header(name: str, value: str) -> str:
-    if not value.isascii():
-        return value
-    header = _Verbatim(value)
-    header.name = name
-    return header
-
-
 def deliver(mail: Mail, identity: UUID, channel: str) -> Verdict:
     sender = mail.sender or default_sender(settings.DEFAULT_FROM_EMAIL)
-    # The sender's domain is the same on every host, as the host's own name is not.
-    message_id = f"<{identity}@{sender.domain or 'localhost'}>"
-    message = _message(mail, sender, message_id)
     with Watchdog(channel) as watchdog:
-        conversation = Conversation(watchdog)
+        backend, conversation = _backend(), Conversation(watchdog)
+        # The sender's domain is the same on every host, as the host's own name is not.
+        message = Message(mail, sender, f"<{identity}@{sender.domain or 'localhost'}>", backend)
         try:
-            sent = _send(message, conversation)
-        except OSError as error:
-            return _failure(error, watchdog)
+            sent = _send(backend, message, conversation)
+        except Exception as error:
+            if providers.is_permanent(error):
+                return Dead(error)
+            if isinstance(error, OSError):
+                return _failure(error, watchdog)
+            raise
+    status = getattr(message, "anymail_status", None)
     if sent == 0:
+        if status and not backend.fail_silently:
+            return Suppressed("A receiver of Anymail's pre_send signal cancelled the mail.")
         return Retry("The mail backend reported that it sent nothing.")
-    if refused := conversation.refused():
-        logger.warning("The server refused %d of the copies of mail %s.", len(refused), identity)
-        return Success({"message_id": message_id, "refused": refused})
-    return Success({"message_id": message_id})
-
-
-def _message(mail: Mail, sender: Address, message_id: str) -> EmailMultiAlternatives:
-    headers = {**mail.headers, "Message-ID": message_id}
-    message = EmailMultiAlternatives(
-        subject=mail.subject,
-        body=mail.body,
-        from_email=str(sender),
-        to=[str(mail.to)],
-        cc=[str(each) for each in mail.cc],
-        bcc=[str(each) for each in mail.bcc],
-        reply_to=[str(each) for each in mail.reply_to],
-        headers={name: _header(name, value) for name, value in headers.items()},
+    verdict = (
+        providers.verdict(status, mail.to.addr_spec) if status else _taken(message, conversation)
     )
-    if mail.html:
-        message.attach_alternative(mail.html, "text/html")
-    return message
+    if isinstance(verdict, Success) and (refused := verdict.result.get("refused")):
+        logger.warning("The server refused %d of the copies of mail %s.", len(refused), identity)
+    return verdict
+
+
+def _taken(message: Message, conversation: Conversation) -> Success:
+    result, refused = {"message_id": message.known_as}, conversation.refused()
+    return Success({**result, "refused": refused} if refused else result)
 
 
 def _backend() -> BaseEmailBackend:
@@ -90,8 +64,7 @@ def _backend() -> BaseEmailBackend:
     return backend
 
 
-def _send(message: EmailMultiAlternatives, conversation: Conversation) -> int:
-    backend = _backend()
+def _send(backend: BaseEmailBackend, message: Message, conversation: Conversation) -> int:
     if isinstance(backend, smtp.EmailBackend):
         supervise(backend, conversation)
     try:
