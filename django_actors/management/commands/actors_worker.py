@@ -6,7 +6,8 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 
 from django_actors.db import database
-from django_actors.management.command import ActorsCommand, actor_type_named
+from django_actors.management import reloading
+from django_actors.management.command import ActorsCommand, actor_type_named, printable
 from django_actors.registry import actor_types, channels, get_channel
 from django_actors.worker import WorkerProcess
 
@@ -17,6 +18,7 @@ _EXIT_SECONDS = 2
 class Command(ActorsCommand):
     help = "Run enqueued messages and reminders, send deliveries, and prune old rows."
     action = "work"
+    from_command_line = False
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument(
@@ -27,6 +29,9 @@ class Command(ActorsCommand):
             help="actors to run at once (default 4; always 1 on SQLite)",
         )
         parser.add_argument("--burst", action="store_true", help="exit when nothing is due")
+        parser.add_argument(
+            "--reload", action="store_true", help="restart when code changes; for development"
+        )
         parser.add_argument(
             "--only", type=str.lower, choices=["messages", "deliveries"], help="do only this"
         )
@@ -44,6 +49,7 @@ class Command(ActorsCommand):
         )
 
     def run_from_argv(self, argv: Sequence[str]) -> None:
+        self.from_command_line = True
         try:
             super().run_from_argv(list(argv))
         except SystemExit as stop:
@@ -54,12 +60,7 @@ class Command(ActorsCommand):
             raise
 
     def run(self, **options: Any) -> None:
-        if not 1 <= options["threads"] <= MAX_THREADS:
-            raise CommandError(f"--threads must be from 1 to {MAX_THREADS}.")
-        if options["only"] == "messages" and options["channel"]:
-            raise CommandError("--channel has no effect with --only messages.")
-        if options["only"] == "deliveries" and options["type"]:
-            raise CommandError("--type has no effect with --only deliveries.")
+        self._check(options)
         db = database()
         if db.in_transaction:
             raise CommandError(
@@ -78,12 +79,39 @@ class Command(ActorsCommand):
 
         def say(text: str) -> None:
             if options["verbosity"]:
-                self.stdout.write(f"Worker {worker.crew.name} {text}.")
+                self.stdout.write(printable(text))
                 self.stdout.flush()
 
-        if failure := worker.run(on_start=lambda: say("started")):
+        lifeline = reloading.take_lifeline()
+        if options["reload"] and lifeline is None:
+            reloading.Watcher(say).run()
+            return
+
+        def on_start() -> None:
+            # No earlier, since the worker forks before it has any thread.
+            if lifeline is not None:
+                reloading.stop_when_cut(lifeline, worker.crew.stop)
+            say(f"Worker {worker.crew.name} started.")
+
+        if failure := worker.run(on_start=on_start):
             raise CommandError(f"The worker stopped. {failure}")
-        say("stopped")
+        say(f"Worker {worker.crew.name} stopped.")
+
+    def _check(self, options: dict[str, Any]) -> None:
+        if not 1 <= options["threads"] <= MAX_THREADS:
+            raise CommandError(f"--threads must be from 1 to {MAX_THREADS}.")
+        if options["only"] == "messages" and options["channel"]:
+            raise CommandError("--channel has no effect with --only messages.")
+        if options["only"] == "deliveries" and options["type"]:
+            raise CommandError("--type has no effect with --only deliveries.")
+        if options["reload"] and options["burst"]:
+            raise CommandError("--reload keeps running, and --burst exits. Leave one of them out.")
+        if options["reload"] and not self.from_command_line:
+            raise CommandError(
+                "--reload runs its command line again, so call_command cannot use it."
+            )
+        if options["reload"] and os.name != "posix":
+            raise CommandError("--reload does not work on Windows. Leave it out, or use WSL.")
 
 
 def _each(names: Iterable[str]) -> list[str]:
