@@ -10,6 +10,7 @@ from django_actors.testing import drain
 pytestmark = pytest.mark.django_db
 
 BYTES = bytes(range(256))
+BROKEN_MAIL = b"Content-Type: multipart/mixed; boundary=x\n\n\xff and no parts"
 
 
 def file(filename="ticket.pdf", data=BYTES, **extra):
@@ -84,6 +85,7 @@ def test_a_mail_can_be_attached(smtp, deliver):
         ([file(mimetype="text/plain\nX: y")], "newline"),
         ([file(mimetype="pdf")], "expected a type"),
         ([file(mimetype="text/csv; name=a.exe")], "no parameters"),
+        ([file(data=BROKEN_MAIL, mimetype="message/rfc822")], "not a well-formed mail"),
         ([file(mimetype="multipart/mixed")], "cannot be attached"),
         ([file(mimetype="message/partial")], "cannot be attached"),
     ],

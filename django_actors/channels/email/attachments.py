@@ -3,6 +3,7 @@
 import mimetypes
 import re
 from base64 import b64decode
+from email import message_from_bytes
 from typing import NamedTuple
 
 from django_actors.channels.email.headers import line, refuse, text
@@ -12,6 +13,7 @@ MAX_FILENAME_BYTES = 255
 
 _KEYS = ("filename", "content", "mimetype")
 _ANY_BYTES = "application/octet-stream"
+_MAIL = "message/rfc822"
 #: RFC 6838, section 4.2.
 _MIMETYPE = re.compile(r"[a-z0-9][a-z0-9!#$&^_.+-]{0,126}/[a-z0-9][a-z0-9!#$&^_.+-]{0,126}")
 #: These are parts of a mail's own structure, and may not be sent as base64.
@@ -44,11 +46,22 @@ def _attachment(item: object, place: str) -> Attachment:
             raise refuse(place, f"has no {key!r}.")
     filename = _filename(item["filename"], f"{place}['filename']")
     given = item.get("mimetype")
-    return Attachment(
+    attachment = Attachment(
         filename,
         _content(item["content"], f"{place}['content']"),
         _guess(filename) if given in (None, "") else _mimetype(given, f"{place}['mimetype']"),
     )
+    if attachment.mimetype == _MAIL:
+        _check_mail(attachment.content, f"{place}['content']")
+    return attachment
+
+
+def _check_mail(content: bytes, place: str) -> None:
+    """Django parses an attached mail and writes it out again, which a malformed one can fail."""
+    try:
+        message_from_bytes(content).as_bytes()
+    except Exception:
+        raise refuse(place, f"is not a well-formed mail. Attach it as {_ANY_BYTES!r}.") from None
 
 
 def _filename(value: object, place: str) -> str:
@@ -78,7 +91,7 @@ def _mimetype(value: object, place: str) -> str:
         raise refuse(
             place, f"is {value!r}, expected a type such as 'application/pdf', with no parameters."
         )
-    if mimetype.startswith(_CONTAINERS) and mimetype != "message/rfc822":
+    if mimetype.startswith(_CONTAINERS) and mimetype != _MAIL:
         raise refuse(place, f"is {value!r}, which cannot be attached. Use {_ANY_BYTES!r}.")
     return mimetype
 
