@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from difflib import get_close_matches
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -11,6 +12,7 @@ from asgiref.sync import iscoroutinefunction
 
 from django_actors.exceptions import InvalidPayload, UnknownChannel
 from django_actors.identifiers import count
+from django_actors.logs import logger
 from django_actors.records import ClaimedDelivery, Digest
 from django_actors.registry.payloads import Conversion
 from django_actors.registry.sources import Source
@@ -162,6 +164,14 @@ def register(channel: Channel) -> None:
 
 def retry_policy(name: str) -> RetryPolicy:
     return channels[name].retries if name in channels else RetryPolicy()
+
+
+def backoff_of(channel: str, attempts: int) -> timedelta:
+    try:
+        return clock.duration(retry_policy(channel).wait(attempts), "backoff")
+    except Exception:
+        logger.exception("The backoff of channel %s failed; the default applies.", channel)
+        return timedelta(seconds=RetryPolicy().wait(attempts))
 
 
 def limits_of(name: str) -> Limits:

@@ -1,16 +1,14 @@
 """The `webhook` channel: a signed POST to the endpoint that the project looks up."""
 
 import traceback
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from django_actors.channels.watchdog import Watchdog
 from django_actors.conf import settings
 from django_actors.exceptions import ActorError, InvalidPayload, NonRetryableError
-from django_actors.logs import logger
 from django_actors.records import ClaimedDelivery, Endpoint, Retry, Suppressed, Verdict
-from django_actors.registry.channels import RetryPolicy, retry_policy
+from django_actors.registry.channels import backoff_of
 from django_actors.timing import clock
 
 _SETTING = 'DJANGO_ACTORS["WEBHOOK_ENDPOINT"]'
@@ -40,17 +38,10 @@ def send(delivery: ClaimedDelivery) -> Verdict:
     if isinstance(verdict, Retry) and verdict.after is not None:
         # A receiver that keeps asking for a second would otherwise use up a day's attempts at once.
         asked = clock.duration(verdict.after, "Retry-After")
-        return Retry(verdict.error, after=max(asked, _backoff(delivery)))
+        return Retry(
+            verdict.error, after=max(asked, backoff_of(delivery.channel, delivery.attempts + 1))
+        )
     return verdict
-
-
-def _backoff(delivery: ClaimedDelivery) -> timedelta:
-    attempts = delivery.attempts + 1
-    try:
-        return clock.duration(retry_policy(delivery.channel).wait(attempts), "backoff")
-    except Exception:
-        logger.exception("The backoff of channel %s failed; the default applies.", delivery.channel)
-        return timedelta(seconds=RetryPolicy().wait(attempts))
 
 
 def _look_up(delivery: ClaimedDelivery) -> object:

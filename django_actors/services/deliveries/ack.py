@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from django_actors.db import Database
 from django_actors.exceptions import AckError, InvalidArguments, InvalidPayload, PayloadTooLarge
-from django_actors.logs import logger
 from django_actors.models import Delivery
 from django_actors.models.outbox import Outbox, Records
 from django_actors.records import (
@@ -21,7 +20,7 @@ from django_actors.records import (
     Suppressed,
     Verdict,
 )
-from django_actors.registry.channels import RetryPolicy, conversion_of, retry_policy
+from django_actors.registry.channels import backoff_of, conversion_of, retry_policy
 from django_actors.services.deliveries import failures, outcomes
 from django_actors.services.deliveries.failures import error_text
 from django_actors.timing import clock
@@ -54,7 +53,7 @@ def ack_many(
     now, pairs = now or clock.now(), list(pairs)
     records = [require_credential(claimed) for claimed, _ in pairs]
     # A digest's rows share one wait. With a jitter each, the shortest would always win.
-    waits = cache(lambda _group, channel, attempts: _backoff(channel, attempts))
+    waits = cache(lambda _group, channel, attempts: backoff_of(channel, attempts))
     acks = [_ack_for(claimed, verdict, now, waits) for claimed, verdict in pairs]
 
     tries, written = db.tries(), set[int]()
@@ -153,14 +152,6 @@ def _retry(claimed: ClaimedDelivery, verdict: Retry, now: datetime, waits: Waits
 def _again(ack: _Ack, claimed: ClaimedDelivery, at: datetime) -> _Ack:
     at = min(at, clock.utc(claimed.expires_at or at))
     return ack._replace(status=DeliveryStatus.PENDING, retry_at=at)
-
-
-def _backoff(channel: str, attempts: int) -> timedelta:
-    try:
-        return clock.duration(retry_policy(channel).wait(attempts), "backoff")
-    except Exception:
-        logger.exception("The backoff of channel %s failed; the default applies.", channel)
-        return timedelta(seconds=RetryPolicy().wait(attempts))
 
 
 def extend(db: Database, records: Records, ttl: timedelta, now: datetime | None = None) -> int:
