@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         Rejection,
     )
     from django_actors.reference import MessageReference, afind_by, atomic, bulk, find_by
+    from django_actors.scheduling import schedule
 
 __all__ = [
     "SYSTEM",
@@ -35,9 +36,10 @@ __all__ = [
     "find_by",
     "operation",
     "query",
+    "schedule",
 ]
 
-_MODULES = ("authorization", "records", "reference", "actor.operations", "actor")
+_MODULES = ("authorization", "records", "reference", "actor.operations", "actor", "scheduling")
 
 if not TYPE_CHECKING:
 

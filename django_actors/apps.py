@@ -10,6 +10,8 @@ class DjangoActorsConfig(AppConfig):
 
     def ready(self) -> None:
         from django_actors import channels, checks  # noqa: F401
+        from django_actors.registry import queues
 
         channels.register_built_in()
+        queues.register()
         autodiscover_modules("actors")

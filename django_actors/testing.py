@@ -15,7 +15,7 @@ from django_actors.db.lanes import Due
 from django_actors.db.rows import InstanceRow, MessageRow
 from django_actors.identifiers import Address
 from django_actors.records import ClaimedDelivery, Digest, Success
-from django_actors.registry import actor_types, channels, get_channel
+from django_actors.registry import actor_types, channels, get_channel, schedules
 from django_actors.registry.channels import is_async
 from django_actors.services.deliveries.ack import ack_many
 from django_actors.services.deliveries.claim import Claimer
@@ -25,6 +25,7 @@ from django_actors.services.messages.pace import BATCH_TURNS
 from django_actors.services.messages.rotation import Rotation
 from django_actors.services.messages.run import Progress, Runner
 from django_actors.services.messages.timers import wake_due
+from django_actors.services.schedules import Scheduler, log_failure
 from django_actors.timing import clock
 from django_actors.turn import refuse_inside_turn
 
@@ -40,6 +41,7 @@ def drain(deliveries: bool = True, raise_errors: bool = False, max_turns: int = 
     """
     refuse_inside_turn("drain()")
     run = _Drain(raise_errors, max_turns)
+    run.schedules()
     while True:
         before = run.count
         while wake_due(run.db):
@@ -78,6 +80,19 @@ class _Drain:
         self.max_turns = max_turns
         self.count = 0
         self.claimer = Claimer(defaultdict(partial(Rota, repeatable=True)), obeys_rates=False)
+
+    def schedules(self) -> None:
+        """By this process's clock, which is the one that a test can move."""
+        declared, now = schedules.complete(), clock.now()
+        scheduler = Scheduler(declared, now)
+        for name, due_at in scheduler.look(self.db, now).items() if declared else ():
+            try:
+                if due_at <= now:
+                    scheduler.enqueue(self.db, name, now)
+            except Exception:
+                if self.raise_errors:
+                    raise
+                log_failure(name)
 
     def mailboxes(self) -> None:
         rotation, seen = Rotation(actor_types), set[Address]()

@@ -12,7 +12,9 @@ from django_actors import conf
 from django_actors.actor import Actor
 from django_actors.checks import neighbours
 from django_actors.db import database
+from django_actors.exceptions import ActorError
 from django_actors.registry import ActorType, actor_types
+from django_actors.registry.schedules import declarations
 
 
 def _problem(id_: str, text: str, hint: str | None = None, obj: Any = None) -> checks.CheckMessage:
@@ -54,6 +56,22 @@ def check_database(**kwargs: Any) -> list[checks.CheckMessage]:
 @checks.register("django_actors")
 def check_actors(**kwargs: Any) -> list[checks.CheckMessage]:
     return [problem for kind in actor_types.values() for problem in _actor_problems(kind)]
+
+
+@checks.register("django_actors")
+def check_schedules(**kwargs: Any) -> list[checks.CheckMessage]:
+    problems = []
+    for name, declared in declarations.items():
+        label = f"The schedule {name!r} in {declared.source.module}"
+        if declared.occurrence is None:
+            fix = "Call what schedule() gives with the arguments, as in schedule(...)()."
+            problems.append(_problem("E008", f"{label} will never run.", fix))
+            continue
+        try:
+            declared.occurrence.check()
+        except (ActorError, TypeError, ValueError) as error:
+            problems.append(_problem("E009", f"{label} cannot be enqueued. {error}"))
+    return problems
 
 
 @checks.register("django_actors")

@@ -7,12 +7,13 @@ from contextlib import nullcontext
 
 from django_actors.db import database
 from django_actors.logs import worker_logger as logger
-from django_actors.registry import Channel
+from django_actors.registry import Channel, schedules
 from django_actors.telemetry import telemetry
 from django_actors.timing.backoff import Deadline
 from django_actors.worker import signals
 from django_actors.worker.crew import Crew
 from django_actors.worker.loop import Loop
+from django_actors.worker.schedules import ScheduleLoop
 from django_actors.worker.sends import SendLoop
 from django_actors.worker.turns import TurnLoop
 from django_actors.worker.upkeep import UpkeepLoop, backlog, listen
@@ -31,6 +32,8 @@ class WorkerProcess:
         self.turns = TurnLoop(crew, set(actor_types), self.threads, sends) if actor_types else None
         self.workers: list[Loop] = [loop for loop in (self.turns, sends) if loop]
         self.loops = [*self.workers, UpkeepLoop(crew, actor_types, [c.name for c in channels])]
+        if declared := schedules.complete():
+            self.loops.append(ScheduleLoop(crew, declared, self.workers))
         self.signalled = False
 
     def run(self, on_start: Callable[[], None]) -> str | None:

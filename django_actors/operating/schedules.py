@@ -1,0 +1,57 @@
+"""The schedules that this process or a live worker declares, for operators."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django_actors.codec import dumps
+from django_actors.db import Database
+from django_actors.models import Schedule
+from django_actors.models.workers import LIVE_SECONDS
+from django_actors.registry.schedules import Declaration, complete
+from django_actors.services.schedules import next_run
+from django_actors.timing import clock
+from django_actors.timing.schedules import Cron, Every, from_stored
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduleStatus:
+    """Times are in UTC. A next run in the past is owed: no worker runs, or its enqueue fails."""
+
+    name: str
+    #: The operation or the task.
+    runs: str
+    timing: Every | Cron
+    last_run_at: datetime | None
+    next_run_at: datetime | None
+    #: Whether a live worker declares it. If so, the rest is that worker's word.
+    live: bool
+
+    @property
+    def when(self) -> str:
+        if isinstance(self.timing, Cron):
+            return f"{self.timing.expression} ({self.timing.timezone})"
+        return f"every {self.timing.interval}"
+
+
+def schedules(db: Database) -> list[ScheduleStatus]:
+    now, rows = db.retrying(lambda: (db.now(), {r.name: r for r in Schedule.objects.on(db)}))
+    found = {name: _declared_here(each, rows.get(name), now) for name, each in complete().items()}
+    for row in rows.values():
+        if now - clock.utc(row.declared_at) <= timedelta(seconds=LIVE_SECONDS):
+            times = _utc(row.last_run_at), _utc(row.next_run_at)
+            timing = from_stored(dumps(row.timing))
+            found[row.name] = ScheduleStatus(row.name, row.runs, timing, *times, live=True)
+    return [found[name] for name in sorted(found)]
+
+
+def _declared_here(declared: Declaration, row: Schedule | None, now: datetime) -> ScheduleStatus:
+    """As it would stand if a worker with this code started now."""
+    last = _utc(row.last_run_at) if row else None
+    following = next_run(declared, row, now) if row else declared.timing_from(now).next_after(now)
+    return ScheduleStatus(
+        declared.name, declared.runs, declared.timing, last, following, live=False
+    )
+
+
+def _utc(moment: datetime | None) -> datetime | None:
+    return moment and clock.utc(moment)
