@@ -75,7 +75,7 @@ serve: $(DEMO_VENV)/.installed
 
 $(DEMO_VENV)/.installed: pyproject.toml
 	test -x $(DEMO_VENV)/bin/pip || $(PYTHON) -m venv $(DEMO_VENV)
-	$(DEMO_VENV)/bin/pip install --quiet --editable .
+	$(DEMO_VENV)/bin/pip install --quiet --editable ".[tasks]"
 	touch $@
 
 bench: $(BENCH_VENV)/.installed

@@ -27,6 +27,7 @@ DJANGO_ACTORS = {
     "AUTHORIZE_MESSAGE": "shop.policies.is_the_buyer",
     "AUTHORIZE_QUERY": "shop.policies.is_the_buyer",
 }
+TASKS = {"default": {"BACKEND": "django_actors.tasks.Backend"}}
 
 DATABASES = {
     "default": {

@@ -6,14 +6,18 @@ from decimal import Decimal
 from django.conf import settings
 from django.utils import timezone
 
-from django_actors import Actor, operation, outbox, query
+from django_actors import Actor, operation, outbox, query, schedule
 from django_actors.exceptions import Rejected
 from payments import provider
 from shop import mail
 from shop.models import Order
 from shop.seats import Booking, SeatView, seen_by
+from shop.tasks import close_the_books
 
 HOLD_TIME = timedelta(minutes=10)
+BOOKKEEPER = "books@example.com"
+
+schedule(close_the_books, name="close-the-books", cron="0 4 * * *")(BOOKKEEPER)
 
 
 @outbox.channel("charge", max_attempts=8)

@@ -1,6 +1,7 @@
 """The shop's mail. Each is a row in the outbox, so a turn that rolls back sends nothing."""
 
-from datetime import timedelta
+from collections.abc import Iterable
+from datetime import date, timedelta
 from decimal import Decimal
 
 from django.contrib.auth.models import User
@@ -55,6 +56,13 @@ def unknown_charge(organiser: str, title: str, order: Order, report: outbox.Deli
 
 def morning_report(organiser: str, title: str, sold: int, seats: int, takings: Decimal) -> None:
     _send(organiser, f"{title}: morning report", f"{sold} of {seats} seats sold, {takings} EUR.")
+
+
+def takings(bookkeeper: str, day: date, shows: Iterable[tuple[str, int, Decimal]]) -> None:
+    """A task may run twice, so the day is the mail's key."""
+    body = "\n".join(f"{show}: {sold} sold, {amount:.2f} EUR" for show, sold, amount in shows)
+    payload = {"subject": f"Takings of {day}", "body": body}
+    outbox.enqueue("email", recipient=bookkeeper, payload=payload, idempotency_key=f"takings {day}")
 
 
 def _send(recipient: str, subject: str, body: str) -> None:

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.databases("sqlite")
 API = read("docs/reference/api.md")
 COMMANDS = sorted(name for name, app in get_commands().items() if app == "django_actors")
 SUBMODULES = "outbox testing exceptions signals authorization models http channels admin carriers"
-MODULES = ["django_actors", *(f"django_actors.{name}" for name in SUBMODULES.split())]
+MODULES = ["django_actors", *(f"django_actors.{name}" for name in [*SUBMODULES.split(), "tasks"])]
 
 
 def api_entries():
