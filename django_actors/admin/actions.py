@@ -32,14 +32,16 @@ class Action:
     applies: Callable[[Any], bool] = lambda row: True
     warning: Callable[[Any], StrOrPromise | None] = lambda row: None
     log_flag: int = CHANGE
+    #: For one that shares another's permission.
+    own_verb: str = ""
 
     @property
     def verb(self) -> str:
-        return self.name.partition("_")[0]
+        return self.own_verb or self.name.partition("_")[0]
 
     @property
     def is_final(self) -> bool:
-        return self.verb in ("cancel", "destroy")
+        return self.verb in ("cancel", "interrupt", "destroy")
 
 
 RETRY_MESSAGE = Action(
@@ -90,6 +92,23 @@ CANCEL_DELIVERY = Action(
     _("Not pending, so not cancelled"),
     lambda db, row: deliveries.cancel_delivery(db, row.delivery_id),
     applies=lambda row: row.status == DeliveryStatus.PENDING,
+)
+
+INTERRUPT_DELIVERY = Action(
+    "cancel_delivery",
+    _("Interrupt"),
+    _(
+        "The running send is asked to stop, and is not tried again. It ends dead, unless its "
+        "channel answers otherwise. The receiver may already have acted."
+    ),
+    _("Asked to stop"),
+    _("Not in flight, so not interrupted"),
+    lambda db, row: (
+        row.status == DeliveryStatus.IN_FLIGHT
+        and deliveries.cancel_delivery(db, row.delivery_id, interrupt=True)
+    ),
+    applies=lambda row: row.status == DeliveryStatus.IN_FLIGHT,
+    own_verb="interrupt",
 )
 
 DESTROY_INSTANCE = Action(

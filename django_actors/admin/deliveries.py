@@ -1,6 +1,7 @@
 """Deliveries: the list, and the page of one."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from django.contrib import admin
@@ -8,12 +9,12 @@ from django.utils.html import format_html
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import actions, display, related
+from django_actors.admin import actions, display, related, waiting
 from django_actors.admin.access import Access
 from django_actors.admin.changelist import ChannelChoice, StatusChoice
 from django_actors.admin.work import WorkAdmin
 from django_actors.db import database
-from django_actors.models import Delivery, PausedChannel
+from django_actors.models import Delivery
 from django_actors.operating import search
 from django_actors.records import DeliveryStatus
 from django_actors.registry import channels
@@ -30,8 +31,9 @@ _SUMMARIES = {
 class DeliveryAdmin(WorkAdmin):
     retrying = actions.RETRY_DELIVERY
     cancelling = actions.CANCEL_DELIVERY
+    row_actions = (retrying, cancelling, actions.INTERRUPT_DELIVERY)
     public_id = "delivery_id"
-    large_columns = ("payload", "result", "error")
+    large_columns = ("payload", "result", "error", "failures")
     list_columns = related.DELIVERY_COLUMNS
     list_display = ("channel", "to", "state", "attempts", "created", "finished", "delivery")
     list_display_links = ("channel", "delivery")
@@ -67,8 +69,8 @@ class DeliveryAdmin(WorkAdmin):
             tables.append(related.delivery_table(access, gettext("Its digest"), digest))
         return {
             **self.header(access, row),
-            "summary": _SUMMARIES.get(row.status),
-            "is_paused": is_pending and PausedChannel.objects.filter(channel=row.channel).exists(),
+            "summary": _summary(row),
+            "reasons": list(waiting.reasons(access, row)) if is_pending else [],
             "has_no_code": row.channel not in channels,
             "outcome": display.facts(
                 (_("Reason") if is_suppressed else _("Last error"), display.text_block(row.error)),
@@ -81,6 +83,9 @@ class DeliveryAdmin(WorkAdmin):
                 (_("Claimed by"), display.exact(row.claimed_by)),
                 (_("Claimed"), display.moment_and_age(row.claimed_at)),
                 (_("Claim expires"), display.moment_and_age(row.claim_expires_at)),
+                (_("Interrupted"), display.moment_and_age(row.interrupted_at)),
+                (_("Last attempted by"), display.exact(row.attempted_by)),
+                (_("Last attempted"), display.moment_and_age(row.attempted_at)),
                 (_("Created"), display.moment_and_age(row.created_at)),
                 (
                     _("Next attempt"),
@@ -95,11 +100,30 @@ class DeliveryAdmin(WorkAdmin):
                 (_("Channel"), row.channel),
                 (_("Recipient"), display.exact(row.recipient)),
                 (_("Idempotency key"), display.exact(row.idempotency_key)),
+                (_("Priority"), row.priority),
+                (_("Order key"), display.exact(row.order_key)),
+                (_("Fairness key"), display.exact(row.fairness_key)),
                 (_("Digest key"), display.exact(row.digest_key)),
                 (_("Digest id"), related.uuid(row.digest_id)),
                 (_("Sent by"), related.sender(access, row.sent_by)),
                 *related.carried(row),
-                (_("Reply to"), related.reply_to(access, row)),
+                *related.reply_to(access, row),
             ),
+            "failures": [_failure(stored) for stored in reversed(row.failures or [])],
             "tables": tables,
         }
+
+
+def _summary(row: Delivery) -> object:
+    if row.status == DeliveryStatus.IN_FLIGHT and row.interrupted_at:
+        return _("Its send has been asked to stop, and will not be tried again.")
+    return _SUMMARIES.get(row.status)
+
+
+def _failure(stored: dict[str, Any]) -> dict[str, object]:
+    return {
+        "at": display.moment_and_age(datetime.fromisoformat(stored["at"])),
+        "by": display.exact(stored["by"]),
+        "error": display.shortened(stored["error"], 1_000),
+        "traceback": display.text_block(stored["traceback"]),
+    }

@@ -1,7 +1,7 @@
 """Stored values as HTML. Everything here escapes its text, and bounds its length."""
 
 import json
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from django.utils import dateformat, timezone
@@ -9,7 +9,7 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
-from django_actors.operating.status import in_words
+from django_actors.operating.status import from_now, in_words
 from django_actors.timing import clock
 
 MAX_PRINTED = 20_000
@@ -74,13 +74,7 @@ def moment(when: datetime | None) -> SafeString | None:
 def moment_and_age(when: datetime | None) -> SafeString | None:
     if when is None:
         return None
-    age = ago(clock.now() - clock.utc(when))
-    return format_html('{} <span class="actors-note">{}</span>', moment(when), age)
-
-
-def ago(age: timedelta) -> str:
-    words = _("%(time)s ago") if age >= timedelta(0) else _("in %(time)s")
-    return words % {"time": in_words(abs(age))}
+    return format_html('{} <span class="actors-note">{}</span>', moment(when), from_now(when))
 
 
 def between(start: datetime, end: datetime | None) -> str | None:

@@ -23,6 +23,7 @@ from django_actors.registry import find_operation
 class MessageAdmin(WorkAdmin):
     retrying = actions.RETRY_MESSAGE
     cancelling = actions.CANCEL_MESSAGE
+    row_actions = (retrying, cancelling)
     public_id = "request_id"
     large_columns = ("arguments", "result", "error", "rejection")
     list_columns = related.MESSAGE_COLUMNS
@@ -100,7 +101,7 @@ class MessageAdmin(WorkAdmin):
                 (_("Priority"), row.priority),
                 (_("Maximum attempts"), row.max_attempts),
                 *related.carried(row),
-                (_("Reply to"), related.reply_to(access, row)),
+                *related.reply_to(access, row),
             ),
             "tables": [
                 related.messages_sent_by(access, gettext("Messages it sent"), row.request_id),

@@ -12,7 +12,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import display
+from django_actors.admin import display, related
 from django_actors.admin.access import Access
 from django_actors.admin.actions import PAUSE_CHANNEL, RESUME_CHANNEL, Action
 from django_actors.admin.chart import chart
@@ -21,7 +21,7 @@ from django_actors.admin.pages import Page
 from django_actors.db import database
 from django_actors.exceptions import UnknownChannel
 from django_actors.identifiers import MAX_NAME_LENGTH
-from django_actors.models import PausedChannel
+from django_actors.models import Delivery, PausedChannel
 from django_actors.operating import status
 
 #: Lower than the shell's, since a page is opened often and shows many counts.
@@ -117,15 +117,33 @@ def _of_deliveries(access: Access, now: status.Status) -> dict[str, Any]:
         return {"label": action.label, "url": url}
 
     url = partial(access.url, "delivery_changelist")
+    db, queues = database(), [q for q in now.channels if access.may_view_channel(q.name)]
     return {
         "deliveries_url": url(),
         "dead_deliveries": now.dead_deliveries,
         "channels": [
-            {**_queue(queue, url(channel=queue.name)), "button": button(queue)}
-            for queue in now.channels
-            if access.may_view_channel(queue.name)
+            {**_queue(queue, url(channel=queue.name)), "button": button(queue)} for queue in queues
+        ],
+        "waits": [_wait(access, reason) for reason in status.waits(db, queues, MAX_COUNTED)],
+        "tasks": [
+            {"task": task, "url": url(channel=task.channel, q=task.function)}
+            for task in status.task_functions(db, queues, MAX_COUNTED)
         ],
     }
+
+
+def _wait(access: Access, reason: status.Reason) -> dict[str, object]:
+    heads = [
+        {
+            "head": head,
+            "url": access.url("delivery_change", head.delivery_id),
+            "key": display.exact(head.order_key, display.MAX_IN_TABLE),
+            "status": related.status(Delivery(status=head.status)),
+        }
+        for head in (reason.heads if isinstance(reason, status.HeldInOrder) else ())
+    ]
+    url = access.url("delivery_changelist", channel=reason.channel, status="pending")
+    return {"reason": reason, "url": url, "heads": heads}
 
 
 def _queue(queue: status.Queue, url: str) -> dict[str, object]:
@@ -138,7 +156,7 @@ def _workers(access: Access, now: status.Status) -> Iterator[Sequence[object]]:
     for worker in now.workers:
         yield (
             display.exact(worker.name),
-            display.ago(worker.heartbeat_age),
+            status.ago(worker.heartbeat_age),
             display.moment(worker.started_at),
             display.shortened(", ".join(filter(may_view_type, worker.actor_types)), 120),
             display.shortened(", ".join(filter(may_view_channel, worker.channels)), 120),

@@ -87,11 +87,15 @@ def sender(access: Access, sent_by: UUID | None) -> object:
     return access.link(row, str(row)) if access.may_view(row) else uuid(sent_by)
 
 
-def reply_to(access: Access, row: Message | Delivery) -> object:
+def reply_to(access: Access, row: Message | Delivery) -> list[tuple[object, object]]:
     if row.reply_to is None:
-        return None
+        return []
     actor = access.actor(Address(row.reply_to.actor_type, row.reply_to.actor_id))
-    return format_html("{} · {}", actor, row.reply_to.operation)
+    bound = (row.reply_arguments or {}).get("bound")
+    return [
+        (_("Reply to"), format_html("{} · {}", actor, row.reply_to.operation)),
+        (_("Bound arguments"), display.json_block(bound) if bound else None),
+    ]
 
 
 def carried(row: Message | Delivery) -> list[tuple[object, object]]:

@@ -1,5 +1,6 @@
 """What the pages of messages and of deliveries share: retrying and cancelling a selection."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -20,13 +21,15 @@ from django_actors.models import Delivery, Message
 class WorkAdmin(SelectionAdmin):
     retrying: ClassVar[Action]
     cancelling: ClassVar[Action]
+    #: Those that a row's own page may offer.
+    row_actions: ClassVar[Sequence[Action]]
     public_id: ClassVar[str]
     actions = ("retry", "cancel")
 
     def get_urls(self) -> list[URLPattern]:
         return [
             self.route(f"{action.verb}/", partial(self.action_view, action), action.verb)
-            for action in (self.retrying, self.cancelling)
+            for action in self.row_actions
         ] + super().get_urls()
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
@@ -37,7 +40,7 @@ class WorkAdmin(SelectionAdmin):
 
     def header(self, access: Access, row: Message | Delivery) -> dict[str, Any]:
         return {
-            "buttons": self.buttons(access, row, [self.retrying, self.cancelling], id=row.pk),
+            "buttons": self.buttons(access, row, self.row_actions, id=row.pk),
             "history_url": access.url(f"{self.opts.model_name}_history", row.pk),
             "status": related.status(row),
         }

@@ -109,25 +109,35 @@ def find_messages(db: Database, criteria: Criteria, types: Sequence[str]) -> Fou
 
 
 def find_deliveries(db: Database, criteria: Criteria) -> Found:
+    if not criteria.text:
+        return _deliveries_by_status(db, criteria, {})
+    rows = Delivery.objects.on(db)
+    sources = [
+        rows.filter(idempotency_key__in=criteria.spellings),
+        rows.filter(digest_key__in=criteria.spellings),
+        *(rows.filter(recipient=text).order_by("-id") for text in criteria.spellings),
+    ]
+    if criteria.uuid:
+        columns = "delivery_id", "sent_by", "digest_id"
+        sources += [rows.filter(**{column: criteria.uuid}) for column in columns]
+    found = _read(sources, {"status": criteria.status, "channel": criteria.group})
+    if criteria.status and criteria.text.strip() and not found.complete:
+        # A busy recipient, as a task's function is, buries its few dead rows under the others.
+        own = _deliveries_by_status(db, criteria, {"recipient": criteria.text.strip()})
+        found = Found([*found.ids, *own.ids], complete=False)
+    return _newest_first(found)
+
+
+def _deliveries_by_status(db: Database, criteria: Criteria, tests: dict[str, str | None]) -> Found:
     rows, status = Delivery.objects.on(db), criteria.status
-    tests = {"status": status, "channel": criteria.group}
-    if criteria.text:
-        sources = [
-            rows.filter(idempotency_key__in=criteria.spellings),
-            rows.filter(digest_key__in=criteria.spellings),
-            *(rows.filter(recipient=text).order_by("-id") for text in criteria.spellings),
-        ]
-        if criteria.uuid:
-            columns = "delivery_id", "sent_by", "digest_id"
-            sources += [rows.filter(**{column: criteria.uuid}) for column in columns]
-        return _newest_first(_read(sources, tests))
     if status in (DeliveryStatus.PENDING, DeliveryStatus.IN_FLIGHT):
         queue = rows.filter(status=status, next_attempt_at__isnull=False)
         order = "digested", "next_attempt_at", "id"
-        return _read([_within(queue, "channel", criteria.group, *order)], {})
+        return _read([_within(queue, "channel", criteria.group, *order)], tests)
+    tests = {**tests, "channel": criteria.group}
     if status:
         ended = rows.filter(status=status, finished_at__isnull=False)
-        return _read([ended.order_by("-finished_at", "-id")], {"channel": criteria.group})
+        return _read([ended.order_by("-finished_at", "-id")], tests)
     return _read([rows.order_by("-id")], tests)
 
 

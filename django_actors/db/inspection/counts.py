@@ -30,8 +30,13 @@ def finished(table: str, status: str, start: datetime, end: datetime) -> Range:
     return Range(table, "finished_at", where, (status, start, end))
 
 
+def ended(table: str, status: str) -> Range:
+    """The last to end first."""
+    return Range(table, "finished_at DESC", "status = %s AND finished_at IS NOT NULL", (status,))
+
+
 def dead(table: str) -> Range:
-    return Range(table, "finished_at DESC", "status = 'dead' AND finished_at IS NOT NULL")
+    return ended(table, "dead")
 
 
 def message_types(db: Database, known: Collection[str]) -> list[str]:

@@ -2,14 +2,15 @@ import argparse
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from datetime import datetime, timedelta
 from typing import Any
+from uuid import UUID
 
 from django.core.management.base import CommandError, CommandParser
 from django.utils import translation
 
-from django_actors.db import database
+from django_actors.db import Database, database
 from django_actors.management.command import ActorsCommand, duration, printable
 from django_actors.operating import status as service
 from django_actors.operating.status import Bucket, Count, Queue, Status, in_words
@@ -65,18 +66,32 @@ class Command(ActorsCommand):
         given = {name: options[name] for name in _DEFAULTS if options[name] is not None}
         limits = _DEFAULTS | given
         # A count that stopped short of its threshold could never be over it.
-        found = service.status(database(), cap=max(service.CAP, given.get("max_backlog", 0) + 1))
-        buckets = service.throughput(database())
+        db = database()
+        found = service.status(db, cap=max(service.CAP, given.get("max_backlog", 0) + 1))
+        buckets = service.throughput(db)
         checking = options["check"] or bool(given)
         over = [*_queues_over(found, limits), *_totals_over(found, limits)] if checking else []
         if options["json"]:
             verdict = {"over": over} if checking else {}
-            self.stdout.write(json.dumps(_plain(found) | {"throughput": _plain(buckets)} | verdict))
+            more = {"throughput": _plain(buckets), **_plain(_details(db, found))}
+            self.stdout.write(json.dumps(_plain(found) | more | verdict))
         elif options["verbosity"]:
-            for line in _report(found, buckets):
+            for line in _report(found, _details(db, found), buckets):
                 self.stdout.write(line)
         if over:
             raise CommandError("\n".join(map(printable, over)))
+
+
+@dataclass(frozen=True, slots=True)
+class _Details:
+    """What no threshold needs, so a silent check does not read it."""
+
+    waiting: tuple[service.Reason, ...]
+    tasks: tuple[service.TaskFunction, ...]
+
+
+def _details(db: Database, found: Status) -> _Details:
+    return _Details(service.waits(db, found.channels), service.task_functions(db, found.channels))
 
 
 def _queues_over(found: Status, limits: dict[str, Any]) -> Iterator[str]:
@@ -115,12 +130,14 @@ def _plain(value: Any) -> Any:
         return {name: _plain(part) for name, part in named.items()} | capped
     if isinstance(value, tuple):
         return [_plain(part) for part in value]
+    if isinstance(value, UUID):
+        return str(value)
     if isinstance(value, datetime):
         return clock.utc(value).isoformat()
     return round(value.total_seconds(), 3) if isinstance(value, timedelta) else value
 
 
-def _report(found: Status, buckets: Sequence[Bucket]) -> Iterator[str]:
+def _report(found: Status, details: _Details, buckets: Sequence[Bucket]) -> Iterator[str]:
     def row(queue: Queue, *more: object, paused: bool = False) -> list[object]:
         wait = "-" if queue.oldest_wait is None else in_words(queue.oldest_wait)
         name = f"{queue.name}{' (paused)' * paused}{' (not defined here)' * (not queue.defined)}"
@@ -131,6 +148,15 @@ def _report(found: Status, buckets: Sequence[Bucket]) -> Iterator[str]:
     yield from _table(
         ["Channel", *figures, "in flight"],
         [row(queue, queue.in_flight, paused=bool(queue.paused_at)) for queue in found.channels],
+    )
+    if details.waiting:
+        yield from ["Why deliveries wait", *map(printable, _reasons(details.waiting)), ""]
+    yield from _table(
+        ["Task", "pending", "in flight", "succeeded", "dead"],
+        [
+            [f"{t.function} ({t.channel})", t.pending, t.in_flight, t.success, t.dead]
+            for t in details.tasks
+        ],
     )
     yield from _table(
         ["Cannot run here", "messages"],
@@ -147,6 +173,14 @@ def _report(found: Status, buckets: Sequence[Bucket]) -> Iterator[str]:
     deliveries = sum((bucket.deliveries for bucket in buckets), Count())
     since = f"{clock.utc(buckets[0].start):%H:%M} UTC"
     yield f"Done since {since}: {messages} message(s) and {deliveries} delivery(ies)."
+
+
+def _reasons(reasons: Sequence[service.Reason]) -> Iterator[str]:
+    for reason in reasons:
+        yield f"{reason.channel}: {reason}"
+        for head in reason.heads if isinstance(reason, service.HeldInOrder) else ():
+            state = f"{head.status.replace('_', ' ')}, {head.attempts} attempt(s)"
+            yield f"  {head.order_key!r}: {head.held} behind {head.delivery_id} ({state})"
 
 
 def _table(heading: Sequence[object], rows: Sequence[Sequence[object]]) -> Iterator[str]:

@@ -5,15 +5,19 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from django_actors.carried import lacking
-from django_actors.db import Database
-from django_actors.db.inspection import Problem, counts
+from django_actors.db import Database, convoys
+from django_actors.db.inspection import Problem, counts, order
 from django_actors.db.lanes import Lane
-from django_actors.operating.status import Queue, in_words, status
+from django_actors.models import Delivery
+from django_actors.operating.status import CAP, Queue, in_words, status
+from django_actors.operating.status.figures import total_of
 from django_actors.operating.status.stranded import SAMPLE
-from django_actors.registry import actor_types
+from django_actors.registry import actor_types, channels
 
 #: Until then, a worker may only be restarting, or be one that cron starts with --burst.
 ABANDONED_AFTER = timedelta(minutes=5)
+#: For each channel, how many order keys without a leader are looked into.
+MOST_STALLED = 20
 _IMPORT_IT = "A worker knows only the actors that an installed app's actors.py defines or imports."
 
 
@@ -43,11 +47,26 @@ def missing_code(db: Database) -> Iterator[Problem]:
                 "Register it with @outbox.channel in an installed app's actors.py, or cancel them "
                 "in the admin.",
             )
+        if unfinished and channel.defined:
+            yield from _without_digest_function(db, channel.name)
         if unfinished and (why := _lacking_carrier(db, channel.name)):
             yield Problem(
                 f"Deliveries on the channel {channel.name!r} cannot be sent here: {why}.",
                 "Run a worker that has that carrier, or cancel them in the admin.",
             )
+
+
+def _without_digest_function(db: Database, channel: str) -> Iterator[Problem]:
+    if channels[channel].send_digest:
+        return
+    [(count,)] = db.rows(*Lane(channel, True).rows("pending").count(CAP))
+    if count:
+        yield Problem(
+            f"{total_of([count], CAP)} delivery(ies) on the channel {channel!r} have a digest_key, "
+            "but no code here gives that channel a digest function. They stay pending until a "
+            "worker has one, or they expire.",
+            "Register one with the channel's .digest decorator, or cancel them in the admin.",
+        )
 
 
 def _lacking_carrier(db: Database, channel: str) -> str | None:
@@ -69,6 +88,21 @@ def unserved(db: Database) -> Iterator[Problem]:
             )
         elif not any(channel.name in worker.channels for worker in found.workers):
             yield from _without_worker(channel, "delivery(ies) on")
+
+
+def stalled_order_keys(db: Database) -> Iterator[Problem]:
+    rows = Delivery.objects.on(db).values_list("delivery_id", "order_key")
+    for channel, held in order.held(db, counts.delivery_channels(db, channels), CAP).items():
+        leaderless = [n for n, front in convoys.fronts(db, held).items() if not front.leader]
+        firsts = [order.first_if_stalled(db, channel, n, CAP) for n in leaderless[:MOST_STALLED]]
+        for delivery_id, key in rows.filter(pk__in=filter(None, firsts)).order_by("pk"):
+            yield Problem(
+                f"Deliveries with the order key {key!r} on the channel {channel!r} are held, but "
+                f"none is ahead of them, so none will be sent. The first is {delivery_id}.",
+                "Enqueue another delivery with that channel and order key, which sets the first "
+                "going. Never delete or update an unfinished delivery by hand: cancel it.",
+                unsound=True,
+            )
 
 
 def _without_worker(queue: Queue, what: str) -> Iterator[Problem]:

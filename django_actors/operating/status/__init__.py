@@ -17,11 +17,18 @@ from django_actors.operating.status.figures import (
     Status,
     Stranded,
     Tally,
+    TaskFunction,
+    ago,
+    from_now,
     in_words,
 )
+from django_actors.operating.status.limits import limits_reached
 from django_actors.operating.status.queues import actor_queues, channel_named, channel_queues
+from django_actors.operating.status.reasons import HeldInOrder, Reason
 from django_actors.operating.status.recent import dead_within, throughput
 from django_actors.operating.status.stranded import find_stranded
+from django_actors.operating.status.tasks import task_functions
+from django_actors.operating.status.waits import heads, waits
 from django_actors.timing import clock
 
 __all__ = [
@@ -29,15 +36,24 @@ __all__ = [
     "Bucket",
     "ChannelQueue",
     "Count",
+    "HeldInOrder",
     "LiveWorker",
     "Queue",
+    "Reason",
     "Status",
     "Stranded",
+    "TaskFunction",
+    "ago",
     "channel_named",
     "dead_within",
+    "from_now",
+    "heads",
     "in_words",
+    "limits_reached",
     "status",
+    "task_functions",
     "throughput",
+    "waits",
 ]
 
 

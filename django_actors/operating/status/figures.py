@@ -9,6 +9,8 @@ from itertools import dropwhile, islice
 
 from django.utils.translation import gettext as _
 
+from django_actors.timing import clock
+
 CAP = 10_000
 
 
@@ -64,6 +66,15 @@ def in_words(age: timedelta) -> str:
     return " ".join(unit % {"number": number} for unit, number in islice(units, 2) if number)
 
 
+def ago(age: timedelta) -> str:
+    words = _("%(time)s ago") if age >= timedelta(0) else _("in %(time)s")
+    return words % {"time": in_words(abs(age))}
+
+
+def from_now(when: datetime) -> str:
+    return ago(clock.now() - clock.utc(when))
+
+
 @dataclass(frozen=True, slots=True)
 class Queue:
     """An actor type or a channel. `backlog` is due and unfinished; `scheduled` is not yet due."""
@@ -82,6 +93,18 @@ class ChannelQueue(Queue):
 
     in_flight: Count
     paused_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class TaskFunction:
+    """One function's stored tasks on one queue's channel, by their status."""
+
+    function: str
+    channel: str
+    pending: Count
+    in_flight: Count
+    success: Count
+    dead: Count
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,104 @@
+"""Why each channel's deliveries wait. Past its samples a reason may be missed, but none is made up."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from datetime import datetime
+
+from django_actors.db import Database, convoys, tracks
+from django_actors.db.fields import read_time
+from django_actors.db.inspection import counts, order
+from django_actors.db.lanes import Due, Lane
+from django_actors.models import Delivery
+from django_actors.operating.status.figures import CAP, ChannelQueue, Count, total_of
+from django_actors.operating.status.limits import limits_reached
+from django_actors.operating.status.reasons import (
+    MOST_NAMED,
+    BetweenAttempts,
+    Head,
+    HeldInOrder,
+    Paused,
+    Reason,
+)
+from django_actors.registry.channels import limits_of
+from django_actors.timing import clock
+
+#: How many of a lane's first rows are searched for those that only a limit can hold back.
+SAMPLE = 1_000
+
+
+def waits(db: Database, queues: Sequence[ChannelQueue], cap: int = CAP) -> tuple[Reason, ...]:
+    now = clock.now()
+    waiting = [queue for queue in queues if queue.backlog or queue.scheduled]
+    found: list[Reason] = [Paused(q.name, q.paused_at) for q in waiting if q.paused_at]
+    for queue in waiting:
+        if queue.backlog and any(limits_of(queue.name)):
+            ready, is_sample = _ready(db, queue.name, now)
+            found += limits_reached(db, queue.name, ready, is_sample=is_sample)
+    found += _held_in_order(db, [queue.name for queue in waiting], cap)
+    found += _between_attempts(db, [queue for queue in waiting if queue.scheduled], now, cap)
+    return tuple(sorted(found, key=lambda reason: reason.channel))
+
+
+def heads(db: Database, numbers: Collection[int]) -> dict[int, Delivery]:
+    """The delivery that goes first in each of these convoys."""
+    fronts = convoys.fronts(db, numbers)
+    columns = "delivery_id", "channel", "order_key", "status", "attempts", "track"
+    ids = [id_ for front in fronts.values() for id_ in front if id_]
+    rows = Delivery.objects.on(db).only(*columns).in_bulk(ids)
+    found = {}
+    for number, front in fronts.items():
+        leader, follower = map(rows.get, front)
+        # As the next claim will sort them: a retried one goes ahead of a leader that is waiting.
+        if leader and follower and leader.status == "pending" and follower.pk < leader.pk:
+            leader = leader if follower.track == tracks.HELD else None
+        if head := leader or follower:
+            found[number] = head
+    return found
+
+
+def _ready(db: Database, channel: str, now: datetime) -> tuple[Counter[str], bool]:
+    """Held rows can fill the start of one index, and rows that are not due that of the other."""
+    columns = "id, recipient, digest_key, fairness_key, track, next_attempt_at"
+    pages = []
+    for lane in Lane(channel, False), Lane(channel, True):
+        pages.append(db.rows(*Due(db, now).due(lane, "pending").select(columns, SAMPLE)))
+        pages.append(tracks.page(db, lane, (tracks.FIRST, tracks.ASLEEP), columns, SAMPLE))
+    sends = {
+        (recipient, digest_key) if digest_key else id_: key
+        for page in pages
+        for id_, recipient, digest_key, key, track, due_at in page
+        if track <= tracks.ASLEEP and read_time(due_at) <= now
+    }
+    return Counter(sends.values()), any(len(page) == SAMPLE for page in pages)
+
+
+def _held_in_order(db: Database, channels: Sequence[str], cap: int) -> Iterator[HeldInOrder]:
+    held = {name: Counter(found) for name, found in order.held(db, channels, cap).items() if found}
+    longest = {name: dict(found.most_common(MOST_NAMED)) for name, found in held.items()}
+    rows = heads(db, [number for found in longest.values() for number in found])
+    for name, found in held.items():
+        total = total_of([found.total()], cap)
+        named = (
+            Head(row.delivery_id, row.order_key, row.status, row.attempts, Count(n, total.capped))
+            for number, n in longest[name].items()
+            if (row := rows.get(number))
+        )
+        yield HeldInOrder(name, total, tuple(named))
+
+
+def _between_attempts(
+    db: Database, queues: Sequence[ChannelQueue], now: datetime, cap: int
+) -> Iterator[BetweenAttempts]:
+    queries = {}
+    for lane in (Lane(queue.name, digested) for queue in queues for digested in (False, True)):
+        later = Due(db, now).not_yet(lane, "pending")
+        rows, params = later.select("next_attempt_at, attempts, attempted_at", cap)
+        tried = f"({rows}) capped WHERE attempts > 0 OR attempted_at IS NOT NULL"
+        queries[lane, "count"] = f"SELECT COUNT(*) FROM {tried}", params
+        queries[lane, "first"] = f"SELECT MIN(next_attempt_at) FROM {tried}", params
+    found = counts.values(db, queries)
+    for queue in queues:
+        lanes = Lane(queue.name, False), Lane(queue.name, True)
+        if count := sum(found[lane, "count"] for lane in lanes):
+            first = min(map(read_time, filter(None, (found[lane, "first"] for lane in lanes))))
+            yield BetweenAttempts(queue.name, Count(count, queue.scheduled.capped), first)
