@@ -18,6 +18,7 @@ from django_actors.admin.actions import PAUSE_CHANNEL, RESUME_CHANNEL, Action
 from django_actors.admin.chart import chart
 from django_actors.admin.confirmation import confirm
 from django_actors.admin.pages import Page
+from django_actors.admin.schedules import schedule_table
 from django_actors.db import database
 from django_actors.exceptions import UnknownChannel
 from django_actors.identifiers import MAX_NAME_LENGTH
@@ -66,6 +67,7 @@ class OverviewAdmin(Page):
             "title": _("Overview"),
             "workers": list(_workers(access, now)),
             "charts": [],
+            "tables": [schedule_table(access, now.channels)],
         }
         if access.may("view_message"):
             context |= _of_messages(access, now)

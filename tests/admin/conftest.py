@@ -3,6 +3,7 @@ from django.contrib.auth.models import Permission
 from django.test import Client
 
 from tests.harness.browser import browser_page  # noqa: F401
+from tests.operating.outbox import provider, tasks  # noqa: F401
 
 
 @pytest.fixture

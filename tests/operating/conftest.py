@@ -5,6 +5,8 @@ from itertools import pairwise
 import pytest
 from django.core.management import CommandError, call_command
 
+from tests.operating.outbox import provider, tasks  # noqa: F401
+
 
 @dataclass
 class Run:

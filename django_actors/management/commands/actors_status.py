@@ -13,6 +13,7 @@ from django.utils import translation
 from django_actors.db import Database, database
 from django_actors.management.command import ActorsCommand, duration, printable
 from django_actors.operating import status as service
+from django_actors.operating.schedules import ScheduleStatus, schedules
 from django_actors.operating.status import Bucket, Count, Queue, Status, in_words
 from django_actors.timing import clock
 
@@ -37,7 +38,7 @@ def _number(text: str) -> int:
 
 
 class Command(ActorsCommand):
-    help = "Show backlog, oldest wait, dead work, messages that cannot run here, and workers."
+    help = "Show what waits and why, dead work, tasks, schedules and workers."
     action = "status"
 
     def add_arguments(self, parser: CommandParser) -> None:
@@ -88,10 +89,12 @@ class _Details:
 
     waiting: tuple[service.Reason, ...]
     tasks: tuple[service.TaskFunction, ...]
+    schedules: tuple[ScheduleStatus, ...]
 
 
 def _details(db: Database, found: Status) -> _Details:
-    return _Details(service.waits(db, found.channels), service.task_functions(db, found.channels))
+    waiting, tasks = service.waits(db, found.channels), service.task_functions(db, found.channels)
+    return _Details(waiting, tasks, tuple(schedules(db)))
 
 
 def _queues_over(found: Status, limits: dict[str, Any]) -> Iterator[str]:
@@ -123,6 +126,9 @@ def _plain(value: Any) -> Any:
     """For JSON. A count is a number, and its record's `capped` lists those that mean "at least"."""
     if isinstance(value, Count):
         return value.value
+    if isinstance(value, ScheduleStatus):
+        names = "name", "runs", "when", "last_run_at", "next_run_at", "live"
+        return {name: _plain(getattr(value, name)) for name in names}
     if is_dataclass(value):
         named = {field.name: getattr(value, field.name) for field in fields(value)}
         counts = {name: count for name, count in named.items() if isinstance(count, Count)}
@@ -159,6 +165,13 @@ def _report(found: Status, details: _Details, buckets: Sequence[Bucket]) -> Iter
         ],
     )
     yield from _table(
+        ["Schedule", "runs", "when", "next run"],
+        [
+            [s.name + " (no live worker)" * (not s.live), s.runs, s.when, _moment(s.next_run_at)]
+            for s in details.schedules
+        ],
+    )
+    yield from _table(
         ["Cannot run here", "messages"],
         [[f"{s.actor_type}.{s.operation}: {s.reason}", s.count] for s in found.unrunnable],
     )
@@ -173,6 +186,10 @@ def _report(found: Status, details: _Details, buckets: Sequence[Bucket]) -> Iter
     deliveries = sum((bucket.deliveries for bucket in buckets), Count())
     since = f"{clock.utc(buckets[0].start):%H:%M} UTC"
     yield f"Done since {since}: {messages} message(s) and {deliveries} delivery(ies)."
+
+
+def _moment(when: datetime | None) -> str:
+    return f"{clock.utc(when):%Y-%m-%d %H:%M:%S} UTC" if when else "-"
 
 
 def _reasons(reasons: Sequence[service.Reason]) -> Iterator[str]:

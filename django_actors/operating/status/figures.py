@@ -9,6 +9,7 @@ from itertools import dropwhile, islice
 
 from django.utils.translation import gettext as _
 
+from django_actors.registry.queues import PREFIX, is_queue
 from django_actors.timing import clock
 
 CAP = 10_000
@@ -93,6 +94,10 @@ class ChannelQueue(Queue):
 
     in_flight: Count
     paused_at: datetime | None
+
+    @property
+    def holds_tasks(self) -> bool:
+        return is_queue(self.name) if self.defined else self.name.startswith(PREFIX)
 
 
 @dataclass(frozen=True, slots=True)

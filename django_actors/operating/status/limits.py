@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from django_actors.db import Database, tracks
-from django_actors.models import Gate
+from django_actors.models.gate import Gate
 from django_actors.operating.status.figures import Count
 from django_actors.operating.status.reasons import MOST_NAMED, AtCap, AtKeyRate, AtRate, Reason
 from django_actors.registry.channels import limits_of

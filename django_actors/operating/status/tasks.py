@@ -9,7 +9,6 @@ from django_actors.db.lanes import UNFINISHED, Lane
 from django_actors.db.ranges import Range
 from django_actors.db.rows import DELIVERY
 from django_actors.operating.status.figures import CAP, ChannelQueue, Count, TaskFunction
-from django_actors.registry.queues import PREFIX
 
 
 def task_functions(
@@ -20,7 +19,7 @@ def task_functions(
     def sample(rows: Range) -> Counter[tuple[str, str]]:
         return Counter(map(tuple, db.rows(*rows.select("recipient, channel", cap))))
 
-    names = [queue.name for queue in queues if queue.name.startswith(PREFIX)]
+    names = [queue.name for queue in queues if queue.holds_tasks]
     if not names:
         return ()
     ended = {status: sample(counts.ended(DELIVERY, status)) for status in ("success", "dead")}
@@ -30,5 +29,5 @@ def task_functions(
         capped = {status: tally.total() >= cap for status, tally in found.items()}
         for key in {key for tally in found.values() for key in tally if key[1] == name}:
             figures = {status: Count(found[status][key], capped[status]) for status in found}
-            functions.append(TaskFunction(*key, **figures))
+            functions.append(TaskFunction(key[0], name, **figures))
     return tuple(sorted(functions, key=lambda each: (each.function, each.channel)))

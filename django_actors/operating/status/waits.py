@@ -1,4 +1,4 @@
-"""Why each channel's deliveries wait. Past its samples a reason may be missed, but none is made up."""
+"""Why each channel's deliveries wait. A reason beyond the samples is missed, never guessed."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -9,7 +9,7 @@ from django_actors.db.fields import read_time
 from django_actors.db.inspection import counts, order
 from django_actors.db.lanes import Due, Lane
 from django_actors.models import Delivery
-from django_actors.operating.status.figures import CAP, ChannelQueue, Count, total_of
+from django_actors.operating.status.figures import CAP, ChannelQueue, Count
 from django_actors.operating.status.limits import limits_reached
 from django_actors.operating.status.reasons import (
     MOST_NAMED,
@@ -77,13 +77,15 @@ def _held_in_order(db: Database, channels: Sequence[str], cap: int) -> Iterator[
     longest = {name: dict(found.most_common(MOST_NAMED)) for name, found in held.items()}
     rows = heads(db, [number for found in longest.values() for number in found])
     for name, found in held.items():
-        total = total_of([found.total()], cap)
-        named = (
-            Head(row.delivery_id, row.order_key, row.status, row.attempts, Count(n, total.capped))
-            for number, n in longest[name].items()
-            if (row := rows.get(number))
-        )
-        yield HeldInOrder(name, total, tuple(named))
+        capped, named = found.total() >= cap, []
+        for number in longest[name]:
+            if row := rows.get(number):
+                # One that is held with none ahead of it is the doctor's to report.
+                found[number] -= row.track == tracks.HELD
+                behind = Count(found[number], capped)
+                named.append(Head(row.delivery_id, row.order_key, row.status, row.attempts, behind))
+        if found.total():
+            yield HeldInOrder(name, Count(found.total(), capped), tuple(named))
 
 
 def _between_attempts(
