@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import figures, session
-from benchmarks.catalogue import CONTENDERS, DATABASES, EXTRAS, ROWS, STRESS
+from benchmarks.catalogue import BACKGROUND, CONTENDERS, DATABASES, EXTRAS, PARTS, ROWS, STRESS
 from tests.harness import databases
 from tests.harness.server import Unavailable
 
@@ -15,6 +15,7 @@ GROUPS = {
     "extras": list(EXTRAS),
     "fairness": ["flood", "behind", "bothered"],
     "stress": list(STRESS),
+    "background": list(BACKGROUND),
 }
 
 
@@ -38,11 +39,9 @@ def add_names(parser, flag, known, default):
 def parse():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add_names(parser, "--database", DATABASES, "all that this machine has")
-    add_names(
-        parser, "--only", [*ROWS, *EXTRAS, *STRESS, *GROUPS], "all, but extras on postgres only"
-    )
+    add_names(parser, "--only", [*ROWS, *PARTS, *GROUPS], "all, but extras on postgres only")
     who = parser.add_mutually_exclusive_group()
-    add_names(who, "--contender", CONTENDERS, "all; peers run on postgres only")
+    add_names(who, "--contender", CONTENDERS, "all; the table has peers on postgres only")
     who.add_argument("--no-peers", action="store_true", help="short for --contender actors")
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="default: 3")
     parser.add_argument("--scale", type=float, default=1, help="this share of every size, up to 1")

@@ -26,6 +26,18 @@ STRESS = {
     "poison": "faults.poison",
 }
 
+#: The same, for the parts that run three workers on a server and one on SQLite.
+BACKGROUND = {
+    "stuck": "outbox.stuck_key",
+    "rates": "outbox.rates",
+    "passing": "outbox.passing",
+    "async": "outbox.async_memory",
+    "bulk": "bulk.rate",
+    "bulk-memory": "bulk.memory",
+    "tasks": "tasks.throughput",
+}
+PARTS = EXTRAS | STRESS | BACKGROUND
+
 #: name: its class under `benchmarks.contenders`.
 CONTENDERS = {
     "actors": "ours.Actors",
@@ -39,6 +51,7 @@ CONTENDERS = {
 }
 
 SETTINGS = {"INSTALLED_APPS": ["django_actors", "benchmarks.app"], "ROOT_URLCONF": None}
+OUR_TASKS_SETTINGS = SETTINGS | {"TASKS": {"default": {"BACKEND": "django_actors.tasks.Backend"}}}
 TASKS_DB_SETTINGS = SETTINGS | {
     "INSTALLED_APPS": [*SETTINGS["INSTALLED_APPS"], "django_tasks_db"],
     "TASKS": {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}},

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import chart, figures
-from benchmarks.catalogue import DATABASES, EXTRAS, ROWS, STRESS
+from benchmarks.catalogue import BACKGROUND, DATABASES, PARTS, ROWS, STRESS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 LEAST_REPEATS = 3
@@ -17,6 +17,7 @@ SECTIONS = {
     "workers": ["workers", "memory", "idle"],
     "carrying": ["carrying"],
     "stress": list(STRESS),
+    "background": list(BACKGROUND),
 }
 NOTHING = "Not measured yet."
 
@@ -67,7 +68,7 @@ def main():
     results = {
         (database, part): result
         for database in DATABASES
-        for part in SECTIONS.get(options.section, [*ROWS, *EXTRAS, *STRESS])
+        for part in SECTIONS.get(options.section, [*ROWS, *PARTS])
         if (result := figures.load(options.results, database, part))
     }
     if not results:

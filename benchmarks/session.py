@@ -9,9 +9,11 @@ from django.utils.module_loading import import_string
 
 from benchmarks import figures, machine
 from benchmarks.catalogue import (
+    BACKGROUND,
     CONTENDERS,
     DATABASES,
     EXTRAS,
+    PARTS,
     ROWS,
     SETTINGS,
     STRESS,
@@ -21,18 +23,26 @@ from benchmarks.stage import open_stage
 
 
 def run(database, options):
-    parts = options.only or [*ROWS, *(EXTRAS if database == "postgres" else []), *STRESS]
+    parts = options.only or [
+        *ROWS,
+        *(EXTRAS if database == "postgres" else []),
+        *STRESS,
+        *BACKGROUND,
+    ]
     with_peers = database == "postgres" and set(parts) & set(ROWS)
-    names = [name for name in options.contender if with_peers or name == "actors"]
+    in_rows = [name for name in options.contender if with_peers or name == "actors"]
+    in_tasks = ["tasks-db"] if "tasks" in parts else []
+    names = [name for name in options.contender if name in in_rows + in_tasks]
     settings = TASKS_DB_SETTINGS if "tasks-db" in names else SETTINGS
     failed = False
     with open_stage(database, options, settings) as stage:
-        contenders = [_contender(name, stage) for name in names]
-        versions = machine.versions(dict.fromkeys(c.package for c in contenders if c.package))
+        contenders = {name: _contender(name, stage) for name in names}
+        packages = (contender.package for contender in contenders.values())
+        versions = machine.versions(dict.fromkeys(filter(None, packages)))
         for part in parts:
             began, load = time.monotonic(), psutil.getloadavg()[0]
             try:
-                found = _measure(part, stage, contenders)
+                found = _measure(part, stage, [contenders[name] for name in in_rows])
             except Exception:
                 print(f"\n{DATABASES[database]}: {part} FAILED\n{traceback.format_exc()}")
                 (options.results / f"{database}-{part}.json").unlink(missing_ok=True)
@@ -69,6 +79,6 @@ def _measure(part, stage, contenders):
     if part in STRESS and not stage.server:
         print(f"\nSkipped {part}: it needs a database server.")
         return []
-    if function := (EXTRAS | STRESS).get(part):
+    if function := PARTS.get(part):
         return import_string(f"benchmarks.parts.{function}")(stage)
     return import_string("benchmarks.parts.rows.measure")(part, stage, contenders)

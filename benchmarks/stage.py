@@ -45,6 +45,7 @@ class Stage:
     def __init__(self, name, url, server, spawner, options):
         self.name, self.url, self.server = name, url, server
         self.repeats, self.scale = options.repeats, options.scale
+        self.workers = 3 if server else 1
         self._spawner = spawner
 
     def sized(self, count, least=1):

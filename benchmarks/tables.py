@@ -6,9 +6,9 @@ from django.db import connection, transaction
 from benchmarks import stamps
 from benchmarks.app.actors import Counter
 from django_actors import outbox
-from django_actors.models import Delivery, Instance, Message, Worker
+from django_actors.models import Delivery, Gate, Instance, Message, Worker
 
-OURS = [model._meta.db_table for model in (Message, Instance, Delivery, Worker)]
+OURS = [model._meta.db_table for model in (Message, Instance, Delivery, Gate, Worker)]
 
 _NUMBERS = {
     "postgresql": "(SELECT generate_series({0}, {1}) AS n)",
@@ -93,6 +93,6 @@ def refill(count, actors, **options):
 
 
 @transaction.atomic
-def fill_deliveries(count):
-    outbox.enqueue("nothing", payload={"n": 0})
+def fill_deliveries(count, channel="nothing", **options):
+    outbox.enqueue(channel, payload={"n": 0}, **options)
     multiply(Delivery, "delivery_id", range(count), payload=text(*_NUMBERED))

@@ -1,21 +1,10 @@
-import django
 from django.db import transaction
 from django_tasks_db.models import DBTaskResult
 
-from benchmarks import stamps
+from benchmarks.app.tasks import mark
 from benchmarks.catalogue import TASKS_DB_SETTINGS
 from benchmarks.contenders import POLL_SECONDS, Contender
 from benchmarks.stage import expect
-
-if django.VERSION >= (6, 0):
-    from django.tasks import task
-else:
-    from django_tasks import task
-
-
-@task
-def mark(n):
-    stamps.mark(n)
 
 
 class TasksDb(Contender):

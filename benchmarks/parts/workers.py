@@ -2,7 +2,7 @@
 
 import re
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import psutil
 from django.db import transaction
@@ -16,6 +16,12 @@ from benchmarks.stage import expect, wait_for_starts, wait_until
 from benchmarks.yardsticks import Bracket
 from django_actors.models import Instance, Message, Worker
 
+WORKER = """
+import benchmarks.app.channels
+from django.core.management import call_command
+
+call_command("actors_worker")
+"""
 _TRACED_WORKER = """
 from django.core.management import call_command
 from django.db.backends.signals import connection_created
@@ -27,6 +33,18 @@ connection_created.connect(trace)
 call_command("actors_worker")
 """
 _LOGGED = re.compile(r"LOG:  (statement|execute)")
+
+
+@contextmanager
+def team(stage, **overrides):
+    """The stage's number of workers, all up, on empty tables."""
+    tables.empty(tables.OURS)
+    with ExitStack() as stack:
+        workers = [
+            stack.enter_context(stage.python(WORKER, **overrides)) for _ in range(stage.workers)
+        ]
+        wait_until(lambda: Worker.objects.count() == stage.workers, workers, pause=0.05)
+        yield workers
 
 
 def several(stage):

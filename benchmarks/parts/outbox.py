@@ -1,0 +1,160 @@
+"""Order keys, rates, priority, fairness keys and async sends, each under a backlog."""
+
+import random
+import time
+from bisect import bisect_left
+from itertools import count as numbers_from
+
+import psutil
+from django.db import transaction
+
+from benchmarks import stamps, tables
+from benchmarks.app.channels import RATES, TOGETHER
+from benchmarks.figures import Figure
+from benchmarks.parts.workers import WORKER, team
+from benchmarks.stage import expect, wait_for_starts, wait_until
+from django_actors import bulk, outbox
+from django_actors.db import tracks
+from django_actors.models import Delivery
+
+PROBES = 10
+NOT_SLOWED = 0.9
+_TABLE = [Delivery._meta.db_table]
+
+
+def _send_all(fill, count, workers, channel="nothing"):
+    """The moments at which items 0 to `count` - 1 started, in their order."""
+    stamps.clear()
+    sent = Delivery.objects.filter(channel=channel, status="success", attempts=1)
+    wanted = sent.count() + count
+    with transaction.atomic():
+        fill(count, channel)
+    wait_for_starts(range(count), workers)
+    wait_until(lambda: sent.count() == wanted, workers, pause=0.05)
+    return [stamps.started(n) for n in range(count)]
+
+
+def _mean_rate(starts):
+    return (len(starts) - 1) / (max(starts) - min(starts))
+
+
+def stuck_key(stage):
+    behind, keys = stage.sized(100_000, least=1000), stage.sized(100, least=5)
+    plain, ordered = stage.sized(15_000, least=500), keys * 20
+    beside = f"beside a stuck order key with {behind:,} behind it"
+    fresh, settled, other_keys = figures = [
+        Figure(f"{work}, {beside}", "x", items=items, at_least=NOT_SLOWED)
+        for work, items in [
+            ("deliveries with no key, at once", plain),
+            ("deliveries with no key, later", plain),
+            (f"deliveries on {keys} other order keys, later", ordered),
+        ]
+    ]
+
+    def fill_ordered(count, channel):
+        with bulk():
+            for n in range(count):
+                outbox.enqueue(channel, payload={"n": n}, order_key=n % keys)
+
+    def plain_rate():
+        return _mean_rate(_send_all(tables.fill_deliveries, plain, workers))
+
+    def ordered_rate():
+        starts = _send_all(fill_ordered, ordered, workers)
+        expect(
+            "Out of order", [n for n in range(keys, ordered) if starts[n] < starts[n - keys]], []
+        )
+        return _mean_rate(starts)
+
+    pending = Delivery.objects.filter(status="pending", channel="nothing", digested=False)
+    for _ in range(stage.repeats):
+        with team(stage) as workers:
+            # Workers connect their threads and enlarge their claims during the first.
+            _send_all(tables.fill_deliveries, plain // 5, workers)
+            tables.analyze(_TABLE)
+            plain_alone, ordered_alone = plain_rate(), ordered_rate()
+            outbox.enqueue("nothing", payload={"n": 0}, order_key="stuck", run_after="1d")
+            tables.fill_deliveries(behind, order_key="stuck")
+            tables.analyze(_TABLE)
+            fresh.add_ratio(plain_rate(), plain_alone)
+            unsorted = pending.filter(track__gt=tracks.HELD)
+            wait_until(lambda rows=unsorted: not rows.exists(), workers, pause=0.2)
+            tables.analyze(_TABLE, vacuum=True)
+            settled.add_ratio(plain_rate(), plain_alone)
+            other_keys.add_ratio(ordered_rate(), ordered_alone)
+        expect("Held back", pending.filter(claim_count=0).count(), behind + 1)
+    return figures
+
+
+def rates(stage):
+    seconds, figures = stage.sized(4, least=2), []
+    with team(stage) as workers:
+        for channel, rate in RATES.items():
+            count, at = rate * seconds, f'at `"{rate}/s"`'
+            busiest = Figure(f"the busiest second {at}", "starts", items=count, at_most=rate * 1.1)
+            mean = Figure(
+                f"a backlog's mean rate {at}", "a second", items=count, at_least=rate * 0.9
+            )
+            for _ in range(stage.repeats):
+                starts = sorted(_send_all(tables.fill_deliveries, count, workers, channel))
+                in_a_second = (bisect_left(starts, t + 1) - n for n, t in enumerate(starts))
+                busiest.values.append(max(in_a_second))
+                mean.values.append(_mean_rate(starts))
+            figures += busiest, mean
+    return figures
+
+
+def passing(stage):
+    backlog = stage.sized(50_000, least=10_000)
+    keys = stage.sized(5000, least=100)
+    return [*_passing(stage, backlog, 1), *_passing(stage, backlog, keys)]
+
+
+def _passing(stage, backlog, keys):
+    behind = f"behind {keys:,} fairness key{'s' * (keys > 1)}"
+    higher, other = (
+        Figure(f"longest wait of {who}, {behind}", "ms", items=backlog, at_most=1000)
+        for who in ("a higher priority", "another fairness key")
+    )
+    pending = Delivery.objects.filter(channel="slow", status="pending")
+    tenants, probes = numbers_from(), numbers_from(1)
+
+    def probe(**options):
+        time.sleep(random.uniform(0.02, 0.08))
+        n, began = next(probes), time.monotonic()
+        outbox.enqueue("slow", payload={"n": n}, **options)
+        return n, began
+
+    with team(stage) as workers:
+        for repeat in range(stage.repeats):
+            with bulk():
+                for _ in range(backlog - pending.count()):
+                    outbox.enqueue("slow", payload={"n": 0}, fairness_key=next(tenants) % keys)
+            tables.analyze(_TABLE)
+            wait_for_starts([0], workers)
+            for figure, sent in [
+                (higher, dict(probe(priority=1, fairness_key=0) for _ in range(PROBES))),
+                (other, dict(probe(fairness_key=f"new {repeat} {n}") for n in range(PROBES))),
+            ]:
+                wait_for_starts(sent, workers)
+                figure.values.append(1000 * max(stamps.started(n) - sent[n] for n in sent))
+            expect("A backlog is left", pending.exists(), True)
+    return higher, other
+
+
+def async_memory(stage):
+    count = stage.sized(TOGETHER, least=100)
+    figure = Figure("a worker's memory, async sends waiting", "MB", items=count, at_most=200)
+    for _ in range(stage.repeats):
+        tables.empty(tables.OURS)
+        tables.fill_deliveries(count, "waiting")
+        with stage.python(WORKER) as worker:
+            wait_for_starts(range(count), [worker])
+            sizes = []
+            for _ in range(20):
+                sizes.append(psutil.Process(worker.pid).memory_info().rss)
+                time.sleep(0.05)
+            waiting = Delivery.objects.filter(status="in_flight", claim_count=1)
+            expect("Waiting together", waiting.count(), count)
+        figure.values.append(max(sizes) / 1e6)
+    return [figure]
