@@ -7,12 +7,12 @@ BREAKS = {}
 _leaked = []
 
 
-def caught_by(check, *, messages=600, freezes=0):
+def caught_by(check, *, messages=600, kills=0, freezes=0):
     """The sizes are those of a run that gives the fault enough chances to show."""
 
     def register(patch):
         patch.check = check
-        patch.run = [f"--messages={messages}", f"--freezes={freezes}"]
+        patch.run = [f"--messages={messages}", f"--kills={kills}", f"--freezes={freezes}"]
         BREAKS[patch.__name__.replace("_", "-")] = patch
         return patch
 
@@ -153,6 +153,61 @@ def keys_not_remembered():
     from django_actors.services.messages import keys
 
     _around(keys, "remember")(lambda remember, remembered, messages: remembered)
+
+
+@caught_by("each order key goes in order")
+def snooze_lets_the_next_go():
+    _let_the_next_go_after("snooze")
+
+
+@caught_by("each order key goes in order")
+def failure_lets_the_next_go():
+    _let_the_next_go_after("postpone")
+
+
+def _let_the_next_go_after(change):
+    from django_actors.db import convoys
+    from django_actors.db.rows import DELIVERY
+    from django_actors.models.outbox import _LEADING, Outbox
+
+    @_around(Outbox, change)
+    def leave_the_convoy(wait, outbox, records, *args):
+        held = wait(outbox, records, *args)
+        for record in records if held else ():
+            if record.order_key:
+                outbox.db.update(DELIVERY, [record.id], {"convoy": None})
+                outbox._call_next([convoys.of(record.channel, record.order_key)], _LEADING)
+        return held
+
+
+@caught_by("each order key goes in order")
+def retry_forgets_the_order_key():
+    from django_actors.models.outbox import Outbox
+
+    @_around(Outbox, "revive")
+    def forget(revive, outbox, like, *args):
+        like.order_key = None
+        revive(outbox, like, *args)
+
+
+@caught_by("live claims keep to the cap")
+def cap_for_each_claim():
+    from django_actors.services.deliveries import limits
+
+    _around(limits, "sends_in_flight")(lambda count, *args: (0, 0))
+
+
+@caught_by("no slot leaks", messages=1500, kills=12)
+def lost_claim_keeps_its_slot():
+    from django_actors.models.outbox import Outbox
+    from django_actors.services.deliveries import limits
+    from tests.chaos import journal
+
+    leak = journal.folder() / "leak"
+    _around(Outbox, "lose_claim")(lambda lose, *args: [lose(*args), leak.touch()])
+    _around(limits, "sends_in_flight")(
+        lambda count, *args: [sends + leak.exists() for sends in count(*args)]
+    )
 
 
 @caught_by("steady worker stays flat", messages=3000)

@@ -7,7 +7,7 @@ import sys
 from tests.chaos.breaks import BREAKS
 from tests.harness.workspace import PROJECT_ROOT
 
-CALM = ["--kills=0", "--cuts=0", "--server-crashes=0", "--no-sync"]
+CALM = ["--cuts=0", "--server-crashes=0", "--no-sync"]
 
 
 def chaos(*arguments):

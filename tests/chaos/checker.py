@@ -7,7 +7,7 @@ are only ever compared with that.
 from collections import Counter, defaultdict
 
 from django_actors.models import Delivery, Instance, Message
-from tests.chaos import errands, probes, rules
+from tests.chaos import errands, parcels, probes, rules, shipments
 
 
 def money_is_conserved(evidence):
@@ -167,7 +167,8 @@ def nothing_dead_or_unfinished(evidence):
     left = left.exclude(actor_type="chaos.Desk", status="cancelled").exclude(operation="chime")
     for row in left.values(*columns, "crashes", "position", "ready", "due_at", "error"):
         yield f"Message {row}"
-    for row in Delivery.objects.exclude(status="success").values():
+    cancelled = {"channel": parcels.CHANNEL, "recipient__in": evidence.shipments.cancelled_at}
+    for row in Delivery.objects.exclude(status="success").exclude(**cancelled).values():
         yield f"Delivery {row}"
     if left.exists():
         for row in Instance.objects.exclude(started_by=None).values("actor_id", "started_by"):
@@ -189,6 +190,7 @@ PROPERTIES = [
     each_delivery_sent_and_acked_once,
     each_report_arrived_once,
     *errands.PROPERTIES,
+    *shipments.PROPERTIES,
     nothing_dead_or_unfinished,
     probes.other_work_starts_in_time,
 ]

@@ -89,13 +89,15 @@ def digest(desk, key):
 
 
 def prune(desk, key):
-    """The checker reads the bank's rows, so only the others are made to look old."""
+    """The checker reads some rows, so only the others are made to look old."""
     try:
         _once(desk.note, key)(key)
     except MessagePruned:
         return {"answer": True}
     messages = Message.objects.exclude(actor_type="chaos.Account").filter(status="completed")
-    deliveries = Delivery.objects.exclude(channel="chaos.receipt").filter(status="success")
+    deliveries = Delivery.objects.filter(
+        channel__in=["chaos.probe", "chaos.summary"], status="success"
+    )
     for rows in messages, deliveries:
         for id_ in list(rows.values_list("pk", flat=True)):
             rows.filter(pk=id_).update(finished_at=timezone.now() - timedelta(days=2))

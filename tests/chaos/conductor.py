@@ -52,9 +52,18 @@ class Conductor:
         self.vitals = Vitals(supervisor.children[STEADY].pid)
         self.counts = Counter()
         # None is any child, wherever it happens to be.
-        self.kill_points = cycle([traps.COMMITTED, traps.IN_TURN, None, traps.SENT, None, None])
+        self.kill_points = cycle(
+            [traps.COMMITTED, traps.IN_TURN, None, traps.SENT, traps.IN_A_SLOT, None, None]
+        )
         self.freezes = cycle(
-            [(traps.SENT, True), (traps.IN_TURN, True), (None, False), (None, True), (None, False)]
+            [
+                (traps.SENT, True),
+                (traps.IN_TURN, True),
+                (None, False),
+                (None, True),
+                (traps.IN_A_SLOT, True),
+                (None, False),
+            ]
         )
 
     def run(self):
@@ -75,8 +84,8 @@ class Conductor:
         self._await(lambda: not supervisor.frozen, lambda: None, "The frozen")
         self._let_probes_through()
         journal.rest()
-        working = partial(supervisor.runs, rules.CLERK, rules.PROBER)
-        self._await(lambda: not working(), lambda: None, "The clerk and the prober")
+        working = partial(supervisor.runs, rules.CLERK, rules.PROBER, rules.SHIPPER)
+        self._await(lambda: not working(), lambda: None, "The clerk, the prober and the shipper")
         self._await(lambda: not _unfinished(), _unfinished, "The workers", every=0.2)
         self.vitals.close()
         journal.write("faults", "stop", minute=int(time.time() // 60))
@@ -141,7 +150,7 @@ class Conductor:
 
     def _awake(self):
         children = self.supervisor.children
-        names = [*MORTAL_WORKERS, *MORTAL_WORKERS, *rules.CALLERS, rules.CLERK]
+        names = [*MORTAL_WORKERS, *MORTAL_WORKERS, *rules.CALLERS, rules.CLERK, rules.SHIPPER]
         alive = [children[name] for name in names if name in children]
         return [child for child in alive if not child.frozen_until and not child.killed]
 

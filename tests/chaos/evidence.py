@@ -13,6 +13,7 @@ from tests.chaos import errands, journal, probes, rules
 from tests.chaos.actors import Account
 from tests.chaos.caller import described
 from tests.chaos.models import Entry
+from tests.chaos.shipments import Shipments
 
 
 @dataclass(slots=True)
@@ -62,6 +63,7 @@ class Evidence:
         receipts = Delivery.objects.filter(channel="chaos.receipt")
         self.deliveries = list(receipts.values_list(*columns, named=True))
         self.errands = errands.read()
+        self.shipments = Shipments()
         self.waits = probes.waits()
         stops = (record["minute"] for record in journal.read("faults") if "minute" in record)
         self.last_minute = next(stops, int(time.time() // 60))
@@ -104,6 +106,8 @@ class Evidence:
             "resends after an answer": self.counts["repeat"],
             "repeated sends of a delivery": len(sends) - len({s["delivery_id"] for s in sends}),
             "errands": len(self.errands),
+            "parcels": len(self.shipments.planned),
+            "their sends": len(self.shipments.starts),
             "probes": len(self.waits),
             "a probe's median wait, in ms": round(1000 * median(waits)),
             "its longest, in ms": round(1000 * max(waits)),

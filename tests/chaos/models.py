@@ -17,3 +17,9 @@ class Note(models.Model):
     kind = models.CharField(max_length=16)
     key = models.CharField(max_length=32, db_index=True)
     at = models.FloatField()
+
+
+class Shipment(models.Model):
+    """Commits with its parcels, so that the shipper knows whether to enqueue them again."""
+
+    number = models.IntegerField(primary_key=True)

@@ -9,9 +9,13 @@ RECEIVER = "receiver"
 CLERK = "clerk"
 SUMMARIES = "summaries"
 PROBER = "prober"
+SHIPPER = "shipper"
+PARCELS = "parcels"
 
 THREADS = 2
 SENDERS = 2
+#: The `max_in_flight` of the parcels' channel.
+SLOTS = 3
 TURN_TIMEOUT = 2
 CLAIM_TTL = 2
 LONG_FREEZE = max(TURN_TIMEOUT, CLAIM_TTL) + 1.5

@@ -16,7 +16,7 @@ from django.conf import settings
 from django.core.management import CommandError, call_command
 from django.db import connections
 
-from tests.chaos import clerk, journal, probes, rules, traps
+from tests.chaos import clerk, journal, parcels, probes, rules, traps
 from tests.chaos.caller import Caller
 
 STEADY = "steady"
@@ -84,7 +84,7 @@ class Supervisor:
         self.findings = []
         self.stopping = False
         self.jobs = {name: partial(work, steady=name == STEADY) for name in WORKERS}
-        self.jobs |= {rules.CLERK: clerk.run, rules.PROBER: probes.run}
+        self.jobs |= {rules.CLERK: clerk.run, rules.PROBER: probes.run, rules.SHIPPER: parcels.run}
         for index, name in enumerate(rules.CALLERS):
             quota = len(range(index, messages, len(rules.CALLERS)))
             self.jobs[name] = Caller(name, seed, quota, self.progress).run

@@ -12,15 +12,16 @@ def figure(run, name):
 
 
 def test_nothing_is_lost_doubled_reordered_or_stalled_under_faults(database_name):
-    run = chaos(f"--database={database_name}", "--messages=1500", "--kills=4", "--no-sync")
+    run = chaos(f"--database={database_name}", "--messages=1500", "--kills=5", "--no-sync")
 
     assert run.returncode == 0, run.stdout + run.stderr
     assert figure(run, "messages from callers") == 1500
     assert figure(run, "deliveries") > 0
     assert figure(run, "  of which calls in a transaction") > 0
     assert figure(run, "errands") > 9
+    assert figure(run, "parcels") > 0
     assert figure(run, "  of which rejected") > 0
-    assert (figure(run, "kills"), figure(run, "freezes")) == (4, 2)
+    assert (figure(run, "kills"), figure(run, "freezes")) == (5, 2)
     assert figure(run, "faults at a chosen moment") > 0
     assert figure(run, "server crashes") == (database_name != "sqlite")
 
