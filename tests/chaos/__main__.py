@@ -86,7 +86,8 @@ def set_up(url, folder):
         "POLL_INTERVAL": 0.1,
     }
     apps = ["django.contrib.auth", "django.contrib.contenttypes", "django_actors", "tests.chaos"]
-    settings = {"INSTALLED_APPS": apps, "CHAOS_FOLDER": str(folder)}
+    tasks = {"default": {"BACKEND": "django_actors.tasks.Backend"}}
+    settings = {"INSTALLED_APPS": apps, "CHAOS_FOLDER": str(folder), "TASKS": tasks}
     os.environ.update(environment.for_child(url, actors=actors, settings=settings))
     django.setup()
     call_command("migrate", run_syncdb=True, verbosity=0)

@@ -210,6 +210,26 @@ def lost_claim_keeps_its_slot():
     )
 
 
+@caught_by("each occurrence is enqueued once")
+def every_worker_enqueues():
+    from django_actors.services.schedules import Scheduler
+
+    @_around(Scheduler, "enqueue")
+    def even_if_another_has(enqueue, scheduler, db, name, now):
+        if not enqueue(scheduler, db, name, now):
+            db.tries().commit(scheduler.declared[name].occurrence.enqueue)
+        return True
+
+
+@caught_by("each occurrence is enqueued once")
+def occurrence_dropped():
+    from django_actors.services import schedules
+
+    @_around(schedules, "_described")
+    def skip_one(described, declared, created_at, now):
+        return described(declared, created_at, now + declared.timing.interval)
+
+
 @caught_by("steady worker stays flat", messages=3000)
 def memory_leak():
     from django_actors.services.messages.visits import WorkerRunner

@@ -5,9 +5,12 @@ are only ever compared with that.
 """
 
 from collections import Counter, defaultdict
+from datetime import timedelta
 
 from django_actors.models import Delivery, Instance, Message
-from tests.chaos import errands, parcels, probes, rules, shipments
+from tests.chaos import errands, parcels, probes, rules, shipments, timetable
+
+_LAST_MOMENTS = timedelta(seconds=2)
 
 
 def money_is_conserved(evidence):
@@ -168,7 +171,10 @@ def nothing_dead_or_unfinished(evidence):
     for row in left.values(*columns, "crashes", "position", "ready", "due_at", "error"):
         yield f"Message {row}"
     cancelled = {"channel": parcels.CHANNEL, "recipient__in": evidence.shipments.cancelled_at}
-    for row in Delivery.objects.exclude(status="success").exclude(**cancelled).values():
+    unsent = Delivery.objects.exclude(status="success").exclude(**cancelled)
+    # The schedule goes on until the workers stop.
+    last_ticks = {"status": "pending", "created_at__gt": evidence.stopped_at - _LAST_MOMENTS}
+    for row in unsent.exclude(channel="task:default", **last_ticks).values():
         yield f"Delivery {row}"
     if left.exists():
         for row in Instance.objects.exclude(started_by=None).values("actor_id", "started_by"):
@@ -191,6 +197,7 @@ PROPERTIES = [
     each_report_arrived_once,
     *errands.PROPERTIES,
     *shipments.PROPERTIES,
+    timetable.each_occurrence_is_enqueued_once,
     nothing_dead_or_unfinished,
     probes.other_work_starts_in_time,
 ]

@@ -53,7 +53,16 @@ class Conductor:
         self.counts = Counter()
         # None is any child, wherever it happens to be.
         self.kill_points = cycle(
-            [traps.COMMITTED, traps.IN_TURN, None, traps.SENT, traps.IN_A_SLOT, None, None]
+            [
+                traps.COMMITTED,
+                traps.IN_TURN,
+                None,
+                traps.SENT,
+                traps.IN_A_SLOT,
+                traps.SCHEDULING,
+                None,
+                None,
+            ]
         )
         self.freezes = cycle(
             [
@@ -62,6 +71,7 @@ class Conductor:
                 (None, False),
                 (None, True),
                 (traps.IN_A_SLOT, True),
+                (traps.SCHEDULING, True),
                 (None, False),
             ]
         )
@@ -88,7 +98,7 @@ class Conductor:
         self._await(lambda: not working(), lambda: None, "The clerk, the prober and the shipper")
         self._await(lambda: not _unfinished(), _unfinished, "The workers", every=0.2)
         self.vitals.close()
-        journal.write("faults", "stop", minute=int(time.time() // 60))
+        journal.write("faults", "stop", time=time.time())
         supervisor.stop()
         self._await(lambda: not supervisor.children, lambda: None, "After SIGTERM, the workers")
 

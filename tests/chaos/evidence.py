@@ -4,6 +4,7 @@ import multiprocessing
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from statistics import median
 
 from django.db import connections
@@ -12,7 +13,7 @@ from django_actors.models import Delivery, Message
 from tests.chaos import errands, journal, probes, rules
 from tests.chaos.actors import Account
 from tests.chaos.caller import described
-from tests.chaos.models import Entry
+from tests.chaos.models import Entry, Note
 from tests.chaos.shipments import Shipments
 
 
@@ -65,8 +66,9 @@ class Evidence:
         self.errands = errands.read()
         self.shipments = Shipments()
         self.waits = probes.waits()
-        stops = (record["minute"] for record in journal.read("faults") if "minute" in record)
-        self.last_minute = next(stops, int(time.time() // 60))
+        stops = (record["time"] for record in journal.read("faults") if record["event"] == "stop")
+        self.stopped_at = datetime.fromtimestamp(next(stops, time.time()), UTC)
+        self.last_minute = int(self.stopped_at.timestamp() // 60)
 
     def _read_caller(self, name):
         for record in journal.read(name):
@@ -108,6 +110,7 @@ class Evidence:
             "errands": len(self.errands),
             "parcels": len(self.shipments.planned),
             "their sends": len(self.shipments.starts),
+            "the schedule's occurrences": Note.objects.filter(kind="occurrence").count(),
             "probes": len(self.waits),
             "a probe's median wait, in ms": round(1000 * median(waits)),
             "its longest, in ms": round(1000 * max(waits)),

@@ -8,6 +8,7 @@ from tests.chaos import journal
 IN_TURN = "in-a-turn"
 SENT = "sent-but-not-acked"
 IN_A_SLOT = "in-a-capped-send"
+SCHEDULING = "enqueueing-an-occurrence"
 COMMITTED = "committed-but-not-journalled"
 
 #: Its own id, in a child that may be harmed. The conductor knows nothing of a child's children.

@@ -13,9 +13,9 @@ from tests.chaos import rules
 MIB = 1024 * 1024
 MOST_GROWTH = 8 * MIB
 # Threads connect when they first have work, so the count may rise to one each and no further.
-# The four are the threads for messages, deliveries, upkeep and listening. As many as run turns
-# may stand in line for an actor.
-MOST_CONNECTIONS = 2 * rules.THREADS + rules.SENDERS + 4
+# The five are the threads for messages, deliveries, schedules, upkeep and listening. As many as
+# run turns may stand in line for an actor.
+MOST_CONNECTIONS = 2 * rules.THREADS + rules.SENDERS + 5
 _EVERY = 0.25
 
 
