@@ -39,7 +39,7 @@ def main():
         else:
             verdict = f"NOT CAUGHT\n{run.stdout}{run.stderr}"
             missed += 1
-        sys.stdout.write(f"{name:<24}{verdict}\n")
+        sys.stdout.write(f"{name:<30}{verdict}\n")
         sys.stdout.flush()
     return int(missed > 0)
 
