@@ -197,7 +197,7 @@ def cap_for_each_claim():
     _around(limits, "sends_in_flight")(lambda count, *args: (0, 0))
 
 
-@caught_by("no slot leaks", messages=1500, kills=12)
+@caught_by("no slot leaks", messages=1500, kills=13)
 def lost_claim_keeps_its_slot():
     from django_actors.models.outbox import Outbox
     from django_actors.services.deliveries import limits
