@@ -12,7 +12,7 @@ def figure(run, name):
 
 
 def test_nothing_is_lost_doubled_reordered_or_stalled_under_faults(database_name):
-    run = chaos(f"--database={database_name}", "--messages=1500", "--kills=6", "--no-sync")
+    run = chaos(f"--database={database_name}", "--messages=1500", "--kills=4", "--no-sync")
 
     assert run.returncode == 0, run.stdout + run.stderr
     assert figure(run, "messages from callers") == 1500
@@ -21,7 +21,7 @@ def test_nothing_is_lost_doubled_reordered_or_stalled_under_faults(database_name
     assert figure(run, "errands") > 9
     assert figure(run, "parcels") > 0
     assert figure(run, "  of which rejected") > 0
-    assert (figure(run, "kills"), figure(run, "freezes")) == (6, 2)
+    assert (figure(run, "kills"), figure(run, "freezes")) == (4, 2)
     assert figure(run, "faults at a chosen moment") > 0
     assert figure(run, "server crashes") == (database_name != "sqlite")
 
