@@ -36,6 +36,7 @@ class Buffer:
         return db.buffer if db.buffer and db.connection.connection else None
 
     def add(self, model: Any, columns: dict[str, Any]) -> None:
+        self.db.connection.validate_no_broken_transaction()
         row = _defaults(model).copy()
         for name, value in columns.items():
             if type(value) is str:

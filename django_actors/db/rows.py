@@ -14,6 +14,7 @@ INSTANCE = "django_actors_instance"
 MESSAGE = "django_actors_message"
 DELIVERY = "django_actors_delivery"
 GATE = "django_actors_gate"
+VACANCY = "django_actors_vacancy"
 PAUSED_CHANNEL = "django_actors_pausedchannel"
 
 ACTOR = "actor_type = %s AND actor_id = %s"

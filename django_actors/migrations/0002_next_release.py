@@ -72,6 +72,28 @@ class Migration(migrations.Migration):
                 "base_manager_name": "objects",
             },
         ),
+        migrations.CreateModel(
+            name="Vacancy",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "channel",
+                    django_actors.db.fields.ExactCharField(max_length=100, verbose_name="channel"),
+                ),
+                ("convoy", models.BigIntegerField(verbose_name="convoy")),
+            ],
+            options={
+                "verbose_name": "vacancy",
+                "verbose_name_plural": "vacancies",
+                "default_permissions": (),
+                "base_manager_name": "objects",
+            },
+        ),
         migrations.AddField(
             model_name="delivery",
             name="attempted_at",

@@ -4,7 +4,7 @@ A change that takes rows or ids needs them locked. One that takes claimed record
 credential, which they must share, and so does nothing once that claim is lost.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -13,7 +13,7 @@ from django_actors.codec import loads
 from django_actors.db import Database, convoys, tracks
 from django_actors.db.buffer import Buffer
 from django_actors.db.database import SQL, Statement, adapt, by_id_cases
-from django_actors.db.rows import DELIVERY, NO_REPLY
+from django_actors.db.rows import DELIVERY, NO_REPLY, VACANCY
 from django_actors.models.delivery import Delivery
 from django_actors.records import ClaimedDelivery, DeliveryStatus
 from django_actors.timing import clock
@@ -28,7 +28,6 @@ _CLAIM_OVER = {**_UNCLAIMED, "lost_claims": 0}
 _ANSWERED = {"attempted_by": SQL("claimed_by"), "attempted_at": SQL("claimed_at"), **_CLAIM_OVER}
 _ATTEMPTED = {**_ANSWERED, "attempts": SQL("attempts + 1")}
 _LEADING = {"convoy": SQL("convoy - 1"), "track": tracks.COMPETING}
-_UNSORTED = {"track": SQL(f"{tracks.UNSORTED} + priority * {-tracks.SHARES}")}
 _JSON = "payload", "fields_set", "carried", "reply_arguments"
 _BLANK = dict.fromkeys(field.attname for field in Delivery._meta.concrete_fields) | {
     "attempts": 0,
@@ -79,17 +78,17 @@ class Outbox:
         """The leaders of their convoys are locked too."""
         self.db.update(DELIVERY, ids, {"convoy": SQL("convoy | 1"), "track": tracks.HELD})
 
-    def _call_next(self, numbers: Collection[int], change: Mapping[str, Any]) -> None:
-        """Change the first follower of each of these convoys."""
-        while numbers:
-            fronts = convoys.fronts(self.db, numbers)
-            first = {front.follower: number for number, front in fronts.items() if front.follower}
-            locked = self.db.lock(DELIVERY, [*first], "id, convoy", ("convoy IS NOT NULL", ()))
-            if ids := [id_ for id_, convoy in locked if not convoys.leads(convoy)]:
-                self.db.update(DELIVERY, ids, change)
-                self.db.hint(DELIVERY)
-            # The others were cancelled in between.
-            numbers = {first[id_] for id_ in first.keys() - {id_ for id_, _ in locked}}
+    def _pass_on(self, channels: Mapping[int, str], *, led: bool) -> None:
+        """A row of each of these convoys has ended. It waits for no lock, so that no ack does."""
+        fronts = convoys.fronts(self.db, channels)
+        first = {front.follower: number for number, front in fronts.items() if front.follower}
+        following = "convoy IS NOT NULL", ()
+        free = self.db.lock(DELIVERY, [*first] if led else [], "id", following, wait=False)
+        self.lead([id_ for (id_,) in free])
+        vacant = [first[id_] for id_ in first.keys() - {id_ for (id_,) in free}]
+        self.db.insert_many(VACANCY, [{"channel": channels[n], "convoy": n} for n in vacant])
+        if first:
+            self.db.hint(DELIVERY)
 
     # Claiming
 
@@ -107,10 +106,10 @@ class Outbox:
 
     # Under a claim. Each gives how many of the claims held.
 
-    def lock_held(self, records: Records) -> dict[int, tuple[bool, bool]]:
+    def lock_held(self, records: Records, *, wait: bool) -> dict[int, tuple[bool, bool]]:
         """Lock those whose claim holds. For each id: is a report owed, and was it interrupted?"""
-        ids = [record.id for record in records]
-        rows = self.db.lock(DELIVERY, ids, "id, reply_id, interrupted_at", _credential(records[0]))
+        ids, columns = [record.id for record in records], "id, reply_id, interrupted_at"
+        rows = self.db.lock(DELIVERY, ids, columns, _credential(records[0]), wait=wait)
         return {id_: (reply is not None, stop is not None) for id_, reply, stop in rows}
 
     def extend(self, records: Records, until: datetime) -> int:
@@ -143,9 +142,8 @@ class Outbox:
         held = self._update_held(
             records, {**columns, "failures": failures} if failures else columns
         )
-        self._call_next(
-            {convoys.of(r.channel, r.order_key) for r in records if r.order_key}, _LEADING
-        )
+        ordered = {convoys.of(r.channel, r.order_key): r.channel for r in records if r.order_key}
+        self._pass_on(ordered, led=True)
         return held
 
     def _update_held(self, records: Records, columns: dict[str, Any]) -> int:
@@ -161,11 +159,9 @@ class Outbox:
         """End it with no further attempt."""
         self.db.update(DELIVERY, [row.pk], {**_ended(status, error, now), **_CLAIM_OVER})
         row.status, row.error = status.value, error
-        if row.convoy and convoys.leads(row.convoy):
-            self._call_next([row.convoy | 1], _LEADING)
-        elif row.convoy and row.track != tracks.HELD:
-            # Those that were enqueued with it counted on its being sorted.
-            self._call_next([row.convoy], _UNSORTED)
+        # Those that were enqueued with an unsorted one counted on its being sorted.
+        if row.convoy and row.track != tracks.HELD:
+            self._pass_on({row.convoy | 1: row.channel}, led=convoys.leads(row.convoy))
 
     def revive(
         self, like: Delivery, ids: Sequence[int], digest: UUID | None, now: datetime

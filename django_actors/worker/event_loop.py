@@ -1,6 +1,8 @@
 """The thread on which async channels run, and a pool that has its jobs run there."""
 
 import asyncio
+import math
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import Context
@@ -11,6 +13,8 @@ from django.db import connections
 
 from django_actors.worker.crew import Crew, tidy_connections
 from django_actors.worker.pool import Job, Pool
+
+_WINDING_UP = 3.0
 
 
 class EventLoop:
@@ -41,6 +45,7 @@ class AsyncPool(Pool[Job]):
     ) -> None:
         super().__init__(events.crew, name, run, **options)
         self._events, self._arun, self._stirred = events, run, asyncio.Event()
+        self._tidying_since, self._wound_up = math.inf, threading.Event()
         events.pools.append(self)
 
     def _start(self, count: int) -> None:
@@ -51,10 +56,12 @@ class AsyncPool(Pool[Job]):
         was_open, self._closed = not self._closed, True
         if was_open and self._events.loop:
             self._events.call(self._stirred.set)
+            if not self._wound_up.wait(_WINDING_UP):
+                self.crew.stop(f"A thread of {self.name} is stuck in a send.")
 
     def is_stuck(self, seconds: float) -> bool:
-        """One job that ignores its time-out may be blocking them all."""
-        return bool(self.running_for(seconds))
+        """One job can block them all: on the loop, or on the thread that it leaves behind."""
+        return bool(self.running_for(seconds)) or time.monotonic() - self._tidying_since > seconds
 
     async def serve(self) -> None:
         # So that what its jobs give to sync_to_async has one thread, and waits for no other pool.
@@ -68,6 +75,7 @@ class AsyncPool(Pool[Job]):
                         self._running[asyncio.create_task(self._do(job))] = job, time.monotonic()
             tidying.cancel()
             await sync_to_async(connections.close_all)()
+            self._wound_up.set()
 
     async def _do(self, job: Job) -> None:
         try:
@@ -79,4 +87,6 @@ class AsyncPool(Pool[Job]):
     async def _tidy(self) -> None:
         while True:
             await asyncio.sleep(self.keep_connections)
+            self._tidying_since = time.monotonic()
             await sync_to_async(tidy_connections if len(self) else connections.close_all)()
+            self._tidying_since = math.inf

@@ -12,7 +12,7 @@ from django_actors.logs import worker_logger as logger
 from django_actors.records import ClaimedDelivery, Retry
 from django_actors.registry import Channel
 from django_actors.registry.channels import MAX_THREADS
-from django_actors.services.deliveries.ack import ack_many, extend, release
+from django_actors.services.deliveries.ack import ack_many, extend_free, release, still_held
 from django_actors.services.deliveries.lifecycle import interrupted_claims
 from django_actors.services.deliveries.send import Send
 from django_actors.timing import clock
@@ -89,13 +89,24 @@ class InFlight:
         return [send for pool in self.pools.values() for send in pool.jobs()]
 
     def ack_finished(self, db: Database) -> list[Send]:
+        """A project's open transaction may have a row locked. Only that row's ack waits for it."""
         finished = list(self.finished.copy())
         pairs = [pair for send in finished if send not in self.abandoned for pair in send.acks()]
-        for claimed in ack_many(db, pairs) if pairs else ():
-            logger.warning("The claim on delivery %s was lost before its ack.", claimed.delivery_id)
-        for _ in finished:
+        refused = ack_many(db, pairs, wait=self.crew.stopping) if pairs else []
+        locked = still_held(db, refused) if refused else set()
+        for claimed in refused:
+            if claimed.id not in locked:
+                text = "The claim on delivery %s was lost before its ack."
+                logger.warning(text, claimed.delivery_id)
+        acked = []
+        for send in finished:
+            if left := locked and [record for record in send.records if record.id in locked]:
+                send.records = left
+                self.finished.append(send)
+            else:
+                acked.append(send)
             self.finished.popleft()
-        return finished
+        return acked
 
     def abandon_overdue(self, db: Database) -> None:
         for channel, pool in self.pools.items():
@@ -104,8 +115,8 @@ class InFlight:
                 ack_many(db, [(record, Retry(channel.too_late)) for record in records_of(overdue)])
                 self.abandoned.update(overdue)
                 self.crew.work_ended()
-            if late and pool.is_stuck(channel.timeout + settings.TURN_TIMEOUT):
-                what = "The event loop" if isinstance(pool, AsyncPool) else "Every thread"
+            if pool.is_stuck(channel.timeout + settings.TURN_TIMEOUT):
+                what = "A thread" if isinstance(pool, AsyncPool) else "Every thread"
                 self.crew.stop(f"{what} of the channel {channel.name!r} is stuck in a send.")
 
     def give_back(self, db: Database, waited: float) -> list[Send]:
@@ -122,7 +133,7 @@ class InFlight:
         if busy and now - self._extended_at < settings.CLAIM_TTL / 3:
             return
         if busy and (held := self.held()):
-            extend(db, records_of(held), clock.duration(settings.CLAIM_TTL, "CLAIM_TTL"))
+            extend_free(db, records_of(held), clock.duration(settings.CLAIM_TTL, "CLAIM_TTL"))
         self._extended_at = now
 
     def hear_interrupts(self, db: Database) -> None:

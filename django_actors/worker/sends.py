@@ -90,6 +90,7 @@ class SendLoop(Loop):
             self.wake()
         if acked := in_flight.ack_finished(db):
             self._after(acked)
+        busy |= bool(in_flight.finished)
         in_flight.keep_alive(db, busy=busy)
         in_flight.hear_interrupts(db)
         if is_acquitted:

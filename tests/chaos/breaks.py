@@ -168,7 +168,7 @@ def failure_lets_the_next_go():
 def _let_the_next_go_after(change):
     from django_actors.db import convoys
     from django_actors.db.rows import DELIVERY
-    from django_actors.models.outbox import _LEADING, Outbox
+    from django_actors.models.outbox import Outbox
 
     @_around(Outbox, change)
     def leave_the_convoy(wait, outbox, records, *args):
@@ -176,7 +176,8 @@ def _let_the_next_go_after(change):
         for record in records if held else ():
             if record.order_key:
                 outbox.db.update(DELIVERY, [record.id], {"convoy": None})
-                outbox._call_next([convoys.of(record.channel, record.order_key)], _LEADING)
+                convoy = convoys.of(record.channel, record.order_key)
+                outbox._pass_on({convoy: record.channel}, led=True)
         return held
 
 

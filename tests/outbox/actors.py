@@ -7,6 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 from uuid import uuid4
 
+from asgiref.sync import sync_to_async
 from django.db import connection
 
 from django_actors import Actor, MessageReport, operation, outbox, query
@@ -141,6 +142,7 @@ def log_run(delivery):
 outbox.channel("outbox.logged")(log_run)
 outbox.channel("outbox.capped", max_in_flight=2)(wait_at_gate)
 outbox.channel("outbox.paced", rate="20/s")(lambda delivery: None)
+outbox.channel("outbox.keyed", rate_per_key="1/h")(lambda delivery: None)
 outbox.channel("outbox.hourly", rate="1/h")(lambda delivery: None)
 
 
@@ -159,6 +161,8 @@ async def wait_on_the_loop(delivery):
     payload = delivery.payload
     if "note" in payload:
         return (await Note.objects.acreate(text=payload["note"])).text
+    if "block" in payload:
+        await sync_to_async(time.sleep)(payload["block"])
     if "together" in payload:
         crowd.add(delivery.delivery_id)
         while len(crowd) < payload["together"]:  # noqa: ASYNC110

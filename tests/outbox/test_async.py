@@ -85,3 +85,16 @@ def test_a_worker_cancels_one_at_its_timeout_and_another_when_asked(worker, tmp_
     assert asked.read_text() == "wound up"
     child.terminate()
     assert child.wait() == 0, child.report()
+
+
+@pytest.mark.parametrize("turn_timeout", [1, 600])
+def test_a_sync_call_that_hangs_ends_the_worker_or_at_least_does_not_keep_it(
+    worker, eventually, turn_timeout
+):
+    hung = outbox.enqueue("outbox.async-impatient", payload={"block": 3600})
+    child = worker(TURN_TIMEOUT=turn_timeout)
+    eventually(lambda: stored(hung).attempts)
+    if turn_timeout > 1:
+        child.terminate()
+    assert child.wait() == 1
+    assert "is stuck in a send" in child.output

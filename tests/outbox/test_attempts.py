@@ -6,6 +6,7 @@ from datetime import datetime
 import pytest
 import time_machine
 from asgiref.sync import async_to_sync
+from django.db import transaction
 
 from django_actors import Actor, operation, outbox, testing
 from django_actors.exceptions import CallInsideTurn, DeliveryGone, InvalidPayload, MessageFailed
@@ -187,3 +188,22 @@ def test_a_turn_cannot_wait_for_a_delivery():
     with pytest.raises(MessageFailed) as failure:
         Impatient.ref("i").send_and_wait()
     assert isinstance(failure.value.__cause__, CallInsideTurn)
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+def test_an_open_transaction_that_interrupts_a_send_holds_up_no_other_ack(
+    worker, tmp_path, eventually
+):
+    gates = Gates(tmp_path)
+    held, other = (gates.enqueue(Lane("claim")) for _ in range(2))
+    worker(CLAIM_TTL=1)
+    eventually(lambda: gates.starts(held, other) == [1, 1])
+    with transaction.atomic():
+        assert outbox.cancel(held.delivery_id, interrupt=True)
+        expiry = stored(other).claim_expires_at
+        eventually(lambda: stored(other).claim_expires_at > expiry)
+        gates.open()
+        assert outbox.wait(other.delivery_id, 15).status == "success"
+        assert stored(held).status == "in_flight"
+    assert outbox.wait(held.delivery_id, 15).status in ("success", "dead")
+    assert gates.starts(held, other) == [1, 1]

@@ -4,7 +4,7 @@ import tracemalloc
 from contextlib import nullcontext, suppress
 
 import pytest
-from django.db import DatabaseError, connection, transaction
+from django.db import DatabaseError, IntegrityError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from django_actors import Actor, bulk, find_by, operation, outbox, testing
@@ -12,6 +12,7 @@ from django_actors.exceptions import MailboxFull, Rejected, Unauthorized
 from django_actors.models import Delivery, Message
 from tests.outbox.actors import Listener
 from tests.testapp.actors import Journal
+from tests.testapp.models import Note
 
 pytestmark = pytest.mark.django_db
 
@@ -134,6 +135,14 @@ def test_an_error_or_a_rollback_stores_nothing(count):
         transaction.set_rollback(True)
     journal.write.enqueue("kept")
     assert entries() == ["kept"]
+
+
+def test_after_a_database_error_an_enqueue_is_refused_as_in_any_transaction():
+    with bulk():
+        with pytest.raises(IntegrityError):
+            Note.objects.bulk_create([Note(text="same"), Note(text="same")])
+        with pytest.raises(transaction.TransactionManagementError):
+            outbox.enqueue("echo")
 
 
 def test_a_buffer_that_could_not_be_written_fails_the_transaction():

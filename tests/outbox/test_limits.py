@@ -207,3 +207,13 @@ def test_a_burst_waits_for_a_quick_rate_and_not_for_a_slow_one(worker):
     assert Counter(row.channel for row in sent) == {"outbox.paced": 8, "outbox.hourly": 1}
     claims = [row.attempted_at for row in sent if row.channel == "outbox.paced"]
     assert claims[-1] - claims[0] >= SECOND * 0.25
+
+
+def test_with_many_keys_that_wait_a_worker_rests_but_still_finds_a_new_one(worker):
+    for key in range(110):
+        enqueue(21, "outbox.keyed", fairness_key=key)
+    assert worker("--burst").wait() == 0
+    assert Delivery.objects.filter(status="success").count() == 110
+    worker().wait_for_output("started")
+    for key in "new", "newer":
+        assert outbox.wait(enqueue(1, "outbox.keyed", fairness_key=key)[0].delivery_id, 15)

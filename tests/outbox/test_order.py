@@ -120,6 +120,28 @@ def test_a_retried_one_goes_before_a_later_one_that_has_not_started(t0):
     assert [succeed(take(t0), t0) for _ in range(2)] == [[1], [2]]
 
 
+def test_a_retried_one_does_not_wait_for_further_attempts_of_the_send_under_way(t0):
+    dead, _ = enqueue(1, 2)
+    outbox.ack(take(t0)[0], outbox.Dead("no"))
+    [running] = take(t0)
+    retry(dead)
+    assert take(t0) == []
+    outbox.ack(running, outbox.Retry("no", after=HOUR), now=t0)
+    assert payloads(take(t0)) == [1]
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+@pytest.mark.parametrize(("commits", "next_"), [(True, 3), (False, 2)])
+def test_an_open_transaction_that_cancels_the_next_holds_up_no_ack(race, t0, commits, next_):
+    _, second, _ = enqueue(1, 2, 3)
+    running = take(t0)
+    with transaction.atomic():
+        assert outbox.cancel(second.delivery_id)
+        assert race(lambda: (succeed(running, t0), take(t0)), timeout=10) == [([1], [])]
+        transaction.set_rollback(not commits)
+    assert succeed(take(t0), t0) == [next_]
+
+
 def test_a_long_key_delays_no_other_in_the_first_claim(t0):
     enqueue(*range(300), key="long")
     enqueue("other", key="short")

@@ -7,7 +7,7 @@ from django_actors.db.database import Database
 from django_actors.db.inspection import counts
 from django_actors.db.lanes import Lane
 from django_actors.db.ranges import Range
-from django_actors.db.rows import DELIVERY
+from django_actors.db.rows import DELIVERY, VACANCY
 
 
 def held(db: Database, channels: Iterable[str], cap: int) -> dict[str, dict[int, int]]:
@@ -23,7 +23,7 @@ def held(db: Database, channels: Iterable[str], cap: int) -> dict[str, dict[int,
 
 
 def first_if_stalled(db: Database, channel: str, convoy: int, cap: int) -> int | None:
-    """The id of its first row, if it has no leader and no unsorted row that would bring it one.
+    """The id of its first row, if it has no leader and nothing that would bring it one.
 
     It is one statement, since a claim may be sorting. Among `cap` unsorted rows it cannot tell.
     """
@@ -35,8 +35,10 @@ def first_if_stalled(db: Database, channel: str, convoy: int, cap: int) -> int |
         "place": front.select("convoy"),
         "first": front.select("id"),
         "unsorted": (f"SELECT COUNT(*) FROM ({unsorted}) capped", params),
+        "vacancy": (f"SELECT id FROM {VACANCY} WHERE convoy = {convoy:d} LIMIT 1", ()),
         "own": (f"SELECT COUNT(*) FROM ({unsorted}) capped WHERE convoy = {convoy:d}", params),
     }
     found = counts.values(db, queries)
-    is_stalled = found["place"] == convoy and not found["own"] and found["unsorted"] < cap
+    is_awaited = found["own"] or found["vacancy"]
+    is_stalled = found["place"] == convoy and not is_awaited and found["unsorted"] < cap
     return found["first"] if is_stalled else None

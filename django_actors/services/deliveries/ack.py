@@ -47,9 +47,16 @@ class _Ack(NamedTuple):
 
 
 def ack_many(
-    db: Database, pairs: Iterable[tuple[ClaimedDelivery, Verdict]], now: datetime | None = None
+    db: Database,
+    pairs: Iterable[tuple[ClaimedDelivery, Verdict]],
+    now: datetime | None = None,
+    *,
+    wait: bool = True,
 ) -> list[ClaimedDelivery]:
-    """End these attempts in one transaction. Gives back the records that were refused."""
+    """End these attempts in one transaction. Gives back the records that were refused.
+
+    Without `wait`, it also gives back those whose row another transaction has locked.
+    """
     now, pairs = now or clock.now(), list(pairs)
     records = [require_credential(claimed) for claimed, _ in pairs]
     # A digest's rows share one wait. With a jitter each, the shortest would always win.
@@ -66,7 +73,7 @@ def ack_many(
     def write() -> list[ClaimedDelivery]:
         refused = set(range(len(records)))
         for indexes in _by_credential(records):
-            accepted = _write(db, {i: (*pairs[i], acks[i]) for i in indexes}, now)
+            accepted = _write(db, {i: (*pairs[i], acks[i]) for i in indexes}, now, wait)
             refused -= accepted
             written.update(accepted)
         return [records[i] for i in sorted(refused) if not has_landed(i)]
@@ -75,11 +82,11 @@ def ack_many(
 
 
 def _write(
-    db: Database, acks: dict[int, tuple[ClaimedDelivery, Verdict, _Ack]], now: datetime
+    db: Database, acks: dict[int, tuple[ClaimedDelivery, Verdict, _Ack]], now: datetime, wait: bool
 ) -> set[int]:
     """Write those of one credential's acks that hold, and give their keys."""
     outbox, accepted, announced = Outbox(db), set(), {}
-    held = outbox.lock_held([claimed for claimed, _, _ in acks.values()])
+    held = outbox.lock_held([claimed for claimed, _, _ in acks.values()], wait=wait)
     alike: dict[_Ack, list[ClaimedDelivery]] = defaultdict(list)
     watched = {status: outcomes.is_watched(status) for status in DeliveryStatus}
     for key, (claimed, verdict, asked) in acks.items():
@@ -159,6 +166,24 @@ def extend(db: Database, records: Records, ttl: timedelta, now: datetime | None 
     return _for_each_claim(
         db, records, lambda held: Outbox(db).extend(held, (now or db.now()) + ttl)
     )
+
+
+def extend_free(db: Database, records: Records, ttl: timedelta) -> None:
+    """The same, passing over the rows that are locked, which nobody can take over either."""
+
+    def extend_some(held: Records) -> int:
+        free = Outbox(db).lock_held(held, wait=False)
+        records = [record for record in held if record.id in free]
+        return Outbox(db).extend(records, db.now() + ttl) if records else 0
+
+    _for_each_claim(db, records, extend_some)
+
+
+def still_held(db: Database, records: Records) -> set[int]:
+    """The ids of those whose claim holds."""
+    rows = Delivery.objects.on(db).filter(pk__in=[r.id for r in records], claimed_by__isnull=False)
+    claims = set(rows.values_list("pk", "claim_count"))
+    return {record.id for record in records if (record.id, record.claim_count) in claims}
 
 
 def release(db: Database, records: Records) -> int:

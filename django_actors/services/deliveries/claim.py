@@ -122,10 +122,7 @@ class Claim:
     @property
     def wait(self) -> float | None:
         """After a claim that a rate held back: the seconds until another may get more."""
-        if any(contest.cut_short for contest in self.contests):
-            return 0
-        waits = (contest.allowance.wait() for contest in self.contests if contest.allowance)
-        return min((wait for wait in waits if wait is not None), default=None)
+        return min((wait for contest in self.contests for wait in contest.waits()), default=None)
 
     def _run(self) -> list[ClaimedDelivery]:
         self.ended, self.has_more_aside, self.shut_out = 0, False, False
@@ -159,23 +156,33 @@ class Claim:
         db, limits, allowance = self.db, limits_of(lane.channel), None
         if not self.claimer.obeys_rates:
             limits = Limits(max_in_flight=limits.max_in_flight)
-        has_unsorted = (last_track or 0) > tracks.HELD
-        if has_unsorted or any(limits):
+        has_unsorted, aside = (
+            (last_track or 0) > tracks.HELD,
+            sorting.Aside(False, False, last_track),
+        )
+        if (last_track or 0) >= tracks.ASLEEP:
+            aside = sorting.look_aside(db, lane, self.now)
+        if has_unsorted or aside.has_vacancies or any(limits):
             gate = lock_gate(db, lane.channel)
             self.shut_out |= gate is None
-            if gate and has_unsorted:
-                self.has_more_aside |= sorting.sort(db, lane)
+            if gate and (has_unsorted or aside.has_vacancies):
+                aside = self._sort(lane, aside)
             if any(limits):
                 if gate is None:
                     return None
                 now = self.given_time or gate[2]
                 allowance = Allowance(db, lane.channel, limits, gate[:2], now)
-        if (last_track or 0) >= tracks.ASLEEP:
+        if aside.has_sleepers_due:
             self.has_more_aside |= sorting.wake(db, lane, self.now)
-            found = db.rows(*tracks.selecting_last(db, lane, tracks.ASLEEP - 1))
-            last_track = found[0][0] if found else None
+            aside = sorting.look_aside(db, lane, self.now)
         rota = self.claimer.rotas[db.alias, lane]
-        return Contest(self.due, lane, rota, allowance, last_track, has_expired, self.columns)
+        return Contest(self.due, lane, rota, allowance, aside.last_track, has_expired, self.columns)
+
+    def _sort(self, lane: Lane, aside: sorting.Aside) -> sorting.Aside:
+        if aside.has_vacancies:
+            sorting.fill_vacancies(self.db, lane.channel)
+        self.has_more_aside |= sorting.sort(self.db, lane)
+        return sorting.look_aside(self.db, lane, self.now)
 
     def take(self) -> list[ClaimedDelivery]:
         """Read candidates without locks, lock them, and check them again."""

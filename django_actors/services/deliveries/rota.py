@@ -1,6 +1,7 @@
 """Which due deliveries go next: the highest priority, whose fairness keys take turns."""
 
 import heapq
+import math
 import random
 import time
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ STEPS = 16
 #: A worker has other things to do than to step past keys that are waiting for their rate.
 MOST_STEPS = 48
 _SMALLEST_PAGE = 20
+#: After a round in which every key had to wait, it rests for up to this many times as long.
+_REST = 20
 
 # While a round of the keys takes long, one that has just arrived need not wait for its end.
 _LONG_ROUND = 0.2
@@ -49,6 +52,23 @@ class Round:
     began: float = field(default_factory=time.monotonic)
     served: set[int] = field(default_factory=set)
     favoured_newcomers: bool = False
+    #: How far it has walked past keys that must wait for their rate, and since when.
+    walked: int = 0
+    walking_since: float = 0
+    #: When the first of those may start.
+    next_start: float = math.inf
+    rests_until: float = 0
+
+    def walk_past(self, track: int, wait: float | None) -> None:
+        now = time.monotonic()
+        if not self.walked:
+            self.walking_since, self.next_start = now, math.inf
+        self.next_start = min(self.next_start, math.inf if wait is None else now + wait)
+        self.walked += (track - self.last) % tracks.SHARES
+        self.move_to(track)
+        if self.walked >= tracks.SHARES:
+            rested = now + max(1, _REST * (now - self.walking_since))
+            self.walked, self.rests_until = 0, min(self.next_start, rested)
 
     def move_to(self, track: int) -> None:
         if track <= self.last or len(self.served) > _MOST_REMEMBERED:
@@ -84,8 +104,8 @@ class Contest:
     last_track: int | None
     has_expired_claims: bool
     columns: tuple[str, ...] = ()
-    #: It stopped looking while keys were left.
-    cut_short: bool = False
+    #: In which it did not look at every key.
+    _unfinished: list[Round] = field(default_factory=list)
     _where: Statement = ("", ())
 
     def candidates(self, count: int, where: Statement) -> list[Candidate]:
@@ -107,6 +127,14 @@ class Contest:
         """It has had its turn, whatever came of that."""
         if candidate.ends_turn:
             self.rota.round(tracks.level(candidate.track)).move_to(candidate.track)
+
+    def waits(self) -> Iterator[float]:
+        """For each rate that held rows back, the seconds until another claim may get more."""
+        if self.allowance and (wait := self.allowance.wait()) is not None:
+            yield wait
+        now = time.monotonic()
+        for round_ in self._unfinished:
+            yield round_.next_start - now if now < round_.rests_until else 0
 
     def _takeovers(self) -> list[Candidate]:
         expired = self.due.due(self.lane, DeliveryStatus.IN_FLIGHT.value)
@@ -138,22 +166,29 @@ class Contest:
     def _deal(self, level: int, span: tuple[int, int], count: int) -> list[Candidate]:
         """A row of each key in turn, beginning after the key that went last."""
         round_ = self.rota.round(level)
-        early = self._newcomers(round_, span)[:count]
+        is_resting = time.monotonic() < round_.rests_until
+        early = self._newcomers(round_, span, is_resting=is_resting)[:count]
+        if is_resting:
+            self._unfinished.append(round_)
+            return early
         count -= len(early)
         keys, rows, is_whole, reached = list[list[Candidate]](), 0, False, round_.last
         taken = {candidate.track for candidate in early}
         for steps, (page, reached) in enumerate(self._walk(round_.last, span, count), 1):  # noqa: B007
-            for key in self._by_key(page):
-                if key[0].track not in taken:
-                    keys.append(key)
-                    rows += len(key)
-            self.cut_short |= self.rota.in_worker and steps >= MOST_STEPS
-            if len(keys) >= count or (steps >= STEPS and rows >= count) or self.cut_short:
+            found = [key for key in self._by_key(page) if key[0].track not in taken]
+            keys += found
+            rows += sum(map(len, found))
+            if len(keys) >= count or (steps >= STEPS and rows >= count):
+                break
+            if self.rota.in_worker and steps >= MOST_STEPS:
+                self._unfinished.append(round_)
                 break
         else:
             is_whole = True
-        if not (keys or is_whole):
-            round_.move_to(reached)
+        if keys or is_whole:
+            round_.walked = 0
+        else:
+            round_.walk_past(reached, self.allowance.wait() if self.allowance else None)
         # Where keys are left unseen, the next claim goes on to those, and not round these again.
         dealt = (
             each._replace(ends_turn=is_whole or not turn)
@@ -175,17 +210,22 @@ class Contest:
                 yield [row for row in page if row[2] <= reached], reached
                 low = reached + 1  # noqa: PLW2901
 
-    def _newcomers(self, round_: Round, span: tuple[int, int]) -> list[Candidate]:
+    def _newcomers(
+        self, round_: Round, span: tuple[int, int], *, is_resting: bool
+    ) -> list[Candidate]:
         """In every other claim, so that a stream of them cannot stop the round."""
         round_.favoured_newcomers ^= True
         is_long = time.monotonic() - round_.began > _LONG_ROUND and len(round_.served) > 2
-        if not (self.rota.in_worker and is_long and round_.favoured_newcomers):
+        if not (is_resting or (self.rota.in_worker and is_long and round_.favoured_newcomers)):
             return []
         due = self.due.due(self.lane, DeliveryStatus.PENDING.value)
         latest = replace(due, order="next_attempt_at DESC, id DESC")
         arrived = dict.fromkeys(self.due.db.rows(*latest.select("track", _LATEST_ARRIVALS)))
         new = [t for (t,) in arrived if span[0] <= t <= span[1] and t not in round_.served]
-        round_.served.update(new[:_NEWCOMERS])
+        if allowance := self.allowance:
+            allowance.read_keys(new)
+            new = [track for track in new if allowance.left_for(track)]
+        round_.served.update(() if is_resting else new[:_NEWCOMERS])
         firsts = [row for track in new[:_NEWCOMERS] for row in self._page(track, track, 1)]
         return [key[0] for key in self._by_key(firsts)]
 

@@ -5,19 +5,40 @@ need until the sender's transaction ends. So claims find out, one at a time, beh
 """
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 from django_actors.db import Database, convoys, tracks
-from django_actors.db.database import Rows
 from django_actors.db.fields import read_time
+from django_actors.db.inspection import counts
 from django_actors.db.lanes import Lane
-from django_actors.db.rows import DELIVERY
+from django_actors.db.rows import DELIVERY, VACANCY
 from django_actors.models.outbox import Outbox
+from django_actors.models.vacancy import Vacancy
 from django_actors.records import DeliveryStatus
 
 _PAGE = 250
 _PAGES = 4
 _MOST_WOKEN = 1000
+_ASLEEP = tracks.ASLEEP, tracks.ASLEEP
+
+
+class Aside(NamedTuple):
+    has_vacancies: bool
+    has_sleepers_due: bool
+    #: Of the rows that compete.
+    last_track: int | None
+
+
+def look_aside(db: Database, lane: Lane, now: datetime) -> Aside:
+    questions = [
+        (f"SELECT id FROM {VACANCY} WHERE channel = %s LIMIT 1", [lane.channel]),
+        tracks.selecting(db, lane, _ASLEEP, "next_attempt_at"),
+        tracks.selecting_last(db, lane, tracks.ASLEEP - 1),
+    ]
+    vacancy, due_at, last = counts.values(db, dict(enumerate(questions))).values()
+    return Aside(bool(vacancy), bool(due_at) and read_time(due_at) <= now, last)
 
 
 def sort(db: Database, lane: Lane) -> bool:
@@ -25,7 +46,10 @@ def sort(db: Database, lane: Lane) -> bool:
     low, more = tracks.HELD + 1, False
     for _ in range(_PAGES):
         rows = tracks.page(db, lane, (low, tracks.LAST), "id, convoy, track", _PAGE)
-        got_on = bool(rows) and _sort(db, rows)
+        unsorted = defaultdict(list)
+        for id_, convoy, _ in rows:
+            unsorted[convoy].append(id_)
+        got_on = bool(_settle(db, unsorted))
         if len(rows) < _PAGE:
             break
         # Past the rest of that key, so that a long one delays no other.
@@ -33,41 +57,45 @@ def sort(db: Database, lane: Lane) -> bool:
     return more
 
 
-def _sort(db: Database, rows: Rows) -> bool:
-    unsorted = defaultdict(list)
-    for id_, convoy, _ in rows:
-        unsorted[convoy].append(id_)
+def fill_vacancies(db: Database, channel: str) -> None:
+    open_ = Vacancy.objects.on(db).filter(channel=channel).values_list("pk", "convoy")
+    vacancies = dict(open_[:_PAGE])
+    settled = _settle(db, {convoy: [] for convoy in vacancies.values()})
+    db.delete(VACANCY, [id_ for id_, convoy in vacancies.items() if convoy in settled])
+
+
+def _settle(db: Database, unsorted: Mapping[int, Sequence[int]]) -> set[int]:
+    """Give each convoy its leader, and hold these rows of it back. Gives those that it could."""
     fronts = convoys.fronts(db, unsorted)
-    ids = {row[0] for row in rows} | {id_ for front in fronts.values() for id_ in front if id_}
+    ids = {id_ for some in (*unsorted.values(), *fronts.values()) for id_ in some if id_}
     found = db.lock(DELIVERY, [*ids], "id, convoy, status", ("convoy IS NOT NULL", ()), wait=False)
     leaders = {id_: status for id_, convoy, status in found if convoys.leads(convoy)}
     followers = {id_ for id_, convoy, _ in found if not convoys.leads(convoy)}
-    leading, held = list[int](), list[int]()
+    leading, held, settled = list[int](), list[int](), set[int]()
     for convoy, (leader, first) in fronts.items():
         # Only under the leader's lock is its end sure to see those that are held for it.
-        if first is None or (leader and leader not in leaders):
+        if leader and leader not in leaders:
             continue
         # An earlier one turns up if it is retried, or if its transaction committed late.
-        if leader is None or (first < leader and leaders[leader] == DeliveryStatus.PENDING):
-            if first not in followers:
+        if first and (leader is None or first < leader):
+            if first not in followers or (leader and leaders[leader] != DeliveryStatus.PENDING):
                 continue
             followers.remove(first)
             leading.append(first)
             held += [leader] if leader else []
         held += followers.intersection(unsorted[convoy])
+        if all(id_ in followers or id_ == first for id_ in unsorted[convoy]):
+            settled.add(convoy)
     outbox = Outbox(db)
     outbox.hold_back(held)
     outbox.lead(leading)
-    return bool(held or leading)
+    return settled
 
 
 def wake(db: Database, lane: Lane, now: datetime) -> bool:
     """Put some sleeping rows that are due on their tracks. True if there may be more."""
-    asleep = tracks.ASLEEP, tracks.ASLEEP
-    for limit in 1, _MOST_WOKEN:
-        rows = tracks.page(db, lane, asleep, "id, next_attempt_at", limit)
-        if not (due := [id_ for id_, due_at in rows if read_time(due_at) <= now]):
-            return False
+    rows = tracks.page(db, lane, _ASLEEP, "id, next_attempt_at", _MOST_WOKEN)
+    due = [id_ for id_, due_at in rows if read_time(due_at) <= now]
     still = f"status = 'pending' AND track = {tracks.ASLEEP:d}", ()
     locked = db.lock(DELIVERY, due, "id, priority, fairness_key", still, wait=False)
     Outbox(db).wake({id_: tracks.of(priority, key) for id_, priority, key in locked})
