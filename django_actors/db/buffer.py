@@ -13,6 +13,8 @@ from django_actors.db.database import Database, adapt
 MAX_ROWS = 1000
 MAX_CHARACTERS = 1024 * 1024
 
+_PLAIN = str, int, bool
+
 
 class Buffer:
     """It watches the connection's statements, and is written before any that could miss its rows.
@@ -37,13 +39,14 @@ class Buffer:
 
     def add(self, model: Any, columns: dict[str, Any]) -> None:
         self.db.connection.validate_no_broken_transaction()
-        row = _defaults(model).copy()
+        row, characters = _defaults(model).copy(), 0
         for name, value in columns.items():
+            if value is None:
+                continue
             if type(value) is str:
-                row[name] = value
-                self._characters += len(value)
-            elif value is not None:
-                row[name] = adapt(value)
+                characters += len(value)
+            row[name] = value if type(value) in _PLAIN else adapt(value)
+        self._characters += characters
         self._rows[model].append(row)
         self._count += 1
         if self._count >= MAX_ROWS or self._characters >= MAX_CHARACTERS:

@@ -77,7 +77,7 @@ ExactJSONField.register_lookup(IsNull)
 
 
 def stored_time(moment: datetime) -> str:
-    return str(clock.utc(moment).replace(tzinfo=None))
+    return clock.utc(moment).isoformat(" ").removesuffix("+00:00")
 
 
 def read_time(stored: datetime | str) -> datetime:

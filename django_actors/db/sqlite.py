@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 from django.db import InterfaceError, OperationalError, transaction
 
@@ -33,11 +33,8 @@ class SQLite(Database):
                 self._take_write_lock()
             yield
 
-    def writing(self, wait: float) -> AbstractContextManager[None]:
-        return nullcontext() if self.buffer else self._writing(wait)
-
     @contextmanager
-    def _writing(self, wait: float) -> Iterator[None]:
+    def writing(self, wait: float) -> Iterator[None]:
         with self._waiting(wait):
             if self.in_transaction:
                 self._take_write_lock()

@@ -9,6 +9,8 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
+from django.db.models.base import ModelState
+
 from django_actors.codec import loads
 from django_actors.db import Database, convoys, tracks
 from django_actors.db.buffer import Buffer
@@ -62,7 +64,11 @@ class Outbox:
             values[name] = values[name] and loads(values[name])
         for name in "created_at", "next_attempt_at", "expires_at":
             values[name] = values[name] and clock.for_project(values[name])
-        return Delivery.from_db(self.db.alias, _BLANK, list(values.values()))
+        # As unpickling makes one. The constructor would take a fifth of a bulk enqueue's time.
+        row, state = Delivery.__new__(Delivery), ModelState()
+        state.adding, state.db = False, self.db.alias
+        vars(row).update(values, _state=state)
+        return row
 
     # Waiting
 

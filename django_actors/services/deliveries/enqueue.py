@@ -1,7 +1,7 @@
 """Put a delivery in the outbox."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 from django_actors.carried import Carried
 from django_actors.conf import settings
@@ -87,6 +87,8 @@ def _require_fitting_report(reply_to: ReplyTo, payload: str) -> None:
 
 
 def _store(db: Database, content: dict[str, Any], carried: Carried, due_at: datetime) -> Delivery:
+    if db.buffer and content["idempotency_key"] is None:
+        return cast("Delivery", Outbox(db).add(content, due_at, unique=False))
     tries = db.tries(settings.CALL_TIMEOUT)
 
     def once() -> Delivery:

@@ -14,6 +14,10 @@ from django_actors.turn import current_turn
 
 def enqueue(db: Database, message: MessageRow, timeout: float) -> UUID:
     """Give the request id that stands for the message: its own, or the one its key already has."""
+    if db.buffer and message.idempotency_key is None:
+        require_room(db, message)
+        Mailboxes(db).add(message)
+        return message.request_id
     return store(db.tries(timeout), message)
 
 
