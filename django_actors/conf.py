@@ -133,6 +133,8 @@ class Settings:
     RETAINED_IDEMPOTENCY_KEYS = Setting(_integer(0, 100_000), 64)
     RETAINED_IDEMPOTENCY_BYTES = Setting(_integer(0, 16 * MIB), 16 * KIB)
 
+    MAX_STREAMS = Setting(_integer(0, 100_000), 5000)
+
     CALL_TIMEOUT = Setting(_seconds, 5)
     TURN_TIMEOUT = Setting(_seconds, 30)
     RETRY_BACKOFF = Setting(_seconds, 1)

@@ -116,6 +116,15 @@ def operation(
     return Declared(function, is_query=False, options=options)
 
 
-def query(function: Callable[Concatenate[Any, P], R], /) -> Declared[P, R]:
-    """Declare a method that only reads. It is ordered behind the actor's earlier messages."""
-    return Declared(function, is_query=True, options=Options())
+@overload
+def query(function: Callable[Concatenate[Any, P], R], /) -> Declared[P, R]: ...
+@overload
+def query(*, live: bool = False) -> Decorator: ...
+def query(function: Any = None, /, *, live: bool = False) -> Any:
+    """Declare a method that only reads. It is ordered behind the actor's earlier messages.
+
+    A `live` one can also be watched.
+    """
+    if function is None:
+        return lambda function: Declared(function, is_query=True, options=Options(live=live))
+    return Declared(function, is_query=True, options=Options(live=live))

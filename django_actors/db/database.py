@@ -272,6 +272,11 @@ class Database(ABC):
             or (not connection.autocommit and connection.connection is not None)
         )
 
+    @property
+    def is_private(self) -> bool:
+        """Whether no other connection may be able to see this database."""
+        return False
+
     @contextmanager
     def transaction(self, wait: float | None = None, *first: Statement) -> Iterator[list[Rows]]:
         """A transaction that will write, or a savepoint in the caller's.

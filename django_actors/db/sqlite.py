@@ -25,6 +25,10 @@ class SQLite(Database):
     longest_pause = 0.002
     _last_gap = 0.0
 
+    @property
+    def is_private(self) -> bool:
+        return bool(self.connection.is_in_memory_db())
+
     @contextmanager
     def _atomic(self, wait: float | None) -> Iterator[None]:
         with ExitStack() as stack:

@@ -46,7 +46,7 @@ class GuardedView(View):
                 logger.warning("%s", error)
             return self._refusal()
         except Exception as error:
-            return problem_for(request, error)
+            return self._failure(error)
 
     def http_method_not_allowed(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         methods = ", ".join(self._methods())
@@ -56,6 +56,9 @@ class GuardedView(View):
 
     def _methods(self) -> list[str]:
         return [name.upper() for name in self.http_method_names if hasattr(self, name)]
+
+    def _failure(self, error: Exception) -> HttpResponseBase:
+        return problem_for(self.request, error)
 
     def _refusal(self) -> HttpResponseBase:
         return refused()

@@ -21,6 +21,10 @@ _NOT_CHARSETS = {"punycode", "idna", "unicode-escape", "raw-unicode-escape", "un
 
 def read_arguments(request: HttpRequest, operation: Operation) -> dict[str, Any]:
     text = _decode(_read(request), (request.content_params or {}).get("charset"))
+    return parse_arguments(text, operation)
+
+
+def parse_arguments(text: str, operation: Operation) -> dict[str, Any]:
     return _reader(operation).read(text) if text.strip(" \t\r\n") else {}
 
 

@@ -188,6 +188,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="instance",
+            name="revision",
+            field=models.BigIntegerField(null=True, verbose_name="revision"),
+        ),
+        migrations.AddField(
+            model_name="instance",
             name="started_turns",
             field=models.SmallIntegerField(null=True, verbose_name="started turns"),
         ),

@@ -24,6 +24,8 @@ class Instance(models.Model):
     started_at = UTCDateTimeField(_("started at"), null=True)
     # How many messages the marked batch may hold, and so how many a crash casts suspicion on.
     started_turns = models.SmallIntegerField(_("started turns"), null=True)
+    # How many commits have completed an operation. Only kept for a type with a live query.
+    revision = models.BigIntegerField(_("revision"), null=True)
     created_at = UTCDateTimeField(_("created at"))
     updated_at = UTCDateTimeField(_("updated at"))
 

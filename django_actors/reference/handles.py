@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
@@ -16,7 +16,9 @@ from django_actors.exceptions import InvalidArguments, Unauthorized
 from django_actors.identifiers import Address, Id, count, new_uuid, optional_id, priority_of
 from django_actors.records import DeliveryReport, MessageReport, Origin, ReplyTo
 from django_actors.reference.messages import MessageReference, returned, seconds_of
+from django_actors.reference.watching import Peek, results
 from django_actors.registry import Operation, find_operation
+from django_actors.registry.operations import Arguments
 from django_actors.services.messages.call import call
 from django_actors.services.messages.enqueue import enqueue
 from django_actors.services.messages.wait import CallResult
@@ -81,6 +83,18 @@ class OperationHandle(Generic[P, R]):
         """Store it for a worker to run, as part of the current transaction or turn."""
         return self._target.enqueue(args, kwargs)
 
+    def peek(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run a query on the committed state. It waits for no mail and no turn."""
+        peek, db = Peek(self._target, args, kwargs), database()
+        return db.retrying(lambda: peek.run(db)).result  # type: ignore[no-any-return]
+
+    def watch(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[R, None]:
+        """A live query's result now, and then each different one."""
+        return results(Peek(self._target, args, kwargs))
+
+    async def apeek(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return await sync_to_async(self.peek)(*args, **kwargs)
+
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return await sync_to_async(self.__call__)(*args, **kwargs)
 
@@ -123,7 +137,7 @@ class Target(NamedTuple):
         message.is_call, message.max_attempts = True, message.max_attempts or 1
         with sending(message.work) as message.carried:
             result = call(database(), message, seconds_of(self.timeout))
-        return self._reference(result.request_id), result
+        return self.reference(result.request_id), result
 
     def enqueue(self, args: Args, kwargs: Kwargs) -> MessageReference[Any]:
         message = self._message(args, kwargs)
@@ -131,39 +145,48 @@ class Target(NamedTuple):
             due_at = clock.moment(self.run_after, "run_after")
             message.due_at = due_at if due_at > clock.now() else None
         with sending(message.work) as message.carried:
-            return self._reference(enqueue(database(), message, seconds_of(self.timeout)))
+            return self.reference(enqueue(database(), message, seconds_of(self.timeout)))
 
     def _message(self, args: Args, kwargs: Kwargs) -> MessageRow:
-        operation, actor = self.operation, self.bound
-        arguments, fields_set = operation.encode_arguments(args, kwargs)
-        message = MessageRow(
-            new_uuid(),
-            actor.actor_address,
-            operation.name,
-            arguments,
-            self.idempotency_key,
-            self.max_attempts,
-            is_query=operation.is_query,
-            fields_set=fields_set,
-            priority=operation.options.priority if self.priority is None else self.priority,
+        message = self.new_message(
+            self.bound.actor_address, self.operation.encode_arguments(args, kwargs)
         )
         if turn := current_turn():
             turn.about_to_write()
             message.origin, message.sent_by = Origin.TURN.value, turn.request_id
-        elif actor.actor_context is not SYSTEM:
-            if operation.internal:
-                raise Unauthorized(
-                    f"{operation.label} is internal: only turns, reminders, reports and the "
-                    "context django_actors.SYSTEM can reach it."
-                )
-            request = AuthorizationRequest(
-                "send", *actor.actor_address, operation.name, loads(arguments), actor.actor_context
-            )
-            authorize(hook_for(operation.is_query), request)
+        else:
+            self.authorize(message)
         message.reply_to = reply_target(self.reply_to, MessageReport)
         return message
 
-    def _reference(self, request_id: UUID) -> MessageReference[Any]:
+    def new_message(self, address: Address, arguments: Arguments) -> MessageRow:
+        operation = self.operation
+        return MessageRow(
+            new_uuid(),
+            address,
+            operation.name,
+            arguments.text,
+            self.idempotency_key,
+            self.max_attempts,
+            is_query=operation.is_query,
+            fields_set=arguments.fields_set,
+            priority=operation.options.priority if self.priority is None else self.priority,
+        )
+
+    def authorize(self, message: MessageRow) -> None:
+        operation, context = self.operation, self.bound.actor_context
+        if context is SYSTEM:
+            return
+        if operation.internal:
+            raise Unauthorized(
+                f"{operation.label} is internal: only turns, reminders, reports and the "
+                "context django_actors.SYSTEM can reach it."
+            )
+        arguments = loads(message.arguments)
+        request = AuthorizationRequest("send", *message.address, operation.name, arguments, context)
+        authorize(hook_for(operation.is_query), request)
+
+    def reference(self, request_id: UUID) -> MessageReference[Any]:
         actor, name, key = self.bound, self.operation.name, self.idempotency_key
         return MessageReference(request_id, *actor.actor_address, name, key, actor.actor_context)
 

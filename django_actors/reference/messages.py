@@ -6,7 +6,7 @@ from asgiref.sync import sync_to_async
 
 from django_actors.authorization import UNSET
 from django_actors.conf import settings
-from django_actors.db import Database, database
+from django_actors.db import Database, database, write_alias
 from django_actors.exceptions import (
     CallTimeout,
     MessageCancelled,
@@ -16,13 +16,16 @@ from django_actors.exceptions import (
     Rejected,
 )
 from django_actors.identifiers import Address, Id
+from django_actors.live.seats import Seat
 from django_actors.models import Message
 from django_actors.records import UNFINISHED, MessageStatus, Outcome
 from django_actors.reference import lookup
+from django_actors.services.messages.awaiting import await_message
 from django_actors.services.messages.lifecycle import cancel_message, retry_message
 from django_actors.services.messages.wait import CallResult, gone, wait_for
 from django_actors.templating import alters_data
 from django_actors.timing import clock
+from django_actors.timing.backoff import Deadline
 from django_actors.turn import refuse_inside_turn
 
 R = TypeVar("R")
@@ -79,8 +82,19 @@ class MessageReference(Generic[R_co]):
         return await sync_to_async(self.outcome)()
 
     async def await_(self, timeout: clock.Duration | None = None) -> R_co:
-        """The twin of `wait`, whose prefixed name is a keyword."""
-        return await sync_to_async(self.wait)(timeout)
+        """The twin of `wait`, whose prefixed name is a keyword.
+
+        Between its looks it holds no thread and no connection, and it can be cancelled.
+        """
+        refuse_inside_turn(self)
+        deadline, seat = Deadline(seconds_of(timeout)), await Seat.take(write_alias())
+        if seat.is_private:
+            return await sync_to_async(self.wait)(timeout)
+        message = await seat.run(lambda db: self._read(db, "read"))
+        if message.status not in UNFINISHED:
+            return returned(self, CallResult(self.request_id, message.outcome()))
+        waiting = await_message(seat, self._address, self.request_id, message.status, deadline)
+        return returned(self, await waiting)
 
     async def acancel(self) -> bool:
         return await sync_to_async(self.cancel)()

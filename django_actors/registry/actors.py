@@ -35,6 +35,7 @@ class ActorType:
         self.name = name
         self.defaults = defaults
         self.operations = operations
+        self.is_live = any(operation.options.live for operation in operations.values())
         self.source = Source.of(cls.__module__)
         #: For each operation, the namespace that has it, and what stood there at first.
         self._declared = {

@@ -18,6 +18,8 @@ class Options:
     max_attempts: int | None = None
     backoff: float | None = None
     turn_timeout: float | None = None
+    #: A query that can be watched.
+    live: bool = False
 
     @classmethod
     def checked(

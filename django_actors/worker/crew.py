@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from django.conf import settings as django_settings
-from django.db import connections, reset_queries
+from django.db import connections
 
 from django_actors.conf import settings
 from django_actors.db import Database, database
@@ -143,17 +142,3 @@ def leave_connection_pool() -> None:
     connection = database().connection
     options = {k: v for k, v in connection.settings_dict["OPTIONS"].items() if k != "pool"}
     connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
-
-
-def tidy_connections() -> None:
-    """Between jobs, do what Django does between requests, but keep healthy connections."""
-    if django_settings.DEBUG:
-        reset_queries()
-    for connection in connections.all(initialized_only=True):
-        if connection.settings_dict["OPTIONS"].get("pool"):
-            connection.close()
-        elif connection.errors_occurred and connection.connection is not None:
-            if connection.is_usable():
-                connection.errors_occurred = False
-            else:
-                connection.close()

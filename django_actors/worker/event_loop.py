@@ -11,7 +11,8 @@ from typing import Any
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 
-from django_actors.worker.crew import Crew, tidy_connections
+from django_actors.db.tidying import tidy_connections
+from django_actors.worker.crew import Crew
 from django_actors.worker.pool import Job, Pool
 
 _WINDING_UP = 3.0

@@ -26,9 +26,8 @@ Serve = Callable[["Connection[Any, Any]"], None]
 
 
 def can_fork() -> bool:
-    is_private = getattr(database().connection, "is_in_memory_db", bool)()
     on_main_thread = threading.current_thread() is threading.main_thread()
-    return hasattr(os, "fork") and on_main_thread and not is_private
+    return hasattr(os, "fork") and on_main_thread and not database().is_private
 
 
 class Forks:

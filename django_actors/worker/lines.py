@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection
 
 from django_actors.conf import settings
 from django_actors.db import Database
+from django_actors.db.tidying import tidy_connections
 from django_actors.identifiers import Address
 from django_actors.services.messages import marks
-from django_actors.worker.crew import Crew, tidy_connections, worker_database
+from django_actors.worker.crew import Crew, worker_database
 from django_actors.worker.pool import Pool
 
 #: An actor that is refused to the worker in two such spans in a row is worth standing in line for.

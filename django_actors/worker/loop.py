@@ -7,13 +7,13 @@ from django.db import Error
 
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
+from django_actors.db.tidying import tidy_connections
 from django_actors.exceptions import ActorBusy
 from django_actors.logs import worker_logger as logger
 from django_actors.timing.backoff import backoff
 from django_actors.worker.crew import (
     Crew,
     leave_connection_pool,
-    tidy_connections,
     worker_database,
 )
 

@@ -13,6 +13,7 @@ from django.db import connections
 
 from django_actors.conf import settings
 from django_actors.db import Database
+from django_actors.db.tidying import tidy_connections
 from django_actors.identifiers import Address
 from django_actors.logs import worker_logger as logger
 from django_actors.registry import actor_types
@@ -25,7 +26,6 @@ from django_actors.worker.crew import (
     SILENCE_ALLOWANCE,
     WATCHDOG_SLACK,
     Crew,
-    tidy_connections,
     worker_database,
 )
 from django_actors.worker.last_resort import STDERR

@@ -11,6 +11,7 @@ from django_actors import registry
 from django_actors.conf import settings
 from django_actors.db import Busy, Database, polls
 from django_actors.db.rows import MESSAGE
+from django_actors.db.tidying import tidy_connections
 from django_actors.identifiers import Address
 from django_actors.logs import worker_logger as logger
 from django_actors.services.messages import marks
@@ -20,7 +21,7 @@ from django_actors.services.messages.run import Progress
 from django_actors.services.messages.timers import wake_due
 from django_actors.services.messages.visits import MarkLost, Overrun, Visit, WorkerRunner
 from django_actors.timing import clock
-from django_actors.worker.crew import Crew, limit_name, tidy_connections, worker_database
+from django_actors.worker.crew import Crew, limit_name, worker_database
 from django_actors.worker.lines import Lines
 from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
 from django_actors.worker.pool import Pool

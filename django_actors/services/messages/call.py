@@ -13,12 +13,11 @@ from django_actors.db.instances import Only
 from django_actors.db.rows import InstanceRow, MessageRow
 from django_actors.exceptions import ActorBusy, MessageGone
 from django_actors.registry import Unrunnable
-from django_actors.services.messages import enqueue, outcomes, pace
+from django_actors.services.messages import enqueue, pace
 from django_actors.services.messages.backlog import Backlog, LeftForWorker
 from django_actors.services.messages.keys import find_original
-from django_actors.services.messages.perform import Interrupted, PreparedTurn
+from django_actors.services.messages.peek import peek
 from django_actors.services.messages.run import Batch, Progress, Runner
-from django_actors.services.messages.state import State
 from django_actors.services.messages.wait import LONGEST_PAUSE, CallResult, result_in, wait_for
 
 _STORE_SECONDS = 0.1
@@ -53,13 +52,9 @@ def _read(db: Database, message: MessageRow) -> CallResult | None:
     if instance.has_mail:
         return None
     try:
-        attempt = PreparedTurn(db, message, State.of(message.address, instance)).run(own=True)
+        return peek(db, message, instance)
     except Unrunnable:
         return None
-    except Interrupted as interrupted:
-        raise interrupted.error from interrupted.error.__cause__
-    outcomes.record(attempt)
-    return CallResult.of(attempt) if attempt.finished else None
 
 
 class _Call(Runner):

@@ -13,10 +13,12 @@ from django_actors.db import Busy, Database, Tries, instances, line, mail
 from django_actors.db.instances import Only
 from django_actors.db.rows import INSTANCE, Attempt, InstanceRow, MessageRow
 from django_actors.identifiers import Address
+from django_actors.live.hub import announce_change
 from django_actors.models import Delivery, Instance, Message
 from django_actors.models.mailboxes import Mailboxes
 from django_actors.models.outbox import Outbox
 from django_actors.records import UNFINISHED, MessageStatus
+from django_actors.registry import actor_types
 from django_actors.services.messages import outcomes
 from django_actors.services.messages.backlog import Backlog
 from django_actors.timing import clock
@@ -121,6 +123,8 @@ def destroy(db: Database, address: Address) -> bool:
         if instance.state is not None or instance.remembered_keys != "[]":
             found = Instance.objects.on(db).filter(pk=instance.id)
         db.delete(INSTANCE, [instance.id])
+        if address.actor_type in actor_types and actor_types[address.actor_type].is_live:
+            announce_change(db)
         deleted = found
         return found is not None
 

@@ -41,30 +41,50 @@ class CallResult:
 
 
 def wait_for(tries: Tries, address: Address, id_: UUID, own: UUID | None = None) -> CallResult:
-    db, runner, waited, held_up_by = tries.db, Runner(tries, address, own), False, ""
-    ahead = Backlog(tries, address)
+    waiter = Waiter(tries, address, id_, own)
     while True:
-        batch = Batch()
-        with tries.passing_over_trouble():
-            rows = Message.objects.on(db).filter(request_id=id_).defer("arguments")
-            message = next(iter(rows), None)
-            if message is None:
-                raise gone(db, address, id_, while_waiting=waited)
-            if message.status not in UNFINISHED:
-                return CallResult(id_, message.outcome(), message.result)
-            may_run, waited = tries.remaining or not waited, True
-            if may_run and _is_runnable(ahead, message):
-                batch = runner.run_mailbox(until=id_)
-                held_up_by = batch.held_up_by
-                ahead.ran(len(batch.attempts))
-        if result := result_in(batch, id_):
+        if result := waiter.look(may_run=bool(tries.remaining) or not waiter.has_waited):
             return result
-        if ahead.has_proved_too_long():
+        if waiter.ahead.has_proved_too_long():
             raise ActorBusy(f"{address} has more earlier mail than fits in {tries.seconds:g} s.")
-        if not batch.moves and not tries.pause(LONGEST_PAUSE):
+        if not waiter.batch.moves and not tries.pause(LONGEST_PAUSE):
             if tries.in_callers_transaction:
                 raise ActorBusy(f"{address} did not get to it in {tries.seconds:g} s.")
-            return CallResult(id_, None, held_up_by=held_up_by)
+            return CallResult(id_, None, held_up_by=waiter.held_up_by)
+
+
+class Waiter:
+    def __init__(
+        self,
+        tries: Tries,
+        address: Address,
+        id_: UUID,
+        own: UUID | None = None,
+        *,
+        has_waited: bool = False,
+    ) -> None:
+        self.tries, self.address, self.id, self.has_waited = tries, address, id_, has_waited
+        self.runner, self.ahead = Runner(tries, address, own), Backlog(tries, address)
+        #: What the last look committed.
+        self.batch = Batch()
+        self.held_up_by = ""
+
+    def look(self, *, may_run: bool) -> CallResult | None:
+        """The result, if there is one by now or after one batch of the actor's mail."""
+        db, self.batch = self.tries.db, Batch()
+        with self.tries.passing_over_trouble():
+            rows = Message.objects.on(db).filter(request_id=self.id).defer("arguments")
+            message = next(iter(rows), None)
+            if message is None:
+                raise gone(db, self.address, self.id, while_waiting=self.has_waited)
+            if message.status not in UNFINISHED:
+                return CallResult(self.id, message.outcome(), message.result)
+            self.has_waited = True
+            if may_run and _is_runnable(self.ahead, message):
+                self.batch = self.runner.run_mailbox(until=self.id)
+                self.held_up_by = self.batch.held_up_by
+                self.ahead.ran(len(self.batch.attempts))
+        return result_in(self.batch, self.id)
 
 
 def _is_runnable(ahead: Backlog, message: Message) -> bool:

@@ -1,0 +1,46 @@
+"""Whether actors or messages have changed, asked of thousands in one statement."""
+
+from collections.abc import Collection
+from itertools import groupby
+from operator import attrgetter
+from uuid import UUID
+
+from django_actors.db.database import Database, as_uuid
+from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE, InstanceRow
+from django_actors.identifiers import Address
+
+#: It only tells "the same" from "not the same". None stands for no row.
+Version = object
+
+# A process whose class has no live query yet, during a deploy, changes only the time.
+_OF_ACTOR = "id, updated_at, revision"
+
+
+def read_actor(db: Database, address: Address) -> tuple[InstanceRow, Version]:
+    """The committed row, or an empty one, with no lock."""
+    columns = f"state, state_version, fields_set, {_OF_ACTOR}"
+    for state, number, tree, *version in db.rows(
+        f"SELECT {columns} FROM {INSTANCE} WHERE {ACTOR}", address
+    ):
+        return InstanceRow(version[0], state, number, fields_set=tree), (*version,)
+    return InstanceRow(0), None
+
+
+def of_actors(db: Database, addresses: Collection[Address]) -> dict[object, Version]:
+    parts, params = [], []
+    for actor_type, same_type in groupby(sorted(addresses), attrgetter("actor_type")):
+        ids = [address.actor_id for address in same_type]
+        parts.append(
+            f"SELECT actor_type, actor_id, {_OF_ACTOR} FROM {INSTANCE} "
+            f"WHERE actor_type = %s AND actor_id IN ({', '.join(['%s'] * len(ids))})"
+        )
+        params += [actor_type, *ids]
+    rows = db.rows(" UNION ALL ".join(parts), params) if parts else ()
+    return {Address(*row[:2]): tuple(row[2:]) for row in rows}
+
+
+def of_messages(db: Database, request_ids: Collection[UUID]) -> dict[object, Version]:
+    """A message's version is its status."""
+    ids = ", ".join(f"'{request_id.hex}'" for request_id in request_ids)
+    sql = f"SELECT request_id, status FROM {MESSAGE} WHERE request_id IN ({ids})"
+    return {as_uuid(request_id): status for request_id, status in (db.rows(sql) if ids else ())}

@@ -1,0 +1,108 @@
+"""Peeking at an actor through a query, and watching it through a live one."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from django_actors.codec import dumps
+from django_actors.db import Database, versions, write_alias
+from django_actors.db.versions import Version
+from django_actors.exceptions import InvalidArguments, UndecodableValue
+from django_actors.live.hub import Follower
+from django_actors.live.seats import Seat
+from django_actors.reference.messages import returned
+from django_actors.registry import Unrunnable
+from django_actors.services.messages.peek import peek
+from django_actors.services.messages.wait import CallResult
+from django_actors.services.sending import sending
+from django_actors.turn import refuse_inside_turn
+
+if TYPE_CHECKING:
+    from django_actors.reference.handles import Args, Kwargs, Target
+
+T = TypeVar("T")
+
+
+class Seen(NamedTuple):
+    version: Version
+    result: Any
+    #: The result as JSON.
+    text: str
+
+
+class Peek:
+    """A query of one actor, with its arguments."""
+
+    def __init__(self, target: Target, args: Args, kwargs: Kwargs) -> None:
+        if not target.operation.is_query:
+            raise InvalidArguments(f"{target} is an @operation. Only a @query can be peeked at.")
+        if target.idempotency_key or target.reply_to or target.run_after is not None:
+            raise InvalidArguments(
+                f"{target}: a peek is not stored, so has no idempotency_key, reply_to or run_after."
+            )
+        self.target, self.address = target, target.bound.actor_address
+        self.arguments = target.operation.encode_arguments(args, kwargs)
+
+    def run(self, db: Database) -> Seen:
+        # The hook comes second, so that no state is given that is newer than its permission.
+        instance, version = versions.read_actor(db, self.address)
+        message = self.target.new_message(self.address, self.arguments)
+        self.target.authorize(message)
+        message.max_attempts = 1
+        try:
+            with sending(message.work) as message.carried:
+                call = peek(db, message, instance) or CallResult(message.request_id, None)
+        except Unrunnable as lacking:
+            raise UndecodableValue(f"{lacking}.") from None
+        result = returned(self.target.reference(message.request_id), call)
+        return Seen(version, result, dumps(call.stored_result))
+
+
+class Watch(Generic[T]):
+    """Looks again after each change, and has `present` make something of each different result."""
+
+    def __init__(self, peek: Peek, present: Callable[[Seen], T]) -> None:
+        require_live(peek.target)
+        self.peek, self.present = peek, present
+        self.version: Version = None
+        self._text: str | None = None
+
+    def look(self, db: Database) -> list[T]:
+        """Empty if the result is what it was."""
+        seen = self.peek.run(db)
+        news = [] if seen.text == self._text else [self.present(seen)]
+        self.version, self._text = seen.version, seen.text
+        return news
+
+    async def look_again(self, seat: Seat, follower: Follower) -> list[T]:
+        follower.saw(follower.latest)
+        news = await seat.run_patiently(self.look)
+        follower.saw(self.version)
+        return news
+
+
+def require_live(target: Target) -> None:
+    if not target.operation.options.live:
+        raise InvalidArguments(
+            f"{target.operation.label} cannot be watched. Declare it with @query(live=True)."
+        )
+
+
+def results(peek: Peek) -> AsyncGenerator[Any, None]:
+    refuse_inside_turn(f"a change of {peek.address}")
+    # Taken now, since a streaming response is read after the view's context has gone.
+    watch, alias, context = Watch(peek, lambda seen: seen.result), write_alias(), copy_context()
+
+    async def generate() -> AsyncGenerator[Any, None]:
+        seat = await Seat.take(alias, context)
+        news = await seat.run_patiently(watch.look)
+        with seat.following(peek.address, watch.version) as follower:
+            while True:
+                for result in news:
+                    yield result
+                await follower.changed()
+                news = await watch.look_again(seat, follower)
+
+    return generate()
