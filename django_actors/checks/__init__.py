@@ -13,7 +13,7 @@ from django_actors.actor import Actor
 from django_actors.checks import neighbours
 from django_actors.db import database
 from django_actors.exceptions import ActorError
-from django_actors.registry import ActorType, actor_types
+from django_actors.registry import ActorType, actor_types, channels
 from django_actors.registry.schedules import declarations
 
 
@@ -56,6 +56,17 @@ def check_database(**kwargs: Any) -> list[checks.CheckMessage]:
 @checks.register("django_actors")
 def check_actors(**kwargs: Any) -> list[checks.CheckMessage]:
     return [problem for kind in actor_types.values() for problem in _actor_problems(kind)]
+
+
+@checks.register("django_actors")
+def check_channels(**kwargs: Any) -> list[checks.CheckMessage]:
+    problems = []
+    for channel in channels.values():
+        try:
+            _ = channel.conversion.codecs
+        except TypeError as error:
+            problems.append(_problem("E005", str(error)))
+    return problems
 
 
 @checks.register("django_actors")

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.core.checks import run_checks
 from pydantic import BaseModel
 from typing_extensions import TypeAliasType
 
@@ -152,6 +153,8 @@ def test_only_a_typed_channels_hints_must_resolve(declare):
     declare(plain).enqueue(payload=1)
     with pytest.raises(TypeError, match=r"Channel 'typed': .*Missing"):
         declare(typed, name="typed").enqueue(payload=1)
+    [problem] = [p for p in run_checks(tags=["django_actors"]) if p.id == "django_actors.E005"]
+    assert problem.msg.startswith("Channel 'typed'")
 
 
 def test_a_messages_report_takes_bound_arguments_of_any_name():
