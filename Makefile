@@ -73,9 +73,9 @@ demo: $(DEMO_VENV)/.installed
 serve: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/python example_project/manage.py serve $(if $(PORT),--port $(PORT))
 
-$(DEMO_VENV)/.installed: pyproject.toml
+$(DEMO_VENV)/.installed: pyproject.toml Makefile
 	test -x $(DEMO_VENV)/bin/pip || $(PYTHON) -m venv $(DEMO_VENV)
-	$(DEMO_VENV)/bin/pip install --quiet --editable ".[tasks]"
+	$(DEMO_VENV)/bin/pip install --quiet --editable ".[tasks]" uvicorn
 	touch $@
 
 bench: $(BENCH_VENV)/.installed

@@ -8,7 +8,7 @@ from shop.actors import Show
 urlpatterns = [
     path("", views.shows, name="shows"),
     path("shows/<actor_id>/", views.show, name="show"),
-    path("shows/<actor_id>/seats", views.seats, name="seats"),
+    path("shows/<actor_id>/seats", views.Seats.as_view()),
     path("shows/<actor_id>/hold", views.AsBuyer.as_view(operation=Show.hold)),
     path("shows/<actor_id>/checkout", views.AsBuyer.as_view(operation=Show.checkout)),
     path("actors/", include("django_actors.urls")),

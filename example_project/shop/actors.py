@@ -11,10 +11,11 @@ from django_actors.exceptions import Rejected
 from payments import provider
 from shop import mail
 from shop.models import Order
-from shop.seats import Booking, SeatView, seen_by
+from shop.seats import Booking, OrderView, Overview, SeatView, seen_by
 from shop.tasks import close_the_books
 
 HOLD_TIME = timedelta(minutes=10)
+ORDERS_LISTED = 20
 BOOKKEEPER = "books@example.com"
 
 schedule(close_the_books, name="close-the-books", cron="0 4 * * *")(BOOKKEEPER)
@@ -60,13 +61,23 @@ class Show(Actor):
     def seat_map(self, buyer: int) -> dict[str, SeatView]:
         return {seat: seen_by(buyer, booking) for seat, booking in self.seats.items()}
 
+    @query(live=True)
+    def overview(self, buyer: int) -> Overview:
+        """The page follows this. Orders change only in this show's turns, so they are live too."""
+        seats, now = self.seat_map(buyer), timezone.now()
+        ends = next((seat.held_until for seat in seats.values() if seat.held_until), now)
+        orders = Order.objects.filter(show=self.actor_id, buyer=buyer).order_by("-pk")
+        listed = [OrderView(order.pk, order.seat, order.status) for order in orders[:ORDERS_LISTED]]
+        return Overview(seats, (ends - now).total_seconds(), listed)
+
     @operation
     def hold(self, buyer: int, seat: str) -> SeatView:
-        """Keep a seat for the buyer. Asking again does not make the hold longer."""
+        """Keep a seat for the buyer, in place of any other. Asking again does not add time."""
         if seat not in self.seats:
             raise Rejected("no_such_seat", "This show has no such seat.")
         booking = self.seats[seat]
         if booking is None:
+            self._give_up_hold(buyer)
             booking = self.seats[seat] = Booking(buyer, timezone.now() + self.hold_time)
             self._release_when_due(seat, booking)
         elif booking.buyer != buyer:
@@ -115,13 +126,22 @@ class Show(Actor):
 
     @operation(internal=True)
     def release(self, seat: str) -> None:
-        # No check is needed: checkout cancels this, and a cancelled reminder never runs.
+        # No check is needed: whatever else ends a hold cancels this, and then it never runs.
         self.seats[seat] = None
 
     @operation(internal=True)
     def morning_report(self) -> None:
         sold = sum(1 for booking in self.seats.values() if booking and booking.stage == "sold")
         mail.morning_report(self.organiser, self.title, sold, len(self.seats), sold * self.price)
+
+    def _give_up_hold(self, buyer: int) -> None:
+        for seat, seen in self.seat_map(buyer).items():
+            if seen.status == "paying":
+                # A decline would make it a second hold.
+                raise Rejected("still_paying", f"Your payment for seat {seat} is not settled yet.")
+            if seen.status == "held":
+                self.seats[seat] = None
+                self.cancel_reminder(f"hold:{seat}")
 
     def _release_when_due(self, seat: str, booking: Booking) -> None:
         self.remind(self.release, name=f"hold:{seat}", at=booking.held_until)(seat)

@@ -20,6 +20,24 @@ class SeatView:
     held_until: datetime | None = None
 
 
+@dataclass(frozen=True)
+class OrderView:
+    id: int
+    seat: str
+    status: str
+
+
+@dataclass(frozen=True)
+class Overview:
+    """All that a buyer's page shows."""
+
+    seats: dict[str, SeatView]
+    #: Of the buyer's hold. Seconds and not a time, since the buyer's clock may be wrong.
+    seconds_left: float
+    #: Newest first.
+    orders: list[OrderView]
+
+
 def seen_by(buyer: int, booking: Booking | None) -> SeatView:
     """Other people's seats are only "taken"."""
     if booking is None:

@@ -1,24 +1,19 @@
-"""The shop's pages. They read snapshots, and change a show only through `AsBuyer`."""
+"""The shop's pages. They follow a show through `Seats`, and change it only through `AsBuyer`."""
 
-from typing import Any, cast
+from typing import Any
 
 from django.contrib.auth.decorators import login_required
-from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
+from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
-from django.utils import timezone
-from django.views.decorators.cache import never_cache
 
 from django_actors import SYSTEM
 from django_actors.exceptions import InvalidPayload
-from django_actors.http import OperationView
+from django_actors.http import OperationView, WatchView
 from django_actors.models import Instance
 from payments.provider import DECLINED_CARD, GOOD_CARD
 from shop.actors import Show
-from shop.models import Order
-from shop.seats import seen_by
 
 SHOWS_LISTED = 20
-ORDERS_LISTED = 20
 
 
 class AsBuyer(OperationView):
@@ -33,6 +28,20 @@ class AsBuyer(OperationView):
     def get_arguments(self) -> dict[str, Any]:
         return {**super().get_arguments(), "buyer": self.request.user.pk}
 
+    def get_idempotency_key(self) -> str | None:
+        # All buyers share a show's keys. Else one could take another's key, or learn of it.
+        key = super().get_idempotency_key()
+        return None if key is None else f"{self.request.user.pk}:{key}"
+
+
+class Seats(WatchView):
+    operation = Show.overview
+    # Each new stream starts with an event, so follow.js can tell a quiet show from a dead line.
+    max_age = 10
+
+    def get_arguments(self) -> dict[str, Any]:
+        return {"buyer": self.request.user.pk}
+
 
 @login_required
 def shows(request: HttpRequest) -> HttpResponse:
@@ -45,21 +54,6 @@ def shows(request: HttpRequest) -> HttpResponse:
 def show(request: HttpRequest, actor_id: str) -> HttpResponse:
     context = {"show": _on_sale(actor_id), "good_card": GOOD_CARD, "declined_card": DECLINED_CARD}
     return render(request, "shop/show.html", context)
-
-
-@never_cache
-@login_required
-def seats(request: HttpRequest, actor_id: str) -> HttpResponse:
-    """The page polls this. Unlike the query `seat_map`, a snapshot never joins the mailbox."""
-    buyer, now = cast("int", request.user.pk), timezone.now()
-    seats = []
-    for name, booking in _on_sale(actor_id).seats.items():
-        seen = seen_by(buyer, booking)
-        # Seconds and not a time, since the buyer's clock may be wrong.
-        left = (seen.held_until - now).total_seconds() if seen.held_until else None
-        seats.append({"name": name, "status": seen.status, "seconds_left": left})
-    orders = Order.objects.filter(show=actor_id, buyer=buyer).order_by("-pk")[:ORDERS_LISTED]
-    return JsonResponse({"seats": seats, "orders": [*orders.values("id", "seat", "status")]})
 
 
 def _snapshot(actor_id: str) -> Show:

@@ -1,14 +1,11 @@
 """The example shop has settings of its own, so it runs in child processes, on its own file."""
 
-import os
 import sqlite3
-import sys
 from contextlib import closing
 
 import pytest
 
-from tests.harness.children import Child
-from tests.harness.workspace import PROJECT_ROOT, Workspace
+from tests.example.site import commands
 
 
 @pytest.fixture
@@ -28,20 +25,7 @@ def rows(shop_database):
 @pytest.fixture
 def start(shop_database):
     """Starts one of the shop's commands, which ends with the test at the latest."""
-    environment = os.environ | {
-        "DJANGO_SETTINGS_MODULE": "config.settings",
-        "SHOP_DATABASE": str(shop_database),
-    }
-    with Workspace("shop") as workspace:
-
-        def launch(*arguments):
-            command = [sys.executable, "-W", "error::DeprecationWarning", "manage.py", *arguments]
-            log = workspace.path / f"{os.urandom(8).hex()}.log"
-            folder = PROJECT_ROOT / "example_project"
-            return Child(
-                workspace.launch(command, log, cwd=folder, env=environment), log, workspace
-            )
-
+    with commands(shop_database) as launch:
         yield launch
 
 

@@ -7,39 +7,10 @@ import socket
 import pytest
 from playwright.sync_api import expect
 
+from tests.example.site import PATIENCE, Site, pay, says, seat
 from tests.harness.browser import find_browser, open_page
 
 pytestmark = [pytest.mark.databases("sqlite"), pytest.mark.timeout(180)]
-
-PATIENCE = {"timeout": 30_000}
-
-
-class Site:
-    def __init__(self, start):
-        self.child = start("serve", "--port", "0")
-        self.child.wait_for_output("started.", timeout=90)
-        self.url, port = re.search(r"(http://127\.0\.0\.1:(\d+))/", self.child.output).groups()
-        self.port = int(port)
-        self.passwords = dict(re.findall(r"(\w+) +password (\w+)", self.child.output))
-
-    def log_in(self, page, name, path):
-        page.goto(path)
-        page.get_by_label("Username").fill(name)
-        page.get_by_label("Password").fill(self.passwords[name])
-        page.get_by_role("button", name="Log in").click()
-
-
-def seat(page, name, status):
-    return page.get_by_role("button", name=f"{name}, {status}")
-
-
-def says(page, text):
-    expect(page.get_by_role("status")).to_contain_text(text, **PATIENCE)
-
-
-def pay(page, card):
-    page.get_by_label("Card").select_option(label=card)
-    page.get_by_role("button", name="Pay 25.00 EUR").click()
 
 
 def checkout_keys(requests):
@@ -48,7 +19,7 @@ def checkout_keys(requests):
 
 def test_a_buyer_pays_once_though_replies_are_lost_and_an_idle_hold_runs_out(start, rows):
     program = find_browser()
-    site = Site(start)
+    site = Site(start("serve", "--port", "0"))
     with open_page(program, site.url) as page:
         errors, requests = [], []
         other = page.context.browser.new_page(base_url=site.url)
@@ -81,6 +52,8 @@ def test_a_buyer_pays_once_though_replies_are_lost_and_an_idle_hold_runs_out(sta
         expect(page.get_by_role("log")).to_contain_text("the switch dropped it")
         orders = page.get_by_role("list", name="Your orders").get_by_role("listitem")
         expect(orders).to_have_text(["Order 2, seat A3: paid", "Order 1, seat A3: unpaid"])
+        # The stream tells of the sale before the key has been sent again.
+        expect(page.get_by_role("log")).to_contain_text("200 result: 2", **PATIENCE)
 
         says(other, "Your hold on B2 ran out")
         expect(seat(other, "B2", "free")).to_be_visible(**PATIENCE)
@@ -99,12 +72,15 @@ def test_a_buyer_pays_once_though_replies_are_lost_and_an_idle_hold_runs_out(sta
 
 
 def test_serve_names_a_port_that_is_taken_and_ctrl_c_ends_site_and_worker(start, manage):
-    site = Site(start)
+    program = find_browser()
+    site = Site(start("serve", "--port", "0"))
     refusal = manage("serve", "--port", str(site.port), exit_code=1)
     assert f"Cannot listen on port {site.port}" in refusal
 
-    # A browser keeps its connection open, and that must not hold the exit up.
-    with socket.create_connection(("127.0.0.1", site.port)):
+    # Neither an idle connection nor a stream may hold the exit up, or be cancelled noisily.
+    with open_page(program, site.url) as page, socket.create_connection(("127.0.0.1", site.port)):
+        site.log_in(page, "buyer1", "/shows/concert/")
+        says(page, "Pick a free seat")
         site.child.send_signal(signal.SIGINT)
         assert site.child.wait() == 0
     assert site.child.output.endswith("stopped.\n")

@@ -13,6 +13,8 @@ class AccessTests(ShopTestCase):
                 self.show(other).hold(self.buyer1.pk, "A1")
             with self.assertRaises(Unauthorized):
                 self.show(other).seat_map(self.buyer1.pk)
+            with self.assertRaises(Unauthorized):
+                self.show(other).overview.peek(self.buyer1.pk)
         assert self.hold(self.buyer1).status == "held"
 
     def test_a_deactivated_buyer_is_refused(self):

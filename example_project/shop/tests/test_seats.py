@@ -13,6 +13,27 @@ class SeatTests(ShopTestCase):
         assert self.rejection(self.checkout, self.buyer2) == "not_held"
         assert self.hold(self.buyer2, "A2").status == "held"
 
+    def test_a_new_hold_frees_the_last_whose_deadline_then_ends_nothing(self):
+        self.hold(self.buyer1, "A1")
+        self.wait(minutes=5)
+        self.hold(self.buyer1, "A2")
+        self.hold(self.buyer2, "A1")
+        self.wait(minutes=6)
+        assert [self.status(self.buyer2, "A1"), self.status(self.buyer1, "A2")] == ["held"] * 2
+
+    def test_asking_for_a_taken_seat_keeps_the_hold(self):
+        self.hold(self.buyer1, "A1")
+        self.hold(self.buyer2, "A2")
+        assert self.rejection(self.hold, self.buyer1, "A2") == "seat_taken"
+        assert self.status(self.buyer1, "A1") == "held"
+
+    def test_the_next_seat_can_be_held_once_a_payment_is_settled(self):
+        self.order(self.buyer1, "A1")
+        assert self.rejection(self.hold, self.buyer1, "A2") == "still_paying"
+        self.wait()
+        assert self.hold(self.buyer1, "A2").status == "held"
+        assert self.status(self.buyer1, "A1") == "sold"
+
     def test_a_seat_must_exist(self):
         assert self.rejection(self.hold, self.buyer1, "Z9") == "no_such_seat"
 

@@ -1,17 +1,17 @@
-import logging
+import socket
 from argparse import ArgumentParser
 from contextlib import suppress
 from datetime import timedelta
 from threading import Thread
 from typing import Any
 
-from django.contrib.staticfiles.handlers import StaticFilesHandler
+import uvicorn
+from django.contrib.staticfiles.handlers import ASGIStaticFilesHandler
 from django.core.management import call_command
 from django.core.management.base import BaseCommand, CommandError
-from django.core.servers.basehttp import ThreadedWSGIServer, WSGIRequestHandler
-from django.core.wsgi import get_wsgi_application
 from django.utils.crypto import get_random_string
 
+from config.asgi import application
 from demo.opening import ORGANISER, PRICE, user_called
 from django_actors import SYSTEM
 from shop.actors import HOLD_TIME, Show
@@ -31,10 +31,10 @@ class Command(BaseCommand):
         parser.add_argument("--port", type=int, default=8000, help="0 picks a free one.")
 
     def handle(self, *args: Any, port: int, **options: Any) -> None:
-        with suppress(KeyboardInterrupt), _listen(port) as server:
+        with suppress(KeyboardInterrupt), _listen(port) as listener:
             call_command("migrate", verbosity=0)
             _open_shows()
-            site = f"http://{HOST}:{server.server_port}/"
+            site = f"http://{HOST}:{listener.getsockname()[1]}/"
             self.stdout.write(f"Shop   {site}")
             self.stdout.write(f"       buyer1  password {_new_password('buyer1')}")
             self.stdout.write(f"       buyer2  password {_new_password('buyer2')}")
@@ -42,25 +42,43 @@ class Command(BaseCommand):
             self.stdout.write(f"       admin   password {_new_password('admin', admin=True)}")
             self.stdout.write("Mail is printed below. Ctrl-C stops the site and the worker.\n\n")
             self.stdout.flush()
-            Thread(target=server.serve_forever, daemon=True).start()
+            server = _Server()
+            serving = Thread(target=server.run, args=[[listener]], daemon=True)
+            serving.start()
             try:
                 # The worker takes over Ctrl-C and SIGTERM, and returns once its work is done.
                 call_command("actors_worker")
             finally:
-                server.shutdown()
+                server.should_exit = True
+                serving.join()
 
 
-def _listen(port: int) -> ThreadedWSGIServer:
+class _Server(uvicorn.Server):
+    def __init__(self) -> None:
+        config = uvicorn.Config(
+            ASGIStaticFilesHandler(application),
+            lifespan="off",
+            # A line for each request would bury the mail.
+            log_level="warning",
+            timeout_graceful_shutdown=2,
+        )
+        config.load()
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Else uvicorn would wait for each stream, and then cancel it with a traceback.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await super().shutdown(sockets)
+
+
+def _listen(port: int) -> socket.socket:
     try:
-        server = ThreadedWSGIServer((HOST, port), WSGIRequestHandler)
+        return socket.create_server((HOST, port))
     except (OSError, OverflowError) as error:
         raise CommandError(
             f"Cannot listen on port {port} ({error}). Choose another: make serve PORT=8001"
         ) from None
-    server.set_app(StaticFilesHandler(get_wsgi_application()))
-    # The page polls, and a line for each request would bury the mail.
-    logging.getLogger("django.server").setLevel(logging.WARNING)
-    return server
 
 
 def _open_shows() -> None:

@@ -1,12 +1,11 @@
 // Sends one operation, and the same key again until it has an answer.
 
-const TRIES = 8;
 const PAUSE_MS = 2000;
 const TIMEOUT_MS = 10000;
 
-export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-// Gives {ok, body}, or null if no try got an answer. `tell(kind, text)` hears of each step.
+// Gives {ok, body}, however long that takes. `tell(kind, text)` hears of each step.
 export async function send(operation, args, { csrfToken, tell, dropReply = false }) {
   const key = crypto.randomUUID();
   const request = {
@@ -14,7 +13,7 @@ export async function send(operation, args, { csrfToken, tell, dropReply = false
     headers: { "Content-Type": "application/json", "Idempotency-Key": key, "X-CSRFToken": csrfToken },
     body: JSON.stringify(args),
   };
-  for (let tried = 0; tried < TRIES; tried++) {
+  for (let tried = 0; ; tried++) {
     if (tried) await pause(PAUSE_MS);
     tell("sent", `POST ${operation} ${args.seat} with ${tried ? "the same" : "a new"} key, ${key}`);
     try {
@@ -30,5 +29,4 @@ export async function send(operation, args, { csrfToken, tell, dropReply = false
       tell("failed", `No reply (${error.message}). Did it run? This page cannot know.`);
     }
   }
-  return null;
 }

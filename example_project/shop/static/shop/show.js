@@ -1,19 +1,21 @@
 // Draws what the server last said. Only the countdown runs by itself.
 
-import { pause, send } from "./send.js";
+import { follow } from "./follow.js";
+import { send } from "./send.js";
 
-const POLL_MS = 1000;
 const WIRE_LINES = 30;
 const byId = (id) => document.getElementById(id);
 const buttons = new Map([...byId("seats").children].map((button) => [button.value, button]));
 
-let seats = new Map();
-let orders = [];
-let readAt = 0;
-let chosen = null;
-let busy = false;
-// What a request has to say. It stands in for the chosen seat's story until the next click.
-let remark = "";
+let state = { seats: {}, seconds_left: 0, orders: [] };
+let heardAt = 0;
+// The seat that the buyer has now, or had last.
+let mine = null;
+// The last request: {operation, seat}, and {ok, body} too once it is answered.
+let request = null;
+
+const statusOf = (seat) => state.seats[seat]?.status;
+const isWaiting = () => request !== null && !request.body;
 
 function item(kind, text) {
   const line = Object.assign(document.createElement("li"), { textContent: text });
@@ -28,85 +30,101 @@ function tell(kind, text) {
   wire.scrollTop = wire.scrollHeight;
 }
 
-function story(seat, secondsLeft) {
-  if (!seat) return "Pick a free seat.";
-  const order = orders.find((order) => order.seat === seat.name);
-  if (seat.status === "sold") return `Seat ${seat.name} is yours. Your receipt is in the terminal.`;
-  if (seat.status === "paying") {
-    return order?.status === "unknown" ? "We are checking your payment." : "Charging your card…";
-  }
-  if (secondsLeft <= 0) return `Your hold on ${seat.name} ran out. Pick a seat again.`;
+// A checkout's reply can come before the stream has its order, or while the stream is down.
+function unlistedOrder() {
+  const id = request?.operation === "checkout" && request.body?.result;
+  return id > (state.orders[0]?.id ?? 0) ? id : null;
+}
+
+function story() {
+  if (unlistedOrder()) return `Order ${unlistedOrder()} for seat ${request.seat} is placed.`;
+  if (!mine) return "Pick a free seat.";
+  const order = state.orders.find((order) => order.seat === mine);
   const declined = order?.status === "unpaid" ? "Your last card was declined. " : "";
-  return `${declined}Seat ${seat.name} is held for you.`;
+  switch (statusOf(mine)) {
+    case "held":
+      return `${declined}Seat ${mine} is held for you.`;
+    case "paying":
+      return order?.status === "unknown" ? "We are checking your payment." : "Charging your card…";
+    case "sold":
+      return `Seat ${mine} is yours. Your receipt is in the terminal.`;
+    default:
+      return `${declined}Your hold on ${mine} ${declined ? "is over" : "ran out"}. Pick a seat again.`;
+  }
+}
+
+function remark() {
+  if (isWaiting()) return "Waiting for the shop's reply…";
+  if (!request || request.ok) return "";
+  // A refusal is shown only while its cause lasts.
+  const { code, detail } = request.body;
+  if (code === "seat_taken" && statusOf(request.seat) !== "taken") return "";
+  if (code === "still_paying" && statusOf(mine) !== "paying") return "";
+  return detail;
+}
+
+function say(id, text) {
+  // Setting the same text again would have a screen reader repeat it.
+  if (byId(id).textContent !== text) byId(id).textContent = text;
 }
 
 function draw() {
-  for (const { name, status } of seats.values()) {
+  for (const [name, { status }] of Object.entries(state.seats)) {
     const button = buttons.get(name);
     button.dataset.status = status;
     button.ariaLabel = `${name}, ${status}`;
-    button.ariaPressed = name === chosen && !["free", "taken"].includes(status);
     button.disabled = status === "taken";
   }
-  const seat = seats.get(chosen);
-  const secondsLeft = (seat?.seconds_left ?? 0) - (performance.now() - readAt) / 1000;
-  const notice = remark || story(seat, secondsLeft);
-  // Setting the same text again would have a screen reader repeat it.
-  if (byId("notice").textContent !== notice) byId("notice").textContent = notice;
-  byId("checkout").hidden = secondsLeft <= 0;
-  byId("pay").disabled = busy;
-  byId("hold").value = secondsLeft;
-  const whole = Math.max(0, Math.ceil(secondsLeft));
-  byId("countdown").textContent = `${Math.floor(whole / 60)}:${String(whole % 60).padStart(2, "0")}`;
+  say("notice", story());
+  say("remark", remark());
+  say("paying-for", mine);
+  byId("checkout").hidden = statusOf(mine) !== "held" || unlistedOrder() !== null;
+  byId("pay").disabled = isWaiting();
+  byId("orders").replaceChildren(
+    ...state.orders.map(({ id, seat, status }) => item(status, `Order ${id}, seat ${seat}: ${status}`)),
+  );
+  countDown();
 }
 
-async function refresh() {
-  const askedAt = performance.now();
-  try {
-    const response = await fetch("seats");
-    if (response.redirected) return location.reload();
-    const state = await response.json();
-    // An answer that a later one has overtaken would undo it.
-    if (askedAt < readAt) return;
-    [readAt, orders] = [askedAt, state.orders];
-    seats = new Map(state.seats.map((seat) => [seat.name, seat]));
-    chosen ??= state.seats.find((seat) => seat.status === "held")?.name ?? null;
-    byId("orders").replaceChildren(
-      ...orders.map(({ id, seat, status }) => item(status, `Order ${id}, seat ${seat}: ${status}`)),
-    );
-    byId("offline").hidden = true;
-  } catch {
-    byId("offline").hidden = false;
-  }
+// At zero it only stops. The server says when a hold has ended, since it may have been paid for.
+function countDown() {
+  const left = Math.max(0, state.seconds_left - (Date.now() - heardAt) / 1000);
+  const whole = Math.ceil(left);
+  byId("hold").value = left;
+  say("countdown", `${Math.floor(whole / 60)}:${String(whole % 60).padStart(2, "0")}`);
 }
 
 async function act(operation, args, dropReply = false) {
-  if (busy) return;
-  [busy, remark] = [true, "Waiting for the shop's reply…"];
+  if (isWaiting()) return;
+  request = { operation, seat: args.seat };
   draw();
   const csrfToken = byId("checkout").elements.csrfmiddlewaretoken.value;
-  const answer = await send(operation, args, { csrfToken, tell, dropReply });
-  await refresh();
-  chosen = args.seat;
-  busy = false;
-  remark = answer?.ok ? "" : (answer?.body.detail ?? "No reply came. Check your orders below.");
+  Object.assign(request, await send(operation, args, { csrfToken, tell, dropReply }));
   draw();
 }
 
-for (const [name, button] of buttons) {
-  button.addEventListener("click", () => {
-    if (button.dataset.status === "free") act("hold", { seat: name });
-    else if (!busy) [chosen, remark] = [name, ""];
-  });
+for (const [seat, button] of buttons) {
+  button.addEventListener("click", () => statusOf(seat) === "free" && act("hold", { seat }));
 }
 
 byId("checkout").addEventListener("submit", (event) => {
   event.preventDefault();
-  act("checkout", { seat: chosen, card: byId("card").value }, byId("drop").checked);
+  act("checkout", { seat: mine, card: byId("card").value }, byId("drop").checked);
 });
 
-setInterval(draw, 100);
-for (;;) {
-  await refresh();
-  await pause(POLL_MS);
-}
+follow("seats", {
+  onResult(result) {
+    [state, heardAt] = [result, Date.now()];
+    const current = [...buttons.keys()].find((seat) => ["held", "paying"].includes(statusOf(seat)));
+    mine = current ?? mine ?? state.orders[0]?.seat;
+    byId("offline").hidden = true;
+    draw();
+  },
+  async onLost() {
+    byId("offline").hidden = false;
+    // An EventSource does not say why it failed. After a logout, this page leads to the login form.
+    const page = await fetch("", { method: "HEAD", signal: AbortSignal.timeout(4000) }).catch(() => null);
+    if (page?.redirected) location.reload();
+  },
+});
+setInterval(countDown, 100);
