@@ -13,6 +13,7 @@ EXTRAS = {
     "memory": "workers.memory",
     "idle": "workers.idle",
     "carrying": "carrying.carrying",
+    "live": "live.live",
 }
 
 #: The same, for the parts that need a database server.

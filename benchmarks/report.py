@@ -13,6 +13,7 @@ LEAST_REPEATS = 3
 #: marker: the parts whose figures go there, from every database that has them.
 SECTIONS = {
     "growth": ["growth"],
+    "live": ["live"],
     "fairness": ["flood", "behind", "bothered"],
     "workers": ["workers", "memory", "idle"],
     "carrying": ["carrying"],

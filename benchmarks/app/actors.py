@@ -6,7 +6,7 @@ from itertools import count
 from django.utils import timezone
 
 from benchmarks import stamps
-from django_actors import Actor, operation, outbox
+from django_actors import Actor, operation, outbox, query
 from django_actors.models import Message
 
 
@@ -65,6 +65,19 @@ class Alarm(Actor):
         time.sleep(ms / 1000)
         self.calls += 1
         return self.calls
+
+
+class Beacon(Actor):
+    flashed_at: float = 0
+
+    @operation
+    def flash(self) -> float:
+        self.flashed_at = time.time()
+        return self.flashed_at
+
+    @query(live=True)
+    def last(self) -> float:
+        return self.flashed_at
 
 
 class Bother(Actor):
