@@ -228,6 +228,10 @@ class Database(ABC):
         """Close a named cursor of the driver's, whatever has become of it on the server."""
         cursor.close()
 
+    def one_of(self, texts: Sequence[str]) -> Statement:
+        """Follows a column, and matches any of thousands."""
+        return f"IN ({', '.join(['%s'] * len(texts))})", texts
+
     def by_index(self, table: str, index: str) -> str:
         """The table, for a planner that must be told which index to read."""
         return table

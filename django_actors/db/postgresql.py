@@ -135,6 +135,9 @@ class PostgreSQL(Database):
                     raw.execute(f"DECLARE {name} CURSOR WITH HOLD FOR SELECT 1")
         cursor.close()
 
+    def one_of(self, texts: Sequence[str]) -> Statement:
+        return "= ANY(ARRAY(SELECT json_array_elements_text(%s)))", [dumps(texts)]
+
     def first_rows(self, count: int) -> str:
         # A planner that cannot see the number prefers the plan that starts quickest.
         return f"LIMIT (SELECT {count:d})"

@@ -29,11 +29,9 @@ def read_actor(db: Database, address: Address) -> tuple[InstanceRow, Version]:
 def of_actors(db: Database, addresses: Collection[Address]) -> dict[object, Version]:
     parts, params = [], []
     for actor_type, same_type in groupby(sorted(addresses), attrgetter("actor_type")):
-        ids = [address.actor_id for address in same_type]
-        parts.append(
-            f"SELECT actor_type, actor_id, {_OF_ACTOR} FROM {INSTANCE} "
-            f"WHERE actor_type = %s AND actor_id IN ({', '.join(['%s'] * len(ids))})"
-        )
+        one_of, ids = db.one_of([address.actor_id for address in same_type])
+        source = f"{INSTANCE} WHERE actor_type = %s AND actor_id {one_of}"
+        parts.append(f"SELECT actor_type, actor_id, {_OF_ACTOR} FROM {source}")
         params += [actor_type, *ids]
     rows = db.rows(" UNION ALL ".join(parts), params) if parts else ()
     return {Address(*row[:2]): tuple(row[2:]) for row in rows}
