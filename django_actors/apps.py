@@ -10,6 +10,7 @@ class DjangoActorsConfig(AppConfig):
 
     def ready(self) -> None:
         from django_actors import channels, checks  # noqa: F401
+        from django_actors.db import cursors  # noqa: F401
         from django_actors.registry import queues
 
         channels.register_built_in()

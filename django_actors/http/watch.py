@@ -9,13 +9,13 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHt
 from django.template.loader import render_to_string
 
 from django_actors.conf import settings
-from django_actors.db import database
+from django_actors.db import database, write_alias
 from django_actors.exceptions import InvalidPayload, MessageFailed, Rejected
 from django_actors.http import streams
 from django_actors.http.actors import ActorView
 from django_actors.http.body import parse_arguments
 from django_actors.http.problems import problem
-from django_actors.live.seats import Seat, is_away, release_connections
+from django_actors.live.seats import Seat, is_away
 from django_actors.reference.handles import Target
 from django_actors.reference.watching import Peek, Seen, Watch
 from django_actors.timing import clock
@@ -64,16 +64,18 @@ class WatchView(ActorView):
 
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
         answer = partial(super().dispatch, request, *args, **kwargs)
-        if not self._can_stream():
+        # Asked on the request's own thread, where a router may keep its choice.
+        self._alias = write_alias()
+        seat = Seat(database(self._alias)) if self._can_stream() else None
+        if seat is None or seat.is_private:
             return answer()
         # Each request's own thread would open a connection, and browsers come back in crowds.
-        release_connections()
-        seat = Seat(database())
-        return answer() if seat.is_private else async_to_sync(seat.run)(lambda db: answer())
+        seat.sit_down()
+        return async_to_sync(seat.run)(lambda db: answer())
 
     def get(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
         target = self._on_actor(self.operation, self.get_authorization_context())
-        peek, db = Peek(target, (), self._known_arguments()), database()
+        peek, db = Peek(target, (), self._known_arguments()), database(self._alias)
         watch = Watch(peek, partial(self._event, peek.address.actor_id))
         [first] = watch.look(db)
         if not self._can_stream():
@@ -102,7 +104,7 @@ class WatchView(ActorView):
             return problem(409, "rejected", error.message, code=error.code, details=error.details)
         if isinstance(error, MessageFailed):
             return problem(500, "dead", "The query failed.")
-        if is_away(database(), error):
+        if is_away(database(self._alias), error):
             # Any other status would have an EventSource give up for good.
             return HttpResponse(f"{streams.POLL}\n", headers=_HEADERS)
         return super()._failure(error)

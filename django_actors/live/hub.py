@@ -1,6 +1,7 @@
 """A process asks each database about all that it follows at once, and wakes whom it concerns."""
 
 import asyncio
+import os
 import threading
 import time
 from collections import defaultdict
@@ -23,7 +24,7 @@ from django_actors.logs import logger
 #: An actor, or a message by its request id.
 Subject = Address | UUID
 
-READERS, HELPERS = 3, 4
+READERS, HELPERS = 3, 3
 _PER_STATEMENT = 5000
 #: However many hints come, polls take no more than a third of the time.
 _REST_PER_POLL, _SHORTEST_REST = 2, 0.01
@@ -71,6 +72,8 @@ class Hub:
         self.readers = Runners(f"actors-readers-{alias}", READERS)
         #: For turns that those who wait run themselves, which may be slow.
         self.helpers = Runners(f"actors-helpers-{alias}", HELPERS)
+        #: For the outcomes of those messages, which neither of the others may hold up.
+        self.collectors = Runners(f"actors-collectors-{alias}", 1)
         self.followers: set[Follower] = set()
         self.hinted = threading.Event()
         self._lock = threading.Lock()
@@ -137,14 +140,20 @@ class Hub:
             if table == INSTANCE:
                 self.hinted.set()
 
+        def is_deserted() -> bool:
+            nonlocal gave_up
+            gave_up = not self.followers
+            return gave_up
+
+        gave_up = False
         try:
-            database(self.alias).listen(wake, lambda: not self.followers)
+            database(self.alias).listen(wake, is_deserted)
         except Error:
             time.sleep(_RECONNECT_WAIT)
             return
         except Exception:
             logger.exception("Cannot listen for hints from %r, so watchers only poll.", self.alias)
-        while self.followers:
+        while not (gave_up or is_deserted()):
             time.sleep(_RECONNECT_WAIT)
 
 
@@ -155,6 +164,9 @@ def _stir(changes: list[tuple[Follower, Version]]) -> None:
 
 
 _hubs: dict[str, Hub] = {}
+if hasattr(os, "register_at_fork"):
+    # A child has none of their threads.
+    os.register_at_fork(after_in_child=_hubs.clear)
 
 
 def hub_for(alias: str) -> Hub:

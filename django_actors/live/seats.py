@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,10 +11,12 @@ from asgiref.sync import sync_to_async
 from django.db import Error, connections
 
 from django_actors.db import Database, database
+from django_actors.db.cursors import is_in_use
 from django_actors.db.surroundings import Surroundings
 from django_actors.db.versions import Version
 from django_actors.exceptions import ActorBusy
 from django_actors.live.hub import Follower, Subject, hub_for, read_versions
+from django_actors.live.runners import Runners
 from django_actors.timing.backoff import Deadline, backoff
 
 T = TypeVar("T")
@@ -26,30 +28,28 @@ _LONGEST_RECONNECT_WAIT = 1.0
 class Seat:
     """Normally on the few threads that a process shares, with the caller's context and schemas.
 
-    What a transaction has written, as under `TestCase`, only its own connection can see. So from
-    inside one the seat is private: on the caller's thread, where it asks for itself.
+    What a transaction has written, as under `TestCase`, only its own connection can see, and an
+    iterator needs its connection too. From inside either, the seat is private: on the caller's
+    thread, where it asks for itself.
     """
 
-    def __init__(self, db: Database, context: Context | None = None) -> None:
+    def __init__(self, db: Database, around: Surroundings | None = None) -> None:
         self.alias, self.hub = db.alias, hub_for(db.alias)
-        self.is_private = db.in_transaction or db.is_private
-        self._schemas = Surroundings.present().schemas
-        self._context = copy_context() if context is None else context
+        in_use = any(map(is_in_use, connections.all(initialized_only=True)))
+        self.is_private = in_use or db.in_transaction or db.is_private
+        self._context, self._schemas = around or Surroundings.present()
 
-    @classmethod
-    async def take(cls, alias: str, context: Context | None = None) -> "Seat":
-        def on_callers_thread() -> "Seat":
-            release_connections()
-            return cls(database(alias), context)
+    def sit_down(self) -> None:
+        """Close this thread's connections, which would stay open for as long as it waits."""
+        if not self.is_private:
+            connections.close_all()
 
-        return await sync_to_async(on_callers_thread)()
-
-    async def run(self, work: Callable[[Database], T]) -> T:
+    async def run(self, work: Callable[[Database], T], runners: Runners | None = None) -> T:
         def there() -> T:
             around = Surroundings(copy_context(), self._schemas)
             return around.run(work, database(self.alias))
 
-        readers: Any = None if self.is_private else self.hub.readers
+        readers: Any = None if self.is_private else runners or self.hub.readers
         job = sync_to_async(there, thread_sensitive=self.is_private, executor=readers)
         return await asyncio.create_task(job(), context=self._context.copy())
 
@@ -101,10 +101,3 @@ def _unless_away(work: Callable[[Database], T], db: Database) -> list[T]:
         if is_away(db, error):
             return []
         raise
-
-
-def release_connections() -> None:
-    """Those of this thread, which would otherwise stay open for as long as its caller waits."""
-    for connection in connections.all(initialized_only=True):
-        if connection.connection is not None and connection.get_autocommit():
-            connection.close()

@@ -6,7 +6,7 @@ from asgiref.sync import sync_to_async
 
 from django_actors.authorization import UNSET
 from django_actors.conf import settings
-from django_actors.db import Database, database, write_alias
+from django_actors.db import Database, database
 from django_actors.exceptions import (
     CallTimeout,
     MessageCancelled,
@@ -87,14 +87,23 @@ class MessageReference(Generic[R_co]):
         Between its looks it holds no thread and no connection, and it can be cancelled.
         """
         refuse_inside_turn(self)
-        deadline, seat = Deadline(seconds_of(timeout)), await Seat.take(write_alias())
-        if seat.is_private:
-            return await sync_to_async(self.wait)(timeout)
-        message = await seat.run(lambda db: self._read(db, "read"))
+        deadline = Deadline(seconds_of(timeout))
+        seat, message = await sync_to_async(self._begin_to_wait)()
         if message.status not in UNFINISHED:
             return returned(self, CallResult(self.request_id, message.outcome()))
-        waiting = await_message(seat, self._address, self.request_id, message.status, deadline)
-        return returned(self, await waiting)
+        address, id_ = self._address, self.request_id
+        if seat.is_private:
+            result = await seat.run(lambda db: wait_for(db.tries(deadline.seconds), address, id_))
+        else:
+            result = await await_message(seat, address, id_, message.status, deadline)
+        return returned(self, result)
+
+    def _begin_to_wait(self) -> tuple[Seat, Message]:
+        db = database()
+        seat, message = Seat(db), self._read(db, "read")
+        if message.status in UNFINISHED:
+            seat.sit_down()
+        return seat, message
 
     async def acancel(self) -> bool:
         return await sync_to_async(self.cancel)()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
+from asgiref.sync import sync_to_async
+
 from django_actors.codec import dumps
-from django_actors.db import Database, versions, write_alias
+from django_actors.db import Database, database, versions, write_alias
+from django_actors.db.surroundings import Surroundings
 from django_actors.db.versions import Version
 from django_actors.exceptions import InvalidArguments, UndecodableValue
 from django_actors.live.hub import Follower
@@ -45,17 +48,23 @@ class Peek:
         self.target, self.address = target, target.bound.actor_address
         self.arguments = target.operation.encode_arguments(args, kwargs)
 
-    def run(self, db: Database) -> Seen:
-        # The hook comes second, so that no state is given that is newer than its permission.
+    def run(self, db: Database, *, was_allowed: bool = False) -> Seen:
+        """The hook comes as late as it can, so that nothing is given that is newer than its word.
+
+        Only for one who `was_allowed` until now does it come after the project's own code.
+        """
         instance, version = versions.read_actor(db, self.address)
         message = self.target.new_message(self.address, self.arguments)
-        self.target.authorize(message)
         message.max_attempts = 1
+        if not was_allowed:
+            self.target.authorize(message)
         try:
             with sending(message.work) as message.carried:
                 call = peek(db, message, instance) or CallResult(message.request_id, None)
         except Unrunnable as lacking:
             raise UndecodableValue(f"{lacking}.") from None
+        if was_allowed:
+            self.target.authorize(message)
         result = returned(self.target.reference(message.request_id), call)
         return Seen(version, result, dumps(call.stored_result))
 
@@ -71,7 +80,7 @@ class Watch(Generic[T]):
 
     def look(self, db: Database) -> list[T]:
         """Empty if the result is what it was."""
-        seen = self.peek.run(db)
+        seen = self.peek.run(db, was_allowed=self._text is not None)
         news = [] if seen.text == self._text else [self.present(seen)]
         self.version, self._text = seen.version, seen.text
         return news
@@ -92,11 +101,24 @@ def require_live(target: Target) -> None:
 
 def results(peek: Peek) -> AsyncGenerator[Any, None]:
     refuse_inside_turn(f"a change of {peek.address}")
-    # Taken now, since a streaming response is read after the view's context has gone.
-    watch, alias, context = Watch(peek, lambda seen: seen.result), write_alias(), copy_context()
+    # Taken now, since a streaming response is read after the view's surroundings have gone.
+    watch, around, alias = (
+        Watch(peek, lambda seen: seen.result),
+        Surroundings.present(),
+        write_alias(),
+    )
+    is_from_async_code = asyncio._get_running_loop() is not None
+
+    def take_seat(*, is_unmoved: bool) -> Seat:
+        """Schemas, and what a router keeps for each thread, are not to be had on an event loop."""
+        schemas = Surroundings.present().schemas if is_from_async_code else around.schemas
+        db = database(None if is_from_async_code and is_unmoved else alias)
+        seat = Seat(db, around._replace(schemas=schemas))
+        seat.sit_down()
+        return seat
 
     async def generate() -> AsyncGenerator[Any, None]:
-        seat = await Seat.take(alias, context)
+        seat = await sync_to_async(take_seat)(is_unmoved=write_alias() == alias)
         news = await seat.run_patiently(watch.look)
         with seat.following(peek.address, watch.version) as follower:
             while True:

@@ -10,7 +10,7 @@ from django_actors.db import Database
 from django_actors.db.surroundings import aliases_with_schemas
 from django_actors.db.tidying import tidy_connections
 from django_actors.logs import worker_logger as logger
-from django_actors.records import ClaimedDelivery, Retry
+from django_actors.records import ClaimedDelivery, Retry, Verdict
 from django_actors.registry import Channel
 from django_actors.registry.channels import MAX_THREADS
 from django_actors.services.deliveries.ack import ack_many, extend_free, release, still_held
@@ -43,6 +43,7 @@ class InFlight:
         #: The id and claim count of each delivery whose send has been asked to stop.
         self.interrupted: set[tuple[int, int]] = set()
         self._extended_at = self._asked_at = 0.0
+        self._passed_over: list[ClaimedDelivery] = []
         crew.at_work.append(self._is_sending)
 
     def _pool(self, channel: Channel, events: EventLoop, on_idle: Callable[[], None]) -> Pool[Send]:
@@ -93,12 +94,7 @@ class InFlight:
         """A project's open transaction may have a row locked. Only that row's ack waits for it."""
         finished = list(self.finished.copy())
         pairs = [pair for send in finished if send not in self.abandoned for pair in send.acks()]
-        refused = ack_many(db, pairs, wait=self.crew.stopping) if pairs else []
-        locked = still_held(db, refused) if refused else set()
-        for claimed in refused:
-            if claimed.id not in locked:
-                text = "The claim on delivery %s was lost before its ack."
-                logger.warning(text, claimed.delivery_id)
+        locked = self._ack(db, pairs) if pairs else set()
         acked = []
         for send in finished:
             if left := locked and [record for record in send.records if record.id in locked]:
@@ -109,12 +105,24 @@ class InFlight:
             self.finished.popleft()
         return acked
 
+    def _ack(self, db: Database, pairs: list[tuple[ClaimedDelivery, Verdict]]) -> set[int]:
+        """Gives the ids of those that are locked, and must be acked later."""
+        refused = ack_many(db, pairs, wait=self.crew.stopping)
+        locked = {record.id for record in still_held(db, refused)} if refused else set()
+        for claimed in refused:
+            if claimed.id not in locked:
+                text = "The claim on delivery %s was lost before its ack."
+                logger.warning(text, claimed.delivery_id)
+        return locked
+
     def abandon_overdue(self, db: Database) -> None:
         for channel, pool in self.pools.items():
             late = pool.running_for(channel.timeout + _WINDING_UP * channel.is_async)
             if overdue := [send for send in late if send not in self.abandoned]:
-                ack_many(db, [(record, Retry(channel.too_late)) for record in records_of(overdue)])
-                self.abandoned.update(overdue)
+                locked = self._ack(db, [(r, Retry(channel.too_late)) for r in records_of(overdue)])
+                self.abandoned.update(
+                    s for s in overdue if locked.isdisjoint(r.id for r in s.records)
+                )
                 self.crew.work_ended()
             if pool.is_stuck(channel.timeout + settings.TURN_TIMEOUT):
                 what = "A thread" if isinstance(pool, AsyncPool) else "Every thread"
@@ -131,11 +139,18 @@ class InFlight:
 
     def keep_alive(self, db: Database, *, busy: bool) -> None:
         now = time.monotonic()
-        if busy and now - self._extended_at < settings.CLAIM_TTL / 3:
+        if not (busy or self.finished):
+            self._extended_at, self._passed_over = now, []
             return
-        if busy and (held := self.held()):
-            extend_free(db, records_of(held), clock.duration(settings.CLAIM_TTL, "CLAIM_TTL"))
-        self._extended_at = now
+        # Those that were locked are tried at every step, so as to come before a takeover.
+        is_time = now - self._extended_at >= settings.CLAIM_TTL / 3
+        due = records_of([*self.held(), *self.finished.copy()]) if is_time else self._passed_over
+        if due:
+            self._passed_over = extend_free(
+                db, due, clock.duration(settings.CLAIM_TTL, "CLAIM_TTL")
+            )
+        if is_time:
+            self._extended_at = now
 
     def hear_interrupts(self, db: Database) -> None:
         now = time.monotonic()

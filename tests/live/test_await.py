@@ -10,6 +10,7 @@ from django.db import connection
 from django_actors.exceptions import ActorDestroyed, CallTimeout, MessageCancelled
 from tests.live.actors import Board
 from tests.live.waiting import asynchronous, stays_quiet
+from tests.testapp.models import Note
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -68,11 +69,48 @@ def test_a_request_gives_up_its_connection_while_it_waits():
 @pytest.mark.databases("postgres", "mariadb", "mysql")
 @asynchronous
 async def test_others_slow_turns_do_not_keep_it_from_its_time_out():
-    slow = [await Board.ref(n).write.aenqueue("", 1.5) for n in range(4)]
+    slow = [await Board.ref(n).write.aenqueue("", 1.5) for n in range(3)]
     later = await board.write.using(run_after="1h").aenqueue("")
     running = [asyncio.create_task(message.await_()) for message in slow]
     assert await stays_quiet(running[0])
     with pytest.raises(CallTimeout):
         await later.await_(timeout=0.1)
     assert not any(task.done() for task in running)
-    assert await asyncio.gather(*running) == [1] * 4
+    assert await asyncio.gather(*running) == [1] * 3
+
+
+@asynchronous
+async def test_it_leaves_an_iterator_its_connection():
+    await Note.objects.abulk_create(Note(text=n) for n in range(5))
+    notes = Note.objects.aiterator(chunk_size=2)
+    assert [await (await board.write.aenqueue(n.text)).await_() async for n in notes] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
+
+
+@asynchronous
+async def test_its_hook_is_asked_on_the_callers_own_thread(actors_settings):
+    message, asked_on = await board.write.aenqueue(""), []
+    actors_settings(AUTHORIZE_MESSAGE=lambda _: asked_on.append(threading.current_thread()) is None)
+    await message.await_()
+    assert asked_on == [threading.main_thread()]
+
+
+def test_it_works_in_a_child_that_was_forked_just_after_a_wait(spawn):
+    code = """
+        import os
+        from asgiref.sync import async_to_sync
+        from django.db import connections
+        from tests.testapp.actors import Cart
+
+        async_to_sync(Cart.ref("c").add.enqueue("tea").await_)()
+        connections.close_all()
+        if not os.fork():
+            os._exit(async_to_sync(Cart.ref("c").add.enqueue("tea").await_)())
+        print("the child got", os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    spawn.python(code).wait_for_output("the child got 2")

@@ -1,6 +1,7 @@
 """`WatchView`, through Django's test clients. `test_servers` has real servers and a browser."""
 
 import asyncio
+import threading
 from contextlib import aclosing
 
 import pytest
@@ -139,3 +140,16 @@ def test_while_the_database_is_away_a_browser_is_told_to_come_back(client, actor
 def test_a_view_that_could_not_work_is_refused_where_it_is_declared(options, cause):
     with pytest.raises(ImproperlyConfigured, match=cause):
         WatchView.as_view(**options)
+
+
+@asynchronous
+async def test_the_router_is_asked_on_the_requests_own_thread(async_client, settings):
+    class Router:
+        def db_for_write(self, model, **hints):
+            return "default" if threading.current_thread() is threading.main_thread() else "other"
+
+    settings.DATABASE_ROUTERS = [Router()]
+    async with await stream(async_client, "/json/b") as chunks:
+        await following(chunks)
+        await board.write.acall("ours")
+        assert b"ours" in await following(chunks)

@@ -2,6 +2,7 @@ import asyncio
 import threading
 from contextlib import aclosing, suppress
 from decimal import Decimal
+from unittest import mock
 
 import pytest
 import time_machine
@@ -173,3 +174,19 @@ def test_many_watchers_share_a_few_threads_which_end_with_the_last(eventually):
     eventually(lambda: not ours())
     watch()
     eventually(lambda: not ours())
+
+
+@asynchronous
+async def test_what_a_query_read_after_permission_ended_is_not_given(actors_settings):
+    def ban_while_it_runs(self):
+        banned.append(True)
+        return 99
+
+    banned = []
+    actors_settings(AUTHORIZE_QUERY=lambda request: not banned)
+    async with aclosing(board.notes.watch()) as results:
+        await following(results)
+        with mock.patch.object(Board, "notes", ban_while_it_runs):
+            await board.write.acall("")
+            with pytest.raises(Unauthorized):
+                await following(results)

@@ -1,12 +1,13 @@
 """Snoozes, the failures that a delivery keeps, interrupts, and waiting for its end."""
 
 import asyncio
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import pytest
 import time_machine
 from asgiref.sync import async_to_sync
 from django.db import transaction
+from django.utils import timezone
 
 from django_actors import Actor, operation, outbox, testing
 from django_actors.exceptions import CallInsideTurn, DeliveryGone, InvalidPayload, MessageFailed
@@ -207,3 +208,19 @@ def test_an_open_transaction_that_interrupts_a_send_holds_up_no_other_ack(
         assert stored(held).status == "in_flight"
     assert outbox.wait(held.delivery_id, 15).status in ("success", "dead")
     assert gates.starts(held, other) == [1, 1]
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+def test_nor_does_one_that_has_a_send_locked_as_it_times_out(worker, tmp_path, eventually):
+    gates, lane = Gates(tmp_path), Lane("claim")
+    worker().wait_for_output("started")
+    slow = gates.enqueue(lane, gate="never", channel="outbox.impatient")
+    other = gates.enqueue(lane)
+    with transaction.atomic():
+        eventually(lambda: gates.starts(slow, other) == [1, 1])
+        Delivery.objects.select_for_update().get(pk=slow.pk)
+        overdue = stored(slow).claimed_at + timedelta(seconds=1.3)
+        eventually(lambda: timezone.now() > overdue)
+        gates.open()
+        assert outbox.wait(other.delivery_id, 15).status == "success"
+    assert "did not end within" in eventually(lambda: stored(slow).error)

@@ -168,22 +168,24 @@ def extend(db: Database, records: Records, ttl: timedelta, now: datetime | None 
     )
 
 
-def extend_free(db: Database, records: Records, ttl: timedelta) -> None:
-    """The same, passing over the rows that are locked, which nobody can take over either."""
+def extend_free(db: Database, records: Records, ttl: timedelta) -> list[ClaimedDelivery]:
+    """The same, with no wait for a lock. Gives back the locked ones whose claim still holds."""
+    free: set[int] = set()
 
     def extend_some(held: Records) -> int:
-        free = Outbox(db).lock_held(held, wait=False)
-        records = [record for record in held if record.id in free]
+        locked = Outbox(db).lock_held(held, wait=False)
+        free.update(locked)
+        records = [record for record in held if record.id in locked]
         return Outbox(db).extend(records, db.now() + ttl) if records else 0
 
     _for_each_claim(db, records, extend_some)
+    return still_held(db, [record for record in records if record.id not in free])
 
 
-def still_held(db: Database, records: Records) -> set[int]:
-    """The ids of those whose claim holds."""
+def still_held(db: Database, records: Records) -> list[ClaimedDelivery]:
     rows = Delivery.objects.on(db).filter(pk__in=[r.id for r in records], claimed_by__isnull=False)
-    claims = set(rows.values_list("pk", "claim_count"))
-    return {record.id for record in records if (record.id, record.claim_count) in claims}
+    claims = set(rows.values_list("pk", "claim_count")) if records else set()
+    return [record for record in records if (record.id, record.claim_count) in claims]
 
 
 def release(db: Database, records: Records) -> int:

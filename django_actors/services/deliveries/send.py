@@ -13,7 +13,7 @@ from typing import Any
 
 from asgiref.sync import async_to_sync
 
-from django_actors.carried import restoring, shared
+from django_actors.carried import Values, restoring, shared
 from django_actors.db import Database
 from django_actors.db.lanes import Lane
 from django_actors.db.surroundings import Surroundings
@@ -56,6 +56,8 @@ class Send:
     start_by: float = math.inf
     verdict: Verdict = field(init=False)
     error: BaseException | None = None
+    #: With what the deliveries carry, for the log of a failure.
+    _around: Surroundings | None = None
     _task: asyncio.Task[Any] | None = None
 
     @classmethod
@@ -67,13 +69,15 @@ class Send:
         Surroundings.clean().run(self._attempt)
 
     def _attempt(self) -> None:
-        with self._judging():
+        with self._judging(), restoring(self._carried()):
+            self._around = Surroundings.present()
             is_async = self.channel.is_async
             self._answer(async_to_sync(self._awaited)() if is_async else self._hand_over())
 
     async def arun(self) -> None:
         """For an async channel, in a task of its own."""
-        with self._judging():
+        with self._judging(), restoring(self._carried()):
+            self._around = Surroundings.present()
             self._answer(await self._awaited())
 
     def cancel(self) -> None:
@@ -104,22 +108,23 @@ class Send:
             return channel.send_digest(Digest(first.digest_id, first.recipient, tuple(records)))
         return channel.send(first)
 
+    def _carried(self) -> Values:
+        return shared([record.carried for record in self.records])
+
     def _answer(self, result: object) -> None:
         self.verdict = result if isinstance(result, Verdict) else Success(result)
 
     @contextmanager
     def _judging(self) -> Iterator[None]:
-        """Puts what the deliveries carry around the block, and makes a verdict of its failure."""
-        first, around = self.records[0], Surroundings.present()
+        """Makes a verdict of the block's failure, and records the attempt."""
+        first = self.records[0]
         traces = [record.trace for record in self.records]
         # A digest can go on with only one trace, so it has links to all.
         parent, links = (None, traces) if len(traces) > 1 else (first.trace, [])
         work, id_ = (self.channel.name,), first.digest_id or first.delivery_id
         with telemetry().processing(work, id_, first.attempts + 1, parent, links) as fail:
             try:
-                with restoring(shared([record.carried for record in self.records])):
-                    around = Surroundings.present()
-                    yield
+                yield
             except BaseException as error:
                 in_main_thread = threading.current_thread() is threading.main_thread()
                 if isinstance(error, KeyboardInterrupt) and in_main_thread:
@@ -129,6 +134,7 @@ class Send:
             if isinstance(verdict := self.verdict, Retry | Dead):
                 cause = verdict.error if isinstance(verdict.error, BaseException) else verdict
                 fail(type(cause).__qualname__)
+                around = self._around or Surroundings.present()
                 around.run(outcomes.log_failure, first, verdict.error, self.error)
 
     def acks(self) -> list[tuple[ClaimedDelivery, Verdict]]:

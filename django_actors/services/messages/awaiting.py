@@ -40,7 +40,7 @@ async def await_message(
             pause = min(max(deadline.next_pause(LONGEST_PAUSE), crowd), deadline.remaining)
             if await follower.changed(pause) or not deadline.remaining:
                 follower.saw(follower.latest)
-                result, _ = await seat.run(partial(look, may_run=False))
+                result, _ = await seat.run(partial(look, may_run=False), seat.hub.collectors)
                 if result or not deadline.remaining:
                     return result or CallResult(id_, None, held_up_by=held_up_by)
 
