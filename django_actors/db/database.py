@@ -97,6 +97,8 @@ class Database(ABC):
         "ORDER BY m.position, m.id LIMIT 1) IS NOT NULL"
     )
     BYTE_LENGTH = "octet_length"
+    #: Whether a subquery finds its range of an index by the columns of each outer row.
+    seeks_by_outer_row = True
     one_writer = False
     savepoints_release_locks = False
     longest_pause = 0.01

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import chain
 from typing import NamedTuple
 
 from django_actors.carried import HASH_LENGTH
 from django_actors.conf import settings
-from django_actors.db.database import Database, Statement, adapt
+from django_actors.db.database import SQL, Database, Statement, adapt
 from django_actors.db.fields import read_time
 from django_actors.db.ranges import Range
 from django_actors.db.rows import DELIVERY, PAUSED_CHANNEL, DeliveryRow
@@ -14,6 +15,7 @@ from django_actors.db.tracks import ASLEEP
 from django_actors.records import DeliveryStatus
 
 UNFINISHED = DeliveryStatus.PENDING.value, DeliveryStatus.IN_FLIGHT.value
+_IN_ORDER = "next_attempt_at, id"
 
 
 class Lane(NamedTuple):
@@ -26,7 +28,7 @@ class Lane(NamedTuple):
 
     def rows(self, status: str) -> Range:
         where = "status = %s AND channel = %s AND digested = %s AND next_attempt_at IS NOT NULL"
-        return Range(DELIVERY, "next_attempt_at, id", where, (status, *self[:2]))
+        return Range(DELIVERY, _IN_ORDER, where, (status, *self[:2]))
 
 
 def pause_of(lane: Lane) -> Statement:
@@ -80,13 +82,33 @@ class Due(NamedTuple):
 
     def lanes(self, lanes: Sequence[Lane]) -> list[Lane]:
         """Those that may have something to claim, in one statement."""
-        columns, params = [], []
-        ours, names = self.has_carriers()
-        for lane in lanes:
-            pause = pause_of(lane)
-            firsts = [rows.narrowed(ours, *names).select("id") for rows in self.rows(lane)]
-            first = f"COALESCE({', '.join(f'({sql})' for sql, _ in firsts)})"
-            columns.append(f"CASE WHEN ({pause[0]}) IS NULL THEN {first} END")
-            params += [value for _, values in (pause, *firsts) for value in values]
-        [found] = self.db.rows(f"SELECT {', '.join(columns)}", params)
+        if self.db.seeks_by_outer_row:
+            # Planned once, however many lanes there are.
+            first, params = self._first_due(SQL("column2"), SQL("column3"), SQL("column4"))
+            listed = ", ".join(f"({number:d}, %s, %s, %s)" for number in range(len(lanes)))
+            sql = f"SELECT ({first}) FROM (VALUES {listed}) lanes ORDER BY column1"
+            found = [id_ for (id_,) in self.db.rows(sql, [*params, *chain(*lanes)])]
+        else:
+            each = [self._first_due(*(SQL("%s", value) for value in lane)) for lane in lanes]
+            sql = f"SELECT {', '.join(first for first, _ in each)}"
+            found = [*self.db.rows(sql, [value for _, params in each for value in params])[0]]
         return [lane for lane, id_ in zip(lanes, found, strict=True) if id_ is not None]
+
+    def _first_due(self, channel: SQL, digested: SQL, only_expired: SQL) -> Statement:
+        """An expression for the id of a due row of one lane, unless its channel is paused."""
+        ours, names = self.has_carriers()
+        lane = (
+            f"channel = {channel.text} AND digested = {digested.text} "
+            f"AND (NOT {only_expired.text} OR expires_at <= %s) AND {ours}"
+        )
+        values = *channel.params, *digested.params, *only_expired.params, self.now, *names
+        firsts = []
+        for status in UNFINISHED:
+            test, params = self._test(status)
+            where = f"status = '{status}' AND {lane} AND next_attempt_at IS NOT NULL AND {test}"
+            source = self.db.by_index(DELIVERY, "actors_delivery_queue")
+            firsts.append(Range(source, _IN_ORDER, where, (*values, *params)).select("id"))
+        paused = f"SELECT id FROM {PAUSED_CHANNEL} WHERE channel = {channel.text}"
+        first = f"COALESCE({', '.join(f'({sql})' for sql, _ in firsts)})"
+        params = [*channel.params, *(value for _, values in firsts for value in values)]
+        return f"CASE WHEN ({paused}) IS NULL THEN {first} END", params

@@ -45,6 +45,7 @@ class MySQL(Database):
         f"(SELECT m.position FROM {MESSAGE} m WHERE {ITS_MESSAGES} "
         "ORDER BY m.actor_type DESC, m.actor_id DESC, m.position DESC LIMIT 1) IS NOT NULL"
     )
+    seeks_by_outer_row = False
     _limited: object = None
 
     def _delete_sql(self, table: str, ids: Sequence[int]) -> str:

@@ -135,6 +135,7 @@ class Hub:
 
     def _keep_listening(self) -> None:
         """Hints only shorten the wait for a poll."""
+        gave_up = False
 
         def wake(table: str) -> None:
             if table == INSTANCE:
@@ -145,7 +146,6 @@ class Hub:
             gave_up = not self.followers
             return gave_up
 
-        gave_up = False
         try:
             database(self.alias).listen(wake, is_deserted)
         except Error:

@@ -7,7 +7,7 @@ channels, and each poll, status and doctor asks about every one that is register
 from dataclasses import dataclass, replace
 
 CHAOS = ("chaos",)
-WORKERS = ("faults", "deployments", "worker")
+WORKERS = ("faults", "deployments", "worker", "live")
 PROJECTS = ("package", "example", "docs")
 OPERATING = ("operating", "admin", "commands")
 OUTBOX = ("outbox", "model")

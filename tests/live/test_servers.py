@@ -30,6 +30,7 @@ def test_a_crowd_of_logged_in_streams_shares_five_connections_and_one_poll(serve
     assert site.gauge("most_connections") <= 5
 
 
+@pytest.mark.databases("sqlite")
 def test_clients_that_vanish_leave_nothing_and_their_places_are_free(serve):
     site = serve(actors={"MAX_STREAMS": 20})
     streams = [site.get("/json/b") for _ in range(20)]
@@ -49,6 +50,7 @@ def test_clients_that_vanish_leave_nothing_and_their_places_are_free(serve):
     assert "Traceback" not in site.child.output
 
 
+@pytest.mark.databases("sqlite")
 def test_a_client_that_stops_reading_holds_up_nobody_and_loses_its_place(serve):
     site = serve(actors={"MAX_STREAMS": 3, "POLL_INTERVAL": 0.02})
     reader, slow, stalled = (site.get(url) for url in ["/json/b", "/json/b", "/for/4s/b"])

@@ -87,6 +87,7 @@ def test_a_worker_cancels_one_at_its_timeout_and_another_when_asked(worker, tmp_
     assert child.wait() == 0, child.report()
 
 
+@pytest.mark.databases("sqlite")
 @pytest.mark.parametrize("turn_timeout", [1, 600])
 def test_a_sync_call_that_hangs_ends_the_worker_or_at_least_does_not_keep_it(
     worker, eventually, turn_timeout

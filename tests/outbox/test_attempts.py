@@ -179,7 +179,7 @@ def test_an_await_can_be_cancelled():
     assert [type(end) for end in async_to_sync(give_up)()] == [asyncio.CancelledError]
 
 
-class Impatient(Actor):
+class Awaiter(Actor):
     @operation
     def send_and_wait(self) -> None:
         outbox.wait(outbox.enqueue("echo").delivery_id)
@@ -187,7 +187,7 @@ class Impatient(Actor):
 
 def test_a_turn_cannot_wait_for_a_delivery():
     with pytest.raises(MessageFailed) as failure:
-        Impatient.ref("i").send_and_wait()
+        Awaiter.ref("i").send_and_wait()
     assert isinstance(failure.value.__cause__, CallInsideTurn)
 
 

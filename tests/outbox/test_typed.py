@@ -36,7 +36,7 @@ Charged = TypeAliasType("Charged", outbox.DeliveryReport[Charge, Receipt])
 heard = []
 
 
-class Till(Actor):
+class Checkout(Actor):
     @operation
     def pay(self, order: int) -> None:
         outbox.enqueue("work", payload=CHARGE, reply_to=partial(self.charged, order=order))
@@ -61,7 +61,7 @@ class Till(Actor):
     def other(self, report: outbox.DeliveryReport[Receipt, None]) -> None: ...
 
 
-till = Till.ref("t")
+checkout = Checkout.ref("t")
 
 
 def send(delivery: "outbox.ClaimedDelivery[Charge]") -> Receipt | outbox.Snooze:
@@ -76,7 +76,7 @@ def charge(declare):
 
 
 def test_payload_result_and_report_come_back_as_they_went_in(charge):
-    till.pay(7)
+    checkout.pay(7)
     testing.drain(raise_errors=True)
     payload, (report, order) = heard
     assert (payload, report.payload, report.result, order) == (CHARGE, CHARGE, RECEIPT, 7)
@@ -87,7 +87,7 @@ def test_payload_result_and_report_come_back_as_they_went_in(charge):
 
 
 def test_a_typed_report_of_a_failure_has_no_result(charge):
-    async_to_sync(charge.aenqueue)(payload=CHARGE, reply_to=till.aliased)
+    async_to_sync(charge.aenqueue)(payload=CHARGE, reply_to=checkout.aliased)
     with testing.fake_channel("work", outbox.Dead("declined")) as sent:
         testing.drain(raise_errors=True)
     assert sent[0].payload == CHARGE
@@ -95,7 +95,7 @@ def test_a_typed_report_of_a_failure_has_no_result(charge):
 
 
 def test_a_bare_report_stays_plain_json_and_need_not_be_the_first_parameter(charge):
-    charge.enqueue(payload=CHARGE, reply_to=partial(till.annotated, note=CHARGE))
+    charge.enqueue(payload=CHARGE, reply_to=partial(checkout.annotated, note=CHARGE))
     testing.drain(raise_errors=True)
     report, note = heard[1]
     assert (report.result, note, note.model_fields_set) == (
@@ -159,7 +159,7 @@ def test_only_a_typed_channels_hints_must_resolve(declare):
 
 def test_a_messages_report_takes_bound_arguments_of_any_name():
     heard.clear()
-    reply_to = partial(partial(till.priced, report=None), report=RECEIPT.day)
+    reply_to = partial(partial(checkout.priced, report=None), report=RECEIPT.day)
     Clerk.ref("c").price.using(reply_to=reply_to).enqueue()
     testing.drain(raise_errors=True)
     assert heard == [({1: Decimal("9.90")}, RECEIPT.day, 3)]
@@ -168,14 +168,14 @@ def test_a_messages_report_takes_bound_arguments_of_any_name():
 @pytest.mark.parametrize(
     ("reply_to", "cause"),
     [
-        (till.charged, "missing a required argument: 'order'"),
-        (partial(till.charged, 7), "by keyword"),
-        (partial(till.charged, order="7"), "argument order"),
-        (partial(till.charged, order=7, extra=1), "unexpected argument 'extra'"),
-        (partial(till.charged, order=7, report=None), "cannot be bound"),
-        (partial(till.pay, order=7), "report: DeliveryReport"),
+        (checkout.charged, "missing a required argument: 'order'"),
+        (partial(checkout.charged, 7), "by keyword"),
+        (partial(checkout.charged, order="7"), "argument order"),
+        (partial(checkout.charged, order=7, extra=1), "unexpected argument 'extra'"),
+        (partial(checkout.charged, order=7, report=None), "cannot be bound"),
+        (partial(checkout.pay, order=7), "report: DeliveryReport"),
         (partial(print), "must be an operation"),
-        (till.other, "could not read its report"),
+        (checkout.other, "could not read its report"),
     ],
 )
 def test_a_reply_to_that_could_not_run_is_refused(charge, reply_to, cause):
@@ -186,9 +186,9 @@ def test_a_reply_to_that_could_not_run_is_refused(charge, reply_to, cause):
 
 def test_the_hook_sees_what_is_bound(charge, actors_settings):
     actors_settings(AUTHORIZE_MESSAGE=lambda request: request.arguments == {"order": 7})
-    charge.enqueue(payload=CHARGE, reply_to=partial(till.charged, order=7))
+    charge.enqueue(payload=CHARGE, reply_to=partial(checkout.charged, order=7))
     with pytest.raises(Unauthorized):
-        charge.enqueue(payload=CHARGE, reply_to=partial(till.charged, order=8))
+        charge.enqueue(payload=CHARGE, reply_to=partial(checkout.charged, order=8))
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_no_caller_can_forge_a_report_though_a_test_can_as_the_system(charge, na
         charge.enqueue(payload=CHARGE).delivery_id, outbox.DeliveryStatus.DEAD, None, "no", CHARGE
     )
     with pytest.raises(Unauthorized, match="internal"):
-        getattr(till, name)(report, **others)
+        getattr(checkout, name)(report, **others)
     assert not Message.objects.exists()
-    getattr(Till.ref("t", authorization_context=SYSTEM), name)(report, **others)
+    getattr(Checkout.ref("t", authorization_context=SYSTEM), name)(report, **others)
     assert heard == [(report, 1) if others else report]
