@@ -6,7 +6,8 @@ from django.db import connection, transaction
 from benchmarks import stamps
 from benchmarks.app.actors import Counter
 from django_actors import outbox
-from django_actors.models import Delivery, Gate, Instance, Message, Worker
+from django_actors.models import Delivery, Instance, Message, Worker
+from django_actors.models.gate import Gate
 
 OURS = [model._meta.db_table for model in (Message, Instance, Delivery, Gate, Worker)]
 

@@ -115,7 +115,16 @@ class _PartialIndex(models.Index):
 
 
 class PendingIndex(_PartialIndex):
+    """For pending rows. Its first field is `status`, which only MySQL needs."""
+
     rows = models.Q(status="pending")
+
+    def create_sql(self, model: Any, schema_editor: Any, using: str = "", **kwargs: Any) -> Any:
+        index = copy.copy(self)
+        if schema_editor.connection.features.supports_partial_indexes:
+            # PostgreSQL drops a test that the condition implies, and could then seek nothing.
+            index.fields_orders = self.fields_orders[1:]
+        return _PartialIndex.create_sql(index, model, schema_editor, using, **kwargs)
 
 
 class SparseIndex(_PartialIndex):
