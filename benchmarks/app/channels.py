@@ -21,6 +21,11 @@ def torrent(delivery: outbox.ClaimedDelivery) -> None:
     stamps.mark(delivery.payload["n"])
 
 
+@outbox.channel("twin")
+def twin(delivery: outbox.ClaimedDelivery) -> None:
+    stamps.mark(delivery.payload["n"])
+
+
 @outbox.channel("slow")
 def send_slowly(delivery: outbox.ClaimedDelivery) -> None:
     stamps.mark(delivery.payload["n"])

@@ -40,7 +40,7 @@ def _mean_rate(starts):
 
 def stuck_key(stage):
     behind, keys = stage.sized(100_000, least=1000), stage.sized(100, least=5)
-    plain, ordered = stage.sized(15_000, least=500), keys * 20
+    plain, ordered = stage.sized(10_000, least=500), keys * 20
     beside = f"beside a stuck order key with {behind:,} behind it"
     fresh, settled, other_keys = figures = [
         Figure(f"{work}, {beside}", "x", items=items, at_least=NOT_SLOWED)
@@ -56,32 +56,39 @@ def stuck_key(stage):
             for n in range(count):
                 outbox.enqueue(channel, payload={"n": n}, order_key=n % keys)
 
-    def plain_rate():
-        return _mean_rate(_send_all(tables.fill_deliveries, plain, workers))
+    def plain_rate(channel):
+        return _mean_rate(_send_all(tables.fill_deliveries, plain, workers, channel))
 
-    def ordered_rate():
-        starts = _send_all(fill_ordered, ordered, workers)
+    def ordered_rate(channel):
+        starts = _send_all(fill_ordered, ordered, workers, channel)
         expect(
             "Out of order", [n for n in range(keys, ordered) if starts[n] < starts[n - keys]], []
         )
         return _mean_rate(starts)
 
+    def against_twin(rate):
+        """The machine's pace drifts by more than the effect, so the two take turns."""
+        first, stuck, again, last = map(rate, ["twin", "nothing", "nothing", "twin"])
+        return (stuck + again) / 2, (first + last) / 2
+
     pending = Delivery.objects.filter(status="pending", channel="nothing", digested=False)
     for _ in range(stage.repeats):
         with team(stage) as workers:
             # Workers connect their threads and enlarge their claims during the first.
-            _send_all(tables.fill_deliveries, plain // 5, workers)
+            for channel in "nothing", "twin":
+                _send_all(tables.fill_deliveries, plain // 5, workers, channel)
             tables.analyze(_TABLE)
-            plain_alone, ordered_alone = plain_rate(), ordered_rate()
+            before = plain_rate("twin")
             outbox.enqueue("nothing", payload={"n": 0}, order_key="stuck", run_after="1d")
             tables.fill_deliveries(behind, order_key="stuck")
-            tables.analyze(_TABLE)
-            fresh.add_ratio(plain_rate(), plain_alone)
+            at_once = plain_rate("nothing")
             unsorted = pending.filter(track__gt=tracks.HELD)
             wait_until(lambda rows=unsorted: not rows.exists(), workers, pause=0.2)
             tables.analyze(_TABLE, vacuum=True)
-            settled.add_ratio(plain_rate(), plain_alone)
-            other_keys.add_ratio(ordered_rate(), ordered_alone)
+            stuck, twin = against_twin(plain_rate)
+            fresh.add_ratio(at_once, (before + twin) / 2)
+            settled.add_ratio(stuck, twin)
+            other_keys.add_ratio(*against_twin(ordered_rate))
         expect("Held back", pending.filter(claim_count=0).count(), behind + 1)
     return figures
 

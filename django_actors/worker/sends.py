@@ -148,6 +148,7 @@ class SendLoop(Loop):
                 return False
             room = 0
         taking = claim_on(db, lane, self.crew.name, room, settings.CLAIM_TTL, self.claimer)
+        taking.at_leisure = not (len(pool) or pool.pace.recent())
         claimed = taking.once()
         sends = Send.for_each(feed.channel, claimed, feed.start_by(asked_at) if claimed else 0)
         pool.add(self._with_one_suspect_at_most(db, sends, lane))

@@ -8,8 +8,9 @@ import time_machine
 from django.db import connection, transaction
 from django.utils import timezone
 
+from django_actors import bulk, outbox
 from django_actors.db import database, mail
-from django_actors.models import Message
+from django_actors.models import Delivery, Message
 from django_actors.services.messages import marks
 from django_actors.testing import drain
 from tests.testapp.actors import Journal
@@ -158,6 +159,33 @@ def pages_read():
     with connection.cursor() as cursor:
         cursor.execute("SHOW GLOBAL STATUS LIKE 'Innodb_buffer_pool_read_requests'")
         return int(cursor.fetchone()[1])
+
+
+@pytest.mark.databases("postgres")
+@pytest.mark.parametrize("analyzed", [False, True])
+def test_a_claim_reads_no_more_beside_a_long_stuck_order_key(analyzed):
+    def pages():
+        with connection.cursor() as cursor:
+            cursor.execute(
+                "SELECT SUM(pg_stat_get_xact_blocks_fetched(oid)) FROM pg_class WHERE relname IN "
+                "('django_actors_delivery', 'actors_delivery_track', 'actors_delivery_queue')"
+            )
+            return int(cursor.fetchone()[0])
+
+    def pages_for_a_claim_after_another(count):
+        with bulk():
+            for _ in range(count):
+                outbox.enqueue("echo", order_key="stuck")
+        with connection.cursor() as cursor:
+            cursor.execute("ANALYZE django_actors_delivery" if analyzed else "SELECT 1")
+        Delivery.objects.claim(node_id="n", ttl="1h")
+        outbox.enqueue("echo")
+        with transaction.atomic():
+            before = pages()
+            assert len(Delivery.objects.claim(node_id="n", ttl="1h", channels="echo")) == 1
+            return pages() - before
+
+    assert 1.5 * pages_for_a_claim_after_another(1000) > pages_for_a_claim_after_another(7000)
 
 
 def test_a_backlog_of_slow_turns_is_read_about_as_it_is_run(monkeypatch):

@@ -89,6 +89,8 @@ class Claim:
     digested = False
     #: What `take` needs to know of each candidate.
     columns: tuple[str, ...] = ()
+    #: Its channel has nothing better to do than to tidy up.
+    at_leisure = True
 
     def __init__(
         self,
@@ -181,7 +183,7 @@ class Claim:
     def _sort(self, lane: Lane, aside: sorting.Aside) -> sorting.Aside:
         if aside.has_vacancies:
             sorting.fill_vacancies(self.db, lane.channel)
-        self.has_more_aside |= sorting.sort(self.db, lane)
+        self.has_more_aside |= sorting.sort(self.db, lane, at_leisure=self.at_leisure)
         return sorting.look_aside(self.db, lane, self.now)
 
     def take(self) -> list[ClaimedDelivery]:

@@ -20,6 +20,7 @@ from django_actors.records import DeliveryStatus
 
 _PAGE = 250
 _PAGES = 4
+_FEW = 20
 _MOST_WOKEN = 1000
 _ASLEEP = tracks.ASLEEP, tracks.ASLEEP
 
@@ -41,19 +42,23 @@ def look_aside(db: Database, lane: Lane, now: datetime) -> Aside:
     return Aside(bool(vacancy), bool(due_at) and read_time(due_at) <= now, last)
 
 
-def sort(db: Database, lane: Lane) -> bool:
-    """Have some unsorted rows lead or be held. True if it got on, and there may be more."""
+def sort(db: Database, lane: Lane, *, at_leisure: bool) -> bool:
+    """Have some unsorted rows lead or be held. True if it got on, and should go on at once.
+
+    Holding back the rest of a long key is not urgent, so only a claim `at_leisure` does much of it.
+    """
     low, more = tracks.HELD + 1, False
     for _ in range(_PAGES):
         rows = tracks.page(db, lane, (low, tracks.LAST), "id, convoy, track", _PAGE)
+        can_wait = not at_leisure and len(rows) == _PAGE and rows[0][1] == rows[-1][1]
         unsorted = defaultdict(list)
-        for id_, convoy, _ in rows:
+        for id_, convoy, _ in rows[: _FEW if can_wait else None]:
             unsorted[convoy].append(id_)
         got_on = bool(_settle(db, unsorted))
         if len(rows) < _PAGE:
             break
         # Past the rest of that key, so that a long one delays no other.
-        low, more = rows[-1][2] + 1, more or got_on
+        low, more = rows[-1][2] + 1, more or (got_on and not can_wait)
     return more
 
 
