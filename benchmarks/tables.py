@@ -31,7 +31,10 @@ def sql(statement):
 
 
 def empty(tables):
-    statements = connection.ops.sql_flush(no_style(), tables, allow_cascade=True)
+    # With reset_sequences MySQL truncates. Deleted rows would slow the next part until purged.
+    statements = connection.ops.sql_flush(
+        no_style(), tables, reset_sequences=connection.vendor == "mysql", allow_cascade=True
+    )
     connection.ops.execute_sql_flush(statements)
     if connection.vendor == "postgresql":
         # TRUNCATE keeps them, and one row's plans must not depend on the row before it.

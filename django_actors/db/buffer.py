@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any
 
 from django.db import transaction
@@ -39,7 +38,7 @@ class Buffer:
 
     def add(self, model: Any, columns: dict[str, Any]) -> None:
         self.db.connection.validate_no_broken_transaction()
-        row, characters = _defaults(model).copy(), 0
+        row, characters = {}, 0
         for name, value in columns.items():
             if value is None:
                 continue
@@ -58,7 +57,7 @@ class Buffer:
         # Their senders were told that they are stored, so nothing may commit without them.
         with transaction.mark_for_rollback_on_error(self.db.alias):
             for model, rows in waiting.items():
-                self.db.insert_many(model._meta.db_table, rows)
+                self.db.insert_many(model._meta.db_table, _with_defaults(model, rows))
                 self.db.hint(model._meta.db_table)
 
     def __call__(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
@@ -71,9 +70,12 @@ class Buffer:
         return execute(sql, *rest)
 
 
-@cache
-def _defaults(model: Any) -> dict[str, Any]:
-    return {f.column: f.db_default for f in model._meta.concrete_fields if f.has_db_default()}
+def _with_defaults(model: Any, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For the columns that only some of them have."""
+    named = set[str]().union(*rows)
+    fields = (field for field in model._meta.concrete_fields if field.column in named)
+    defaults = {field.column: field.db_default for field in fields if field.has_db_default()}
+    return [defaults | row for row in rows] if defaults else rows
 
 
 @contextmanager

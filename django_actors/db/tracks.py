@@ -52,8 +52,9 @@ def level(track: int) -> int:
 def _between(db: Database, lane: Lane, low: int, high: int) -> Statement:
     # With no word on the time, which would let a planner take the index that ignores tracks.
     source = db.by_index(DELIVERY, "actors_delivery_track")
-    where = "status = 'pending' AND channel = %s AND digested = %s AND track BETWEEN %s AND %s"
-    return f"{source} WHERE {where}", [lane.channel, lane.digested, low, high]
+    # Open bounds, since MariaDB sorts every row of a range whose two ends are equal.
+    where = "status = 'pending' AND channel = %s AND digested = %s AND track > %s AND track < %s"
+    return f"{source} WHERE {where}", [lane.channel, lane.digested, low - 1, high + 1]
 
 
 def selecting(

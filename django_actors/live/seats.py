@@ -39,6 +39,12 @@ class Seat:
         self.is_private = in_use or db.in_transaction or db.is_private
         self._context, self._schemas = around or Surroundings.present()
 
+    def read(self, db: Database, work: Callable[[Database], T]) -> T:
+        """From the caller's thread, but opening no connection there: a crowd may come at once."""
+        if self.is_private or db.connection.connection is not None:
+            return work(db)
+        return self.hub.collectors.submit(lambda: work(database(self.alias))).result()
+
     def sit_down(self) -> None:
         """Close this thread's connections, which would stay open for as long as it waits."""
         if not self.is_private:

@@ -99,8 +99,11 @@ class MessageReference(Generic[R_co]):
         return returned(self, result)
 
     def _begin_to_wait(self) -> tuple[Seat, Message]:
+        """On the caller's thread, where a router or a hook may keep what it goes by."""
         db = database()
-        seat, message = Seat(db), self._read(db, "read")
+        seat = Seat(db)
+        message = seat.read(db, self._row)
+        lookup.authorize_stored(message, "read", self._context)
         if message.status in UNFINISHED:
             seat.sit_down()
         return seat, message
@@ -115,10 +118,14 @@ class MessageReference(Generic[R_co]):
     def _address(self) -> Address:
         return Address(self.actor_type, self.actor_id)
 
-    def _read(self, db: Database, action: str) -> Message:
+    def _row(self, db: Database) -> Message:
         message = lookup.by_request_id(db, self.request_id)
         if message is None:
             raise gone(db, self._address, self.request_id)
+        return message
+
+    def _read(self, db: Database, action: str) -> Message:
+        message = self._row(db)
         lookup.authorize_stored(message, action, self._context)
         return message
 

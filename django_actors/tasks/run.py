@@ -31,14 +31,19 @@ def run(sender: type, delivery: ClaimedDelivery) -> Success | Dead:
             _fail(sender, result, error)
         raise
     try:
-        value = calls.plain(returned)
-        conversion_of(delivery.channel).encode_result(value)
+        value = None if returned is None else _storable(delivery.channel, returned)
     except Exception as error:
         # Its work is done, so another attempt could only repeat it.
         _fail(sender, result, error)
         return Dead(error)
     _finish(sender, result, status=base.TaskResultStatus.SUCCESSFUL, _return_value=value)
     return Success(value)
+
+
+def _storable(channel: str, returned: object) -> Any:
+    value = calls.plain(returned)
+    conversion_of(channel).encode_result(value)
+    return value
 
 
 def _fail(sender: type, result: Result, error: BaseException) -> None:

@@ -34,6 +34,8 @@ _EXPIRE_EVERY = 1.0
 #: The bounds of a wait for a rate. Work may come for a key that need not wait.
 _RATE_PAUSES = 0.01, 0.25
 _SHORTEST_START_LIMIT = 0.05
+#: A poll takes rows that are held back for due. Claims that keep finding none wait this long.
+_FRUITLESS_PAUSE, _FRUITLESS_CLAIMS = 0.15, 3
 
 
 @dataclass(slots=True)
@@ -44,7 +46,13 @@ class Feed:
     not_before: float = 0
     #: Rows wait to be sorted or woken, which needs no room.
     has_more_aside: bool = False
+    fruitless_claims: int = 0
     claims_took: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+
+    def expect_work(self) -> None:
+        if self.fruitless_claims >= _FRUITLESS_CLAIMS:
+            self.not_before = 0
+        self.fruitless_claims = 0
 
     def start_by(self, asked_at: float) -> float:
         """For the sends of a claim that has just ended. A delay that all share bunches none."""
@@ -74,6 +82,8 @@ class SendLoop(Loop):
         self.suspect: Send | None = None
         self.held_back: set[Lane] = set()
         self.polled_at = self.next_poll = self.next_expiry = 0.0
+        #: What `idle_since` will be, if the lanes that the last poll found give nothing.
+        self.quiet_since: int | None = None
         self.on_ack: Callable[[], None] = lambda: None
 
     def wake(self) -> None:
@@ -112,18 +122,20 @@ class SendLoop(Loop):
                 # Its end may have let another go.
                 lane = Lane(first.channel, first.digest_id is not None)
                 self.due += [lane] * (lane not in self.due)
+                self.feeds[lane].expect_work()
 
     def _claim(self, db: Database, began: int, *, busy: bool) -> float:
         now = time.monotonic()
-        polls = now >= max(self.next_poll, self.polled_at + _SHORTEST_POLL)
-        if polls:
+        if now >= max(self.next_poll, self.polled_at + _SHORTEST_POLL):
             self._poll(db, now)
+            self.quiet_since = began
         if self.due:
             self.idle_since = None
         for lane in self.due.copy():
             busy |= self._fill(db, lane, self.feeds[lane])
-        if polls:
-            self.idle_since = None if busy or self.due else began
+        if busy:
+            self.quiet_since = None
+        self.idle_since = None if self.due else self.quiet_since
         now = time.monotonic()
         waits = [self.feeds[lane].not_before - now for lane in self.due]
         pauses = [wait if wait > -_BUSY_PAUSE else _BUSY_PAUSE for wait in waits]
@@ -158,6 +170,10 @@ class SendLoop(Loop):
             self.lanes.append(self.lanes.pop(self.lanes.index(lane)))
         if self._is_left_with_more(feed, taking, is_full=len(sends) == room):
             self.due.append(lane)
+        is_fruitless = not (sends or taking.ended or lane in self.due)
+        feed.fruitless_claims = feed.fruitless_claims + 1 if is_fruitless else 0
+        if feed.fruitless_claims >= _FRUITLESS_CLAIMS:
+            feed.not_before = asked_at + _FRUITLESS_PAUSE
         if taking.ended:
             # That may have enqueued reports, or let others go.
             self.crew.work_ended()
