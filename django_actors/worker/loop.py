@@ -2,6 +2,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
+from contextlib import closing
 
 from django.db import Error
 
@@ -60,8 +61,15 @@ class Loop(ABC):
     def step(self, db: Database) -> float | None:
         """Give the seconds until the next step, or None when the loop has ended."""
 
+    def close(self) -> None:  # noqa: B027
+        """Called when the loop has ended, also if it failed."""
+
     def _run(self) -> None:
         leave_connection_pool()
+        with closing(self):
+            self._keep_stepping()
+
+    def _keep_stepping(self) -> None:
         db, failures, tries_left = worker_database(), 0, _TRIES_WHILE_STOPPING
         while True:
             self.woken.clear()

@@ -107,11 +107,11 @@ class SendLoop(Loop):
             self.suspect, self.held_back = None, set()
         if not halting:
             return self._claim(db, began, busy=busy)
-        if busy:
-            return _BUSY_PAUSE
-        for pool in in_flight.pools.values():
+        return _BUSY_PAUSE if busy else None
+
+    def close(self) -> None:
+        for pool in self.in_flight.pools.values():
             pool.close()
-        return None
 
     def _after(self, acked: Sequence[Send]) -> None:
         self.crew.work_ended()

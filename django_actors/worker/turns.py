@@ -106,9 +106,11 @@ class TurnLoop(Loop):
             return _BUSY_PAUSE
         if self.unstarted:
             raise Busy("Some actors that this worker has marked are locked.")
+        return None
+
+    def close(self) -> None:
         for pool in self.pool, self.trials.pool, self.lines.pool:
             pool.close()
-        return None
 
     def _give_back(self, db: Database) -> None:
         if addresses := list(self.unstarted.copy()):

@@ -150,7 +150,7 @@ def test_a_tasks_figure_opens_its_rows_even_under_many_later_ones(tasks, admin_c
     [
         (lambda request: False, set()),
         (lambda request: request.arguments.get("channel") == NAME, {"secret-key"}),
-        (lambda request: request.arguments.get("channel") == "task:default", {"add", "sums"}),
+        (lambda request: request.arguments.get("channel") == "task:default", {".add", "sums"}),
         (lambda request: request.actor_id == "it's (x).y", {"notes"}),
     ],
 )
@@ -162,4 +162,4 @@ def test_the_hook_decides_which_reasons_tasks_and_schedules_are_shown(
     schedule(Desk.ref("it's (x).y").note, name="notes", cron="0 3 * * *", timezone="UTC")("x")
     actors_settings(AUTHORIZE_ADMINISTRATION=lambda request: not refused(request))
     text = words(admin_client.get(url("overview")))
-    assert {part for part in ("secret-key", "add", "sums", "notes") if part not in text} == hidden
+    assert {part for part in ("secret-key", ".add", "sums", "notes") if part not in text} == hidden

@@ -1,6 +1,7 @@
 """A worker ends when it is told to, and when it can no longer do its whole job."""
 
 import signal
+import threading
 from unittest import mock
 
 import pytest
@@ -60,8 +61,9 @@ def test_a_stopping_worker_keeps_an_ack_until_its_own_turn_frees_the_database(
     ],
 )
 def test_a_worker_fails_as_a_whole_when_a_thread_that_works_raises(
-    transactional_db, thread, target
+    transactional_db, eventually, thread, target
 ):
+    before = set(threading.enumerate())
     Subject.ref("now").write.enqueue("a")
     Subject.ref("soon").write.using(run_after=0.05).enqueue("a")
     outbox.enqueue("echo", payload=None)
@@ -71,3 +73,5 @@ def test_a_worker_fails_as_a_whole_when_a_thread_that_works_raises(
         pytest.raises(CommandError, match=f"Its {thread} thread raised ZeroDivisionError"),
     ):
         call_command("actors_worker", verbosity=0)
+
+    eventually(lambda: set(threading.enumerate()) <= before)
