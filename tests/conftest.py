@@ -2,6 +2,7 @@
 
 import gc
 
+import django
 import pytest
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
@@ -50,6 +51,14 @@ def actors_settings(settings):
         settings.DJANGO_ACTORS = {**settings.DJANGO_ACTORS, **overrides}
 
     return merge
+
+
+@pytest.fixture
+def mailoutbox(mailoutbox, settings):
+    """Django 6.1 warns each project that has not moved to MAILERS."""
+    if django.VERSION >= (6, 1):
+        settings.MAILERS = {"default": {"BACKEND": "django.core.mail.backends.locmem.EmailBackend"}}
+    return mailoutbox
 
 
 @pytest.fixture(scope="session")

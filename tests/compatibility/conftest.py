@@ -1,6 +1,5 @@
 from datetime import timedelta
 
-import django
 import pytest
 import time_machine
 from django.db import transaction
@@ -18,9 +17,8 @@ def recording(request, django_db_blocker):
 
 
 @pytest.fixture(autouse=True)
-def _mail_stays_here(settings):
-    if django.VERSION >= (6, 1):
-        settings.MAILERS = {"default": {"BACKEND": "django.core.mail.backends.locmem.EmailBackend"}}
+def _mail_stays_here(mailoutbox):
+    pass
 
 
 @pytest.fixture

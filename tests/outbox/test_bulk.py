@@ -138,9 +138,10 @@ def test_an_error_or_a_rollback_stores_nothing(count):
 
 
 def test_after_a_database_error_an_enqueue_is_refused_as_in_any_transaction():
+    Note.objects.create(text="same")
     with bulk():
         with pytest.raises(IntegrityError):
-            Note.objects.bulk_create([Note(text="same"), Note(text="same")])
+            Note.objects.create(text="same")
         with pytest.raises(transaction.TransactionManagementError):
             outbox.enqueue("echo")
 
