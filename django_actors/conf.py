@@ -77,10 +77,7 @@ def _seconds(value: object) -> float:
 
 
 def _retention(value: object) -> timedelta:
-    if isinstance(value, int | float) and value:
-        # Read as seconds, a 30 that meant days would delete a month of outcomes.
-        raise ValueError(f'{value!r} has no unit. Use a timedelta, or text such as "30d" or "12h".')
-    return clock.duration(value, "the value")
+    return clock.age(value, "the value")
 
 
 def _networks(value: object) -> tuple[Network, ...]:

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from typing import NamedTuple
-from uuid import UUID
+from uuid import UUID, uuid5
 
 from django.utils.functional import Promise
 
@@ -20,6 +20,7 @@ _TOO_MANY_DIGITS = 10**MAX_ID_LENGTH
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _NAME = re.compile(rf"[!-~]([ -~]{{0,{MAX_NAME_LENGTH - 2}}}[!-~])?")
 _HEX_UUID = re.compile("[0-9a-f]{32}")
+_ACTORS = UUID("5f1c0c52-8d0e-4f0b-9a57-6b2f3a4d7e19")
 
 
 class Address(NamedTuple):
@@ -30,6 +31,11 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.actor_type}({self.actor_id!r})"
+
+    @property
+    def digest(self) -> UUID:
+        """Stands for the actor on what its turns send: short to index, and without its id."""
+        return uuid5(_ACTORS, f"{self.actor_type}\0{self.actor_id}")
 
 
 def exact_id(value: object, name: str) -> str:

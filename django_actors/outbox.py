@@ -31,6 +31,7 @@ from django_actors.registry.payloads import Conversion
 from django_actors.registry.sources import Source
 from django_actors.services.deliveries import ack as service
 from django_actors.services.deliveries.claim import claim_ttl, given_time
+from django_actors.services.deliveries.erase import erase_recipient
 from django_actors.services.deliveries.lifecycle import cancel_delivery
 from django_actors.timing import clock
 
@@ -50,10 +51,12 @@ __all__ = [
     "ack",
     "ack_many",
     "aenqueue",
+    "aerase",
     "await_",
     "cancel",
     "channel",
     "enqueue",
+    "erase",
     "extend",
     "wait",
 ]
@@ -173,6 +176,14 @@ def cancel(delivery_id: UUID | str, *, interrupt: bool = False) -> bool:
 
 
 acancel = sync_to_async(cancel)
+
+
+def erase(recipient: Id, channel: str | None = None) -> int:
+    """Delete the recipient's deliveries, sent or not, on one channel or all. Gives their number."""
+    return erase_recipient(database_to_write(), recipient, channel)
+
+
+aerase = sync_to_async(erase)
 
 
 def wait(delivery_id: UUID | str, timeout: clock.Duration | None = None) -> DeliveryReport:

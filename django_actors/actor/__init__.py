@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Callable
-from datetime import datetime, tzinfo
+from datetime import datetime, timedelta, tzinfo
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, TypeAlias, TypeVar, cast
 from uuid import UUID
 
@@ -44,6 +44,8 @@ class Actor:
     max_attempts: ClassVar[int] = 5
     #: With this many messages waiting, a further send raises `MailboxFull`.
     max_mailbox_length: ClassVar[int | None] = None
+    #: An actor that has run no operation for this long, and has no message, is destroyed.
+    actor_expires_after: ClassVar[timedelta | str | None] = None
     #: Marks a base class, which is not an actor type itself. Subclasses do not inherit it.
     actor_abstract: ClassVar[bool] = False
 
@@ -132,7 +134,7 @@ class Actor:
         @classmethod
         def exists(cls) -> bool: ...
         @classmethod
-        def destroy(cls) -> bool: ...
+        def destroy(cls, *, purge: bool = False) -> bool: ...
         @classmethod
         def find_by(
             cls,

@@ -11,6 +11,7 @@ from django_actors.actor.mistakes import mistakes_in
 from django_actors.actor.operations import Declared
 from django_actors.identifiers import count, stored_name
 from django_actors.registry import ActorType, Operation, actor_types
+from django_actors.registry.actors import expiry_of
 from django_actors.registry.sources import Source
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ OPTIONS = frozenset(
     {
         "actor_type",
         "actor_abstract",
+        "actor_expires_after",
         "state_version",
         "max_attempts",
         "max_mailbox_length",
@@ -66,6 +68,7 @@ def register(cls: type[Actor], root: type) -> None:
     count(cls.state_version, f"{cls.__name__}.state_version")
     if cls.max_mailbox_length is not None:
         count(cls.max_mailbox_length, f"{cls.__name__}.max_mailbox_length")
+    expiry_of(cls)
     _check_hooks(cls, members)
     operations = {
         key: Operation(

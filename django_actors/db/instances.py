@@ -144,5 +144,12 @@ def mark(db: Database, turns: Mapping[int, int], worker: str) -> set[int]:
     return {id_ for id_, has_mail in rows if has_mail}
 
 
+def lock_unwanted(db: Database, ids: Sequence[int]) -> list[int]:
+    """Lock the free ones, and give those that no caller waits for and no worker has marked."""
+    these = f"{INSTANCE} i{db.BY_PRIMARY_KEY} WHERE id IN ({id_list(ids)})"
+    rows = db.rows(f"SELECT id, started_by, {db.AWAITED} FROM {these} {db.SKIP_LOCKED}")
+    return [id_ for id_, worker, awaited in rows if not (worker or awaited)]
+
+
 def unmark(db: Database, ids: Sequence[int]) -> None:
     db.update(INSTANCE, ids, NO_MARK)

@@ -15,6 +15,7 @@ MESSAGE = "django_actors_message"
 DELIVERY = "django_actors_delivery"
 GATE = "django_actors_gate"
 VACANCY = "django_actors_vacancy"
+PRUNED_KEY = "django_actors_prunedkey"
 PAUSED_CHANNEL = "django_actors_pausedchannel"
 
 ACTOR = "actor_type = %s AND actor_id = %s"
@@ -52,6 +53,7 @@ class MessageRow:
     schedule: str | None = None
     origin: str = Origin.CALLER.value
     sent_by: UUID | None = None
+    sender: UUID | None = None
     is_query: bool = False
     is_call: bool = False
     priority: int = 0

@@ -35,6 +35,31 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="PrunedKey",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("instance_id", models.BigIntegerField(verbose_name="instance")),
+                (
+                    "idempotency_key",
+                    django_actors.db.fields.ExactCharField(
+                        max_length=255, verbose_name="idempotency key"
+                    ),
+                ),
+                ("sender", models.UUIDField(verbose_name="sender")),
+            ],
+            options={
+                "verbose_name": "pruned key",
+                "verbose_name_plural": "pruned keys",
+                "default_permissions": (),
+                "base_manager_name": "objects",
+            },
+        ),
+        migrations.CreateModel(
             name="Schedule",
             fields=[
                 (
@@ -92,6 +117,33 @@ class Migration(migrations.Migration):
                 "verbose_name_plural": "vacancies",
                 "default_permissions": (),
                 "base_manager_name": "objects",
+            },
+        ),
+        migrations.AlterModelOptions(
+            name="delivery",
+            options={
+                "base_manager_name": "objects",
+                "default_permissions": ("view",),
+                "permissions": (
+                    ("retry_delivery", "Can retry delivery"),
+                    ("cancel_delivery", "Can cancel delivery"),
+                    ("erase_delivery", "Can erase delivery"),
+                ),
+                "verbose_name": "delivery",
+                "verbose_name_plural": "deliveries",
+            },
+        ),
+        migrations.AlterModelOptions(
+            name="instance",
+            options={
+                "base_manager_name": "objects",
+                "default_permissions": ("view",),
+                "permissions": (
+                    ("destroy_instance", "Can destroy instance"),
+                    ("purge_instance", "Can purge instance"),
+                ),
+                "verbose_name": "instance",
+                "verbose_name_plural": "instances",
             },
         ),
         migrations.AddField(
@@ -168,6 +220,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="delivery",
+            name="sender",
+            field=models.UUIDField(null=True, verbose_name="sender"),
+        ),
+        migrations.AddField(
+            model_name="delivery",
             name="trace",
             field=django_actors.db.fields.ExactTextField(null=True, verbose_name="trace"),
         ),
@@ -190,6 +247,11 @@ class Migration(migrations.Migration):
             model_name="instance",
             name="revision",
             field=models.BigIntegerField(null=True, verbose_name="revision"),
+        ),
+        migrations.AddField(
+            model_name="instance",
+            name="seen_at",
+            field=django_actors.db.fields.UTCDateTimeField(null=True, verbose_name="seen at"),
         ),
         migrations.AddField(
             model_name="instance",
@@ -225,11 +287,24 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="message",
+            name="sender",
+            field=models.UUIDField(null=True, verbose_name="sender"),
+        ),
+        migrations.AddField(
+            model_name="message",
             name="trace",
             field=django_actors.db.fields.ExactTextField(null=True, verbose_name="trace"),
         ),
         migrations.AddConstraint(
             model_name="gate",
             constraint=models.UniqueConstraint(fields=("channel", "share"), name="actors_gate_key"),
+        ),
+        migrations.AddIndex(
+            model_name="prunedkey",
+            index=models.Index(fields=["instance_id"], name="actors_prunedkey_instance"),
+        ),
+        migrations.AddIndex(
+            model_name="prunedkey",
+            index=models.Index(fields=["sender", "id"], name="actors_prunedkey_from"),
         ),
     ]

@@ -1,4 +1,4 @@
-from django.db import migrations
+from django.db import migrations, models
 
 import django_actors.db.fields
 from django_actors.db.migrating import AddIndexOnline
@@ -25,6 +25,24 @@ class Migration(migrations.Migration):
             model_name="delivery",
             index=django_actors.db.fields.SparseIndex(
                 fields=["convoy", "id"], name="actors_delivery_convoy", present="convoy"
+            ),
+        ),
+        AddIndexOnline(
+            model_name="delivery",
+            index=django_actors.db.fields.SparseIndex(
+                fields=["sender", "id"], name="actors_delivery_from", present="sender"
+            ),
+        ),
+        AddIndexOnline(
+            model_name="instance",
+            index=models.Index(
+                fields=["actor_type", "seen_at", "created_at", "id"], name="actors_instance_idle"
+            ),
+        ),
+        AddIndexOnline(
+            model_name="message",
+            index=django_actors.db.fields.SparseIndex(
+                fields=["sender", "id"], name="actors_message_from", present="sender"
             ),
         ),
     ]

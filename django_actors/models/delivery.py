@@ -134,6 +134,7 @@ class Delivery(Reporting):
         permissions = (
             ("retry_delivery", "Can retry delivery"),
             ("cancel_delivery", "Can cancel delivery"),
+            ("erase_delivery", "Can erase delivery"),
         )
         constraints = (
             models.UniqueConstraint(
@@ -161,6 +162,7 @@ class Delivery(Reporting):
             ),
             models.Index(fields=["recipient", "id"], name="actors_delivery_recipient"),
             SparseIndex(fields=["sent_by"], present="sent_by", name="actors_delivery_sender"),
+            SparseIndex(fields=["sender", "id"], present="sender", name="actors_delivery_from"),
             SparseIndex(fields=["digest_id"], present="digest_id", name="actors_delivery_digest"),
             SparseIndex(
                 fields=["reply_type", "reply_id"], present="reply_id", name="actors_delivery_reply"

@@ -28,6 +28,8 @@ class Instance(models.Model):
     revision = models.BigIntegerField(_("revision"), null=True)
     created_at = UTCDateTimeField(_("created at"))
     updated_at = UTCDateTimeField(_("updated at"))
+    # What `updated_at` was when expiry last looked. `operating.expiry` explains it.
+    seen_at = UTCDateTimeField(_("seen at"), null=True)
 
     objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
 
@@ -36,9 +38,17 @@ class Instance(models.Model):
         verbose_name_plural = _("instances")
         base_manager_name = "objects"
         default_permissions = ("view",)
-        permissions = (("destroy_instance", "Can destroy instance"),)
+        permissions = (
+            ("destroy_instance", "Can destroy instance"),
+            ("purge_instance", "Can purge instance"),
+        )
         constraints = (
             models.UniqueConstraint(fields=["actor_type", "actor_id"], name="actors_instance_key"),
+        )
+        indexes = (
+            models.Index(
+                fields=["actor_type", "seen_at", "created_at", "id"], name="actors_instance_idle"
+            ),
         )
 
     def __str__(self) -> str:

@@ -1,18 +1,19 @@
 """Every change to a message. Nothing else writes to that table.
 
-Whoever changes a stored, unfinished message holds its actor. Waking one that is due is the
-exception, and takes only the message's own lock. A mailbox with anything in it always has a message
-that is ready or has a due time, so that workers come to it.
+Whoever changes a stored, unfinished message holds its actor. Waking one that is due and
+emptying a report are the exceptions, and take only the message's own lock. A mailbox with anything
+in it always has a message that is ready or has a due time, so that workers come to it.
 """
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
+from uuid import UUID
 
 from django_actors.carried import NOTHING
 from django_actors.db import Database, mail
 from django_actors.db.buffer import Buffer
-from django_actors.db.database import SQL, Statement
+from django_actors.db.database import SQL, Columns, Statement
 from django_actors.db.fields import stored_time
 from django_actors.db.rows import MESSAGE, Attempt, MessageRow, reply_columns
 from django_actors.identifiers import MAX_PRIORITY, Address
@@ -160,6 +161,16 @@ class Mailboxes:
         """It keeps its error, but can no longer be retried."""
         self.db.update(MESSAGE, [id_], _ended(MessageStatus.CANCELLED, clock.now()))
 
+    # Being forgotten
+
+    def name_sender(self, ids: Sequence[int], sender: UUID) -> None:
+        self.db.update(MESSAGE, ids, {"sender": sender})
+
+    def empty_report(self, id_: int, left: Columns, *, may_run: bool) -> None:
+        """`left` is its arguments and outcome. Of the rest, it keeps only what it needs to run."""
+        unneeded = [] if may_run else ["fields_set", "carried", "sender"]
+        self.db.update(MESSAGE, [id_], {**left, **dict.fromkeys(unneeded)})
+
     def delete(self, ids: Sequence[int]) -> int:
         return self.db.delete(MESSAGE, ids)
 
@@ -179,6 +190,7 @@ def _new(message: MessageRow, now: datetime) -> dict[str, Any]:
         "reminder": message.reminder,
         "schedule": message.schedule,
         "sent_by": message.sent_by,
+        "sender": message.sender,
         # None is left out of the INSERT, for the column's default.
         "origin": None if message.origin == "caller" else message.origin,
         "is_query": message.is_query or None,

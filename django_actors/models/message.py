@@ -117,6 +117,7 @@ class Message(Reporting):
                 name="actors_message_backlog",
             ),
             SparseIndex(fields=["sent_by"], present="sent_by", name="actors_message_sender"),
+            SparseIndex(fields=["sender", "id"], present="sender", name="actors_message_from"),
             SparseIndex(fields=["due_at", "id"], present="due_at", name="actors_message_due"),
             SparseIndex(
                 fields=["actor_type", "actor_id", "reminder"],

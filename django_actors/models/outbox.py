@@ -165,9 +165,13 @@ class Outbox:
         """End it with no further attempt."""
         self.db.update(DELIVERY, [row.pk], {**_ended(status, error, now), **_CLAIM_OVER})
         row.status, row.error = status.value, error
+        self._leave_convoys([row])
+
+    def _leave_convoys(self, rows: Sequence[Delivery]) -> None:
         # Those that were enqueued with an unsorted one counted on its being sorted.
-        if row.convoy and row.track != tracks.HELD:
-            self._pass_on({row.convoy | 1: row.channel}, led=convoys.leads(row.convoy))
+        left = {r.convoy: r.channel for r in rows if r.convoy and r.track != tracks.HELD}
+        for led in True, False:
+            self._pass_on({n | 1: c for n, c in left.items() if convoys.leads(n) == led}, led=led)
 
     def revive(
         self, like: Delivery, ids: Sequence[int], digest: UUID | None, now: datetime
@@ -183,6 +187,15 @@ class Outbox:
 
     def forget_reports(self, ids: Sequence[int]) -> None:
         self.db.update(DELIVERY, ids, NO_REPLY)
+
+    def name_sender(self, ids: Sequence[int], sender: UUID) -> None:
+        self.db.update(DELIVERY, ids, {"sender": sender})
+
+    def erase(self, rows: Sequence[Delivery]) -> int:
+        """Delete them, finished or not."""
+        count = self.delete([row.pk for row in rows])
+        self._leave_convoys(rows)
+        return count
 
     def delete(self, ids: Sequence[int]) -> int:
         """They have finished."""

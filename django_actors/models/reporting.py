@@ -17,6 +17,9 @@ class Reporting(models.Model):
     reply_arguments = ExactJSONField(_("reply to arguments"), null=True)
     # The request id of the turn that sent it. For a report, the id of what it reports on.
     sent_by = models.UUIDField(_("sent by"), null=True)
+    # The `Address.digest` of that turn's actor, which outlasts the turn's message. For a report,
+    # that of the actor whose data it repeats.
+    sender = models.UUIDField(_("sender"), null=True)
     # What travels with it. `carried.Carried` explains the three.
     carried = ExactJSONField(_("carried values"), null=True)
     isolated_by = ExactTextField(_("isolated by"), null=True)

@@ -16,7 +16,6 @@ from django_actors.records import ErrorInfo
 from django_actors.registry import ActorType
 from django_actors.services.messages.lifecycle import with_actor
 from django_actors.services.messages.state import State
-from django_actors.timing import clock
 
 BATCH = 500
 
@@ -66,7 +65,7 @@ def _migrated(kind: ActorType, instance: InstanceRow) -> State | None:
 
 def _save(db: Database, kind: ActorType, instance: InstanceRow) -> None:
     if state := _migrated(kind, instance):
-        db.update(INSTANCE, [instance.id], {**state.columns, "updated_at": clock.now()})
+        db.update(INSTANCE, [instance.id], state.columns)
     else:
         db.roll_back()
 

@@ -12,9 +12,9 @@ from django_actors.db import Database
 from django_actors.db.rows import GATE
 from django_actors.models import Delivery, Message
 from django_actors.models.gate import Gate
-from django_actors.models.mailboxes import Mailboxes
 from django_actors.models.outbox import Outbox
 from django_actors.records import DeliveryStatus, MessageStatus
+from django_actors.services.messages.pruning import prune_messages
 from django_actors.timing import clock
 from django_actors.timing.rates import LONGEST_PERIOD, nanoseconds
 
@@ -49,7 +49,9 @@ class Expired:
             batch = self.model.objects.on(self.db).filter(pk__in=list(ended))
             locked = batch.select_for_update(skip_locked=True).values_list("pk", "finished_at")
             unchanged = [id_ for id_, finished_at in locked if finished_at == ended[id_]]
-            return (Mailboxes(db) if self.model is Message else Outbox(db)).delete(unchanged)
+            if self.model is Message:
+                return prune_messages(db, unchanged)
+            return Outbox(db).delete(unchanged)
 
         return db.tries().commit(delete) if ended else 0
 

@@ -12,13 +12,14 @@ from django_actors.authorization import UNSET, AuthorizationRequest, authorize
 from django_actors.db import database, instances
 from django_actors.db.buffer import buffering
 from django_actors.db.rows import InstanceRow
-from django_actors.exceptions import UndecodableValue
+from django_actors.exceptions import InvalidArguments, UndecodableValue
 from django_actors.identifiers import Address, Id, exact_id
 from django_actors.reference.handles import OperationHandle, Target
 from django_actors.reference.messages import MessageReference, find_by, seconds_of
 from django_actors.registry import ActorType, Unrunnable
 from django_actors.services.messages.lifecycle import destroy, holding_all
 from django_actors.services.messages.state import State
+from django_actors.services.purge import purge_actor
 from django_actors.templating import alters_data
 from django_actors.timing import clock
 from django_actors.turn import refuse_inside_turn
@@ -82,13 +83,14 @@ class ActorReference:
     def exists(self) -> bool:
         return _read(self, "exists").state is not None
 
-    def destroy(self) -> bool:
+    def destroy(self, *, purge: bool = False) -> bool:
         refuse_inside_turn(f"{self!r}.destroy()")
-        request = AuthorizationRequest(
-            "destroy", *self.actor_address, "destroy", {}, self.actor_context
-        )
+        if not isinstance(purge, bool):
+            raise InvalidArguments(f"purge is {type(purge).__name__}, expected True or False.")
+        action, service = ("purge", purge_actor) if purge else ("destroy", destroy)
+        request = AuthorizationRequest(action, *self.actor_address, action, {}, self.actor_context)
         authorize("AUTHORIZE_DESTROY", request)
-        return destroy(database(), self.actor_address)
+        return service(database(), self.actor_address)
 
     def find_by(
         self,
@@ -110,8 +112,8 @@ class ActorReference:
     async def aexists(self) -> bool:
         return await sync_to_async(self.exists)()
 
-    async def adestroy(self) -> bool:
-        return await sync_to_async(self.destroy)()
+    async def adestroy(self, *, purge: bool = False) -> bool:
+        return await sync_to_async(self.destroy)(purge=purge)
 
     async def afind_by(self, **selector: Any) -> MessageReference[Any] | None:
         return await sync_to_async(self.find_by)(**selector)

@@ -154,6 +154,7 @@ class Target(NamedTuple):
         if turn := current_turn():
             turn.about_to_write()
             message.origin, message.sent_by = Origin.TURN.value, turn.request_id
+            message.sender = turn.address.digest
         else:
             self.authorize(message)
         message.reply_to = reply_target(self.reply_to, MessageReport)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import deepcopy
+from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django_actors.codec import FieldsCodec, dumps
-from django_actors.exceptions import UndecodableValue
+from django_actors.exceptions import InvalidPayload, UndecodableValue
 from django_actors.registry.hints import resolve_hints
 from django_actors.registry.operations import Operation
 from django_actors.registry.sources import Source
+from django_actors.timing import clock
 
 if TYPE_CHECKING:
     from django_actors.actor import Actor
@@ -51,6 +53,10 @@ class ActorType:
         fields = {name: hints[name] for name in self.defaults}
         return FieldsCodec(fields, place=f"{self.name}: state field")
 
+    @property
+    def expires_after(self) -> timedelta | None:
+        return expiry_of(self.cls)
+
     def is_patched(self, name: str) -> bool:
         """Whether a test has put something else in an operation's place."""
         namespace, declared = self._declared[name]
@@ -66,6 +72,15 @@ class ActorType:
         actor = object.__new__(self.cls)
         vars(actor).update(values, **attributes)
         return actor
+
+
+def expiry_of(cls: type[Actor]) -> timedelta | None:
+    if cls.actor_expires_after is None:
+        return None
+    name = f"{cls.__name__}.actor_expires_after"
+    if not (age := clock.age(cls.actor_expires_after, name)):
+        raise InvalidPayload(f"{name} is zero. For an actor that never expires, use None.")
+    return age
 
 
 actor_types: dict[str, ActorType] = {}

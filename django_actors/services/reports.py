@@ -4,7 +4,7 @@ They are built by hand and not by the codec, since no limit on size or depth may
 """
 
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from django_actors.carried import Carried
@@ -23,21 +23,28 @@ from django_actors.records import (
 )
 from django_actors.registry import Operation, Unrunnable, typed_result
 
+#: In a report on a delivery that has been erased.
+ERASED = {"payload": None, "result": None, "erased": True}
+
+
+class Subject(NamedTuple):
+    """The message or delivery that a report is on."""
+
+    id: UUID
+    #: The digest of the actor whose data the report repeats.
+    sender: UUID | None
+    carried: Carried
+    priority: int
+
 
 def enqueue_report(
-    db: Database,
-    reply_to: ReplyTo,
-    about: UUID,
-    report: dict[str, Any],
-    now: datetime,
-    carried: Carried,
-    priority: int = 0,
+    db: Database, reply_to: ReplyTo, about: Subject, report: dict[str, Any], now: datetime
 ) -> None:
     more = loads(reply_to.arguments) if reply_to.arguments else {}
     arguments = dumps({more.get("report", "report"): report, **more.get("bound", {})})
     message = MessageRow(new_uuid(), Address(*reply_to[:2]), reply_to.operation, arguments)
-    message.priority, message.fields_set = priority, more.get("fields_set")
-    message.origin, message.sent_by, message.carried = Origin.REPORT.value, about, carried
+    message.origin, message.fields_set = Origin.REPORT.value, more.get("fields_set")
+    message.sent_by, message.sender, message.carried, message.priority = about
     Mailboxes(db).add(message, now)
 
 
@@ -62,7 +69,7 @@ def decode_report(operation: Operation, text: str, tree: str | None) -> dict[str
         )
     elif operation.report_type is DeliveryReport and "delivery_id" in fields:
         payload, result = stored["payload"], stored["result"]
-        if codecs := operation.report_codecs:
+        if (codecs := operation.report_codecs) and not stored.get("erased"):
             payload = codecs.payload.decode(dumps(payload))
             result = codecs.result.decode(dumps(result))
             if stored.get("fields_set"):

@@ -53,6 +53,16 @@ def duration(value: object, name: str) -> timedelta:
     return value if isinstance(value, timedelta) else timedelta(seconds=seconds)
 
 
+def age(value: object, name: str) -> timedelta:
+    """A duration after which something is deleted."""
+    if isinstance(value, int | float) and value:
+        # Read as seconds, a 30 that meant days would delete a month of data.
+        raise InvalidPayload(
+            f'{name}, {value!r}, has no unit. Use a timedelta, or text such as "30d" or "12h".'
+        )
+    return duration(value, name)
+
+
 def moment(value: object, name: str) -> datetime:
     """Read a datetime, or a duration that counts from now."""
     if isinstance(value, timedelta) and -LONGEST < value < timedelta(0):

@@ -16,15 +16,19 @@ from django_actors.services.deliveries import claim
 from django_actors.services.deliveries.ack import release
 from django_actors.services.deliveries.claim import Claim, Claimer
 from django_actors.services.deliveries.rota import Rota
-from django_actors.services.deliveries.send import Send, claim_on, expiring_lanes_of, lanes_of
+from django_actors.services.deliveries.send import (
+    START_WITHIN,
+    Send,
+    claim_on,
+    expiring_lanes_of,
+    lanes_of,
+)
 from django_actors.timing import clock
 from django_actors.worker.crew import Crew
 from django_actors.worker.in_flight import MOST_AHEAD, InFlight, records_of
 from django_actors.worker.loop import Loop
 
 MOST_DIGESTS = 20
-#: A claimed delivery that no thread has started on by then is given back, for others to send.
-LONGEST_QUEUE_WAIT = 1.0
 #: What a rate holds back for longer is not counted as due, so a burst does not wait for it.
 LONGEST_RATE_WAIT = 5.0
 _BUSY_PAUSE = 0.02
@@ -56,11 +60,12 @@ class Feed:
 
     def start_by(self, asked_at: float) -> float:
         """For the sends of a claim that has just ended. A delay that all share bunches none."""
-        rates = [rate.latest_start for rate in self.channel.limits.rates]
+        now, rates = time.monotonic(), [rate.latest_start for rate in self.channel.limits.rates]
         if not rates:
-            return math.inf
-        self.claims_took.append(time.monotonic() - asked_at)
-        return asked_at + min(self.claims_took) + max(min(rates), _SHORTEST_START_LIMIT)
+            return now + START_WITHIN
+        self.claims_took.append(now - asked_at)
+        allowed = max(min(*rates, START_WITHIN), _SHORTEST_START_LIMIT)
+        return asked_at + min(self.claims_took) + allowed
 
 
 class SendLoop(Loop):
@@ -96,7 +101,7 @@ class SendLoop(Loop):
         in_flight.abandon_overdue(db)
         busy = in_flight.is_busy()
         is_acquitted = self.suspect and self.suspect not in in_flight.held()
-        if in_flight.give_back(db, 0 if halting else LONGEST_QUEUE_WAIT):
+        if in_flight.give_back(db, 0 if halting else START_WITHIN):
             self.wake()
         if acked := in_flight.ack_finished(db):
             self._after(acked)

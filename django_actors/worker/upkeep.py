@@ -1,4 +1,4 @@
-"""The worker's chores: its heartbeat, retention, and listening for hints."""
+"""The worker's chores: its heartbeat, retention, expiry, and listening for hints."""
 
 import time
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from django_actors.registry.channels import limits_of
 from django_actors.telemetry import Work
 from django_actors.timing.backoff import Deadline
 from django_actors.worker.crew import Crew
+from django_actors.worker.expiry import Expiry
 from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
 
 PRUNE_EVERY = 60.0
@@ -33,6 +34,7 @@ class UpkeepLoop(Loop):
         self.serves = {"actor_types": list(actor_types), "channels": list(channels)}
         self.next_beat = self.next_prune = 0.0
         self.to_prune: list[Expired] = []
+        self.expiry = Expiry(actor_types)
         self.pruned_once = self.prunes_gates = False
 
     @property
@@ -62,8 +64,11 @@ class UpkeepLoop(Loop):
             del self.to_prune[0]
         if self.prunes_gates and prune_gates(db) == BATCH:
             return _BETWEEN_BATCHES
-        self.pruned_once, self.prunes_gates = True, False
-        return max(0, min(self.next_beat, self.next_prune) - now)
+        self.prunes_gates = False
+        if self.expiry.step(db):
+            return _BETWEEN_BATCHES
+        self.pruned_once = True
+        return max(0, min(self.next_beat, self.next_prune, self.expiry.next_round) - now)
 
     def _register(self, db: Database) -> None:
         now = db.now()

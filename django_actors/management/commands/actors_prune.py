@@ -6,12 +6,14 @@ from django.core.management.base import CommandParser
 from django_actors.db import database
 from django_actors.management.command import ActorsCommand, duration
 from django_actors.models import Delivery, Message
+from django_actors.operating.expiry import idle
 from django_actors.operating.prune import expired
+from django_actors.registry import actor_types
 from django_actors.timing import clock
 
 
 class Command(ActorsCommand):
-    help = "Delete finished messages and deliveries that are past their retention."
+    help = "Delete finished messages and deliveries that are past their retention, and idle actors."
     action = "prune"
 
     def add_arguments(self, parser: CommandParser) -> None:
@@ -30,10 +32,16 @@ class Command(ActorsCommand):
         age = options["older_than"]
         if age is not None:
             age = clock.duration(age, "--older-than")
-        counts: Counter[type] = Counter()
-        for kind in expired(database(), age, include_dead=options["include_dead"]):
+        db, counts = database(), Counter[type]()
+        for kind in expired(db, age, include_dead=options["include_dead"]):
             counts[kind.model] += kind.rows().count() if options["dry_run"] else sum(kind.delete())
         self.stdout.write(
             f"{'Would delete' if options['dry_run'] else 'Deleted'} "
             f"{counts[Message]:,} message(s) and {counts[Delivery]:,} delivery(ies)."
         )
+        for actors in idle(db, sorted(actor_types)):
+            if options["dry_run"]:
+                outcome = f"Would destroy {actors.count():,}"
+            else:
+                outcome = f"Destroyed {sum(actors.destroy()):,}"
+            self.stdout.write(f"{outcome} idle actor(s) of the type {actors.kind.name}.")

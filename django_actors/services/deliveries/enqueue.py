@@ -71,6 +71,7 @@ def enqueue(
         else exact_id(fairness_key, "fairness_key"),
         "created_at": now,
         "sent_by": turn and turn.request_id,
+        "sender": turn and turn.address.digest,
         **reply_columns(reply_to),
     }
     with sending((channel.name,)) as carried:

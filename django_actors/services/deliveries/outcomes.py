@@ -1,9 +1,10 @@
 """What follows when a delivery fails or ends, whether by an ack, a claim or a cancel."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import partial
+from typing import Any
 
 from django_actors.carried import Carried
 from django_actors.db import Database
@@ -14,7 +15,7 @@ from django_actors.models.outbox import Outbox
 from django_actors.records import ClaimedDelivery, DeliveryReport, DeliveryStatus
 from django_actors.registry.channels import conversion_of
 from django_actors.services.deliveries.failures import error_text
-from django_actors.services.reports import enqueue_report
+from django_actors.services.reports import ERASED, Subject, enqueue_report
 from django_actors.signals import delivery_finished
 from django_actors.telemetry import telemetry
 
@@ -30,12 +31,16 @@ def _about(row: Delivery | ClaimedDelivery, attempt: int) -> dict[str, object]:
 
 
 def end_unsent(db: Database, row: Delivery, cause: str, now: datetime) -> None:
-    """Stop a locked row. Once its channel may have had it, nobody can say that it was not sent."""
+    """Stop a locked row."""
+    end(db, row, *_unsent_ending(row, cause), now)
+
+
+def _unsent_ending(row: Delivery, cause: str) -> tuple[DeliveryStatus, str]:
+    """Once its channel may have had it, nobody can say that it was not sent."""
     if row.claim_count > (row.unsent_claims or 0):
         error = f"It {cause} after an attempt that may have reached the receiver."
-        end(db, row, DeliveryStatus.DEAD, error, now)
-    else:
-        end(db, row, DeliveryStatus.SUPPRESSED, f"It {cause} before it was sent.", now)
+        return DeliveryStatus.DEAD, error
+    return DeliveryStatus.SUPPRESSED, f"It {cause} before it was sent."
 
 
 def end(db: Database, row: Delivery, status: DeliveryStatus, error: str, now: datetime) -> None:
@@ -51,18 +56,26 @@ def is_watched(status: str) -> bool:
 
 def announce(db: Database, row: Delivery, now: datetime, cause: object = None) -> None:
     """Enqueue the report of a row that has just ended, and signal once that is committed."""
+    content = {"result": row.result, "payload": row.payload}
+    if row.fields_set:
+        content["fields_set"] = row.fields_set
+    _announce(db, row, content, now, cause)
+
+
+def announce_erased(db: Database, row: Delivery, now: datetime) -> None:
+    """The same for an unfinished row that is about to be deleted."""
+    status, row.error = _unsent_ending(row, "was erased")
+    row.status, row.result = status.value, None
+    _announce(db, row, ERASED, now, None)
+
+
+def _announce(
+    db: Database, row: Delivery, content: Mapping[str, Any], now: datetime, cause: object
+) -> None:
     if row.reply_to:
-        report = {
-            "delivery_id": str(row.delivery_id),
-            "status": row.status,
-            "result": row.result,
-            "error": row.error,
-            "payload": row.payload,
-        }
-        if row.fields_set:
-            report["fields_set"] = row.fields_set
-        carried, priority = Carried.of(row), row.priority or 0
-        enqueue_report(db, row.reply_to, row.delivery_id, report, now, carried, priority)
+        report = {"delivery_id": str(row.delivery_id), "status": row.status, "error": row.error}
+        about = Subject(row.delivery_id, row.sender, Carried.of(row), row.priority or 0)
+        enqueue_report(db, row.reply_to, about, {**report, **content}, now)
     db.connection.on_commit(AfterCommit(Surroundings.clean(), _signal, row, cause))
 
 

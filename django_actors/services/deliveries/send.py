@@ -26,6 +26,9 @@ from django_actors.services.deliveries.claim import Claim, Claimer
 from django_actors.services.deliveries.digests import DigestClaim, DigestExpiry
 from django_actors.telemetry import telemetry
 
+#: A worker gives back a send that it has not started this long after its claim. `erase` needs that.
+START_WITHIN = 1.0
+
 
 def lanes_of(channels: Collection[Channel]) -> list[Lane]:
     """A process that lacks a channel's digest function leaves its digests for one that has it."""
@@ -52,7 +55,7 @@ class Send:
 
     channel: Channel
     records: Records
-    #: On the monotonic clock. If it began later, it could break its channel's rate.
+    #: On the monotonic clock. If it began later, it could break its channel's rate, or be erased.
     start_by: float = math.inf
     verdict: Verdict = field(init=False)
     error: BaseException | None = None

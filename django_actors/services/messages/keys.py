@@ -1,6 +1,6 @@
 """Idempotency keys: what a resent key stands for, and the list that outlives pruning."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from django_actors.codec import dumps, fields_set, loads
@@ -81,6 +81,15 @@ def remember(remembered: str, finished: Sequence[MessageRow]) -> str:
             break
         kept.append(entry)
     return f"[{','.join(reversed(kept))}]"
+
+
+def without_arguments(remembered: str, keys: Container[str | None]) -> str:
+    """The stored list, in which these keys still replay, whatever their arguments."""
+    entries = loads(remembered)
+    for entry in entries:
+        if entry["key"] in keys:
+            entry.pop("arguments", None)
+    return dumps(entries)
 
 
 def _size(entry: str) -> int:

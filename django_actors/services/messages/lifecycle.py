@@ -1,7 +1,6 @@
 """What is done to an actor between its turns: cancel, retry, destroy, and holding it."""
 
-from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -12,11 +11,13 @@ from django_actors.carried import Carried
 from django_actors.db import Busy, Database, Tries, instances, line, mail
 from django_actors.db.instances import Only
 from django_actors.db.rows import INSTANCE, Attempt, InstanceRow, MessageRow
+from django_actors.db.sweeps import locked_chunks
 from django_actors.identifiers import Address
 from django_actors.live.hub import announce_change
 from django_actors.models import Delivery, Instance, Message
 from django_actors.models.mailboxes import Mailboxes
 from django_actors.models.outbox import Outbox
+from django_actors.models.pruned_key import delete_pruned_keys
 from django_actors.records import UNFINISHED, MessageStatus
 from django_actors.registry import actor_types
 from django_actors.services.messages import outcomes
@@ -24,10 +25,6 @@ from django_actors.services.messages.backlog import Backlog
 from django_actors.timing import clock
 
 T = TypeVar("T")
-
-CHUNK = 500
-#: However late a destroy is running, it waits this long for an ack or a prune.
-_BRIEF_LOCK = 0.25
 
 
 def with_actor(tries: Tries, address: Address, work: Callable[[InstanceRow], T]) -> T:
@@ -97,63 +94,52 @@ def retry_message(db: Database, message: Message) -> bool:
 
 def destroy(db: Database, address: Address) -> bool:
     """Delete state, messages, reminders and remembered keys. True if there were any."""
-    tries, messages, mailboxes = db.tries(), Message.objects.on(db), Mailboxes(db)
-    #: Finds a row that the last try deleted.
-    deleted: QuerySet[Any] | None = None
+    return Destruction(db, address).run()
 
-    def delete(instance: InstanceRow) -> bool:
-        nonlocal deleted
-        if tries.in_doubt and deleted is not None and not deleted.exists():
+
+class Destruction:
+    def __init__(self, db: Database, address: Address) -> None:
+        self.db, self.address, self.tries = db, address, db.tries()
+        #: Finds a row that the last try deleted.
+        self._deleted: QuerySet[Any] | None = None
+
+    def run(self) -> bool:
+        return with_actor(self.tries, self.address, self._try)
+
+    def _try(self, instance: InstanceRow) -> bool:
+        db, tries, address = self.db, self.tries, self.address
+        if tries.in_doubt and self._deleted is not None and not self._deleted.exists():
             # What the actor has been sent since belongs to its next life.
             db.roll_back()
             return True
         # In this order, an ack or a turn that owes a report either has enqueued it before the
         # messages are deleted, or finds that it owes none.
         owed = {"reply_type": address.actor_type, "reply_id": address.actor_id}
-        for ids in _locked_chunks(tries, Delivery.objects.on(db).filter(**owed)):
+        for ids in locked_chunks(tries, Delivery.objects.on(db).filter(**owed)):
             Outbox(db).forget_reports(ids)
-        for ids in _locked_chunks(tries, messages.filter(**owed)):
-            mailboxes.forget_reports(ids)
+        for ids in locked_chunks(tries, Message.objects.on(db).filter(**owed)):
+            Mailboxes(db).forget_reports(ids)
         found: QuerySet[Any] | None = None
-        for ids in _locked_chunks(tries, Message.objects.of(db, address)):
-            unfinished = messages.filter(pk__in=ids, finished_at__isnull=True)
-            _announce_cancelled(db, unfinished.defer("arguments", "error"))
-            mailboxes.delete(ids)
-            found = messages.filter(pk=ids[-1])
+        for ids in locked_chunks(tries, Message.objects.of(db, address)):
+            self._delete_messages(ids)
+            found = Message.objects.on(db).filter(pk=ids[-1])
         if instance.state is not None or instance.remembered_keys != "[]":
             found = Instance.objects.on(db).filter(pk=instance.id)
-        db.delete(INSTANCE, [instance.id])
-        if address.actor_type in actor_types and actor_types[address.actor_type].is_live:
-            announce_change(db)
-        deleted = found
+        self._delete_instance(instance)
+        self._deleted = found
         return found is not None
 
-    return with_actor(tries, address, delete)
+    def _delete_messages(self, ids: Sequence[int]) -> None:
+        unfinished = Message.objects.on(self.db).filter(pk__in=ids, finished_at__isnull=True)
+        _announce_cancelled(self.db, unfinished.defer("arguments", "error"))
+        Mailboxes(self.db).delete(ids)
 
-
-def _locked_chunks(tries: Tries, rows: QuerySet[Any]) -> Iterator[list[int]]:
-    """Ids, until none is left or only a trickle. Using a chunk must take it out of `rows`.
-
-    They are read in one go, since each further read would step over all that has been deleted.
-    """
-    while ids := array("q", rows.values_list("pk", flat=True).iterator()):
-        for start in range(0, len(ids), CHUNK):
-            chunk = sorted(ids[start : start + CHUNK])
-            _lock(tries, rows.model, chunk)
-            yield chunk
-        if len(ids) < CHUNK:
-            return
-
-
-def _lock(tries: Tries, model: Any, ids: list[int]) -> None:
-    db, patience = tries.db, tries.lasting_at_least(_BRIEF_LOCK)
-    while True:
-        locked = db.lock(model._meta.db_table, ids, "id", ("1 = 1", ()), wait=False)
-        missed = model.objects.on(db).filter(pk__in=set(ids) - {id_ for (id_,) in locked})
-        if not (ids := list(missed.values_list("pk", flat=True))):
-            return
-        if not patience.pause(db.longest_pause):
-            raise Busy(f"A {model._meta.model_name} of the actor's stayed locked by other work.")
+    def _delete_instance(self, instance: InstanceRow) -> None:
+        delete_pruned_keys(self.db, [instance.id])
+        self.db.delete(INSTANCE, [instance.id])
+        kind = actor_types.get(self.address.actor_type)
+        if kind and kind.is_live:
+            announce_change(self.db)
 
 
 def _announce_cancelled(db: Database, messages: Iterable[Message]) -> None:

@@ -19,7 +19,7 @@ from django_actors.logs import logger
 from django_actors.models import Message
 from django_actors.records import MessageStatus, Outcome, stored_error
 from django_actors.registry import actor_types, typed_result
-from django_actors.services.reports import enqueue_report
+from django_actors.services.reports import Subject, enqueue_report
 from django_actors.signals import message_finished
 from django_actors.telemetry import telemetry
 from django_actors.timing import clock
@@ -138,8 +138,8 @@ def report(db: Database, attempt: Attempt) -> None:
         "operation": message.operation,
         "outcome": _stored(attempt),
     }
-    about, now = message.request_id, clock.now()
-    enqueue_report(db, message.reply_to, about, content, now, message.carried, message.priority)
+    about = Subject(message.request_id, message.address.digest, message.carried, message.priority)
+    enqueue_report(db, message.reply_to, about, content, clock.now())
 
 
 def announce(db: Database, attempts: Sequence[Attempt]) -> None:

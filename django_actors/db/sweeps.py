@@ -1,0 +1,76 @@
+"""Going through many rows, a few at a time."""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from django.db.models import QuerySet
+
+from django_actors.db.database import Database
+from django_actors.db.tries import Busy, Tries
+
+CHUNK = 500
+#: However late the work is running, it waits this long for an ack or a prune.
+_BRIEF_LOCK = 0.25
+
+
+def chunks(db: Database, rows: QuerySet[Any], *index: str) -> Iterator[list[int]]:
+    """Ids, newest first, so rows that come meanwhile are left out.
+
+    `index` names a column that is NULL in all of them, and precedes the id in their index.
+    """
+    ids = rest = rows.order_by(*(f"-{name}" for name in (*index, "pk"))).values_list(
+        "pk", flat=True
+    )
+    while chunk := db.retrying(partial(_first, rest)):
+        yield chunk
+        if len(chunk) < CHUNK:
+            return
+        rest = ids.filter(pk__lt=chunk[-1])
+        db.rest()
+
+
+def _first(ids: QuerySet[Any, int]) -> list[int]:
+    return list(ids[:CHUNK])
+
+
+def sweep(db: Database, rows: QuerySet[Any], change: Callable[[Tries, list[int]], int]) -> int:
+    """Lock and `change` each chunk in a transaction of its own, and add up what that gives."""
+
+    def once(tries: Tries, ids: list[int]) -> int:
+        lock_all(tries, rows.model, ids)
+        return change(tries, ids)
+
+    total = 0
+    for ids in chunks(db, rows):
+        tries = db.tries()
+        total += tries.commit(partial(tries.remembering(once), tries, ids))
+    return total
+
+
+def locked_chunks(tries: Tries, rows: QuerySet[Any]) -> Iterator[list[int]]:
+    """For one transaction: ids, until none is left or only a trickle.
+
+    Using a chunk must take it out of `rows`. They are read in one go, since each further read
+    would step over all that has been deleted.
+    """
+    while ids := array("q", rows.values_list("pk", flat=True).iterator()):
+        for start in range(0, len(ids), CHUNK):
+            chunk = sorted(ids[start : start + CHUNK])
+            lock_all(tries, rows.model, chunk)
+            yield chunk
+        if len(ids) < CHUNK:
+            return
+
+
+def lock_all(tries: Tries, model: Any, ids: Sequence[int]) -> None:
+    """Those that exist. It polls, since a wait for a row has no time-out and could deadlock."""
+    db, patience = tries.db, tries.lasting_at_least(_BRIEF_LOCK)
+    while True:
+        locked = db.lock(model._meta.db_table, ids, "id", ("1 = 1", ()), wait=False)
+        missed = model.objects.on(db).filter(pk__in=set(ids) - {id_ for (id_,) in locked})
+        if not (ids := list(missed.values_list("pk", flat=True))):
+            return
+        if not patience.pause(db.longest_pause):
+            raise Busy(f"A {model._meta.model_name} stayed locked by other work.")

@@ -1,0 +1,109 @@
+"""Destroy the actors that have stood idle for their class's `actor_expires_after`.
+
+An index on `updated_at` would slow every turn. So the index has times that are no later:
+`created_at`, and then `seen_at`, which is what `updated_at` was when this last looked.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
+
+from django.db.models import Exists, OuterRef, Q, QuerySet
+
+from django_actors.db import Database, instances
+from django_actors.db.database import SQL
+from django_actors.db.rows import INSTANCE
+from django_actors.live.hub import announce_change
+from django_actors.models import Delivery, Instance, Message
+from django_actors.models.pruned_key import delete_pruned_keys
+from django_actors.registry import ActorType, actor_types
+from django_actors.timing import clock
+
+PAGE = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Idle:
+    """The actors of one type that have run no operation since the cutoff."""
+
+    db: Database
+    kind: ActorType
+    age: timedelta
+
+    def count(self) -> int:
+        cutoff = clock.now() - self.age
+        return sum(len(self._due(ids, cutoff)) for ids in self._pages(cutoff))
+
+    def destroy(self) -> Iterator[int]:
+        """Gives how many went, for each page that it looked at."""
+        db, cutoff = self.db, clock.now() - self.age
+        for ids in self._pages(cutoff):
+            wanted = db.retrying(partial(self._due_or_active, ids, cutoff))
+            yield db.tries().commit(partial(self._settle, wanted, cutoff)) if wanted else 0
+            db.rest()
+
+    def _pages(self, cutoff: datetime) -> Iterator[list[int]]:
+        rows = Instance.objects.on(self.db).filter(actor_type=self.kind.name)
+        unseen = rows.filter(seen_at=None, created_at__lte=cutoff)
+        for some, key in (
+            (unseen, ("created_at", "pk")),
+            (rows.filter(seen_at__lte=cutoff), ("seen_at", "created_at", "pk")),
+        ):
+            rest = ordered = some.order_by("seen_at", "created_at", "pk").values_list(*key)
+            while page := self.db.retrying(partial(_first, rest)):
+                yield [row[-1] for row in page]
+                rest = ordered.filter(_after(key, page[-1])) if len(page) == PAGE else rest.none()
+
+    def _rows(self, ids: Iterable[int]) -> QuerySet[Instance, int]:
+        return Instance.objects.on(self.db).filter(pk__in=ids).values_list("pk", flat=True)
+
+    def _due(self, ids: Iterable[int], cutoff: datetime) -> list[int]:
+        """In one statement, since an ack turns a report to come into a message."""
+        actor_type, actor_id = self.kind.name, OuterRef("actor_id")
+        # Dead work can be retried, and then reports again.
+        may_end = Q(finished_at=None) | Q(status="dead")
+        owed = may_end & Q(reply_type=actor_type, reply_id=actor_id)
+        return list(
+            self._rows(ids).filter(
+                ~Exists(Message.objects.filter(actor_type=actor_type, actor_id=actor_id)),
+                ~Exists(Message.objects.filter(owed)),
+                ~Exists(Delivery.objects.filter(owed)),
+                updated_at__lte=cutoff,
+            )
+        )
+
+    def _active(self, ids: Iterable[int], cutoff: datetime) -> list[int]:
+        return list(self._rows(ids).filter(updated_at__gt=cutoff))
+
+    def _due_or_active(self, ids: Sequence[int], cutoff: datetime) -> list[int]:
+        return self._due(ids, cutoff) + self._active(ids, cutoff)
+
+    def _settle(self, ids: Sequence[int], cutoff: datetime) -> int:
+        """It deletes no message: one that is being enqueued just now starts the actor afresh."""
+        db = self.db
+        held = instances.lock_unwanted(db, ids)
+        db.update(INSTANCE, self._active(held, cutoff), {"seen_at": SQL("updated_at")})
+        due = self._due(held, cutoff)
+        delete_pruned_keys(db, due)
+        if due and self.kind.is_live:
+            announce_change(db)
+        return db.delete(INSTANCE, due)
+
+
+def _first(rows: QuerySet[Instance, Any]) -> list[Any]:
+    return list(rows[:PAGE])
+
+
+def _after(names: Sequence[str], values: Sequence[Any]) -> Q:
+    """Sorts after these values. Its first test alone bounds the stretch of the index."""
+    (name, *others), (value, *rest) = names, values
+    later = Q((f"{name}__gt", value))
+    return Q((f"{name}__gte", value)) & (later | _after(others, rest)) if others else later
+
+
+def idle(db: Database, names: Iterable[str]) -> list[Idle]:
+    """For those of these actor types that expire."""
+    kinds = (actor_types[name] for name in names)
+    return [Idle(db, kind, age) for kind in kinds if (age := kind.expires_after)]

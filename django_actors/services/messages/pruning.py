@@ -1,0 +1,41 @@
+"""Deleting finished messages, while their actors go on remembering the keys."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from uuid import UUID
+
+from django_actors.db import Database
+from django_actors.db.database import adapt
+from django_actors.db.rows import PRUNED_KEY
+from django_actors.identifiers import Address
+from django_actors.models import Instance, Message
+from django_actors.models.mailboxes import Mailboxes
+from django_actors.models.pruned_key import PrunedKey
+
+
+def prune_messages(db: Database, ids: Sequence[int]) -> int:
+    """They must be locked. Their actors need not be."""
+    senders: dict[Address, dict[str, UUID]] = defaultdict(dict)
+    rows = Message.objects.on(db).filter(pk__in=ids)
+    for *address, key, sender in rows.values_list(*Address._fields, "idempotency_key", "sender"):
+        if key is not None and sender is not None:
+            senders[Address(*address)][key] = sender
+    for address, by_key in senders.items():
+        _note_senders(db, address, by_key)
+    return Mailboxes(db).delete(ids)
+
+
+def _note_senders(db: Database, address: Address, senders: Mapping[str, UUID]) -> None:
+    """An actor keeps no more of these notes than it has keys."""
+    actor = Instance.objects.on(db).filter(**address._asdict())
+    for id_, remembered in actor.values_list("pk", "remembered_keys"):
+        keys = {entry["key"] for entry in remembered if "arguments" in entry}
+        noted = (
+            PrunedKey.objects.on(db).filter(instance_id=id_).values_list("pk", "idempotency_key")
+        )
+        db.delete(PRUNED_KEY, [pk for pk, key in noted if key not in keys or key in senders])
+        notes = [
+            {"instance_id": id_, "idempotency_key": key, "sender": adapt(senders[key])}
+            for key in keys.intersection(senders)
+        ]
+        db.insert_many(PRUNED_KEY, notes)

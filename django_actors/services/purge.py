@@ -1,0 +1,91 @@
+"""Destroying an actor, and then all that its turns sent.
+
+Whatever is left at any step can still be found from the actor's address, so a purge that was cut
+short is finished by the next.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from django.db.models import Max, QuerySet
+
+from django_actors.db import Database, Tries
+from django_actors.db.rows import InstanceRow
+from django_actors.db.sweeps import CHUNK, chunks, lock_all, locked_chunks
+from django_actors.exceptions import ActorBusy
+from django_actors.identifiers import Address
+from django_actors.models import Delivery, Message
+from django_actors.models.mailboxes import Mailboxes
+from django_actors.models.outbox import Outbox
+from django_actors.services.deliveries.erase import erase
+from django_actors.services.messages.lifecycle import Destruction, with_actor
+from django_actors.services.messages.pruning import prune_messages
+from django_actors.services.messages.sent import forget_sent
+
+
+class Sent(NamedTuple):
+    deliveries: QuerySet[Delivery]
+    messages: QuerySet[Message]
+
+
+def purge_actor(db: Database, address: Address) -> bool:
+    """True if there was anything."""
+    begun = False
+    try:
+        for ids in _long_history(db, address):
+            tries = db.tries()
+            with_actor(tries, address, partial(_shed, tries, address, ids))
+            begun = True
+        destruction = _Destruction(db, address)
+        found, begun = destruction.run() or begun, True
+        deliveries, messages = destruction.sent
+        return bool(erase(db, deliveries) + forget_sent(db, address.digest, messages)) or found
+    except ActorBusy as busy:
+        if not begun:
+            raise
+        cause = str(busy).removesuffix(" Nothing was stored.")
+        raise ActorBusy(f"The purge of {address} is not complete. {cause} Purge again.") from busy
+
+
+def _long_history(db: Database, address: Address) -> Iterator[list[int]]:
+    """It goes first, in short transactions, since on SQLite a long one holds up every actor."""
+    finished = Message.objects.of(db, address).filter(position=None, finished_at__isnull=False)
+    return (ids for ids in chunks(db, finished, "position") if len(ids) == CHUNK)
+
+
+def _shed(tries: Tries, address: Address, ids: Sequence[int], instance: InstanceRow) -> None:
+    db = tries.db
+    lock_all(tries, Message, ids)
+    still = Message.objects.on(db).filter(pk__in=ids, finished_at__isnull=False)
+    ids = list(still.values_list("pk", flat=True))
+    _name_sender(tries, address, ids)
+    prune_messages(db, ids)
+
+
+def _name_sender(tries: Tries, address: Address, ids: Sequence[int]) -> None:
+    """Release 0.1 stored only which message's turn sent a row, and these are about to go."""
+    db = tries.db
+    turns = list(Message.objects.on(db).filter(pk__in=ids).values_list("request_id", flat=True))
+    for model, table in (Delivery, Outbox(db)), (Message, Mailboxes(db)):
+        for unnamed in locked_chunks(
+            tries, model.objects.on(db).filter(sent_by__in=turns, sender=None)
+        ):
+            table.name_sender(unnamed, address.digest)
+
+
+class _Destruction(Destruction):
+    sent: Sent
+
+    def _delete_messages(self, ids: Sequence[int]) -> None:
+        _name_sender(self.tries, self.address, ids)
+        super()._delete_messages(ids)
+
+    def _delete_instance(self, instance: InstanceRow) -> None:
+        # While the actor is held. What is sent later is its next life's.
+        self.sent = Sent(self._so_far(Delivery), self._so_far(Message))
+        super()._delete_instance(instance)
+
+    def _so_far(self, model: Any) -> QuerySet[Any]:
+        rows: QuerySet[Any] = model.objects.on(self.db).filter(sender=self.address.digest)
+        return rows.filter(pk__lte=rows.aggregate(last=Max("pk"))["last"] or 0)
