@@ -1,4 +1,4 @@
-"""How pruning and migrating grow: the time and memory for N rows, and for ten times as many.
+"""How the long chores grow: the time and memory for N rows, and for ten times as many.
 
 python -m benchmarks.retention --database postgres
 """
@@ -7,9 +7,10 @@ import argparse
 import gc
 import os
 import secrets
+import threading
 import time
 import tracemalloc
-from io import StringIO
+from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import django
@@ -18,66 +19,88 @@ from django.db import connection
 
 from tests.harness import databases, environment
 
-FILL_CHUNK = 5000
-APPS = ["django_actors", "tests.testapp", "tests.lifecycle"]
+APPS = ["django_actors", "tests.testapp", "tests.lifecycle", "tests.forgetting"]
+CALL_EVERY = 0.02
 
 
-def fill_for_pruning(count):
-    from tests.lifecycle.rows import finished_messages
+@contextmanager
+def bystander():
+    """Gives the seconds that each call to an unrelated actor took meanwhile."""
+    from tests.forgetting.actors import Desk
 
-    for start in range(0, count, FILL_CHUNK):
-        finished_messages(min(FILL_CHUNK, count - start), days_ago=31)
+    waits, done = [], threading.Event()
+
+    def call():
+        while not (waits and done.wait(CALL_EVERY)):
+            began = time.perf_counter()
+            Desk.ref("bystander").file("")
+            waits.append(time.perf_counter() - began)
+        connection.close()
+
+    thread = threading.Thread(target=call)
+    thread.start()
+    while not waits and thread.is_alive():
+        time.sleep(CALL_EVERY)
+    # The first call had to connect.
+    waits[0] = 0
+    try:
+        yield waits
+    finally:
+        done.set()
+        thread.join()
 
 
-def fill_for_migrating(count):
-    from tests.lifecycle.rows import old_profiles
-
-    for start in range(0, count, FILL_CHUNK):
-        old_profiles(range(start, min(count, start + FILL_CHUNK)))
-
-
-def run(command, fill, count, *, traced):
-    """The command's seconds on `count` fresh rows or, if `traced`, its peak in bytes."""
+def prepare(chore, count):
     call_command("flush", interactive=False, verbosity=0)
-    fill(count)
+    chore.fill(count)
     if connection.vendor == "postgresql":
         # As autovacuum would have, long before. With no statistics, each batch sorts all the rest.
         with connection.cursor() as cursor:
             cursor.execute("ANALYZE")
     gc.collect()
-    out = StringIO()
-    if traced:
-        tracemalloc.start()
-    began = time.perf_counter()
-    call_command(command, stdout=out)
-    seconds = time.perf_counter() - began
+
+
+def timed(chore, count):
+    prepare(chore, count)
+    with bystander() as waits:
+        began = time.perf_counter()
+        answer = chore.run()
+        seconds = time.perf_counter() - began
+    if not chore.is_done(answer, count):
+        raise SystemExit(f"It did not handle {count:,} rows: {answer}")
+    return seconds, max(waits)
+
+
+def peak_bytes(chore, count):
+    """Apart, since tracing slows Python several times over."""
+    prepare(chore, count)
+    tracemalloc.start()
+    chore.run()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    if f" {count:,} " not in out.getvalue():
-        raise SystemExit(f"{command} did not handle {count:,} rows: {out.getvalue()}")
-    return peak if traced else seconds
+    return peak
 
 
-def compare(command, fill, count):
+def compare(name, chore, scale):
     # Imports and caches would otherwise count against the smaller run.
-    run(command, fill, 10, traced=False)
-    seconds = []
+    timed(chore, 10)
+    count, times = max(1, round(chore.rows * scale)), []
     for rows in count, 10 * count:
-        # Apart, since tracing slows Python several times over.
-        seconds.append(run(command, fill, rows, traced=False))
-        peak = run(command, fill, rows, traced=True)
-        print(f"{command:15}{rows:>9,} rows{seconds[-1]:8.2f} s{peak / 1024:8,.0f} KiB at peak")
-    print(f"{command:15}ten times the rows took {seconds[1] / seconds[0]:.1f} times as long")
+        (seconds, wait), peak = timed(chore, rows), peak_bytes(chore, rows)
+        times.append(seconds)
+        print(
+            f"{name:10}{rows:>10,} rows{seconds:8.3f} s{peak / 1024:8,.0f} KiB at peak; "
+            f"another actor's longest call {wait * 1000:,.0f} ms"
+        )
+    print(f"{name:10}ten times the rows took {times[1] / times[0]:.1f} times as long", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--database", choices=["sqlite", *databases.SERVERS], default="sqlite")
-    parser.add_argument("--prune-rows", type=int, default=5000, metavar="N")
-    parser.add_argument("--migrate-rows", type=int, default=1000, metavar="N")
+    parser.add_argument("--only", nargs="+", metavar="CHORE")
+    parser.add_argument("--scale", type=float, default=1, help="that share of every size")
     options = parser.parse_args()
-    if min(options.prune_rows, options.migrate_rows) < 1:
-        parser.error("N must be at least 1.")
     with databases.provide(options.database) as provided:
         url = provided
         if options.database in databases.SERVERS:
@@ -90,10 +113,14 @@ def main():
             )
         )
         django.setup()
+        from benchmarks.chores import CHORES
+
+        if unknown := set(options.only or ()) - CHORES.keys():
+            parser.error(f"--only takes {', '.join(CHORES)}, not {', '.join(unknown)}.")
         connection.creation.create_test_db(verbosity=0)
         try:
-            compare("actors_prune", fill_for_pruning, options.prune_rows)
-            compare("actors_migrate", fill_for_migrating, options.migrate_rows)
+            for chore in options.only or CHORES:
+                compare(chore, CHORES[chore], options.scale)
         finally:
             connection.creation.destroy_test_db(name, verbosity=0)
 

@@ -10,7 +10,9 @@ from django.db.models import QuerySet
 from django_actors.db.database import Database
 from django_actors.db.tries import Busy, Tries
 
-CHUNK = 500
+#: Of the rows that share a transaction, which on SQLite everyone else waits for.
+CHUNK = 100
+_LOCKED_AT_ONCE = 500
 #: However late the work is running, it waits this long for an ack or a prune.
 _BRIEF_LOCK = 0.25
 
@@ -56,11 +58,11 @@ def locked_chunks(tries: Tries, rows: QuerySet[Any]) -> Iterator[list[int]]:
     would step over all that has been deleted.
     """
     while ids := array("q", rows.values_list("pk", flat=True).iterator()):
-        for start in range(0, len(ids), CHUNK):
-            chunk = sorted(ids[start : start + CHUNK])
+        for start in range(0, len(ids), _LOCKED_AT_ONCE):
+            chunk = sorted(ids[start : start + _LOCKED_AT_ONCE])
             lock_all(tries, rows.model, chunk)
             yield chunk
-        if len(ids) < CHUNK:
+        if len(ids) < _LOCKED_AT_ONCE:
             return
 
 

@@ -101,9 +101,9 @@ def test_it_reaches_rows_of_the_first_release_through_the_messages_that_sent_the
 @pytest.mark.parametrize("age", [lambda: None, as_left_by_the_first_release])
 def test_a_long_history_goes_whole(person, age):
     live_a_life(person)
-    finished_messages(1100, days_ago=0)
+    finished_messages(250, days_ago=0)
     Message.objects.filter(operation="ring").update(actor_type=Person.actor_type, actor_id="p")
-    turn(person, lambda self: [write() and None for _ in range(501)])
+    turn(person, lambda self: [write() and None for _ in range(201)])
     age()
     person.destroy(purge=True)
     assert (columns_holding(MARK), Message.objects.filter(actor_id="p").count()) == (set(), 0)
