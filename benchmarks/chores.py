@@ -94,6 +94,6 @@ CHORES = {
         100_000,
         in_chunks(partial(sessions, days_ago=89)),
         prune,
-        lambda said, count: "Destroyed 0 " in said,
+        lambda said, count: "Destroyed" not in said,
     ),
 }

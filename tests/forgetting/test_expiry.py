@@ -96,7 +96,7 @@ def test_pages_of_actors_that_stay_hide_none_and_active_ones_are_read_once(clock
     Message.objects.all().delete()
     assert "Destroyed 250 " in command("actors_prune")
     with CaptureQueriesContext(connection) as statements:
-        assert "Destroyed 0 " in command("actors_prune")
+        assert "Destroyed" not in command("actors_prune")
     assert sum("django_actors_instance" in s["sql"] for s in statements) == 2
     clock.shift(90 * DAY)
     assert "Destroyed 250 " in command("actors_prune")
@@ -140,7 +140,7 @@ def test_an_actor_that_is_called_just_before_it_is_locked_stays(race, command):
         gate.opened.set()
 
     said, _ = race(prune, call)
-    assert ("Destroyed 0 " in said, SESSION.count()) == (True, 2)
+    assert ("Destroyed" not in said, SESSION.count()) == (True, 2)
 
 
 def test_a_worker_expires_actors(worker):

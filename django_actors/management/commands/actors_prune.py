@@ -40,8 +40,8 @@ class Command(ActorsCommand):
             f"{counts[Message]:,} message(s) and {counts[Delivery]:,} delivery(ies)."
         )
         for actors in idle(db, sorted(actor_types)):
-            if options["dry_run"]:
-                outcome = f"Would destroy {actors.count():,}"
-            else:
-                outcome = f"Destroyed {sum(actors.destroy()):,}"
-            self.stdout.write(f"{outcome} idle actor(s) of the type {actors.kind.name}.")
+            if count := actors.count() if options["dry_run"] else sum(actors.destroy()):
+                self.stdout.write(
+                    f"{'Would destroy' if options['dry_run'] else 'Destroyed'} "
+                    f"{count:,} idle actor(s) of the type {actors.kind.name}."
+                )
