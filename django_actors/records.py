@@ -109,7 +109,7 @@ class Rejection:
 
 @dataclass(frozen=True, slots=True)
 class Outcome(Generic[R_co]):
-    """What has become of a message. While it is being retried, `error` is the latest failure."""
+    """What has become of a message. `error` is its latest failure, unless it got past that."""
 
     status: MessageStatus
     result: R_co | None = None

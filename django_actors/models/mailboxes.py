@@ -155,11 +155,8 @@ class Mailboxes:
             yield self.db.updating(MESSAGE, list(completed), {**columns, **ended})
 
     def cancel(self, id_: int, now: datetime) -> None:
-        self.db.update(MESSAGE, [id_], {**_ended(MessageStatus.CANCELLED, now), "error": None})
-
-    def cancel_dead(self, id_: int) -> None:
-        """It keeps its error, but can no longer be retried."""
-        self.db.update(MESSAGE, [id_], _ended(MessageStatus.CANCELLED, clock.now()))
+        """It keeps its last error. One that was dead can no longer be retried."""
+        self.db.update(MESSAGE, [id_], _ended(MessageStatus.CANCELLED, now))
 
     # Being forgotten
 

@@ -56,7 +56,7 @@ def _add_to_transaction(ahead: Backlog) -> None:
 
 
 def cancel_message(db: Database, message: Message) -> bool:
-    """True if it had not finished. Cancelling a reminder's occurrence ends the reminder."""
+    """True if it had not finished. Cancelling a reminder's next occurrence ends it."""
     tries, now, mailboxes = db.tries(), clock.now(), Mailboxes(db)
 
     def cancel(instance: InstanceRow) -> bool:

@@ -70,7 +70,7 @@ def cancel_reminder(turn: Turn, name: str) -> bool:
     for id_, request_id, status in named.values_list("pk", "request_id", "status"):
         if status == MessageStatus.DEAD:
             # Left dead, it could be retried, and so run as it was.
-            mailboxes.cancel_dead(id_)
+            mailboxes.cancel(id_, clock.now())
             continue
         if request_id == turn.request_id:
             mailboxes.detach_reminder(id_)
