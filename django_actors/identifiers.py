@@ -21,6 +21,8 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _NAME = re.compile(rf"[!-~]([ -~]{{0,{MAX_NAME_LENGTH - 2}}}[!-~])?")
 _HEX_UUID = re.compile("[0-9a-f]{32}")
 _ACTORS = UUID("5f1c0c52-8d0e-4f0b-9a57-6b2f3a4d7e19")
+#: With the spaces, invisible breaks and other dashes that mail and chat put into a long word.
+_SEPARATORS = re.compile(r"[-\s\xad\u200b\u2010-\u2015]")
 
 
 class Address(NamedTuple):
@@ -97,6 +99,6 @@ def parse_uuid(value: object, name: str) -> UUID | None:
         return value
     if not isinstance(value, str):
         raise InvalidArguments(f"{name} is {type(value).__name__}, expected a UUID or its text.")
-    text = value.strip().lower().removeprefix("uuid(").removesuffix(")").strip("\"'")
-    text = text.removeprefix("urn:").removeprefix("uuid:").strip("{}").replace("-", "")
+    text = _SEPARATORS.sub("", value).lower().removeprefix("uuid(").removesuffix(")").strip("\"'")
+    text = text.removeprefix("urn:").removeprefix("uuid:").strip("{}")
     return UUID(text) if _HEX_UUID.fullmatch(text) else None
