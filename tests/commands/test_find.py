@@ -84,6 +84,16 @@ def test_json_is_one_object_whatever_is_found(request_id):
     assert (pruned["status"], absent["status"]) == ("pruned", "not_found")
 
 
+@pytest.mark.parametrize("size", [1, 20_000], ids=["with arguments", "without"])
+def test_a_pruned_key_is_said_to_have_run_on_its_actor(size):
+    finish(Till.ref("t"), "old", memo="x" * size)
+    prune()
+    run = by_key("old", "--json")
+    assert (run.code, json.loads(run.out)["actor_id"]) == (PRUNED, "t")
+    assert "ran on lookup.Till('t'), and was pruned" in run.error
+    assert by_key("unused").code == NOT_FOUND
+
+
 def test_a_message_that_failed_or_has_not_run_is_still_found():
     till = Till.ref("t")
     finish(till, "rejected", ending="rejected")

@@ -8,13 +8,21 @@ from django.core.management.base import CommandError, CommandParser
 from django.core.serializers.json import DjangoJSONEncoder
 
 from django_actors.authorization import SYSTEM
+from django_actors.db import database
 from django_actors.exceptions import MessagePruned
 from django_actors.identifiers import Address, exact_id
 from django_actors.management.command import ActorsCommand, no_actor_type, printable
 from django_actors.models import Message
+from django_actors.operating.criteria import is_storable
+from django_actors.operating.pruned import pruned_at
 from django_actors.registry import actor_types
 
 PRUNED, NOT_FOUND = 3, 4
+
+_NOT_FOUND = (
+    "No such message was found. One that was pruned is known only by its key, while its actor "
+    "remembers that."
+)
 
 
 class Command(ActorsCommand):
@@ -31,20 +39,23 @@ class Command(ActorsCommand):
 
     def run(self, **options: Any) -> None:
         context = SYSTEM if options["as_user"] is None else _user(options["as_user"])
+        selector = _selector(options)
         try:
-            message = Message.objects.find_by(**_selector(options), authorization_context=context)
-        except MessagePruned as pruned:
+            message = Message.objects.find_by(**selector, authorization_context=context)
+            is_pruned = message is None and context is SYSTEM and _is_remembered(selector)
+        except MessagePruned:
+            message, is_pruned = None, True
+        if is_pruned:
+            address, key = selector["reference"].actor_address, options["key"]
             if options["json"]:
-                self.stdout.write(
-                    json.dumps({"status": "pruned", "idempotency_key": options["key"]})
-                )
-            raise CommandError(printable(pruned), returncode=PRUNED) from None
+                said = {"status": "pruned", "idempotency_key": key, **address._asdict()}
+                self.stdout.write(json.dumps(said))
+            words = f"The message with the key {key!r} ran on {address}, and was pruned."
+            raise CommandError(printable(f"{words} It will not run again."), returncode=PRUNED)
         if message is None:
             if options["json"]:
                 self.stdout.write(json.dumps({"status": "not_found"}))
-            raise CommandError(
-                f"No such message was found.{_advice(options)}", returncode=NOT_FOUND
-            )
+            raise CommandError(f"{_NOT_FOUND}{_advice(options)}", returncode=NOT_FOUND)
         facts = _facts(message)
         if options["json"]:
             self.stdout.write(json.dumps(facts, cls=DjangoJSONEncoder))
@@ -65,6 +76,14 @@ def _selector(options: dict[str, Any]) -> dict[str, Any]:
     address = Address(exact_id(options["type"].strip(), "--type"), exact_id(options["id"], "--id"))
     # Not a real reference, because this process need not have the actor's class.
     return {"idempotency_key": options["key"], "reference": SimpleNamespace(actor_address=address)}
+
+
+def _is_remembered(selector: dict[str, Any]) -> bool:
+    """`find_by` keeps quiet about a key that has lost its arguments, which a hook would need."""
+    key = selector.get("idempotency_key", "")
+    return is_storable(key) and bool(
+        pruned_at(database(), selector["reference"].actor_address, key)
+    )
 
 
 def _advice(options: dict[str, Any]) -> str:

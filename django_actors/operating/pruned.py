@@ -1,0 +1,62 @@
+"""Which actors remember a key whose message has been pruned.
+
+No index leads from a key to its actor, so without an actor's id only so many are looked at.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from django.db.models import QuerySet, TextField, Value
+from django.db.models.expressions import RawSQL
+from django.db.models.functions import StrIndex
+
+from django_actors.codec import dumps
+from django_actors.db import Database
+from django_actors.identifiers import Address
+from django_actors.models import Instance
+from django_actors.operating.criteria import Criteria
+from django_actors.services.messages.keys import by_key
+
+MAX_ACTORS = 5_000
+MAX_NAMED = 20
+
+
+class Pruned(NamedTuple):
+    address: Address
+    operation: str
+
+
+class Remembered(NamedTuple):
+    messages: list[Pruned]
+    #: False if an actor that was not looked at may remember it.
+    complete: bool
+
+
+def pruned_at(db: Database, address: Address, key: str) -> Pruned | None:
+    _stored, entry = by_key(db, address, key)
+    return Pruned(address, entry["operation"]) if entry else None
+
+
+def find_pruned(db: Database, criteria: Criteria, types: Sequence[str]) -> Remembered:
+    """Takes the search for a key. An actor id or a type among the criteria says where to look."""
+    rows = Instance.objects.on(db)
+    if actor_id := criteria.exact.get("actor_id"):
+        wanted = [criteria.group] if criteria.group else types
+        rows = rows.filter(actor_type__in=wanted, actor_id__in={actor_id, actor_id.strip()})
+    elif criteria.group:
+        rows = rows.filter(actor_type=criteria.group).order_by("actor_id")
+    else:
+        rows = rows.order_by("-id")
+    found = [_among(db, rows, key) for key in criteria.spellings]
+    messages = sorted({message for each in found for message in each.messages})
+    return Remembered(messages, all(each.complete for each in found))
+
+
+def _among(db: Database, actors: QuerySet[Instance], key: str) -> Remembered:
+    # The database looks through the lists, which would be megabytes to fetch, as the text they are.
+    stored = RawSQL("remembered_keys", (), output_field=TextField())
+    mention = StrIndex(stored, Value(dumps({"key": key})[1:-1]))
+    rows = list(actors.values_list("actor_type", "actor_id", mention)[: MAX_ACTORS + 1])
+    likely = [Address(type_, id_) for type_, id_, at in rows[:MAX_ACTORS] if at]
+    found = (pruned_at(db, address, key) for address in likely[:MAX_NAMED])
+    return Remembered([*filter(None, found)], len(rows) <= MAX_ACTORS and len(likely) <= MAX_NAMED)
