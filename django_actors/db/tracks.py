@@ -11,6 +11,7 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING
 
 from django_actors.db.database import SQL, Database, Rows, Statement
+from django_actors.db.ranges import Range
 from django_actors.db.rows import DELIVERY
 from django_actors.identifiers import MAX_PRIORITY
 
@@ -49,12 +50,18 @@ def level(track: int) -> int:
     return track - track % SHARES
 
 
-def _between(db: Database, lane: Lane, low: int, high: int) -> Statement:
+def rows(db: Database, lane: Lane, low: int, high: int) -> Range:
     # With no word on the time, which would let a planner take the index that ignores tracks.
     source = db.by_index(DELIVERY, "actors_delivery_track")
     # Open bounds, since MariaDB sorts every row of a range whose two ends are equal.
     where = "status = 'pending' AND channel = %s AND digested = %s AND track > %s AND track < %s"
-    return f"{source} WHERE {where}", [lane.channel, lane.digested, low - 1, high + 1]
+    params = lane.channel, lane.digested, low - 1, high + 1
+    return Range(source, "track, next_attempt_at, id", where, params)
+
+
+def _between(db: Database, lane: Lane, low: int, high: int) -> Statement:
+    found = rows(db, lane, low, high)
+    return f"{found.table} WHERE {found.where}", found.params
 
 
 def selecting(

@@ -147,12 +147,14 @@ def _report(found: Status, details: _Details, buckets: Sequence[Bucket]) -> Iter
     def row(queue: Queue, *more: object, paused: bool = False) -> list[object]:
         wait = "-" if queue.oldest_wait is None else in_words(queue.oldest_wait)
         name = f"{queue.name}{' (paused)' * paused}{' (not defined here)' * (not queue.defined)}"
-        return [name, queue.backlog, wait, queue.scheduled, queue.dead, *more]
+        return [name, queue.backlog, wait, queue.scheduled, queue.dead, *more, queue.retrying]
 
     figures = ["backlog", "oldest wait", "scheduled", "dead"]
-    yield from _table(["Actor type", *figures], [row(queue) for queue in found.actor_types])
     yield from _table(
-        ["Channel", *figures, "in flight"],
+        ["Actor type", *figures, "retrying"], [row(queue) for queue in found.actor_types]
+    )
+    yield from _table(
+        ["Channel", *figures, "in flight", "retrying"],
         [row(queue, queue.in_flight, paused=bool(queue.paused_at)) for queue in found.channels],
     )
     if details.waiting:

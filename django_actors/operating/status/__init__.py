@@ -24,15 +24,16 @@ from django_actors.operating.status.figures import (
 )
 from django_actors.operating.status.limits import limits_reached
 from django_actors.operating.status.queues import actor_queues, channel_named, channel_queues
-from django_actors.operating.status.reasons import HeldInOrder, Reason
+from django_actors.operating.status.reasons import BetweenAttempts, HeldInOrder, Reason
 from django_actors.operating.status.recent import dead_within, throughput
 from django_actors.operating.status.stranded import find_stranded
 from django_actors.operating.status.tasks import task_functions
-from django_actors.operating.status.waits import heads, waits
+from django_actors.operating.status.waits import heads, held_in_order, waits
 from django_actors.timing import clock
 
 __all__ = [
     "CAP",
+    "BetweenAttempts",
     "Bucket",
     "ChannelQueue",
     "Count",
@@ -48,6 +49,7 @@ __all__ = [
     "dead_within",
     "from_now",
     "heads",
+    "held_in_order",
     "in_words",
     "limits_reached",
     "status",

@@ -78,7 +78,10 @@ def from_now(when: datetime) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Queue:
-    """An actor type or a channel. `backlog` is due and unfinished; `scheduled` is not yet due."""
+    """An actor type or a channel. `backlog` is due and unfinished; `scheduled` is not yet due.
+
+    `retrying` has failed and is unfinished, so each of those is in another figure as well.
+    """
 
     name: str
     defined: bool
@@ -86,6 +89,7 @@ class Queue:
     scheduled: Count
     oldest_wait: timedelta | None
     dead: Count
+    retrying: Count
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +145,8 @@ class Bucket:
     messages: Count
     deliveries: Count
     dead: Count
+    dead_messages: Count
+    dead_deliveries: Count
 
 
 @dataclass(frozen=True, slots=True)

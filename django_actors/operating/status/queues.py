@@ -1,13 +1,15 @@
 """Backlog and oldest wait, for each actor type and each channel."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from django_actors.db import Database
 from django_actors.db.database import Statement
 from django_actors.db.fields import read_time
-from django_actors.db.inspection import counts
-from django_actors.db.lanes import Due, Lane
+from django_actors.db.inspection import counts, stages
+from django_actors.db.inspection.stages import Stages
+from django_actors.db.lanes import Due
 from django_actors.models import PausedChannel
 from django_actors.operating.status.figures import (
     ChannelQueue,
@@ -18,22 +20,17 @@ from django_actors.operating.status.figures import (
 )
 from django_actors.registry import actor_types, channels, get_channel
 
-#: For each queue and each of its figures, the queries whose answers make up that figure.
-_Questions = Mapping[str, Mapping[str, list[Statement]]]
+#: The stage that each figure counts.
+_OF_ANY_QUEUE = {"backlog": "backlog", "scheduled": "not_due", "retrying": "retrying"}
+_OF_A_CHANNEL = {**_OF_ANY_QUEUE, "in_flight": "claimed"}
+
+#: For each of a queue's figures, the queries whose answers make it up.
+_Questions = Mapping[str, list[Statement]]
 
 
 def actor_queues(db: Database, now: datetime, dead: Tally, cap: int) -> tuple[Queue, ...]:
-    def figures(name: str) -> dict[str, list[Statement]]:
-        scheduled = counts.messages("scheduled", name)
-        due = [
-            counts.messages("pending", name),
-            scheduled.narrowed("queued_at <= %s", now),
-        ]
-        return {
-            "backlog": [rows.count(cap) for rows in due],
-            "since": [rows.select(rows.order) for rows in due],
-            "scheduled": [scheduled.narrowed("queued_at > %s", now).count(cap)],
-        }
+    def figures(name: str) -> _Questions:
+        return _questions(stages.of_actor_type(name, now), _OF_ANY_QUEUE, "queued_at", cap)
 
     names = counts.message_types(db, {*actor_types, *dead.names})
     return tuple(
@@ -45,15 +42,9 @@ def actor_queues(db: Database, now: datetime, dead: Tally, cap: int) -> tuple[Qu
 def channel_queues(
     db: Database, now: datetime, claim_time: datetime, dead: Tally, cap: int
 ) -> tuple[ChannelQueue, ...]:
-    def figures(name: str) -> dict[str, list[Statement]]:
-        due, lanes = Due(db, now, claim_time), [Lane(name, False), Lane(name, True)]
-        backlog = [rows for lane in lanes for rows in due.rows(lane)]
-        return {
-            "backlog": [rows.count(cap) for rows in backlog],
-            "since": [rows.select("next_attempt_at") for rows in backlog],
-            "scheduled": [due.not_yet(lane, "pending").count(cap) for lane in lanes],
-            "in_flight": [due.not_yet(lane, "in_flight").count(cap) for lane in lanes],
-        }
+    def figures(name: str) -> _Questions:
+        found = stages.of_channel(name, Due(db, now, claim_time))
+        return _questions(found, _OF_A_CHANNEL, "next_attempt_at", cap)
 
     paused = dict(PausedChannel.objects.on(db).values_list("channel", "paused_at"))
     names = counts.delivery_channels(db, {*channels, *paused, *dead.names})
@@ -70,8 +61,13 @@ def channel_queues(
     )
 
 
+def _questions(found: Stages, figures: Mapping[str, str], since: str, cap: int) -> _Questions:
+    counted = {name: [each.count(cap) for each in found[stage]] for name, stage in figures.items()}
+    return counted | {"since": [each.rows.select(since) for each in found["backlog"]]}
+
+
 def _ask(
-    db: Database, questions: _Questions, now: datetime, cap: int
+    db: Database, questions: Mapping[str, _Questions], now: datetime, cap: int
 ) -> Iterator[tuple[str, timedelta | None, dict[str, Count]]]:
     flat = {
         (name, figure, number): query
@@ -84,7 +80,10 @@ def _ask(
         answers = {f: [found[name, f, n] for n in range(len(q))] for f, q in figures.items()}
         since = min(map(read_time, filter(None, answers.pop("since"))), default=None)
         wait = None if since is None else max(now - since, timedelta(0))
-        yield name, wait, {figure: total_of(numbers, cap) for figure, numbers in answers.items()}
+        totals = {figure: total_of(numbers, cap) for figure, numbers in answers.items()}
+        # They were looked for only among the rows that the other figures counted.
+        capped = any(total.capped for total in totals.values())
+        yield name, wait, totals | {"retrying": replace(totals["retrying"], capped=capped)}
 
 
 def channel_named(db: Database, typed: str) -> str:

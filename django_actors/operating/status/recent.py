@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from django_actors.db import Database
 from django_actors.db.fields import read_time
 from django_actors.db.inspection import counts
+from django_actors.db.inspection.stages import DONE
 from django_actors.db.rows import DELIVERY, MESSAGE
 from django_actors.operating.status.figures import (
     CAP,
@@ -23,9 +24,11 @@ def throughput(
     last = now - (now - datetime(1970, 1, 1, tzinfo=UTC)) % width
     starts = [last - width * back for back in reversed(range(buckets))]
     series = {
-        "messages": [(MESSAGE, "completed"), (MESSAGE, "rejected")],
-        "deliveries": [(DELIVERY, "success"), (DELIVERY, "suppressed")],
+        "messages": [(MESSAGE, status) for status in DONE[MESSAGE]],
+        "deliveries": [(DELIVERY, status) for status in DONE[DELIVERY]],
         "dead": [(MESSAGE, "dead"), (DELIVERY, "dead")],
+        "dead_messages": [(MESSAGE, "dead")],
+        "dead_deliveries": [(DELIVERY, "dead")],
     }
     ranges = {
         (start, kind): counts.finished(*kind, start, start + width)

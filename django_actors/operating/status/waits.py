@@ -6,7 +6,7 @@ from datetime import datetime
 
 from django_actors.db import Database, convoys, tracks
 from django_actors.db.fields import read_time
-from django_actors.db.inspection import counts, order
+from django_actors.db.inspection import counts, order, stages
 from django_actors.db.lanes import Due, Lane
 from django_actors.models import Delivery
 from django_actors.operating.status.figures import CAP, ChannelQueue, Count
@@ -34,7 +34,7 @@ def waits(db: Database, queues: Sequence[ChannelQueue], cap: int = CAP) -> tuple
         if queue.backlog and any(limits_of(queue.name)):
             ready, is_sample = _ready(db, queue.name, now)
             found += limits_reached(db, queue.name, ready, is_sample=is_sample)
-    found += _held_in_order(db, [queue.name for queue in waiting], cap)
+    found += held_in_order(db, [queue.name for queue in waiting], cap)
     found += _between_attempts(db, [queue for queue in waiting if queue.scheduled], now, cap)
     return tuple(sorted(found, key=lambda reason: reason.channel))
 
@@ -72,8 +72,10 @@ def _ready(db: Database, channel: str, now: datetime) -> tuple[Counter[str], boo
     return Counter(sends.values()), any(len(page) == SAMPLE for page in pages)
 
 
-def _held_in_order(db: Database, channels: Sequence[str], cap: int) -> Iterator[HeldInOrder]:
-    held = {name: Counter(found) for name, found in order.held(db, channels, cap).items() if found}
+def held_in_order(db: Database, channels: Sequence[str], cap: int) -> Iterator[HeldInOrder]:
+    tallies = order.held(db, channels, cap)
+    # Sorted, so that ties fall the same way each time.
+    held = {name: Counter(dict(sorted(found.items()))) for name, found in tallies.items() if found}
     longest = {name: dict(found.most_common(MOST_NAMED)) for name, found in held.items()}
     rows = heads(db, [number for found in longest.values() for number in found])
     for name, found in held.items():
@@ -91,16 +93,17 @@ def _held_in_order(db: Database, channels: Sequence[str], cap: int) -> Iterator[
 def _between_attempts(
     db: Database, queues: Sequence[ChannelQueue], now: datetime, cap: int
 ) -> Iterator[BetweenAttempts]:
-    queries = {}
-    for lane in (Lane(queue.name, digested) for queue in queues for digested in (False, True)):
-        later = Due(db, now).not_yet(lane, "pending")
-        rows, params = later.select("next_attempt_at, attempts, attempted_at", cap)
-        tried = f"({rows}) capped WHERE attempts > 0 OR attempted_at IS NOT NULL"
-        queries[lane, "count"] = f"SELECT COUNT(*) FROM {tried}", params
-        queries[lane, "first"] = f"SELECT MIN(next_attempt_at) FROM {tried}", params
+    put_off = {q.name: stages.of_channel(q.name, Due(db, now))["put_off"] for q in queues}
+    queries = {
+        (name, stretch, aggregate): stretch.over_first(aggregate, "next_attempt_at", cap)
+        for name, stretches in put_off.items()
+        for stretch in stretches
+        for aggregate in ("COUNT", "MIN")
+    }
     found = counts.values(db, queries)
     for queue in queues:
-        lanes = Lane(queue.name, False), Lane(queue.name, True)
-        if count := sum(found[lane, "count"] for lane in lanes):
-            first = min(map(read_time, filter(None, (found[lane, "first"] for lane in lanes))))
-            yield BetweenAttempts(queue.name, Count(count, queue.scheduled.capped), first)
+        name, stretches = queue.name, put_off[queue.name]
+        if count := sum(found[name, each, "COUNT"] for each in stretches):
+            firsts = filter(None, (found[name, each, "MIN"] for each in stretches))
+            first = min(map(read_time, firsts))
+            yield BetweenAttempts(name, Count(count, queue.scheduled.capped), first)
