@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from django.contrib.admin.models import CHANGE, DELETION
+from django.db.models import Model
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.db import Database
+from django_actors.db import Database, database
+from django_actors.models import Message
 from django_actors.records import UNFINISHED, DeliveryStatus, MessageStatus
 from django_actors.services.deliveries import lifecycle as deliveries
 from django_actors.services.messages import lifecycle as messages
@@ -26,8 +28,8 @@ class Action:
     consequence: StrOrPromise
     done: StrOrPromise
     not_done: StrOrPromise
-    #: Gives how many rows it changed.
-    perform: Callable[[Database, Any], int]
+    #: Gives whether it changed the row or, if it can reach others, all the rows that it changed.
+    perform: Callable[[Database, Any], int | Sequence[Model]]
     #: Only decides what is offered. The service decides again, under its lock.
     applies: Callable[[Any], bool] = lambda row: True
     warning: Callable[[Any], StrOrPromise | None] = lambda row: None
@@ -57,15 +59,26 @@ RETRY_MESSAGE = Action(
     ),
 )
 
+
+def _what_becomes_of_its_reminder(row: Message) -> StrOrPromise | None:
+    if row.reminder is None:
+        return None
+    # A retried occurrence has no schedule: the series went on without it when it died.
+    others = Message.objects.of(database(), row.address).filter(reminder=row.reminder)
+    if row.schedule is None and others.exclude(pk=row.pk).exclude(status="dead").exists():
+        return _("This occurrence was retried. Cancelling it does not end its reminder.")
+    return _("This also ends its reminder.")
+
+
 CANCEL_MESSAGE = Action(
     "cancel_message",
     _("Cancel"),
-    _("A cancelled message never runs, and cannot be retried."),
+    _("A cancelled message will not run, and cannot be retried."),
     _("Cancelled"),
     _("Already finished, so not cancelled"),
     messages.cancel_message,
     applies=lambda row: row.status in UNFINISHED,
-    warning=lambda row: _("This also ends its reminder.") if row.reminder else None,
+    warning=_what_becomes_of_its_reminder,
 )
 
 RETRY_DELIVERY = Action(

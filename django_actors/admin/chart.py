@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from django_actors.admin import display
+from django_actors.admin.figures import ListUrl, figure
+from django_actors.operating.criteria import Period
 from django_actors.operating.status import Bucket, Count
 
 _STEP = 10
@@ -12,7 +14,11 @@ _HEIGHT = 40
 
 
 def chart(
-    title: object, buckets: Sequence[Bucket], count: Callable[[Bucket], Count], tone: str = ""
+    title: object,
+    buckets: Sequence[Bucket],
+    count: Callable[[Bucket], Count],
+    url: ListUrl,
+    status: str,
 ) -> dict[str, Any]:
     counts = [count(bucket) for bucket in buckets]
     tallest = max(1, *(each.value + each.beyond for each in counts))
@@ -28,12 +34,14 @@ def chart(
                 "height": height,
                 "at": start,
                 "count": each,
+                "url": url(status=status, finished=str(Period(bucket.start, bucket.end))),
             }
         )
+    whole = url(status=status, finished=str(Period(buckets[0].start, buckets[-1].end)))
     return {
         "title": title,
-        "tone": tone,
+        "tone": status,
         "bars": bars,
-        "total": sum(counts, Count()),
+        "total": figure(sum(counts, Count()), whole),
         "view_box": f"0 0 {len(bars) * _STEP - 1} {_HEIGHT}",
     }

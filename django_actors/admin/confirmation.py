@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from django.contrib import messages
-from django.contrib.admin.models import LogEntry
-from django.contrib.contenttypes.models import ContentType
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext as _
 
-from django_actors.admin import display
+from django_actors.admin import display, history
 from django_actors.admin.access import Access
 from django_actors.admin.actions import Action
 from django_actors.db import Database, database
 from django_actors.exceptions import ActorBusy
-from django_actors.models import Message
 from django_actors.timing.backoff import Deadline
 
 if TYPE_CHECKING:
@@ -71,6 +68,8 @@ def _perform_all(request: HttpRequest, action: Action, rows: Sequence[Model]) ->
     done, unchanged, busy = list[Model](), list[Model](), list[Model]()
     db, deadline = database(), Deadline(MAX_SECONDS)
     for row in rows:
+        if row in done:
+            continue
         if not deadline.remaining:
             busy.append(row)
             continue
@@ -79,7 +78,11 @@ def _perform_all(request: HttpRequest, action: Action, rows: Sequence[Model]) ->
         except ActorBusy:
             busy.append(row)
         else:
-            (done if changed else unchanged).append(row)
+            done += changed
+            if not changed:
+                unchanged.append(row)
+    # One that had to wait may have gone with a later one of its digest.
+    busy = [row for row in busy if row not in done]
     for level, words, some in (
         (messages.SUCCESS, action.done, done),
         (messages.WARNING, action.not_done, unchanged),
@@ -89,21 +92,12 @@ def _perform_all(request: HttpRequest, action: Action, rows: Sequence[Model]) ->
             messages.add_message(request, level, f"{words}: {_names(some)}.")
 
 
-def _perform(db: Database, request: HttpRequest, action: Action, row: Model) -> bool:
+def _perform(db: Database, request: HttpRequest, action: Action, row: Model) -> Sequence[Model]:
     """The entry is written before the commit, so no change goes unlogged, wherever the log is."""
-    if not action.perform(db, row):
-        return False
-    # The entry outlives the row, and a message's name does not say which one it was.
-    request_id = f" {row.request_id}" if isinstance(row, Message) else ""
-    LogEntry.objects.create(
-        user_id=cast("Any", request.user.pk),
-        content_type_id=ContentType.objects.get_for_model(row).pk,
-        object_id=None if row.pk is None else str(row.pk),
-        object_repr=display.shortened(str(row), 200),
-        action_flag=action.log_flag,
-        change_message=f"{action.done}{request_id}.",
-    )
-    return True
+    outcome = action.perform(db, row)
+    changed = outcome if isinstance(outcome, Sequence) else [row] if outcome else []
+    history.record(request.user, action, changed)
+    return changed
 
 
 def _names(rows: Sequence[Model]) -> str:

@@ -1,6 +1,6 @@
 """Deliveries: the list, and the page of one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -9,13 +9,14 @@ from django.utils.html import format_html
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import actions, display, related, waiting
+from django_actors.admin import actions, advice, display, related, waiting
 from django_actors.admin.access import Access
-from django_actors.admin.changelist import ChannelChoice, StatusChoice
+from django_actors.admin.filters import ChannelChoice, FinishedChoice, StatusChoice, exactly
 from django_actors.admin.work import WorkAdmin
 from django_actors.db import database
 from django_actors.models import Delivery
 from django_actors.operating import search
+from django_actors.operating.criteria import Criteria
 from django_actors.records import DeliveryStatus
 from django_actors.registry import channels
 
@@ -35,30 +36,32 @@ class DeliveryAdmin(WorkAdmin):
     public_id = "delivery_id"
     large_columns = ("payload", "result", "error", "failures")
     list_columns = related.DELIVERY_COLUMNS
-    list_display = ("channel", "to", "state", "attempts", "created", "finished", "delivery")
-    list_display_links = ("channel", "delivery")
-    list_filter = (StatusChoice, ChannelChoice)
+    list_display = ("delivery", "state", "attempts", "created", "finished")
+    list_filter = (
+        StatusChoice,
+        exactly("recipient", _("recipient")),
+        exactly("order_key", _("order key")),
+        FinishedChoice,
+        ChannelChoice,
+    )
     search_fields = ("delivery_id", "sent_by", "recipient", "idempotency_key", "digest_key")
     search_help_text = _(
         "A whole delivery id, recipient, key or digest id, or the request id that sent it."
     )
 
-    def find(self, criteria: search.Criteria, groups: Sequence[str]) -> search.Found:
-        return search.find_deliveries(database(), criteria)
+    def find(self, criteria: Criteria, groups: Sequence[str]) -> search.Found:
+        return search.find_deliveries(database(), criteria, groups)
 
-    @admin.display(description=_("delivery id"))
+    def advice(self, access: Access, results: advice.Results) -> Iterable[object]:
+        return advice.on_deliveries(access, results)
+
+    @admin.display(description=_("delivery"))
     def delivery(self, row: Delivery) -> object:
-        return related.uuid(row.delivery_id)
-
-    @admin.display(description=_("recipient"))
-    def to(self, row: Delivery) -> object:
-        return display.exact(row.recipient, display.MAX_IN_TABLE)
+        return related.over_its_id(_destination(row), row.delivery_id)
 
     def describe(self, access: Access, row: Delivery) -> object:
         link = access.link(row, related.uuid(row.delivery_id))
-        return format_html(
-            "{} {} {} {}", related.status(row), link, row.channel, self.to(row) or ""
-        )
+        return format_html("{} {} {}", related.status(row), link, _destination(row))
 
     def detail(self, access: Access, row: Delivery) -> dict[str, Any]:
         is_pending = row.status == DeliveryStatus.PENDING
@@ -112,6 +115,11 @@ class DeliveryAdmin(WorkAdmin):
             "failures": [_failure(stored) for stored in reversed(row.failures or [])],
             "tables": tables,
         }
+
+
+def _destination(row: Delivery) -> object:
+    recipient = display.exact(row.recipient, display.MAX_IN_TABLE)
+    return format_html("{} {}", row.channel, recipient or "")
 
 
 def _summary(row: Delivery) -> object:

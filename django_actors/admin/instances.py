@@ -1,6 +1,6 @@
 """Actors: the list of instances, and the page of one actor, which may have only a mailbox."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,16 +12,17 @@ from django.urls import URLPattern
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import display, related
+from django_actors.admin import advice, display, history, related
 from django_actors.admin.access import Access
 from django_actors.admin.actions import DESTROY_INSTANCE
-from django_actors.admin.changelist import TypeChoice
 from django_actors.admin.confirmation import confirm
+from django_actors.admin.filters import TypeChoice
 from django_actors.admin.related import MAX_RELATED, Table
 from django_actors.admin.selection import SelectionAdmin
 from django_actors.db import database, mail
 from django_actors.models import Instance, Message
 from django_actors.operating import search
+from django_actors.operating.criteria import Criteria, is_storable
 from django_actors.operating.status import in_words
 from django_actors.records import UNFINISHED, MessageStatus
 from django_actors.registry import actor_types
@@ -46,8 +47,11 @@ class InstanceAdmin(SelectionAdmin):
             *super().get_urls(),
         ]
 
-    def find(self, criteria: search.Criteria, groups: Sequence[str]) -> search.Found:
+    def find(self, criteria: Criteria, groups: Sequence[str]) -> search.Found:
         return search.find_instances(database(), criteria, groups)
+
+    def advice(self, access: Access, results: advice.Results) -> Iterable[object]:
+        return advice.on_instances(access, results)
 
     @admin.display(description=_("actor id"))
     def actor(self, row: Instance) -> object:
@@ -81,7 +85,7 @@ class InstanceAdmin(SelectionAdmin):
     def _named(self, request: HttpRequest) -> Instance | None:
         """Unsaved if the actor has no row yet: an enqueue does not make one."""
         address = {"actor_type": request.GET.get("type", ""), "actor_id": request.GET.get("id", "")}
-        if not all(map(search.is_storable, address.values())):
+        if not all(map(is_storable, address.values())):
             return None
         return self.get_queryset(request).filter(**address).first() or Instance(**address)
 
@@ -94,12 +98,14 @@ class InstanceAdmin(SelectionAdmin):
         is_other_version = code and has_state and code.cls.state_version != row.state_version
         db = database()
         messages = Message.objects.of(db, row.address)
-        query = {"q": row.actor_id, "actor_type": row.actor_type}
+        query = row.address._asdict()
+        changes = history.entries(row)
         return {
             "buttons": self.buttons(
                 access, row, [DESTROY_INSTANCE], type=row.actor_type, id=row.actor_id
             ),
             "has_no_code": code is None,
+            "last_change": changes and (changes[0], history.who_and_when(changes[0])),
             "state": display.json_block(row.state) if has_state else None,
             "facts": display.facts(
                 (_("Actor type"), row.actor_type),
@@ -125,6 +131,7 @@ class InstanceAdmin(SelectionAdmin):
                     ),
                 ),
                 _remembered_keys(access, row),
+                history.table(gettext("History"), changes),
             ],
             "messages_url": access.may("view_message")
             and access.url("message_changelist", **query),
@@ -196,5 +203,5 @@ def _remembered_keys(access: Access, instance: Instance) -> Table:
 
 def _arguments(entry: dict[str, Any]) -> object:
     if entry.get("arguments") is None:
-        return gettext("too large to remember")
+        return gettext("not kept")
     return display.exact(display.json_text(entry["arguments"], 120), 120)

@@ -1,21 +1,21 @@
 """Messages: the list, and the page that says what happened to one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Model
 from django.utils.html import format_html
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import actions, display, related
+from django_actors.admin import actions, advice, display, related
 from django_actors.admin.access import Access
-from django_actors.admin.changelist import StatusChoice, TypeChoice
+from django_actors.admin.filters import FinishedChoice, StatusChoice, TypeChoice, exactly
 from django_actors.admin.work import WorkAdmin
 from django_actors.db import database
 from django_actors.models import Delivery, Message
 from django_actors.operating import search
+from django_actors.operating.criteria import Criteria
 from django_actors.records import MAX_ERROR_LENGTH, MessageStatus, Origin
 from django_actors.registry import find_operation
 
@@ -27,35 +27,28 @@ class MessageAdmin(WorkAdmin):
     public_id = "request_id"
     large_columns = ("arguments", "result", "error", "rejection")
     list_columns = related.MESSAGE_COLUMNS
-    list_display = ("actor", "operation", "state", "attempts", "created", "finished", "request")
-    list_display_links = ("actor", "request")
-    list_filter = (StatusChoice, TypeChoice)
+    list_display = ("message", "state", "attempts", "created", "finished")
+    list_filter = (
+        StatusChoice,
+        exactly("actor_id", _("actor id")),
+        exactly("operation", _("operation")),
+        FinishedChoice,
+        TypeChoice,
+    )
     search_fields = ("request_id", "idempotency_key", "actor_id")
     search_help_text = _("A whole request id, idempotency key or actor id.")
 
-    def find(self, criteria: search.Criteria, groups: Sequence[str]) -> search.Found:
+    def find(self, criteria: Criteria, groups: Sequence[str]) -> search.Found:
         return search.find_messages(database(), criteria, groups)
 
-    def advice(self, access: Access, criteria: search.Criteria, shown: Sequence[Model]) -> object:
-        if shown or not criteria.text:
-            return None
-        deliveries = Delivery.objects.only(*related.DELIVERY_COLUMNS)
-        delivery = criteria.uuid and deliveries.filter(delivery_id=criteria.uuid).first()
-        if delivery and access.may_view(delivery):
-            link = access.link(delivery, str(delivery))
-            return format_html("{} {}", _("That is the id of a delivery:"), link)
-        return _(
-            "No message matches. It may have been pruned, or be a call that has not committed yet."
-        )
+    def advice(self, access: Access, results: advice.Results) -> Iterable[object]:
+        return advice.on_messages(access, results)
 
-    @admin.display(description=_("request id"))
-    def request(self, row: Message) -> object:
-        return related.uuid(row.request_id)
-
-    @admin.display(description=_("actor"))
-    def actor(self, row: Message) -> object:
+    @admin.display(description=_("message"))
+    def message(self, row: Message) -> object:
         actor_id = display.exact(row.actor_id, display.MAX_IN_TABLE)
-        return format_html("{} {}", row.actor_type, actor_id)
+        name = format_html("{} {} · {}", row.actor_type, actor_id, row.operation)
+        return related.over_its_id(name, row.request_id)
 
     def describe(self, access: Access, row: Message) -> object:
         link = access.link(row, related.uuid(row.request_id))
@@ -130,6 +123,8 @@ _SUMMARIES = {
 def _summary(row: Message) -> object:
     if row.status == MessageStatus.PENDING and row.error:
         return _("Its last attempt failed. Later messages of its actor wait for the next one.")
+    if row.status == MessageStatus.CANCELLED and row.error:
+        return _("It was cancelled, and will not run again. This is how its last attempt failed.")
     return _SUMMARIES.get(row.status)
 
 

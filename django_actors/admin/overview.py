@@ -10,13 +10,15 @@ from django.core.exceptions import PermissionDenied
 from django.db import models
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
+from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import display, related
+from django_actors.admin import display, history, related
 from django_actors.admin.access import Access
 from django_actors.admin.actions import PAUSE_CHANNEL, RESUME_CHANNEL, Action
 from django_actors.admin.chart import chart
 from django_actors.admin.confirmation import confirm
+from django_actors.admin.figures import ListUrl, figure
 from django_actors.admin.pages import Page
 from django_actors.admin.schedules import schedule_table
 from django_actors.db import database
@@ -71,12 +73,18 @@ class OverviewAdmin(Page):
         }
         if access.may("view_message"):
             context |= _of_messages(access, now)
-            context["charts"].append(chart(_("Messages"), buckets, lambda b: b.messages))
+            url = partial(access.url, "message_changelist")
+            context["charts"] += [
+                chart(_("Messages done"), buckets, lambda b: b.messages, url, "done"),
+                chart(_("Messages that died"), buckets, lambda b: b.dead_messages, url, "dead"),
+            ]
         if access.may("view_delivery"):
             context |= _of_deliveries(access, now)
-            context["charts"].append(chart(_("Deliveries"), buckets, lambda b: b.deliveries))
-        if len(context["charts"]) > 1:
-            context["charts"].append(chart(_("Died"), buckets, lambda b: b.dead, tone="dead"))
+            url = partial(access.url, "delivery_changelist")
+            context["charts"] += [
+                chart(_("Deliveries done"), buckets, lambda b: b.deliveries, url, "done"),
+                chart(_("Deliveries that died"), buckets, lambda b: b.dead_deliveries, url, "dead"),
+            ]
         return self.render(request, "overview", context)
 
     def channel_view(self, action: Action, request: HttpRequest) -> HttpResponse:
@@ -100,57 +108,89 @@ def _of_messages(access: Access, now: status.Status) -> dict[str, Any]:
         "messages_url": url(),
         "dead_messages": now.dead_messages,
         "stranded": [
-            some for some in now.unrunnable if access.may_view_type(some.actor_type, some.operation)
+            _stranded(some, url)
+            for some in now.unrunnable
+            if access.may_view_type(some.actor_type, some.operation)
         ],
         "actor_types": [
-            _queue(queue, url(actor_type=queue.name))
+            _queue(queue, partial(url, actor_type=queue.name))
             for queue in now.actor_types
             if access.may_view_type(queue.name)
         ],
     }
 
 
-def _of_deliveries(access: Access, now: status.Status) -> dict[str, Any]:
-    def button(queue: status.ChannelQueue) -> dict[str, object] | None:
-        action = RESUME_CHANNEL if queue.paused_at else PAUSE_CHANNEL
-        if not access.may(action.name, PausedChannel(channel=queue.name)):
-            return None
-        url = access.url(f"overview_{action.verb}", channel=queue.name)
-        return {"label": action.label, "url": url}
+def _stranded(some: status.Stranded, url: ListUrl) -> dict[str, object]:
+    rows = url(actor_type=some.actor_type, operation=some.operation, status="unfinished")
+    return {"some": some, "count": figure(some.count, rows)}
 
+
+def _of_deliveries(access: Access, now: status.Status) -> dict[str, Any]:
     url = partial(access.url, "delivery_changelist")
     db, queues = database(), [q for q in now.channels if access.may_view_channel(q.name)]
     return {
         "deliveries_url": url(),
         "dead_deliveries": now.dead_deliveries,
-        "channels": [
-            {**_queue(queue, url(channel=queue.name)), "button": button(queue)} for queue in queues
+        "channels": [_channel(access, q, partial(url, channel=q.name)) for q in queues],
+        "waits": [
+            _wait(access, reason, partial(url, channel=reason.channel))
+            for reason in status.waits(db, queues, MAX_COUNTED)
         ],
-        "waits": [_wait(access, reason) for reason in status.waits(db, queues, MAX_COUNTED)],
         "tasks": [
-            {"task": task, "url": url(channel=task.channel, q=task.function)}
+            _task(task, partial(url, channel=task.channel, recipient=task.function))
             for task in status.task_functions(db, queues, MAX_COUNTED)
         ],
     }
 
 
-def _wait(access: Access, reason: status.Reason) -> dict[str, object]:
+def _queue(queue: status.Queue, url: ListUrl) -> dict[str, Any]:
+    cells = [
+        figure(queue.backlog, url(status="backlog")),
+        "-" if queue.oldest_wait is None else status.in_words(queue.oldest_wait),
+        figure(queue.scheduled, url(status="not_due")),
+        figure(queue.retrying, url(status="retrying"), alarming=True),
+        figure(queue.dead, url(status="dead"), alarming=True),
+    ]
+    return {"queue": queue, "url": url(), "cells": cells}
+
+
+def _channel(access: Access, queue: status.ChannelQueue, url: ListUrl) -> dict[str, object]:
+    row = _queue(queue, url) | {"in_flight": figure(queue.in_flight, url(status="claimed"))}
+    action = RESUME_CHANNEL if queue.paused_at else PAUSE_CHANNEL
+    if access.may(action.name, PausedChannel(channel=queue.name)):
+        confirming = access.url(f"overview_{action.verb}", channel=queue.name)
+        row["button"] = {"label": action.label, "url": confirming}
+    if queue.paused_at:
+        pause = PausedChannel(channel=queue.name, paused_at=queue.paused_at)
+        row["paused_by"] = history.who_paused(pause)
+    return row
+
+
+def _wait(access: Access, reason: status.Reason, url: ListUrl) -> dict[str, object]:
     heads = [
         {
             "head": head,
+            "held": figure(head.held, url(status="held", order_key=head.order_key)),
             "url": access.url("delivery_change", head.delivery_id),
             "key": display.exact(head.order_key, display.MAX_IN_TABLE),
             "status": related.status(Delivery(status=head.status)),
         }
         for head in (reason.heads if isinstance(reason, status.HeldInOrder) else ())
     ]
-    url = access.url("delivery_changelist", channel=reason.channel, status="pending")
-    return {"reason": reason, "url": url, "heads": heads}
+    words: object = reason
+    if isinstance(reason, status.HeldInOrder | status.BetweenAttempts):
+        stage = "held" if isinstance(reason, status.HeldInOrder) else "put_off"
+        before, _count, after = str(reason).partition(str(reason.count))
+        words = format_html("{}{}{}", before, figure(reason.count, url(status=stage)), after)
+    return {"reason": reason, "words": words, "url": url(status="pending"), "heads": heads}
 
 
-def _queue(queue: status.Queue, url: str) -> dict[str, object]:
-    wait = None if queue.oldest_wait is None else status.in_words(queue.oldest_wait)
-    return {"queue": queue, "url": url, "wait": wait}
+def _task(task: status.TaskFunction, url: ListUrl) -> dict[str, object]:
+    cells = [
+        figure(getattr(task, name), url(status=name), alarming=name == "dead")
+        for name in ("pending", "in_flight", "success", "dead")
+    ]
+    return {"task": task, "url": url(), "cells": cells}
 
 
 def _workers(access: Access, now: status.Status) -> Iterator[Sequence[object]]:

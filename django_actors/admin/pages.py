@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from django.contrib import admin, messages
@@ -14,11 +14,14 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import display
+from django_actors.admin import display, history
 from django_actors.admin.access import Access
 from django_actors.admin.actions import Action
-from django_actors.admin.changelist import BoundedChangeList, Choice
-from django_actors.operating.search import Criteria, Found
+from django_actors.admin.advice import Results
+from django_actors.admin.changelist import BoundedChangeList
+from django_actors.admin.filters import Choice
+from django_actors.operating.criteria import Criteria
+from django_actors.operating.search import Found
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]
@@ -81,9 +84,9 @@ class RowAdmin(Page):
     def detail(self, access: Access, row: Any) -> dict[str, Any]:
         raise NotImplementedError
 
-    def advice(self, access: Access, criteria: Criteria, shown: Sequence[Model]) -> object:
-        """A line above the results of a search."""
-        return None
+    def advice(self, access: Access, results: Results) -> Iterable[object]:
+        """The lines above the results of a search."""
+        raise NotImplementedError
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[BoundedChangeList]:
         return BoundedChangeList
@@ -105,6 +108,23 @@ class RowAdmin(Page):
         self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
     ) -> HttpResponse:
         return self.show(request, self.get_object(request, object_id))
+
+    def history_view(
+        self, request: HttpRequest, object_id: str, extra_context: Any = None
+    ) -> HttpResponse:
+        """Django's own looks for entries under the id in the path, which may be a public one."""
+        row = self.get_object(request, object_id)
+        if not self.has_view_permission(request, row):
+            raise PermissionDenied
+        if row is None:
+            return self.gone(request)
+        context = {
+            "title": _("History of %(what)s") % {"what": row},
+            "crumb": _("History"),
+            "description": self.describe(self.access(request), row),
+            "tables": [history.table(str(_("Changes")), history.entries(row))],
+        }
+        return self.render(request, "history", context)
 
     def show(self, request: HttpRequest, row: Model | None) -> HttpResponse:
         if request.method == "POST" or not self.has_view_permission(request, row):

@@ -109,5 +109,10 @@ def status(row: Message | Delivery) -> object:
     return display.badge(row.status, row.get_status_display())
 
 
+def over_its_id(name: object, id_: UUID) -> object:
+    """In one column of a list, which has no room for more."""
+    return format_html("{} <br>{}", name, uuid(id_))
+
+
 def uuid(value: UUID | None) -> object:
     return value and format_html('<span class="actors-uuid">{}</span>', value)

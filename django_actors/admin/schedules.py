@@ -27,9 +27,9 @@ def schedule_table(access: Access, queues: Sequence[ChannelQueue]) -> Table:
 
     def url_if_allowed(runs: str) -> str | None:
         if not (found := _OPERATION.fullmatch(runs)):
-            return access.url("delivery_changelist", q=runs) if may_view_tasks else None
+            return access.url("delivery_changelist", recipient=runs) if may_view_tasks else None
         row = Message(actor_type=found[1], actor_id=ast.literal_eval(found[2]), operation=found[3])
-        url = access.url("message_changelist", actor_type=row.actor_type, q=row.actor_id)
+        url = access.url("message_changelist", **row.address._asdict(), operation=row.operation)
         return url if access.may("view_message") and access.may_view(row) else None
 
     unserved = display.badge("paused", _("No live worker has it"))

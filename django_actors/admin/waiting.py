@@ -7,7 +7,7 @@ from datetime import datetime
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
-from django_actors.admin import display, related
+from django_actors.admin import display, history, related
 from django_actors.admin.access import Access
 from django_actors.db import database
 from django_actors.models import Delivery, PausedChannel
@@ -17,8 +17,8 @@ from django_actors.timing import clock
 
 
 def reasons(access: Access, row: Delivery) -> Iterator[object]:
-    if PausedChannel.objects.filter(channel=row.channel).exists():
-        yield _("Its channel is paused.")
+    if pause := PausedChannel.objects.filter(channel=row.channel).first():
+        yield format_html("{} {}", _("Its channel is paused."), history.who_paused(pause))
     if row.digested and row.channel in channels and not channels[row.channel].send_digest:
         yield _(
             "It is part of a digest, and this process has no digest function for its channel. "

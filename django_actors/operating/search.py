@@ -5,18 +5,18 @@ index does not hold are tested here: given them, a planner may read the whole ta
 nothing. No ORDER BY names a column that the WHERE fixes, which would make MariaDB sort.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from uuid import UUID
 
 from django.db.models import QuerySet
 
 from django_actors.db import Database
-from django_actors.db.inspection import inspector
-from django_actors.exceptions import InvalidPayload
-from django_actors.identifiers import exact_id, parse_uuid
+from django_actors.db.inspection import inspector, stages
+from django_actors.db.inspection.stages import Stretch
 from django_actors.models import Delivery, Instance, Message
+from django_actors.operating.criteria import Criteria
+from django_actors.operating.stretches import stretches
 from django_actors.records import UNFINISHED, DeliveryStatus
 from django_actors.registry import actor_types
 
@@ -25,21 +25,8 @@ MAX_EXAMINED = 10_000
 MAX_TYPES = 200
 
 
-@dataclass(frozen=True, slots=True)
-class Criteria:
-    text: str = ""
-    status: str | None = None
-    #: An actor type or a channel.
-    group: str | None = None
-
-    @property
-    def uuid(self) -> UUID | None:
-        return parse_uuid(self.text, "The search")
-
-    @property
-    def spellings(self) -> list[str]:
-        """As it was typed, and without the spaces that pasting adds."""
-        return [text for text in {self.text, self.text.strip()} if is_storable(text)]
+#: Columns, and what each must hold. None stands for anything.
+_Tests = Mapping[str, str | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,14 +34,6 @@ class Found:
     ids: list[int]
     #: False if more rows may match.
     complete: bool
-
-
-def is_storable(text: str) -> bool:
-    try:
-        exact_id(text, "The text")
-    except InvalidPayload:
-        return False
-    return True
 
 
 def known_types(db: Database, model: type[Message | Instance]) -> list[str]:
@@ -80,61 +59,85 @@ def latest(
 
 
 def find_messages(db: Database, criteria: Criteria, types: Sequence[str]) -> Found:
-    rows, status, group = Message.objects.on(db), criteria.status, criteria.group
-    tests = {"status": status, "actor_type": group}
+    rows, group = Message.objects.on(db), criteria.group
+    stage, tests = stretches(db, Message, criteria, types), {**criteria.exact, "actor_type": group}
+    actor_id, types = criteria.exact.get("actor_id"), [group] if group else types
+
+    def to(*ids: str) -> list[QuerySet[Message]]:
+        return [latest(db, types, id_, in_mailbox=half) for id_ in ids for half in (True, False)]
+
     if criteria.text:
-        sources = [rows.filter(idempotency_key__in=criteria.spellings)]
-        sources += [
-            latest(db, [group] if group else types, actor_id, in_mailbox=in_mailbox)
-            for actor_id in criteria.spellings
-            for in_mailbox in (True, False)
-        ]
+        keyed = rows.filter(idempotency_key__in=criteria.spellings)
+        sources = [keyed.filter(actor_type__in=types, actor_id=actor_id) if actor_id else keyed]
+        sources += to(*criteria.spellings)
         if criteria.uuid:
             sources.insert(0, rows.filter(request_id=criteria.uuid))
-        return _newest_first(_read(sources, tests))
+        return _named(db, sources, tests, criteria.status, stage)
+    if actor_id:
+        return _named(db, to(actor_id), tests, criteria.status, stage)
+    if stage is not None:
+        return _staged(db, stage, tests)
+    return _messages_by_status(db, criteria)
+
+
+def _messages_by_status(db: Database, criteria: Criteria) -> Found:
+    rows, status, group = Message.objects.on(db), criteria.status, criteria.group
     if status in UNFINISHED:
         queue = rows.filter(status=status, queued_at__isnull=False)
-        return _read([_within(queue, "actor_type", group, "queued_at")], {})
+        return _read([_within(queue, "actor_type", group, "queued_at")], criteria.exact)
     newest = (
         rows.filter(status=status).order_by("-finished_at", "-id")
         if status
         else rows.order_by("-id")
     )
-    found = _read([newest], {"actor_type": group})
+    found = _read([newest], {**criteria.exact, "actor_type": group})
     if group and not found.complete and len(found.ids) < MAX_LISTED:
         # A quiet type is buried under the others, but its own stretch of an index is short.
-        own = _read([_within(rows, "actor_type", group, "-actor_id", "-position", "-id")], tests)
+        stretch = _within(rows, "actor_type", group, "-actor_id", "-position", "-id")
+        own = _read([stretch], {**criteria.exact, "status": status})
         return _newest_first(Found([*found.ids, *own.ids], own.complete))
     return found
 
 
-def find_deliveries(db: Database, criteria: Criteria) -> Found:
-    if not criteria.text:
-        return _deliveries_by_status(db, criteria, {})
-    rows = Delivery.objects.on(db)
-    sources = [
-        rows.filter(idempotency_key__in=criteria.spellings),
-        rows.filter(digest_key__in=criteria.spellings),
-        *(rows.filter(recipient=text).order_by("-id") for text in criteria.spellings),
-    ]
-    if criteria.uuid:
-        columns = "delivery_id", "sent_by", "digest_id"
-        sources += [rows.filter(**{column: criteria.uuid}) for column in columns]
-    found = _read(sources, {"status": criteria.status, "channel": criteria.group})
-    if criteria.status and criteria.text.strip() and not found.complete:
+def find_deliveries(db: Database, criteria: Criteria, channels: Sequence[str]) -> Found:
+    rows, stage = Delivery.objects.on(db), stretches(db, Delivery, criteria, channels)
+    tests = {**criteria.exact, "channel": criteria.group}
+
+    def by_status(tests: _Tests) -> Found:
+        if stage is None:
+            return _deliveries_by_status(db, criteria, tests)
+        return _staged(db, stage, tests)
+
+    if criteria.text:
+        recipient = criteria.text.strip()
+        sources = [
+            rows.filter(idempotency_key__in=criteria.spellings),
+            rows.filter(digest_key__in=criteria.spellings),
+            *(rows.filter(recipient=text).order_by("-id") for text in criteria.spellings),
+        ]
+        if criteria.uuid:
+            columns = "delivery_id", "sent_by", "digest_id"
+            sources += [rows.filter(**{column: criteria.uuid}) for column in columns]
+    elif recipient := criteria.exact.get("recipient", ""):
+        sources = [rows.filter(recipient=recipient).order_by("-id")]
+    else:
+        return by_status(tests)
+    found = _named(db, sources, tests, criteria.status, stage)
+    is_only_recipient = recipient and criteria.exact.get("recipient", recipient) == recipient
+    if criteria.status and is_only_recipient and not found.complete:
         # A busy recipient, as a task's function is, buries its few dead rows under the others.
-        own = _deliveries_by_status(db, criteria, {"recipient": criteria.text.strip()})
-        found = Found([*found.ids, *own.ids], complete=False)
-    return _newest_first(found)
+        own = by_status({**tests, "recipient": recipient})
+        return _newest_first(Found([*found.ids, *own.ids], own.complete and not criteria.text))
+    return found
 
 
-def _deliveries_by_status(db: Database, criteria: Criteria, tests: dict[str, str | None]) -> Found:
+def _deliveries_by_status(db: Database, criteria: Criteria, tests: _Tests) -> Found:
     rows, status = Delivery.objects.on(db), criteria.status
     if status in (DeliveryStatus.PENDING, DeliveryStatus.IN_FLIGHT):
         queue = rows.filter(status=status, next_attempt_at__isnull=False)
         order = "digested", "next_attempt_at", "id"
-        return _read([_within(queue, "channel", criteria.group, *order)], tests)
-    tests = {**tests, "channel": criteria.group}
+        stretch = _within(queue, "channel", criteria.group, *order)
+        return _read([stretch], {**tests, "channel": None})
     if status:
         ended = rows.filter(status=status, finished_at__isnull=False)
         return _read([ended.order_by("-finished_at", "-id")], tests)
@@ -158,7 +161,37 @@ def _within(rows: QuerySet[Any], column: str, group: str | None, *order: str) ->
     )
 
 
-def _read(sources: Iterable[QuerySet[Any]], tests: dict[str, str | None]) -> Found:
+def _named(
+    db: Database,
+    sources: Sequence[QuerySet[Any]],
+    tests: _Tests,
+    status: str | None,
+    stage: Sequence[Stretch] | None,
+) -> Found:
+    """Of the rows that an id or a key leads to, those with the status or in the stage."""
+    if stage is None:
+        return _newest_first(_read(sources, {**tests, "status": status}))
+    found = _read(sources, tests)
+    ids = stages.among(db, sources[0].model._meta.db_table, found.ids, stage)
+    return _newest_first(Found([*ids], found.complete))
+
+
+def _staged(db: Database, stage: Iterable[Stretch], tests: _Tests) -> Found:
+    wanted = {column: value for column, value in tests.items() if value}
+    columns, values = ", ".join(["id", *wanted]), [*wanted.values(), 1]
+    ids, complete = list[int](), True
+    for stretch in stage:
+        if len(ids) > MAX_LISTED:
+            return Found(ids, complete=False)
+        limit = MAX_EXAMINED if wanted or stretch.test else MAX_LISTED
+        rows = stretch.first(db, columns, limit + 1)
+        complete &= len(rows) <= limit
+        ids += [id_ for id_, *stored in rows[:limit] if stored == values]
+    # A row that moved on between two statements may have been read by both.
+    return Found(list(dict.fromkeys(ids)), complete)
+
+
+def _read(sources: Iterable[QuerySet[Any]], tests: _Tests) -> Found:
     wanted = {column: value for column, value in tests.items() if value}
     values = list(wanted.values())
     limit = MAX_EXAMINED if wanted else MAX_LISTED

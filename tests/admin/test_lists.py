@@ -119,6 +119,8 @@ def test_a_bad_query_string_gives_a_page(admin_client, model):
     for query in (
         *("q=%00", "q=%ED%A0%80", f"q={'x' * 5000}", "p=0", "p=x", f"p={'9' * 30}", "o=9.x.-1"),
         *("status=nope", "status=", "status=%00", "actor_type=%00", "channel=%00", "all=&e=1"),
+        *("finished=x", "finished=0001-01-01T00:00%2B09/2020-01-01", "finished=", "actor_id=%00"),
+        *("status=held", "status=done&q=d1", "recipient=", "status=backlog&order_key=%25s"),
         *("arguments__contains=a", "id__in=x", "x__y__z=1", "_popup=1", "status=dead&status=x"),
     ):
         assert admin_client.get(f"{url(model)}?{query}", follow=True).status_code == 200, query

@@ -39,6 +39,8 @@ def busy_day(text="hello"):
         *map(url, ["overview", "message", "delivery", "instance"]),
         *map(page_of, rows),
         url("message", q=text),
+        url("message", q=f"note{text}", actor_id=text, operation=text),
+        url(f"message/{waiting.pk}/history"),
         url("message/cancel", id=waiting.pk),
         url("delivery/retry", id=delivery.pk),
         url("instance/destroy", type="AdminDesk", id=text),
@@ -218,7 +220,7 @@ def test_the_overview_shows_backlog_dead_work_throughput_and_workers(admin_clien
         pending(), pending(), pending()
     response = admin_client.get(url("overview"))
     page = words(response)
-    for expected in "AdminDesk 3 2h 0 2", "Dead deliveries: 1", "Died 3 in the last", "host:7":
+    for expected in "AdminDesk 3 2h 0 0 2", "Dead deliveries: 1", "that died 2 since", "host:7":
         assert expected in page
     assert "No worker is running" not in page
     assert url("message", actor_type="AdminDesk", status="dead") in links(response)

@@ -42,25 +42,25 @@ def interrupted_claims(db: Database, channels: Collection[str]) -> set[tuple[int
     return set(in_flight.filter(interrupted_at__isnull=False).values_list("pk", "claim_count"))
 
 
-def retry_delivery(db: Database, delivery_id: UUID) -> int:
-    """How many rows it put back: none unless it was dead, and more than one for a digest.
+def retry_delivery(db: Database, delivery_id: UUID) -> list[Delivery]:
+    """The rows that it put back: none unless it was dead, and more than one for a digest.
 
     It is the same row, with its id and key. Asking again overrides an `expires_at` that has passed.
     """
     rows = Delivery.objects.on(db)
 
-    def retry() -> int:
+    def retry() -> list[Delivery]:
         asked = rows.filter(delivery_id=delivery_id).defer("payload").first()
         if asked is None or asked.status != DeliveryStatus.DEAD:
-            return 0
-        group = [row.pk for row in retried_with(db, asked) or [asked]]
-        dead = [id_ for (id_,) in db.lock(DELIVERY, group, "id", ("status = 'dead'", ()))]
+            return []
+        group = {row.pk: row for row in retried_with(db, asked) or [asked]}
+        dead = [id_ for (id_,) in db.lock(DELIVERY, [*group], "id", ("status = 'dead'", ()))]
         digest = asked.digest_id
         if digest and rows.filter(digest_id=digest, status=DeliveryStatus.SUCCESS).exists():
             # The digest went on without these rows, and its receiver would drop them as a repeat.
             digest = new_uuid()
         Outbox(db).revive(asked, dead, digest, clock.now())
-        return len(dead)
+        return [group[id_] for id_ in sorted(dead)]
 
     return _change(db, retry)
 

@@ -1,0 +1,87 @@
+"""Who changed what, and when: Django's admin log. An entry names a row, and copies none of it."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+
+from django.contrib.admin.models import LogEntry
+from django.contrib.contenttypes.models import ContentType
+from django.db.models import Model, Q
+from django.utils.html import format_html
+from django.utils.translation import gettext as _
+
+from django_actors.admin import display
+from django_actors.admin.actions import Action
+from django_actors.admin.related import Table
+from django_actors.models import Instance, Message, PausedChannel
+from django_actors.timing import clock
+
+MAX_ENTRIES = 100
+
+_LONGEST_NAME = 200
+
+
+def record(user: Any, action: Action, rows: Sequence[Model]) -> None:
+    def entry(row: Model) -> LogEntry:
+        # The entry outlives the row, and a message's name does not say which one it was.
+        request_id = f" {row.request_id}" if isinstance(row, Message) else ""
+        return LogEntry(
+            user_id=user.pk,
+            content_type_id=ContentType.objects.get_for_model(row).pk,
+            object_id=_object_id(row),
+            object_repr=display.shortened(str(row), _LONGEST_NAME),
+            action_flag=action.log_flag,
+            change_message=f"{action.done}{request_id}.",
+        )
+
+    # One by one, for the projects that audit the log through its signals.
+    for row in rows:
+        entry(row).save()
+
+
+def _goes_by_name(row: Model) -> bool:
+    """An actor or a channel is the same one when its row is deleted, and when it has a new one."""
+    return isinstance(row, Instance | PausedChannel)
+
+
+def _object_id(row: Model) -> str:
+    # A digest, since the log's collation may take two names for one.
+    return sha256(str(row).encode()).hexdigest() if _goes_by_name(row) else str(row.pk)
+
+
+def entries(row: Model, limit: int = MAX_ENTRIES) -> list[LogEntry]:
+    """The latest first."""
+    id_, name, opts = _object_id(row), str(row), row._meta
+    # Release 0.1 left only the name to go by.
+    about = Q(object_id=id_) | Q(object_repr=name) if _goes_by_name(row) else Q(object_id=id_)
+    log = LogEntry.objects.filter(
+        about, content_type__app_label=opts.app_label, content_type__model=opts.model_name
+    )
+    latest = log.select_related("user").order_by("-action_time", "-pk")[: MAX_ENTRIES + 1]
+    return [each for each in latest if id_ == each.object_id or name == each.object_repr][:limit]
+
+
+def table(title: str, found: Sequence[LogEntry]) -> Table:
+    rows = [
+        (display.moment_and_age(each.action_time), _who(each), each.get_change_message())
+        for each in found
+    ]
+    return Table(title, [_("When"), _("Who"), _("What")], rows, len(found) == MAX_ENTRIES)
+
+
+def who_and_when(entry: LogEntry) -> object:
+    when = display.moment_and_age(entry.action_time)
+    return format_html(_("By {who}, at {when}"), who=_who(entry), when=when)
+
+
+def who_paused(pause: PausedChannel) -> object:
+    # An entry from before this pause is about another one.
+    for entry in entries(pause, 1):
+        if clock.utc(entry.action_time) >= clock.utc(pause.paused_at):
+            return who_and_when(entry)
+    when = display.moment_and_age(pause.paused_at)
+    return format_html(_("From outside the admin, at {when}"), when=when)
+
+
+def _who(entry: LogEntry) -> object:
+    return format_html("<bdi>{}</bdi>", entry.user.get_username())
