@@ -1,7 +1,8 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.admin.scenes import Desk, dead, url
+from django_actors.models import Delivery, Message
+from tests.admin.scenes import Desk, actor_page, dead, page_of, pending, ran, url
 from tests.harness.browser import find_browser
 from tests.testapp.models import Note
 
@@ -44,7 +45,9 @@ def test_someone_on_call_finds_a_dead_message_retries_it_and_sees_it_complete(
     expect(outcome).to_contain_text("filed <b>taxes</b>")
 
     page.get_by_role("link", name="History").click()
-    expect(page.locator("#change-history")).to_contain_text(f"Retried {reference.request_id}.")
+    expect(page.get_by_role("main").get_by_role("table")).to_contain_text(
+        f"Retried {reference.request_id}."
+    )
 
     Note.objects.all().delete()
     dead("d4"), dead("d5")
@@ -53,6 +56,35 @@ def test_someone_on_call_finds_a_dead_message_retries_it_and_sees_it_complete(
     page.locator("select[name=action]").select_option("retry")
     page.locator("button[name=index]").click()
     expect(page.get_by_role("heading", name="Retry 2 messages?")).to_be_visible()
+
+
+#: Whatever reaches past the window, or holds more than it has room for.
+MISFITS = """() => [...document.querySelectorAll("html, .breadcrumbs, #content, #content *")]
+    .filter(each => each.clientWidth && !each.closest("svg, select, input, .visually-hidden"))
+    .filter(each => each.scrollWidth > each.clientWidth + 1
+        || each.getBoundingClientRect().right > window.innerWidth + 1)
+    .map(each => each.outerHTML.slice(0, 80))"""
+
+
+@pytest.mark.slow
+def test_long_values_fit_a_phone_and_a_laptop(browser_page, admin_user):
+    page, long, name = browser_page, "w" * 120, "W" * 98
+    failed = dead(long, long, key=long)
+    ran("forward", long, long), pending(long, long)
+    Message.objects.update(actor_type=name), Delivery.objects.update(channel=name)
+    Delivery.objects.update(status="dead")
+    log_in(page, admin_user)
+    for address in (
+        *map(url, ["overview", "message", "delivery", "instance"]),
+        *(page_of(failed), page_of(Delivery.objects.get()), actor_page(long, name)),
+        url("message/retry", id=failed.pk),
+        url(f"message/{failed.pk}/history"),
+        url("message", q=long, actor_id=long, status="cancelled"),
+    ):
+        page.goto(address)
+        for width in 390, 1280:
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate(MISFITS) == [], (address, width)
 
 
 @pytest.mark.parametrize(
