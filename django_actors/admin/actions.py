@@ -36,6 +36,14 @@ class Action:
     log_flag: int = CHANGE
     #: For one that shares another's permission.
     own_verb: str = ""
+    #: It makes its own transactions, so it may stop half done.
+    in_steps: bool = False
+    #: The title of its confirmation, if the rows' names would not do.
+    question: StrOrPromise = ""
+    #: Of the ticked rows that give the same, only one is acted on.
+    target: Callable[[Any], object] = lambda row: row.pk
+    #: What else it changes, which the hook must allow too.
+    others: Callable[[Any], Sequence[Model]] = lambda row: ()
 
     @property
     def verb(self) -> str:
@@ -43,7 +51,7 @@ class Action:
 
     @property
     def is_final(self) -> bool:
-        return self.verb in ("cancel", "interrupt", "destroy")
+        return self.verb in ("cancel", "interrupt", "destroy", "purge", "erase")
 
 
 RETRY_MESSAGE = Action(

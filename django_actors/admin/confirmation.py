@@ -40,8 +40,11 @@ def confirm(
     fields: Sequence[tuple[str, str]] = (),
 ) -> HttpResponse:
     """`fields` repeat a list's own POST, which only asks: as in Django, `post` confirms it."""
-    request = access.request
-    if not all(access.may(action.name, row) for row in rows):
+    request, rows = access.request, list({action.target(row): row for row in rows}.values())
+    others = [other for row in rows for other in action.others(row)]
+    if access.visible(others) != others or not all(
+        access.may(action.name, row) for row in [*rows, *others]
+    ):
         raise PermissionDenied
     if request.method == "POST" and (not fields or request.POST.get("post")):
         _perform_all(request, action, rows)
@@ -49,7 +52,8 @@ def confirm(
     opts = rows[0]._meta
     what = str(rows[0]) if len(rows) == 1 else f"{len(rows)} {opts.verbose_name_plural}"
     context = {
-        "title": _("%(action)s %(what)s?") % {"action": action.label, "what": what},
+        "title": action.question
+        or _("%(action)s %(what)s?") % {"action": action.label, "what": what},
         "crumb": action.label,
         "action": action,
         "rows": [
@@ -74,7 +78,8 @@ def _perform_all(request: HttpRequest, action: Action, rows: Sequence[Model]) ->
             busy.append(row)
             continue
         try:
-            changed = db.tries().commit(partial(_perform, db, request, action, row))
+            perform = partial(_perform, db, request, action, row)
+            changed = perform() if action.in_steps else db.tries().commit(perform)
         except ActorBusy:
             busy.append(row)
         else:
@@ -83,17 +88,22 @@ def _perform_all(request: HttpRequest, action: Action, rows: Sequence[Model]) ->
                 unchanged.append(row)
     # One that had to wait may have gone with a later one of its digest.
     busy = [row for row in busy if row not in done]
+    stopped = (
+        _("Busy, so not finished (try again)")
+        if action.in_steps
+        else _("Busy, so not changed (try again)")
+    )
     for level, words, some in (
         (messages.SUCCESS, action.done, done),
         (messages.WARNING, action.not_done, unchanged),
-        (messages.ERROR, _("Busy, so not changed (try again)"), busy),
+        (messages.ERROR, stopped, busy),
     ):
         if some:
             messages.add_message(request, level, f"{words}: {_names(some)}.")
 
 
 def _perform(db: Database, request: HttpRequest, action: Action, row: Model) -> Sequence[Model]:
-    """The entry is written before the commit, so no change goes unlogged, wherever the log is."""
+    """In one transaction, the entry precedes the commit, so no change goes unlogged."""
     outcome = action.perform(db, row)
     changed = outcome if isinstance(outcome, Sequence) else [row] if outcome else []
     history.record(request.user, action, changed)

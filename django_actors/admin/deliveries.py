@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from django.contrib import admin
+from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
@@ -12,6 +13,7 @@ from django.utils.translation import gettext_lazy as _
 from django_actors.admin import actions, advice, display, related, waiting
 from django_actors.admin.access import Access
 from django_actors.admin.filters import ChannelChoice, FinishedChoice, StatusChoice, exactly
+from django_actors.admin.forgetting import ERASE_DELIVERY
 from django_actors.admin.work import WorkAdmin
 from django_actors.db import database
 from django_actors.models import Delivery
@@ -32,7 +34,8 @@ _SUMMARIES = {
 class DeliveryAdmin(WorkAdmin):
     retrying = actions.RETRY_DELIVERY
     cancelling = actions.CANCEL_DELIVERY
-    row_actions = (retrying, cancelling, actions.INTERRUPT_DELIVERY)
+    row_actions = (retrying, cancelling, actions.INTERRUPT_DELIVERY, ERASE_DELIVERY)
+    actions = (*WorkAdmin.actions, "erase")
     public_id = "delivery_id"
     large_columns = ("payload", "result", "error", "failures")
     list_columns = related.DELIVERY_COLUMNS
@@ -54,6 +57,15 @@ class DeliveryAdmin(WorkAdmin):
 
     def advice(self, access: Access, results: advice.Results) -> Iterable[object]:
         return advice.on_deliveries(access, results)
+
+    def has_erase_permission(self, request: HttpRequest) -> bool:
+        return self.access(request).may(ERASE_DELIVERY.name)
+
+    @admin.action(
+        description=_("Erase the recipients of selected deliveries"), permissions=["erase"]
+    )
+    def erase(self, request: HttpRequest, queryset: Any) -> HttpResponse | None:
+        return self.act_on_ticked(request, ERASE_DELIVERY)
 
     @admin.display(description=_("delivery"))
     def delivery(self, row: Delivery) -> object:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from django.contrib import admin
@@ -14,9 +15,10 @@ from django.utils.translation import gettext_lazy as _
 
 from django_actors.admin import advice, display, history, related
 from django_actors.admin.access import Access
-from django_actors.admin.actions import DESTROY_INSTANCE
+from django_actors.admin.actions import DESTROY_INSTANCE, Action
 from django_actors.admin.confirmation import confirm
 from django_actors.admin.filters import TypeChoice
+from django_actors.admin.forgetting import PURGE_INSTANCE
 from django_actors.admin.related import MAX_RELATED, Table
 from django_actors.admin.selection import SelectionAdmin
 from django_actors.db import database, mail
@@ -32,7 +34,8 @@ MAX_KEYS = 100
 
 
 class InstanceAdmin(SelectionAdmin):
-    actions = ("destroy",)
+    actions = ("destroy", "purge")
+    row_actions = (DESTROY_INSTANCE, PURGE_INSTANCE)
     large_columns = ("state", "remembered_keys")
     list_columns = ("actor_type", "actor_id", "state_version", "created_at", "updated_at")
     list_display = ("actor", "actor_type", "state_version", "created", "updated")
@@ -43,7 +46,10 @@ class InstanceAdmin(SelectionAdmin):
     def get_urls(self) -> list[URLPattern]:
         return [
             self.route("actor/", self.actor_view, "actor"),
-            self.route("destroy/", self.destroy_view, "destroy"),
+            *(
+                self.route(f"{a.verb}/", partial(self.action_view, a), a.verb)
+                for a in self.row_actions
+            ),
             *super().get_urls(),
         ]
 
@@ -70,17 +76,24 @@ class InstanceAdmin(SelectionAdmin):
     def destroy(self, request: HttpRequest, queryset: Any) -> HttpResponse | None:
         return self.act_on_ticked(request, DESTROY_INSTANCE)
 
+    def has_purge_permission(self, request: HttpRequest) -> bool:
+        return self.access(request).may(PURGE_INSTANCE.name)
+
+    @admin.action(description=_("Purge selected %(verbose_name_plural)s"), permissions=["purge"])
+    def purge(self, request: HttpRequest, queryset: Any) -> HttpResponse | None:
+        return self.act_on_ticked(request, PURGE_INSTANCE)
+
     def actor_view(self, request: HttpRequest) -> HttpResponse:
         return self.show(request, self._named(request))
 
-    def destroy_view(self, request: HttpRequest) -> HttpResponse:
+    def action_view(self, action: Action, request: HttpRequest) -> HttpResponse:
         access, row = self.access(request), self._named(request)
         if not self.has_view_permission(request, row):
             raise PermissionDenied
         if row is None:
             return self.gone(request)
         back, then = access.url_of(row), self.list_url(request)
-        return confirm(self, access, DESTROY_INSTANCE, [row], back=back, then=then)
+        return confirm(self, access, action, [row], back=back, then=then)
 
     def _named(self, request: HttpRequest) -> Instance | None:
         """Unsaved if the actor has no row yet: an enqueue does not make one."""
@@ -102,7 +115,7 @@ class InstanceAdmin(SelectionAdmin):
         changes = history.entries(row)
         return {
             "buttons": self.buttons(
-                access, row, [DESTROY_INSTANCE], type=row.actor_type, id=row.actor_id
+                access, row, self.row_actions, type=row.actor_type, id=row.actor_id
             ),
             "has_no_code": code is None,
             "last_change": changes and (changes[0], history.who_and_when(changes[0])),

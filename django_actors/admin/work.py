@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from django.contrib import admin
+from django.contrib.admin.models import DELETION
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
 from django.utils.translation import gettext_lazy as _
@@ -24,7 +25,7 @@ class WorkAdmin(SelectionAdmin):
     #: Those that a row's own page may offer.
     row_actions: ClassVar[Sequence[Action]]
     public_id: ClassVar[str]
-    actions = ("retry", "cancel")
+    actions: Any = ("retry", "cancel")
 
     def get_urls(self) -> list[URLPattern]:
         return [
@@ -67,7 +68,8 @@ class WorkAdmin(SelectionAdmin):
         if not rows:
             return self.gone(request)
         back = access.url_of(rows[0]) if len(rows) == 1 else self.list_url(request)
-        return confirm(self, access, action, rows, back=back)
+        then = self.list_url(request) if action.log_flag == DELETION else back
+        return confirm(self, access, action, rows, back=back, then=then)
 
     @admin.display(description=_("status"))
     def state(self, row: Any) -> object:

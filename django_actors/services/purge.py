@@ -18,6 +18,7 @@ from django_actors.identifiers import Address
 from django_actors.models import Delivery, Message
 from django_actors.models.mailboxes import Mailboxes
 from django_actors.models.outbox import Outbox
+from django_actors.records import Origin
 from django_actors.services.deliveries.erase import erase
 from django_actors.services.messages.lifecycle import Destruction, with_actor
 from django_actors.services.messages.pruning import prune_messages
@@ -27,6 +28,39 @@ from django_actors.services.messages.sent import forget_sent
 class Sent(NamedTuple):
     deliveries: QuerySet[Delivery]
     messages: QuerySet[Message]
+
+
+class Reach(NamedTuple):
+    """What a purge would find now. The last three are messages to other actors."""
+
+    own: int
+    deliveries: int
+    unended: int
+    finished: int
+    unfinished: int
+    reports: int
+
+
+def reach(db: Database, address: Address) -> Reach:
+    own = Message.objects.of(db, address)
+
+    def count(rows: QuerySet[Any]) -> int:
+        unnamed = rows.filter(sender=None, sent_by__in=own.values("request_id"))
+        return rows.filter(sender=address.digest).count() + unnamed.count()
+
+    deliveries, others = (
+        Delivery.objects.on(db),
+        Message.objects.on(db).exclude(**address._asdict()),
+    )
+    sent = others.exclude(origin=Origin.REPORT)
+    return Reach(
+        own.count(),
+        count(deliveries),
+        count(deliveries.filter(finished_at=None)),
+        count(sent.filter(finished_at__isnull=False)),
+        count(sent.filter(finished_at=None)),
+        count(others.filter(origin=Origin.REPORT)),
+    )
 
 
 def purge_actor(db: Database, address: Address) -> bool:

@@ -53,6 +53,16 @@ ACTIONS = {
         lambda: Instance.objects.count() + Message.objects.count(),
         0,
     ),
+    "purge_instance": (
+        lambda: url("instance/purge", type="AdminDesk", id=scenes.ran("note").actor_id),
+        lambda: Instance.objects.count() + Message.objects.count(),
+        0,
+    ),
+    "erase_delivery": (
+        lambda: url("delivery/erase", id=scenes.pending_delivery(recipient="to").pk),
+        Delivery.objects.count,
+        0,
+    ),
     "pause_channel": (
         lambda: url("overview/pause", channel="echo"),
         lambda: PausedChannel.objects.get().channel,
@@ -99,7 +109,9 @@ def test_a_viewer_is_offered_nothing_and_changes_nothing_from_a_list(staff):
     before = everything()
     for page in page_of(row), scenes.actor_page(), url("overview"):
         offered = " ".join(links(client.get(page)))
-        assert not [verb for verb in ("/retry/", "/destroy/", "/pause/") if verb in offered]
+        assert not [
+            verb for verb in ("/retry/", "/destroy/", "/purge/", "/pause/") if verb in offered
+        ]
     for action in "retry", "delete_selected":
         form = {"action": action, "_selected_action": row.pk, "post": "yes"}
         assert client.post(url("message"), form).status_code == 200

@@ -72,12 +72,14 @@ def test_long_values_fit_a_phone_and_a_laptop(browser_page, admin_user):
     failed = dead(long, long, key=long)
     ran("forward", long, long), pending(long, long)
     Message.objects.update(actor_type=name), Delivery.objects.update(channel=name)
-    Delivery.objects.update(status="dead")
+    Delivery.objects.update(status="dead", recipient=long)
     log_in(page, admin_user)
     for address in (
         *map(url, ["overview", "message", "delivery", "instance"]),
         *(page_of(failed), page_of(Delivery.objects.get()), actor_page(long, name)),
         url("message/retry", id=failed.pk),
+        url("instance/purge", type=name, id=long),
+        url("delivery/erase", id=Delivery.objects.get().pk),
         url(f"message/{failed.pk}/history"),
         url("message", q=long, actor_id=long, status="cancelled"),
     ):

@@ -3,12 +3,18 @@ from django.conf import settings
 
 from tests.forgetting.actors import Desk, Person, heard
 from tests.lifecycle.conftest import _forget_scripts, clock, command  # noqa: F401
+from tests.tasks.framework import ours
 
 
 @pytest.fixture(autouse=True)
 def _forget_reports():
     yield
     heard.clear()
+
+
+@pytest.fixture(autouse=True)
+def _our_backend(settings):
+    settings.TASKS = {"default": ours()}
 
 
 @pytest.fixture

@@ -18,52 +18,14 @@ from django_actors.exceptions import (
 from django_actors.models import Delivery, Instance, Message
 from django_actors.signals import message_finished
 from django_actors.testing import drain
-from tests.forgetting.actors import Desk, Letter, Person, heard, letters
+from tests.forgetting.actors import Person, heard
+from tests.forgetting.scenes import DESK, MARK, as_left_by_the_first_release, live_a_life, write
 from tests.harness.markers import columns_holding
 from tests.lifecycle.actors import scripts, turn
 from tests.lifecycle.gates import ROW_WAIT, Gate, forced
 from tests.lifecycle.rows import finished_messages
-from tests.tasks.actors import echo
-from tests.tasks.framework import ours
 
 pytestmark = pytest.mark.django_db
-
-MARK = "zq-marker"
-DESK = Desk.ref("d")
-
-
-@pytest.fixture(autouse=True)
-def _our_backend(settings):
-    settings.TASKS = {"default": ours()}
-
-
-def write(text=MARK, **options):
-    return letters.enqueue(recipient=text, payload=Letter(text=text), **options)
-
-
-def send_all_kinds(self, text=MARK):
-    write(text, reply_to=self.posted, idempotency_key=text)
-    write(text, reply_to=partial(DESK.posted, about=text))
-    write(f"bounce {text}", reply_to=DESK.posted)
-    write(text, run_after="1000d", order_key=text, fairness_key=text)
-    echo.enqueue(text)
-    DESK.file.enqueue(text)
-    DESK.file.using(idempotency_key=f"from {self.actor_id}").enqueue(text)
-    Desk.ref("other").file.using(reply_to=DESK.answered).enqueue(text)
-    self.remind(self.rename, name=text, every="1000d")(text)
-
-
-def live_a_life(person, text=MARK):
-    person.rename.using(idempotency_key="k", reply_to=DESK.answered)(text)
-    person.fail.using(reply_to=DESK.answered).enqueue(text)
-    person.refuse.using(reply_to=DESK.answered).enqueue(text)
-    turn(person, partial(send_all_kinds, text=text))
-    drain()
-
-
-def as_left_by_the_first_release():
-    for model in Message, Delivery:
-        model.objects.update(sender=None)
 
 
 def test_a_purge_leaves_nothing_where_a_destroy_leaves_much(person):
