@@ -12,6 +12,7 @@ from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
 
+from django_actors import keyring
 from django_actors.carriers import Carrier
 from django_actors.timing import clock
 
@@ -40,8 +41,10 @@ class Setting(Generic[T]):
 
     def __get__(self, instance: object, owner: type) -> T:
         # Each turn reads several, and Django's proxy is slow even for what it has at hand.
-        all_ = _at_hand.get("DJANGO_ACTORS") or getattr(django_settings, "DJANGO_ACTORS", {})
-        given = all_.get(self.name, self.default)
+        # The dictionary gets no name here: an error report would show it, with its keys.
+        given = (
+            _at_hand.get("DJANGO_ACTORS") or getattr(django_settings, "DJANGO_ACTORS", {})
+        ).get(self.name, self.default)
         parsed = self.parsed
         if parsed is None or parsed[0] is not given:
             try:
@@ -145,6 +148,7 @@ class Settings:
 
     CARRY = Setting(_carriers, ())
     TELEMETRY = Setting(_telemetry, False)
+    ENCRYPTION_KEYS = Setting(keyring.parse, ())
 
     WEBHOOK_ENDPOINT = Setting(_function, None)
     WEBHOOK_ALLOWED_NETWORKS = Setting(_networks, ())

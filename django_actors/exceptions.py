@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from django.core.exceptions import PermissionDenied
+from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 
 if TYPE_CHECKING:
     from django_actors.records import ErrorInfo
@@ -29,6 +29,7 @@ __all__ = [
     "PayloadTooLarge",
     "QueryMutatedState",
     "Rejected",
+    "SecretUnavailable",
     "Unauthorized",
     "UndecodableValue",
     "UnknownChannel",
@@ -78,6 +79,10 @@ class PayloadTooLarge(ActorError, ValueError):
 
 class UndecodableValue(ActorError):
     """A stored value no longer fits its type hint. It stays as it is stored."""
+
+
+class SecretUnavailable(ActorError, ImproperlyConfigured):
+    """This process lacks the key, or the hint, for a secret. What is stored stays as it is."""
 
 
 class Unauthorized(ActorError, PermissionDenied):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import tzinfo
 from functools import partial
 from typing import Any, ParamSpec, Protocol
 
-from django_actors.exceptions import InvalidArguments
+from django_actors.exceptions import InvalidArguments, SecretUnavailable
 from django_actors.identifiers import exact_id
 from django_actors.records import MessageReport
 from django_actors.reference import OperationHandle, reply_target
@@ -60,7 +61,8 @@ def schedule(
             raise TypeError(f"The schedule {name!r} has its arguments. Declare another for these.")
         occurrence = bind(args, kwargs)
         try:
-            occurrence.check()
+            with suppress(SecretUnavailable):
+                occurrence.check()
         except Exception as error:
             # A hint may name what its module defines further down. The system check looks again.
             if not isinstance(error.__cause__, NameError):

@@ -9,6 +9,7 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
+from django_actors.codec import masked
 from django_actors.operating.status import from_now, in_words
 from django_actors.timing import clock
 
@@ -46,7 +47,7 @@ def json_block(value: Any) -> SafeString | None:
 def json_text(value: Any, limit: int, indent: int | None = None) -> str:
     """Stops soon after `limit`: indented, a deep value is many times its stored size."""
     parts, length = [], 0
-    for part in json.JSONEncoder(ensure_ascii=False, indent=indent).iterencode(value):
+    for part in json.JSONEncoder(ensure_ascii=False, indent=indent).iterencode(masked(value)):
         parts.append(part)
         length += len(part)
         if length > limit:

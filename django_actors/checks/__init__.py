@@ -1,6 +1,7 @@
 """System checks: mistakes in settings and actor classes that can be seen without a query."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -10,9 +11,9 @@ from django.core.exceptions import ImproperlyConfigured
 
 from django_actors import conf
 from django_actors.actor import Actor
-from django_actors.checks import neighbours
+from django_actors.checks import neighbours, secrets
 from django_actors.db import database
-from django_actors.exceptions import ActorError
+from django_actors.exceptions import ActorError, SecretUnavailable
 from django_actors.registry import ActorType, actor_types, channels
 from django_actors.registry.schedules import declarations
 
@@ -79,10 +80,16 @@ def check_schedules(**kwargs: Any) -> list[checks.CheckMessage]:
             problems.append(_problem("E008", f"{label} will never run.", fix))
             continue
         try:
-            declared.occurrence.check()
+            with suppress(SecretUnavailable):
+                declared.occurrence.check()
         except (ActorError, TypeError, ValueError) as error:
             problems.append(_problem("E009", f"{label} cannot be enqueued. {error}"))
     return problems
+
+
+@checks.register("django_actors")
+def check_secrets(**kwargs: Any) -> list[checks.CheckMessage]:
+    return [_problem(*found) for found in secrets.problems()]
 
 
 @checks.register("django_actors")
@@ -93,7 +100,8 @@ def check_other_apps(**kwargs: Any) -> list[checks.CheckMessage]:
 def _actor_problems(kind: ActorType) -> Iterator[checks.CheckMessage]:
     yield from (_problem(*mistake, obj=kind.cls) for mistake in kind.mistakes.values())
     try:
-        kind.state.encode(kind.defaults, limit=conf.MIB * 256)
+        with suppress(SecretUnavailable):
+            kind.state.encode(kind.defaults, limit=conf.MIB * 256)
         for operation in kind.operations.values():
             operation.build_codecs()
     except (TypeError, ValueError) as error:

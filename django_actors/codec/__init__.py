@@ -2,7 +2,7 @@
 
 from django_actors.codec.client import ClientReader
 from django_actors.codec.comparison import same
-from django_actors.codec.plain import clean_text, dumps, encode_plain, loads
+from django_actors.codec.plain import clean_text, dumps, encode_plain, loads, masked
 from django_actors.codec.typed import FieldsCodec, ValueCodec
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "dumps",
     "encode_plain",
     "loads",
+    "masked",
     "same",
 ]

@@ -1,16 +1,19 @@
 """What is wrong with a value and where, in words."""
 
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from itertools import islice, zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 from django.db.models import Model, QuerySet
 from django.utils.functional import Promise
 from pydantic_core import ErrorDetails, ValidationError
 
 from django_actors.codec.parts import Attribute, parts_of
-from django_actors.exceptions import PayloadTooLarge
+from django_actors.exceptions import ActorError, PayloadTooLarge
+
+T = TypeVar("T")
 
 MODEL = "model "
 _LONGEST_QUOTE = 60
@@ -44,6 +47,10 @@ _INSTEAD = (
 _MISSING = {"missing", "missing_argument"}
 _UNKNOWN = {"extra_forbidden", "unexpected_keyword_argument", "unexpected_positional_argument"}
 _MISFITS = _MISSING | _UNKNOWN
+#: Pydantic's errors whose text may quote the input.
+_QUOTING = {"value_error", "assertion_error", "union_tag_invalid"}
+
+_near_secrets = ContextVar("near_secrets", default=False)
 
 
 class Flaw(Exception):
@@ -72,12 +79,34 @@ class Flaw(Exception):
         return f"{place}{''.join(steps)} {self.problem}."
 
 
+def discreetly(work: Callable[[], T]) -> T:
+    """Its errors quote no value, since any may be a secret that is misplaced or not yet wrapped."""
+    before = _near_secrets.set(True)
+    try:
+        return work()
+    except ActorError as error:
+        # Raised afresh, without the causes and the frames that hold the values.
+        bare = type(error)(*error.args)
+    finally:
+        _near_secrets.reset(before)
+    raise bare
+
+
+def failure(verb: str, error: Exception) -> Flaw:
+    text = "" if _near_secrets.get() else f": {shorten(str(error)).rstrip('.')}"
+    return Flaw(f"cannot be {verb}: {type(error).__name__}{text}")
+
+
 def too_large(place: str, size: int, limit: int) -> PayloadTooLarge:
     return PayloadTooLarge(f"{place} takes at least {size} bytes; the limit is {limit}.")
 
 
 def quote(value: Any) -> str:
-    return shorten(reprlib.repr(value), _LONGEST_QUOTE)
+    return "(not shown)" if _near_secrets.get() else _quote_name(value)
+
+
+def _quote_name(name: Any) -> str:
+    return shorten(reprlib.repr(name), _LONGEST_QUOTE)
 
 
 def shorten(text: str, length: int = 200) -> str:
@@ -91,7 +120,7 @@ def describe(value: Any) -> str:
         return "None"
     name = "lazy text" if isinstance(value, Promise) else type(value).__name__
     # Any other repr is the project's code, which may be slow, run a query or show a secret.
-    if isinstance(value, str | int | float | bytes):
+    if isinstance(value, str | int | float | bytes) and not _near_secrets.get():
         return f"{name} {quote(value)}"
     return name
 
@@ -105,7 +134,7 @@ def flaw_in(value: Any, error: ValidationError) -> Flaw:
         flaws, key=lambda flaw: (flaw[2]["type"] not in _MISFITS, len(flaw[0]))
     )
     if detail["type"] in _MISSING:
-        return Flaw(f"lacks {quote(detail['loc'][-1])}", path)
+        return Flaw(f"lacks {_quote_name(detail['loc'][-1])}", path)
     if detail["type"] in _UNKNOWN:
         return Flaw("is not a field of its type", path)
     subject = f"has the key {quote(found)}" if "[key]" in detail["loc"] else f"is {describe(found)}"
@@ -113,6 +142,8 @@ def flaw_in(value: Any, error: ValidationError) -> Flaw:
     expected = [_expected(other) for other in here]
     if all(expected):
         return Flaw(f"{subject}, expected {' or '.join(dict.fromkeys(expected))}", path)
+    if detail["type"] in _QUOTING and _near_secrets.get():
+        return Flaw(f"{subject}, which failed validation", path)
     return Flaw(f"{subject}: {shorten(detail['msg']).rstrip('.')}", path)
 
 
@@ -151,4 +182,4 @@ def _expected(detail: ErrorDetails) -> str:
 def _written(step: Any) -> str:
     if isinstance(step, Attribute):
         return f".{shorten(step, _LONGEST_QUOTE)}"
-    return f"[{quote(step)}]"
+    return f"[{_quote_name(step)}]"

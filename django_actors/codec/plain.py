@@ -7,6 +7,7 @@ from pydantic_core import from_json, to_json
 
 from django_actors.codec.flaws import Flaw, too_large
 from django_actors.codec.screening import screen
+from django_actors.codec.sealed import STORED, for_parsing, for_storing, mask
 from django_actors.exceptions import InvalidPayload
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
@@ -14,11 +15,17 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 def dumps(value: Any) -> str:
     """Compact JSON for a value already known to be plain JSON."""
-    return to_json(value).decode()
+    return for_storing(to_json(value).decode())
 
 
-def loads(text: str | bytes) -> Any:
-    return from_json(text)
+def loads(text: str) -> Any:
+    return from_json(for_parsing(text))
+
+
+def masked(value: Any) -> Any:
+    """A loaded value as it may be shown: with asterisks for each secret."""
+    text = dumps(value)
+    return from_json(mask(text)) if STORED in text else value
 
 
 def encode_plain(value: Any, *, place: str, limit: int) -> str:

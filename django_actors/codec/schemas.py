@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
+from django_actors.codec import secrets
 from django_actors.codec.flaws import MODEL
 from django_actors.codec.numbers import read_decimal, read_float
 from django_actors.codec.parts import fields_of
@@ -82,6 +83,8 @@ def _rewrite(node: Any, client: bool, *, key: bool = False) -> Any:
         raise Unstorable(f"An iterator, function, class or InitVar has no stored form. {_FIX}")
     if key and kind in _COMPOUND:
         raise Unstorable("A dict's keys must be simple values, such as str, int, UUID or an enum.")
+    if not client and (secret := secrets.class_of(node)):
+        return _secret(secret, node, key)
     schema = {
         name: _rewrite(item, client, key=key) if name in _CHILDREN else item
         for name, item in node.items()
@@ -92,6 +95,14 @@ def _rewrite(node: Any, client: bool, *, key: bool = False) -> Any:
     if "config" in schema:
         schema["config"] = {**schema["config"], **CONFIG}
     schema = _scalar(schema, client, key) if kind in _SCALARS else _container(schema, client)
+    return {**schema, "ref": node["ref"]} if "ref" in node else schema
+
+
+def _secret(cls: type[secrets.Secret], node: Schema, key: bool) -> Schema:
+    if key:
+        raise Unstorable("A secret cannot be a dict's key.")
+    plain = _rewrite({name: item for name, item in node.items() if name != "ref"}, client=True)
+    schema = secrets.stored_schema(cls, plain)
     return {**schema, "ref": node["ref"]} if "ref" in node else schema
 
 
@@ -144,7 +155,7 @@ def _container(schema: Schema, client: bool) -> Schema:
             # Pydantic 2.12 writes in the order of insertion, ignoring move_to_end().
             writer = _writing(collections.OrderedDict, lambda value: dict(value.items()), form)
             return {**schema, "serialization": writer}
-    return schema
+    return secrets.around_secrets(schema)
 
 
 class _Written(dict[str, Any]):

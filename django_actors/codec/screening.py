@@ -12,7 +12,7 @@ from math import isfinite
 from typing import Any
 from uuid import UUID
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretBytes, SecretStr
 
 from django_actors.codec.flaws import Flaw, describe, quote
 from django_actors.codec.parts import COLLECTIONS, fields_of, parts_of
@@ -112,6 +112,11 @@ def _weigh_beyond_json(value: Any) -> int:
             raise Flaw(f"is {quote(value)}, expected a finite number")
         return len(str(value))
     if isinstance(value, bytes | bytearray):
+        return len(value) + 2
+    if isinstance(value, SecretStr | SecretBytes):
+        kind = str if isinstance(value, SecretStr) else bytes
+        if not isinstance(value.get_secret_value(), kind):
+            raise Flaw(f"is {describe(value)}, but does not hold {kind.__name__}")
         return len(value) + 2
     if isinstance(value, Iterator):
         raise Flaw(f"is {describe(value)}, which can be read only once; make a list of it")

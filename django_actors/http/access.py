@@ -10,7 +10,7 @@ from django.http import HttpRequest, HttpResponseBase
 from django.views import View
 from django.views.decorators.cache import never_cache
 
-from django_actors.exceptions import Unauthorized
+from django_actors.exceptions import SecretUnavailable, Unauthorized
 from django_actors.http.problems import problem, problem_for, refused
 from django_actors.logs import logger
 
@@ -38,6 +38,10 @@ class GuardedView(View):
             if allowed and not self.allow_anonymous and not self._is_logged_in():
                 return self._refusal()
             return super().dispatch(request, *args, **kwargs)
+        except SecretUnavailable as error:
+            logger.error("%s", error)
+            detail = "The server lacks an encryption key. Send the same request again later."
+            return problem(503, "secret_unavailable", detail)
         except ImproperlyConfigured:
             raise
         except PermissionDenied as error:

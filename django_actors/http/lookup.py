@@ -2,6 +2,7 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
+from django_actors.codec import masked
 from django_actors.exceptions import InvalidPayload
 from django_actors.http.access import GuardedView
 from django_actors.http.problems import not_found
@@ -31,7 +32,7 @@ class LookupView(GuardedView):
             {
                 "request_id": message.request_id,
                 "status": message.status,
-                "result": message.result,
+                "result": masked(message.result),
                 "rejection": message.rejection,
                 "attempts": message.attempts,
             }

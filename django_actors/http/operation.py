@@ -4,6 +4,7 @@ from uuid import UUID
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.urls import NoReverseMatch, reverse
 
+from django_actors.codec import masked
 from django_actors.db import database
 from django_actors.exceptions import InvalidPayload
 from django_actors.http import headers
@@ -54,7 +55,8 @@ class OperationView(ActorView):
         if outcome is None:
             return self._accepted(call.request_id)
         if outcome.status is MessageStatus.COMPLETED:
-            return JsonResponse({**named, "status": outcome.status, "result": call.stored_result})
+            result = masked(call.stored_result)
+            return JsonResponse({**named, "status": outcome.status, "result": result})
         if no := outcome.rejection:
             return problem(409, "rejected", no.message, code=no.code, details=no.details, **named)
         if outcome.status is MessageStatus.CANCELLED:

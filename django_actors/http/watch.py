@@ -8,6 +8,8 @@ from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.template.loader import render_to_string
 
+from django_actors.codec.sealed import mask
+from django_actors.codec.secrets import secrets_in
 from django_actors.conf import settings
 from django_actors.db import database, write_alias
 from django_actors.exceptions import InvalidPayload, MessageFailed, Rejected
@@ -60,7 +62,14 @@ class WatchView(ActorView):
         given = self.request.GET.getlist("arguments")
         if len(given) > 1:
             raise InvalidPayload(f"The query string has `arguments` {len(given)} times.")
-        return parse_arguments("".join(given), Target.of(self.operation).operation)
+        arguments = parse_arguments("".join(given), Target.of(self.operation).operation)
+        for name, value in arguments.items():
+            if list(secrets_in(value)):
+                raise InvalidPayload(
+                    f"{self.operation!r}: argument {name} holds a secret, which ?arguments= "
+                    "refuses, since URLs are logged. Have get_arguments() add it."
+                )
+        return arguments
 
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
         answer = partial(super().dispatch, request, *args, **kwargs)
@@ -95,7 +104,7 @@ class WatchView(ActorView):
 
     def _event(self, actor_id: str, seen: Seen) -> str:
         if self.template_name is None:
-            return streams.event(seen.text)
+            return streams.event(mask(seen.text))
         context = {"result": seen.result, "actor_id": actor_id}
         return streams.event(render_to_string(self.template_name, context, self.request))
 

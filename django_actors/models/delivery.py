@@ -1,7 +1,6 @@
 from collections.abc import Iterable
-from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
@@ -19,9 +18,11 @@ from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH
 from django_actors.models.managers import PrimaryManager
 from django_actors.models.reporting import Reporting
 from django_actors.records import ClaimedDelivery, DeliveryStatus
-from django_actors.registry.channels import conversion_of
 from django_actors.templating import alters_data
 from django_actors.timing import clock
+
+if TYPE_CHECKING:
+    from django_actors.services.deliveries.claim import Claim
 
 
 @alters_data("claim", "claim_digest")
@@ -42,7 +43,7 @@ class DeliveryManager(PrimaryManager["Delivery"]):
         """
         from django_actors.services.deliveries.claim import Claim
 
-        return _typed(Claim(database(self._db), node_id, limit, ttl, channels, now).until_any())
+        return _typed(Claim(database(self._db), node_id, limit, ttl, channels, now), now)
 
     def claim_digest(
         self,
@@ -57,16 +58,14 @@ class DeliveryManager(PrimaryManager["Delivery"]):
         from django_actors.services.deliveries.digests import DigestClaim
 
         db = database(self._db)
-        return _typed(DigestClaim(db, node_id, limit, ttl, channels, now).until_any())
+        return _typed(DigestClaim(db, node_id, limit, ttl, channels, now), now)
 
 
-def _typed(records: list[ClaimedDelivery]) -> list[ClaimedDelivery]:
-    return [
-        replace(record, payload=conversion.readable_payload(record.payload, record._fields_set))
-        if (conversion := conversion_of(record.channel)).codecs
-        else record
-        for record in records
-    ]
+def _typed(claim: "Claim", now: datetime | None) -> list[ClaimedDelivery]:
+    from django_actors.services.deliveries.claim import given_time
+    from django_actors.services.deliveries.opening import for_claimer
+
+    return for_claimer(claim.db, claim.until_any(), given_time(now))
 
 
 class Delivery(Reporting):

@@ -113,6 +113,10 @@ class Mailboxes:
         """Take that charge back, if it still stands."""
         self.db.update(MESSAGE, [id_], {"crashes": crashes - 1}, where=("crashes = %s", [crashes]))
 
+    def reencrypt(self, id_: int, columns: dict[str, str]) -> None:
+        """The same values, with their secrets under another key. Its own lock is enough."""
+        self.db.update(MESSAGE, [id_], columns)
+
     def detach_reminder(self, id_: int) -> None:
         """The running occurrence is its reminder's last."""
         self.db.update(MESSAGE, [id_], {"reminder": None})

@@ -29,6 +29,7 @@ _CLAIM_OVER = {**_UNCLAIMED, "lost_claims": 0}
 # In this order, since MySQL lets each assignment see those before it.
 _ANSWERED = {"attempted_by": SQL("claimed_by"), "attempted_at": SQL("claimed_at"), **_CLAIM_OVER}
 _ATTEMPTED = {**_ANSWERED, "attempts": SQL("attempts + 1")}
+_UNSENT = {"unsent_claims": SQL("COALESCE(unsent_claims, 0) + 1")}
 _LEADING = {"convoy": SQL("convoy - 1"), "track": tracks.COMPETING}
 _JSON = "payload", "fields_set", "carried", "reply_arguments"
 _BLANK = dict.fromkeys(field.attname for field in Delivery._meta.concrete_fields) | {
@@ -123,11 +124,11 @@ class Outbox:
 
     def release(self, records: Records) -> int:
         """They were never handed to their channel, so it costs no attempt."""
-        unsent = {"unsent_claims": SQL("COALESCE(unsent_claims, 0) + 1")}
-        return self._update_held(records, {**_PENDING, **_UNCLAIMED, **unsent})
+        return self._update_held(records, {**_PENDING, **_UNCLAIMED, **_UNSENT})
 
-    def snooze(self, records: Records, until: datetime) -> int:
-        return self._update_held(records, {**_AGAIN, "next_attempt_at": until, **_ANSWERED})
+    def snooze(self, records: Records, until: datetime, *, unsent: bool) -> int:
+        over = {**_UNCLAIMED, **_UNSENT} if unsent else _ANSWERED
+        return self._update_held(records, {**_AGAIN, "next_attempt_at": until, **over})
 
     def postpone(
         self, records: Records, error: str | None, failures: str | None, until: datetime
@@ -157,6 +158,10 @@ class Outbox:
         return self.db.update(DELIVERY, ids, columns, where=_credential(records[0]))
 
     # With no claim
+
+    def reencrypt(self, id_: int, columns: Mapping[str, str]) -> None:
+        """The same values, with their secrets under another key."""
+        self.db.update(DELIVERY, [id_], columns)
 
     def interrupt(self, row: Delivery, now: datetime) -> None:
         self.db.update(DELIVERY, [row.pk], {"interrupted_at": row.interrupted_at or now})

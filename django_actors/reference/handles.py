@@ -10,6 +10,7 @@ from asgiref.sync import sync_to_async
 
 from django_actors.authorization import SYSTEM, AuthorizationRequest, authorize, hook_for
 from django_actors.codec import dumps, loads
+from django_actors.codec.sealed import mask
 from django_actors.db import database
 from django_actors.db.rows import MessageRow
 from django_actors.exceptions import InvalidArguments, Unauthorized
@@ -183,7 +184,7 @@ class Target(NamedTuple):
                 f"{operation.label} is internal: only turns, reminders, reports and the "
                 "context django_actors.SYSTEM can reach it."
             )
-        arguments = loads(message.arguments)
+        arguments = loads(mask(message.arguments))
         request = AuthorizationRequest("send", *message.address, operation.name, arguments, context)
         authorize(hook_for(operation.is_query), request)
 
@@ -228,7 +229,8 @@ def reply_target(
         )
     text, tree = operation.encode_bound(keywords)
     if current_turn() is None:
-        request = AuthorizationRequest("reply_to", *address, operation.name, loads(text), context)
+        shown = loads(mask(text))
+        request = AuthorizationRequest("reply_to", *address, operation.name, shown, context)
         authorize(hook_for(is_query=False), request)
     if len(operation.names) == 1:
         return ReplyTo(*address, operation.name)

@@ -14,6 +14,7 @@ from django_actors.authorization import (
     authorize,
     hook_for,
 )
+from django_actors.codec import masked
 from django_actors.db import Database
 from django_actors.exceptions import InvalidArguments, InvalidPayload, MessagePruned, Unauthorized
 from django_actors.identifiers import Address, exact_id, parse_uuid
@@ -66,7 +67,7 @@ def _find_key(db: Database, address: Address, key: Any, context: Any) -> Message
     if entry and "arguments" in entry:
         name = entry["operation"]
         operation = find_operation(address.actor_type, name)
-        request = AuthorizationRequest("read", *address, name, entry["arguments"], context)
+        request = AuthorizationRequest("read", *address, name, masked(entry["arguments"]), context)
         if context is SYSTEM or (
             operation and not operation.internal and _allows(operation.is_query, request)
         ):
@@ -75,7 +76,7 @@ def _find_key(db: Database, address: Address, key: Any, context: Any) -> Message
 
 
 def _request(message: Message, action: str, context: Any) -> AuthorizationRequest:
-    arguments = deepcopy(message.arguments)
+    arguments = deepcopy(masked(message.arguments))
     return AuthorizationRequest(action, *message.address, message.operation, arguments, context)
 
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from django_actors.codec import dumps
+from django_actors.codec import dumps, sealed
 from django_actors.db import Database, database, versions, write_alias
 from django_actors.db.surroundings import Surroundings
 from django_actors.db.versions import Version
-from django_actors.exceptions import InvalidArguments, UndecodableValue
+from django_actors.exceptions import InvalidArguments, SecretUnavailable, UndecodableValue
 from django_actors.live.hub import Follower
 from django_actors.live.seats import Seat
 from django_actors.reference.messages import returned
@@ -31,7 +31,7 @@ T = TypeVar("T")
 class Seen(NamedTuple):
     version: Version
     result: Any
-    #: The result as JSON.
+    #: The result as it would be stored.
     text: str
 
 
@@ -62,7 +62,8 @@ class Peek:
             with sending(message.work) as message.carried:
                 call = peek(db, message, instance) or CallResult(message.request_id, None)
         except Unrunnable as lacking:
-            raise UndecodableValue(f"{lacking}.") from None
+            lacks_key = isinstance(lacking.__cause__, SecretUnavailable)
+            raise (SecretUnavailable if lacks_key else UndecodableValue)(f"{lacking}.") from None
         if was_allowed:
             self.target.authorize(message)
         result = returned(self.target.reference(message.request_id), call)
@@ -81,7 +82,7 @@ class Watch(Generic[T]):
     def look(self, db: Database) -> list[T]:
         """Empty if the result is what it was."""
         seen = self.peek.run(db, was_allowed=self._text is not None)
-        news = [] if seen.text == self._text else [self.present(seen)]
+        news = [] if sealed.equivalent(seen.text, self._text or "") else [self.present(seen)]
         self.version, self._text = seen.version, seen.text
         return news
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from django_actors.codec import FieldsCodec, dumps
+from django_actors.codec import FieldsCodec, masked
 from django_actors.exceptions import InvalidPayload, UndecodableValue
 from django_actors.registry.hints import resolve_hints
 from django_actors.registry.operations import Operation
@@ -95,8 +95,8 @@ def typed_result(actor_type: str, name: str, stored: Any) -> Any:
     """A stored result as its operation returned it, or as plain JSON if that code has changed."""
     operation = find_operation(actor_type, name)
     if operation is None or stored is None:
-        return stored
+        return stored and masked(stored)
     try:
-        return operation.result.decode(dumps(stored))
+        return operation.result.view(stored)
     except UndecodableValue:
-        return stored
+        return masked(stored)

@@ -7,7 +7,8 @@ from functools import cached_property
 from types import SimpleNamespace, UnionType
 from typing import Any, NamedTuple, Union, get_args
 
-from django_actors.codec import ValueCodec, dumps, encode_plain, fields_set, loads, same
+from django_actors import keyring
+from django_actors.codec import ValueCodec, dumps, encode_plain, fields_set, loads, masked, same
 from django_actors.conf import settings
 from django_actors.exceptions import UndecodableValue
 from django_actors.records import ClaimedDelivery, Verdict
@@ -80,6 +81,11 @@ class Conversion:
             fields_set.apply(tree, payload)
         return payload
 
+    def require_key_for_result(self) -> None:
+        """Asked before a send, since afterwards its result could only be lost."""
+        if self.codecs and self.codecs.result.has_secrets:
+            keyring.current()
+
     def same_payload(self, stored: Any, text: str) -> bool:
         with suppress(UndecodableValue):
             return same(self.decode_payload(stored), self.decode_payload(loads(text)))
@@ -95,10 +101,12 @@ class Conversion:
 
     def readable_payload(self, stored: Any, tree: Any) -> Any:
         with suppress(UndecodableValue):
-            return self.decode_payload(stored, tree)
-        return stored
+            if self.codecs:
+                return self.decode_payload(stored, tree)
+        return masked(stored)
 
     def readable_result(self, stored: Any) -> Any:
         with suppress(UndecodableValue):
-            return self.codecs.result.decode(dumps(stored)) if self.codecs else stored
-        return stored
+            if self.codecs:
+                return self.codecs.result.view(stored)
+        return masked(stored)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from django_actors.carried import Carried
-from django_actors.codec import dumps, fields_set, loads
+from django_actors.codec import dumps, fields_set, loads, masked, sealed
 from django_actors.db import Database
 from django_actors.db.rows import MessageRow
 from django_actors.identifiers import Address, new_uuid
@@ -41,7 +41,9 @@ def enqueue_report(
     db: Database, reply_to: ReplyTo, about: Subject, report: dict[str, Any], now: datetime
 ) -> None:
     more = loads(reply_to.arguments) if reply_to.arguments else {}
-    arguments = dumps({more.get("report", "report"): report, **more.get("bound", {})})
+    arguments = sealed.copied(
+        dumps({more.get("report", "report"): report, **more.get("bound", {})})
+    )
     message = MessageRow(new_uuid(), Address(*reply_to[:2]), reply_to.operation, arguments)
     message.origin, message.fields_set = Origin.REPORT.value, more.get("fields_set")
     message.sent_by, message.sender, message.carried, message.priority = about
@@ -70,10 +72,11 @@ def decode_report(operation: Operation, text: str, tree: str | None) -> dict[str
     elif operation.report_type is DeliveryReport and "delivery_id" in fields:
         payload, result = stored["payload"], stored["result"]
         if (codecs := operation.report_codecs) and not stored.get("erased"):
-            payload = codecs.payload.decode(dumps(payload))
-            result = codecs.result.decode(dumps(result))
+            payload, result = codecs.payload.view(payload), codecs.result.view(result)
             if stored.get("fields_set"):
                 fields_set.apply(stored["fields_set"], payload)
+        else:
+            payload, result = masked(payload), masked(result)
         status = DeliveryStatus(stored["status"])
         report = DeliveryReport(
             UUID(stored["delivery_id"]), status, result, stored["error"], payload

@@ -8,6 +8,7 @@ from django.core.management.base import CommandError, CommandParser
 from django.core.serializers.json import DjangoJSONEncoder
 
 from django_actors.authorization import SYSTEM
+from django_actors.codec import masked
 from django_actors.db import database
 from django_actors.exceptions import MessagePruned
 from django_actors.identifiers import Address, exact_id
@@ -107,7 +108,7 @@ def _facts(message: Message) -> dict[str, Any]:
         "operation": message.operation,
         "idempotency_key": message.idempotency_key,
         "status": message.status,
-        "result": message.result,
+        "result": masked(message.result),
         "error": error and {"name": error["name"], "message": error["message"]},
         "rejection": message.rejection,
         "attempts": message.attempts,

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from django_actors.db import database
 from django_actors.management.command import ActorsCommand, actor_type_named, printable
+from django_actors.management.reencrypting import reencrypt
 from django_actors.operating.migrate import Migrated, behind, migrate
 from django_actors.registry import ActorType, actor_types
 
@@ -24,9 +25,17 @@ class Command(ActorsCommand):
         parser.add_argument(
             "--dry-run", action="store_true", help="run the migrations, and save nothing"
         )
+        parser.add_argument(
+            "--reencrypt", action="store_true", help="instead, put every secret under the first key"
+        )
 
     def run(self, **options: Any) -> None:
         name = options["type"]
+        if options["reencrypt"]:
+            if name is not None:
+                raise CommandError("--reencrypt takes no TYPE: a key serves all that is stored.")
+            reencrypt(self, check=options["check"], dry_run=options["dry_run"])
+            return
         kinds = list(actor_types.values()) if name is None else [actor_type_named(name)]
         counts = {kind: count for kind in kinds if (count := behind(database(), kind).count())}
         if not counts:

@@ -28,6 +28,10 @@ from django_actors.timing import clock
 Waits = Callable[[object, str, int], timedelta]
 
 
+class Unsent(Snooze):
+    """The library's own verdict on a delivery that its channel was never given."""
+
+
 class _Ack(NamedTuple):
     """What a verdict comes to. Rows with the same share one UPDATE."""
 
@@ -36,6 +40,7 @@ class _Ack(NamedTuple):
     result: str | None = None
     retry_at: datetime | None = None
     failures: str | None = None
+    unsent: bool = False
 
     @property
     def is_snooze(self) -> bool:
@@ -101,7 +106,7 @@ def _write(
         if ack.retry_at is None:
             written = outbox.finish(records, ack.status, ack.error, ack.result, ack.failures, now)
         elif ack.is_snooze:
-            written = outbox.snooze(records, ack.retry_at)
+            written = outbox.snooze(records, ack.retry_at, unsent=ack.unsent)
         else:
             written = outbox.postpone(records, ack.error, ack.failures, ack.retry_at)
             outcomes.count_retries(db, records)
@@ -130,7 +135,8 @@ def _ack_for(claimed: ClaimedDelivery, verdict: Verdict, now: datetime, waits: W
         case Retry():
             return _retry(claimed, verdict, now, waits)
         case Snooze(after):
-            return _again(_Ack(DeliveryStatus.PENDING), claimed, now + clock.duration(after, ""))
+            snooze = _Ack(DeliveryStatus.PENDING, unsent=isinstance(verdict, Unsent))
+            return _again(snooze, claimed, now + clock.duration(after, ""))
     raise InvalidArguments(
         f"The verdict is {type(verdict).__name__}, "
         "expected Success, Retry, Snooze, Dead or Suppressed."

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any, cast
 
 from django_actors.carried import Carried
+from django_actors.codec import loads
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
 from django_actors.db.rows import reply_columns
@@ -11,6 +12,7 @@ from django_actors.exceptions import (
     IdempotencyConflict,
     InvalidArguments,
     InvalidPayload,
+    SecretUnavailable,
     UndecodableValue,
 )
 from django_actors.identifiers import exact_id, new_uuid, optional_id, priority_of
@@ -82,8 +84,8 @@ def _require_fitting_report(reply_to: ReplyTo, payload: str) -> None:
     operation = find_operation(reply_to.actor_type, reply_to.operation)
     if operation and operation.report_codecs:
         try:
-            operation.report_codecs.payload.decode(payload)
-        except UndecodableValue as error:
+            operation.report_codecs.payload.view(loads(payload))
+        except (SecretUnavailable, UndecodableValue) as error:
             raise InvalidArguments(f"reply_to could not read its report. {error}") from None
 
 

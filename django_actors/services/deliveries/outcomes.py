@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from django_actors.carried import Carried
+from django_actors.codec import masked
 from django_actors.db import Database
 from django_actors.db.surroundings import AfterCommit, Surroundings, tell_receivers
 from django_actors.logs import logger
@@ -115,7 +116,7 @@ def _signal(row: Delivery, cause: object) -> None:
             channel=row.channel,
             recipient=row.recipient,
             status=DeliveryStatus(row.status),
-            result=row.result,
+            result=masked(row.result),
             error=row.error,
         )
         tell_receivers(row.carried or {}, send)

@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -22,8 +22,10 @@ from django_actors.models.outbox import Records
 from django_actors.records import ClaimedDelivery, Dead, Digest, Retry, Success, Verdict
 from django_actors.registry.channels import Channel
 from django_actors.services.deliveries import outcomes
+from django_actors.services.deliveries.ack import Unsent
 from django_actors.services.deliveries.claim import Claim, Claimer
 from django_actors.services.deliveries.digests import DigestClaim, DigestExpiry
+from django_actors.services.deliveries.opening import opened
 from django_actors.telemetry import telemetry
 
 #: A worker gives back a send that it has not started this long after its claim. `erase` needs that.
@@ -74,14 +76,16 @@ class Send:
     def _attempt(self) -> None:
         with self._judging(), restoring(self._carried()):
             self._around = Surroundings.present()
-            is_async = self.channel.is_async
-            self._answer(async_to_sync(self._awaited)() if is_async else self._hand_over())
+            if records := self._typed():
+                send = async_to_sync(self._awaited) if self.channel.is_async else self._hand_over
+                self._answer(send(records))
 
     async def arun(self) -> None:
         """For an async channel, in a task of its own."""
         with self._judging(), restoring(self._carried()):
             self._around = Surroundings.present()
-            self._answer(await self._awaited())
+            if records := self._typed():
+                self._answer(await self._awaited(records))
 
     def cancel(self) -> None:
         """From any thread. Only an async send can be cancelled."""
@@ -89,11 +93,11 @@ class Send:
             with suppress(RuntimeError):
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
-    async def _awaited(self) -> object:
+    async def _awaited(self, records: Records) -> object:
         self._task = asyncio.current_task()
         try:
             async with asyncio.timeout(self.channel.timeout) as limit:
-                return await self._hand_over()
+                return await self._hand_over(records)
         except TimeoutError as error:
             if limit.expired():
                 raise TimeoutError(self.channel.too_late) from error
@@ -101,12 +105,17 @@ class Send:
         finally:
             self._task = None
 
-    def _hand_over(self) -> Any:
-        channel, records = self.channel, self.records
-        if channel.conversion.codecs:
-            decode = channel.conversion.decode_payload
-            records = [replace(r, payload=decode(r.payload, r._fields_set)) for r in records]
-        first = records[0]
+    def _typed(self) -> Records | None:
+        """None if they must wait, which is then the verdict."""
+        conversion, records = self.channel.conversion, self.records
+        typed = opened(records, conversion.decode_payload) if conversion.codecs else records
+        if isinstance(typed, Unsent):
+            self.verdict = typed
+            return None
+        return typed
+
+    def _hand_over(self, records: Records) -> Any:
+        channel, first = self.channel, records[0]
         if first.digest_id and channel.send_digest:
             return channel.send_digest(Digest(first.digest_id, first.recipient, tuple(records)))
         return channel.send(first)

@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from typing import Any
 
-from django_actors.codec import dumps, fields_set, loads
+from django_actors.codec import dumps, fields_set, loads, sealed
 from django_actors.conf import settings
 from django_actors.db import Database, instances
 from django_actors.db.rows import MessageRow
@@ -69,7 +69,7 @@ def remember(remembered: str, finished: Sequence[MessageRow]) -> str:
     entries = {entry["key"]: dumps(entry) for entry in loads(remembered)}
     for message in finished:
         start = dumps({"key": message.idempotency_key, "operation": message.operation})
-        entry = f'{start[:-1]},"arguments":{message.arguments}}}'
+        entry = f'{start[:-1]},"arguments":{sealed.copied(message.arguments)}}}'
         entries.pop(message.idempotency_key, None)
         if _size(start) < room:
             entries[message.idempotency_key] = entry if _size(entry) < room else start

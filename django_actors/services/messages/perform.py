@@ -13,7 +13,7 @@ from django_actors.db.isolation import TurnScope
 from django_actors.db.rows import Attempt, MessageRow
 from django_actors.db.surroundings import Surroundings, aliases_with_schemas
 from django_actors.db.writes import watching_writes
-from django_actors.exceptions import InvalidPayload, PayloadTooLarge
+from django_actors.exceptions import InvalidPayload, PayloadTooLarge, SecretUnavailable
 from django_actors.records import CurrentMessage, MessageStatus
 from django_actors.registry import Unrunnable
 from django_actors.services.messages import outcomes, reminders
@@ -31,7 +31,7 @@ class Interrupted(Exception):
 
 
 class PreparedTurn:
-    """Making it, or running it, raises `Unrunnable` if this process lacks the code."""
+    """Making it, or running it, raises `Unrunnable` if this process lacks the code or a key."""
 
     def __init__(
         self, db: Database, message: MessageRow, state: State, ended_before: int = 0
@@ -68,6 +68,8 @@ class PreparedTurn:
                     result, state = self._perform()
         except Unrunnable:
             raise
+        except SecretUnavailable as error:
+            raise Unrunnable(str(error).removesuffix(".")) from error
         except BaseException as error:
             if cause := outcomes.stopping_cause(error, own, handled):
                 raise cause from cause.__cause__

@@ -7,6 +7,7 @@ A dead occurrence keeps the name, so that a cancel or a move reaches it too.
 from collections.abc import Iterable
 from datetime import datetime
 
+from django_actors.codec.sealed import copied
 from django_actors.db import Database
 from django_actors.db.rows import Attempt, MessageRow
 from django_actors.identifiers import new_uuid
@@ -55,10 +56,13 @@ def _is_set(turn: Turn, name: str) -> bool:
 
 def _schedule(db: Database, like: MessageRow, due_at: datetime | None) -> None:
     """An occurrence like this one, and sent by it."""
-    occurrence = MessageRow(new_uuid(), like.address, like.operation, like.arguments, due_at=due_at)
+    arguments, reply_to = copied(like.arguments), like.reply_to
+    if reply_to and reply_to.arguments:
+        reply_to = reply_to._replace(arguments=copied(reply_to.arguments))
+    occurrence = MessageRow(new_uuid(), like.address, like.operation, arguments, due_at=due_at)
     occurrence.reminder, occurrence.schedule = like.reminder, like.schedule
     occurrence.priority, occurrence.fields_set = like.priority, like.fields_set
-    occurrence.carried, occurrence.reply_to = like.carried, like.reply_to
+    occurrence.carried, occurrence.reply_to = like.carried, reply_to
     occurrence.origin, occurrence.sent_by = Origin.REMINDER.value, like.request_id
     Mailboxes(db).add(occurrence)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from zlib import crc32
 
-from django_actors.codec import dumps, encode_plain, fields_set, loads, same
+from django_actors.codec import dumps, encode_plain, fields_set, loads, same, sealed
 from django_actors.conf import settings
 from django_actors.db.rows import InstanceRow
 from django_actors.exceptions import QueryMutatedState, UndecodableValue
@@ -60,7 +60,7 @@ class State:
         if self.fields_set:
             checksum, tree = loads(self.fields_set)
             # A migration, or an earlier release, changes the state alone.
-            if checksum == crc32(self.text.encode()):
+            if checksum == _checksum(self.text):
                 fields_set.apply(tree, values)
         return self.kind.with_defaults(values)
 
@@ -70,9 +70,11 @@ class State:
         if self._unknown:
             # Fields that only newer or older code knows are kept for it.
             text = dumps({**loads(text), **self._unknown})
+        if self.kind.state.has_secrets and self.text and sealed.equivalent(text, self.text):
+            text = self.text
         if self.kind.state.has_models and (tree := fields_set.read(fields, whole_models=False)):
             fields_set.apply(tree, copy)
-            return text, dumps([crc32(text.encode()), tree]), copy
+            return text, dumps([_checksum(text), tree]), copy
         return text, None, copy
 
     def store(self, encoded: Encoded) -> None:
@@ -97,6 +99,7 @@ class State:
                 )
 
     def _migrated(self, text: str) -> str:
+        text, put_secrets_back = sealed.set_aside(text)
         state = loads(text)
         for version in range(self.version, self.kind.cls.state_version):
             step = f"{self.kind.name}.migrate_state({version}, ...)"
@@ -107,4 +110,9 @@ class State:
             if not isinstance(state, dict):
                 raise UndecodableValue(f"{step} returned {type(state).__name__}, expected a dict.")
         place = f"{self.kind.name}: migrated state"
-        return encode_plain(state, place=place, limit=settings.MAX_STATE_BYTES)
+        return put_secrets_back(encode_plain(state, place=place, limit=settings.MAX_STATE_BYTES))
+
+
+def _checksum(text: str) -> int:
+    """Re-encryption leaves it true."""
+    return crc32(sealed.mask(text).encode())

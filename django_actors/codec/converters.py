@@ -1,0 +1,150 @@
+"""Writing and reading by a schema. A value is stored only once it has been read back equal."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import SchemaError, SchemaSerializer, SchemaValidator, ValidationError
+
+from django_actors import keyring
+from django_actors.codec import sealed, secrets
+from django_actors.codec.comparison import difference
+from django_actors.codec.flaws import Flaw, discreetly, failure, flaw_in, too_large
+from django_actors.codec.plain import loads
+from django_actors.codec.schemas import CONFIG, Schema
+from django_actors.codec.screening import MAX_DEPTH, screen
+from django_actors.exceptions import (
+    InvalidPayload,
+    PayloadTooLarge,
+    SecretUnavailable,
+    UndecodableValue,
+)
+
+Names = Collection[str] | None
+
+
+def converter_for(schema: Schema, place: str, names: Names = None) -> "Converter":
+    """With `names`, it is for an object that holds values by these names, and maybe by others."""
+    return (_SecretConverter if secrets.has_secrets(schema) else Converter)(schema, place, names)
+
+
+class Converter:
+    has_secrets = False
+
+    def __init__(self, schema: Schema, place: str, names: Names) -> None:
+        try:
+            self._write = SchemaSerializer(schema, CONFIG).to_json
+            self._read = SchemaValidator(schema, CONFIG).validate_json
+        except SchemaError as error:
+            raise TypeError(f"{place} has a type hint that cannot be stored: {error}") from error
+        self._place = place
+        self._names, self._named = names, names is not None
+        self._whole = f"{place}s" if self._named else place
+        # The object that holds named values is not one of their levels.
+        self._levels = MAX_DEPTH + self._named
+
+    def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
+        try:
+            size = screen(value, limit, levels=self._levels)
+            if size > limit:
+                raise self._too_large(value, size, limit)
+            # Whatever fails here is tried again below, where there is time to explain it.
+            try:
+                data = self._write(value, warnings="error", round_trip=True)
+                if len(data) <= limit and (copy := self._read(data)) == value:
+                    return data.decode(), copy
+            except Exception:
+                pass
+            return self._round_trip_slowly(value, limit)
+        except Flaw as flaw:
+            text = flaw.advising_on(value).sentence(self._place, named=self._named)
+            raise InvalidPayload(text) from flaw.__cause__
+
+    def decode(self, text: str) -> Any:
+        if sealed.STORED not in text:
+            return self._decode(text)
+        value = discreetly(lambda: self._decode(sealed.for_parsing(text)))
+        hinted = value if self._names is None else [value.get(name) for name in self._names]
+        if any(map(secrets.is_sealed, secrets.leaves(hinted))):
+            # In a deploy that makes it a secret, the older code must not take the token for it.
+            raise SecretUnavailable(
+                f"{self._whole}: a secret is stored where the hint is not SecretStr or SecretBytes."
+            )
+        return value
+
+    def _decode(self, text: str) -> Any:
+        try:
+            return self._read(text)
+        except SecretUnavailable as error:
+            raise SecretUnavailable(f"{self._whole}: a secret cannot be read. {error}") from None
+        except Exception as error:
+            flaw = failure("read", error)
+            if isinstance(error, ValidationError):
+                with suppress(ValueError, TypeError):
+                    flaw = flaw_in(loads(text), error)
+            raise UndecodableValue(flaw.sentence(self._place, named=self._named)) from None
+
+    def _round_trip_slowly(self, value: Any, limit: int) -> tuple[str, Any]:
+        """Find the flaw, or that there is none and `==` was only too strict."""
+        data = self._write_anyhow(value)
+        if len(data) > limit:
+            raise self._too_large(value, len(data), limit)
+        try:
+            copy = self._read(data)
+            flaw = difference(value, copy)
+        except ValidationError as error:
+            raise flaw_in(value, error) from None
+        except Exception as error:
+            raise failure("read back", error) from error
+        if flaw:
+            raise flaw
+        return data.decode(), copy
+
+    def _write_anyhow(self, value: Any) -> bytes:
+        """What has no JSON form is written as null, so that reading it back shows where it is."""
+        try:
+            return self._write(value, warnings=False, round_trip=True, fallback=lambda _: None)
+        except Exception as error:
+            flaw = failure("written", error)
+            if self._named and len(value) > 1:
+                for name, item in value.items():
+                    self._write_anyhow({name: item})
+            elif self._named:
+                flaw.path = list(value)
+            raise flaw from error
+
+    def _too_large(self, value: Any, size: int, limit: int) -> PayloadTooLarge:
+        if not self._named or not value:
+            return too_large(self._place, size, limit)
+        if len(value) == 1:
+            return too_large(f"{self._place} {next(iter(value))}", size, limit)
+        largest = max(
+            value, key=lambda name: screen({name: value[name]}, limit, levels=self._levels)
+        )
+        return too_large(f"{self._place} {largest}, with the others,", size, limit)
+
+
+class _SecretConverter(Converter):
+    has_secrets = True
+
+    def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
+        text, copy = discreetly(lambda: Converter.round_trip(self, value, limit))
+        text = sealed.for_storing(text)
+        if text.count(sealed.STORED) < sum(map(bool, secrets.secrets_in(copy))):
+            raise InvalidPayload(
+                f"{self._whole} would have a secret stored in the clear. Remove the serializer, "
+                "or the Json hint, that is around it."
+            )
+        return text, copy
+
+    def _round_trip_slowly(self, value: Any, limit: int) -> tuple[str, Any]:
+        # Pydantic would make a missing key look like a flaw of the value.
+        if any(secrets.secrets_in(value)):
+            try:
+                keyring.current()
+            except SecretUnavailable as error:
+                raise SecretUnavailable(f"{self._whole}: a secret needs a key. {error}") from None
+        return super()._round_trip_slowly(value, limit)
+
+    def decode(self, text: str) -> Any:
+        return discreetly(lambda: Converter.decode(self, text))

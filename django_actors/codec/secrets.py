@@ -1,0 +1,138 @@
+"""Pydantic's `SecretStr` and `SecretBytes`, in its schemas and in values. `sealed` has the text."""
+
+from base64 import b64encode
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import SecretBytes, SecretStr
+from pydantic_core import PydanticKnownError, PydanticSerializationUnexpectedValue, core_schema
+
+from django_actors import keyring
+from django_actors.codec.parts import parts_of
+from django_actors.codec.sealed import PARSED
+from django_actors.exceptions import SecretUnavailable
+
+Schema = Any
+Secret = SecretStr | SecretBytes
+
+# What is encrypted starts with one of these, so that a union can tell its members apart.
+_STR, _BYTES = b"s", b"b"
+
+
+def class_of(node: Schema) -> type[Secret] | None:
+    """If pydantic's schema is that of one secret, perhaps optional, constrained or validated."""
+    match node:
+        case {"type": "function-after", "function": {"function": type() as cls}} if issubclass(
+            cls, Secret
+        ):
+            return cls
+        case (
+            {"type": "nullable", "schema": inner}
+            | {"type": "lax-or-strict", "lax_schema": inner}
+            | {"type": "json-or-python", "json_schema": inner}
+            | {"type": "chain", "steps": [inner, *_]}
+            | {"function": {"function": _}, "schema": inner}
+        ):
+            return class_of(inner)
+    return None
+
+
+def stored_schema(cls: type[Secret], plain: Schema) -> Schema:
+    """Around the schema that reads its plain text. It overrides a serializer of the project's."""
+
+    def write(value: Any) -> str | None:
+        if value is None:
+            return None
+        if not isinstance(value, cls):
+            raise PydanticSerializationUnexpectedValue(f"Expected {cls.__name__}")
+        # An empty one hides nothing, and needs no key.
+        return PARSED + keyring.current().encrypt(_tagged(value)) if value else ""
+
+    return core_schema.no_info_before_validator_function(
+        Opener(_STR if issubclass(cls, SecretStr) else _BYTES),
+        plain,
+        serialization=core_schema.plain_serializer_function_ser_schema(write),
+    )
+
+
+def _tagged(secret: Secret) -> bytes:
+    if isinstance(secret, SecretStr):
+        return _STR + str.encode(secret.get_secret_value(), errors="surrogatepass")
+    return _BYTES + secret.get_secret_value()
+
+
+@dataclass(frozen=True, slots=True)
+class Opener:
+    """Gives the plain text, as a client would write it."""
+
+    tag: bytes
+    #: Whether to pass on what was stored before its hint became a secret.
+    takes_plain: bool = True
+
+    def __call__(self, value: Any) -> Any:
+        if not is_sealed(value):
+            if self.takes_plain:
+                return value
+            raise PydanticKnownError("string_type")
+        data = keyring.current().decrypt(value.removeprefix(PARSED))
+        if data is None:
+            raise SecretUnavailable(f"No key in {keyring.SETTING} opens it. Put its key back.")
+        if data[:1] != self.tag:
+            raise PydanticKnownError("string_type" if self.tag == _STR else "bytes_type")
+        if self.tag == _STR:
+            return data[1:].decode(errors="surrogatepass")
+        return b64encode(data[1:]).decode()
+
+
+def around_secrets(schema: Schema) -> Schema:
+    """A rewritten schema, changed if a secret directly within it needs that."""
+    match schema:
+        case {"type": "union"}:
+            return _in_order(schema)
+        case {"type": "default", "schema": {"function": {"function": Opener()}}}:
+            # A serializer of the project's would write the plain text, or asterisks.
+            return {name: item for name, item in schema.items() if name != "serialization"}
+    return schema
+
+
+def _in_order(union: Schema) -> Schema:
+    """The union, such that it reads no secret as a `str`, and no `str` as a secret."""
+    first, others, last = [], [], []
+    for choice in union["choices"]:
+        match choice[0] if isinstance(choice, tuple) else choice:
+            case {"function": {"function": Opener(tag)} as function} as schema:
+                only_sealed = {**function, "function": Opener(tag, takes_plain=False)}
+                first.append({**schema, "function": only_sealed})
+                last.append(choice)
+            case _:
+                others.append(choice)
+    if not first:
+        return union
+    rest = [core_schema.union_schema(others)] if others else []
+    return {**union, "choices": first + rest + last, "mode": "left_to_right"}
+
+
+def has_secrets(node: Any) -> bool:
+    """Whether a rewritten schema can hold a secret."""
+    if isinstance(node, dict):
+        return any(map(has_secrets, node.values()))
+    if isinstance(node, list | tuple):
+        return any(map(has_secrets, node))
+    return isinstance(node, Opener)
+
+
+def is_sealed(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(PARSED)
+
+
+def secrets_in(value: Any) -> Iterator[Secret]:
+    return (leaf for leaf in leaves(value) if isinstance(leaf, Secret))
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if (parts := parts_of(value)) is None:
+        yield value
+    else:
+        for part in parts.values():
+            yield from leaves(part)

@@ -1,0 +1,129 @@
+"""Bring every stored secret under the first key, beside live traffic.
+
+Whatever copies a secret from one row to another renews it on the way (`sealed.copied`). So once
+every process writes with the first key, none under another can appear behind a sweep.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from django_actors.codec import sealed
+from django_actors.db import Busy, Database, texts
+from django_actors.db.rows import INSTANCE
+from django_actors.exceptions import ActorBusy
+from django_actors.identifiers import Address
+from django_actors.models import Delivery, Instance, Message
+from django_actors.models.mailboxes import Mailboxes
+from django_actors.models.outbox import Outbox
+from django_actors.services.messages.lifecycle import with_actor
+
+Table = type[Instance | Message | Delivery]
+
+COLUMNS: dict[Table, tuple[str, ...]] = {
+    Instance: ("state", "remembered_keys"),
+    Message: ("arguments", "result", "reply_arguments"),
+    Delivery: ("payload", "result", "reply_arguments"),
+}
+MOST_NAMED = 20
+
+
+@dataclass(slots=True)
+class Findings:
+    """Rows, for each table."""
+
+    outdated: Counter[Table] = field(default_factory=Counter)
+    renewed: Counter[Table] = field(default_factory=Counter)
+    locked: Counter[Table] = field(default_factory=Counter)
+    unopened: Counter[Table] = field(default_factory=Counter)
+    #: The first of the rows that were locked or could not be opened, in words.
+    named: list[str] = field(default_factory=list)
+
+
+def sweep(db: Database, *, dry_run: bool) -> Findings:
+    """Go once through all that is stored by now."""
+    findings = Findings()
+    for model in COLUMNS:
+        _Sweep(db, model, findings).run(dry_run)
+    return findings
+
+
+class _Sweep:
+    def __init__(self, db: Database, model: Table, findings: Findings) -> None:
+        self.db, self.model, self.findings = db, model, findings
+        self.table, self.columns = model._meta.db_table, COLUMNS[model]
+
+    def run(self, dry_run: bool) -> None:
+        db = self.db
+        for rows in texts.containing(db, self.table, self.columns, sealed.STORED):
+            ids = list(self._outdated(rows))
+            self.findings.outdated[self.model] += len(ids)
+            if ids and not dry_run:
+                for id_ in db.tries().commit(partial(self._renew_free, ids)):
+                    self._wait_and_renew(id_)
+                db.rest()
+        if not dry_run:
+            left = self.findings.locked[self.model]
+            self.findings.renewed[self.model] = self.findings.outdated[self.model] - left
+
+    def _outdated(self, rows: Sequence[tuple[Any, ...]]) -> Iterator[int]:
+        for id_, *stored in rows:
+            changes, unopened = self._renewed(stored)
+            if unopened:
+                self._note(self.findings.unopened, id_, "has a secret that no key opens")
+            if changes:
+                yield id_
+
+    def _renewed(self, stored: Sequence[str | None]) -> tuple[dict[str, str], int]:
+        changes, unopened = {}, 0
+        for name, text in zip(self.columns, stored, strict=True):
+            renewed, count = sealed.renew(text or "")
+            unopened += count
+            if text and renewed != text:
+                changes[name] = renewed
+        return changes, unopened
+
+    def _renew_free(self, ids: list[int]) -> list[int]:
+        """Gives those that are locked or gone. It waits for none, since it holds others."""
+        names = ", ".join(["id", *self.columns])
+        # Read again under the lock, so that nothing is undone that was written since.
+        rows = self.db.lock(self.table, ids, names, ("1 = 1", ()), wait=False)
+        for id_, *stored in rows:
+            if changes := self._renewed(stored)[0]:
+                self._write(id_, changes)
+        return sorted(set(ids) - {row[0] for row in rows})
+
+    def _write(self, id_: int, changes: dict[str, str]) -> None:
+        if self.model is Instance:
+            self.db.update(INSTANCE, [id_], changes)
+        else:
+            (Mailboxes if self.model is Message else Outbox)(self.db).reencrypt(id_, changes)
+
+    def _wait_and_renew(self, id_: int) -> None:
+        db, row = self.db, self.model.objects.on(self.db).filter(pk=id_)
+        addresses = Instance.objects.on(db).filter(pk=id_).values_list("actor_type", "actor_id")
+
+        def renew(held: object = None) -> None:
+            if self._renew_free([id_]):
+                if row.exists():
+                    raise Busy
+                db.roll_back()
+
+        try:
+            if self.model is not Instance:
+                db.tries().commit(renew)
+            elif address := db.retrying(addresses.first):
+                # In line, or a busy actor would never be found free.
+                with_actor(db.tries(), Address(*address), renew)
+        except ActorBusy:
+            self._note(self.findings.locked, id_, "stayed locked by other work")
+
+    def _note(self, counts: Counter[Table], id_: int, problem: str) -> None:
+        counts[self.model] += 1
+        if len(self.findings.named) < MOST_NAMED:
+            rows = self.model.objects.on(self.db).filter(pk=id_).defer(*self.columns)
+            row = self.db.retrying(rows.first)
+            name = f"{row} ({row.request_id})" if isinstance(row, Message) else row or id_
+            self.findings.named.append(f"The {self.model._meta.model_name} {name} {problem}.")
