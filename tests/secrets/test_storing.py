@@ -68,6 +68,13 @@ def test_a_claim_by_hand_gives_the_secret_and_takes_one():
     assert not has_plain(all_stored())
 
 
+def test_a_channel_with_no_types_refuses_a_secret():
+    plain = outbox.channel("secrets.plain")(lambda delivery: None)
+    with pytest.raises(InvalidPayload, match="is SecretStr"):
+        plain.enqueue(payload=[SECRET])
+    assert plain.enqueue(payload=["text"])
+
+
 def test_a_report_with_no_types_has_asterisks():
     log_in.enqueue(payload=LOGIN, reply_to=safe.overheard)
     drain(raise_errors=True)
