@@ -42,8 +42,17 @@ class Keyring:
         return token
 
 
+def is_set() -> bool:
+    """Also if it is malformed."""
+    return _configured() is not None
+
+
+def _configured() -> Keyring | str | None:
+    return _load(getattr(settings, "DJANGO_ACTORS", {}).get("ENCRYPTION_KEYS"))
+
+
 def current() -> Keyring:
-    found = _load(getattr(settings, "DJANGO_ACTORS", {}).get("ENCRYPTION_KEYS"))
+    found = _configured()
     if isinstance(found, Keyring):
         return found
     raise SecretUnavailable(f"{SETTING}: {found}" if found else f"{SETTING} is not set.")

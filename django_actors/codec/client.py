@@ -10,9 +10,8 @@ from pydantic_core import SchemaValidator, ValidationError
 
 from django_actors.codec.flaws import describe, discreetly, flaw_in, quote
 from django_actors.codec.numbers import WrittenFloat
-from django_actors.codec.schemas import CONFIG, object_schema
+from django_actors.codec.schemas import CONFIG, client_schema
 from django_actors.codec.screening import MAX_DEPTH, MAX_DIGITS
-from django_actors.codec.secrets import has_secrets
 from django_actors.exceptions import InvalidPayload
 
 # A string's closing quote is optional, so that an unclosed one is passed over only once.
@@ -23,9 +22,9 @@ class ClientReader:
     """Reads a JSON object by type hints. `place` precedes a name: "Cart.add: argument"."""
 
     def __init__(self, hints: Mapping[str, Any], *, place: str) -> None:
-        self._convert = SchemaValidator(object_schema(hints, client=True), CONFIG).validate_python
+        schema, self._has_secrets = client_schema(hints)
+        self._convert = SchemaValidator(schema, CONFIG).validate_python
         self._place = place
-        self._has_secrets = has_secrets(object_schema(hints))
 
     def read(self, text: str) -> dict[str, Any]:
         """The names that are present: typed if they have a hint, else as plain JSON."""

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from django_actors.codec.flaws import Flaw, describe, quote
 from django_actors.codec.parts import Attribute, parts_of
-from django_actors.codec.schemas import Unstorable, schema_for
+from django_actors.codec.schemas import Unstorable, forms_of
 
 _SCALARS = (str, int, float, bool, type(None))
 _PLAIN = (*_SCALARS, list, dict)
@@ -60,7 +60,7 @@ def _difference_within(sent: Any, back: Any) -> Flaw | None:
 @lru_cache(maxsize=256)
 def _advice(kind: type) -> str:
     try:
-        schema_for(kind)
+        forms_of(kind)
     except Unstorable as error:
         return f". {error}".removesuffix(".")
     return "; name its exact type in the hint"

@@ -11,7 +11,7 @@ from django_actors.codec import sealed, secrets
 from django_actors.codec.comparison import difference
 from django_actors.codec.flaws import Flaw, discreetly, failure, flaw_in, too_large
 from django_actors.codec.plain import loads
-from django_actors.codec.schemas import CONFIG, Schema
+from django_actors.codec.schemas import CONFIG, Forms, Schema
 from django_actors.codec.screening import MAX_DEPTH, screen
 from django_actors.exceptions import (
     InvalidPayload,
@@ -23,14 +23,15 @@ from django_actors.exceptions import (
 Names = Collection[str] | None
 
 
-def converter_for(schema: Schema, place: str, names: Names = None) -> "Converter":
+def converter_for(forms: Forms, place: str, names: Names = None) -> "Converter":
     """With `names`, it is for an object that holds values by these names, and maybe by others."""
-    return (_SecretConverter if secrets.has_secrets(schema) else Converter)(schema, place, names)
+    if forms.sealed is None:
+        return Converter(forms.declared, place, names)
+    sealing = _SealingConverter(forms.sealed, place, names)
+    return sealing if forms.declared is None else _EitherConverter(forms, sealing, place, names)
 
 
 class Converter:
-    has_secrets = False
-
     def __init__(self, schema: Schema, place: str, names: Names) -> None:
         try:
             self._write = SchemaSerializer(schema, CONFIG).to_json
@@ -125,26 +126,70 @@ class Converter:
 
 
 class _SecretConverter(Converter):
-    has_secrets = True
-
     def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
-        text, copy = discreetly(lambda: Converter.round_trip(self, value, limit))
+        return discreetly(lambda: Converter.round_trip(self, value, limit))
+
+    def decode(self, text: str) -> Any:
+        return discreetly(lambda: Converter.decode(self, text))
+
+    def _require_key(self) -> None:
+        try:
+            keyring.current()
+        except SecretUnavailable as error:
+            raise SecretUnavailable(f"{self._whole}: a secret needs a key. {error}") from None
+
+
+class _SealingConverter(_SecretConverter):
+    def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
+        text, copy = super().round_trip(value, limit)
         text = sealed.for_storing(text)
         if text.count(sealed.STORED) < sum(map(bool, secrets.secrets_in(copy))):
             raise InvalidPayload(
-                f"{self._whole} would have a secret stored in the clear. Remove the serializer, "
-                "or the Json hint, that is around it."
+                f"{self._whole} would have a secret stored in the clear. Remove the Json hint, "
+                "or the plain validator, that is around it."
             )
         return text, copy
 
     def _round_trip_slowly(self, value: Any, limit: int) -> tuple[str, Any]:
         # Pydantic would make a missing key look like a flaw of the value.
         if any(secrets.secrets_in(value)):
-            try:
-                keyring.current()
-            except SecretUnavailable as error:
-                raise SecretUnavailable(f"{self._whole}: a secret needs a key. {error}") from None
+            self._require_key()
         return super()._round_trip_slowly(value, limit)
 
+
+class _EitherConverter(_SecretConverter):
+    """Encrypts if it can. Otherwise the project's serializers may reveal a secret, as in 0.1."""
+
+    def __init__(self, forms: Forms, sealing: Converter, place: str, names: Names) -> None:
+        super().__init__(forms.declared, place, names)
+        self._sealing = sealing
+
+    def round_trip(self, value: Any, limit: int) -> tuple[str, Any]:
+        if keyring.is_set() and self._has_secret(value, limit):
+            try:
+                return self._sealing.round_trip(value, limit)
+            except InvalidPayload:
+                # Its validators may take only what its serializers write.
+                with suppress(InvalidPayload):
+                    return super().round_trip(value, limit)
+                raise
+        return super().round_trip(value, limit)
+
     def decode(self, text: str) -> Any:
-        return discreetly(lambda: Converter.decode(self, text))
+        return self._sealing.decode(text) if sealed.STORED in text else super().decode(text)
+
+    def _has_secret(self, value: Any, limit: int) -> bool:
+        # Screened first, since it may have a cycle.
+        with suppress(Flaw):
+            fits = screen(value, limit, levels=self._levels) <= limit
+            return fits and any(secrets.secrets_in(value))
+        return False
+
+    def _round_trip_slowly(self, value: Any, limit: int) -> tuple[str, Any]:
+        try:
+            return super()._round_trip_slowly(value, limit)
+        except Flaw:
+            # Pydantic writes that for a secret that no serializer reveals.
+            if sealed.MASK.encode() in self._write_anyhow(value):
+                self._require_key()
+            raise

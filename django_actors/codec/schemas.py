@@ -7,7 +7,7 @@ scalar, because pydantic's strict mode cannot read JSON that has passed a `befor
 
 import collections
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
@@ -17,6 +17,7 @@ from django_actors.codec.flaws import MODEL
 from django_actors.codec.numbers import read_decimal, read_float
 from django_actors.codec.parts import fields_of
 from django_actors.codec.scalars import READERS, WRITERS, enum_reader, literal_reader, text_reader
+from django_actors.codec.serializers import TO_SEAL, Survey
 
 Schema = Any
 
@@ -28,7 +29,7 @@ _CHILDREN = {
 }
 _DROPPED = {
     *("alias", "validation_alias", "serialization_alias", "computed_fields", "init", "strict"),
-    *("serialization_exclude", "serialization_exclude_if", "metadata"),
+    *("serialization_exclude", "serialization_exclude_if", "metadata", TO_SEAL),
 }
 _SCALARS = {"str", "bool", "int", "float", "enum", "literal", *READERS}
 _UNSTORABLE = {"callable", "generator", "is-subclass"}
@@ -42,8 +43,44 @@ class Unstorable(Exception):
     """A hint has no stored form. The text says what to use instead."""
 
 
-def schema_for(hint: Any, *, client: bool = False) -> Schema:
-    """With `client`, it reads what `client.parse_object` gives instead of stored text."""
+class Forms(NamedTuple):
+    """How a hint is stored. It has both if the project has a serializer around a secret."""
+
+    #: As the hint's own serializers write it.
+    declared: Schema | None
+    #: With its secrets encrypted.
+    sealed: Schema | None
+    needs_key: bool
+
+
+def forms_of(hint: Any) -> Forms:
+    schema = _pydantics(hint)
+    survey, sealed = Survey(schema), None
+    if survey.has_secrets:
+        try:
+            sealed = _rewrite(survey.for_sealing(), client=False)
+        except Unstorable:
+            if survey.needs_key:
+                raise
+    is_only_sealed = sealed and not survey.has_serializers
+    declared = None if is_only_sealed else _rewrite(schema, client=False)
+    return Forms(declared, sealed, survey.needs_key)
+
+
+def object_forms(hints: Mapping[str, Any]) -> Forms:
+    declared, sealed, needs_key = forms_of(_together(hints))
+    return Forms(
+        declared and _as_object(hints, declared), sealed and _as_object(hints, sealed), needs_key
+    )
+
+
+def client_schema(hints: Mapping[str, Any]) -> tuple[Schema, bool]:
+    """For what `client.parse_object` gives instead of stored text, and whether it has secrets."""
+    schema = _pydantics(_together(hints))
+    return _as_object(hints, _rewrite(schema, client=True)), Survey(schema).has_secrets
+
+
+def _pydantics(hint: Any) -> Schema:
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(hint)
         adapter.rebuild(raise_errors=True)
@@ -53,13 +90,16 @@ def schema_for(hint: Any, *, client: bool = False) -> Schema:
         if error.code == "typed-dict-version":
             raise Unstorable("On Python 3.11, import TypedDict from typing_extensions.") from None
         raise Unstorable(_FIX) from None
-    return _rewrite(adapter.core_schema, client)
+    return adapter.core_schema
 
 
-def object_schema(hints: Mapping[str, Any], *, client: bool = False) -> Schema:
+def _together(hints: Mapping[str, Any]) -> Any:
+    """As one tuple the hints share their definitions, and no name can clash with pydantic's own."""
+    return tuple.__class_getitem__(tuple(hints.values()))
+
+
+def _as_object(hints: Mapping[str, Any], whole: Schema) -> Schema:
     """An object that may lack any of these names, and may hold others."""
-    # As one tuple the hints share their definitions, and no name can clash with pydantic's own.
-    whole = schema_for(tuple.__class_getitem__(tuple(hints.values())), client=client)
     shared = whole["type"] == "definitions"
     items = (whole["schema"] if shared else whole)["items_schema"]
     fields = {
@@ -83,7 +123,7 @@ def _rewrite(node: Any, client: bool, *, key: bool = False) -> Any:
         raise Unstorable(f"An iterator, function, class or InitVar has no stored form. {_FIX}")
     if key and kind in _COMPOUND:
         raise Unstorable("A dict's keys must be simple values, such as str, int, UUID or an enum.")
-    if not client and (secret := secrets.class_of(node)):
+    if not client and (secret := node.get(TO_SEAL)):
         return _secret(secret, node, key)
     schema = {
         name: _rewrite(item, client, key=key) if name in _CHILDREN else item
@@ -155,7 +195,9 @@ def _container(schema: Schema, client: bool) -> Schema:
             # Pydantic 2.12 writes in the order of insertion, ignoring move_to_end().
             writer = _writing(collections.OrderedDict, lambda value: dict(value.items()), form)
             return {**schema, "serialization": writer}
-    return secrets.around_secrets(schema)
+        case {"type": "union"}:
+            return secrets.in_order(schema)
+    return schema
 
 
 class _Written(dict[str, Any]):

@@ -39,7 +39,7 @@ def class_of(node: Schema) -> type[Secret] | None:
 
 
 def stored_schema(cls: type[Secret], plain: Schema) -> Schema:
-    """Around the schema that reads its plain text. It overrides a serializer of the project's."""
+    """Around the schema that reads its plain text."""
 
     def write(value: Any) -> str | None:
         if value is None:
@@ -85,18 +85,7 @@ class Opener:
         return b64encode(data[1:]).decode()
 
 
-def around_secrets(schema: Schema) -> Schema:
-    """A rewritten schema, changed if a secret directly within it needs that."""
-    match schema:
-        case {"type": "union"}:
-            return _in_order(schema)
-        case {"type": "default", "schema": {"function": {"function": Opener()}}}:
-            # A serializer of the project's would write the plain text, or asterisks.
-            return {name: item for name, item in schema.items() if name != "serialization"}
-    return schema
-
-
-def _in_order(union: Schema) -> Schema:
+def in_order(union: Schema) -> Schema:
     """The union, such that it reads no secret as a `str`, and no `str` as a secret."""
     first, others, last = [], [], []
     for choice in union["choices"]:
@@ -111,15 +100,6 @@ def _in_order(union: Schema) -> Schema:
         return union
     rest = [core_schema.union_schema(others)] if others else []
     return {**union, "choices": first + rest + last, "mode": "left_to_right"}
-
-
-def has_secrets(node: Any) -> bool:
-    """Whether a rewritten schema can hold a secret."""
-    if isinstance(node, dict):
-        return any(map(has_secrets, node.values()))
-    if isinstance(node, list | tuple):
-        return any(map(has_secrets, node))
-    return isinstance(node, Opener)
 
 
 def is_sealed(value: Any) -> bool:

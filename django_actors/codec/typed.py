@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from django_actors.codec.converters import converter_for
 from django_actors.codec.flaws import Flaw
 from django_actors.codec.plain import dumps
-from django_actors.codec.schemas import Schema, Unstorable, has_models, object_schema, schema_for
+from django_actors.codec.schemas import Forms, Unstorable, forms_of, has_models, object_forms
 from django_actors.codec.screening import screen
 from django_actors.codec.sealed import mask
 
@@ -17,8 +17,9 @@ class ValueCodec:
     """Stores one value, such as a result. `place` starts each error: "Cart.add: result"."""
 
     def __init__(self, hint: Any, *, place: str) -> None:
-        self._converter = converter_for(_checked_schema(hint, place), place)
-        self.has_secrets = self._converter.has_secrets
+        forms = _checked_forms(hint, place)
+        self._converter = converter_for(forms, place)
+        self.has_secrets, self.needs_key = forms.sealed is not None, forms.needs_key
         scalars = (type(None), bool, int, str)
         exact = type(None) if hint is None else hint
         self._verbatim = [kind for kind in scalars if hint is Any or exact is kind]
@@ -49,14 +50,14 @@ class FieldsCodec:
         self._names = list(hints)
         self._known = frozenset(hints)
         try:
-            schema = object_schema(hints)
+            forms = object_forms(hints)
         except Unstorable:
             for name, hint in hints.items():
-                _checked_schema(hint, f"{place} {name}")
+                _checked_forms(hint, f"{place} {name}")
             raise
-        self._converter = converter_for(schema, place, self._known)
-        self.has_secrets = self._converter.has_secrets
-        self.has_models = has_models(schema)
+        self._converter = converter_for(forms, place, self._known)
+        self.has_secrets, self.needs_key = forms.sealed is not None, forms.needs_key
+        self.has_models = has_models(forms)
 
     def encode(self, values: Mapping[str, Any], *, limit: int) -> str:
         """Compact JSON of at most `limit` UTF-8 bytes, in the order of the hints."""
@@ -75,9 +76,9 @@ class FieldsCodec:
         return values, unknown
 
 
-def _checked_schema(hint: Any, place: str) -> Schema:
+def _checked_forms(hint: Any, place: str) -> Forms:
     try:
-        return schema_for(hint)
+        return forms_of(hint)
     except Unstorable as error:
         name = hint.__name__ if isinstance(hint, type) else hint
         raise TypeError(f"{place} is declared as {name}, which cannot be stored. {error}") from None

@@ -62,9 +62,10 @@ class WatchView(ActorView):
         given = self.request.GET.getlist("arguments")
         if len(given) > 1:
             raise InvalidPayload(f"The query string has `arguments` {len(given)} times.")
-        arguments = parse_arguments("".join(given), Target.of(self.operation).operation)
+        operation = Target.of(self.operation).operation
+        arguments = parse_arguments("".join(given), operation)
         for name, value in arguments.items():
-            if list(secrets_in(value)):
+            if operation.arguments.needs_key and list(secrets_in(value)):
                 raise InvalidPayload(
                     f"{self.operation!r}: argument {name} holds a secret, which ?arguments= "
                     "refuses, since URLs are logged. Have get_arguments() add it."

@@ -89,3 +89,17 @@ class Safe(Actor):
     @query
     def given(self) -> list[str]:
         return sorted(self.logins["ann"][0].model_fields_set)
+
+
+def echo(hint):
+    """A new actor that takes, keeps and returns a value with this hint."""
+
+    class Echo(Actor):
+        held: list[hint] = []
+
+        @operation
+        def echo(self, value: hint) -> hint:
+            self.held.append(value)
+            return value
+
+    return Echo.ref("e")

@@ -11,9 +11,8 @@ from django.core import checks
 from pydantic import BaseModel, Field, RootModel, SecretBytes, SecretStr
 from typing_extensions import TypeAliasType, TypedDict
 
-from django_actors import Actor, operation
 from django_actors.exceptions import InvalidPayload
-from tests.secrets.actors import Grant, Login
+from tests.secrets.actors import Grant, Login, echo
 from tests.secrets.rows import GRANT, LOGIN, OTHER, PLAIN, SECRET, all_stored, has_plain, tokens
 
 pytestmark = [pytest.mark.databases("sqlite"), pytest.mark.django_db]
@@ -39,28 +38,6 @@ class Tree(BaseModel):
     below: list["Tree"] = []
 
 
-class Revealing(BaseModel):
-    secret: SecretStr
-    spare: SecretStr | None = None
-
-    @pydantic.field_serializer("secret", "spare", when_used="json-unless-none")
-    def reveal(self, value):
-        return value.get_secret_value()
-
-    @pydantic.field_validator("secret", mode="before")
-    @classmethod
-    def lower(cls, value):
-        return value.lower() if isinstance(value, str) else value
-
-
-class RevealingAll(BaseModel):
-    secret: SecretStr
-
-    @pydantic.model_serializer
-    def reveal(self):
-        return {"secret": self.secret.get_secret_value()}
-
-
 @pydantic.dataclasses.dataclass
 class Checked:
     secret: Annotated[SecretStr, Field(min_length=8)]
@@ -68,18 +45,6 @@ class Checked:
 
 def quoting(value):
     raise ValueError(f"{value.get_secret_value()} is too weak")
-
-
-def echo(hint):
-    class Echo(Actor):
-        held: list[hint] = []
-
-        @operation
-        def echo(self, value: hint) -> hint:
-            self.held.append(value)
-            return value
-
-    return Echo.ref("e")
 
 
 @pytest.mark.parametrize(
@@ -103,7 +68,6 @@ def echo(hint):
         (Typed, {"secret": SECRET}),
         (Tree, Tree(secret=OTHER, below=[Tree(secret=SECRET)])),
         (RootModel[SecretStr], RootModel[SecretStr](SECRET)),
-        (Revealing, Revealing(secret=PLAIN, spare=PLAIN)),
         (Checked, Checked(SECRET)),
     ],
 )
@@ -129,7 +93,6 @@ def test_a_secret_comes_back_from_any_depth_and_is_never_stored_plain(hint, valu
         (Annotated[SecretStr, Field(min_length=99)], SECRET, "99"),
         (Annotated[SecretStr, pydantic.AfterValidator(quoting)], SECRET, "failed validation"),
         (Annotated[SecretStr, pydantic.BeforeValidator({}.__getitem__)], SECRET, "KeyError"),
-        (RevealingAll, RevealingAll(secret=SECRET), "in the clear"),
         (pydantic.Json[list[SecretStr]], [SECRET], "argument"),
         (Any, SECRET, "name its exact type in the hint"),
         (str, SECRET, "value is SecretStr"),
