@@ -18,12 +18,13 @@ _TEXT = "(erased)"
 _AT_ONCE = 20
 
 
-def empty_reports_on(tries: Tries, subjects: Sequence[UUID]) -> None:
-    """Those on these deliveries or messages, which are locked, so that none can be added."""
+def empty_reports_on(tries: Tries, subjects: Sequence[UUID]) -> list[int]:
+    """Those on these deliveries or messages, which are locked, so none can be added. Gives ids."""
     following = Message.objects.on(tries.db).filter(sent_by__in=subjects, origin=Origin.REPORT)
     ids = list(following.values_list("pk", flat=True))
     lock_all(tries, Message, ids)
     empty_reports(tries, ids)
+    return ids
 
 
 def empty_reports(tries: Tries, ids: Sequence[int]) -> int:

@@ -68,7 +68,7 @@ class Desk(Actor):
         heard.append(report)
 
     @operation
-    def answered(self, report: MessageReport) -> None:
+    def answered(self, report: MessageReport, about: str = "") -> None:
         heard.append(report)
 
 

@@ -18,7 +18,7 @@ from django_actors.exceptions import (
 from django_actors.models import Delivery, Instance, Message
 from django_actors.signals import message_finished
 from django_actors.testing import drain
-from tests.forgetting.actors import Person, heard
+from tests.forgetting.actors import Desk, Person, heard
 from tests.forgetting.scenes import DESK, MARK, as_left_by_the_first_release, live_a_life, write
 from tests.harness.markers import columns_holding
 from tests.lifecycle.actors import scripts, turn
@@ -252,3 +252,17 @@ def test_a_purge_that_meets_a_busy_actor_says_so_and_the_next_finishes(
     assert (type(error), said in str(error), person.exists()) == (ActorBusy, True, busy == "p")
     assert person.destroy(purge=True) is True
     assert columns_holding(MARK) == set()
+
+
+def test_a_second_purge_reaches_the_bound_arguments_of_a_report_that_had_yet_to_run(person, desk):
+    def send(self):
+        listener = partial(Desk.ref("listener").answered, about=MARK)
+        desk.file.using(reply_to=listener).enqueue("text")
+
+    turn(person, send)
+    desk.file("it runs the earlier mail")
+    person.destroy(purge=True)
+    assert columns_holding(MARK) == {"message.arguments"}
+    drain()
+    person.destroy(purge=True)
+    assert (len(heard), columns_holding(MARK)) == (1, set())

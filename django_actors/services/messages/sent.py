@@ -24,11 +24,11 @@ def forget_sent(db: Database, sender: UUID, sent: QuerySet[Message]) -> int:
     """Empty the reports among them, and delete the others that have finished. Gives how many."""
     finished = sent.exclude(origin=Origin.REPORT).filter(finished_at__isnull=False)
     count = sweep(db, sent.filter(origin=Origin.REPORT), empty_reports)
-    count += sweep(db, finished.filter(idempotency_key=None), _delete_finished)
+    count += sweep(db, finished.filter(idempotency_key=None), partial(_delete_finished, sender))
     for ids in chunks(db, finished):
         for receiver, its in db.retrying(partial(_by_receiver, db, ids)).items():
             tries = db.tries()
-            count += with_actor(tries, receiver, partial(_delete_keyed, tries, its))
+            count += with_actor(tries, receiver, partial(_delete_keyed, sender, tries, its))
             db.rest()
     # Last, since pruning may just have made one out of a message.
     for ids in chunks(db, PrunedKey.objects.on(db).filter(sender=sender)):
@@ -38,15 +38,17 @@ def forget_sent(db: Database, sender: UUID, sent: QuerySet[Message]) -> int:
     return count
 
 
-def _delete_finished(tries: Tries, ids: Sequence[int]) -> int:
-    return len(_deleted_keys(tries, ids))
+def _delete_finished(sender: UUID, tries: Tries, ids: Sequence[int]) -> int:
+    return len(_deleted_keys(sender, tries, ids))
 
 
-def _deleted_keys(tries: Tries, ids: Sequence[int]) -> list[str | None]:
+def _deleted_keys(sender: UUID, tries: Tries, ids: Sequence[int]) -> list[str | None]:
     """Of the locked messages that are still finished: a dead one may have been retried."""
     rows = Message.objects.on(tries.db).filter(pk__in=ids, finished_at__isnull=False)
     found = list(rows.values_list("pk", "request_id", "idempotency_key"))
-    empty_reports_on(tries, [request_id for _, request_id, _ in found])
+    reports = empty_reports_on(tries, [request_id for _, request_id, _ in found])
+    # One that has yet to run keeps what the sender bound to it, for its next purge to find.
+    Mailboxes(tries.db).name_sender(reports, sender)
     Mailboxes(tries.db).delete([id_ for id_, _, _ in found])
     return [key for _, _, key in found]
 
@@ -60,9 +62,9 @@ def _by_receiver(db: Database, ids: Sequence[int]) -> dict[Address, list[int]]:
     return found
 
 
-def _delete_keyed(tries: Tries, ids: Sequence[int], receiver: InstanceRow) -> int:
+def _delete_keyed(sender: UUID, tries: Tries, ids: Sequence[int], receiver: InstanceRow) -> int:
     lock_all(tries, Message, ids)
-    if deleted := _deleted_keys(tries, ids):
+    if deleted := _deleted_keys(sender, tries, ids):
         _drop_arguments(tries.db, receiver, deleted)
     else:
         tries.db.roll_back()
