@@ -6,6 +6,7 @@ from functools import partial
 from io import StringIO
 from typing import NamedTuple
 
+from django.conf import settings
 from django.core.management import call_command
 from django.utils import timezone
 
@@ -16,6 +17,8 @@ from django_actors.testing import drain
 from tests.forgetting.actors import Desk, Letter, Person, Session, letters
 from tests.lifecycle.actors import scripts
 from tests.lifecycle.rows import finished_messages, old_profiles
+from tests.secrets.actors import Safe, log_in
+from tests.secrets.rows import LOGIN, NEW, OLD, SECRET
 
 FILL_CHUNK = 5000
 PERSON = Person.ref("p")
@@ -77,6 +80,15 @@ def sessions(ids, days_ago):
     Instance.objects.bulk_create(Instance(actor_id=str(id_), state={}, **like) for id_ in ids)
 
 
+def old_secrets(count):
+    """So many instances, messages and deliveries each, under a key that is no longer the first."""
+    settings.DJANGO_ACTORS["ENCRYPTION_KEYS"] = [OLD]
+    for number in range(count):
+        Safe.ref(number).put.using(idempotency_key="k")(SECRET)
+        log_in.enqueue(payload=LOGIN)
+    settings.DJANGO_ACTORS["ENCRYPTION_KEYS"] = [NEW, OLD]
+
+
 def is_purged(found, count):
     left = Message.objects.filter(actor_id="p") | Message.objects.filter(origin="turn")
     return found and not (left.exists() or Delivery.objects.exists())
@@ -90,6 +102,12 @@ CHORES = {
     "purge": Chore(1000, live_a_life, partial(PERSON.destroy, purge=True), is_purged),
     "erase": Chore(500, write_letters, partial(outbox.erase, "to"), int.__eq__),
     "expire": Chore(5000, in_chunks(partial(sessions, days_ago=91)), prune),
+    "reencrypt": Chore(
+        1000,
+        old_secrets,
+        partial(command, "actors_migrate", "--reencrypt"),
+        lambda said, count: said.count(f" {count:,} ") == 3,
+    ),
     "none-due": Chore(
         100_000,
         in_chunks(partial(sessions, days_ago=89)),

@@ -19,7 +19,7 @@ from django.db import connection
 
 from tests.harness import databases, environment
 
-APPS = ["django_actors", "tests.testapp", "tests.lifecycle", "tests.forgetting"]
+APPS = ["django_actors", "tests.testapp", "tests.lifecycle", "tests.forgetting", "tests.secrets"]
 CALL_EVERY = 0.02
 
 
