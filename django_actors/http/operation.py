@@ -53,6 +53,9 @@ class OperationView(ActorView):
     def _answered(self, call: CallResult) -> HttpResponse:
         outcome, named = call.outcome, {"request_id": call.request_id}
         if outcome is None:
+            if call.held_up_by:
+                # It is for the developer, and not for the client.
+                logger.warning("Message %s waits: %s.", call.request_id, call.held_up_by)
             return self._accepted(call.request_id)
         if outcome.status is MessageStatus.COMPLETED:
             result = masked(call.stored_result)

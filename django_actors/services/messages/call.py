@@ -4,6 +4,7 @@ A call is stored only with its outcome, or once its time is up. Until then nobod
 """
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from uuid import UUID
 
 from django.db import Error
@@ -39,7 +40,8 @@ def call(db: Database, message: MessageRow, timeout: float) -> CallResult:
         if is_new and not tries.remaining:
             return CallResult(request_id, None, held_up_by=batch.held_up_by)
         try:
-            return wait_for(tries, message.address, request_id, own=message.request_id)
+            result = wait_for(tries, message.address, request_id, own=message.request_id)
+            return replace(result, held_up_by=result.held_up_by or batch.held_up_by)
         except MessageGone:
             # Raises MessagePruned, if that is why.
             find_original(db, message)
@@ -67,7 +69,7 @@ class _Call(Runner):
 
     def run(self) -> Batch:
         """Commit the earlier mail and then the message. Gives the last batch."""
-        tries = self.tries
+        tries, batch = self.tries, Batch()
         while True:
             was_busy = self._found_busy
             try:
@@ -76,7 +78,8 @@ class _Call(Runner):
                 if not tries.recover(error):
                     raise
                 left = isinstance(error, LeftForWorker)
-                batch = Batch(held_up_by=str(error) if left else "")
+                # What holds up the mail still does, while someone else looks at it.
+                batch = Batch(held_up_by=str(error) if left else batch.held_up_by)
                 self._found_busy |= isinstance(error, Busy)
             if self._found_busy and not was_busy:
                 if request_id := tries.run(self._look_before_waiting):
