@@ -14,10 +14,11 @@ from django_actors.db.instances import Only
 from django_actors.db.lanes import Due
 from django_actors.db.rows import InstanceRow, MessageRow
 from django_actors.identifiers import Address
+from django_actors.models.outbox import Outbox
 from django_actors.records import ClaimedDelivery, Digest, Success
 from django_actors.registry import actor_types, channels, get_channel, schedules
 from django_actors.registry.channels import is_async
-from django_actors.services.deliveries.ack import ack_many
+from django_actors.services.deliveries.ack import Unsent, ack_many
 from django_actors.services.deliveries.claim import Claimer
 from django_actors.services.deliveries.rota import Rota
 from django_actors.services.deliveries.send import Send, claim_on, expiring_lanes_of, lanes_of
@@ -41,18 +42,11 @@ def drain(deliveries: bool = True, raise_errors: bool = False, max_turns: int = 
     """
     refuse_inside_turn("drain()")
     run = _Drain(raise_errors, max_turns)
-    run.schedules()
-    while True:
-        before = run.count
-        while wake_due(run.db):
-            pass
-        run.mailboxes()
-        if deliveries:
-            run.outbox()
-            # A claim that only ends expired rows counts for nothing, but may enqueue reports.
-            run.mailboxes()
-        if run.count == before:
-            return run.count
+    try:
+        run.everything(deliveries)
+    finally:
+        run.end_snoozes()
+    return run.count
 
 
 class _Runner(Runner):
@@ -80,6 +74,27 @@ class _Drain:
         self.max_turns = max_turns
         self.count = 0
         self.claimer = Claimer(defaultdict(partial(Rota, repeatable=True)), obeys_rates=False)
+        #: Those that lacked a key.
+        self.unsent: list[ClaimedDelivery] = []
+
+    def everything(self, deliveries: bool) -> None:
+        self.schedules()
+        while True:
+            before = self.count
+            while wake_due(self.db):
+                pass
+            self.mailboxes()
+            if deliveries:
+                self.outbox()
+                # A claim that only ends expired rows counts for nothing, but may enqueue reports.
+                self.mailboxes()
+            if self.count == before:
+                return
+
+    def end_snoozes(self) -> None:
+        """So that the next drain, which may have their key, finds them due."""
+        if self.unsent:
+            self.db.tries().commit(lambda: Outbox(self.db).end_snooze(self.unsent, clock.now()))
 
     def schedules(self) -> None:
         """By this process's clock, which is the one that a test can move."""
@@ -129,6 +144,11 @@ class _Drain:
                     self.db.roll_back()
         else:
             send.run()
+        if isinstance(send.verdict, Unsent):
+            # Out of this drain's way, however long it takes.
+            self.unsent += send.records
+            ack_many(self.db, [(record, Unsent("1h")) for record in send.records])
+            return
         ack_many(self.db, send.acks())
         self._counted(send.error)
         result = send.verdict.result if isinstance(send.verdict, Success) else None

@@ -163,6 +163,12 @@ class Outbox:
         """The same values, with their secrets under another key."""
         self.db.update(DELIVERY, [id_], columns)
 
+    def end_snooze(self, records: Records, now: datetime) -> None:
+        """For those that nobody has claimed since."""
+        for record in records:
+            same = "status = 'pending' AND claim_count = %s", [record.claim_count]
+            self.db.update(DELIVERY, [record.id], {"next_attempt_at": now}, where=same)
+
     def interrupt(self, row: Delivery, now: datetime) -> None:
         self.db.update(DELIVERY, [row.pk], {"interrupted_at": row.interrupted_at or now})
 

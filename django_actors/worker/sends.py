@@ -13,7 +13,7 @@ from django_actors.db.lanes import Due, Lane
 from django_actors.db.rows import DELIVERY
 from django_actors.registry import Channel
 from django_actors.services.deliveries import claim
-from django_actors.services.deliveries.ack import release
+from django_actors.services.deliveries.ack import Unsent, release
 from django_actors.services.deliveries.claim import Claim, Claimer
 from django_actors.services.deliveries.rota import Rota
 from django_actors.services.deliveries.send import (
@@ -38,6 +38,8 @@ _EXPIRE_EVERY = 1.0
 #: The bounds of a wait for a rate. Work may come for a key that need not wait.
 _RATE_PAUSES = 0.01, 0.25
 _SHORTEST_START_LIMIT = 0.05
+#: A lane rests this long for each send that lacked a key, which leaves it to workers that have it.
+_UNSENT_PAUSE = 0.01
 #: A poll takes rows that are held back for due. Claims that keep finding none wait this long.
 _FRUITLESS_PAUSE, _FRUITLESS_CLAIMS = 0.15, 3
 
@@ -52,6 +54,9 @@ class Feed:
     has_more_aside: bool = False
     fruitless_claims: int = 0
     claims_took: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+
+    def rest(self, seconds: float) -> None:
+        self.not_before = max(self.not_before, time.monotonic()) + seconds
 
     def expect_work(self) -> None:
         if self.fruitless_claims >= _FRUITLESS_CLAIMS:
@@ -123,9 +128,11 @@ class SendLoop(Loop):
         self.on_ack()
         for send in acked:
             first = send.records[0]
+            lane = Lane(first.channel, first.digest_id is not None)
+            if isinstance(send.verdict, Unsent):
+                self.feeds[lane].rest(_UNSENT_PAUSE)
             if first.order_key or send.channel.limits.max_in_flight:
                 # Its end may have let another go.
-                lane = Lane(first.channel, first.digest_id is not None)
                 self.due += [lane] * (lane not in self.due)
                 self.feeds[lane].expect_work()
 

@@ -1,20 +1,25 @@
 """A key that is missing or malformed is named, and loses nothing."""
 
 import sys
+import threading
+import time
 from datetime import timedelta
+from typing import Annotated
 
 import pytest
-import time_machine
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connection
 from django.utils import timezone
 from django.views.debug import ExceptionReporter
+from pydantic import BeforeValidator, SecretStr
 
+import django_actors
 from django_actors import outbox
 from django_actors.exceptions import CallTimeout, SecretUnavailable
 from django_actors.models import Delivery, Message
 from django_actors.testing import drain
-from tests.secrets.actors import Safe, issue, log_in, seen
+from tests.secrets.actors import Safe, echo, issue, log_in, seen
 from tests.secrets.rows import LOGIN, NEW, OLD, PLAIN, SECRET, safe
 
 pytestmark = pytest.mark.django_db
@@ -27,10 +32,6 @@ without_the_key = pytest.mark.parametrize(
 def problems():
     found = checks.run_checks(tags=["django_actors"])
     return [problem for problem in found if "ENCRYPTION_KEYS" in problem.msg]
-
-
-def later():
-    return time_machine.travel(timezone.now() + timedelta(minutes=1))
 
 
 @without_the_key
@@ -47,8 +48,7 @@ def test_work_waits_at_no_cost_and_holds_up_no_other(keys, wrong, caplog):
     assert (delivery.status, delivery.attempts, seen) == ("pending", 0, [])
     assert "ENCRYPTION_KEYS" in caplog.text
     keys(OLD)
-    with later():
-        drain(raise_errors=True)
+    drain(raise_errors=True)
     assert [message.outcome().result for message in waiting] == [SECRET, 1]
     assert seen == [LOGIN]
 
@@ -72,6 +72,68 @@ def test_a_caller_is_told_the_cause(keys, wrong):
     assert raised.value.reference.wait() == 1
 
 
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+@pytest.mark.django_db(transaction=True)
+def test_the_cause_is_told_although_another_has_the_actor_by_then(keys):
+    looked, told = threading.Event(), threading.Event()
+    actor = echo(Annotated[list[SecretStr], BeforeValidator(lambda given: looked.set() or given)])
+
+    def hold():
+        looked.wait(10)
+        with django_actors.atomic(actor):
+            told.wait(10)
+        connection.close()
+
+    actor.echo([SECRET])
+    keys(NEW)
+    actor.echo.enqueue([])
+    holder = threading.Thread(target=hold)
+    looked.clear()
+    holder.start()
+    try:
+        with pytest.raises(CallTimeout, match="ENCRYPTION_KEYS"):
+            actor.echo.using(timeout=0.5)([])
+    finally:
+        told.set()
+        holder.join()
+
+
+@pytest.mark.urls("tests.secrets.urls")
+@pytest.mark.django_db(transaction=True)
+def test_over_http_the_call_is_accepted_and_the_log_has_the_cause(
+    keys, actors_settings, admin_client, caplog
+):
+    safe.put(SECRET)
+    keys(NEW)
+    actors_settings(CALL_TIMEOUT=0.1)
+    headers = {"Idempotency-Key": "k"}
+    response = admin_client.post("/s/jot", {"note": 1}, "application/json", headers=headers)
+    assert response.status_code == 202
+    assert "ENCRYPTION_KEYS" in caplog.text
+
+
+def test_a_delivery_waits_a_second_however_often_it_was_given_back(keys):
+    delivery = log_in.enqueue(payload=LOGIN)
+    keys(NEW)
+    Delivery.objects.update(claim_count=9, unsent_claims=9)
+    assert Delivery.objects.claim(node_id="n") == []
+    delivery.refresh_from_db()
+    assert delivery.next_attempt_at <= timezone.now() + timedelta(seconds=1)
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_worker_with_no_key_does_not_spin_on_a_backlog(spawn, settings, eventually):
+    with django_actors.bulk():
+        for _ in range(400):
+            log_in.enqueue(payload=LOGIN)
+    apps = [*settings.INSTALLED_APPS, "tests.secrets"]
+    spawn("actors_worker", settings={"INSTALLED_APPS": apps})
+    given_back = Delivery.objects.filter(unsent_claims__gt=0)
+    eventually(given_back.exists, 30)
+    time.sleep(2)
+    assert sum(given_back.values_list("unsent_claims", flat=True)) < 700
+
+
 def test_nothing_is_stored_or_sent_with_no_key_to_write_with(keys):
     keys()
     with pytest.raises(SecretUnavailable, match=r'"ENCRYPTION_KEYS"\] is not set'):
@@ -81,8 +143,7 @@ def test_nothing_is_stored_or_sent_with_no_key_to_write_with(keys):
     drain(raise_errors=True)
     assert seen == []
     keys(OLD)
-    with later():
-        drain(raise_errors=True)
+    drain(raise_errors=True)
     assert outbox.wait(delivery.delivery_id).result.get_secret_value() == "issued"
 
 

@@ -13,9 +13,9 @@ from django_actors.models.outbox import Records
 from django_actors.records import ClaimedDelivery
 from django_actors.registry.channels import conversion_of
 from django_actors.services.deliveries.ack import Unsent, ack_many
-from django_actors.timing.backoff import backoff
 
-FIRST_WAIT, LONGEST_WAIT = 1, 30
+#: Short, since another process may have the key. A worker that lacks it paces itself.
+WAIT = 1
 
 
 def opened(records: Records, decode: Callable[[Any, Any], Any]) -> Records | Unsent:
@@ -28,7 +28,7 @@ def opened(records: Records, decode: Callable[[Any, Any], Any]) -> Records | Uns
         logger.warning(
             "Delivery %s on channel %s waits. %s", first.delivery_id, first.channel, error
         )
-        return Unsent(backoff(first.claim_count, FIRST_WAIT, LONGEST_WAIT))
+        return Unsent(WAIT)
 
 
 def for_claimer(db: Database, claimed: Records, now: datetime | None) -> list[ClaimedDelivery]:
