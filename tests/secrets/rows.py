@@ -30,16 +30,6 @@ def plant():
     drain()
 
 
-def all_stored():
-    """Every column of every table."""
-    rows = []
-    with connection.cursor() as cursor:
-        for table in connection.introspection.table_names():
-            cursor.execute(f"SELECT * FROM {connection.ops.quote_name(table)}")
-            rows += cursor.fetchall()
-    return "\n".join(str(value) for row in rows for value in row)
-
-
 def stored_state():
     with connection.cursor() as cursor:
         cursor.execute("SELECT state FROM django_actors_instance WHERE actor_id = 's'")

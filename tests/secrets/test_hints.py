@@ -12,8 +12,9 @@ from pydantic import BaseModel, Field, RootModel, SecretBytes, SecretStr
 from typing_extensions import TypeAliasType, TypedDict
 
 from django_actors.exceptions import InvalidPayload
+from tests.harness.markers import all_stored
 from tests.secrets.actors import Grant, Login, echo
-from tests.secrets.rows import GRANT, LOGIN, OTHER, PLAIN, SECRET, all_stored, has_plain, tokens
+from tests.secrets.rows import GRANT, LOGIN, OTHER, PLAIN, SECRET, has_plain, tokens
 
 pytestmark = [pytest.mark.databases("sqlite"), pytest.mark.django_db]
 

@@ -13,8 +13,9 @@ from django_actors.exceptions import InvalidPayload, SecretUnavailable
 from django_actors.http import WatchView
 from django_actors.models import Message
 from django_actors.testing import drain
+from tests.harness.markers import all_stored
 from tests.secrets.actors import Login, echo
-from tests.secrets.rows import LOGIN, OLD, PLAIN, SECRET, all_stored, has_plain, tokens
+from tests.secrets.rows import LOGIN, OLD, PLAIN, SECRET, has_plain, tokens
 
 pytestmark = [pytest.mark.databases("sqlite"), pytest.mark.django_db]
 

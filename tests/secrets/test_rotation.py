@@ -17,6 +17,7 @@ from django_actors import outbox
 from django_actors.exceptions import IdempotencyConflict, MessagePruned
 from django_actors.models import Delivery, Instance, Message
 from django_actors.testing import drain
+from tests.harness.markers import all_stored
 from tests.secrets.actors import Safe, log_in, seen
 from tests.secrets.rows import (
     GRANT,
@@ -25,7 +26,6 @@ from tests.secrets.rows import (
     OLD,
     OTHER,
     SECRET,
-    all_stored,
     plant,
     safe,
     tokens,

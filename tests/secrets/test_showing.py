@@ -10,12 +10,12 @@ from django_actors import signals
 from django_actors.exceptions import MessagePruned
 from django_actors.models import Delivery, Instance, Message
 from tests.context.test_telemetry import recorded  # noqa: F401
+from tests.harness.markers import all_stored
 from tests.secrets.rows import (
     MASK,
     NEW,
     PLAIN,
     SECRET,
-    all_stored,
     has_plain,
     is_masked,
     plant,

@@ -21,6 +21,7 @@ from django_actors.exceptions import (
 from django_actors.models import Delivery, Instance
 from django_actors.registry import actor_types
 from django_actors.testing import drain
+from tests.harness.markers import all_stored
 from tests.live.waiting import asynchronous, following
 from tests.secrets.actors import Login, log_in, seen
 from tests.secrets.rows import (
@@ -32,7 +33,6 @@ from tests.secrets.rows import (
     OTHER,
     PLAIN,
     SECRET,
-    all_stored,
     has_plain,
     plant,
     safe,
