@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from django_actors.actor import Actor, Ref
     from django_actors.actor.operations import operation, query
     from django_actors.authorization import SYSTEM, AuthorizationRequest
+    from django_actors.placement import current_database, on_database
     from django_actors.records import (
         CurrentMessage,
         ErrorInfo,
@@ -33,13 +34,23 @@ __all__ = [
     "afind_by",
     "atomic",
     "bulk",
+    "current_database",
     "find_by",
+    "on_database",
     "operation",
     "query",
     "schedule",
 ]
 
-_MODULES = ("authorization", "records", "reference", "actor.operations", "actor", "scheduling")
+_MODULES = (
+    "placement",
+    "authorization",
+    "records",
+    "reference",
+    "actor.operations",
+    "actor",
+    "scheduling",
+)
 
 if not TYPE_CHECKING:
 

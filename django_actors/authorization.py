@@ -40,6 +40,8 @@ class AuthorizationRequest:
     operation: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
     context: Any = None
+    #: The alias of the database that the request is about.
+    database: str = ""
 
 
 def allow_all(request: AuthorizationRequest) -> bool:
@@ -93,10 +95,11 @@ def authorize(setting: str, request: AuthorizationRequest) -> None:
     )
 
 
-def may_administer(action: str, context: Any, **subject: Any) -> bool:
-    request = AuthorizationRequest(action, context=context, **subject)
+def may_administer(action: str, context: Any, database: str, **subject: Any) -> bool:
+    request = AuthorizationRequest(action, context=context, database=database, **subject)
     return allows("AUTHORIZE_ADMINISTRATION", request)
 
 
-def authorize_administration(action: str, context: Any, **subject: Any) -> None:
-    authorize("AUTHORIZE_ADMINISTRATION", AuthorizationRequest(action, context=context, **subject))
+def authorize_administration(action: str, context: Any, database: str, **subject: Any) -> None:
+    request = AuthorizationRequest(action, context=context, database=database, **subject)
+    authorize("AUTHORIZE_ADMINISTRATION", request)

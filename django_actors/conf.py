@@ -23,6 +23,7 @@ KIB = 1024
 MIB = 1024 * KIB
 LONGEST_WAIT = timedelta(days=7)
 MAX_CARRIERS = 32
+MAX_DATABASES = 1000
 
 _CARRIER_NAME = re.compile(r"[\w .:-]{1,100}", re.ASCII)
 _at_hand = vars(django_settings)
@@ -113,6 +114,18 @@ def _carriers(value: object) -> tuple[Carrier, ...]:
     return tuple(found.values())
 
 
+def _aliases(value: object) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    if not isinstance(value, list | tuple) or not 1 <= len(value) <= MAX_DATABASES:
+        raise TypeError(f"expected a list of 1 to {MAX_DATABASES} aliases, got {value!r}.")
+    for alias in value:
+        if alias not in django_settings.DATABASES:
+            known = ", ".join(django_settings.DATABASES)
+            raise ValueError(f"{alias!r} is not in Django's DATABASES, which has {known}.")
+    return tuple(dict.fromkeys(value))
+
+
 def _telemetry(value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"expected True or False, got {value!r}.")
@@ -123,6 +136,8 @@ def _telemetry(value: object) -> bool:
 
 
 class Settings:
+    DATABASES = Setting(_aliases, None)
+
     AUTHORIZE_MESSAGE = Setting(_function, None)
     AUTHORIZE_QUERY = Setting(_function, None)
     AUTHORIZE_DESTROY = Setting(_function, None)

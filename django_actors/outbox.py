@@ -1,6 +1,7 @@
 """Deliveries: whatever is slow or external, sent outside any transaction, at least once."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
 from typing import Any, Protocol, overload
@@ -155,14 +156,22 @@ def ack(claimed: ClaimedDelivery, verdict: Verdict, *, now: datetime | None = No
 def ack_many(
     pairs: Iterable[tuple[ClaimedDelivery, Verdict]], *, now: datetime | None = None
 ) -> list[ClaimedDelivery]:
-    """End many attempts in one transaction, and give back the records that were refused."""
-    return service.ack_many(database_to_write(), pairs, given_time(now))
+    """End many attempts in one commit a database, and give back the records that were refused."""
+    by_alias: dict[str, list[tuple[ClaimedDelivery, Verdict]]] = defaultdict(list)
+    for claimed, verdict in pairs:
+        by_alias[service.require_credential(claimed)._database].append((claimed, verdict))
+    at = given_time(now)
+    return [
+        refused
+        for alias, its in by_alias.items()
+        for refused in service.ack_many(database_to_write(alias), its, at)
+    ]
 
 
 def extend(claimed: ClaimedDelivery, ttl: clock.Duration, *, now: datetime | None = None) -> None:
     """Keep a claim for `ttl` from now. The record stays valid. Raises `AckError` if it is lost."""
-    service.require_credential(claimed)
-    if not service.extend(database_to_write(), [claimed], claim_ttl(ttl), given_time(now)):
+    db = database_to_write(service.require_credential(claimed)._database)
+    if not service.extend(db, [claimed], claim_ttl(ttl), given_time(now)):
         raise service.lost(claimed)
 
 

@@ -197,6 +197,7 @@ class ClaimedDelivery(Generic[Payload_co]):
     #: The last ten before this attempt, as `Delivery.failures` has them.
     failures: Sequence[Mapping[str, Any]] = field(default=(), compare=False, repr=False)
     _fields_set: Any = field(default=None, compare=False, repr=False)
+    _database: str = field(default="", compare=False, repr=False)
     _interrupted: Callable[[], bool] = field(default=bool, compare=False, repr=False)
 
     def interrupted(self) -> bool:

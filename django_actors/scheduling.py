@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, Protocol
 
 from django_actors.exceptions import InvalidArguments, SecretUnavailable
 from django_actors.identifiers import exact_id
+from django_actors.placement import Reach, chosen
 from django_actors.records import MessageReport
 from django_actors.reference import OperationHandle, reply_target
 from django_actors.reference.handles import Args, Kwargs, Target
@@ -53,7 +54,9 @@ def schedule(
     timing = _timing(name, cron, every, timezone)
     runs, bind = _operation(target) if isinstance(target, OperationHandle) else _task(target)
     source = Source.of(sys._getframe(1).f_globals.get("__name__", ""))
-    declared = Declaration(name, runs, timing, source)
+    actor = Target.of(target).actor if isinstance(target, OperationHandle) else None
+    alias = (actor and actor.actor_database) or chosen(Reach.REFERENCES)
+    declared = Declaration(name, runs, timing, source, alias)
     declare(declared)
 
     def with_arguments(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -94,7 +97,7 @@ def _operation(handle: OperationHandle[..., Any]) -> _Work:
 
     def check(args: Args, kwargs: Kwargs) -> None:
         target.operation.encode_arguments(args, kwargs)
-        reply_target(target.reply_to, MessageReport)
+        reply_target(target.reply_to, MessageReport, None)
 
     return str(target), lambda *arguments: Occurrence(
         partial(check, *arguments), partial(target.enqueue, *arguments)

@@ -15,6 +15,7 @@ from django_actors.db.lanes import Due
 from django_actors.db.rows import InstanceRow, MessageRow
 from django_actors.identifiers import Address
 from django_actors.models.outbox import Outbox
+from django_actors.placement import served
 from django_actors.records import ClaimedDelivery, Digest, Success
 from django_actors.registry import actor_types, channels, get_channel, schedules
 from django_actors.registry.channels import is_async
@@ -38,7 +39,8 @@ def drain(deliveries: bool = True, raise_errors: bool = False, max_turns: int = 
 
     Gives the number of turns and sends. With `raise_errors`, the first exception from a turn or a
     channel is raised here, once its attempt is recorded; a rejection is an answer, and is not. If
-    work remains after `max_turns`, it raises `RuntimeError`. It ignores channels' rates.
+    work remains after `max_turns`, it raises `RuntimeError`. It ignores channels' rates. It
+    serves all of `DATABASES`, unless it is inside `on_database`.
     """
     refuse_inside_turn("drain()")
     run = _Drain(raise_errors, max_turns)
@@ -69,7 +71,9 @@ class _Runner(Runner):
 
 class _Drain:
     def __init__(self, raise_errors: bool, max_turns: int) -> None:
-        self.db = database()
+        self.databases = [database(alias) for alias in served()]
+        #: The one whose turn it is.
+        self.db = self.databases[0]
         self.raise_errors = raise_errors
         self.max_turns = max_turns
         self.count = 0
@@ -78,27 +82,35 @@ class _Drain:
         self.unsent: list[ClaimedDelivery] = []
 
     def everything(self, deliveries: bool) -> None:
-        self.schedules()
+        for db in self.databases:
+            self.db = db
+            self.schedules()
         while True:
             before = self.count
-            while wake_due(self.db):
-                pass
-            self.mailboxes()
-            if deliveries:
-                self.outbox()
-                # A claim that only ends expired rows counts for nothing, but may enqueue reports.
-                self.mailboxes()
+            for db in self.databases:
+                self.db = db
+                self._round(deliveries)
             if self.count == before:
                 return
 
+    def _round(self, deliveries: bool) -> None:
+        while wake_due(self.db):
+            pass
+        self.mailboxes()
+        if deliveries:
+            self.outbox()
+            # A claim that only ends expired rows counts for nothing, but may enqueue reports.
+            self.mailboxes()
+
     def end_snoozes(self) -> None:
         """So that the next drain, which may have their key, finds them due."""
-        if self.unsent:
-            self.db.tries().commit(lambda: Outbox(self.db).end_snooze(self.unsent, clock.now()))
+        for db in self.databases:
+            if its := [record for record in self.unsent if record._database == db.alias]:
+                db.tries().commit(partial(Outbox(db).end_snooze, its, clock.now()))
 
     def schedules(self) -> None:
         """By this process's clock, which is the one that a test can move."""
-        declared, now = schedules.complete(), clock.now()
+        declared, now = schedules.complete(self.db.alias), clock.now()
         scheduler = Scheduler(declared, now)
         for name, due_at in scheduler.look(self.db, now).items() if declared else ():
             try:

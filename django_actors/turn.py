@@ -11,6 +11,7 @@ from django.db import connections
 
 from django_actors.exceptions import CallInsideTurn, NonRetryableError, QueryMutatedState
 from django_actors.identifiers import Address
+from django_actors.placement import Choice, choice
 
 if TYPE_CHECKING:
     from django_actors.db import Database
@@ -35,11 +36,12 @@ class Turn:
         return self.operation.label
 
     def __enter__(self) -> None:
-        self._token = _current.set(self)
+        self._tokens = _current.set(self), choice.set(Choice(self.db.alias))
 
     def __exit__(self, *exception: object) -> None:
         self.over = True
-        _current.reset(self._token)
+        _current.reset(self._tokens[0])
+        choice.reset(self._tokens[1])
 
     def require_reminders_set(self) -> None:
         if self.unset_reminders:
@@ -48,10 +50,15 @@ class Turn:
                 "gives with the operation's arguments, as in self.remind(self.report, after=60)()."
             )
 
-    def about_to_write(self) -> None:
+    def about_to_write(self, alias: str | None = None) -> None:
         if self.operation.is_query:
             self.tried_to_write = True
             raise QueryMutatedState(f"{self} is a query, but writes. Make it an @operation.")
+        if alias not in (None, self.db.alias):
+            raise NonRetryableError(
+                f"{self} runs on the database {self.db.alias!r}, so what it sent to {alias!r} "
+                "would not commit with it. Enqueue a delivery, and have its channel send there."
+            )
         if connections[self.db.alias] is not self.db.connection:
             raise NonRetryableError(
                 f"{self} sends from another thread, whose connection would commit even if the "

@@ -106,12 +106,12 @@ class Actor:
         `replace=False` leaves it as it is. `reply_to` hears how each occurrence ends.
         """
         turn = _own_turn(self)
-        target, address, _ = resolve(operation, "A reminder's operation")
+        target, address, _ = resolve(operation, "A reminder's operation", turn.db.alias)
         if address != turn.address or target.is_query:
             raise InvalidArguments("A reminder runs an @operation of the actor that sets it.")
         label = exact_id(target.name if name is None else name, "A reminder's name")
         plan = schedules.plan(after=after, at=at, every=every, cron=cron, timezone=timezone)
-        listener = reply_target(reply_to, MessageReport)
+        listener = reply_target(reply_to, MessageReport, turn.db.alias)
         turn.unset_reminders += (label,)
 
         def with_arguments(*args: P.args, **kwargs: P.kwargs) -> None:

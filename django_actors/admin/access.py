@@ -10,7 +10,7 @@ from django.http import HttpRequest
 from django.urls import NoReverseMatch, reverse
 from django.utils.html import format_html
 
-from django_actors.admin import display
+from django_actors.admin import databases, display
 from django_actors.authorization import may_administer
 from django_actors.identifiers import Address
 from django_actors.models import Delivery, Instance, Message, PausedChannel
@@ -33,9 +33,10 @@ class Access:
     def __init__(self, request: HttpRequest, site: AdminSite) -> None:
         self.request = request
         self.site = site
+        self.alias = databases.alias_of(request)
 
     def may(self, action: str, row: Model | None = None) -> bool:
-        return may_administer(action, self.request.user, **subject(row))
+        return may_administer(action, self.request.user, self.alias, **subject(row))
 
     def may_view(self, row: Model) -> bool:
         return self.may(f"view_{row._meta.model_name}", row)
@@ -55,6 +56,7 @@ class Access:
             path = reverse(f"admin:django_actors_{page}", args=args, current_app=self.site.name)
         except NoReverseMatch:
             return ""
+        query = databases.named(self.alias) | query
         return f"{path}?{urlencode(query, doseq=True)}" if query else path
 
     def url_of(self, row: Model) -> str:

@@ -9,7 +9,7 @@ from django.template.loader import render_to_string
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
-from django_actors.admin import related
+from django_actors.admin import databases, related
 from django_actors.admin.access import Access
 from django_actors.db import database
 from django_actors.models import Delivery, Message
@@ -31,14 +31,14 @@ class Results:
         return [*self.shown, *self.hidden]
 
 
-def on_filters(results: Results) -> Iterator[object]:
+def on_filters(access: Access, results: Results) -> Iterator[object]:
     if not results.hidden:
         return
     if results.shown:
         words = _("More matches are hidden by the filter.")
     else:
         words = _("What matches is hidden by the filter.")
-    query = urlencode({"q": results.criteria.text})
+    query = urlencode({"q": results.criteria.text, **databases.named(access.alias)})
     yield _with_link(words, f"?{query}", _("Search without filters"))
 
 
@@ -65,7 +65,11 @@ def on_messages(access: Access, results: Results) -> Iterator[object]:
             operation=operation,
         )
     if not complete:
-        context = {"criteria": criteria, "has_matches": bool(rows or pruned)}
+        context = {
+            "criteria": criteria,
+            "has_matches": bool(rows or pruned),
+            **databases.named(access.alias),
+        }
         yield render_to_string("admin/django_actors/ask_for_actor.html", context)
     elif not (rows or pruned):
         yield format_html(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ChangeList
@@ -12,7 +13,7 @@ from django.db.models import Model, QuerySet
 from django.http import HttpRequest
 from django.utils.text import capfirst
 
-from django_actors.admin import advice
+from django_actors.admin import advice, databases
 from django_actors.admin.access import Access
 from django_actors.admin.filters import ExactChoice, FinishedChoice, GroupChoice, StatusChoice
 from django_actors.operating import search
@@ -28,6 +29,16 @@ class BoundedChangeList(ChangeList):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.title = capfirst(str(self.opts.verbose_name_plural))
+
+    def get_filters_params(self, params: Any = None) -> dict[str, Any]:
+        asked = super().get_filters_params(params)
+        if databases.has_several():
+            asked.pop(databases.PARAMETER, None)
+        return asked
+
+    def url_for_result(self, result: Model) -> str:
+        url, alias = super().url_for_result(result), self.params.get(databases.PARAMETER)
+        return f"{url}?{urlencode({databases.PARAMETER: alias})}" if alias else url
 
     def get_queryset(self, request: HttpRequest, exclude_parameters: Any = None) -> QuerySet[Any]:
         offered = {choice.parameter_name for choice in self.model_admin.list_filter}
@@ -59,7 +70,10 @@ class BoundedChangeList(ChangeList):
         if self.criteria.text:
             hidden = self._hidden_by_filters(access, found, group.names())
             results = advice.Results(self.criteria, group.names(), self.result_list, hidden)
-            self.advice = [*advice.on_filters(results), *self.model_admin.advice(access, results)]
+            self.advice = [
+                *advice.on_filters(access, results),
+                *self.model_admin.advice(access, results),
+            ]
 
     def _criteria(self, request: HttpRequest, group: str | None) -> Criteria:
         status, finished, exact = None, None, {}

@@ -6,6 +6,7 @@ from typing import Any
 
 from django.contrib.admin.models import LogEntry
 from django.contrib.contenttypes.models import ContentType
+from django.db import DEFAULT_DB_ALIAS
 from django.db.models import Model, Q
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
@@ -13,7 +14,9 @@ from django.utils.translation import gettext as _
 from django_actors.admin import display
 from django_actors.admin.actions import Action
 from django_actors.admin.related import Table
+from django_actors.conf import settings
 from django_actors.models import Instance, Message, PausedChannel
+from django_actors.placement import write_alias
 from django_actors.timing import clock
 
 MAX_ENTRIES = 100
@@ -45,15 +48,21 @@ def _goes_by_name(row: Model) -> bool:
 
 
 def _object_id(row: Model) -> str:
-    # A digest, since the log's collation may take two names for one.
-    return sha256(str(row).encode()).hexdigest() if _goes_by_name(row) else str(row.pk)
+    """One log serves all databases, and each has its own row 7 and its own cart "c1"."""
+    alias = write_alias()
+    scope = f"{alias}:" if settings.DATABASES and alias != DEFAULT_DB_ALIAS else ""
+    if _goes_by_name(row):
+        # A digest, since the log's collation may take two names for one.
+        return sha256(f"{scope}{row}".encode()).hexdigest()
+    return str(getattr(row, "request_id", None) or row.delivery_id) if scope else str(row.pk)  # type: ignore[attr-defined]
 
 
 def entries(row: Model, limit: int = MAX_ENTRIES) -> list[LogEntry]:
     """The latest first."""
     id_, name, opts = _object_id(row), str(row), row._meta
-    # Release 0.1 left only the name to go by.
-    about = Q(object_id=id_) | Q(object_repr=name) if _goes_by_name(row) else Q(object_id=id_)
+    # Release 0.1 left only the name to go by, beside a row's number or nothing.
+    earlier = Q(object_repr=name) & ~Q(object_id__regex="^[0-9a-f]{64}$")
+    about = Q(object_id=id_) | earlier if _goes_by_name(row) else Q(object_id=id_)
     log = LogEntry.objects.filter(
         about, content_type__app_label=opts.app_label, content_type__model=opts.model_name
     )

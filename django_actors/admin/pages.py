@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from django.contrib import admin, messages
@@ -14,7 +15,7 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import display, history
+from django_actors.admin import databases, display, history
 from django_actors.admin.access import Access
 from django_actors.admin.actions import Action
 from django_actors.admin.advice import Results
@@ -22,11 +23,21 @@ from django_actors.admin.changelist import BoundedChangeList
 from django_actors.admin.filters import Choice
 from django_actors.operating.criteria import Criteria
 from django_actors.operating.search import Found
+from django_actors.placement import Reach, placed
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]
 else:
     _ModelAdmin = admin.ModelAdmin
+
+
+def _on_its_database(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+    @wraps(view)
+    def placed_view(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        with placed(databases.choose(request), Reach.LIBRARY):
+            return view(request, *args, **kwargs)
+
+    return placed_view
 
 
 class Page(_ModelAdmin):
@@ -49,7 +60,7 @@ class Page(_ModelAdmin):
         return False
 
     def route(self, pattern: str, view: Callable[..., HttpResponse], name: str) -> URLPattern:
-        wrapped = self.admin_site.admin_view(view)
+        wrapped = self.admin_site.admin_view(_on_its_database(view))
         # Under ATOMIC_REQUESTS every actor of a selection would stay locked until the last was
         # done, and SQLite, having read the session, could not wait for its write lock.
         for alias in connections:
@@ -59,7 +70,16 @@ class Page(_ModelAdmin):
     def render(self, request: HttpRequest, name: str, context: dict[str, Any]) -> HttpResponse:
         request.current_app = self.admin_site.name
         shared = {**self.admin_site.each_context(request), "opts": self.opts, "subtitle": None}
+        shared |= self.switch(request)
         return TemplateResponse(request, f"admin/django_actors/{name}.html", shared | context)
+
+    def switch(self, request: HttpRequest) -> dict[str, Any]:
+        """The page's database, and links to the same list on each."""
+        if not databases.has_several():
+            return {}
+        access, page = self.access(request), f"{self.opts.model_name}_changelist"
+        links = [(alias, access.url(page, database=alias)) for alias in databases.visible(request)]
+        return {"database": access.alias, "databases": links}
 
     def describe(self, access: Access, row: Any) -> object:
         """A row, on a confirmation page."""
@@ -88,6 +108,18 @@ class RowAdmin(Page):
         """The lines above the results of a search."""
         raise NotImplementedError
 
+    def get_urls(self) -> list[URLPattern]:
+        own = [
+            self.route("", self.changelist_view, "changelist"),
+            self.route("<path:object_id>/history/", self.history_view, "history"),
+            self.route("<path:object_id>/change/", self.change_view, "change"),
+        ]
+        names = {url.name for url in own}
+        return [*own, *(url for url in super().get_urls() if url.name not in names)]
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        return super().changelist_view(request, self.switch(request) | (extra_context or {}))
+
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[BoundedChangeList]:
         return BoundedChangeList
 
@@ -97,6 +129,8 @@ class RowAdmin(Page):
         for name in (choice.parameter_name for choice in self.list_filter):
             if f"{name}__exact" in query:
                 query.setlist(str(name), query.pop(f"{name}__exact"))
+        if databases.has_several():
+            query[databases.PARAMETER] = databases.alias_of(request)
         request.GET = query  # type: ignore[assignment]
         return super().get_changelist_instance(request)
 

@@ -9,7 +9,6 @@ from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.urls import URLPattern
 from django.utils.translation import gettext as _
 
 from django_actors.admin.actions import Action
@@ -21,11 +20,6 @@ _ROW_ID = re.compile("[0-9]{1,18}")
 
 class SelectionAdmin(RowAdmin):
     large_columns: ClassVar[Sequence[str]]
-
-    def get_urls(self) -> list[URLPattern]:
-        # The list makes changes too, so it must be a route that ATOMIC_REQUESTS leaves alone.
-        own = self.route("", self.changelist_view, "changelist")
-        return [own, *(url for url in super().get_urls() if url.name != own.name)]
 
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
         """Leaves out the actions of the whole site, which would go round the services."""

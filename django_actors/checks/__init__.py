@@ -8,12 +8,15 @@ from typing import Any
 from django.conf import settings as django_settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.db import router
 
 from django_actors import conf
 from django_actors.actor import Actor
 from django_actors.checks import neighbours, secrets
 from django_actors.db import database
 from django_actors.exceptions import ActorError, SecretUnavailable
+from django_actors.models import Message
+from django_actors.placement import served
 from django_actors.registry import ActorType, actor_types, channels
 from django_actors.registry.schedules import declarations
 
@@ -45,13 +48,24 @@ def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
 @checks.register("django_actors")
 def check_database(**kwargs: Any) -> list[checks.CheckMessage]:
     try:
-        db = database()
+        aliases = conf.settings.DATABASES or served()
+    except (ImproperlyConfigured, AttributeError):
+        # Named by `check_settings`.
+        return []
+    return [problem for alias in aliases for problem in _database_problems(alias)]
+
+
+def _database_problems(alias: str) -> Iterator[checks.CheckMessage]:
+    try:
+        db = database(alias)
     except ImproperlyConfigured as error:
-        return [_problem("E003", str(error))]
-    return [
-        _problem(id_, f"The database {db.alias!r} {problem}.", fix)
-        for id_, problem, fix in db.settings_problems()
-    ]
+        yield _problem("E003", str(error))
+        return
+    if conf.settings.DATABASES and not router.allow_migrate_model(alias, Message):
+        text = f'A router keeps the tables off {alias!r}, which is in DJANGO_ACTORS["DATABASES"].'
+        yield _problem("E003", text, "Have its allow_migrate() allow django_actors there.")
+    for id_, problem, fix in db.settings_problems():
+        yield _problem(id_, f"The database {alias!r} {problem}.", fix)
 
 
 @checks.register("django_actors")

@@ -1,15 +1,14 @@
 """The only package that knows PostgreSQL from MySQL from SQLite."""
 
-from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections, router
+from django.db import connections
 
 from django_actors.db.database import Database
 from django_actors.db.mysql import MySQL
 from django_actors.db.postgresql import PostgreSQL
 from django_actors.db.sqlite import SQLite
 from django_actors.db.tries import Busy, Tries
-from django_actors.turn import current_turn
+from django_actors.placement import require_served, write_alias
 
 __all__ = ["Busy", "Database", "Tries", "database", "write_alias"]
 
@@ -22,19 +21,12 @@ _BOOKKEEPING = (
 )
 
 
-def write_alias() -> str:
-    """The router's choice. A turn keeps to the database that holds it, whatever a router says."""
-    if turn := current_turn():
-        return turn.db.alias
-    return router.db_for_write(apps.all_models["django_actors"]["message"])
-
-
 def database(alias: str | None = None) -> Database:
     """This thread's connection to the database that holds the library's tables.
 
     Only the ways in ask for it. Whatever they call is handed it.
     """
-    connection = connections[alias or write_alias()]
+    connection = connections[require_served(alias or write_alias())]
     found: Database | None = vars(connection).get("actors_database")
     if found is None:
         if connection.vendor not in _VENDORS:

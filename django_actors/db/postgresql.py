@@ -72,7 +72,7 @@ class PostgreSQL(Database):
         f"THEN NOT pg_advisory_unlock_shared({_LINE}) ELSE true END"
     )
     savepoints_release_locks = True
-    _last_hint: ClassVar[dict[str, float]] = {}
+    _last_hint: ClassVar[dict[tuple[str, str], float]] = {}
 
     @property
     def _sends_together(self) -> bool:
@@ -221,8 +221,8 @@ class PostgreSQL(Database):
 
     def _notify(self, table: str) -> None:
         now = time.monotonic()
-        if abs(now - self._last_hint.get(table, -math.inf)) >= HINT_INTERVAL:
-            self._last_hint[table] = now
+        if abs(now - self._last_hint.get((self.alias, table), -math.inf)) >= HINT_INTERVAL:
+            self._last_hint[self.alias, table] = now
             with suppress(Error):
                 self.execute(f"NOTIFY {HINT_CHANNEL}, '{table}'")
 

@@ -14,6 +14,7 @@ from django.db import connections
 from django_actors.carried import Values, restoring
 from django_actors.interrupts import is_from_signal
 from django_actors.logs import logger
+from django_actors.placement import Choice, choice
 
 T = TypeVar("T")
 
@@ -73,6 +74,12 @@ class Surroundings(NamedTuple):
     @classmethod
     def present(cls) -> "Surroundings":
         return cls(copy_context(), _schemas() if aliases_with_schemas() else {})
+
+    def on(self, alias: str) -> "Surroundings":
+        """The same, for code that belongs to work on that database."""
+        context = self.context.copy()
+        context.run(choice.set, Choice(alias))
+        return Surroundings(context, self.schemas)
 
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
         """The thread is as it was afterwards, whatever the work has set."""

@@ -1,5 +1,4 @@
 from typing import Any
-from uuid import UUID
 
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.urls import NoReverseMatch, reverse
@@ -15,6 +14,7 @@ from django_actors.identifiers import Id
 from django_actors.logs import logger
 from django_actors.models import Message
 from django_actors.records import MessageStatus
+from django_actors.reference import MessageReference
 from django_actors.reference.handles import Target
 from django_actors.services.messages.wait import CallResult
 
@@ -38,10 +38,10 @@ class OperationView(ActorView):
     def post(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         target, arguments = self._target(), self._known_arguments()
         if headers.prefers_async(request):
-            response = self._accepted(target.enqueue((), arguments).request_id)
+            response = self._accepted(target.enqueue((), arguments))
             response["Preference-Applied"] = "respond-async"
             return response
-        return self._answered(target.call((), arguments)[1])
+        return self._answered(*target.call((), arguments))
 
     def _target(self) -> Target:
         context = self.get_authorization_context()
@@ -50,13 +50,13 @@ class OperationView(ActorView):
             raise InvalidPayload("This request needs an Idempotency-Key header, such as a UUID.")
         return self._on_actor(self.operation.using(idempotency_key=key), context)
 
-    def _answered(self, call: CallResult) -> HttpResponse:
+    def _answered(self, message: MessageReference[Any], call: CallResult) -> HttpResponse:
         outcome, named = call.outcome, {"request_id": call.request_id}
         if outcome is None:
             if call.held_up_by:
                 # It is for the developer, and not for the client.
                 logger.warning("Message %s waits: %s.", call.request_id, call.held_up_by)
-            return self._accepted(call.request_id)
+            return self._accepted(message)
         if outcome.status is MessageStatus.COMPLETED:
             result = masked(call.stored_result)
             return JsonResponse({**named, "status": outcome.status, "result": result})
@@ -67,11 +67,12 @@ class OperationView(ActorView):
             return problem(409, "cancelled", detail, code="cancelled", **named)
         return problem(500, "dead", "The operation failed, and changed nothing.", **named)
 
-    def _accepted(self, request_id: UUID) -> HttpResponse:
+    def _accepted(self, message: MessageReference[Any]) -> HttpResponse:
+        db, request_id = database(message.actor_database), message.request_id
         status: str = MessageStatus.PENDING
         # A resent key may have got further. The message is stored, so a busy database is no error.
-        with database().tries().passing_over_trouble():
-            row = Message.objects.filter(request_id=request_id)
+        with db.tries().passing_over_trouble():
+            row = Message.objects.on(db).filter(request_id=request_id)
             status = row.values_list("status", flat=True).first() or status
         response = JsonResponse({"request_id": request_id, "status": status}, status=202)
         try:

@@ -1,16 +1,21 @@
 """What the management commands share."""
 
 import argparse
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from difflib import get_close_matches
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db import Error
 
 from django_actors.authorization import SHELL, authorize_administration
-from django_actors.db import database
+from django_actors.db import Database, database
 from django_actors.exceptions import ActorError, InvalidPayload
-from django_actors.operating.schema import unapplied_migrations
+from django_actors.operating.schema import refusal
+from django_actors.placement import placed, require_served, served, write_alias
 from django_actors.registry import ActorType, actor_types
 from django_actors.timing import clock
 
@@ -19,25 +24,70 @@ class ActorsCommand(BaseCommand):
     #: What the administration hook is asked. None if that depends on the arguments.
     action: str | None = None
     needs_tables = True
+    #: Without `--database`, it goes through all of `DATABASES`, and not only to the router's.
+    visits_all = False
+
+    def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
+        parser = super().create_parser(prog_name, subcommand, **kwargs)
+        self.add_database_argument(parser)
+        return parser
+
+    def add_database_argument(self, parser: CommandParser) -> None:
+        usual = "each that holds the tables" if self.visits_all else "the router's choice"
+        parser.add_argument("--database", metavar="ALIAS", help=f"by default, {usual}")
 
     def run(self, **options: Any) -> None:
         raise NotImplementedError
 
-    def authorize(self, action: str) -> None:
-        authorize_administration(action, SHELL)
+    def authorize(self, action: str, **subject: Any) -> None:
+        authorize_administration(action, SHELL, write_alias(), **subject)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        try:
+        # A JSON object describes one database.
+        everywhere = self.visits_all and not options.get("json")
+        given = [] if options.get("database") is None else [options["database"]]
+        aliases = databases_named(given or (served() if everywhere else [write_alias()]))
+        if len(aliases) == 1:
+            self._handle_on(aliases[0], options)
+            return
+        failures = []
+        for alias in aliases:
+            if options["verbosity"]:
+                self.stdout.write(self.style.MIGRATE_HEADING(f"Database {alias}:"))
+            try:
+                self._handle_on(alias, options)
+            except (CommandError, Error) as error:
+                failures += [f"{alias}: {printable(line)}" for line in str(error).splitlines()]
+        if failures:
+            raise CommandError("\n".join(failures))
+
+    def _handle_on(self, alias: str, options: dict[str, Any]) -> None:
+        with placed(alias), explaining():
             if self.action:
                 self.authorize(self.action)
-            if self.needs_tables and (db := database()).retrying(lambda: unapplied_migrations(db)):
-                raise CommandError(
-                    "django_actors has migrations that are not applied to the database "
-                    f"{db.alias!r}. Run `manage.py migrate` first."
-                )
+            if self.needs_tables:
+                require_usable(database())
             self.run(**options)
-        except ActorError as error:
-            raise CommandError(printable(error)) from error
+
+
+@contextmanager
+def explaining() -> Iterator[None]:
+    try:
+        yield
+    except ActorError as error:
+        raise CommandError(printable(error)) from error
+
+
+def require_usable(db: Database) -> None:
+    if why := db.retrying(lambda: refusal(db)):
+        raise CommandError(why)
+
+
+def databases_named(aliases: Iterable[str]) -> list[str]:
+    try:
+        return list(dict.fromkeys(require_served(alias.strip()) for alias in aliases))
+    except ImproperlyConfigured as error:
+        raise CommandError(printable(error)) from None
 
 
 def printable(value: object) -> str:

@@ -28,7 +28,7 @@ class MessageManager(PrimaryManager["Message"]):
         """The row that `django_actors.find_by` would refer to, under the same rules."""
         from django_actors.reference.lookup import find
 
-        db = database(self._db)
+        db = database(self._db or getattr(reference, "actor_database", None))
         return find(db, request_id, idempotency_key, reference, authorization_context)
 
     def of(self, db: Database, address: Address) -> models.QuerySet[Message]:

@@ -35,7 +35,9 @@ class ScheduleStatus:
 
 def schedules(db: Database) -> list[ScheduleStatus]:
     now, rows = db.retrying(lambda: (db.now(), {r.name: r for r in Schedule.objects.on(db)}))
-    found = {name: _declared_here(each, rows.get(name), now) for name, each in complete().items()}
+    found = {
+        name: _declared_here(each, rows.get(name), now) for name, each in complete(db.alias).items()
+    }
     for row in rows.values():
         if now - clock.utc(row.declared_at) <= timedelta(seconds=LIVE_SECONDS):
             times = _utc(row.last_run_at), _utc(row.next_run_at)

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
@@ -9,11 +10,12 @@ from uuid import UUID
 from asgiref.sync import sync_to_async
 
 from django_actors.authorization import UNSET, AuthorizationRequest, authorize
-from django_actors.db import database, instances
+from django_actors.db import Database, database, instances
 from django_actors.db.buffer import buffering
 from django_actors.db.rows import InstanceRow
 from django_actors.exceptions import InvalidArguments, UndecodableValue
 from django_actors.identifiers import Address, Id, exact_id
+from django_actors.placement import Reach, chosen, staying_on, write_alias
 from django_actors.reference.handles import OperationHandle, Target
 from django_actors.reference.messages import MessageReference, find_by, seconds_of
 from django_actors.registry import ActorType, Unrunnable
@@ -32,18 +34,22 @@ if TYPE_CHECKING:
 class ActorReference:
     """What `Actor.ref` gives. Its attributes are the actor's operations, and the methods here."""
 
-    __slots__ = ("actor_address", "actor_context", "actor_kind")
+    __slots__ = ("actor_address", "actor_context", "actor_database", "actor_kind")
 
     def __init__(self, kind: ActorType, actor_id: Id, context: Any) -> None:
         self.actor_kind = kind
         self.actor_address = Address(kind.name, exact_id(actor_id, f"{kind.name}: the actor id"))
         self.actor_context = context
+        #: None unless it was made inside `on_database`.
+        self.actor_database = chosen(Reach.REFERENCES)
 
     def __repr__(self) -> str:
         return f"{self.actor_type}.ref({self.actor_id!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ActorReference) and self.actor_address == other.actor_address
+        return isinstance(other, ActorReference) and (
+            (self.actor_address, self.actor_database) == (other.actor_address, other.actor_database)
+        )
 
     def __hash__(self) -> int:
         return hash(self.actor_address)
@@ -88,9 +94,7 @@ class ActorReference:
         if not isinstance(purge, bool):
             raise InvalidArguments(f"purge is {type(purge).__name__}, expected True or False.")
         action, service = ("purge", purge_actor) if purge else ("destroy", destroy)
-        request = AuthorizationRequest(action, *self.actor_address, action, {}, self.actor_context)
-        authorize("AUTHORIZE_DESTROY", request)
-        return service(database(), self.actor_address)
+        return service(_authorized(self, "AUTHORIZE_DESTROY", action, action), self.actor_address)
 
     def find_by(
         self,
@@ -119,10 +123,16 @@ class ActorReference:
         return await sync_to_async(self.find_by)(**selector)
 
 
+def _authorized(actor: ActorReference, hook: str, action: str, operation: str) -> Database:
+    db, context = database(actor.actor_database), actor.actor_context
+    authorize(
+        hook, AuthorizationRequest(action, *actor.actor_address, operation, {}, context, db.alias)
+    )
+    return db
+
+
 def _read(actor: ActorReference, operation: str) -> InstanceRow:
-    request = AuthorizationRequest("read", *actor.actor_address, operation, {}, actor.actor_context)
-    authorize("AUTHORIZE_QUERY", request)
-    db = database()
+    db = _authorized(actor, "AUTHORIZE_QUERY", "read", operation)
     return db.retrying(lambda: instances.read(db, actor.actor_address))
 
 
@@ -134,15 +144,23 @@ def atomic(*actors: type[Actor], timeout: clock.Duration | None = None) -> Itera
     """
     refuse_inside_turn("django_actors.atomic()")
     given: tuple[object, ...] = actors
-    addresses = [actor.actor_address for actor in given if isinstance(actor, ActorReference)]
-    if len(addresses) < len(actors):
+    references = [actor for actor in given if isinstance(actor, ActorReference)]
+    if len(references) < len(actors):
         raise TypeError("atomic() takes references to actors, such as Account.ref(id).")
-    with holding_all(database(), addresses, seconds_of(timeout)):
+    usual = cache(write_alias)
+    alias, *others = sorted({each.actor_database or usual() for each in references} or {usual()})
+    if others:
+        raise InvalidArguments(
+            f"atomic() is one transaction, but its actors are on {alias!r} and {others[0]!r}."
+        )
+    addresses = [each.actor_address for each in references]
+    with staying_on(alias), holding_all(database(alias), addresses, seconds_of(timeout)):
         yield
 
 
 @contextmanager
 def bulk() -> Iterator[None]:
     """Open a transaction whose enqueues, of every kind, are inserted many at a time."""
-    with buffering(database()):
+    db = database()
+    with staying_on(db.alias), buffering(db):
         yield

@@ -66,14 +66,15 @@ def enqueue_on(name: str, payload: Any, reply_to: object, **options: Unpack[Opti
     db, channel = database_to_write(), get_channel(name)
     if channel.reserved:
         raise InvalidArguments(f"Channel {name!r} takes no plain deliveries. {channel.reserved}")
-    target = reply_target(reply_to, DeliveryReport)
+    target = reply_target(reply_to, DeliveryReport, db.alias)
     return service.enqueue(db, channel, payload=payload, reply_to=target, **options)
 
 
-def database_to_write() -> Database:
+def database_to_write(alias: str | None = None) -> Database:
+    db = database(alias)
     if turn := current_turn():
-        turn.about_to_write()
-    return database()
+        turn.about_to_write(db.alias)
+    return db
 
 
 class Wait:
@@ -81,6 +82,7 @@ class Wait:
         refuse_inside_turn("a delivery")
         self.id, self.given = parse_uuid(delivery_id, "delivery_id"), str(delivery_id)[:100]
         self.deadline = Deadline(seconds_of(timeout))
+        self.alias: str | None = None
 
     def run(self) -> DeliveryReport:
         while not (report := self._look()):
@@ -94,7 +96,8 @@ class Wait:
             await asyncio.sleep(self.deadline.next_pause(_LONGEST_PAUSE))
 
     def _look(self) -> DeliveryReport | None:
-        db, is_last = database(), not self.deadline.remaining
+        db, is_last = database(self.alias), not self.deadline.remaining
+        self.alias = db.alias
         rows = Delivery.objects.on(db).filter(Q(delivery_id=self.id))
         found = db.retrying(lambda: list(rows.values_list("finished_at", flat=True)))
         row = db.retrying(rows.first) if any(found) else None

@@ -11,7 +11,7 @@ from asgiref.sync import sync_to_async
 from django_actors.authorization import SYSTEM, AuthorizationRequest, authorize, hook_for
 from django_actors.codec import dumps, loads
 from django_actors.codec.sealed import mask
-from django_actors.db import database
+from django_actors.db import Database, database
 from django_actors.db.rows import MessageRow
 from django_actors.exceptions import InvalidArguments, Unauthorized
 from django_actors.identifiers import Address, Id, count, new_uuid, optional_id, priority_of
@@ -86,7 +86,7 @@ class OperationHandle(Generic[P, R]):
 
     def peek(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a query on the committed state. It waits for no mail and no turn."""
-        peek, db = Peek(self._target, args, kwargs), database()
+        peek, db = Peek(self._target, args, kwargs), self._target.database()
         return db.retrying(lambda: peek.run(db)).result  # type: ignore[no-any-return]
 
     def watch(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[R, None]:
@@ -130,35 +130,40 @@ class Target(NamedTuple):
             raise TypeError(f"Which actor? Use {actor_type}.ref(actor_id).{name}.")
         return self.actor
 
+    def database(self) -> Database:
+        return database(self.bound.actor_database)
+
     def call(self, args: Args, kwargs: Kwargs) -> tuple[MessageReference[Any], CallResult]:
         refuse_inside_turn(self)
         if self.run_after is not None:
             raise InvalidArguments(f"{self}: a call runs now. With run_after, use .enqueue().")
-        message = self._message(args, kwargs)
+        db = self.database()
+        message = self._message(db, args, kwargs)
         message.is_call, message.max_attempts = True, message.max_attempts or 1
         with sending(message.work) as message.carried:
-            result = call(database(), message, seconds_of(self.timeout))
-        return self.reference(result.request_id), result
+            result = call(db, message, seconds_of(self.timeout))
+        return self.reference(db, result.request_id), result
 
     def enqueue(self, args: Args, kwargs: Kwargs) -> MessageReference[Any]:
-        message = self._message(args, kwargs)
+        db = self.database()
+        message = self._message(db, args, kwargs)
         if self.run_after is not None:
             due_at = clock.moment(self.run_after, "run_after")
             message.due_at = due_at if due_at > clock.now() else None
         with sending(message.work) as message.carried:
-            return self.reference(enqueue(database(), message, seconds_of(self.timeout)))
+            return self.reference(db, enqueue(db, message, seconds_of(self.timeout)))
 
-    def _message(self, args: Args, kwargs: Kwargs) -> MessageRow:
+    def _message(self, db: Database, args: Args, kwargs: Kwargs) -> MessageRow:
         message = self.new_message(
             self.bound.actor_address, self.operation.encode_arguments(args, kwargs)
         )
         if turn := current_turn():
-            turn.about_to_write()
+            turn.about_to_write(db.alias)
             message.origin, message.sent_by = Origin.TURN.value, turn.request_id
             message.sender = turn.address.digest
         else:
-            self.authorize(message)
-        message.reply_to = reply_target(self.reply_to, MessageReport)
+            self.authorize(db, message)
+        message.reply_to = reply_target(self.reply_to, MessageReport, db.alias)
         return message
 
     def new_message(self, address: Address, arguments: Arguments) -> MessageRow:
@@ -175,7 +180,7 @@ class Target(NamedTuple):
             priority=operation.options.priority if self.priority is None else self.priority,
         )
 
-    def authorize(self, message: MessageRow) -> None:
+    def authorize(self, db: Database, message: MessageRow) -> None:
         operation, context = self.operation, self.bound.actor_context
         if context is SYSTEM:
             return
@@ -185,18 +190,27 @@ class Target(NamedTuple):
                 "context django_actors.SYSTEM can reach it."
             )
         arguments = loads(mask(message.arguments))
-        request = AuthorizationRequest("send", *message.address, operation.name, arguments, context)
+        request = AuthorizationRequest(
+            "send", *message.address, operation.name, arguments, context, db.alias
+        )
         authorize(hook_for(operation.is_query), request)
 
-    def reference(self, request_id: UUID) -> MessageReference[Any]:
+    def reference(self, db: Database, request_id: UUID) -> MessageReference[Any]:
         actor, name, key = self.bound, self.operation.name, self.idempotency_key
-        return MessageReference(request_id, *actor.actor_address, name, key, actor.actor_context)
+        return MessageReference(
+            request_id, *actor.actor_address, name, key, actor.actor_context, db.alias
+        )
 
 
-def resolve(target: Any, name: str) -> tuple[Operation, Address, Any]:
+def resolve(target: Any, name: str, alias: str | None) -> tuple[Operation, Address, Any]:
     """The operation, actor and context behind `cart.charged`, or `self.charged` in a turn."""
     if isinstance(target, OperationHandle):
         named = Target.of(target)
+        if alias and named.bound.actor_database not in (None, alias):
+            raise InvalidArguments(
+                f"{name} is on the database {named.bound.actor_database!r}, and this work on "
+                f"{alias!r}. Nothing crosses between them."
+            )
         return named.operation, named.bound.actor_address, named.bound.actor_context
     actor: Any = getattr(target, "__self__", None)
     operation = find_operation(getattr(actor, "actor_type", ""), getattr(target, "__name__", ""))
@@ -208,8 +222,9 @@ def resolve(target: Any, name: str) -> tuple[Operation, Address, Any]:
 
 
 def reply_target(
-    target: object, report_type: type[MessageReport | DeliveryReport]
+    target: object, report_type: type[MessageReport | DeliveryReport], alias: str | None
 ) -> ReplyTo | None:
+    """`alias` is the database of the work. A schedule's check has none yet."""
     if target is None:
         return None
     keywords: dict[str, Any] = {}
@@ -221,7 +236,7 @@ def reply_target(
             )
         keywords = target.keywords | keywords
         target = target.func
-    operation, address, context = resolve(target, "reply_to")
+    operation, address, context = resolve(target, "reply_to", alias)
     if operation.report_type is not report_type or operation.is_query:
         raise InvalidArguments(
             f"reply_to: {operation.label} must be an @operation with one parameter "
@@ -230,7 +245,9 @@ def reply_target(
     text, tree = operation.encode_bound(keywords)
     if current_turn() is None:
         shown = loads(mask(text))
-        request = AuthorizationRequest("reply_to", *address, operation.name, shown, context)
+        request = AuthorizationRequest(
+            "reply_to", *address, operation.name, shown, context, alias or ""
+        )
         authorize(hook_for(is_query=False), request)
     if len(operation.names) == 1:
         return ReplyTo(*address, operation.name)

@@ -67,7 +67,9 @@ def _find_key(db: Database, address: Address, key: Any, context: Any) -> Message
     if entry and "arguments" in entry:
         name = entry["operation"]
         operation = find_operation(address.actor_type, name)
-        request = AuthorizationRequest("read", *address, name, masked(entry["arguments"]), context)
+        request = AuthorizationRequest(
+            "read", *address, name, masked(entry["arguments"]), context, db.alias
+        )
         if context is SYSTEM or (
             operation and not operation.internal and _allows(operation.is_query, request)
         ):
@@ -77,7 +79,9 @@ def _find_key(db: Database, address: Address, key: Any, context: Any) -> Message
 
 def _request(message: Message, action: str, context: Any) -> AuthorizationRequest:
     arguments = deepcopy(masked(message.arguments))
-    return AuthorizationRequest(action, *message.address, message.operation, arguments, context)
+    return AuthorizationRequest(
+        action, *message.address, message.operation, arguments, context, str(message._state.db)
+    )
 
 
 def _is_public(message: Message) -> bool:

@@ -49,18 +49,20 @@ class MessageReference(Generic[R_co]):
     operation: str
     idempotency_key: str | None
     _context: Any = field(repr=False, compare=False)
+    #: The alias of the database that holds the message.
+    actor_database: str = field(repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self._address}.{self.operation} ({self.request_id})"
 
     def outcome(self) -> Outcome[R_co]:
         """What has become of the message so far."""
-        return self._read(database(), "read").outcome()
+        return self._read(database(self.actor_database), "read").outcome()
 
     def wait(self, timeout: clock.Duration | None = None) -> R_co:
         """Give the result, or raise, as a call would. Like a call, it needs no worker."""
         refuse_inside_turn(self)
-        db, seconds = database(), seconds_of(timeout)
+        db, seconds = database(self.actor_database), seconds_of(timeout)
         message = self._read(db, "read")
         if message.status not in UNFINISHED:
             return returned(self, CallResult(self.request_id, message.outcome()))
@@ -69,13 +71,13 @@ class MessageReference(Generic[R_co]):
     def cancel(self) -> bool:
         """Stop the message. True if it had not run."""
         refuse_inside_turn(self)
-        db = database()
+        db = database(self.actor_database)
         return cancel_message(db, self._read(db, "cancel"))
 
     def retry(self) -> bool:
         """Put the message back at the end of its mailbox. True if it was dead."""
         refuse_inside_turn(self)
-        db = database()
+        db = database(self.actor_database)
         return retry_message(db, self._read(db, "retry"))
 
     async def aoutcome(self) -> Outcome[R_co]:
@@ -100,7 +102,7 @@ class MessageReference(Generic[R_co]):
 
     def _begin_to_wait(self) -> tuple[Seat, Message]:
         """On the caller's thread, where a router or a hook may keep what it goes by."""
-        db = database()
+        db = database(self.actor_database)
         seat = Seat(db)
         message = seat.read(db, self._row)
         lookup.authorize_stored(message, "read", self._context)
@@ -176,6 +178,7 @@ def find_by(
         message.operation,
         message.idempotency_key,
         lookup.context_of(reference, authorization_context),
+        str(message._state.db),
     )
 
 

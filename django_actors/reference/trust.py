@@ -16,4 +16,5 @@ def trusted(target: Any) -> Any:
         return target
     named = Target.of(target)
     actor = ActorReference(named.bound.actor_kind, named.bound.actor_id, SYSTEM)
+    actor.actor_database = named.bound.actor_database
     return OperationHandle(named._replace(actor=actor))

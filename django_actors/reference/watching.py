@@ -15,6 +15,7 @@ from django_actors.db.versions import Version
 from django_actors.exceptions import InvalidArguments, SecretUnavailable, UndecodableValue
 from django_actors.live.hub import Follower
 from django_actors.live.seats import Seat
+from django_actors.placement import chosen
 from django_actors.reference.messages import returned
 from django_actors.registry import Unrunnable
 from django_actors.services.messages.peek import peek
@@ -57,7 +58,7 @@ class Peek:
         message = self.target.new_message(self.address, self.arguments)
         message.max_attempts = 1
         if not was_allowed:
-            self.target.authorize(message)
+            self.target.authorize(db, message)
         try:
             with sending(message.work) as message.carried:
                 call = peek(db, message, instance) or CallResult(message.request_id, None)
@@ -65,8 +66,8 @@ class Peek:
             lacks_key = isinstance(lacking.__cause__, SecretUnavailable)
             raise (SecretUnavailable if lacks_key else UndecodableValue)(f"{lacking}.") from None
         if was_allowed:
-            self.target.authorize(message)
-        result = returned(self.target.reference(message.request_id), call)
+            self.target.authorize(db, message)
+        result = returned(self.target.reference(db, message.request_id), call)
         return Seen(version, result, dumps(call.stored_result))
 
 
@@ -103,11 +104,9 @@ def require_live(target: Target) -> None:
 def results(peek: Peek) -> AsyncGenerator[Any, None]:
     refuse_inside_turn(f"a change of {peek.address}")
     # Taken now, since a streaming response is read after the view's surroundings have gone.
-    watch, around, alias = (
-        Watch(peek, lambda seen: seen.result),
-        Surroundings.present(),
-        write_alias(),
-    )
+    watch, around = Watch(peek, lambda seen: seen.result), Surroundings.present()
+    fixed = peek.target.bound.actor_database or chosen()
+    alias = fixed or write_alias()
     is_from_async_code = asyncio._get_running_loop() is not None
 
     def take_seat(*, is_unmoved: bool) -> Seat:
@@ -119,7 +118,7 @@ def results(peek: Peek) -> AsyncGenerator[Any, None]:
         return seat
 
     async def generate() -> AsyncGenerator[Any, None]:
-        seat = await sync_to_async(take_seat)(is_unmoved=write_alias() == alias)
+        seat = await sync_to_async(take_seat)(is_unmoved=not fixed and write_alias() == alias)
         news = await seat.run_patiently(watch.look)
         with seat.following(peek.address, watch.version) as follower:
             while True:

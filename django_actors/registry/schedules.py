@@ -24,6 +24,8 @@ class Declaration:
     runs: str
     timing: Every | Cron
     source: Source
+    #: None if it holds for each database.
+    database: str | None
     #: None until the result of `schedule(...)` is called.
     occurrence: Occurrence | None = None
 
@@ -49,5 +51,6 @@ def declare(new: Declaration) -> None:
     declarations[new.name] = new
 
 
-def complete() -> dict[str, Declaration]:
-    return {name: each for name, each in sorted(declarations.items()) if each.occurrence}
+def complete(alias: str) -> dict[str, Declaration]:
+    ready = (each for _, each in sorted(declarations.items()) if each.occurrence)
+    return {each.name: each for each in ready if each.database in (None, alias)}

@@ -70,7 +70,7 @@ class Scheduler:
             due_at = row and self._next_run(row, now)
             if not (row and due_at and due_at <= now and declared.occurrence):
                 return False
-            Surroundings.clean().run(declared.occurrence.enqueue)
+            Surroundings.clean().on(db.alias).run(declared.occurrence.enqueue)
             # Counted from now, so that missed occurrences collapse into this one.
             columns = _described(declared, clock.utc(row.created_at), now)
             return bool(db.update(_TABLE, [row.pk], {**columns, "last_run_at": now}))

@@ -53,9 +53,9 @@ class Backend(BaseTaskBackend):
     ) -> base.TaskResult[P, R]:
         self.validate_task(task)
         _require_findable(task.module_path)
-        options, began = options_of(task), timezone.now()
+        db, options, began = database_to_write(), options_of(task), timezone.now()
         row = enqueue(
-            database_to_write(),
+            db,
             self._channel(task.queue_name),
             recipient=task.module_path,
             payload={**calls.payload_of(task, args, kwargs), "backend": self.alias},
@@ -64,7 +64,7 @@ class Backend(BaseTaskBackend):
             priority=int(task.priority),
             order_key=options.order_key,
             fairness_key=options.fairness_key,
-            reply_to=reply_target(options.reply_to, DeliveryReport),
+            reply_to=reply_target(options.reply_to, DeliveryReport, db.alias),
         )
         result = results.of_row(task, row)
         is_resend = options.idempotency_key is not None and row.created_at < began

@@ -39,7 +39,7 @@ def check(task: AnyTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None
     except (TypeError, ValueError) as error:
         raise InvalidArguments(f"{task.module_path}: {error}.") from None
     encode_plain(payload, place=f"{task.module_path}: call", limit=settings.MAX_PAYLOAD_BYTES)
-    reply_target(options_of(task).reply_to, DeliveryReport)
+    reply_target(options_of(task).reply_to, DeliveryReport, None)
 
 
 def find(path: str) -> AnyTask:

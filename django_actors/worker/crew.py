@@ -1,4 +1,4 @@
-"""What a worker's threads share: when to stop, who is stuck, and whether anything is happening."""
+"""What the threads that serve one database share: when to stop, and who is stuck."""
 
 import itertools
 import math
@@ -16,6 +16,7 @@ from django.db import connections
 from django_actors.conf import settings
 from django_actors.db import Database, database
 from django_actors.logs import worker_logger as logger
+from django_actors.placement import Reach, placed
 from django_actors.worker.last_resort import LastResort
 
 #: A wait for the database may last this much longer than `TURN_TIMEOUT`, or than a stopping
@@ -43,16 +44,31 @@ class Watch:
         self.limit, self.waiting_since = time.monotonic() + seconds + WATCHDOG_SLACK, None
 
 
-class Crew:
-    def __init__(self, *, burst: bool) -> None:
-        self.name = f"{socket.gethostname()[:200]}:{os.getpid()}:{secrets.token_hex(4)}"
+def new_name() -> str:
+    return f"{socket.gethostname()[:200]}:{os.getpid()}:{secrets.token_hex(4)}"
+
+
+class Shared:
+    """What all the crews of a process have in common."""
+
+    def __init__(self, burst: bool) -> None:
         self.burst = burst
+        #: How often work has ended. Each time may have made more, on any database.
+        self.endings = 0
+        self.counter = itertools.count(1)
+        self.last_resort = LastResort()
+
+
+class Crew:
+    def __init__(self, alias: str, name: str, shared: Shared) -> None:
+        self.alias, self.name, self._shared = alias, name, shared
+        self.burst, self.last_resort = shared.burst, shared.last_resort
         self.stopping = False
         self.failure: str | None = None
-        #: How often work has ended. Each time may have made more.
-        self.endings = 0
-        self._counter = itertools.count(1)
-        self.last_resort = LastResort()
+        #: The project's code keeps a thread, which only the end of the process can take from it.
+        self.has_stuck_job = False
+        self._all_threads: list[threading.Thread] = []
+        #: Those that are waited for.
         self.threads: list[threading.Thread] = []
         self._on_stop: list[Callable[[], None]] = []
         #: Each says whether jobs are running that a stopping worker waits for.
@@ -61,11 +77,12 @@ class Crew:
         self._impatient_since = math.inf
 
     def start(self, name: str, target: Callable[[], None], *, awaited: bool = True) -> None:
-        """Whatever a thread lets escape stops the worker, which never does part of its job."""
+        """Whatever a thread lets escape stops the crew, which never does part of its job."""
 
         def run() -> None:
             try:
-                target()
+                with placed(self.alias, Reach.LIBRARY):
+                    target()
             except BaseException as error:
                 logger.exception("The worker's %s thread failed.", name)
                 self.stop(f"Its {name} thread raised {type(error).__name__}.")
@@ -74,16 +91,26 @@ class Crew:
 
         thread = threading.Thread(target=run, name=f"actors-{name}", daemon=True)
         thread.start()
+        self._all_threads.append(thread)
         if awaited:
             self.threads.append(thread)
 
+    @property
+    def has_threads(self) -> bool:
+        return any(thread.is_alive() for thread in self._all_threads)
+
+    @property
+    def endings(self) -> int:
+        return self._shared.endings
+
     def work_ended(self) -> None:
-        self.endings = next(self._counter)
+        self._shared.endings = next(self._shared.counter)
 
     def on_stop(self, wake: Callable[[], None]) -> None:
         self._on_stop.append(wake)
 
-    def stop(self, failure: str | None = None) -> None:
+    def stop(self, failure: str | None = None, *, by_stuck_job: bool = False) -> None:
+        self.has_stuck_job |= by_stuck_job and not self.failure
         self.failure = self.failure or failure
         self._impatient_since = min(self._impatient_since, time.monotonic())
         self.stopping = True
@@ -114,17 +141,23 @@ class Crew:
             else:
                 del self._watched[thread]
 
-    def stuck(self) -> dict[threading.Thread, str]:
+    def stuck(self) -> dict[threading.Thread, Watch]:
         now, watched = time.monotonic(), self._watched.copy()
         if self.stopping and any(not w.waiting_since and now < w.limit for w in watched.values()):
             # Behind a pool, a running turn may have the connection that the others wait for.
             self._impatient_since = now
         return {
-            thread: watch.complaint
+            thread: watch
             for thread, watch in watched.items()
             if now > watch.limit
             or now > max(watch.waiting_since or math.inf, self._impatient_since) + SILENCE_ALLOWANCE
         }
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether some thread has long been waiting for the database."""
+        since = time.monotonic() - min(settings.TURN_TIMEOUT, SILENCE_ALLOWANCE) / 2
+        return any((w.waiting_since or math.inf) < since for w in self._watched.copy().values())
 
     @property
     def working(self) -> bool:

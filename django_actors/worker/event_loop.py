@@ -58,7 +58,7 @@ class AsyncPool(Pool[Job]):
         if was_open and self._events.loop:
             self._events.call(self._stirred.set)
             if not self._wound_up.wait(_WINDING_UP):
-                self.crew.stop(f"A thread of {self.name} is stuck in a send.")
+                self.crew.stop(f"A thread of {self.name} is stuck in a send.", by_stuck_job=True)
 
     def is_stuck(self, seconds: float) -> bool:
         """One job can block them all: on the loop, or on the thread that it leaves behind."""

@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -25,9 +25,10 @@ from django_actors.worker import signals
 Serve = Callable[["Connection[Any, Any]"], None]
 
 
-def can_fork() -> bool:
+def can_fork(aliases: Iterable[str]) -> bool:
     on_main_thread = threading.current_thread() is threading.main_thread()
-    return hasattr(os, "fork") and on_main_thread and not database().is_private
+    is_private = any(database(alias).is_private for alias in aliases)
+    return hasattr(os, "fork") and on_main_thread and not is_private
 
 
 class Forks:

@@ -126,7 +126,9 @@ class InFlight:
                 self.crew.work_ended()
             if pool.is_stuck(channel.timeout + settings.TURN_TIMEOUT):
                 what = "A thread" if isinstance(pool, AsyncPool) else "Every thread"
-                self.crew.stop(f"{what} of the channel {channel.name!r} is stuck in a send.")
+                self.crew.stop(
+                    f"{what} of the channel {channel.name!r} is stuck in a send.", by_stuck_job=True
+                )
 
     def give_back(self, db: Database, waited: float) -> list[Send]:
         for pool in self.pools.values():

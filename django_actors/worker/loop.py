@@ -101,7 +101,9 @@ class Loop(ABC):
             time.sleep(db.longest_pause)
             return
         if failures % _COMPLAIN_EVERY == 2:
-            logger.warning("The %s loop cannot reach the database: %s", self.name, error)
+            logger.warning(
+                "The %s loop cannot reach the database %r: %s", self.name, db.alias, error
+            )
         until = time.monotonic() + backoff(failures, 0.05, LONGEST_RECONNECT_WAIT)
         time.sleep(0.02)
         while not self._in_a_hurry() and time.monotonic() < until:

@@ -3,8 +3,8 @@
 import faulthandler
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,6 +16,7 @@ from django_actors.db import Database
 from django_actors.db.tidying import tidy_connections
 from django_actors.identifiers import Address
 from django_actors.logs import worker_logger as logger
+from django_actors.placement import Reach, placed
 from django_actors.registry import actor_types
 from django_actors.services.messages.run import Progress
 from django_actors.services.messages.suspects import Charge, Trial, acquit, try_suspect
@@ -39,6 +40,7 @@ class Trials:
         self,
         crew: Crew,
         size: int,
+        source: forks.Forks | None,
         on_visit: Callable[[Address, Visit], None],
         on_idle: Callable[[], None],
     ) -> None:
@@ -48,7 +50,7 @@ class Trials:
             "suspects",
             self._run,
             # Without a process each, one suspect's crash would be charged to the others.
-            size=size if forks.can_fork() else 1,
+            size=size if source else 1,
             most_ahead=0,
             keep_connections=1,
             on_idle=on_idle,
@@ -58,16 +60,13 @@ class Trials:
         self._seen_failing: set[Address] = set()
         self._unjust: deque[Charge] = deque()
         self._idle_children: deque[Connection[Any, Any]] = deque()
-        self._forks: forks.Forks | None = None
+        #: With none, suspects run in the worker.
+        self._forks = source
 
-    @contextmanager
-    def forking(self) -> Iterator[None]:
-        """Enter it before the worker has threads. With no `fork`, suspects run in the worker."""
-        if not forks.can_fork():
-            yield
-            return
-        with closing(forks.Forks(partial(_serve, self.crew.name))) as self._forks:
-            yield
+    def close(self) -> None:
+        self.pool.close()
+        while self._idle_children:
+            self._idle_children.pop().close()
 
     def tidy(self, db: Database) -> None:
         """For the worker's loop, which outlives a database that is away."""
@@ -107,7 +106,7 @@ class Trials:
         except IndexError:
             child = source.child()
         try:
-            child.send((address, witness))
+            child.send((self.crew.alias, self.crew.name, address, witness))
             trial: Trial = child.recv()
         except (EOFError, ConnectionError):
             child.close()
@@ -118,16 +117,17 @@ class Trials:
         return trial
 
 
-def _serve(worker: str, parent: "Connection[Any, Any]") -> None:
+def serve(parent: "Connection[Any, Any]") -> None:
     def end_after(seconds: float) -> None:
         faulthandler.dump_traceback_later(seconds + WATCHDOG_SLACK, exit=True, file=STDERR)
 
     with suppress(EOFError, ConnectionError):
         while True:
-            address, witness = parent.recv()
+            alias, worker, address, witness = parent.recv()
             end_after(settings.TURN_TIMEOUT + SILENCE_ALLOWANCE)
-            db = worker_database(patient=True)
-            trial = try_suspect(db, address, worker, end_after, witness=witness)
+            with placed(alias, Reach.LIBRARY):
+                db = worker_database(patient=True)
+                trial = try_suspect(db, address, worker, end_after, witness=witness)
             tidy_connections()
             db.rest()
             telemetry().flush()

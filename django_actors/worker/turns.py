@@ -22,6 +22,7 @@ from django_actors.services.messages.timers import wake_due
 from django_actors.services.messages.visits import MarkLost, Overrun, Visit, WorkerRunner
 from django_actors.timing import clock
 from django_actors.worker.crew import Crew, limit_name, worker_database
+from django_actors.worker.forks import Forks
 from django_actors.worker.lines import Lines
 from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
 from django_actors.worker.pool import Pool
@@ -45,7 +46,12 @@ class TurnLoop(Loop):
     table = MESSAGE
 
     def __init__(
-        self, crew: Crew, actor_types: Collection[str], threads: int, sends: SendLoop | None
+        self,
+        crew: Crew,
+        actor_types: Collection[str],
+        threads: int,
+        sends: SendLoop | None,
+        forks: Forks | None,
     ) -> None:
         super().__init__(crew)
         self.sends = sends
@@ -60,7 +66,7 @@ class TurnLoop(Loop):
             keep_connections=settings.TURN_TIMEOUT / 2,
             on_idle=self.wake,
         )
-        self.trials = Trials(crew, threads, self._after_trial, self.wake)
+        self.trials = Trials(crew, threads, forks, self._after_trial, self.wake)
         self.lines = Lines(crew, threads, self.pool.add)
         crew.at_work.append(self._can_finish)
         self.rotation = Rotation(actor_types)
@@ -109,7 +115,7 @@ class TurnLoop(Loop):
         return None
 
     def close(self) -> None:
-        for pool in self.pool, self.trials.pool, self.lines.pool:
+        for pool in self.pool, self.trials, self.lines.pool:
             pool.close()
 
     def _give_back(self, db: Database) -> None:

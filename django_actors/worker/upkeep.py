@@ -83,17 +83,17 @@ def _ids(workers: QuerySet[Worker]) -> list[int]:
     return list(workers.values_list("pk", flat=True))
 
 
-def backlog() -> list[tuple[Work, int]]:
+def backlog(alias: str) -> dict[Work, int]:
     """For the thread that collects metrics, which nothing else would close a connection for."""
-    db = database()
+    db = database(alias)
     was_closed = db.connection.connection is None
     try:
         found = status(db)
     finally:
         if was_closed:
             db.connection.close()
-    types: list[tuple[Work, int]] = [((q.name, ""), q.backlog.value) for q in found.actor_types]
-    return types + [((queue.name,), queue.backlog.value) for queue in found.channels]
+    types: dict[Work, int] = {(queue.name, ""): queue.backlog.value for queue in found.actor_types}
+    return types | {(queue.name,): queue.backlog.value for queue in found.channels}
 
 
 def listen(crew: Crew, loops: Sequence[Loop]) -> None:

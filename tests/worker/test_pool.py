@@ -2,14 +2,18 @@ import threading
 
 import pytest
 
-from django_actors.worker.crew import Crew
+from django_actors.worker.crew import Crew, Shared
 from django_actors.worker.pool import Pool
 
 pytestmark = pytest.mark.databases("sqlite")
 
 
 def test_two_threads_may_have_equal_jobs_at_once(eventually):
-    crew, both, ended = Crew(burst=False), threading.Barrier(3, timeout=15), []
+    crew, both, ended = (
+        Crew("default", "worker", Shared(burst=False)),
+        threading.Barrier(3, timeout=15),
+        [],
+    )
     options = {"size": 2, "most_ahead": 0, "keep_connections": 1}
     pool = Pool(crew, "test", lambda job: both.wait(), **options, on_idle=lambda: ended.append(1))
 

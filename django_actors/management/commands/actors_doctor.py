@@ -11,6 +11,7 @@ from django_actors.operating.doctor import Examination, Problem, examine
 class Command(ActorsCommand):
     help = "Check that this installation is sound. Exits 1, naming the fix, if it is not."
     needs_tables = False
+    visits_all = True
     # It reports them itself, and goes on.
     requires_system_checks = ()
 

@@ -16,6 +16,7 @@ from django_actors.registry import ActorType, actor_types
 class Command(ActorsCommand):
     help = "Bring stored state to each actor's current state_version. Safe beside live traffic."
     action = "migrate"
+    visits_all = True
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("type", nargs="?", metavar="TYPE", help="only this actor type")

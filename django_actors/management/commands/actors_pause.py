@@ -2,7 +2,6 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from django_actors.authorization import SHELL, authorize_administration
 from django_actors.db import database
 from django_actors.management.command import ActorsCommand
 from django_actors.operating.status import channel_named
@@ -17,7 +16,7 @@ class Command(ActorsCommand):
 
     def run(self, **options: Any) -> None:
         name = channel_named(database(), options["channel"])
-        authorize_administration("pause_channel", SHELL, arguments={"channel": name})
+        self.authorize("pause_channel", arguments={"channel": name})
         if pause_channel(database(), name):
             self.stdout.write(f"Paused {name}. Sends that are under way will finish.")
         else:

@@ -15,6 +15,7 @@ from django_actors.timing import clock
 class Command(ActorsCommand):
     help = "Delete finished messages and deliveries that are past their retention, and idle actors."
     action = "prune"
+    visits_all = True
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument(

@@ -5,11 +5,20 @@ from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 
+from django_actors.authorization import SHELL, authorize_administration
 from django_actors.db import database
 from django_actors.management import reloading
-from django_actors.management.command import ActorsCommand, actor_type_named, printable
+from django_actors.management.command import (
+    ActorsCommand,
+    actor_type_named,
+    databases_named,
+    explaining,
+    printable,
+    require_usable,
+)
+from django_actors.placement import served
 from django_actors.registry import actor_types, channels, get_channel
-from django_actors.worker import WorkerProcess
+from django_actors.worker import Duties, WorkerProcess
 
 MAX_THREADS = 256
 _EXIT_SECONDS = 2
@@ -17,7 +26,6 @@ _EXIT_SECONDS = 2
 
 class Command(ActorsCommand):
     help = "Run enqueued messages and reminders, send deliveries, and prune old rows."
-    action = "work"
     from_command_line = False
 
     def add_arguments(self, parser: CommandParser) -> None:
@@ -26,7 +34,7 @@ class Command(ActorsCommand):
             type=int,
             default=4,
             metavar="N",
-            help="actors to run at once (default 4; always 1 on SQLite)",
+            help="actors to run at once on each database (default 4; always 1 on SQLite)",
         )
         parser.add_argument("--burst", action="store_true", help="exit when nothing is due")
         parser.add_argument(
@@ -48,6 +56,14 @@ class Command(ActorsCommand):
             help="send on this channel only; may be repeated",
         )
 
+    def add_database_argument(self, parser: CommandParser) -> None:
+        parser.add_argument(
+            "--database",
+            action="append",
+            metavar="ALIAS",
+            help="serve this database only; may be repeated",
+        )
+
     def run_from_argv(self, argv: Sequence[str]) -> None:
         self.from_command_line = True
         try:
@@ -59,23 +75,28 @@ class Command(ActorsCommand):
             timer.start()
             raise
 
+    def handle(self, *args: Any, **options: Any) -> None:
+        with explaining():
+            self.run(**options)
+
     def run(self, **options: Any) -> None:
+        aliases = _usable(databases_named(_each(options["database"] or served())))
         self._check(options)
-        db = database()
-        if db.in_transaction:
+        if any(database(alias).in_transaction for alias in aliases):
             raise CommandError(
                 "A worker's threads cannot see this open transaction. "
                 "In a test, use django_actors.testing.drain()."
             )
-        served = [get_channel(name) for name in _each(options["channel"] or channels)]
+        named = [get_channel(name) for name in _each(options["channel"] or channels)]
         types = _each(actor_type_named(n).name for n in _each(options["type"] or actor_types))
-        worker = WorkerProcess(
+        duties = Duties(
             threads=options["threads"],
-            burst=options["burst"],
             actor_types=[] if options["only"] == "deliveries" else types,
-            channels=[] if options["only"] == "messages" else served,
+            channels=[] if options["only"] == "messages" else named,
         )
-        db.connection.close()
+        worker = WorkerProcess(aliases, duties, burst=options["burst"])
+        for alias in aliases:
+            database(alias).connection.close()
 
         def say(text: str) -> None:
             if options["verbosity"]:
@@ -90,12 +111,12 @@ class Command(ActorsCommand):
         def on_start() -> None:
             # No earlier, since the worker forks before it has any thread.
             if lifeline is not None:
-                reloading.stop_when_cut(lifeline, worker.crew.stop)
-            say(f"Worker {worker.crew.name} started.")
+                reloading.stop_when_cut(lifeline, worker.stop)
+            say(f"Worker {worker.name} started.")
 
         if failure := worker.run(on_start=on_start):
             raise CommandError(f"The worker stopped. {failure}")
-        say(f"Worker {worker.crew.name} stopped.")
+        say(f"Worker {worker.name} stopped.")
 
     def _check(self, options: dict[str, Any]) -> None:
         if not 1 <= options["threads"] <= MAX_THREADS:
@@ -112,6 +133,15 @@ class Command(ActorsCommand):
             )
         if options["reload"] and os.name != "posix":
             raise CommandError("--reload does not work on Windows. Leave it out, or use WSL.")
+
+
+def _usable(aliases: list[str]) -> list[str]:
+    for alias in aliases:
+        authorize_administration("work", SHELL, alias)
+    if len(aliases) == 1:
+        # Several are looked at by the worker, so that one which is away holds up no other.
+        require_usable(database(aliases[0]))
+    return aliases
 
 
 def _each(names: Iterable[str]) -> list[str]:

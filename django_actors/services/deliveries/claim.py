@@ -270,6 +270,7 @@ class Claim:
                 fairness_key=row.fairness_key,
                 failures=loads(row.failures) if row.failures else (),
                 _fields_set=row.fields_set and loads(row.fields_set),
+                _database=self.db.alias,
                 _interrupted=partial(is_interrupted, (row.id, row.claim_count + 1)),
             )
             for row in rows

@@ -77,7 +77,7 @@ def _announce(
         report = {"delivery_id": str(row.delivery_id), "status": row.status, "error": row.error}
         about = Subject(row.delivery_id, row.sender, Carried.of(row), row.priority or 0)
         enqueue_report(db, row.reply_to, about, {**report, **content}, now)
-    db.connection.on_commit(AfterCommit(Surroundings.clean(), _signal, row, cause))
+    db.connection.on_commit(AfterCommit(Surroundings.clean().on(db.alias), _signal, row, cause))
 
 
 def report_on(row: Delivery) -> DeliveryReport:

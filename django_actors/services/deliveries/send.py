@@ -19,6 +19,7 @@ from django_actors.db.lanes import Lane
 from django_actors.db.surroundings import Surroundings
 from django_actors.exceptions import NonRetryableError
 from django_actors.models.outbox import Records
+from django_actors.placement import placed
 from django_actors.records import ClaimedDelivery, Dead, Digest, Retry, Success, Verdict
 from django_actors.registry.channels import Channel
 from django_actors.services.deliveries import outcomes
@@ -74,7 +75,7 @@ class Send:
         Surroundings.clean().run(self._attempt)
 
     def _attempt(self) -> None:
-        with self._judging(), restoring(self._carried()):
+        with placed(self.records[0]._database), self._judging(), restoring(self._carried()):
             self._around = Surroundings.present()
             if records := self._typed():
                 send = async_to_sync(self._awaited) if self.channel.is_async else self._hand_over
@@ -82,7 +83,7 @@ class Send:
 
     async def arun(self) -> None:
         """For an async channel, in a task of its own."""
-        with self._judging(), restoring(self._carried()):
+        with placed(self.records[0]._database), self._judging(), restoring(self._carried()):
             self._around = Surroundings.present()
             if records := self._typed():
                 self._answer(await self._awaited(records))

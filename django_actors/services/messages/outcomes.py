@@ -150,7 +150,7 @@ def announce(db: Database, attempts: Sequence[Attempt]) -> None:
         # A caller that only helped with another's message keeps its surroundings to itself.
         own = not attempt.message.id
         around = attempt.around or (Surroundings.present() if own else Surroundings.clean())
-        db.connection.on_commit(AfterCommit(around, _signal, attempt))
+        db.connection.on_commit(AfterCommit(around.on(db.alias), _signal, attempt))
 
 
 def record(attempt: Attempt) -> None:
