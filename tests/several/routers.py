@@ -1,5 +1,7 @@
 from itertools import cycle
 
+from django_actors import current_database
+
 
 class Fickle:
     """Gives another database each time that it is asked about the library's tables."""
@@ -20,3 +22,8 @@ class ToSpare:
 class KeepsTablesOffUs:
     def allow_migrate(self, db, app_label, **hints):
         return db != "us"
+
+
+class FollowingTheWork:
+    def db_for_write(self, model, **hints):
+        return current_database() if model._meta.app_label == "testapp" else None

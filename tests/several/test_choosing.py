@@ -6,6 +6,7 @@ import pytest
 from asgiref.sync import async_to_sync, sync_to_async
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connections, transaction
 
 import django_actors
 from django_actors import current_database, find_by, on_database, outbox
@@ -18,6 +19,7 @@ from tests.lifecycle.actors import turn
 from tests.several.actors import Tenant, all_that_start_leads_to
 from tests.tasks.actors import add
 from tests.tasks.framework import ours
+from tests.testapp.models import Note
 
 pytestmark = pytest.mark.usefixtures("_two")
 
@@ -87,6 +89,19 @@ def test_a_turn_may_not_enqueue_elsewhere(send):
         turn(on("us"), sending_to("default"))
     assert rows("default") == 0
     turn(on("us"), sending_to("us"))
+
+
+def test_a_projects_router_keeps_its_own_rows_and_callbacks_with_the_turn(settings):
+    settings.DATABASE_ROUTERS = ["tests.several.routers.FollowingTheWork"]
+    with connections["us"].schema_editor() as editor:
+        editor.create_model(Note)
+
+    def write(self):
+        Note.objects.create(text="in the turn")
+        transaction.on_commit(lambda: Note.objects.create(text="after it"), using="us")
+
+    turn(on("us"), write)
+    assert (Note.objects.using("us").count(), Note.objects.count()) == (2, 0)
 
 
 def test_a_turn_may_read_elsewhere():
