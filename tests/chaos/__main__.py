@@ -51,6 +51,7 @@ def parse():
     add("--freezes", type=count, help="default: 2, and one for every 8 kills")
     add("--cuts", type=count, help="each of half the connections; default: as many as freezes")
     add("--server-crashes", type=count, help="default: 1")
+    add("--side-share", type=float, default=1, help="of each minute, in which side-loads run")
     add("--seed", type=int, default=1)
     add("--no-sync", action="store_true", help="do not have the server wait for the disk")
     add("--break", dest="broken", choices=BREAKS, help="run a deliberately broken build")
@@ -59,6 +60,8 @@ def parse():
     served = options.database != "sqlite"
     if options.messages < 100:
         parser.error("--messages must be at least 100")
+    if not 0.1 <= options.side_share <= 1:
+        parser.error("--side-share must be from 0.1 to 1")
     if not served and (options.cuts or options.server_crashes):
         parser.error("SQLite has no server to crash and no connections to cut")
     if options.keep and options.keep.exists():
@@ -78,16 +81,20 @@ def parse():
     return options
 
 
-def set_up(url, folder):
+def set_up(url, folder, side_share):
     actors = {
         "TURN_TIMEOUT": rules.TURN_TIMEOUT,
         "CLAIM_TTL": rules.CLAIM_TTL,
         "RETRY_BACKOFF": 0.02,
         "POLL_INTERVAL": 0.1,
+        "CARRY": ["tests.chaos.senders.carrier"],
+        "TELEMETRY": True,
+        "ENCRYPTION_KEYS": rules.KEYS,
     }
     apps = ["django.contrib.auth", "django.contrib.contenttypes", "django_actors", "tests.chaos"]
     tasks = {"default": {"BACKEND": "django_actors.tasks.Backend"}}
     settings = {"INSTALLED_APPS": apps, "CHAOS_FOLDER": str(folder), "TASKS": tasks}
+    settings["CHAOS_SIDE_SHARE"] = side_share
     os.environ.update(environment.for_child(url, actors=actors, settings=settings))
     django.setup()
     call_command("migrate", run_syncdb=True, verbosity=0)
@@ -116,6 +123,7 @@ def run(options, server):
     figures = {
         "database": options.database,
         "seed": str(options.seed),
+        "the side-loads' share of the time": f"{options.side_share:.0%}",
         **evidence.figures(),
         **{name: faults[name] for name in FAULTS},
         **conductor.vitals.figures(),
@@ -149,7 +157,7 @@ def main():
             # Never a server that the environment names: this one gets killed.
             server = databases.SERVERS[options.database](durable=not options.no_sync)
             url = stack.enter_context(server).url
-        set_up(url, folder)
+        set_up(url, folder, options.side_share)
         figures, findings = run(options, server)
     sys.stdout.writelines(f"{line}\n" for line in report(figures, findings))
     return int(any(findings.values()))

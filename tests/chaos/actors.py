@@ -4,10 +4,10 @@ import os
 
 from django.dispatch import receiver
 
-from django_actors import Actor, MessageReport, operation, outbox
+from django_actors import Actor, MessageReport, operation, outbox, query
 from django_actors.exceptions import Rejected
 from django_actors.signals import delivery_finished
-from tests.chaos import journal, rules, traps
+from tests.chaos import journal, rules, senders, traps
 from tests.chaos.models import Entry
 
 
@@ -55,7 +55,12 @@ class Account(Actor):
         self._book("report", key, 0)
         self._write("report", key, f"{report.delivery_id} {report.status} {report.result}")
 
+    @query(live=True)
+    def progress(self) -> tuple[int, int]:
+        return self.turns, self.trail
+
     def _book(self, kind, key, amount):
+        senders.expect(key, kind)
         self.balance += amount
         self.turns += 1
         self.trail = rules.extend_trail(self.trail, kind, key)
@@ -67,6 +72,7 @@ class Account(Actor):
 
 @outbox.channel("chaos.receipt", backoff=0.05, concurrency=rules.SENDERS)
 def send_receipt(delivery):
+    senders.expect(delivery.payload["key"], "send")
     refuse = delivery.payload["trouble"] == "send" and delivery.attempts == 0
     token = None if refuse else os.urandom(8).hex()
     journal.write(

@@ -231,6 +231,118 @@ def occurrence_dropped():
         return described(declared, created_at, now + declared.timing.interval)
 
 
+@caught_by("work finds what its sender carried", messages=150)
+def carried_value_stays():
+    from contextlib import nullcontext
+
+    from django_actors.carriers import _Variable
+
+    @_around(_Variable, "restore")
+    def keep_the_first(restore, carrier, value):
+        _leaked.extend([value] if value and not _leaked else [])
+        return restore(carrier, _leaked[0]) if _leaked else nullcontext()
+
+
+@caught_by("work stays in its trace", messages=150)
+def trace_dropped():
+    from django_actors.telemetry import otel
+
+    _around(otel, "_context")(lambda context, stored: context(None))
+
+
+@caught_by("watchers follow what committed")
+def watcher_goes_back():
+    from django_actors.reference.watching import Watch
+
+    @_around(Watch, "look")
+    def repeat_the_first(look, watch, db):
+        news = look(watch, db)
+        return [*news, *vars(watch).setdefault("first", news)]
+
+
+@caught_by("a batch is stored once and whole", messages=150)
+def buffered_row_lost():
+    from django_actors.db.buffer import Buffer
+
+    @_around(Buffer, "add")
+    def drop_one(add, buffer, model, columns):
+        if columns.get("fairness_key") != "small":
+            add(buffer, model, columns)
+
+
+@caught_by("the urgent go first", messages=150)
+def priority_ignored():
+    from django_actors.db import tracks
+
+    _around(tracks, "of")(lambda track, priority, key: track(0, key))
+
+
+@caught_by("fairness keys take turns", messages=150)
+def fairness_key_ignored():
+    from django_actors.db import tracks
+
+    _around(tracks, "of")(lambda track, priority, key: track(priority, ""))
+
+
+@caught_by("starts keep to the rates", messages=150)
+def rate_ignored():
+    from django_actors.timing.rates import Rate
+
+    _around(Rate, "starts_due")(lambda due, *args: 100)
+
+
+@caught_by("secrets always open", messages=150)
+def secret_spoiled_by_renewal():
+    from django_actors.keyring import Keyring
+
+    @_around(Keyring, "renewed")
+    def spoil(renewed, keys, token):
+        is_old = renewed(keys, token) != token
+        return keys.encrypt(keys.decrypt(token).replace(b"sesame", b"barley")) if is_old else token
+
+
+@caught_by("no secret is in plain text", messages=150)
+def secret_logged():
+    from django_actors.keyring import Keyring
+    from django_actors.logs import logger
+
+    @_around(Keyring, "encrypt")
+    def log(encrypt, keys, data):
+        logger.warning("Encrypting %s", data)
+        return encrypt(keys, data)
+
+
+@caught_by("the old key can be retired", messages=150)
+def messages_not_renewed():
+    from django_actors.models import Message
+    from django_actors.operating import reencrypt
+
+    del reencrypt.COLUMNS[Message]
+
+
+@caught_by("the forgotten leave no trace", messages=150)
+def purge_keeps_remembered_arguments():
+    from django_actors.services.messages import sent
+
+    _around(sent, "_drop_arguments")(lambda drop, *args: None)
+
+
+@caught_by("what is erased is never sent", messages=150)
+def purge_keeps_deliveries():
+    from django_actors.services import purge
+
+    _around(purge, "erase")(lambda erase, *args: 0)
+
+
+@caught_by("only the idle expire", messages=150)
+def expiry_takes_the_waiting():
+    from django_actors.operating.expiry import Idle
+
+    @_around(Idle, "_due")
+    def by_age_alone(due, idle, ids, cutoff):
+        return list(idle._rows(ids).filter(updated_at__lte=cutoff))
+
+
 @caught_by("steady worker stays flat", messages=3000)
 def memory_leak():
     from django_actors.services.messages.visits import WorkerRunner

@@ -5,13 +5,14 @@ A step is one call, alone or in a transaction, one enqueue, or one transaction o
 
 import random
 import time
+import zlib
 from collections import deque
 from contextlib import nullcontext, suppress
 
 from django.db import Error, connection, transaction
 
 from django_actors.exceptions import ActorBusy, CallTimeout, MessageFailed, Rejected
-from tests.chaos import journal, rules, traps
+from tests.chaos import journal, rules, senders, traps
 from tests.chaos.actors import Account
 
 CALL_TIMEOUT = 0.25
@@ -22,6 +23,8 @@ WINDOW = 25
 PATIENCE = 5
 #: One step in this many is sent again although it was answered, as by a double click.
 REPEAT_EVERY = 20
+#: One message in this many is urgent, which must not change its place in its mailbox.
+URGENT_EVERY = 100
 
 
 def plan_step(seed, name, first, room):
@@ -97,18 +100,30 @@ class Caller:
         while True:
             try:
                 with scope():
-                    answers = {message[2]["key"]: send(*message) for message in step["messages"]}
+                    answers = {}
+                    for message in step["messages"]:
+                        with senders.sending_as(key := message[2]["key"]):
+                            answers[key] = send(*message)
             except (Error, ActorBusy) as error:
                 journal.write(self.name, "unsure", why=repr(error))
                 connection.close()
                 time.sleep(0.1)
+                if isinstance(error, ActorBusy) and step["how"] == "atomic call":
+                    self._clear_the_way(step["messages"][0][0])
             else:
                 traps.reach(traps.COMMITTED)
                 journal.write(self.name, "told", answers=answers)
                 return
 
+    def _clear_the_way(self, account):
+        """A transaction that gives up undoes the earlier mail that it ran. A call keeps it."""
+        with suppress(Error, ActorBusy, CallTimeout):
+            Account.ref(account).progress.using(timeout=ATOMIC_TIMEOUT)()
+
     def _handle(self, account, operation, key, **options):
-        return getattr(Account.ref(account), operation).using(idempotency_key=key, **options)
+        handle = getattr(Account.ref(account), operation)
+        priority = int(zlib.crc32(key.encode()) % URGENT_EVERY == 0)
+        return handle.using(idempotency_key=key, priority=priority, **options)
 
     def _enqueue(self, account, operation, arguments):
         reference = self._handle(account, operation, arguments["key"]).enqueue(**arguments)

@@ -8,7 +8,17 @@ from collections import Counter, defaultdict
 from datetime import timedelta
 
 from django_actors.models import Delivery, Instance, Message
-from tests.chaos import errands, parcels, probes, rules, shipments, timetable
+from tests.chaos import (
+    errands,
+    parcels,
+    porter,
+    probes,
+    rules,
+    senders,
+    shipments,
+    timetable,
+    watcher,
+)
 
 _LAST_MOMENTS = timedelta(seconds=2)
 
@@ -17,10 +27,10 @@ def money_is_conserved(evidence):
     expected = dict.fromkeys(rules.ACCOUNTS, rules.OPENING_BALANCE)
     for request in evidence.requests.values():
         if request.operation == "adjust":
-            expected[request.account] += request.arguments["amount"]
+            expected[request.account] += request.amount
     for payment in evidence.payments.values():
-        expected[payment.account] -= payment.arguments["amount"]
-        expected[payment.arguments["to"]] += payment.arguments["amount"]
+        expected[payment.account] -= payment.amount
+        expected[payment.to] += payment.amount
     total = sum(state.balance for state in evidence.states.values())
     if total != (opening := rules.OPENING_BALANCE * len(rules.ACCOUNTS)):
         yield f"The bank holds {total}, and opened with {opening}."
@@ -33,25 +43,18 @@ def each_message_committed_once(evidence):
     yield from _states_replay(evidence)
     yield from _rows_match_payments(evidence)
     for request in evidence.requests.values():
-        if not request.told:
+        if not request.acknowledged_at:
             yield f"{request.key} never got an answer."
-        elif not request.found:
+        elif not request.status:
             yield f"{request.key} was acknowledged, and is lost."
         elif request.operation == "adjust" and not request.completed:
-            yield f"{request.key} cannot be refused, yet is {request.found['status']}."
+            yield f"{request.key} cannot be refused, yet is {request.status}."
 
 
 def _states_replay(evidence):
     """Each account's turns are numbered, and replaying them must give the state that it has."""
-    turns = defaultdict(list)
-    for key, request in evidence.requests.items():
-        if request.completed:
-            turns[request.account].append((request.found["turn"] or 0, request.operation, key))
-    for entry in evidence.entries:
-        if entry.kind != "pay":
-            turns[entry.account].append((entry.turn, entry.kind, entry.key))
     for name, state in evidence.states.items():
-        history, trail = sorted(turns[name]), 0
+        history, trail = evidence.history(name), 0
         for _, kind, key in history:
             trail = rules.extend_trail(trail, kind, key)
         if [turn for turn, _, _ in history] != list(range(1, state.turns + 1)):
@@ -64,12 +67,12 @@ def _rows_match_payments(evidence):
     payments = evidence.payments.items()
     yield from _exactly_once(
         "The payer's row",
-        [(key, payment.account, payment.found["turn"]) for key, payment in payments],
+        [(key, payment.account, payment.turn) for key, payment in payments],
         [(e.key, e.account, e.turn) for e in evidence.entries if e.kind == "pay"],
     )
     yield from _exactly_once(
         "The payee's row",
-        [(key, payment.arguments["to"]) for key, payment in payments],
+        [(key, payment.to) for key, payment in payments],
         [(e.key, e.account) for e in evidence.entries if e.kind == "receive"],
     )
 
@@ -77,7 +80,7 @@ def _rows_match_payments(evidence):
 def messages_ran_in_order(evidence):
     mail = defaultdict(list)
     for request in evidence.requests.values():
-        if request.found.get("turn") and request.told:
+        if request.turn and request.acknowledged_at:
             mail[request.account].append(request)
     for requests in mail.values():
         for caller in rules.CALLERS:
@@ -94,7 +97,7 @@ def messages_ran_in_order(evidence):
 
 def _place(request):
     """A rejected turn gives its number back, so it comes just before the turn that keeps it."""
-    return (request.found["turn"] or 0) - (0 if request.completed else 0.5)
+    return (request.turn or 0) - (0 if request.completed else 0.5)
 
 
 def _ascending(places):
@@ -116,12 +119,7 @@ def _overtakers(requests):
 
 
 def find_by_agrees_with_callers(evidence):
-    for key, request in evidence.requests.items():
-        for answer in request.told:
-            if not answer.items() <= request.found.items():
-                yield f"{key}: its caller was told {answer}, and find_by gives {request.found}."
-        if request.found and request.found["arguments"] != request.arguments:
-            yield f"{key} was sent as {request.arguments}, and find_by gives {request.found}."
+    return evidence.disagreements
 
 
 def each_delivery_sent_and_acked_once(evidence):
@@ -131,10 +129,10 @@ def each_delivery_sent_and_acked_once(evidence):
         yield f"{id_} was sent, and has no row."
     for row in evidence.deliveries:
         id_ = str(row.delivery_id)
-        accepted = {s["token"]: s["claim"] for s in evidence.sends.get(id_, ()) if s["token"]}
-        claims = [send["claim"] for send in evidence.sends.get(id_, ())]
+        accepted = {s.token: s.claim for s in evidence.sends.get(id_, ()) if s.token}
+        claims = [send.claim for send in evidence.sends.get(id_, ())]
         # A kill can come between an ack and its signal, so one that is missing proves nothing.
-        acks = [ack["token"] for ack in evidence.acks.get(id_, ())]
+        acks = evidence.acks.get(id_, [])
         if not accepted:
             yield f"{id_} never reached the receiver."
         elif accepted.get(row.result) != row.claim_count:
@@ -197,6 +195,9 @@ PROPERTIES = [
     each_report_arrived_once,
     *errands.PROPERTIES,
     *shipments.PROPERTIES,
+    *senders.PROPERTIES,
+    watcher.watchers_follow_what_committed,
+    *porter.PROPERTIES,
     timetable.each_occurrence_is_enqueued_once,
     nothing_dead_or_unfinished,
     probes.other_work_starts_in_time,

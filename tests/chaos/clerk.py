@@ -8,18 +8,22 @@ import random
 import time
 from datetime import timedelta
 
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 from django.db import Error, connection, transaction
 from django.utils import timezone
 
 from django_actors import outbox
 from django_actors.exceptions import ActorBusy, CallTimeout, MessagePruned
 from django_actors.models import Delivery, Message
-from tests.chaos import journal, rules, traps
+from tests.chaos import journal, rules, shifts, traps
 from tests.chaos.desks import Desk
 from tests.chaos.models import Note
 
 _BETWEEN = 0.1
+_PRUNED_TYPES = ["chaos.Desk", "chaos.Mill", "chaos.Probe"]
+#: It looks no further back, so as not to read all of the bank's rows each time.
+_LATELY = timedelta(seconds=20)
+_AT_ONCE = 50
 
 
 def _once(handle, key, **options):
@@ -94,13 +98,18 @@ def prune(desk, key):
         _once(desk.note, key)(key)
     except MessagePruned:
         return {"answer": True}
-    messages = Message.objects.exclude(actor_type="chaos.Account").filter(status="completed")
+    now = timezone.now()
+    messages = Message.objects.filter(actor_type__in=_PRUNED_TYPES, status="completed")
     deliveries = Delivery.objects.filter(
-        channel__in=["chaos.probe", "chaos.summary"], status="success"
+        channel__in=["chaos.probe", "chaos.summary"],
+        status="success",
+        finished_at__gt=now - _LATELY,
     )
     for rows in messages, deliveries:
-        for id_ in list(rows.values_list("pk", flat=True)):
-            rows.filter(pk=id_).update(finished_at=timezone.now() - timedelta(days=2))
+        ids = list(rows.values_list("pk", flat=True))
+        for start in range(0, len(ids), _AT_ONCE):
+            some = rows.model.objects.filter(pk__in=ids[start : start + _AT_ONCE])
+            some.update(finished_at=now - timedelta(days=2))
     call_command("actors_prune", "--older-than=1d", stdout=io.StringIO())
     try:
         _once(desk.note, key)(key)
@@ -113,30 +122,43 @@ ERRANDS = [delay, cancel, retry, remind, unremind, repeat, destroy, digest, prun
 
 
 def run():
+    work_through(
+        rules.CLERK,
+        lambda number: ERRANDS[number % len(ERRANDS)] if number else cron,
+        at_least=len(ERRANDS) + 1,
+        pause=lambda number: _BETWEEN,
+    )
+
+
+def work_through(name, errand_for, *, at_least, pause):
+    """`at_least` lets every kind of errand be done once, however short the run."""
     number = 0
-    for record in journal.read_backwards(rules.CLERK):
+    for record in journal.read_backwards(name):
         number = record["number"] + 1
         if record["event"] != "done":
-            _see_through(record["number"], sure=False)
+            _see_through(name, number - 1, errand_for(number - 1), sure=False)
         break
-    # Every kind of errand is done at least once, however short the run.
-    while number <= len(ERRANDS) or not journal.is_resting():
-        _see_through(number, sure=True)
+    while number < at_least or not journal.is_resting():
+        _see_through(name, number, errand_for(number), sure=True)
         number += 1
-        time.sleep(_BETWEEN)
+        shifts.wait(pause(number))
 
 
-def _see_through(number, *, sure):
-    errand = ERRANDS[number % len(ERRANDS)] if number else cron
-    journal.write(rules.CLERK, "began", number=number, errand=errand.__name__)
+def _see_through(name, number, errand, *, sure):
+    journal.write(name, "began", number=number, errand=errand.__name__)
+    told, tries = until_sure(errand, Desk.ref(f"d{number % 4}"), f"e{number}")
+    traps.reach(traps.COMMITTED)
+    journal.write(name, "done", number=number, sure=sure and tries == 1, **told or {})
+
+
+def until_sure(function, *args):
+    """Its result, and how many tries that took."""
+    tries = 0
     while True:
+        tries += 1
         try:
-            told = errand(Desk.ref(f"d{number % 4}"), f"e{number}") or {}
-        except (Error, ActorBusy, CallTimeout):
-            sure = False
+            return function(*args), tries
+        except (Error, ActorBusy, CallTimeout, CommandError) as error:
+            journal.write("doubts", function.__name__, why=repr(error))
             connection.close()
             time.sleep(0.1)
-        else:
-            traps.reach(traps.COMMITTED)
-            journal.write(rules.CLERK, "done", number=number, sure=sure, **told)
-            return

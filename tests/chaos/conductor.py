@@ -11,7 +11,7 @@ import psutil
 from django.db import Error, connection
 
 from django_actors.models import Delivery, Message
-from tests.chaos import journal, probes, rules, traps
+from tests.chaos import journal, probes, rules, ticker, traps
 from tests.chaos.supervisor import MORTAL_WORKERS, STEADY
 from tests.chaos.vitals import Vitals
 
@@ -20,6 +20,7 @@ STALL = 90
 _TRAP_WAIT = 1.5
 #: Recovery from the last fault has begun within this many seconds.
 _AFTERMATH = 2
+_TOLD = ["kills", "freezes", "cuts", "server crashes"]
 
 _OTHER_CONNECTIONS = {
     "postgresql": (
@@ -94,8 +95,10 @@ class Conductor:
         self._await(lambda: not supervisor.frozen, lambda: None, "The frozen")
         self._let_probes_through()
         journal.rest()
-        working = partial(supervisor.runs, rules.CLERK, rules.PROBER, rules.SHIPPER)
-        self._await(lambda: not working(), lambda: None, "The clerk, the prober and the shipper")
+        # The porter ends with a re-encryption, which reads every row.
+        sweeping = options.messages // 2000
+        working = partial(supervisor.runs, *rules.SIDE_LOADS, rules.PROBER)
+        self._await(lambda: not working(), lambda: None, "The side-loads", stall=STALL + sweeping)
         self._await(lambda: not _unfinished(), _unfinished, "The workers", every=0.2)
         self.vitals.close()
         journal.write("faults", "stop", time=time.time())
@@ -160,7 +163,7 @@ class Conductor:
 
     def _awake(self):
         children = self.supervisor.children
-        names = [*MORTAL_WORKERS, *MORTAL_WORKERS, *rules.CALLERS, rules.CLERK, rules.SHIPPER]
+        names = [*MORTAL_WORKERS, *MORTAL_WORKERS, *rules.CALLERS, *rules.SIDE_LOADS]
         alive = [children[name] for name in names if name in children]
         return [child for child in alive if not child.frozen_until and not child.killed]
 
@@ -185,17 +188,20 @@ class Conductor:
         time.sleep(seconds)
         self.supervisor.tend()
         self.vitals.sample()
+        if ticker.is_due():
+            faults = ", ".join(f"{self.counts[name]:,} {name}" for name in _TOLD)
+            ticker.say(f"{self.supervisor.progress.sent:,} sent, {faults}; {self.vitals.latest()}")
         if len(self.supervisor.findings) > 10:
             raise Stalled("Children keep failing.")
 
-    def _await(self, done, measure, who, every=0.01):
+    def _await(self, done, measure, who, every=0.01, stall=STALL):
         last, since = None, time.monotonic()
         while not done():
             self._tick(every)
             if (now := measure()) != last:
                 last, since = now, time.monotonic()
-            elif time.monotonic() - since > STALL:
-                raise Stalled(f"{who} made no progress for {STALL} s.")
+            elif time.monotonic() - since > stall:
+                raise Stalled(f"{who} made no progress for {stall} s.")
 
 
 def _unfinished():

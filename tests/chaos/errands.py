@@ -20,14 +20,19 @@ class Errand:
     drops: int = 0
 
 
-def read():
+def journalled(name):
     errands = {}
-    for record in journal.read(rules.CLERK):
+    for record in journal.read(name):
         key = f"e{record['number']}"
         if record["event"] == "began":
             errands.setdefault(key, Errand(record["errand"], key, record["at"]))
         else:
             errands[key].done = record
+    return errands
+
+
+def read():
+    errands = journalled(rules.CLERK)
     for kind, key, at in Note.objects.values_list("kind", "key", "at"):
         if kind == "ran":
             errands[key].runs.append(at)

@@ -1,5 +1,6 @@
 """Files that record what a process meant and saw, and that outlive its SIGKILL."""
 
+import io
 import json
 import os
 import time
@@ -8,6 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from django.conf import settings
+
+_BLOCK = 64 * 1024
 
 
 def folder():
@@ -34,9 +37,9 @@ def write(name, event, **fields):
     os.write(_descriptor(name), f"\n{json.dumps(record)}".encode())
 
 
-def _lines(name):
+def _open(name):
     path = folder() / f"{name}.journal"
-    return path.read_bytes().splitlines() if path.exists() else []
+    return path.open("rb") if path.exists() else io.BytesIO()
 
 
 def _parse(lines):
@@ -46,8 +49,16 @@ def _parse(lines):
 
 
 def read(name):
-    return _parse(_lines(name))
+    with _open(name) as file:
+        yield from _parse(file)
 
 
 def read_backwards(name):
-    return _parse(reversed(_lines(name)))
+    with _open(name) as file:
+        end, cut = file.seek(0, os.SEEK_END), b""
+        while end:
+            start = file.seek(max(0, end - _BLOCK))
+            # A journal starts with a newline, so nothing is left over at the end.
+            cut, *lines = (file.read(end - start) + cut).split(b"\n")
+            yield from _parse(reversed(lines))
+            end = start

@@ -23,3 +23,9 @@ class Shipment(models.Model):
     """Commits with its parcels, so that the shipper knows whether to enqueue them again."""
 
     number = models.IntegerField(primary_key=True)
+
+
+class Batch(models.Model):
+    """The same, for the porter's campaigns."""
+
+    key = models.CharField(max_length=32, primary_key=True)

@@ -15,7 +15,7 @@ from django.db import Error, connection
 from django_actors import bulk, outbox
 from django_actors.exceptions import ActorBusy
 from django_actors.models import Delivery
-from tests.chaos import journal, rules, traps
+from tests.chaos import journal, rules, shifts, traps
 from tests.chaos.models import Shipment
 
 CHANNEL = "chaos.parcel"
@@ -78,6 +78,7 @@ def run():
     for shipment in count(next(begun, 0)):
         journal.write(rules.SHIPPER, "began", shipment=shipment)
         _until_sure(_ship, shipment)
+        shifts.wait()
         if journal.is_resting():
             break
     for name in SITTERS:

@@ -13,7 +13,7 @@ from django.db import Error, connection, transaction
 from django_actors import Actor, operation, outbox
 from django_actors.exceptions import ActorBusy
 from django_actors.models import Message
-from tests.chaos import journal, rules
+from tests.chaos import journal, rules, senders, shifts
 
 EVERY = 0.2
 #: More than the workers have threads.
@@ -27,7 +27,7 @@ class Mill(Actor):
 
     @operation
     def grind(self) -> None:
-        if not journal.is_resting():
+        if shifts.is_on() and not journal.is_resting():
             time.sleep(MILL_TURN)
 
 
@@ -36,11 +36,13 @@ class Probe(Actor):
 
     @operation
     def start(self) -> None:
+        senders.expect(None, "probe")
         journal.write(rules.PROBER, "started", probe=f"Message {self.actor_id}")
 
 
 @outbox.channel("chaos.probe", concurrency=1)
 def start(delivery):
+    senders.expect(None, "probe")
     journal.write(rules.PROBER, "started", probe=f"Delivery {delivery.recipient}")
 
 
@@ -50,7 +52,7 @@ def run():
             return
         try:
             # On SQLite any slow turn holds up every writer.
-            if number % 10 == 0 and connection.vendor != "sqlite":
+            if number % 10 == 0 and connection.vendor != "sqlite" and shifts.is_on():
                 _fill_mills()
             Probe.ref(str(number)).start.enqueue()
             journal.write(rules.PROBER, "sent", probe=f"Message {number}")
@@ -77,8 +79,9 @@ def waits():
     outages = [(r["since"], r["until"]) for r in journal.read("faults") if r["event"] == "outage"]
 
     def waited(sent, started):
-        away = sum(max(0, min(until, started) - max(since, sent)) for since, until in outages)
-        return max(0, started - sent - away)
+        met = ((since, until) for since, until in outages if since < started and sent < until)
+        away = sum(min(until, started) - max(since, sent) for since, until in met)
+        return max(0, started - sent - away) if sent < started else 0
 
     started = times["started"]
     return {

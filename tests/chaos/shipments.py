@@ -24,7 +24,9 @@ class Shipments:
         numbers = sorted({record["shipment"] for record in shipper if record["event"] == "began"})
         self.planned = [parcel for number in numbers for parcel in parcels.plan(number)]
         self.cancelled_at = {r["parcel"]: r["time"] for r in reversed(shipper) if "parcel" in r}
-        self.rows = list(Delivery.objects.filter(channel=parcels.CHANNEL))
+        rows = Delivery.objects.filter(channel=parcels.CHANNEL)
+        columns = "recipient", "status", "claim_count", "result"
+        self.rows = list(rows.values_list(*columns, named=True))
         self.row = {row.recipient: row for row in self.rows}
         records = list(journal.read(rules.PARCELS))
         self.starts = [record for record in records if record["event"] == "began"]
@@ -58,10 +60,19 @@ def each_order_key_goes_in_order(evidence):
         for first, second in pairwise(send for send in sends if not send.is_retried):
             if places[second.name] < places[first.name]:
                 yield f"Parcel {first.name} went before {second.name} had ended."
+    yield from _none_passed_the_blocked(shipments, places, by_key)
+
+
+def _none_passed_the_blocked(shipments, places, by_key):
+    passed = Counter()
     for name, key in (parcel[:2] for parcel in shipments.planned if parcel[2] == "blocks"):
-        behind = (send for send in by_key[key] if places[send.name] > places[name])
-        if (send := next(behind, None)) and send.began < shipments.cancelled_at.get(name, inf):
-            yield f"Parcel {send.name} went while {name} still waited."
+        # What was ahead of the last of these on its key is ahead of this one too.
+        sends = by_key[key]
+        while passed[key] < len(sends) and places[sends[passed[key]].name] <= places[name]:
+            passed[key] += 1
+        for send in sends[passed[key] : passed[key] + 1]:
+            if send.began < shipments.cancelled_at.get(name, inf):
+                yield f"Parcel {send.name} went while {name} still waited."
 
 
 def _each_ended_as_planned(shipments):

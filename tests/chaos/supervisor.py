@@ -16,7 +16,7 @@ from django.conf import settings
 from django.core.management import CommandError, call_command
 from django.db import connections
 
-from tests.chaos import clerk, journal, parcels, probes, rules, traps
+from tests.chaos import clerk, journal, parcels, porter, probes, rules, traps, watcher
 from tests.chaos.caller import Caller
 
 STEADY = "steady"
@@ -85,6 +85,7 @@ class Supervisor:
         self.stopping = False
         self.jobs = {name: partial(work, steady=name == STEADY) for name in WORKERS}
         self.jobs |= {rules.CLERK: clerk.run, rules.PROBER: probes.run, rules.SHIPPER: parcels.run}
+        self.jobs |= {rules.PORTER: porter.run, rules.WATCHER: watcher.run}
         for index, name in enumerate(rules.CALLERS):
             quota = len(range(index, messages, len(rules.CALLERS)))
             self.jobs[name] = Caller(name, seed, quota, self.progress).run
@@ -136,7 +137,9 @@ class Supervisor:
         # A worker that has only just been forked has no handler for SIGTERM yet.
         if code in (0, -signal.SIGTERM) and (self.stopping or child.name not in WORKERS):
             return
-        log = _log(child.name).read_bytes()[child.log_start :].decode(errors="replace")
+        with _log(child.name).open("rb") as file:
+            file.seek(child.log_start)
+            log = file.read().decode(errors="replace")
         # That text is from the worker's last resort, which a freeze can outlast as well.
         if child.name in MORTAL_WORKERS and (code == _TIMED_OUT or "Timeout (0:" in log):
             self.counts["workers that wound down"] += 1

@@ -19,6 +19,8 @@ def test_nothing_is_lost_doubled_reordered_or_stalled_under_faults(database_name
     assert figure(run, "deliveries") > 0
     assert figure(run, "  of which calls in a transaction") > 0
     assert figure(run, "errands") > 9
+    assert figure(run, "the porter's errands") >= 5
+    assert figure(run, "live results") > 2
     assert figure(run, "parcels") > 0
     assert figure(run, "  of which rejected") > 0
     assert (figure(run, "kills"), figure(run, "freezes")) == (4, 2)

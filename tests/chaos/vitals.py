@@ -40,6 +40,9 @@ class Vitals:
     def close(self):
         self._next = math.inf
 
+    def latest(self):
+        return f"the steady worker has {sum(self.memory[-1:]) / MIB:.1f} MiB"
+
     def figures(self):
         memory = " ".join(f"{median(part) / MIB:.1f}" for part in _quarters(self.memory))
         connections = " ".join(str(max(part)) for part in _quarters(self.connections))
