@@ -1,16 +1,21 @@
 """Which database the work at hand is on. Each is a whole installation, and nothing crosses."""
 
 import enum
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
+from asgiref.sync import iscoroutinefunction
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 
 from django_actors.conf import settings
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Reach(enum.IntEnum):
@@ -33,12 +38,42 @@ class Choice(NamedTuple):
 choice: ContextVar[Choice | None] = ContextVar("django_actors_database", default=None)
 
 
-def on_database(alias: str) -> AbstractContextManager[None]:
+class OnDatabase:
+    """The decorator of `contextlib` would end the choice before a coroutine had begun."""
+
+    def __init__(self, alias: str) -> None:
+        self._alias, self._block = alias, placed(alias, Reach.REFERENCES)
+
+    def __enter__(self) -> None:
+        self._block.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._block.__exit__(*exception)
+
+    def __call__(self, function: F) -> F:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                "on_database() cannot decorate a generator, whose code runs after the call. "
+                "Use `with on_database(...)` around the loop that reads it."
+            )
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with OnDatabase(self._alias):
+                return function(*args, **kwargs)
+
+        async def acall(*args: Any, **kwargs: Any) -> Any:
+            with OnDatabase(self._alias):
+                return await function(*args, **kwargs)
+
+        return cast("F", wraps(function)(acall if iscoroutinefunction(function) else call))
+
+
+def on_database(alias: str) -> OnDatabase:
     """Have references, the outbox, tasks and `find_by` use this database inside the block.
 
-    A reference that is made there keeps to it afterwards.
+    A reference that is made there keeps to it afterwards. It also decorates a function.
     """
-    return placed(require_served(alias), Reach.REFERENCES)
+    return OnDatabase(require_served(alias))
 
 
 def current_database() -> str | None:

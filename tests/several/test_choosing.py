@@ -41,6 +41,26 @@ def test_the_same_id_and_key_are_another_actors_on_another_database():
     assert on("us") == on("us") != on("default")
 
 
+def test_it_decorates_a_function_or_a_coroutine_and_refuses_a_generator():
+    def note():
+        return Tenant.ref("t").note()
+
+    async def anote():
+        return await sync_to_async(note)()
+
+    def notes():
+        yield note()
+
+    on_us = on_database("us")
+    assert [on_us(note)(), async_to_sync(on_us(anote))(), note()] == [
+        "note on us",
+        "note on us",
+        "note on default",
+    ]
+    with pytest.raises(TypeError, match="cannot decorate a generator"):
+        on_us(notes)
+
+
 def test_a_reference_keeps_to_the_database_that_it_was_made_on():
     tenant = on("us")
     with on_database("default"):
