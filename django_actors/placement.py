@@ -33,6 +33,8 @@ class Reach(enum.IntEnum):
 class Choice(NamedTuple):
     alias: str
     reach: Reach = Reach.ROUTER
+    #: What the project's router followed before, and still does if this choice does not reach it.
+    earlier: str | None = None
 
 
 choice: ContextVar[Choice | None] = ContextVar("django_actors_database", default=None)
@@ -80,12 +82,14 @@ def current_database() -> str | None:
     """The alias of the running turn or send, or of `on_database`. Elsewhere None, so that a
     router can return it as it is.
     """
-    return chosen(Reach.ROUTER)
+    if made := choice.get():
+        return made.alias if made.reach >= Reach.ROUTER else made.earlier
+    return None
 
 
 @contextmanager
 def placed(alias: str, reach: Reach = Reach.ROUTER) -> Iterator[None]:
-    token = choice.set(Choice(alias, reach))
+    token = choice.set(Choice(alias, reach, current_database()))
     try:
         yield
     finally:

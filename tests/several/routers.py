@@ -27,3 +27,10 @@ class KeepsTablesOffUs:
 class FollowingTheWork:
     def db_for_write(self, model, **hints):
         return current_database() if model._meta.app_label == "testapp" else None
+
+
+class FollowingWithEverything:
+    def db_for_write(self, model, **hints):
+        return current_database()
+
+    db_for_read = db_for_write

@@ -3,10 +3,12 @@
 import json
 
 import pytest
+from django.contrib.admin.models import LogEntry
 from django.core.management import CommandError, get_commands, load_command_class
 from django.db import connections
+from django.db.models.signals import post_save
 
-from django_actors import on_database
+from django_actors import current_database, on_database
 from django_actors.models import Instance, Message, PausedChannel
 from tests.admin.scenes import actor_page, confirm, links, listed, url, words
 from tests.several.actors import Tenant
@@ -89,3 +91,21 @@ def test_the_hook_decides_who_sees_which_database(admin_client, actors_settings)
     page = admin_client.get(url("overview"))
     assert [alias for alias, _ in page.context["databases"]] == ["us"]
     assert admin_client.get(url("overview", database="default")).status_code == 403
+
+
+def test_an_admin_page_leaves_the_projects_tables_where_a_middleware_put_them(
+    admin_client, settings
+):
+    on_each(Tenant.ref("t").note)
+    settings.DATABASE_ROUTERS = ["tests.several.routers.FollowingWithEverything"]
+    followed = set()
+
+    def receive(sender, **_):
+        followed.add(current_database())
+
+    post_save.connect(receive, LogEntry)
+    with on_database("default"):
+        address = url("instance/destroy", type=Tenant.actor_type, id="t", database="us")
+        confirm(admin_client, admin_client.get(address))
+    post_save.disconnect(receive, LogEntry)
+    assert (on_each(Instance.objects.count), followed) == ([1, 0], {"default"})
