@@ -106,6 +106,7 @@ def _of_messages(access: Access, now: status.Status) -> dict[str, Any]:
     url = partial(access.url, "message_changelist")
     return {
         "messages_url": url(),
+        "dead_messages_url": url(status="dead"),
         "dead_messages": now.dead_messages,
         "stranded": [
             _stranded(some, url)
@@ -130,6 +131,7 @@ def _of_deliveries(access: Access, now: status.Status) -> dict[str, Any]:
     db, queues = database(), [q for q in now.channels if access.may_view_channel(q.name)]
     return {
         "deliveries_url": url(),
+        "dead_deliveries_url": url(status="dead"),
         "dead_deliveries": now.dead_deliveries,
         "channels": [_channel(access, q, partial(url, channel=q.name)) for q in queues],
         "waits": [

@@ -7,9 +7,10 @@ from django.contrib.admin.models import LogEntry
 from django.core.management import CommandError, get_commands, load_command_class
 from django.db import connections
 from django.db.models.signals import post_save
+from django.utils import timezone
 
-from django_actors import current_database, on_database
-from django_actors.models import Instance, Message, PausedChannel
+from django_actors import current_database, on_database, outbox
+from django_actors.models import Delivery, Instance, Message, PausedChannel
 from tests.admin.scenes import actor_page, confirm, links, listed, url, words
 from tests.several.actors import Tenant
 
@@ -109,3 +110,18 @@ def test_an_admin_page_leaves_the_projects_tables_where_a_middleware_put_them(
         confirm(admin_client, admin_client.get(address))
     post_save.disconnect(receive, LogEntry)
     assert (on_each(Instance.objects.count), followed) == ([1, 0], {"default"})
+
+
+def test_the_links_to_dead_work_and_back_to_a_list_name_the_database(admin_client):
+    with on_database("us"):
+        message = Tenant.ref("t").note.enqueue()
+        outbox.enqueue("echo")
+        for model in Message, Delivery:
+            model.objects.update(status="dead", finished_at=timezone.now())
+    overview = admin_client.get(url("overview", database="us"))
+    dead = {link for link in links(overview) if link and link.endswith("status=dead")}
+    assert dead >= {url(model, database="us", status="dead") for model in ("message", "delivery")}
+    assert {admin_client.get(link).status_code for link in dead} == {200}
+    page = admin_client.get(url(f"message/{message.request_id}/change", database="us"))
+    crumbs = page.text.partition('class="breadcrumbs"')[2].partition('id="main"')[0]
+    assert url("message", database="us") in crumbs
