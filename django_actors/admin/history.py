@@ -15,7 +15,7 @@ from django_actors.admin import display
 from django_actors.admin.actions import Action
 from django_actors.admin.related import Table
 from django_actors.conf import settings
-from django_actors.models import Instance, Message, PausedChannel
+from django_actors.models import Delivery, Instance, Message, PausedChannel
 from django_actors.placement import write_alias
 from django_actors.timing import clock
 
@@ -47,27 +47,40 @@ def _goes_by_name(row: Model) -> bool:
     return isinstance(row, Instance | PausedChannel)
 
 
-def _object_id(row: Model) -> str:
+def _scope() -> str:
     """One log serves all databases, and each has its own row 7 and its own cart "c1"."""
     alias = write_alias()
-    scope = f"{alias}:" if settings.DATABASES and alias != DEFAULT_DB_ALIAS else ""
+    return f"{alias}:" if settings.DATABASES and alias != DEFAULT_DB_ALIAS else ""
+
+
+def _object_id(row: Model) -> str:
+    if settings.DATABASES and isinstance(row, Message | Delivery):
+        # Django's "Recent actions" links to this id, and names no database.
+        return str(row.request_id if isinstance(row, Message) else row.delivery_id)
     if _goes_by_name(row):
         # A digest, since the log's collation may take two names for one.
-        return sha256(f"{scope}{row}".encode()).hexdigest()
-    return str(getattr(row, "request_id", None) or row.delivery_id) if scope else str(row.pk)  # type: ignore[attr-defined]
+        return sha256(f"{_scope()}{row}".encode()).hexdigest()
+    return str(row.pk)
+
+
+def _earlier(row: Model) -> Q:
+    """Entries from a time with one database."""
+    if _goes_by_name(row):
+        # Release 0.1 left only the name to go by, beside a row's number or nothing.
+        return Q(object_repr=str(row)) & ~Q(object_id__regex="^[0-9a-f]{64}$")
+    return Q(object_id=str(row.pk))
 
 
 def entries(row: Model, limit: int = MAX_ENTRIES) -> list[LogEntry]:
     """The latest first."""
     id_, name, opts = _object_id(row), str(row), row._meta
-    # Release 0.1 left only the name to go by, beside a row's number or nothing.
-    earlier = Q(object_repr=name) & ~Q(object_id__regex="^[0-9a-f]{64}$")
-    about = Q(object_id=id_) | earlier if _goes_by_name(row) else Q(object_id=id_)
+    about = Q(object_id=id_) if _scope() else Q(object_id=id_) | _earlier(row)
     log = LogEntry.objects.filter(
         about, content_type__app_label=opts.app_label, content_type__model=opts.model_name
     )
     latest = log.select_related("user").order_by("-action_time", "-pk")[: MAX_ENTRIES + 1]
-    return [each for each in latest if id_ == each.object_id or name == each.object_repr][:limit]
+    ids = {id_} if _goes_by_name(row) else {id_, str(row.pk)}
+    return [each for each in latest if each.object_id in ids or name == each.object_repr][:limit]
 
 
 def table(title: str, found: Sequence[LogEntry]) -> Table:

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from django.contrib.admin.models import LogEntry
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.contrib.contenttypes.models import ContentType
 from django.core.management import CommandError, get_commands, load_command_class
 from django.db import connections
 from django.db.models.signals import post_save
@@ -125,3 +126,40 @@ def test_the_links_to_dead_work_and_back_to_a_list_name_the_database(admin_clien
     page = admin_client.get(url(f"message/{message.request_id}/change", database="us"))
     crumbs = page.text.partition('class="breadcrumbs"')[2].partition('id="main"')[0]
     assert url("message", database="us") in crumbs
+
+
+def test_a_recent_action_never_opens_another_databases_row(admin_client):
+    for alias in BOTH:
+        with on_database(alias):
+            Tenant.ref("t").note.enqueue()
+            Message.objects.update(id=7)
+    ours = Message.objects.get()
+    confirm(admin_client, admin_client.get(url("message/cancel", id=7, database="default")))
+    link = LogEntry.objects.get().get_admin_url()
+    assert str(ours.request_id) in words(admin_client.get(link))
+    admin_client.get(url("overview", database="us"))
+    assert admin_client.get(link).status_code == 302
+    history = [admin_client.get(url("message/7/history", database=alias)) for alias in BOTH]
+    assert ["Cancelled" in str(page.context["tables"]) for page in history] == [True, False]
+
+
+def test_history_from_before_there_were_several_stays_with_the_default(admin_client, admin_user):
+    on_each(Tenant.ref("t").note)
+    for row in Instance.objects.get(), Message.objects.get():
+        LogEntry.objects.create(
+            user=admin_user,
+            content_type=ContentType.objects.get_for_model(row),
+            object_id=row.pk,
+            object_repr=str(row),
+            action_flag=CHANGE,
+            change_message="Long ago.",
+        )
+
+    def pages():
+        return actor_page("t", Tenant.actor_type), url(
+            f"message/{Message.objects.get().pk}/history", x=1
+        )
+
+    for alias, addresses in zip(BOTH, on_each(pages), strict=True):
+        shown = {"Long ago." in words(admin_client.get(f"{a}&database={alias}")) for a in addresses}
+        assert shown == {alias == "default"}
