@@ -1,4 +1,4 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Generic, TypeVar, cast
 from uuid import UUID
 
@@ -147,6 +147,14 @@ def returned(reference: MessageReference[R], call: CallResult) -> R:
     raise MessageCancelled(f"{reference} was cancelled before it ran.")
 
 
+def _unpickle(reference: MessageReference[Any], values: list[Any]) -> None:
+    """Release 0.1 pickled no database. An empty alias leaves it to the router."""
+    for each, value in zip(fields(reference), [*values, ""], strict=False):
+        object.__setattr__(reference, each.name, value)
+
+
+# Some releases of Python 3.11 replace one that the class defines.
+setattr(MessageReference, "__setstate__", _unpickle)  # noqa: B010
 # For code that derives a twin's name from the prefix.
 setattr(MessageReference, "await", MessageReference.await_)
 
