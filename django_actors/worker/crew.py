@@ -17,6 +17,7 @@ from django_actors.conf import settings
 from django_actors.db import Database, database
 from django_actors.logs import worker_logger as logger
 from django_actors.placement import Reach, placed
+from django_actors.worker.dock import Dock
 from django_actors.worker.last_resort import LastResort
 
 #: A wait for the database may last this much longer than `TURN_TIMEOUT`, or than a stopping
@@ -57,12 +58,13 @@ class Shared:
         self.endings = 0
         self.counter = itertools.count(1)
         self.last_resort = LastResort()
+        self.dock = Dock()
 
 
 class Crew:
     def __init__(self, alias: str, name: str, shared: Shared) -> None:
         self.alias, self.name, self._shared = alias, name, shared
-        self.burst, self.last_resort = shared.burst, shared.last_resort
+        self.burst, self.last_resort, self.dock = shared.burst, shared.last_resort, shared.dock
         self.stopping = False
         self.failure: str | None = None
         #: The project's code keeps a thread, which only the end of the process can take from it.

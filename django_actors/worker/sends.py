@@ -114,7 +114,12 @@ class SendLoop(Loop):
         in_flight.keep_alive(db, busy=busy)
         in_flight.hear_interrupts(db)
         if is_acquitted:
-            self.suspect, self.held_back = None, set()
+            self.suspect = None
+            self.crew.dock.leave(self)
+        if self.suspect:
+            self.crew.dock.hold(self)
+        elif self.held_back and self.crew.dock.is_free:
+            self.held_back = set()
         if not halting:
             return self._claim(db, began, busy=busy)
         return _BUSY_PAUSE if busy else None
@@ -209,7 +214,7 @@ class SendLoop(Loop):
         try:
             ids = claim.suspects(db, records_of(sends))
             suspects = [send for send in sends if any(r.id in ids for r in send.records)]
-            if suspects and not self.suspect:
+            if suspects and not self.suspect and self.crew.dock.hold(self):
                 self.suspect = suspects.pop(0)
             if suspects:
                 release(db, records_of(suspects))

@@ -77,3 +77,10 @@ def relay(delivery):
     with django_actors.on_database(delivery.recipient):
         note = Tenant.ref("t").note.using(idempotency_key=delivery.delivery_id)
         note.enqueue("relayed")
+
+
+@outbox.channel("several.timed")
+def timed(delivery):
+    began = time.monotonic()
+    time.sleep(0.3)
+    return [began, time.monotonic()]

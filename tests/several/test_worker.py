@@ -5,7 +5,7 @@ from django.conf import settings
 from django.db import connection, connections
 
 from django_actors import on_database, outbox
-from django_actors.models import Message, Worker
+from django_actors.models import Delivery, Message, Worker
 from tests.faults.workers import PATIENCE
 from tests.harness import environment
 from tests.harness.proxy import Proxy
@@ -90,6 +90,17 @@ def test_a_suspect_is_tried_on_its_own_database(us, start, tmp_path):
     assert start(us, "--burst").wait(PATIENCE) != 0
     assert start(us, "--burst").wait(PATIENCE) == 0
     assert message.outcome().result == "us"
+
+
+@pytest.mark.databases("sqlite")
+def test_sends_that_crashed_together_on_two_databases_run_one_at_a_time(us, start):
+    for alias in "default", "us":
+        with on_database(alias):
+            outbox.enqueue("several.timed")
+            Delivery.objects.update(claim_count=7, lost_claims=7)
+    assert start(us, "--burst").wait(PATIENCE) == 0
+    first, second = sorted(Delivery.objects.using(a).get().result for a in ("default", "us"))
+    assert first[1] <= second[0]
 
 
 @pytest.mark.databases("sqlite")
