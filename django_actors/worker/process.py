@@ -46,6 +46,12 @@ class Post:
         return self.team.is_running and not (self.grace and not self.grace.remaining)
 
     @property
+    def is_silent(self) -> bool:
+        """Until a new team gets an answer, the word of the last one holds."""
+        earlier = [] if self.team.has_started else self.abandoned[-1:]
+        return any(crew.is_silent for crew in (self.team.crew, *earlier))
+
+    @property
     def needs_relief(self) -> bool:
         return not (self.relief is None or self.relief.remaining or self.is_at_work)
 
@@ -107,7 +113,7 @@ class WorkerProcess:
         post.team.watch()
         if crew.failure and not post.grace:
             post.note_failure()
-            if crew.has_stuck_job or not self._has_several or len(post.abandoned) >= MOST_ABANDONED:
+            if self._is_fatal(post):
                 logger.critical("The worker is winding down. %s", crew.failure)
                 self.stopping = True
             else:
@@ -117,6 +123,12 @@ class WorkerProcess:
         if post.needs_relief and not (self.stopping or self.shared.burst):
             # Under a new name, so that what the last team had marked counts as another's.
             post.relieve(self._team(crew.alias, new_name()))
+
+    def _is_fatal(self, post: Post) -> bool:
+        # A job that reaches across may only be waiting for another database.
+        is_excused = any(other.is_silent for other in self.posts if other is not post)
+        is_stuck = post.team.crew.has_stuck_job and not is_excused
+        return is_stuck or not self._has_several or len(post.abandoned) >= MOST_ABANDONED
 
     def _all_idle(self) -> bool:
         endings = self.shared.endings

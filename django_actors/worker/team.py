@@ -34,9 +34,10 @@ class Team:
         self.loops = [*self.workers, UpkeepLoop(crew, types, [c.name for c in channels])]
         if declared := schedules.complete(crew.alias):
             self.loops.append(ScheduleLoop(crew, declared, self.workers))
-        self.began = time.monotonic()
+        self.began, self.has_started = time.monotonic(), False
 
     def start(self) -> None:
+        self.has_started = True
         for loop in self.loops:
             loop.start()
         self.crew.start("listener", lambda: listen(self.crew, self.workers), awaited=False)

@@ -72,7 +72,7 @@ async def where_async(delivery):
     return current_database()
 
 
-@outbox.channel("several.relay")
+@outbox.channel("several.relay", timeout=2, concurrency=1, backoff=0.1)
 def relay(delivery):
     with django_actors.on_database(delivery.recipient):
         note = Tenant.ref("t").note.using(idempotency_key=delivery.delivery_id)

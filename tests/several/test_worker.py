@@ -148,6 +148,18 @@ def test_one_that_hangs_in_a_turn_holds_up_no_other_and_resumes(
     assert (worker.running, Worker.objects.using("us").count()) == (True, 1)
 
 
+@pytest.mark.databases("postgres")
+def test_a_send_across_to_one_that_hangs_does_not_end_the_worker(us, start, proxy, eventually):
+    proxy.freeze()
+    with on_database("us"):
+        outbox.enqueue("several.relay", recipient="default")
+    worker = start(us, default={"PORT": proxy.port}, TURN_TIMEOUT=1.5)
+    worker.wait_for_output("Work on the database 'us' has stopped. Every thread", PATIENCE)
+    proxy.thaw()
+    eventually(lambda: on("default").snapshot().seen == ["relayed on default"], PATIENCE)
+    assert worker.running
+
+
 def test_a_turn_that_is_stuck_by_itself_still_ends_the_worker(us, start, tmp_path):
     on("default").wait_for.enqueue(str(tmp_path / "never"))
     worker = start(us, TURN_TIMEOUT=2)
