@@ -6,13 +6,17 @@ import os
 from urllib.parse import quote
 
 from tests.harness.environment import MEMORY_URL
+from tests.harness.galera import Galera
 from tests.harness.mysql import MariaDBServer, MySQLServer
 from tests.harness.postgres import PostgresServer
 from tests.harness.server import Unavailable
+from tests.harness.standby import StandbyPair
 from tests.harness.workspace import Workspace
 
 SERVERS = {"postgres": PostgresServer, "mariadb": MariaDBServer, "mysql": MySQLServer}
 NAMES = ("sqlite", "sqlite-memory", *SERVERS)
+#: Only tests/clusters and the chaos run start these.
+CLUSTERS = {"standby": StandbyPair, "galera": Galera}
 
 
 def url_variable(name):
@@ -21,14 +25,16 @@ def url_variable(name):
 
 def require(name):
     """Raise `Unavailable`, with the reason, if this machine cannot test on `name`."""
-    if name not in SERVERS:
+    if name in CLUSTERS:
+        CLUSTERS[name].find_program()
+    elif name not in SERVERS:
         return
-    if not os.environ.get(url_variable(name)):
+    elif not os.environ.get(url_variable(name)):
         try:
             SERVERS[name].find_program()
         except Unavailable as missing:
             raise Unavailable(f"{missing}, and {url_variable(name)} is not set") from None
-    if name == "postgres":
+    if name in ("postgres", "standby"):
         _require_driver("psycopg", "psycopg is not installed")
     else:
         _require_driver(

@@ -14,6 +14,7 @@ ENGINES = {
     "postgresql": "django.db.backends.postgresql",
     "mariadb": "django.db.backends.mysql",
     "mysql": "django.db.backends.mysql",
+    "galera": "tests.harness.balanced",
 }
 
 

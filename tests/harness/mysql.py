@@ -27,7 +27,7 @@ class InnoDBServer(Server):
             "tmpdir": self.folder,
             "socket": self.folder / "server.sock",
             "pid_file": self.folder / "server.pid",
-            **({"user": "root"} if os.geteuid() == 0 else {}),
+            **({"user": "root"} if os.geteuid() == 0 and not self.avoids_root else {}),
             **({} if self.durable else self.no_sync_options),
         }
         # The machine's option files name the data, socket and port of the machine's own server.

@@ -1,7 +1,5 @@
 """A throwaway PostgreSQL server."""
 
-import os
-import pwd
 import shutil
 import signal
 from pathlib import Path
@@ -15,6 +13,8 @@ class PostgresServer(Server):
     scheme = "postgres"
     user = "postgres"
     ready_line = "database system is ready to accept connections"
+    # PostgreSQL refuses to run as root.
+    avoids_root = True
     # SIGTERM would wait for every client to leave.
     stop_signal = signal.SIGINT
     # SIGKILL would leak its shared memory segment.
@@ -28,16 +28,7 @@ class PostgresServer(Server):
             return max(installed, key=lambda program: float(program.parents[1].name))
         raise Unavailable(f"postgres is neither on PATH nor under {DEBIAN_VERSIONS}")
 
-    def _account(self):
-        # PostgreSQL refuses to run as root.
-        if os.geteuid() != 0:
-            return {}
-        nobody = pwd.getpwnam("nobody")
-        return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-
     def _initialize(self):
-        if account := self._account():
-            os.chown(self.folder, account["user"], account["group"])
         self._run(
             [
                 self.program.with_name("initdb"),

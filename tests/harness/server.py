@@ -1,6 +1,8 @@
 """The life of a throwaway database server."""
 
 import abc
+import os
+import pwd
 import random
 import signal
 import socket
@@ -48,6 +50,7 @@ class Server(abc.ABC):
     ready_line: str
     stop_signal = signal.SIGTERM
     quit_signal = 0
+    avoids_root = False
 
     def __init__(self, *, durable=False, options=None):
         self.program = self.find_program()
@@ -71,7 +74,10 @@ class Server(abc.ABC):
         """The command that serves on `self.port`, in the foreground."""
 
     def _account(self):
-        return {}
+        if not (self.avoids_root and os.geteuid() == 0):
+            return {}
+        nobody = pwd.getpwnam("nobody")
+        return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
     def __enter__(self):
         self.start()
@@ -131,6 +137,8 @@ class Server(abc.ABC):
     def _create(self):
         self._workspace = Workspace(self.scheme)
         self.log.touch()
+        if account := self._account():
+            os.chown(self.folder, account["user"], account["group"])
         self._initialize()
         # Another process can take the port between our probe and the server's bind.
         for tries_left in (2, 1, 0):
