@@ -12,7 +12,7 @@ from django.db import router
 
 from django_actors import conf
 from django_actors.actor import Actor
-from django_actors.checks import neighbours, secrets
+from django_actors.checks import engines, neighbours, secrets  # noqa: F401
 from django_actors.db import database
 from django_actors.exceptions import ActorError, SecretUnavailable
 from django_actors.models import Message

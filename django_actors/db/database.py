@@ -11,6 +11,7 @@ from uuid import UUID
 from django.db import Error, transaction
 
 from django_actors.conf import settings
+from django_actors.db.aborts import Aborts, Guard
 from django_actors.db.fields import read_time, stored_time
 from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE
 from django_actors.db.tries import Tries
@@ -96,11 +97,15 @@ class Database(ABC):
         f"(SELECT m.id FROM {MESSAGE} m WHERE {ITS_MESSAGES} AND m.position >= 0 "
         "ORDER BY m.position, m.id LIMIT 1) IS NOT NULL"
     )
+    #: A column that does what `vouch` does, where there is anything to do.
+    VOUCHING = ""
     BYTE_LENGTH = "octet_length"
     #: Whether a subquery finds its range of an index by the columns of each outer row.
     seeks_by_outer_row = True
     one_writer = False
     savepoints_release_locks = False
+    #: Whether the server runs further statements once it has undone a transaction.
+    goes_on_after_abort = True
     longest_pause = 0.01
 
     def __init__(self, connection: Any) -> None:
@@ -113,6 +118,8 @@ class Database(ABC):
         self.contention: Contention | None = None
         #: Set inside `bulk()`.
         self.buffer: Buffer | None = None
+        self.aborts = Aborts(self)
+        self._vouched = False
 
     # Statements
 
@@ -210,6 +217,14 @@ class Database(ABC):
             found += self.rows(f"SELECT {columns} FROM {source} ORDER BY id {lock}", params)
         return found
 
+    @property
+    def locks_are_local(self) -> bool:
+        """Whether other nodes take writes too, and see none of this node's locks."""
+        return False
+
+    def publish_locks(self, table: str, ids: Sequence[int]) -> None:  # noqa: B027
+        """For rows that are locked and may not be changed: keep other nodes' writers off too."""
+
     def delete(self, table: str, ids: Sequence[int]) -> int:
         """Unlike `QuerySet.delete`, never loads the rows for a project's catch-all receivers."""
         return self.execute(self._delete_sql(table, ids)) if ids else 0
@@ -291,13 +306,31 @@ class Database(ABC):
         statements share a round trip with its start, and it gives their rows.
         """
         outermost, in_block = not self.in_transaction, self.connection.in_atomic_block
+        atomic, guard = self._atomic(wait), Guard(self, in_callers=not outermost)
+        # The callbacks of a commit are no part of the transaction. A savepoint's clean-up is.
+        outer, inner = (atomic, guard) if outermost else (guard, atomic)
+        self._vouched &= not outermost
         try:
-            with self._atomic(wait):
+            with outer, inner:
                 opening = self._opening() if outermost and (first or self.idle_limit) else []
                 yield self.together(*opening, *first)[len(opening) :] if opening or first else []
+                vouch_again = outermost and self._vouched and self.connection.needs_rollback
         finally:
             # With autocommit off, Django stays in a block whose savepoint it could not make.
             self.connection.in_atomic_block = in_block
+        if vouch_again:
+            self.vouch()
+
+    def vouch(self) -> None:
+        """Call it before telling anyone that a row which was only read is stored.
+
+        The row may be visible here, and not yet where a failover would look for it. This waits
+        until it is or, in a transaction, has the commit wait.
+        """
+        # A transaction that rolls back waits for nothing, so `transaction` then asks again.
+        self._vouched = True
+        if self.VOUCHING and not self.connection.needs_rollback:
+            self.execute(f"SELECT {self.VOUCHING}")
 
     def _atomic(self, wait: float | None) -> AbstractContextManager[None]:
         return transaction.atomic(using=self.alias)
@@ -345,10 +378,16 @@ class Database(ABC):
     def is_lost_connection(self, error: BaseException) -> bool:
         """The connection broke or could not be made."""
 
-    def require_unbroken(self) -> None:
+    def has_undone_transaction(self, error: BaseException) -> bool:
+        """Whether this error, just raised, took more than its own statement with it."""
+        return True
+
+    def require_unbroken(self, who: str = "The block") -> None:
+        if self.aborts.cause:
+            raise self.aborts.cause
         if self.is_broken():
             raise transaction.TransactionManagementError(
-                "The turn caught a database error and went on, which leaves it unable to commit. "
+                f"{who} caught a database error and went on, which leaves it unable to commit. "
                 "Put the statement that may fail in its own transaction.atomic() block."
             )
 

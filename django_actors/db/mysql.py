@@ -3,15 +3,16 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from django.db import Error, IntegrityError, InterfaceError
 
-from django_actors.db.database import ITS_MESSAGES, Database, Rows, Statement
-from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE
+from django_actors.db.aborts import Guard
+from django_actors.db.database import ITS_MESSAGES, SQL, Database, Rows, Statement
+from django_actors.db.rows import ACTOR, DELIVERY, GATE, INSTANCE, MESSAGE
 from django_actors.db.tries import Busy
 from django_actors.identifiers import Address
 
@@ -19,9 +20,22 @@ _LONGEST_WAIT = 86_400
 _DUPLICATE = 1062
 _LOCK_NOT_FREE = {1205, 3572}
 # A deadlock rolls back the whole transaction, and so its savepoints "do not exist" (1305).
-_DEADLOCK = 1213
+# Galera reports a conflict with another node as one, and group replication as 3101.
+_DEADLOCKS = {1213, 3101}
 _NO_SUCH_SAVEPOINT = 1305
-_LOST = {1040, 1053, 1158, 1159, 1160, 1161, 1927, 2002, 2003, 2006, 2013, 2026, 2055, 4031}
+_LOST = {1040, 1053, 1158, 1159, 1160, 1161, 1927, 2002, 2003, 2005, 2006, 2013, 2026, 2055, 4031}
+# The server answers, but is not the one to write to now, and a new connection may find that one.
+# In order: out of its cluster; failed in a commit, which may yet stand (two); read-only (three);
+# in offline mode.
+_STEPPED_DOWN = {1047, 1180, 3100, 1792, 1836, 1874, 3032}
+_PREVENTED_BY_OPTION = 1290
+_TOOK_TOO_LONG = {1969, 3024}
+#: For each table, a column and a step by which it can be moved.
+_NUDGES = {
+    GATE: ("last_start", "1"),
+    DELIVERY: ("claim_count", "1"),
+    INSTANCE: ("created_at", "INTERVAL 1 SECOND"),
+}
 
 
 def _code(error: BaseException) -> Any:
@@ -67,6 +81,17 @@ class MySQL(Database):
                 return None
             raise
 
+    @cached_property
+    def locks_are_local(self) -> bool:
+        return any(on == "ON" for _, on in self.rows("SHOW VARIABLES LIKE 'wsrep\\_on'"))
+
+    def publish_locks(self, table: str, ids: Sequence[int]) -> None:
+        # Galera compares only what transactions have changed, and lets the first to commit win.
+        if ids and self.locks_are_local:
+            column, step = _NUDGES[table]
+            for sign in "+-":
+                self.update(table, ids, {column: SQL(f"{column} {sign} {step}")})
+
     def by_index(self, table: str, index: str) -> str:
         return f"{table} FORCE INDEX ({index})"
 
@@ -89,8 +114,7 @@ class MySQL(Database):
                 raise Busy(f"{address} stayed locked by other work.")
             yield self.together(*then)
         finally:
-            with suppress(Error):
-                self.execute(f"DO RELEASE_LOCK({_line()})", address)
+            self.aborts.clean_up(f"DO RELEASE_LOCK({_line()})", address)
 
     def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
         with ExitStack() as stack:
@@ -125,8 +149,7 @@ class MySQL(Database):
                 return None
             raise
         finally:
-            with suppress(Error):
-                self.execute("DO RELEASE_LOCK(%s)", [name])
+            self.aborts.clean_up("DO RELEASE_LOCK(%s)", [name])
 
     @contextmanager
     def _waiting_least(self) -> Iterator[None]:
@@ -138,16 +161,29 @@ class MySQL(Database):
         try:
             yield
         finally:
-            with suppress(Error):
-                self.execute("SET innodb_lock_wait_timeout = @django_actors_wait")
+            self.aborts.clean_up("SET innodb_lock_wait_timeout = @django_actors_wait")
+
+    def writing(self, wait: float) -> AbstractContextManager[None]:
+        return Guard(self, in_callers=True) if self.in_transaction else nullcontext()
 
     def is_lock_failure(self, error: BaseException) -> bool:
         if _code(error) == _NO_SUCH_SAVEPOINT:
             return "SAVEPOINT" in str(error)
-        return _code(error) == _DEADLOCK or _code(error) in _LOCK_NOT_FREE
+        return _code(error) in _DEADLOCKS or _code(error) in _LOCK_NOT_FREE
 
     def is_lost_connection(self, error: BaseException) -> bool:
-        return isinstance(error, InterfaceError) or _code(error) in _LOST
+        code = _code(error)
+        if code == _PREVENTED_BY_OPTION:
+            return "read-only" in str(error).replace("_", "-")
+        return isinstance(error, InterfaceError) or code in _LOST or code in _STEPPED_DOWN
+
+    def recover(self, error: BaseException) -> bool:
+        # While a cluster regroups, any statement of a worker's can outlast the worker's limit.
+        overran = self.idle_limit is not None and _code(error) in _TOOK_TOO_LONG
+        return overran or super().recover(error)
+
+    def has_undone_transaction(self, error: BaseException) -> bool:
+        return _code(error) in _DEADLOCKS or self.is_lost_connection(error)
 
     def _opening(self) -> list[Statement]:
         if self.idle_limit is not None:

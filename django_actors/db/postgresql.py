@@ -65,13 +65,21 @@ def _limiting(seconds: float, replaceable: str) -> Statement:
 
 
 class PostgreSQL(Database):
-    NOW = "(clock_timestamp() AT TIME ZONE 'UTC')"
+    # Citus refuses clock_timestamp() in an UPDATE. This one stands still for a whole round trip,
+    # so none that reads it may wait for a lock.
+    NOW = "(statement_timestamp() AT TIME ZONE 'UTC')"
     # A lock that is let go at once leaves nothing behind, in the transaction or in a pooler.
     AWAITED = (
         f"CASE WHEN pg_try_advisory_lock_shared({_LINE}) "
         f"THEN NOT pg_advisory_unlock_shared({_LINE}) ELSE true END"
     )
+    # A commit waits only if it has written to the log, and then for all that came before it.
+    VOUCHING = (
+        "CASE WHEN current_setting('synchronous_standby_names') <> '' AND NOT pg_is_in_recovery() "
+        "THEN pg_logical_emit_message(true, 'django_actors', '') END"
+    )
     savepoints_release_locks = True
+    goes_on_after_abort = False
     _last_hint: ClassVar[dict[tuple[str, str], float]] = {}
 
     @property
@@ -223,7 +231,8 @@ class PostgreSQL(Database):
         now = time.monotonic()
         if abs(now - self._last_hint.get((self.alias, table), -math.inf)) >= HINT_INTERVAL:
             self._last_hint[self.alias, table] = now
-            with suppress(Error):
+            # With autocommit off it is part of the caller's transaction, and fails with it.
+            with nullcontext() if self.in_transaction else suppress(Error):
                 self.execute(f"NOTIFY {HINT_CHANNEL}, '{table}'")
 
     def listen(self, wake: Callable[[str], None], stopping: Callable[[], bool]) -> None:

@@ -80,6 +80,13 @@ class SQLite(Database):
     def is_lost_connection(self, error: BaseException) -> bool:
         return isinstance(error, InterfaceError)
 
+    def has_undone_transaction(self, error: BaseException) -> bool:
+        """A full disk can, and so does a conflict under OR ROLLBACK."""
+        connection = self.connection
+        if connection.closed_in_transaction or not connection.in_atomic_block:
+            return False
+        return not connection.connection.in_transaction
+
     def rest(self) -> None:
         """Leave other processes a gap in which to take the write lock."""
         if time.monotonic() - self._last_gap > _WORK_BETWEEN_GAPS:

@@ -48,7 +48,13 @@ class Tries(Deadline):
 
     def landed(self, model: Any, **traces: Any) -> bool:
         """Whether an earlier try committed. `traces` find a row that only it would leave."""
-        return self.in_doubt and model.objects.on(self.db).filter(**traces).exists()
+        return self.in_doubt and self.trusting(model.objects.on(self.db).filter(**traces).exists())
+
+    def trusting(self, has_landed: bool) -> bool:
+        """Pass on a sign that an earlier try committed, which is not yet a sign that it is safe."""
+        if has_landed:
+            self.db.vouch()
+        return has_landed
 
     def remembering(self, change: Callable[P, T]) -> Callable[P, T]:
         """For a change that says what it did: a later try may find that an earlier has done it."""
@@ -56,7 +62,7 @@ class Tries(Deadline):
 
         def once(*args: P.args, **kwargs: P.kwargs) -> T:
             done = change(*args, **kwargs)
-            if done or not (self.in_doubt and earlier):
+            if done or not self.trusting(self.in_doubt and bool(earlier)):
                 earlier[:] = [done]
             return earlier[0]
 

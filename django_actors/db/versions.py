@@ -16,14 +16,16 @@ Version = object
 _OF_ACTOR = "id, updated_at, revision"
 
 
-def read_actor(db: Database, address: Address) -> tuple[InstanceRow, Version]:
-    """The committed row, or an empty one, with no lock."""
-    columns = f"state, state_version, fields_set, {_OF_ACTOR}"
-    for state, number, tree, *version in db.rows(
-        f"SELECT {columns} FROM {INSTANCE} WHERE {ACTOR}", address
-    ):
-        return InstanceRow(version[0], state, number, fields_set=tree), (*version,)
-    return InstanceRow(0), None
+def read_actor(db: Database, address: Address, *, vouched: bool) -> tuple[InstanceRow, Version]:
+    """The committed row, or an empty one, with no lock. If `vouched`, no failover can undo it."""
+    vouching = db.VOUCHING if vouched else ""
+    columns = f"state, state_version, fields_set, {_OF_ACTOR}, {vouching or 'NULL'}"
+    [(state, number, tree, *version, _)] = db.rows(
+        f"SELECT {columns} FROM (SELECT 1) one LEFT JOIN {INSTANCE} ON {ACTOR}", address
+    )
+    if version[0] is None:
+        return InstanceRow(0), None
+    return InstanceRow(version[0], state, number, fields_set=tree), (*version,)
 
 
 def of_actors(db: Database, addresses: Collection[Address]) -> dict[object, Version]:

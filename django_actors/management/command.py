@@ -1,7 +1,7 @@
 """What the management commands share."""
 
 import argparse
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from difflib import get_close_matches
@@ -78,8 +78,8 @@ def explaining() -> Iterator[None]:
         raise CommandError(printable(error)) from error
 
 
-def require_usable(db: Database) -> None:
-    if why := db.retrying(lambda: refusal(db)):
+def require_usable(db: Database, judge: Callable[[Database], str | None] = refusal) -> None:
+    if why := db.retrying(lambda: judge(db)):
         raise CommandError(why)
 
 

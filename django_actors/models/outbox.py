@@ -81,6 +81,10 @@ class Outbox:
         """Each is the first of its convoy, which has no leader."""
         self.db.update(DELIVERY, ids, _LEADING)
 
+    def keep_leading(self, ids: Sequence[int]) -> None:
+        """Others count on these, so on no node may they end unseen before the commit."""
+        self.db.publish_locks(DELIVERY, ids)
+
     def hold_back(self, ids: Sequence[int]) -> None:
         """The leaders of their convoys are locked too."""
         self.db.update(DELIVERY, ids, {"convoy": SQL("convoy | 1"), "track": tracks.HELD})

@@ -96,14 +96,18 @@ def _may_read(message: Message, context: Any) -> bool:
 
 
 def _allows(is_query: bool, request: AuthorizationRequest) -> bool:
+    opened = connections.all(initialized_only=True)
+    sound = [c for c in opened if c.in_atomic_block and not c.needs_rollback]
     try:
         with ExitStack() as savepoints:
             # A hook whose own SQL fails must not leave the caller's transaction broken either.
-            for connection in connections.all(initialized_only=True):
-                if connection.in_atomic_block:
-                    savepoints.enter_context(transaction.atomic(using=connection.alias))
+            for connection in sound:
+                savepoints.enter_context(transaction.atomic(using=connection.alias))
             return allows(hook_for(is_query), request)
     except Exception:
+        if any(connection.needs_rollback for connection in sound):
+            # It took the caller's transaction with it, which would now roll back in silence.
+            raise
         # Raising would tell a stranger that there is something to find.
         logger.exception("%s raised during a lookup, which found nothing.", hook_for(is_query))
         return False

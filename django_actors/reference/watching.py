@@ -49,12 +49,12 @@ class Peek:
         self.target, self.address = target, target.bound.actor_address
         self.arguments = target.operation.encode_arguments(args, kwargs)
 
-    def run(self, db: Database, *, was_allowed: bool = False) -> Seen:
+    def run(self, db: Database, *, was_allowed: bool = False, vouched: bool = False) -> Seen:
         """The hook comes as late as it can, so that nothing is given that is newer than its word.
 
         Only for one who `was_allowed` until now does it come after the project's own code.
         """
-        instance, version = versions.read_actor(db, self.address)
+        instance, version = versions.read_actor(db, self.address, vouched=vouched)
         message = self.target.new_message(self.address, self.arguments)
         message.max_attempts = 1
         if not was_allowed:
@@ -82,7 +82,8 @@ class Watch(Generic[T]):
 
     def look(self, db: Database) -> list[T]:
         """Empty if the result is what it was."""
-        seen = self.peek.run(db, was_allowed=self._text is not None)
+        # Or after a failover, the next result could be older than this one.
+        seen = self.peek.run(db, was_allowed=self._text is not None, vouched=True)
         news = [] if sealed.equivalent(seen.text, self._text or "") else [self.present(seen)]
         self.version, self._text = seen.version, seen.text
         return news

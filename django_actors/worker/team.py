@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from django_actors.db import Database, database
-from django_actors.operating.schema import refusal
+from django_actors.operating.schema import refusal_of_worker
 from django_actors.registry import Channel, schedules
 from django_actors.worker.crew import Crew
 from django_actors.worker.forks import Forks
@@ -73,7 +73,7 @@ class _Admission(Loop):
     def step(self, db: Database) -> None:
         if self.crew.stopping:
             return
-        if why := refusal(db):
+        if why := refusal_of_worker(db):
             self.crew.stop(why)
         else:
             self.team.start()

@@ -1,10 +1,11 @@
 """Servers that restart, and networks that drop or swallow what is sent."""
 
 import time
+from contextlib import suppress
 
 import pytest
 from django.core.management import call_command
-from django.db import connection
+from django.db import OperationalError, connection
 
 from django_actors import outbox
 from django_actors.models import Delivery, Instance, Message, Worker
@@ -206,3 +207,49 @@ def test_a_workers_turn_whose_commit_lands_unheard_is_not_run_again(
     assert proxy.replies_cut == 1
     assert (gate.arrivals, ending(sent)) == ([child.pid], ("completed", 1))
     assert Subject.ref("s").snapshot().entries == ["held", "after"]
+
+
+@pytest.mark.databases("mariadb", "mysql")
+def test_a_worker_outlives_a_server_that_turns_read_only(own_server, workers, eventually):
+    def run(*statements):
+        with connection.cursor() as cursor:
+            for statement in statements:
+                cursor.execute(statement)
+
+    # Unlike root, this user is held to it.
+    run(f"CREATE USER app@'{HOST}'", f"GRANT ALL ON actors.* TO app@'{HOST}'")
+    child = workers.start(database=environment.database(own_server.url) | {"USER": "app"})
+    do_a_bit_of_everything()
+    run("SET GLOBAL read_only = ON")
+    sent = Journal.ref("j").write.enqueue("a")
+    child.wait_for_output("(1290,", PATIENCE)
+    run("SET GLOBAL read_only = OFF")
+
+    eventually(lambda: ending(sent) == ("completed", 1), PATIENCE)
+    child.terminate()
+    assert child.wait(PATIENCE) == 0
+
+
+@pytest.mark.databases("mariadb", "mysql")
+@pytest.mark.parametrize(
+    ("code", "text", "passes"),
+    [
+        (2005, "Unknown server host", True),
+        (1047, "WSREP has not yet prepared node for application use", True),
+        (1180, "Got error 6 during COMMIT", True),
+        (1836, "Running in read-only mode", True),
+        (1290, "The server is running with the --super-read-only option", True),
+        (1290, "The server is running with the --secure-file-priv option", False),
+    ],
+)
+def test_a_send_is_tried_again_if_the_server_may_be_back(transactional_db, code, text, passes):
+    errors = [OperationalError(code, text)]
+
+    def fail_once(execute, *statement):
+        if errors:
+            raise errors.pop()
+        return execute(*statement)
+
+    with connection.execute_wrapper(fail_once), suppress(OperationalError):
+        Journal.ref("j").write.enqueue("a")
+    assert Message.objects.count() == passes

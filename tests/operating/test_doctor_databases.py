@@ -224,9 +224,9 @@ class TestInnoDB:
         table = "django_actors_pausedchannel"
         with changed(f"ALTER TABLE {table} ENGINE=MyISAM", f"ALTER TABLE {table} ENGINE=InnoDB"):
             run = doctor()
-            assert "round trip: mend transactions first" in run.output
-            run_fix(*run.found("error", "transactions"))
-            assert doctor().passed("transactions")
+            assert "round trip: mend engine first" in run.output
+            run_fix(*run.found("error", "engine"))
+            assert doctor().passed("engine")
 
     def test_a_packet_limit_below_the_size_limits_is_an_error(self, doctor, actors_settings):
         assert doctor().passed("server")
@@ -235,12 +235,14 @@ class TestInnoDB:
         assert "max_allowed_packet=514M" in finding
 
     def test_rolling_back_on_a_timeout_is_an_error(self, doctor, spawn, database_name):
-        assert doctor().passed("transactions")
+        assert doctor().passed("engine")
         options = {"innodb_rollback_on_timeout": "ON"}
         with databases.SERVERS[database_name](options=options) as server:
             child = spawn("actors_doctor", database=environment.database(server.url))
             assert child.wait() == 1
-        assert "error    transactions: innodb_rollback_on_timeout is on" in child.output
+        assert (
+            "error    engine: The database 'default' has innodb_rollback_on_timeout" in child.output
+        )
         assert "error    migrations:" in child.output
 
 

@@ -45,6 +45,10 @@ class Inspector(ABC):
             columns = connection.introspection.get_table_description(cursor, table)
         return {column.name: column.collation for column in columns}
 
+    def engine_problems(self, tables: Sequence[str]) -> Iterable[tuple[str, str, str]]:
+        """(check id, problem, fix) for what would break a guarantee, and raise no error."""
+        return ()
+
     def sequence_problems(self, tables: Sequence[str]) -> Iterable[Problem]:
         """What could give a later row a lower id. None, where the counter is part of the table."""
         return ()

@@ -3,10 +3,18 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from django.db import Error
+
 from django_actors.conf import MIB, settings
 from django_actors.db.inspection.inspector import Inspector, Problem
 
 _THIS_TABLE = "table_schema = DATABASE() AND table_name = %s"
+_ENGINE_VARIABLES = (
+    *("innodb_rollback_on_timeout", "wsrep_on", "wsrep_sync_wait", "log_bin"),
+    *("group_replication_group_name", "group_replication_single_primary_mode"),
+)
+#: The bits of `wsrep_sync_wait` for reads, for updates and deletes, and for inserts.
+_ALL_WAIT = 7
 
 
 class MySQLInspector(Inspector):
@@ -43,23 +51,83 @@ class MySQLInspector(Inspector):
                 "Django's default is READ COMMITTED.",
                 unsound=True,
             )
-        if self._variable("innodb_rollback_on_timeout") == "ON":
-            yield Problem(
-                "innodb_rollback_on_timeout is on, so a lock that cannot be had can undo the "
-                "first half of a caller's transaction while the rest goes on to commit.",
+
+    def engine_problems(self, tables: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+        [(version,)] = self.db.rows("SELECT VERSION()")
+        if "TiDB" in version:
+            problem = "is TiDB, where SKIP LOCKED takes no lock, so turns would overlap"
+            yield "E011", problem, "Use PostgreSQL, MySQL or MariaDB for django_actors."
+            return
+        if not self.db.connection.features.has_select_for_update_skip_locked:
+            problem = f"runs {version}, which has no SKIP LOCKED"
+            yield "E011", problem, "Upgrade to MariaDB 10.6 or MySQL 8.0, or a later one."
+        variables = self._variables(*_ENGINE_VARIABLES)
+        yield from self._cluster_problems(variables)
+        if variables.get("innodb_rollback_on_timeout") == "ON":
+            yield (
+                "E013",
+                (
+                    "has innodb_rollback_on_timeout on, so a lock that cannot be had can undo the "
+                    "first half of a caller's transaction while the rest goes on to commit"
+                ),
                 "Set innodb_rollback_on_timeout=OFF in the server's options, and restart it.",
-                unsound=True,
             )
-        sql = f"SELECT engine FROM information_schema.tables WHERE {_THIS_TABLE}"
-        for table in tables:
-            for (engine,) in self.db.rows(sql, [table]):
-                if engine != "InnoDB":
-                    yield Problem(
-                        f"{table} uses the engine {engine}, but needs InnoDB's transactions and "
-                        "row locks.",
-                        f"Run: ALTER TABLE {table} ENGINE=InnoDB",
-                        unsound=True,
-                    )
+        for table, engine in self.db.rows(
+            "SELECT table_name, engine FROM information_schema.tables WHERE table_schema = "
+            "DATABASE() AND table_name IN %s AND engine <> 'InnoDB' ORDER BY table_name",
+            [tuple(tables)],
+        ):
+            problem = f"keeps {table} in {engine}, without InnoDB's transactions and row locks"
+            yield "E014", problem, f"Run: ALTER TABLE {table} ENGINE=InnoDB"
+
+    def _cluster_problems(self, variables: dict[str, str]) -> Iterator[tuple[str, str, str]]:
+        if variables.get("wsrep_on") == "ON":
+            if (waits := int(variables["wsrep_sync_wait"])) & _ALL_WAIT != _ALL_WAIT:
+                yield (
+                    "E012",
+                    (
+                        f"is a Galera node with wsrep_sync_wait={waits}, so it can miss what "
+                        "another node has committed, and messages can run out of order"
+                    ),
+                    (
+                        f"Set wsrep_sync_wait={_ALL_WAIT} in every node's options, or OPTIONS"
+                        f'["init_command"] to "SET wsrep_sync_wait={_ALL_WAIT}".'
+                    ),
+                )
+            # Seen on 10.11: a savepoint that comes before a connection's first write is not noted.
+            if variables.get("log_bin") == "OFF":
+                problem = (
+                    "is a Galera node with no binary log, so what a failed turn rolls back to its "
+                    "savepoint can still be committed on the other nodes"
+                )
+                yield "E012", problem, "Set log_bin in every node's options, and restart them."
+            if refusal := self._refusal_of_named_locks():
+                yield (
+                    "E011",
+                    f"is a Galera node that refuses GET_LOCK, which callers wait in ({refusal})",
+                    "Upgrade to a current release of MariaDB.",
+                )
+        in_group = variables.get("group_replication_group_name")
+        if in_group and variables.get("group_replication_single_primary_mode") == "OFF":
+            yield (
+                "E012",
+                (
+                    "is in a replication group with several primaries, which share no locks, so "
+                    "order and limits would not hold"
+                ),
+                "Run: SELECT group_replication_switch_to_single_primary_mode()",
+            )
+
+    def _refusal_of_named_locks(self) -> str | None:
+        try:
+            self.db.execute(
+                "DO GET_LOCK(@django_actors := UUID(), 0), RELEASE_LOCK(@django_actors)"
+            )
+        except Error as error:
+            if "GET_LOCK" not in str(error):
+                raise
+            return str(error.args[-1])
+        return None
 
     def server_problems(self, tables: Sequence[str]) -> Iterator[Problem]:
         allowed = int(self._variable("max_allowed_packet"))
@@ -80,5 +148,8 @@ class MySQLInspector(Inspector):
             )
 
     def _variable(self, *spellings: str) -> str:
-        rows = self.db.rows("SHOW SESSION VARIABLES WHERE Variable_name IN %s", [spellings])
-        return str(rows[0][1])
+        return next(iter(self._variables(*spellings).values()))
+
+    def _variables(self, *names: str) -> dict[str, str]:
+        """Those of them that this server has."""
+        return dict(self.db.rows("SHOW SESSION VARIABLES WHERE Variable_name IN %s", [names]))

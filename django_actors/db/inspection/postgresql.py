@@ -63,6 +63,54 @@ class PostgreSQLInspector(Inspector):
                 unsound=True,
             )
 
+    def engine_problems(self, tables: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+        if "CockroachDB" in self.db.rows("SELECT version()")[0][0]:
+            problem = "is CockroachDB, which lacks the advisory locks that callers wait in"
+            yield "E011", problem, "Use PostgreSQL, MySQL or MariaDB for django_actors."
+            return
+        [(has_citus, commit, standbys)] = self.db.rows(
+            "SELECT to_regclass('pg_dist_local_group') IS NOT NULL, "
+            "current_setting('synchronous_commit'), current_setting('synchronous_standby_names')"
+        )
+        if has_citus:
+            yield from self._citus_problems(tables)
+        for (table,) in self.db.rows(
+            "SELECT relname FROM pg_class WHERE relname = ANY(%s) AND pg_table_is_visible(oid) "
+            "AND relpersistence = 'u' ORDER BY relname",
+            [list(tables)],
+        ):
+            problem = f"keeps {table} unlogged, so a crash or a failover would empty it"
+            yield "E014", problem, f"Run: ALTER TABLE {table} SET LOGGED"
+        if commit == "off" or (commit == "local" and standbys):
+            yield (
+                "W006",
+                (
+                    f"has synchronous_commit={commit}, so a crash or a failover can "
+                    "lose work that was acknowledged"
+                ),
+                "Set synchronous_commit to on for this database and role.",
+            )
+
+    def _citus_problems(self, tables: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+        if self.db.rows("SELECT 1 FROM pg_dist_local_group WHERE groupid <> 0"):
+            yield (
+                "E012",
+                (
+                    "is a Citus data node, which draws ids from a range of its own, so "
+                    "messages would run out of order"
+                ),
+                "Connect to the coordinator.",
+            )
+        # Tables in a distributed schema have the method 'n', for none.
+        for (table,) in self.db.rows(
+            "SELECT relname FROM pg_dist_partition JOIN pg_class c ON c.oid = logicalrelid "
+            "WHERE relname = ANY(%s) AND pg_table_is_visible(c.oid) AND partmethod <> 'n' "
+            "ORDER BY relname",
+            [list(tables)],
+        ):
+            problem = f"spreads the rows of {table} over Citus shards, which share no order"
+            yield "E014", problem, f"Run: SELECT undistribute_table('{table}')"
+
     def transaction_problems(self, tables: Sequence[str]) -> Iterator[Problem]:
         # The driver states its own level only when it begins a transaction.
         with transaction.atomic(using=self.db.alias):

@@ -16,6 +16,7 @@ from django_actors.management.command import (
     printable,
     require_usable,
 )
+from django_actors.operating.schema import refusal_of_worker
 from django_actors.placement import served
 from django_actors.registry import actor_types, channels, get_channel
 from django_actors.worker import Duties, WorkerProcess
@@ -140,7 +141,7 @@ def _usable(aliases: list[str]) -> list[str]:
         authorize_administration("work", SHELL, alias)
     if len(aliases) == 1:
         # Several are looked at by the worker, so that one which is away holds up no other.
-        require_usable(database(aliases[0]))
+        require_usable(database(aliases[0]), refusal_of_worker)
     return aliases
 
 

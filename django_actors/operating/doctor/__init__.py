@@ -26,6 +26,7 @@ _OF_SETTINGS = {
 #: Each check's name, its function, and the checks that must have found nothing unsound.
 _OF_DATABASE: tuple[tuple[str, Check, tuple[str, ...]], ...] = (
     ("connection", server.connection, ()),
+    ("engine", server.engine, ("connection",)),
     ("transactions", server.transactions, ("connection",)),
     ("server", server.limits_and_upkeep, ("connection",)),
     ("clock", server.clock_skew, ("connection",)),
@@ -37,7 +38,7 @@ _OF_DATABASE: tuple[tuple[str, Check, tuple[str, ...]], ...] = (
     ("workers", work.unserved, ("migrations",)),
     ("order", work.stalled_order_keys, ("migrations",)),
     # Where transactions are unsound, its rollback could leave rows behind.
-    ("round trip", round_trip, ("settings", "migrations", "transactions")),
+    ("round trip", round_trip, ("settings", "migrations", "engine", "transactions")),
 )
 
 

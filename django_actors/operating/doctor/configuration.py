@@ -1,6 +1,6 @@
 """What can be seen in the settings alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from django.apps import apps
 from django.core import checks
@@ -19,7 +19,11 @@ _GUARDED = {
 
 
 def system_checks() -> Iterator[Problem]:
-    for message in checks.run_checks(tags=["django_actors"]):
+    return as_problems(checks.run_checks(tags=["django_actors"]))
+
+
+def as_problems(messages: Iterable[checks.CheckMessage]) -> Iterator[Problem]:
+    for message in messages:
         if not message.is_silenced():
             yield Problem(
                 f"{message.msg} ({message.id})",

@@ -5,7 +5,8 @@ from datetime import timedelta
 
 from django_actors.db import Database
 from django_actors.db.inspection import Problem, inspector
-from django_actors.operating.doctor.tables import table_names
+from django_actors.operating.doctor.configuration import as_problems
+from django_actors.operating.schema import engine_messages, table_names
 from django_actors.timing import clock
 
 NOTABLE_SKEW = timedelta(seconds=2)
@@ -16,6 +17,10 @@ def connection(db: Database) -> Iterable[Problem]:
     """Raises if there is none."""
     db.now()
     return ()
+
+
+def engine(db: Database) -> Iterable[Problem]:
+    return as_problems(engine_messages(db))
 
 
 def transactions(db: Database) -> Iterable[Problem]:

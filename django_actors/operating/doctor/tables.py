@@ -9,15 +9,11 @@ from django.db.models import UniqueConstraint
 from django_actors.db import Database
 from django_actors.db.fields import ExactCharField, exact_collation
 from django_actors.db.inspection import Problem, inspector
-from django_actors.operating.schema import unapplied_migrations
+from django_actors.operating.schema import table_names, unapplied_migrations
 
 
 def _models() -> list[Any]:
     return list(apps.get_app_config("django_actors").get_models())
-
-
-def table_names() -> list[str]:
-    return [model._meta.db_table for model in _models()]
 
 
 def migrations(db: Database) -> Iterator[Problem]:

@@ -15,7 +15,7 @@ from django_actors.db.database import Statement, as_uuid, id_list
 from django_actors.db.fields import read_time
 from django_actors.db.inspection import counts
 from django_actors.db.lanes import UNFINISHED, Due, Lane, pause_of
-from django_actors.db.rows import DELIVERY, DeliveryRow
+from django_actors.db.rows import DELIVERY, GATE, DeliveryRow
 from django_actors.exceptions import InvalidArguments, InvalidPayload
 from django_actors.identifiers import exact_id, stored_name
 from django_actors.models import Delivery
@@ -168,6 +168,7 @@ class Claim:
             gate = lock_gate(db, lane.channel)
             self.shut_out |= gate is None
             if gate and (has_unsorted or aside.has_vacancies):
+                db.publish_locks(GATE, [gate[0]])
                 aside = self._sort(lane, aside)
             if any(limits):
                 if gate is None:

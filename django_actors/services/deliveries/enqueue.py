@@ -120,4 +120,5 @@ def _stored(db: Database, content: dict[str, Any], carried: Carried) -> Delivery
         )
     if row:
         carried.require_same_isolation(row, row.idempotency_key)
+        db.vouch()
     return row

@@ -71,6 +71,7 @@ class Allowance:
         self.db, self.channel, self.limits, self.now = db, channel, limits, nanoseconds(now)
         self._whole = limits.rate and Bucket(limits.rate, self.now, *gate)
         self._keys: dict[int, Bucket] = {}
+        self._gate_id, self._has_taken = gate[0], False
         self._new_slots = self._slots = _PLENTY
         if limits.max_in_flight:
             # An expired claim keeps its slot for whoever takes it over, as it may yet be extended.
@@ -99,12 +100,15 @@ class Allowance:
         if not (self.left(takeovers=is_takeover) and self.left_for(track)):
             return False
         self._slots, self._new_slots = self._slots - 1, self._new_slots - (not is_takeover)
+        self._has_taken = True
         for bucket in self._whole, self._keys.get(track % tracks.SHARES):
             if bucket:
                 bucket.take()
         return True
 
     def save(self) -> None:
+        if self._has_taken:
+            self.db.publish_locks(GATE, [self._gate_id])
         buckets = {Gate.WHOLE_CHANNEL: self._whole, **self._keys}
         used = {share: bucket for share, bucket in buckets.items() if bucket and bucket.taken}
         stored = {bucket.id: bucket.last_start for bucket in used.values() if bucket.id}

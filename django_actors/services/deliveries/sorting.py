@@ -92,6 +92,7 @@ def _settle(db: Database, unsorted: Mapping[int, Sequence[int]]) -> set[int]:
         if all(id_ in followers or id_ == first for id_ in unsorted[convoy]):
             settled.add(convoy)
     outbox = Outbox(db)
+    outbox.keep_leading([*leaders])
     outbox.hold_back(held)
     outbox.lead(leading)
     return settled

@@ -34,6 +34,7 @@ def find_original(db: Database, message: MessageRow) -> Message | None:
     if original is not None:
         _require_same(message, original.operation, original.arguments, original.fields_set)
         message.carried.require_same_isolation(original, key)
+        db.vouch()
     elif entry is not None:
         _require_same(message, entry["operation"], entry.get("arguments"))
         raise MessagePruned(key)

@@ -32,6 +32,7 @@ def with_actor(tries: Tries, address: Address, work: Callable[[InstanceRow], T])
 
     def once() -> T:
         with line.holding(tries, address) as instance:
+            tries.db.publish_locks(INSTANCE, [instance.id])
             return work(instance)
 
     return tries.run(once)
@@ -51,8 +52,8 @@ def holding_all(db: Database, addresses: Iterable[Address], timeout: float) -> I
 def _add_to_transaction(ahead: Backlog) -> None:
     if ahead.is_left_for_worker():
         raise Busy(f"A worker is running more mail of {ahead.address} than fits in the time-out.")
-    with line.holding(ahead.tries, ahead.address, Only.UNMARKED):
-        pass
+    with line.holding(ahead.tries, ahead.address, Only.UNMARKED) as instance:
+        ahead.tries.db.publish_locks(INSTANCE, [instance.id])
 
 
 def cancel_message(db: Database, message: Message) -> bool:
@@ -107,8 +108,8 @@ class Destruction:
         return with_actor(self.tries, self.address, self._try)
 
     def _try(self, instance: InstanceRow) -> bool:
-        db, tries, address = self.db, self.tries, self.address
-        if tries.in_doubt and self._deleted is not None and not self._deleted.exists():
+        db, tries, address, deleted = self.db, self.tries, self.address, self._deleted
+        if tries.in_doubt and deleted is not None and tries.trusting(not deleted.exists()):
             # What the actor has been sent since belongs to its next life.
             db.roll_back()
             return True

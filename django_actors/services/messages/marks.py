@@ -9,11 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from django_actors.conf import settings
 from django_actors.db import Database, Tries, instances, line, mail
 from django_actors.db.instances import Only
-from django_actors.db.rows import INSTANCE, InstanceRow
+from django_actors.db.rows import INSTANCE, InstanceRow, MessageRow
 from django_actors.identifiers import Address
 from django_actors.models.mailboxes import Mailboxes
+from django_actors.registry import find_operation
 from django_actors.services.messages import pace
 
 #: A live worker starts on a mark, or takes it back, well within this many seconds.
@@ -40,7 +42,7 @@ def reserve(
 ) -> Reservation:
     """Mark those of the actors that are free and have mail."""
     with instances.holding_free(db, addresses, LOCK_WAIT) as locked:
-        free = {a: row for a, row in locked.items() if _is_free(row, worker, stale_after)}
+        free = {a: row for a, row in locked.items() if _is_free(db, a, row, worker, stale_after)}
         turns = {row.id: pace.turns_to_mark(address) for address, row in free.items()}
         with_mail = instances.mark(db, turns, worker)
         emptied = [row for row in free.values() if row.id not in with_mail]
@@ -70,12 +72,32 @@ def reserve_in_line(
         return []
 
 
-def _is_free(instance: InstanceRow, worker: str, stale_after: float) -> bool:
+def _is_free(
+    db: Database, address: Address, instance: InstanceRow, worker: str, stale_after: float
+) -> bool:
     if instance.started_by is None:
         # A caller that stands in line goes first, and runs the mail itself.
         return not instance.awaited
+    if instance.started_by == worker or stale_after < 0:
+        return True
     # A mark from the future means that the database's clock was set back.
-    return instance.started_by == worker or abs(instance.mark_age) > stale_after
+    overdue = abs(instance.mark_age) - stale_after
+    return overdue > 0 and overdue > _unseen_for(db, address)
+
+
+def _unseen_for(db: Database, address: Address) -> float:
+    """How long a turn may be running on another node, whose locks do not show here.
+
+    A slow turn looks like a dead worker's there. So that it is not taken away again and again, it
+    has its whole time-out once it is a suspect.
+    """
+    heads = mail.front(db, address, 1) if db.locks_are_local else []
+    return time_out(heads[0]) if heads and heads[0].crashes is not None else 0
+
+
+def time_out(message: MessageRow) -> float:
+    operation = find_operation(message.address.actor_type, message.operation)
+    return operation.turn_timeout if operation else settings.TURN_TIMEOUT
 
 
 def _suspect(db: Database, address: Address, turns: int) -> None:

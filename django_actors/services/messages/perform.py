@@ -114,7 +114,7 @@ class PreparedTurn:
         else:
             result = method(**arguments)
             actor.actor_before_save()
-        self.db.require_unbroken()
+        self.db.require_unbroken("The turn")
         turn.require_reminders_set()
         try:
             text = operation.result.encode(result, limit=settings.MAX_PAYLOAD_BYTES)

@@ -9,8 +9,7 @@ from uuid import UUID
 from django_actors.conf import settings
 from django_actors.db import Busy, Database, instances, mail
 from django_actors.db.rows import Attempt, InstanceRow, MessageRow
-from django_actors.registry import find_operation
-from django_actors.services.messages.marks import LOCK_WAIT, Mark
+from django_actors.services.messages.marks import LOCK_WAIT, Mark, time_out
 from django_actors.services.messages.run import Batch, Progress, Runner
 from django_actors.timing.backoff import Deadline
 
@@ -67,7 +66,7 @@ class WorkerRunner(Runner):
             if not locked or (instance := InstanceRow(*locked[0])).started_by != self.worker:
                 raise MarkLost
             self._waiting = mail.in_order(db, address, rows, limit)
-            seconds = next(map(_time_out, self._waiting), settings.TURN_TIMEOUT)
+            seconds = next(map(time_out, self._waiting), settings.TURN_TIMEOUT)
             if seconds != settings.TURN_TIMEOUT:
                 db.limit_transaction(seconds)
             self.allowed = Deadline(seconds)
@@ -81,7 +80,7 @@ class WorkerRunner(Runner):
         """Only turns with the same time-out share a transaction."""
         operations = [message.operation for message in waiting]
         firsts = sorted(map(operations.index, set(operations)))[1:]
-        unlike = (index for index in firsts if _time_out(waiting[index]) != self.allowed.seconds)
+        unlike = (index for index in firsts if time_out(waiting[index]) != self.allowed.seconds)
         return super()._run_mail(waiting, next(unlike, len(waiting)), until)
 
     def _on_blocked(self, head: MessageRow) -> None:
@@ -97,8 +96,3 @@ class WorkerRunner(Runner):
         finally:
             if not self.allowed.remaining:
                 raise Overrun(f"{self.address}.{message.operation} ({message.request_id})")
-
-
-def _time_out(message: MessageRow) -> float:
-    operation = find_operation(message.address.actor_type, message.operation)
-    return operation.turn_timeout if operation else settings.TURN_TIMEOUT

@@ -78,6 +78,7 @@ class Waiter:
             if message is None:
                 raise gone(db, self.address, self.id, while_waiting=self.has_waited)
             if message.status not in UNFINISHED:
+                db.vouch()
                 return CallResult(self.id, message.outcome(), message.result)
             self.has_waited = True
             if may_run and _is_runnable(self.ahead, message):

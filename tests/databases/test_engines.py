@@ -1,0 +1,198 @@
+"""Engines and settings that would break a guarantee in silence are refused.
+
+TiDB, CockroachDB, Citus and group replication are not run here. A real server gives their answers.
+"""
+
+import io
+import re
+from contextlib import contextmanager
+
+import pytest
+from django.core import checks
+from django.core.management import CommandError, call_command
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from django_actors import outbox
+from tests.databases.test_aborts import sql
+from tests.harness.concurrency import eventually
+from tests.testapp.actors import Journal
+
+pytestmark = pytest.mark.usefixtures("transactional_db")
+on_postgres = pytest.mark.databases("postgres")
+on_innodb = pytest.mark.databases("mariadb", "mysql")
+
+TABLE = "django_actors_pausedchannel"
+
+
+def found(databases=("default",)):
+    messages = checks.run_checks(tags=["database"], databases=databases)
+    return {m.id.rpartition(".")[2]: m for m in messages if m.id.startswith("django_actors.")}
+
+
+@contextmanager
+def changed(statement, undo):
+    sql(statement)
+    try:
+        yield
+    finally:
+        sql(undo)
+
+
+def answering(question, answer):
+    def replace(execute, text, params, *rest):
+        is_it = text.lower().startswith(question.lower())
+        return execute(*((answer, None) if is_it else (text, params)), *rest)
+
+    return connection.execute_wrapper(replace)
+
+
+def with_variables(**values):
+    rows = " UNION ALL ".join(f"SELECT '{name}', '{value}'" for name, value in values.items())
+    return answering("SHOW SESSION VARIABLES", rows)
+
+
+@pytest.fixture
+def refused():
+    """An engine that is refused, and what it is called."""
+    name, version = {
+        "mysql": ("TiDB", "8.0.11-TiDB-v8.5.6"),
+        "postgresql": ("CockroachDB", "CockroachDB CCL v24.1.0"),
+    }[connection.vendor]
+    with answering("SELECT VERSION()", f"SELECT '{version}'"):
+        yield name
+
+
+def test_a_plain_server_passes():
+    assert found() == {}
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+class TestAnotherEngine:
+    def test_it_is_refused_by_name(self, refused):
+        assert refused in found()["E011"].msg
+
+    @pytest.mark.parametrize("databases", [None, []])
+    def test_a_database_that_is_not_named_is_not_asked(self, refused, databases):
+        with CaptureQueriesContext(connection) as queries:
+            assert found(databases) == {}
+        assert not queries
+
+    def test_a_worker_does_not_start(self, refused):
+        with pytest.raises(CommandError, match=rf"{refused}.*Use PostgreSQL.*E011"):
+            call_command("actors_worker", "--burst", "--skip-checks")
+
+    def test_a_worker_starts_if_the_check_is_silenced(self, refused, settings):
+        settings.SILENCED_SYSTEM_CHECKS = ["django_actors.E011"]
+        call_command("actors_worker", "--burst", verbosity=0)
+
+    def test_the_doctor_names_it(self, refused):
+        output = io.StringIO()
+        with pytest.raises(CommandError):
+            call_command("actors_doctor", stdout=output, no_color=True)
+        assert f"error    engine: The database 'default' is {refused}" in output.getvalue()
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+def test_a_table_that_is_not_durable_is_refused_until_the_fix_is_run():
+    spoil = "ENGINE=MyISAM" if connection.vendor == "mysql" else "SET UNLOGGED"
+    sql(f"ALTER TABLE {TABLE} {spoil}")
+    sql(found()["E014"].hint.removeprefix("Run: "))
+    assert found() == {}
+
+
+@on_innodb
+class TestMySQL:
+    def test_a_server_without_skip_locked_is_refused(self, monkeypatch):
+        features = vars(connection.features)
+        monkeypatch.setitem(features, "has_select_for_update_skip_locked", False)
+        assert "SKIP LOCKED" in found()["E011"].msg
+
+    @pytest.mark.parametrize(("single", "ids"), [("OFF", ["E012"]), ("ON", [])])
+    def test_a_group_may_have_one_primary(self, single, ids):
+        with with_variables(
+            group_replication_group_name="g", group_replication_single_primary_mode=single
+        ):
+            assert list(found()) == ids
+
+    @pytest.mark.parametrize(("log", "ids"), [("OFF", ["E012"]), ("ON", [])])
+    def test_a_galera_node_must_keep_a_binary_log(self, log, ids):
+        with with_variables(wsrep_on="ON", wsrep_sync_wait=7, log_bin=log):
+            assert list(found()) == ids
+
+    def test_a_galera_node_must_have_named_locks(self):
+        refusal = "SIGNAL SQLSTATE '42000' SET MYSQL_ERRNO = 1235, MESSAGE_TEXT = 'no GET_LOCK'"
+        with with_variables(wsrep_on="ON", wsrep_sync_wait=7):
+            assert found() == {}
+            with answering("DO GET_LOCK", refusal):
+                assert "refuses GET_LOCK" in found()["E011"].msg
+
+
+@on_postgres
+@pytest.mark.parametrize(("level", "ids"), [("off", ["W006"]), ("local", []), ("on", [])])
+def test_commits_that_wait_for_no_disk_are_warned_of(level, ids):
+    with changed(f"SET synchronous_commit = {level}", "RESET synchronous_commit"):
+        assert list(found()) == ids
+
+
+@on_postgres
+class TestCitus:
+    @pytest.fixture
+    def catalogue(self):
+        with changed(
+            "CREATE TABLE pg_dist_local_group AS SELECT 0 AS groupid; "
+            "CREATE TABLE pg_dist_partition AS "
+            f"SELECT '{TABLE}'::regclass AS logicalrelid, 'n'::\"char\" AS partmethod",
+            "DROP TABLE pg_dist_local_group, pg_dist_partition",
+        ):
+            yield
+
+    def test_a_distributed_schema_passes_on_the_coordinator(self, catalogue):
+        assert found() == {}
+
+    def test_a_data_node_is_refused(self, catalogue):
+        sql("UPDATE pg_dist_local_group SET groupid = 2")
+        assert found()["E012"].hint == "Connect to the coordinator."
+
+    def test_a_table_that_is_distributed_by_row_is_refused(self, catalogue):
+        sql("UPDATE pg_dist_partition SET partmethod = 'h'")
+        assert TABLE in found()["E014"].hint
+
+    def test_no_update_or_delete_calls_a_volatile_function(self, spawn):
+        """Citus refuses those."""
+        worker = spawn.python(
+            """
+            from django.core.management import call_command
+            from django.db.backends.signals import connection_created
+
+            def show(execute, text, *rest):
+                print(" ".join(text.split()))
+                return execute(text, *rest)
+
+            def watch(connection, **kwargs):
+                connection.execute_wrappers.insert(0, show)
+
+            connection_created.connect(watch)
+            call_command("actors_worker")
+            """
+        )
+        outbox.enqueue("echo", order_key="k")
+        Journal.ref("j").post.enqueue("a")
+        eventually(lambda: Journal.ref("j").snapshot().entries, 60)
+
+        writes = "\n".join(re.findall(r"^(?:UPDATE|DELETE) .*", worker.output, re.MULTILINE))
+        volatile = {name for (name,) in sql("SELECT proname FROM pg_proc WHERE provolatile = 'v'")}
+        assert "started_at = (" in writes
+        assert set(re.findall(r"(\w+)\(", writes.lower())) & volatile == set()
+
+
+@on_postgres
+def test_only_a_resent_key_asks_about_a_standby():
+    def asks():
+        with CaptureQueriesContext(connection) as queries:
+            Journal.ref("j").write.using(idempotency_key="called")("a")
+            Journal.ref("j").write.using(idempotency_key="enqueued").enqueue("a")
+            outbox.enqueue("echo", idempotency_key="k")
+        return any("standby" in query["sql"] for query in queries)
+
+    assert [asks(), asks()] == [False, True]
