@@ -13,11 +13,15 @@ BIN = $(abspath $(VENV))/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test check lint docs static-checks style types example-types layers format venv \
-	mysqlclient demo serve bench
+	mysqlclient clusters demo serve bench
 
 test: mysqlclient
 	@$(MAKE) --no-print-directory --jobs=2 static-checks docs
 	$(BIN)/python -m tests.harness.matrix $(DATABASES) --pytest="$(PYTEST_ARGS)"
+
+clusters: mysqlclient
+	$(BIN)/pytest --database=postgres tests/clusters $(PYTEST_ARGS)
+	$(BIN)/pytest --database=mariadb tests/clusters $(PYTEST_ARGS)
 
 check: lint
 	$(BIN)/python -m tests.harness.matrix --quick $(DATABASES)

@@ -34,6 +34,7 @@ FAULTS = [
     "  of which never frozen",
 ]
 SHOWN = 5
+SERVERS = databases.SERVERS | databases.CLUSTERS
 
 
 def count(text):
@@ -45,12 +46,12 @@ def count(text):
 def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     add = parser.add_argument
-    add("--database", choices=["sqlite", *databases.SERVERS], default="sqlite")
+    add("--database", choices=["sqlite", *SERVERS], default="sqlite")
     add("--messages", type=count, default=3000, help="from callers; turns and acks send more")
     add("--kills", type=count, default=6)
     add("--freezes", type=count, help="default: 2, and one for every 8 kills")
     add("--cuts", type=count, help="each of half the connections; default: as many as freezes")
-    add("--server-crashes", type=count, help="default: 1")
+    add("--server-crashes", type=count, help="in a cluster, failovers or lost nodes; default: 1")
     add("--side-share", type=float, default=1, help="of each minute, in which side-loads run")
     add("--seed", type=int, default=1)
     add("--no-sync", action="store_true", help="do not have the server wait for the disk")
@@ -119,6 +120,8 @@ def run(options, server):
     findings = {check.__name__.replace("_", " "): list(check(evidence)) for check in PROPERTIES}
     findings["steady worker stays flat"] = list(conductor.vitals.findings())
     findings["no process failed or stalled"] = supervisor.findings
+    if cluster := conductor.cluster:
+        findings["every node was in use"] = cluster.findings()
     faults = conductor.counts + supervisor.counts
     figures = {
         "database": options.database,
@@ -126,6 +129,7 @@ def run(options, server):
         "the side-loads' share of the time": f"{options.side_share:.0%}",
         **evidence.figures(),
         **{name: faults[name] for name in FAULTS},
+        **(cluster.figures() if cluster else {}),
         **conductor.vitals.figures(),
         "seconds to run": round(rested - began),
         "seconds to check": round(time.monotonic() - rested),
@@ -155,7 +159,7 @@ def main():
             url += f"&init_command={quote('PRAGMA journal_mode=WAL')}"
         else:
             # Never a server that the environment names: this one gets killed.
-            server = databases.SERVERS[options.database](durable=not options.no_sync)
+            server = SERVERS[options.database](durable=not options.no_sync)
             url = stack.enter_context(server).url
         set_up(url, folder, options.side_share)
         figures, findings = run(options, server)

@@ -12,6 +12,7 @@ from django.db import Error, connection
 
 from django_actors.models import Delivery, Message
 from tests.chaos import journal, probes, rules, ticker, traps
+from tests.chaos.clusters import faults_of, patiently
 from tests.chaos.supervisor import MORTAL_WORKERS, STEADY
 from tests.chaos.vitals import Vitals
 
@@ -48,6 +49,7 @@ class Conductor:
     def __init__(self, options, server, supervisor):
         self.options = options
         self.server = server
+        self.cluster = faults_of(server)
         self.supervisor = supervisor
         self.random = random.Random(options.seed)
         self.vitals = Vitals(supervisor.children[STEADY].pid)
@@ -131,10 +133,15 @@ class Conductor:
         self.counts["freezes past the time-outs"] += long
 
     def cut(self):
-        self._await(self._cut_some, lambda: None, "The connections", every=0.1)
+        self._await(patiently(self._cut_some), lambda: None, "The connections", every=0.1)
         self._note("cuts")
 
     def crash(self):
+        if self.cluster:
+            self._note("server crashes")
+            self.cluster.strike(self._tick)
+            connection.close()
+            return
         since = time.monotonic()
         self.server.crash()
         self._note("server crashes")
@@ -204,6 +211,7 @@ class Conductor:
                 raise Stalled(f"{who} made no progress for {stall} s.")
 
 
+@patiently
 def _unfinished():
     # One statement, since work passes from each table to the other.
     with connection.cursor() as cursor:

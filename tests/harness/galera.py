@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.harness.concurrency import eventually
 from tests.harness.mysql import MariaDBServer
-from tests.harness.server import DATABASE, HOST, PATIENCE, Unavailable, free_port
+from tests.harness.server import DATABASE, HOST, PATIENCE, ServerFailed, Unavailable, free_port
 
 PROVIDER = Path("/usr/lib/galera/libgalera_smm.so")
 _PROVIDER_OPTIONS = {
@@ -82,6 +82,7 @@ class Node(MariaDBServer):
             "wsrep_sst_receive_address": f"{HOST}:{self._sst_port}",
             "wsrep_sst_method": "rsync",
             "wsrep_sync_wait": 7,
+            "log_bin": "binary",
             "binlog_format": "ROW",
             "innodb_autoinc_lock_mode": 2,
         }
@@ -137,6 +138,8 @@ class Galera:
         wanted |= {"wsrep_cluster_status": "Primary", "wsrep_local_state_comment": "Synced"}
 
         def have_joined():
+            if ended := [node for node in nodes if not node.running]:
+                raise ServerFailed(f"A node has ended:\n{ended[0].log.read_text()[-5000:]}")
             return all(node.status(k) == v for node in nodes for k, v in wanted.items())
 
         eventually(have_joined, PATIENCE, interval=0.1)

@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 
-from tests.harness.postgres import PostgresServer
 from tests.harness.server import HOST, Server, Unavailable
 
 
@@ -14,7 +13,7 @@ class PgBouncer(Server):
     user = "postgres"
     ready_line = "process up"
     # Like PostgreSQL, it refuses to run as root.
-    _account = PostgresServer._account
+    avoids_root = True
 
     def __init__(self, upstream, *, server_connections):
         super().__init__()
@@ -29,8 +28,7 @@ class PgBouncer(Server):
         return Path(found)
 
     def _initialize(self):
-        if account := self._account():
-            shutil.chown(self.folder, account["user"], account["group"])
+        pass
 
     def _command(self):
         keys = {"host": "HOST", "port": "PORT", "user": "USER", "password": "PASSWORD"}

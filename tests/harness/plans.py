@@ -11,6 +11,8 @@ WORKERS = ("faults", "deployments", "worker", "live")
 PROJECTS = ("package", "example", "docs")
 OPERATING = ("operating", "admin", "commands")
 OUTBOX = ("outbox", "model")
+#: Picks one short case of each cluster. `make clusters` has the rest.
+CLUSTER_CASES = {"postgres": "from_failover_to_failover", "mariadb": "race_on_three_nodes"}
 MEMORY = "sqlite-memory"
 
 
@@ -44,7 +46,7 @@ def undivided(names):
 
 
 def divided(names):
-    """The tests of `undivided`, each once, with the long parts first."""
+    """The tests of `undivided`, each once, and a case of each cluster. Long parts come first."""
     full = [name for name in names if name != MEMORY]
     # It checks how long work waits, so it gets the cores nearly to itself.
     chaos = [Part(name, CHAOS, load=2.5) for name in full]
@@ -57,6 +59,9 @@ def divided(names):
         for name in full
     ]
     short = [Part(name, folders) for folders in (OUTBOX, OPERATING) for name in full]
+    short += [
+        Part(n, ("clusters",), options=("-k", k)) for n, k in CLUSTER_CASES.items() if n in full
+    ]
     in_memory = undivided(name for name in names if name == MEMORY)
     long = [*waiting[:2], *projects, *rest[:2], *waiting[2:], *rest[2:]]
     return [*chaos, *long, *short, *in_memory]

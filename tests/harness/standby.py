@@ -15,7 +15,8 @@ class Member(PostgresServer):
     ready_line = "database system is ready to accept"
 
     def __init__(self, *, durable, follows=None):
-        options = {"synchronous_standby_names": "*", "wal_keep_size": "256MB"}
+        # Not "*", which would let a backup pass for the standby.
+        options = {"synchronous_standby_names": "walreceiver", "wal_keep_size": "256MB"}
         # A backup needs full pages, and a standby must find its primary again soon.
         options |= {"full_page_writes": "on", "wal_retrieve_retry_interval": "100ms"}
         super().__init__(durable=durable, options=options)
@@ -27,6 +28,9 @@ class Member(PostgresServer):
         with psycopg.connect(self.url, autocommit=True) as connection:
             cursor = connection.execute(sql, params)
             return cursor.fetchall() if cursor.description else None
+
+    def promote(self):
+        self._run([self.program.with_name("pg_ctl"), "promote", "--pgdata=data"])
 
     def follow(self, primary):
         """Throw its data away, and start again as a standby."""
@@ -70,15 +74,24 @@ class StandbyPair:
         hosts = f"host={HOST},{HOST}&port={ports}&target_session_attrs=read-write"
         return f"postgres://{Member.user}@/{DATABASE}?{hosts}"
 
+    @property
+    def nodes(self):
+        return [self.primary, self.standby]
+
     def await_standby(self):
         synchronous = "SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"
         eventually(lambda: self.primary.ask(synchronous), PATIENCE)
+
+    def end_waiting_commits(self):
+        """End the sessions that wait for the standby. What they wrote shows without it."""
+        waiting = "pg_stat_activity WHERE wait_event = 'SyncRep'"
+        return len(self.primary.ask(f"SELECT pg_terminate_backend(pid, 5000) FROM {waiting}"))
 
     def fail_over(self):
         """Kill the primary and promote the standby. Commits wait until the other follows it."""
         self.primary.crash()
         self.standby.start()
         self.primary, self.standby = self.standby, self.primary
-        assert self.primary.ask("SELECT pg_promote()") == [(True,)]
+        self.primary.promote()
         self.standby.follow(self.primary)
         self.await_standby()

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,12 @@ from tests.harness import janitor
 PROJECT_ROOT = Path(__file__).resolve().parents[2]
 #: Names the folder for workspaces, if that is not to be the usual temporary one.
 SCRATCH = "ACTORS_TEST_SCRATCH"
+
+# Popen waits for a pipe to close, which a child forked by another thread would keep open.
+_launching = threading.RLock()
+os.register_at_fork(
+    before=_launching.acquire, after_in_parent=_launching.release, after_in_child=_launching.release
+)
 
 
 class Workspace:
@@ -35,7 +42,7 @@ class Workspace:
     def launch(self, command, log, *, quit_signal=0, **popen_options):
         """Start `command` with both of its output streams appended to `log`."""
         popen_options.setdefault("stdin", subprocess.DEVNULL)
-        with log.open("ab") as output:
+        with _launching, log.open("ab") as output:
             process = subprocess.Popen(
                 command,
                 stdout=output,

@@ -1,0 +1,150 @@
+"""A row that only the primary has is acknowledged to nobody."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.db import connection, transaction
+
+from django_actors import outbox
+from django_actors.exceptions import MessageFailed
+from django_actors.models import Delivery, Message, Worker
+from tests.faults.workers import PATIENCE, ending
+from tests.harness import environment
+from tests.harness.concurrency import eventually
+from tests.live.actors import Board
+from tests.testapp.actors import Journal
+
+pytestmark = [pytest.mark.databases("postgres"), pytest.mark.timeout(240)]
+
+
+def enqueue(name, **key):
+    Journal.ref(name).write.using(**key).enqueue("a")
+
+
+def call(name, **key):
+    assert Journal.ref(name).write.using(**key)("a") == 1
+
+
+def deliver(name, **key):
+    outbox.enqueue("echo", recipient=name, **key)
+
+
+def stored(name):
+    messages = Message.objects.filter(actor_id=name)
+    return messages.count() + Delivery.objects.filter(recipient=name).count()
+
+
+@pytest.fixture
+def start(pair):
+    """Runs a function on a connection of its own, and gives its future."""
+
+    def run(function):
+        try:
+            return function()
+        finally:
+            connection.close()
+
+    with ThreadPoolExecutor(4) as pool:
+        yield lambda function: pool.submit(run, function)
+        pair.standby.start()
+
+
+def waits_for_the_standby(pair, future):
+    waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+    eventually(lambda: future.done() or pair.primary.ask(waiting))
+    return not future.done()
+
+
+def strand(pair, future):
+    """Leave its commit visible on the primary, and unknown to the standby."""
+    assert waits_for_the_standby(pair, future)
+    assert pair.end_waiting_commits() == 1
+
+
+def fail_over(pair):
+    pair.fail_over()
+    connection.close()
+
+
+@pytest.mark.parametrize("send", [enqueue, call, deliver])
+def test_a_retry_that_finds_its_own_row_waits_and_outlives_a_failover(pair, start, name, send):
+    pair.standby.crash()
+    sending = start(lambda: send(name))
+    strand(pair, sending)
+
+    assert stored(name) == 1
+    assert waits_for_the_standby(pair, sending)
+    fail_over(pair)
+    sending.result(PATIENCE)
+    assert stored(name) == 1
+
+
+@pytest.mark.parametrize("in_transaction", [False, True])
+@pytest.mark.parametrize("send", [enqueue, call, deliver])
+def test_a_resent_key_waits_until_its_row_is_safe(pair, start, name, send, in_transaction):
+    def keyed():
+        send(name, idempotency_key="k")
+
+    pair.standby.crash()
+    first = start(transaction.atomic(keyed))
+    strand(pair, first)
+    assert first.exception(PATIENCE)
+
+    again = start(transaction.atomic(keyed) if in_transaction else keyed)
+    assert waits_for_the_standby(pair, again)
+    pair.standby.start()
+    again.result(PATIENCE)
+    fail_over(pair)
+    assert stored(name) == 1
+
+
+@pytest.mark.parametrize("change", ["cancel", "retry", "destroy", "cancel delivery"])
+def test_a_change_that_finds_itself_done_waits_too(pair, start, name, change):
+    with pytest.raises(MessageFailed) as failure:
+        Journal.ref(name).give_up()
+    sent = Journal.ref(name).write.enqueue("a")
+    delivery = outbox.enqueue("echo", recipient=name)
+    changes = {
+        "cancel": sent.cancel,
+        "retry": failure.value.reference.retry,
+        "destroy": Journal.ref(name).destroy,
+        "cancel delivery": lambda: outbox.cancel(delivery.delivery_id),
+    }
+    pair.standby.crash()
+    changing = start(changes[change])
+    strand(pair, changing)
+
+    assert waits_for_the_standby(pair, changing)
+    pair.standby.start()
+    assert changing.result(PATIENCE) is True
+
+
+def test_a_watcher_is_shown_nothing_that_a_failover_takes_back(pair, start, name):
+    board = Board.ref(name)
+    board.write("safe")
+
+    async def first_result():
+        async with aclosing(board.read.watch()) as results:
+            return await anext(results)
+
+    pair.standby.crash()
+    strand(pair, start(transaction.atomic(lambda: board.write("lost"))))
+    watching = start(async_to_sync(first_result))
+    assert waits_for_the_standby(pair, watching)
+    fail_over(pair)
+    assert watching.result(PATIENCE) == "safe"
+
+
+def test_a_worker_follows_the_primary_from_failover_to_failover(pair, workers, name):
+    child = workers.start(database=environment.database(pair.url))
+    eventually(Worker.objects.exists, PATIENCE)
+    for entry in "abc":
+        sent = Journal.ref(name).write.enqueue(entry)
+        fail_over(pair)
+        eventually(lambda sent=sent: ending(sent) == ("completed", 1), PATIENCE)
+
+    assert Journal.ref(name).snapshot().entries == ["a", "b", "c"]
+    child.terminate()
+    assert child.wait(PATIENCE) == 0
