@@ -146,7 +146,7 @@ class WorkerProcess:
         total: Counter[Work] = Counter()
         for crew in (post.team.crew for post in self.posts):
             with suppress(Error, ActorBusy):
-                total.update({} if crew.is_silent or crew.stopping else backlog(crew.alias))
+                total.update({} if crew.is_silent or crew.failure else backlog(crew.alias))
         return list(total.items())
 
     def _on_signal(self, number: int, frame: object) -> None:
