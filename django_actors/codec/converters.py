@@ -9,7 +9,14 @@ from pydantic_core import SchemaError, SchemaSerializer, SchemaValidator, Valida
 from django_actors import keyring
 from django_actors.codec import sealed, secrets
 from django_actors.codec.comparison import difference
-from django_actors.codec.flaws import Flaw, discreetly, failure, flaw_in, too_large
+from django_actors.codec.flaws import (
+    DATABASE_TROUBLE,
+    Flaw,
+    discreetly,
+    failure,
+    flaw_in,
+    too_large,
+)
 from django_actors.codec.plain import loads
 from django_actors.codec.schemas import CONFIG, Forms, Schema
 from django_actors.codec.screening import MAX_DEPTH, screen
@@ -54,6 +61,8 @@ class Converter:
                 data = self._write(value, warnings="error", round_trip=True)
                 if len(data) <= limit and (copy := self._read(data)) == value:
                     return data.decode(), copy
+            except DATABASE_TROUBLE:
+                raise
             except Exception:
                 pass
             return self._round_trip_slowly(value, limit)
@@ -95,6 +104,8 @@ class Converter:
             flaw = difference(value, copy)
         except ValidationError as error:
             raise flaw_in(value, error) from None
+        except DATABASE_TROUBLE:
+            raise
         except Exception as error:
             raise failure("read back", error) from error
         if flaw:

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from itertools import islice, zip_longest
 from typing import Any, TypeVar
 
+from django.db import InterfaceError, OperationalError
 from django.db.models import Model, QuerySet
 from django.utils.functional import Promise
 from pydantic_core import ErrorDetails, ValidationError
@@ -16,6 +17,8 @@ from django_actors.exceptions import ActorError, PayloadTooLarge
 T = TypeVar("T")
 
 MODEL = "model "
+#: From a validator's query. They are no flaw of the value, and may have undone a transaction.
+DATABASE_TROUBLE = OperationalError, InterfaceError
 _LONGEST_QUOTE = 60
 _MOST_ERRORS = 10
 _MOST_STEPS = 12
@@ -84,7 +87,7 @@ def discreetly(work: Callable[[], T]) -> T:
     before = _near_secrets.set(True)
     try:
         return work()
-    except ActorError as error:
+    except (ActorError, OperationalError, InterfaceError) as error:
         # Raised afresh, without the causes and the frames that hold the values.
         bare = type(error)(*error.args)
     finally:

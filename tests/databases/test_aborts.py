@@ -5,14 +5,17 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Annotated
 
 import pytest
 from django.db import Error, IntegrityError, OperationalError, connection, transaction
+from pydantic import AfterValidator, SecretStr
 
 import django_actors
-from django_actors import bulk, outbox
-from django_actors.exceptions import MessageFailed
+from django_actors import Actor, bulk, operation, outbox
+from django_actors.exceptions import InvalidPayload, MessageFailed
 from django_actors.models import Delivery, Message
+from django_actors.registry import actor_types
 from tests.actors.scripted import Scripted, step
 from tests.testapp.actors import Journal
 from tests.testapp.models import Note
@@ -193,6 +196,50 @@ def test_a_block_of_the_librarys_does_not_end_well_after_its_own_code_caught_it(
     with aborting(lambda text: "doomed" in text), pytest.raises(Error):
         block()
     assert not Delivery.objects.exists()
+
+
+def _run_as_sql(text):
+    sql(text)
+    return text
+
+
+@pytest.fixture
+def validated():
+    """Registered only for the test, since its secret would have the system checks warn."""
+    checked = Annotated[str, AfterValidator(_run_as_sql)]
+
+    class SqlValidated(Actor):
+        @operation
+        def take(self, text: checked) -> None:
+            pass
+
+        @operation
+        def keep(self, text: checked, token: SecretStr | None = None) -> None:
+            pass
+
+    yield SqlValidated.ref("v")
+    del actor_types["SqlValidated"]
+
+
+@on_servers
+@pytest.mark.parametrize("name", ["take", "keep"])
+def test_a_send_does_not_hide_that_its_validator_lost_the_transaction(validated, name):
+    send = getattr(validated, name).enqueue
+
+    with (
+        pytest.raises(OperationalError),
+        transaction.atomic(),
+        aborting(lambda text: "doomed" in text),
+    ):
+        send("SELECT 'doomed'")
+    connection.close()
+    assert not Message.objects.exists()
+
+
+@on_servers
+def test_a_validators_other_errors_are_the_values_fault(validated):
+    with pytest.raises(InvalidPayload, match="ProgrammingError"):
+        validated.take.enqueue("no SQL")
 
 
 def hook_with_sql(request):
