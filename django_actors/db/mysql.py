@@ -23,6 +23,8 @@ _LOCK_NOT_FREE = {1205, 3572}
 # Galera reports a conflict with another node as one, and group replication as 3101.
 _DEADLOCKS = {1213, 3101}
 _NO_SUCH_SAVEPOINT = 1305
+# InnoDB rolls all of it back for this too, but another try would fare no better.
+_TOO_MANY_LOCKS = 1206
 _LOST = {1040, 1053, 1158, 1159, 1160, 1161, 1927, 2002, 2003, 2005, 2006, 2013, 2026, 2055, 4031}
 # The server answers, but is not the one to write to now, and a new connection may find that one.
 # In order: out of its cluster; failed in a commit, which may yet stand (two); read-only (three);
@@ -183,7 +185,7 @@ class MySQL(Database):
         return overran or super().recover(error)
 
     def has_undone_transaction(self, error: BaseException) -> bool:
-        return _code(error) in _DEADLOCKS or self.is_lost_connection(error)
+        return _code(error) in {*_DEADLOCKS, _TOO_MANY_LOCKS} or self.is_lost_connection(error)
 
     def _opening(self) -> list[Statement]:
         if self.idle_limit is not None:

@@ -32,7 +32,7 @@ def sql(text):
 
 
 @contextmanager
-def aborting(is_chosen):
+def aborting(is_chosen, error=(1213, "Deadlock found")):
     """Undo the transaction under one statement: as Galera does, or by ending the session."""
     struck = []
 
@@ -42,7 +42,7 @@ def aborting(is_chosen):
             if connection.vendor == "mysql":
                 with connection.wrap_database_errors:
                     connection.connection.rollback()
-                    raise connection.Database.OperationalError(1213, "Deadlock found")
+                    raise connection.Database.OperationalError(*error)
             with connection.wrap_database_errors:
                 connection.connection.execute("SELECT pg_terminate_backend(pg_backend_pid())")
         return execute(text, *rest)
@@ -196,6 +196,19 @@ def test_a_block_of_the_librarys_does_not_end_well_after_its_own_code_caught_it(
     with aborting(lambda text: "doomed" in text), pytest.raises(Error):
         block()
     assert not Delivery.objects.exists()
+
+
+@on_innodb
+def test_nor_after_innodb_ran_out_of_room_for_locks():
+    def block():
+        with django_actors.atomic(Journal.ref("j")):
+            first_call("j")
+            with suppress(Error):
+                sql("SELECT 'doomed'")
+
+    full = 1206, "The total number of locks exceeds the lock table size"
+    with aborting(lambda text: "doomed" in text, full), pytest.raises(Error, match="1206"):
+        block()
 
 
 def _run_as_sql(text):
