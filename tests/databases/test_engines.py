@@ -72,11 +72,13 @@ class TestAnotherEngine:
     def test_it_is_refused_by_name(self, refused):
         assert refused in found()["E011"].msg
 
-    @pytest.mark.parametrize("databases", [None, []])
-    def test_a_database_that_is_not_named_is_not_asked(self, refused, databases):
+    def test_a_database_that_is_not_named_is_not_asked(self, refused):
         with CaptureQueriesContext(connection) as queries:
-            assert found(databases) == {}
+            assert found([]) == {}
         assert not queries
+
+    def test_the_checks_before_any_other_command_do_not_ask(self, refused):
+        assert "django_actors.E011" not in [message.id for message in checks.run_checks()]
 
     def test_a_worker_does_not_start(self, refused):
         with pytest.raises(CommandError, match=rf"{refused}.*Use PostgreSQL.*E011"):
