@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any
 
 from django_actors.db import mail
-from django_actors.db.database import Database, Rows, Statement, id_list
+from django_actors.db.database import SQL, Columns, Database, Rows, Statement, id_list
 from django_actors.db.fields import read_time
 from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE, InstanceRow
 from django_actors.db.tries import Busy
@@ -127,6 +127,10 @@ def read_key(db: Database, address: Address, key: str) -> tuple[int | None, str]
 def marked_by(db: Database, address: Address) -> str | None:
     rows = db.rows(f"SELECT started_by FROM {INSTANCE} WHERE {ACTOR}", address)
     return rows[0][0] if rows else None
+
+
+def marked(db: Database, worker: str, turns: int) -> Columns:
+    return {"started_by": worker, "started_at": SQL(db.NOW), "started_turns": turns}
 
 
 def mark(db: Database, turns: Mapping[int, int], worker: str) -> set[int]:

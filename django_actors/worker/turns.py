@@ -205,8 +205,10 @@ class TurnLoop(Loop):
         visit = self._visit(runner)
         while visit.progress is Progress.MORE and runner.sorting_out:
             visit = self._visit(runner)
+        if visit.ran and runner.renewed:
+            self.pool.add([runner.renewed])
         # A thread that stood in line may have marked the actor between two of its trials.
-        if visit.progress is Progress.SUSPECT and mark.address not in self.trials.pool.jobs():
+        elif visit.progress is Progress.SUSPECT and mark.address not in self.trials.pool.jobs():
             self.trials.pool.add([mark.address])
         with self.crew.watching("A turn thread"):
             tidy_connections()

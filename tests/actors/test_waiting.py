@@ -9,7 +9,8 @@ import pytest
 from django.db import connection, transaction
 
 import django_actors
-from django_actors.db import database
+from django_actors.db import database, line
+from django_actors.db.instances import Only
 from django_actors.exceptions import ActorBusy, CallTimeout
 from django_actors.models import Instance, Message, Worker
 from django_actors.services.messages.backlog import Backlog
@@ -209,6 +210,29 @@ def test_a_worker_gets_its_turn_among_callers_who_roll_back(spawn):
         journal.write.enqueue("mail")
         spawn("actors_worker")
         eventually(lambda: journal.snapshot().entries == ["first", "held", "mail"], PATIENCE)
+
+
+def test_a_worker_that_has_stood_in_line_runs_the_whole_backlog(spawn):
+    journal, done, seen = Journal.ref("j"), threading.Event(), set()
+    journal.write("first")
+
+    def keep_holding():
+        while not done.is_set():
+            with line.holding(database().tries(PATIENCE), journal.actor_address, Only.UNMARKED):
+                seen.add(len(journal.snapshot().entries))
+                time.sleep(0.1)
+
+    with ExitStack() as stack:
+        with uncommitted(lambda: journal.write("held")):
+            queue_up(stack, journal, [keep_holding] * 4)
+        stack.callback(done.set)
+        for _ in range(20):
+            journal.write.enqueue("mail", seconds=0.03)
+        spawn("actors_worker")
+        eventually(lambda: 22 in seen, PATIENCE)
+
+    # Each turn is a batch of its own. A worker may slip in for one, or be slow to start another.
+    assert len(seen) <= 6
 
 
 def test_a_repeating_reminder_goes_on_while_callers_keep_its_actor_busy():

@@ -28,6 +28,8 @@ class Mark(NamedTuple):
     address: Address
     #: The most that its batch may hold.
     turns: int
+    #: The mark is kept from batch to batch while there is mail before this place.
+    until: int = 0
 
 
 @dataclass(slots=True)
@@ -63,12 +65,16 @@ def reserve(
 def reserve_in_line(
     tries: Tries, address: Address, worker: str, is_wanted: Callable[[], bool]
 ) -> list[Mark]:
-    """Wait for the actor as a caller would, and mark it if it still has mail."""
-    mark = Mark(address, pace.turns_to_mark(address))
+    """Wait for the actor as a caller would, and mark it if it still has mail.
+
+    Like a caller, it then runs all the mail that it found. With one batch for each time through
+    the line, callers that roll back would leave it almost nothing.
+    """
+    db, turns = tries.db, pace.turns_to_mark(address)
     with line.holding(tries, address, Only.UNMARKED) as instance:
-        if is_wanted() and instances.mark(tries.db, {instance.id: mark.turns}, worker):
-            return [mark]
-        tries.db.roll_back()
+        if is_wanted() and instances.mark(db, {instance.id: turns}, worker):
+            return [Mark(address, turns, until=mail.next_position(db, address))]
+        db.roll_back()
         return []
 
 

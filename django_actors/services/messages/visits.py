@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from django_actors.conf import settings
 from django_actors.db import Busy, Database, instances, mail
 from django_actors.db.rows import Attempt, InstanceRow, MessageRow
+from django_actors.services.messages import pace
 from django_actors.services.messages.marks import LOCK_WAIT, Mark, time_out
 from django_actors.services.messages.run import Batch, Progress, Runner
 from django_actors.timing.backoff import Deadline
@@ -37,7 +38,9 @@ class Visit(NamedTuple):
 class WorkerRunner(Runner):
     def __init__(self, db: Database, mark: Mark, worker: str) -> None:
         super().__init__(db.tries(LOCK_WAIT), mark.address)
-        self.worker, self.limit = worker, mark.turns
+        self.worker, self.limit, self._until = worker, mark.turns, mark.until
+        #: Set if its batch left the actor marked for another.
+        self.renewed: Mark | None = None
         #: Told how many seconds the turns may take, once the actor is held.
         self.on_lock: Callable[[float], None] = lambda seconds: None
         self.allowed = Deadline(settings.TURN_TIMEOUT)
@@ -89,6 +92,15 @@ class WorkerRunner(Runner):
     def _has_news(self) -> bool:
         """If nothing else, that the mark is gone."""
         return True
+
+    def _changes(self) -> dict[str, Any]:
+        changes, attempts, self.renewed = super()._changes(), self._attempts, None
+        following = self._waiting[len(attempts) :]
+        may_go_on = attempts and attempts[-1].finished and following and not self.sorting_out
+        if may_go_on and following[0].place < self._until:
+            self.renewed = Mark(self.address, pace.turns_to_mark(self.address), self._until)
+            changes.update(instances.marked(self.db, self.worker, self.renewed.turns))
+        return changes
 
     def _run(self, message: MessageRow) -> Attempt:
         try:
