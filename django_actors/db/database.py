@@ -97,8 +97,8 @@ class Database(ABC):
         f"(SELECT m.id FROM {MESSAGE} m WHERE {ITS_MESSAGES} AND m.position >= 0 "
         "ORDER BY m.position, m.id LIMIT 1) IS NOT NULL"
     )
-    #: A column that does what `vouch` does, where there is anything to do.
-    VOUCHING = ""
+    #: Whether commits wait for a standby, where they can. If so, `await_standby` does too.
+    HAS_STANDBY = ""
     BYTE_LENGTH = "octet_length"
     #: Whether a subquery finds its range of an index by the columns of each outer row.
     seeks_by_outer_row = True
@@ -329,8 +329,12 @@ class Database(ABC):
         """
         # A transaction that rolls back waits for nothing, so `transaction` then asks again.
         self._vouched = True
-        if self.VOUCHING and not self.connection.needs_rollback:
-            self.execute(f"SELECT {self.VOUCHING}")
+        can_ask = self.HAS_STANDBY and not self.connection.needs_rollback
+        if can_ask and self.rows(f"SELECT {self.HAS_STANDBY}")[0][0]:
+            self.await_standby()
+
+    def await_standby(self) -> None:
+        raise NotImplementedError
 
     def _atomic(self, wait: float | None) -> AbstractContextManager[None]:
         return transaction.atomic(using=self.alias)

@@ -15,6 +15,7 @@ from django_actors.db.database import ITS_MESSAGES, SQL, Database, Rows, Stateme
 from django_actors.db.rows import ACTOR, DELIVERY, GATE, INSTANCE, MESSAGE
 from django_actors.db.tries import Busy
 from django_actors.identifiers import Address
+from django_actors.logs import worker_logger as logger
 
 _LONGEST_WAIT = 86_400
 _DUPLICATE = 1062
@@ -182,6 +183,8 @@ class MySQL(Database):
     def recover(self, error: BaseException) -> bool:
         # While a cluster regroups, any statement of a worker's can outlast the worker's limit.
         overran = self.idle_limit is not None and _code(error) in _TOOK_TOO_LONG
+        if overran:
+            logger.warning("A statement outlasted TURN_TIMEOUT on the database %r.", self.alias)
         return overran or super().recover(error)
 
     def has_undone_transaction(self, error: BaseException) -> bool:

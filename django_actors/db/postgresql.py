@@ -73,11 +73,7 @@ class PostgreSQL(Database):
         f"CASE WHEN pg_try_advisory_lock_shared({_LINE}) "
         f"THEN NOT pg_advisory_unlock_shared({_LINE}) ELSE true END"
     )
-    # A commit waits only if it has written to the log, and then for all that came before it.
-    VOUCHING = (
-        "CASE WHEN current_setting('synchronous_standby_names') <> '' AND NOT pg_is_in_recovery() "
-        "THEN pg_logical_emit_message(true, 'django_actors', '') END"
-    )
+    HAS_STANDBY = "(current_setting('synchronous_standby_names') <> '' AND NOT pg_is_in_recovery())"
     savepoints_release_locks = True
     goes_on_after_abort = False
     _last_hint: ClassVar[dict[tuple[str, str], float]] = {}
@@ -199,6 +195,11 @@ class PostgreSQL(Database):
             [stored_time(now), stored_time(now), *map(list, zip(*addresses, strict=True))],
         )
         return {Address(actor_type, actor_id): id_ for actor_type, actor_id, id_, _ in rows}
+
+    def await_standby(self) -> None:
+        # A commit waits only if it has written to the log, and then for all that came before it.
+        # Not inside a CASE: a role that lacks the function is refused wherever it is named.
+        self.execute("SELECT pg_logical_emit_message(true, 'django_actors', '')")
 
     def is_lock_failure(self, error: BaseException) -> bool:
         return _sqlstate(error) in _LOCK_FAILURES

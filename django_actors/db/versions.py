@@ -18,11 +18,13 @@ _OF_ACTOR = "id, updated_at, revision"
 
 def read_actor(db: Database, address: Address, *, vouched: bool) -> tuple[InstanceRow, Version]:
     """The committed row, or an empty one, with no lock. If `vouched`, no failover can undo it."""
-    vouching = db.VOUCHING if vouched else ""
-    columns = f"state, state_version, fields_set, {_OF_ACTOR}, {vouching or 'NULL'}"
-    [(state, number, tree, *version, _)] = db.rows(
+    asking = db.HAS_STANDBY if vouched else ""
+    columns = f"state, state_version, fields_set, {_OF_ACTOR}, {asking or 'NULL'}"
+    [(state, number, tree, *version, has_standby)] = db.rows(
         f"SELECT {columns} FROM (SELECT 1) one LEFT JOIN {INSTANCE} ON {ACTOR}", address
     )
+    if has_standby:
+        db.await_standby()
     if version[0] is None:
         return InstanceRow(0), None
     return InstanceRow(version[0], state, number, fields_set=tree), (*version,)

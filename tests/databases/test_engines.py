@@ -122,6 +122,11 @@ class TestMySQL:
         with with_variables(wsrep_on="ON", wsrep_sync_wait=7, log_bin=log):
             assert list(found()) == ids
 
+    @pytest.mark.parametrize(("flush", "ids"), [(0, ["W006"]), (1, [])])
+    def test_commits_that_wait_for_no_disk_are_warned_of(self, flush, ids):
+        with with_variables(innodb_flush_log_at_trx_commit=flush):
+            assert list(found()) == ids
+
     def test_a_galera_node_must_have_named_locks(self):
         refusal = "SIGNAL SQLSTATE '42000' SET MYSQL_ERRNO = 1235, MESSAGE_TEXT = 'no GET_LOCK'"
         with with_variables(wsrep_on="ON", wsrep_sync_wait=7):
@@ -186,6 +191,37 @@ class TestCitus:
         volatile = {name for (name,) in sql("SELECT proname FROM pg_proc WHERE provolatile = 'v'")}
         assert "started_at = (" in writes
         assert set(re.findall(r"(\w+)\(", writes.lower())) & volatile == set()
+
+
+@on_postgres
+class TestARoleThatMayNotEmitMessages:
+    @pytest.fixture(autouse=True)
+    def role(self, transactional_db):
+        function = "FUNCTION pg_logical_emit_message(boolean, text, text"
+        function += ", boolean)" if connection.pg_version >= 170000 else ")"
+        with changed(
+            "CREATE ROLE humble; GRANT ALL ON ALL TABLES IN SCHEMA public TO humble; "
+            f"REVOKE EXECUTE ON {function} FROM PUBLIC; SET ROLE humble",
+            f"RESET ROLE; GRANT EXECUTE ON {function} TO PUBLIC; "
+            "DROP OWNED BY humble; DROP ROLE humble",
+        ):
+            yield
+
+    def test_it_needs_none_without_a_standby(self):
+        write = Journal.ref("j").write.using(idempotency_key="k")
+        assert write("a") == write("a")
+        assert found() == {}
+
+    def test_it_is_refused_beside_one_until_the_fix_is_run(self):
+        with answering("SELECT to_regclass('pg_dist_local", "SELECT false, 'on', 'standby'"):
+            sql(f"RESET ROLE; {found()['E012'].hint.removeprefix('Run: ')}; SET ROLE humble")
+            assert found() == {}
+
+
+@on_postgres
+def test_a_commit_that_skips_the_standby_is_warned_of():
+    with answering("SELECT to_regclass('pg_dist_local", "SELECT false, 'local', 'standby'"):
+        assert list(found()) == ["W006"]
 
 
 @on_postgres

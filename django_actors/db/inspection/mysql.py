@@ -11,6 +11,7 @@ from django_actors.db.inspection.inspector import Inspector, Problem
 _THIS_TABLE = "table_schema = DATABASE() AND table_name = %s"
 _ENGINE_VARIABLES = (
     *("innodb_rollback_on_timeout", "wsrep_on", "wsrep_sync_wait", "log_bin"),
+    "innodb_flush_log_at_trx_commit",
     *("group_replication_group_name", "group_replication_single_primary_mode"),
 )
 #: The bits of `wsrep_sync_wait` for reads, for updates and deletes, and for inserts.
@@ -72,6 +73,14 @@ class MySQLInspector(Inspector):
                 ),
                 "Set innodb_rollback_on_timeout=OFF in the server's options, and restart it.",
             )
+        # Galera recovers what one node has not flushed from the others.
+        is_lazy = variables.get("innodb_flush_log_at_trx_commit") == "0"
+        if is_lazy and variables.get("wsrep_on") != "ON":
+            problem = (
+                "has innodb_flush_log_at_trx_commit=0, so a crash of the server can lose work that "
+                "was acknowledged"
+            )
+            yield "W006", problem, "Set innodb_flush_log_at_trx_commit=1 in the server's options."
         for table, engine in self.db.rows(
             "SELECT table_name, engine FROM information_schema.tables WHERE table_schema = "
             "DATABASE() AND table_name IN %s AND engine <> 'InnoDB' ORDER BY table_name",
@@ -105,7 +114,7 @@ class MySQLInspector(Inspector):
                 yield (
                     "E011",
                     f"is a Galera node that refuses GET_LOCK, which callers wait in ({refusal})",
-                    "Upgrade to a current release of MariaDB.",
+                    "Use a current release of MariaDB, whose Galera allows it.",
                 )
         in_group = variables.get("group_replication_group_name")
         if in_group and variables.get("group_replication_single_primary_mode") == "OFF":

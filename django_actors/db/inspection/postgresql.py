@@ -81,6 +81,8 @@ class PostgreSQLInspector(Inspector):
         ):
             problem = f"keeps {table} unlogged, so a crash or a failover would empty it"
             yield "E014", problem, f"Run: ALTER TABLE {table} SET LOGGED"
+        if standbys:
+            yield from self._standby_problems()
         if commit == "off" or (commit == "local" and standbys):
             yield (
                 "W006",
@@ -90,6 +92,15 @@ class PostgreSQLInspector(Inspector):
                 ),
                 "Set synchronous_commit to on for this database and role.",
             )
+
+    def _standby_problems(self) -> Iterator[tuple[str, str, str]]:
+        for function, role in self.db.rows(
+            "SELECT oid::regprocedure::text, quote_ident(current_user) FROM pg_proc "
+            "WHERE proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype "
+            "AND NOT has_function_privilege(oid, 'EXECUTE')"
+        ):
+            problem = f"has a synchronous standby, but a retry needs {function} to wait for it"
+            yield "E012", problem, f"Run: GRANT EXECUTE ON FUNCTION {function} TO {role}"
 
     def _citus_problems(self, tables: Sequence[str]) -> Iterator[tuple[str, str, str]]:
         if self.db.rows("SELECT 1 FROM pg_dist_local_group WHERE groupid <> 0"):

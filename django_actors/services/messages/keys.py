@@ -37,6 +37,7 @@ def find_original(db: Database, message: MessageRow) -> Message | None:
         db.vouch()
     elif entry is not None:
         _require_same(message, entry["operation"], entry.get("arguments"))
+        db.vouch()
         raise MessagePruned(key)
     return original
 
