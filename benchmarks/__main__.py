@@ -6,12 +6,22 @@ import sys
 from pathlib import Path
 
 from benchmarks import figures, session
-from benchmarks.catalogue import BACKGROUND, CONTENDERS, DATABASES, EXTRAS, PARTS, ROWS, STRESS
+from benchmarks.catalogue import (
+    BACKGROUND,
+    CONTENDERS,
+    DATABASES,
+    EXTRAS,
+    KEYED,
+    PARTS,
+    ROWS,
+    STRESS,
+)
 from tests.harness import databases
 from tests.harness.server import Unavailable
 
 GROUPS = {
     "table": ROWS,
+    "keyed": KEYED,
     "extras": list(EXTRAS),
     "fairness": ["flood", "behind", "bothered"],
     "stress": list(STRESS),
@@ -39,7 +49,7 @@ def add_names(parser, flag, known, default):
 def parse():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add_names(parser, "--database", DATABASES, "all that this machine has")
-    add_names(parser, "--only", [*ROWS, *PARTS, *GROUPS], "all, but extras on postgres only")
+    add_names(parser, "--only", [*ROWS, *PARTS, *GROUPS], "all, but most extras on postgres only")
     who = parser.add_mutually_exclusive_group()
     add_names(who, "--contender", CONTENDERS, "all; the table has peers on postgres only")
     who.add_argument("--no-peers", action="store_true", help="short for --contender actors")

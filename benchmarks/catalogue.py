@@ -1,7 +1,10 @@
 """The names that the command line and the report share. Nothing here needs Django."""
 
 DATABASES = {"postgres": "PostgreSQL", "mariadb": "MariaDB", "sqlite": "SQLite"}
-ROWS = ["call", "enqueue", "many", "spread", "one", "deliveries", "latency"]
+KEYED = ["keyed-call", "keyed-order", "keyed-enqueue"]
+#: The keyed call and enqueue, across a network. They need a database server.
+DISTANT = ["distant-call", "distant-enqueue"]
+ROWS = [*KEYED, *DISTANT, "call", "enqueue", "many", "spread", "one", "deliveries", "latency"]
 
 #: name: its function under `benchmarks.parts`.
 EXTRAS = {
@@ -42,6 +45,7 @@ PARTS = EXTRAS | STRESS | BACKGROUND
 #: name: its class under `benchmarks.contenders`.
 CONTENDERS = {
     "actors": "ours.Actors",
+    "celery": "with_celery.CeleryOnRedis",
     "dbos": "with_dbos.Dbos",
     "procrastinate": "with_procrastinate.Procrastinate",
     "pgqueuer-1": "with_pgqueuer.PgQueuerSingly",

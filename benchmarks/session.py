@@ -12,6 +12,7 @@ from benchmarks.catalogue import (
     BACKGROUND,
     CONTENDERS,
     DATABASES,
+    DISTANT,
     EXTRAS,
     PARTS,
     ROWS,
@@ -20,12 +21,13 @@ from benchmarks.catalogue import (
     TASKS_DB_SETTINGS,
 )
 from benchmarks.stage import open_stage
+from tests.harness.server import Unavailable
 
 
 def run(database, options):
     parts = options.only or [
         *ROWS,
-        *(EXTRAS if database == "postgres" else []),
+        *{"postgres": EXTRAS, "mariadb": ["growth"]}.get(database, []),
         *STRESS,
         *BACKGROUND,
     ]
@@ -71,12 +73,15 @@ def _contender(name, stage):
         contender = import_string(f"benchmarks.contenders.{CONTENDERS[name]}")(stage)
     except ModuleNotFoundError as missing:
         sys.exit(f"{name} needs {missing.name}. Use `make bench`, or pass --no-peers.")
-    contender.install()
+    try:
+        contender.install()
+    except Unavailable as missing:
+        sys.exit(f"Cannot run {name}: {missing}. Install it, or leave it out with --contender.")
     return contender
 
 
 def _measure(part, stage, contenders):
-    if part in STRESS and not stage.server:
+    if part in {*STRESS, *DISTANT} and not stage.server:
         print(f"\nSkipped {part}: it needs a database server.")
         return []
     if function := PARTS.get(part):

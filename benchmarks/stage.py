@@ -1,20 +1,26 @@
 """One throwaway database, and the worker processes on it."""
 
 import os
+import signal
 import time
 from contextlib import ExitStack, contextmanager
 
 import django
 from django.core.management import call_command
+from django.db import connection
 
 from benchmarks import stamps
 from benchmarks.catalogue import SETTINGS
 from tests.harness import databases, environment
 from tests.harness.children import Spawner
+from tests.harness.proxy import Proxy
+from tests.harness.server import HOST
 from tests.harness.workspace import Workspace
 
 SQLITE_OPTIONS = {"transaction_mode": "IMMEDIATE", "init_command": "PRAGMA journal_mode=WAL"}
 PATIENCE = 180
+#: The seconds that a network adds in each direction.
+ONE_WAY = 0.001
 
 
 class WrongResult(Exception):
@@ -41,12 +47,53 @@ def wait_for_starts(numbers, workers):
             wait_until(lambda n=n: stamps.started(n), workers, pause=0.005)
 
 
+def delay(port):
+    with Proxy(HOST, port, delay=ONE_WAY) as proxy:
+        print(proxy.port)
+        signal.pause()
+
+
 class Stage:
-    def __init__(self, name, url, server, spawner, options):
-        self.name, self.url, self.server = name, url, server
+    def __init__(self, name, url, server, stack, options):
+        self.name, self._url, self.server = name, url, server
         self.repeats, self.scale = options.repeats, options.scale
         self.workers = 3 if server else 1
-        self._spawner = spawner
+        #: Enters a context manager until the end of the stage.
+        self.keep = stack.enter_context
+        self.is_distant = False
+        self._spawner = self.keep(Spawner(url))
+        self._distant_ports = {}
+
+    @property
+    def url(self):
+        if not self.server:
+            return self._url
+        return self._url.replace(f":{self.server.port}/", f":{self.port_of(self.server)}/")
+
+    def port_of(self, server):
+        if not self.is_distant:
+            return server.port
+        if server not in self._distant_ports:
+            # In a process of its own, which shares no interpreter lock with what is measured.
+            code = f"from {__name__} import delay; delay({server.port})"
+            proxy = self.keep(self.python(code))
+            proxy.wait_for_output("\n")
+            self._distant_ports[server] = int(proxy.output)
+        return self._distant_ports[server]
+
+    @contextmanager
+    def at_a_distance(self):
+        """This process and the peers' workers reach every server through a slow proxy."""
+        try:
+            self._move(is_distant=True)
+            yield
+        finally:
+            self._move(is_distant=False)
+
+    def _move(self, *, is_distant):
+        self.is_distant = is_distant
+        connection.close()
+        connection.settings_dict["PORT"] = self.port_of(self.server)
 
     def sized(self, count, least=1):
         return max(least, round(count * self.scale))
@@ -90,4 +137,4 @@ def open_stage(name, options, settings):
         os.environ.update(environment.for_child(url, **overrides))
         django.setup()
         call_command("migrate", run_syncdb=True, verbosity=0)
-        yield Stage(name, url, server, stack.enter_context(Spawner(url)), options)
+        yield Stage(name, url, server, stack, options)

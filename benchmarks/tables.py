@@ -74,6 +74,15 @@ def multiply(model, unique, numbers, **columns):
     sql(f"DELETE FROM {table} WHERE id = {newest}")
 
 
+def copy_actor(count):
+    """Replace the only actor by a0, a1 and so on, which have its remembered keys and no state."""
+    table, same = Instance._meta.db_table, "actor_type, remembered_keys, created_at, updated_at"
+    series = _NUMBERS[connection.vendor].format(0, count - 1)
+    ids = text("'a'", "n")
+    sql(f"INSERT INTO {table} (actor_id, {same}) SELECT {ids}, {same} FROM {series} s, {table}")
+    sql(f"DELETE FROM {table} WHERE state IS NOT NULL")
+
+
 _NUMBERED = ("""'{"n":'""", "n", "'}'")
 
 

@@ -27,29 +27,38 @@ class Timed:
 
 
 def open_accounts():
+    """Their ids are negative, and so never those of new rows."""
     tables.empty([Account._meta.db_table])
-    Account.objects.bulk_create(Account(pk=n + 1, state={"count": 0}) for n in range(ROWS))
+    Account.objects.bulk_create(Account(pk=-n, state={"count": 0}) for n in range(1, ROWS + 1))
 
 
-def update_account(n):
+def update_account(n, new_rows=0):
     with transaction.atomic():
-        account = Account.objects.select_for_update().get(pk=n % ROWS + 1)
+        account = Account.objects.select_for_update().get(pk=-1 - n % ROWS)
         account.state["count"] += 1
         account.save()
+        for _ in range(new_rows):
+            Account.objects.create(state={"count": 0})
 
 
-def hand_written_update(stage):
+def hand_written_update(stage, new_rows=0):
     open_accounts()
-    numbers = Timed(stage.sized(250, least=20))
+    numbers = Timed(stage.sized(50 if stage.is_distant else 250, least=20))
     for n in numbers:
-        update_account(n)
+        update_account(n, new_rows)
     expect("Updates", sum(a.state["count"] for a in Account.objects.all()), numbers.total)
+    expect("Rows", Account.objects.count(), ROWS + new_rows * numbers.total)
     return numbers.rate
+
+
+def hand_written_order(stage):
+    """With a row of the project's own, and one that stands for its outbox."""
+    return hand_written_update(stage, new_rows=2)
 
 
 def create(stage):
     tables.empty([Account._meta.db_table])
-    numbers = Timed(stage.sized(1000, least=20))
+    numbers = Timed(stage.sized(200 if stage.is_distant else 1000, least=20))
     for n in numbers:
         Account.objects.create(state={"n": n})
     expect("Created rows", Account.objects.count(), numbers.total)

@@ -6,6 +6,7 @@ from itertools import count
 from django.utils import timezone
 
 from benchmarks import stamps
+from benchmarks.app.models import Account
 from django_actors import Actor, operation, outbox, query
 from django_actors.models import Message
 
@@ -23,6 +24,12 @@ class Counter(Actor):
         self.out_of_order += n <= self.last
         self.last = n
         return self.count
+
+    @operation
+    def order(self, n: int) -> int:
+        Account.objects.create(state={"n": n})
+        outbox.enqueue("nothing", payload={"n": n})
+        return self.add(n)
 
     @operation
     def touch(self) -> int:

@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 
-from benchmarks.tables import sql
+from benchmarks.tables import empty, sql
 
 #: For the peers that learn of work only by polling. Their default is one second.
 POLL_SECONDS = 0.01
 
 
 class Contender(ABC):
-    """Every handler stamps its item's number. `actors` is None for work that has no order."""
+    """Every handler stamps its item's number.
+
+    `actors` is None for work that has no order, and `keys` for work that has no key.
+    """
 
     name: str
     package = None
@@ -26,6 +29,9 @@ class Contender(ABC):
     def install(self):  # noqa: B027
         """Create the tables that `migrate` has not."""
 
+    def empty(self):
+        empty(self.tables)
+
     @abstractmethod
     def worker(self, actors):
         """A context manager that gives one running worker process."""
@@ -35,10 +41,10 @@ class Contender(ABC):
         """Store items 0 to `count` - 1, item n in order behind item n - `actors`."""
 
     @abstractmethod
-    def enqueue_each(self, numbers):
+    def enqueue_each(self, numbers, keys=None):
         """Enqueue and commit one at a time."""
 
-    def call_each(self, numbers):
+    def call_each(self, numbers, keys=None):
         """Run each to its end, one at a time, and check the work."""
         raise NotImplementedError
 

@@ -1,9 +1,12 @@
-from benchmarks import tables
+from uuid import uuid4
+
+from benchmarks import stamps, tables
 from benchmarks.app.actors import Counter
 from benchmarks.contenders import Contender
 from benchmarks.figures import OURS
 from benchmarks.stage import expect
 from benchmarks.yardsticks import ROWS
+from django_actors.conf import settings
 from django_actors.models import Delivery, Instance, Message
 
 
@@ -24,10 +27,29 @@ def check_progress():
     expect("Any progress", completed > 0, True)
 
 
+def fill_remembered_keys():
+    """Every actor starts with a full list, so each key that it learns pushes another out."""
+    pattern = Counter.ref("pattern")
+    for n in range(settings.RETAINED_IDEMPOTENCY_KEYS):
+        pattern.add.using(idempotency_key=uuid4())(stamps.CAPACITY + n)
+    tables.copy_actor(ROWS)
+    Message.objects.all().delete()
+
+
+def _handle(operation, n, keys):
+    handle = getattr(Counter.ref(f"a{n % ROWS}"), operation)
+    return handle.using(idempotency_key=keys[n]) if keys else handle
+
+
 class Actors(Contender):
     name = OURS
     tables = tables.OURS
     items = {
+        "keyed-call": 1500,
+        "keyed-order": 1000,
+        "keyed-enqueue": 1500,
+        "distant-call": 200,
+        "distant-enqueue": 300,
         "call": 1500,
         "enqueue": 1500,
         "many": 20_000,
@@ -46,12 +68,16 @@ class Actors(Contender):
         else:
             tables.fill_deliveries(count)
 
-    def enqueue_each(self, numbers):
+    def enqueue_each(self, numbers, keys=None):
+        if keys:
+            fill_remembered_keys()
         for n in numbers:
-            Counter.ref(f"a{n % ROWS}").add.enqueue(n)
+            _handle("add", n, keys).enqueue(n)
 
-    def call_each(self, numbers):
-        results = [Counter.ref(f"a{n % ROWS}").add(n) for n in numbers]
+    def call_each(self, numbers, keys=None, operation="add"):
+        if keys:
+            fill_remembered_keys()
+        results = [_handle(operation, n, keys)(n) for n in numbers]
         expect("Results", results, [n // ROWS + 1 for n in range(numbers.total)])
         self.check(numbers.total, ROWS)
 

@@ -1,7 +1,7 @@
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
-from dbos import DBOS, DBOSClient, SQLAlchemyDatasource
+from dbos import DBOS, DBOSClient, SetWorkflowID, SQLAlchemyDatasource
 from sqlalchemy import text
 
 from benchmarks import stamps
@@ -50,6 +50,10 @@ class Dbos(Contender):
     name = "DBOS"
     package = "dbos"
     items = {
+        "keyed-call": 150,
+        "keyed-enqueue": 400,
+        "distant-call": 30,
+        "distant-enqueue": 100,
         "call": 150,
         "enqueue": 400,
         "many": 250,
@@ -81,19 +85,20 @@ class Dbos(Contender):
         return self.stage.python(f"from {__name__} import work; work({self.url!r}, {actors})")
 
     def fill(self, count, actors):
-        self.enqueue_each(range(count), actors)
+        self.enqueue_each(range(count), actors=actors)
 
-    def enqueue_each(self, numbers, actors=None):
+    def enqueue_each(self, numbers, keys=None, actors=None):
         client = DBOSClient(system_database_url=self.url, application_name=APP)
         options = {"workflow_name": "mark", "queue_name": _queue(actors), "app_version": "1"}
         try:
             for n in numbers:
                 partition = {"queue_partition_key": f"a{n % actors}"} if actors else {}
-                client.enqueue(options | partition, n)
+                key = {"workflow_id": keys[n]} if keys else {}
+                client.enqueue(options | partition | key, n)
         finally:
             client.destroy()
 
-    def call_each(self, numbers):
+    def call_each(self, numbers, keys=None):
         sql(
             """INSERT INTO bench_dbos_account SELECT n, '{"count": 0}' """
             f"FROM generate_series(0, {ACCOUNTS - 1}) n"
@@ -113,7 +118,10 @@ class Dbos(Contender):
             return add
 
         with launched(self.url, declare) as add:
-            results = [add(n % ACCOUNTS) for n in numbers]
+            results = []
+            for n in numbers:
+                with SetWorkflowID(keys[n]) if keys else nullcontext():
+                    results.append(add(n % ACCOUNTS))
         source.engine.dispose()
         expect("Results", results, [n // ACCOUNTS + 1 for n in range(numbers.total)])
         self.check(numbers.total, None)

@@ -38,7 +38,13 @@ class PgQueuerInTens(Contender):
     name = "PgQueuer, batch 10"
     package = "pgqueuer"
     tables = ["pgqueuer", "pgqueuer_log", "pgqueuer_statistics"]
-    items = {"enqueue": 1000, "deliveries": 8000, "latency": 40}
+    items = {
+        "keyed-enqueue": 1000,
+        "distant-enqueue": 300,
+        "enqueue": 1000,
+        "deliveries": 8000,
+        "latency": 40,
+    }
     batch_size = 10
 
     def _run(self, function):
@@ -61,19 +67,19 @@ class PgQueuerInTens(Contender):
         payloads = [b"%d" % n for n in range(count)]
         self._run(lambda queries: queries.enqueue(["mark"] * count, payloads, [0] * count))
 
-    def enqueue_each(self, numbers):
+    def enqueue_each(self, numbers, keys=None):
         async def enqueue(queries):
             for n in numbers:
-                await queries.enqueue("mark", b"%d" % n)
+                await queries.enqueue("mark", b"%d" % n, dedupe_key=keys and keys[n])
 
         self._run(enqueue)
 
-    def call_each(self, numbers):
+    def call_each(self, numbers, keys=None):
         async def call(queries):
             watcher = CompletionWatcher(queries.driver, queries=queries, debounce=timedelta(0))
             async with watcher:
                 for n in numbers:
-                    [job] = await queries.enqueue("mark", b"%d" % n)
+                    [job] = await queries.enqueue("mark", b"%d" % n, dedupe_key=keys and keys[n])
                     if n == 0:
                         # A worker that failed to start would leave the watcher waiting for ever.
                         wait_for_starts([0], [worker])
@@ -96,7 +102,7 @@ class PgQueuerSingly(PgQueuerInTens):
     """
 
     name = "PgQueuer, batch 1"
-    items = {"call": 200, "one": 200}
+    items = {"keyed-call": 200, "distant-call": 50, "call": 200, "one": 200}
     batch_size = 1
 
 

@@ -29,6 +29,8 @@ class Procrastinate(Contender):
     package = "procrastinate"
     tables = ["procrastinate_jobs", "procrastinate_events", "procrastinate_workers"]
     items = {
+        "keyed-enqueue": 1000,
+        "distant-enqueue": 200,
         "enqueue": 1000,
         "many": 500,
         "spread": 500,
@@ -54,11 +56,11 @@ class Procrastinate(Contender):
             jobs = [task.configure(lock=lock).make_new_job(n=n) for n, lock in enumerate(locks)]
             app.job_manager.batch_defer_jobs(jobs)
 
-    def enqueue_each(self, numbers):
+    def enqueue_each(self, numbers, keys=None):
         with self._open() as app:
             task = app.tasks["mark"]
             for n in numbers:
-                task.defer(n=n)
+                (task.configure(queueing_lock=keys[n]) if keys else task).defer(n=n)
 
     def waiting(self):
         return self.count("procrastinate_jobs WHERE status IN ('todo', 'doing')")

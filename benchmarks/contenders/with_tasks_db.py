@@ -28,7 +28,7 @@ class TasksDb(Contender):
     def fill(self, count, actors):
         self.enqueue_each(range(count))
 
-    def enqueue_each(self, numbers):
+    def enqueue_each(self, numbers, keys=None):
         for n in numbers:
             mark.enqueue(n)
 

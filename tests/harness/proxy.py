@@ -1,10 +1,11 @@
-"""A loopback TCP proxy that can cut or freeze the connections through it."""
+"""A loopback TCP proxy that can delay, cut or freeze the connections through it."""
 
 import contextlib
 import re
 import selectors
 import socket
 import threading
+import time
 
 from tests.harness.server import HOST
 
@@ -12,8 +13,8 @@ from tests.harness.server import HOST
 class Proxy:
     """`with Proxy(host, port) as proxy:` forwards from `proxy.port` until the block ends."""
 
-    def __init__(self, host, port):
-        self.target = (host, int(port))
+    def __init__(self, host, port, delay=0):
+        self.target, self.delay = (host, int(port)), delay
         self._listener = socket.create_server((HOST, 0))
         self.port = self._listener.getsockname()[1]
         #: How many replies `cut_reply_to` has withheld.
@@ -103,4 +104,6 @@ class Proxy:
                     return
                 if source is client and (pattern := self._pattern) and pattern.search(data):
                     doomed, self._pattern = True, None
+                if self.delay:
+                    time.sleep(self.delay)
                 (server if source is client else client).sendall(data)
