@@ -146,28 +146,30 @@ class Database(ABC):
         """Run a transaction's last statements, which may take its COMMIT with them."""
         self.together(*statements)
 
-    def insert(
-        self,
-        table: str,
-        columns: Columns,
-        *,
-        unique: bool = False,
-        preceded_by: Sequence[Statement] = (),
-    ) -> int | None:
+    def end_with_message(self, first: Statement, columns: Columns) -> bool:
+        """The same, with a new message last. If it is a duplicate: False, and roll back."""
+        self.execute(*first)
+        return self.insert(MESSAGE, columns, unique=True) is not None
+
+    def insert_with_new_key(self, columns: Columns, mention: str) -> bool:
+        """Store a keyed message in one round trip, where that can be done safely.
+
+        False, with nothing stored, if it cannot, if the key has a message, or if the actor's
+        remembered keys hold the text `mention`.
+        """
+        return False
+
+    def insert(self, table: str, columns: Columns, *, unique: bool = False) -> int | None:
         """Insert a row and give its id. With `unique`, a duplicate gives None and does no harm."""
-        return self._insert(*self.inserting(table, columns), unique, preceded_by)
+        return self._insert(*self.inserting(table, columns), unique)
 
     def inserting(self, table: str, columns: Columns) -> Statement:
         given = {name: value for name, value in columns.items() if value is not None}
         params = [value if type(value) is str else adapt(value) for value in given.values()]
         return insert_sql(table, tuple(given)), params
 
-    def _insert(
-        self, sql: str, params: Sequence[Any], unique: bool, first: Sequence[Statement]
-    ) -> int | None:
+    def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
         with self.connection.cursor() as cursor:
-            for statement in first:
-                cursor.execute(*statement)
             cursor.execute(f"{sql} ON CONFLICT DO NOTHING" if unique else sql, params)
             return cursor.lastrowid if cursor.rowcount else None
 

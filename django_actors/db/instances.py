@@ -14,7 +14,7 @@ from typing import Any
 from django_actors.db import mail
 from django_actors.db.database import SQL, Columns, Database, Rows, Statement, id_list
 from django_actors.db.fields import read_time
-from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE, InstanceRow
+from django_actors.db.rows import ACTOR, INSTANCE, REMEMBERED, WITH_KEY, InstanceRow
 from django_actors.db.tries import Busy
 from django_actors.identifiers import Address
 from django_actors.timing import clock
@@ -41,11 +41,14 @@ def holding(db: Database, address: Address, wait: float, only: Only) -> Iterator
         yield instance
 
 
-def locking(db: Database, address: Address, only: Only) -> Statement:
+def locking(db: Database, address: Address, only: Only, key: str | None = None) -> Statement:
     unmarked = "started_by IS NULL"
     condition = f"{unmarked} AND NOT ({db.ANY_MAIL})" if only is Only.IDLE else unmarked
     source = f"{INSTANCE} i WHERE {ACTOR if only is Only.FREE else db.instance_if(condition)}"
-    return f"SELECT {_COLUMNS}, {db.ANY_MAIL}, {db.AWAITED} FROM {source} {db.SKIP_LOCKED}", address
+    columns, params = f"{_COLUMNS}, {db.ANY_MAIL}, {db.AWAITED}", [*address]
+    if key is not None:
+        columns, params = f"{columns}, ({WITH_KEY}) IS NULL", [*address, key, *address]
+    return f"SELECT {columns} FROM {source} {db.SKIP_LOCKED}", params
 
 
 def locked_or_created(db: Database, address: Address, only: Only, rows: Rows) -> InstanceRow | None:
@@ -117,8 +120,7 @@ def read_key(db: Database, address: Address, key: str) -> tuple[int | None, str]
     One statement sees one moment. Two could straddle a call's commit, and take it for pruned.
     """
     [(id_, remembered)] = db.rows(
-        f"SELECT (SELECT id FROM {MESSAGE} WHERE {ACTOR} AND idempotency_key = %s), "
-        f"(SELECT remembered_keys FROM {INSTANCE} WHERE {ACTOR})",
+        f"SELECT ({WITH_KEY}), ({REMEMBERED})",
         [*address, key, *address],
     )
     return id_, remembered or "[]"

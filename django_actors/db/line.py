@@ -23,13 +23,18 @@ _IDLE_MARK = 0.3
 
 @contextmanager
 def holding(
-    tries: Tries, address: Address, only: Only = Only.FREE, *, waits: bool = True
+    tries: Tries,
+    address: Address,
+    only: Only = Only.FREE,
+    key: str | None = None,
+    *,
+    waits: bool = True,
 ) -> Iterator[InstanceRow]:
     """A transaction that has the actor's row. Raises `Busy` if that does not come in time."""
     db, nested = tries.db, tries.in_callers_transaction
     _give_way(db, address)
     # One try comes before the line, since the caller's transaction may hold the row already.
-    with db.transaction(tries.remaining, instances.locking(db, address, only)) as [rows]:
+    with db.transaction(tries.remaining, instances.locking(db, address, only, key)) as [rows]:
         instance = instances.locked_or_created(db, address, only, rows)
         contended = instance is None or instance.awaited
         if instance is None and waits and tries.remaining and not db.one_writer:

@@ -73,12 +73,10 @@ class MySQL(Database):
             f"STRAIGHT_JOIN {table} t{self.BY_PRIMARY_KEY} ON t.id = listed.id"
         )
 
-    def _insert(
-        self, sql: str, params: Sequence[Any], unique: bool, first: Sequence[Statement]
-    ) -> int | None:
+    def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
         # INSERT IGNORE would hide other errors too, and a failed statement harms no transaction.
         try:
-            return super()._insert(sql, params, False, first)
+            return super()._insert(sql, params, False)
         except IntegrityError as error:
             if unique and _code(error) == _DUPLICATE:
                 return None

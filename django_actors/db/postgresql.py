@@ -8,12 +8,12 @@ from functools import cache
 from itertools import chain
 from typing import Any, ClassVar
 
-from django.db import Error, InterfaceError, OperationalError
+from django.db import Error, IntegrityError, InterfaceError, OperationalError
 
 from django_actors.codec import dumps
 from django_actors.db.database import Columns, Database, Rows, Statement
 from django_actors.db.fields import stored_time
-from django_actors.db.rows import INSTANCE
+from django_actors.db.rows import INSTANCE, MESSAGE, REMEMBERED, WITH_KEY
 from django_actors.db.surroundings import AfterCommit, Surroundings
 from django_actors.db.tries import Busy
 from django_actors.identifiers import Address
@@ -27,7 +27,9 @@ _LOCK_FAILURES = {"40001", "40P01", "55P03"}
 # Connection exceptions; shutdown and start-up; too many clients; idle too long; now a standby.
 _LOST = ("08", "57P", "53300", "25P03", "25006")
 _OUTSIDE_TRANSACTION, _IN_ERROR = 0, 3
-_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
+_DUPLICATE = "23505"
+_ISOLATION = "ISOLATION LEVEL READ COMMITTED"
+_BEGIN = f"BEGIN {_ISOLATION}"
 #: Not the lock for creating an actor, which its holder may need while others stand in line.
 _LINE = "hashtextextended(i.actor_id, ~hashtext(i.actor_type))"
 _TIME_OUTS = "lock_timeout", "statement_timeout"
@@ -114,11 +116,39 @@ class PostgreSQL(Database):
         outermost = self.connection.commit_on_exit and not self.connection.savepoint_ids
         self.together(*statements, *[("COMMIT", ())] * (outermost and self._sends_together))
 
-    def _insert(
-        self, sql: str, params: Sequence[Any], unique: bool, first: Sequence[Statement]
-    ) -> int | None:
-        statement = f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id", params
-        rows = self.together(*first, statement)[-1] if first else self.rows(*statement)
+    def end_with_message(self, first: Statement, columns: Columns) -> bool:
+        # With ON CONFLICT, the COMMIT would have to wait for the answer.
+        try:
+            self.end_with(first, self.inserting(MESSAGE, columns))
+        except IntegrityError as error:
+            # A deferred constraint of the project's can fail too. Citus adds to a table's name.
+            table = error.__cause__.diag.table_name or ""
+            if _sqlstate(error) == _DUPLICATE and table.startswith(MESSAGE):
+                return False
+            raise
+        return True
+
+    def insert_with_new_key(self, columns: Columns, mention: str) -> bool:
+        self.connection.ensure_connection()
+        if not self._sends_together:
+            return False
+        address = columns["actor_type"], columns["actor_id"]
+        insert, values = self.inserting(MESSAGE, columns)
+        # ON CONFLICT alone would wait for whoever is changing the key's message.
+        select = insert.replace("VALUES (", "SELECT ").removesuffix(")")
+        inserting = f"{select} WHERE ({WITH_KEY}) IS NULL ON CONFLICT DO NOTHING RETURNING id"
+        # After the INSERT, since until then another sender's message could be run and pruned.
+        undoing = f"DELETE FROM {MESSAGE} WHERE request_id = %s AND strpos(({REMEMBERED}), %s) > 0"
+        # Statements that are sent together are one transaction.
+        *_, inserted, undone = self.together(
+            *[(f"SET TRANSACTION {_ISOLATION}", ())] * (not self.in_transaction),
+            (inserting, [*values, *address, columns["idempotency_key"]]),
+            (f"{undoing} RETURNING id", [columns["request_id"].hex, *address, mention]),
+        )
+        return bool(inserted and not undone)
+
+    def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
+        rows = self.rows(f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id", params)
         return rows[0][0] if rows else None
 
     def _inserting_many(

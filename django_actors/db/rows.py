@@ -19,6 +19,8 @@ PRUNED_KEY = "django_actors_prunedkey"
 PAUSED_CHANNEL = "django_actors_pausedchannel"
 
 ACTOR = "actor_type = %s AND actor_id = %s"
+WITH_KEY = f"SELECT id FROM {MESSAGE} WHERE {ACTOR} AND idempotency_key = %s"
+REMEMBERED = f"SELECT remembered_keys FROM {INSTANCE} WHERE {ACTOR}"
 
 
 @dataclass(slots=True)
@@ -32,6 +34,8 @@ class InstanceRow:
     has_mail: bool = False
     #: A caller stands in line for it.
     awaited: bool = False
+    #: The key that its lock asked about has no message.
+    lacks_key: bool = False
     created: bool = False
     mark_age: float = 0.0
     started_turns: int | None = None

@@ -50,6 +50,12 @@ class Mailboxes:
             self._hint(message)
         return id_
 
+    def add_with_new_key(self, message: MessageRow, mention: str) -> bool:
+        """The quick way, which stores nothing unless its key is plainly new."""
+        if added := self.db.insert_with_new_key(_new(message, clock.now()), mention):
+            self._hint(message)
+        return added
+
     def _hint(self, message: MessageRow) -> None:
         if message.due_at is None:
             self.db.hint(MESSAGE)
@@ -140,7 +146,7 @@ class Mailboxes:
         if call.message.idempotency_key is None:
             db.end_with(instance, db.inserting(MESSAGE, columns))
             return True
-        return bool(db.insert(MESSAGE, columns, unique=True, preceded_by=[instance]))
+        return db.end_with_message(instance, columns)
 
     def _updates(self, attempts: Sequence[Attempt], now: datetime) -> Iterator[Statement]:
         """Those that completed, which is most, share one statement."""

@@ -16,7 +16,7 @@ from django_actors.exceptions import ActorBusy, MessageGone
 from django_actors.registry import Unrunnable
 from django_actors.services.messages import enqueue, pace
 from django_actors.services.messages.backlog import Backlog, LeftForWorker
-from django_actors.services.messages.keys import find_original
+from django_actors.services.messages.keys import find_original, is_plainly_new
 from django_actors.services.messages.peek import peek
 from django_actors.services.messages.run import Batch, Progress, Runner
 from django_actors.services.messages.wait import LONGEST_PAUSE, CallResult, result_in, wait_for
@@ -108,18 +108,20 @@ class _Call(Runner):
         return self._ahead.has_proved_too_long()
 
     def _holding(self) -> AbstractContextManager[InstanceRow]:
-        tries, address = self.tries, self.address
+        tries, address, key = self.tries, self.address, self.message.idempotency_key
         if not self._found_busy and self._ahead.before is None:
             # A transaction may not be able to let go again, so it looks at any mail first.
             wary = tries.in_callers_transaction and not self.db.one_writer
-            return line.holding(tries, address, Only.IDLE if wary else Only.UNMARKED, waits=False)
+            only = Only.IDLE if wary else Only.UNMARKED
+            return line.holding(tries, address, only, key, waits=False)
         self._ahead.require_passable()
-        return line.holding(tries, address, Only.UNMARKED)
+        return line.holding(tries, address, Only.UNMARKED, key)
 
     def _run_next(self) -> Batch:
         """Some of the earlier mail or, if there is none, the message."""
         db, message = self.db, self.message
-        if request_id := enqueue.stored_as(self.tries, message):
+        is_new = is_plainly_new(self._instance, message.idempotency_key) and not self.tries.in_doubt
+        if not is_new and (request_id := enqueue.stored_as(self.tries, message)):
             return Batch(stored_as=request_id)
         if self._instance.has_mail and (waiting := self._front()):
             if self._ahead.before is None:

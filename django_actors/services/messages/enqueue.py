@@ -8,6 +8,7 @@ from django_actors.exceptions import MailboxFull
 from django_actors.models import Message
 from django_actors.models.mailboxes import Mailboxes
 from django_actors.registry import actor_types
+from django_actors.services.messages import remembered
 from django_actors.services.messages.keys import find_original, is_remembered
 from django_actors.turn import current_turn
 
@@ -25,6 +26,8 @@ def store(tries: Tries, message: MessageRow) -> UUID:
     db, keyed = tries.db, message.idempotency_key is not None
 
     def once() -> UUID:
+        if keyed and not tries.in_doubt and _add_at_once(db, message):
+            return message.request_id
         scope = db.transaction if keyed and not db.in_transaction else db.writing
         with scope(tries.remaining):
             if request_id := stored_as(tries, message):
@@ -36,6 +39,13 @@ def store(tries: Tries, message: MessageRow) -> UUID:
             return message.request_id
 
     return tries.run(once)
+
+
+def _add_at_once(db: Database, message: MessageRow) -> bool:
+    # A full mailbox must still answer a resent key, so there the key is looked up first.
+    if actor_types[message.address.actor_type].cls.max_mailbox_length is not None:
+        return False
+    return Mailboxes(db).add_with_new_key(message, remembered.mention(message.idempotency_key))
 
 
 def stored_as(tries: Tries, message: MessageRow) -> UUID | None:

@@ -1,26 +1,25 @@
-"""Idempotency keys: what a resent key stands for, and the list that outlives pruning."""
+"""Idempotency keys: what a resent key stands for."""
 
-from collections.abc import Container, Sequence
 from typing import Any
 
-from django_actors.codec import dumps, fields_set, loads, sealed
-from django_actors.conf import settings
+from django_actors.codec import fields_set, loads
 from django_actors.db import Database, instances
-from django_actors.db.rows import MessageRow
+from django_actors.db.rows import InstanceRow, MessageRow
 from django_actors.exceptions import IdempotencyConflict, MessagePruned
 from django_actors.identifiers import Address
 from django_actors.models import Message
 from django_actors.registry import actor_types
+from django_actors.services.messages import remembered
 
-Entry = dict[str, Any]
 
-
-def by_key(db: Database, address: Address, key: str) -> tuple[Message | None, Entry | None]:
+def by_key(
+    db: Database, address: Address, key: str
+) -> tuple[Message | None, remembered.Entry | None]:
     """The key's message or, if that has been pruned, what its actor remembers of it."""
     while True:
-        id_, remembered = instances.read_key(db, address, key)
+        id_, stored = instances.read_key(db, address, key)
         if id_ is None:
-            return None, next((entry for entry in loads(remembered) if entry["key"] == key), None)
+            return None, remembered.find(stored, key)
         for message in Message.objects.on(db).filter(pk=id_):
             return message, None
 
@@ -46,8 +45,15 @@ def is_remembered(db: Database, message: MessageRow) -> bool:
     key = message.idempotency_key
     if key is None:
         return False
-    _, remembered = instances.read_key(db, message.address, key)
-    return any(entry["key"] == key for entry in loads(remembered))
+    _, stored = instances.read_key(db, message.address, key)
+    return remembered.find(stored, key) is not None
+
+
+def is_plainly_new(instance: InstanceRow, key: str | None) -> bool:
+    """Going by what was read with the actor's lock. If not, `find_original` has the last word."""
+    return key is None or (
+        instance.lacks_key and not remembered.find(instance.remembered_keys, key)
+    )
 
 
 def _require_same(
@@ -63,37 +69,3 @@ def _require_same(
             f"The idempotency key {message.idempotency_key!r} has been used on {message.address} "
             "for a different request. Use a new key for each new request."
         )
-
-
-def remember(remembered: str, finished: Sequence[MessageRow]) -> str:
-    """The stored list, with these messages' keys at its end and both bounds kept."""
-    most, room = settings.RETAINED_IDEMPOTENCY_KEYS, settings.RETAINED_IDEMPOTENCY_BYTES
-    entries = {entry["key"]: dumps(entry) for entry in loads(remembered)}
-    for message in finished:
-        start = dumps({"key": message.idempotency_key, "operation": message.operation})
-        entry = f'{start[:-1]},"arguments":{sealed.copied(message.arguments)}}}'
-        entries.pop(message.idempotency_key, None)
-        if _size(start) < room:
-            entries[message.idempotency_key] = entry if _size(entry) < room else start
-    kept: list[str] = []
-    room -= 1
-    for entry in reversed(entries.values()):
-        room -= _size(entry)
-        if room < 0 or len(kept) == most:
-            break
-        kept.append(entry)
-    return f"[{','.join(reversed(kept))}]"
-
-
-def without_arguments(remembered: str, keys: Container[str | None]) -> str:
-    """The stored list, in which these keys still replay, whatever their arguments."""
-    entries = loads(remembered)
-    for entry in entries:
-        if entry["key"] in keys:
-            entry.pop("arguments", None)
-    return dumps(entries)
-
-
-def _size(entry: str) -> int:
-    """With the comma or bracket that follows it."""
-    return len(entry.encode()) + 1

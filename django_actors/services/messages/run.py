@@ -19,7 +19,7 @@ from django_actors.live.hub import announce_change
 from django_actors.models.mailboxes import Mailboxes
 from django_actors.records import MessageStatus
 from django_actors.registry import Unrunnable
-from django_actors.services.messages import keys, outcomes, pace, reminders
+from django_actors.services.messages import outcomes, pace, remembered, reminders
 from django_actors.services.messages.perform import Interrupted, PreparedTurn
 from django_actors.services.messages.state import State
 from django_actors.timing import clock
@@ -229,7 +229,9 @@ class Runner:
         if self._instance.started_by and not self._alone:
             changes.update(instances.NO_MARK)
         if keyed := [a.message for a in self._attempts if a.message.idempotency_key and a.finished]:
-            changes.update(remembered_keys=keys.remember(self._instance.remembered_keys, keyed))
+            changes["remembered_keys"] = remembered.with_keys_of(
+                self._instance.remembered_keys, keyed
+            )
         return changes
 
 

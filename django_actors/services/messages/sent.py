@@ -16,7 +16,7 @@ from django_actors.models.mailboxes import Mailboxes
 from django_actors.models.pruned_key import PrunedKey
 from django_actors.records import Origin
 from django_actors.services.erased_reports import empty_reports, empty_reports_on
-from django_actors.services.messages import keys
+from django_actors.services.messages import remembered
 from django_actors.services.messages.lifecycle import with_actor
 
 
@@ -88,5 +88,5 @@ def _delete_notes(db: Database, notes: Sequence[PrunedKey], receiver: InstanceRo
 
 
 def _drop_arguments(db: Database, receiver: InstanceRow, of_keys: Collection[str | None]) -> None:
-    remembered = keys.without_arguments(receiver.remembered_keys, set(of_keys))
-    db.update(INSTANCE, [receiver.id], {"remembered_keys": remembered})
+    left = remembered.without_arguments(receiver.remembered_keys, set(of_keys))
+    db.update(INSTANCE, [receiver.id], {"remembered_keys": left})

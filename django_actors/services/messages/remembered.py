@@ -1,0 +1,67 @@
+"""An actor's list of its last keys, which outlives their messages.
+
+It is JSON with a tab before each entry but the first. No other tab can be in it, so every keyed
+turn adds to it without parsing it.
+"""
+
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+from django_actors.codec import dumps, loads, sealed
+from django_actors.conf import settings
+from django_actors.db.rows import MessageRow
+
+Entry = dict[str, Any]
+
+_BETWEEN = ",\t"
+_AFTER_KEY = ',"operation":'
+
+
+def mention(key: str | None) -> str:
+    """Text that is in every list that has the key. Arguments may hold it too."""
+    return f'"key":{dumps(key)}'
+
+
+def find(stored: str, key: str) -> Entry | None:
+    entries = loads(stored) if mention(key) in stored else []
+    return next((entry for entry in entries if entry["key"] == key), None)
+
+
+def with_keys_of(stored: str, finished: Sequence[MessageRow]) -> str:
+    """With these at its end, and both bounds kept."""
+    most, room = settings.RETAINED_IDEMPOTENCY_KEYS, settings.RETAINED_IDEMPOTENCY_BYTES
+    entries = {entry.partition(_AFTER_KEY)[0]: entry for entry in _entries(stored)}
+    for message in finished:
+        key = f"{{{mention(message.idempotency_key)}"
+        start = f"{key}{_AFTER_KEY}{dumps(message.operation)}"
+        arguments = sealed.copied(message.arguments).replace("\t", "")
+        entries.pop(key, None)
+        for entry in f'{start},"arguments":{arguments}}}', f"{start}}}":
+            if _size(entry) < room:
+                entries[key] = entry
+                break
+    kept = list(entries.values())[-most:] if most else []
+    excess, dropped = _size(",".join(kept)) + 1 - room, 0
+    while excess > 0 and dropped < len(kept):
+        excess -= _size(kept[dropped])
+        dropped += 1
+    return f"[{_BETWEEN.join(kept[dropped:])}]"
+
+
+def without_arguments(stored: str, keys: Container[str | None]) -> str:
+    """These keys still replay, whatever their arguments."""
+    entries = loads(stored)
+    for entry in entries:
+        if entry["key"] in keys:
+            entry.pop("arguments", None)
+    return dumps(entries)
+
+
+def _entries(stored: str) -> Iterable[str]:
+    # Other writers, release 0.1 among them, put no tabs in.
+    return stored[1:-1].split(_BETWEEN) if _BETWEEN in stored else map(dumps, loads(stored))
+
+
+def _size(entry: str) -> int:
+    """With the comma or bracket that follows it."""
+    return len(entry.encode()) + 1
