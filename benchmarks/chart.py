@@ -1,10 +1,11 @@
 """The main table as bars, one panel for each row, since their scales differ tenfold."""
 
+from operator import attrgetter
 from xml.sax.saxutils import escape
 
 from benchmarks.figures import OURS
 
-PANEL, NAMES, LONGEST_BAR, LINE, MARGIN, HEAD = 440, 218, 190, 22, 20, 44
+PANEL, NAMES, LONGEST_BAR, LINE, MARGIN, HEAD = 440, 190, 220, 22, 20, 44
 
 # It brings its own background, so it stays legible when a page's theme is not the system's.
 STYLE = """
@@ -20,8 +21,8 @@ text { font: 13px system-ui, sans-serif; fill: var(--ink); }
 text.ours { font-weight: 600; }
 rect.ours { fill: var(--ours); }
 rect.peer { fill: var(--peer); }
-line { stroke: var(--ink); stroke-width: 1.5; }
 """
+TITLE = "django-actors and its peers, in the worse of two runs"
 NOTES = {
     "H": "H is the hand-written update; longer is faster",
     "C": "C is objects.create; longer is faster",
@@ -29,21 +30,25 @@ NOTES = {
 }
 
 
-def draw(title, rows):
-    """`rows` holds, for each panel, its contenders' figures."""
-    shapes, top = [_text(MARGIN, 30, title, "title")], 48
+def draw(contests):
+    """Each contest is a panel, and has each library's figure in each run."""
+    rows = [
+        {name: min(runs, key=attrgetter("merit")) for name, runs in contest.items()}
+        for contest in contests
+        if len(contest) > 1
+    ]
+    shapes, top = [_text(MARGIN, 30, TITLE, "title")], 48
     for first in range(0, len(rows), 2):
         pair = rows[first : first + 2]
         for column, figures in enumerate(pair):
             shapes += _panel(figures, MARGIN + column * PANEL, top)
         top += HEAD + LINE * max(map(len, pair)) + 16
-    shapes += [_tick(MARGIN + 1, top), _text(MARGIN + 10, top + 13, "marks the target", "note")]
-    width, height = 2 * PANEL + MARGIN, top + 34
+    width, height = 2 * PANEL + MARGIN, top
     size = f'viewBox="0 0 {width} {height}" width="{width}" height="{height}"'
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" {size} role="img">',
-            f"<title>{escape(title)}</title><style>{STYLE}</style>",
+            f"<title>{TITLE}</title><style>{STYLE}</style>",
             f'<rect class="paper" width="{width}" height="{height}" rx="8"/>',
             *shapes,
             "</svg>\n",
@@ -52,24 +57,17 @@ def draw(title, rows):
 
 
 def _panel(figures, left, top):
-    work, unit = figures[0].work, figures[0].unit
+    work, unit = figures[OURS].work, figures[OURS].unit
     yield _text(left, top + 16, work[0].upper() + work[1:], "title")
     yield _text(left, top + 33, NOTES[unit], "note")
-    targets = {figure.contender: figure.at_least or figure.at_most or 0 for figure in figures}
-    pixels = LONGEST_BAR / max(*targets.values(), *(figure.value for figure in figures))
+    pixels = LONGEST_BAR / max(figure.value for figure in figures.values())
     start = left + NAMES
-    for line, figure in enumerate(sorted(figures, key=lambda f: f.value, reverse=unit != "ms")):
-        y, kind = top + HEAD + line * LINE, "ours" if figure.contender == OURS else "peer"
-        length, target = max(1, figure.value * pixels), targets[figure.contender] * pixels
-        yield _text(left, y + 13, figure.contender, kind)
-        yield _text(start - 8, y + 13, figure.shown, f"{kind} value")
+    for line, name in enumerate(sorted(figures, key=lambda name: -figures[name].merit)):
+        y, kind = top + HEAD + line * LINE, "ours" if name == OURS else "peer"
+        length = max(1, figures[name].value * pixels)
+        yield _text(left, y + 13, name, kind)
+        yield _text(start - 8, y + 13, figures[name].shown, f"{kind} value")
         yield f'<rect class="{kind}" x="{start}" y="{y + 2}" width="{length:.1f}" height="14"/>'
-        if target:
-            yield _tick(start + target, y)
-
-
-def _tick(x, y):
-    return f'<line x1="{x:.1f}" x2="{x:.1f}" y1="{y - 1}" y2="{y + 19}"/>'
 
 
 def _text(x, y, content, kind):

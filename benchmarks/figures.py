@@ -1,6 +1,7 @@
 """A measured figure and its target, as printed and as saved."""
 
 import json
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
@@ -31,6 +32,15 @@ class Figure:
     @property
     def value(self):
         return median(self.values)
+
+    @property
+    def yardstick(self):
+        return median(self.yardsticks)
+
+    @property
+    def merit(self):
+        """Higher is better, for a rate and for a wait."""
+        return -self.value if self.unit == "ms" else self.value
 
     @property
     def shown(self):
@@ -66,7 +76,7 @@ def markdown(rows):
     )
 
 
-def table(figures, *, targets=True):
+def table(figures):
     rows = [
         ["work", "contender", "items", "median", "range", "a second", "yardstick", "target", ""]
     ]
@@ -81,9 +91,9 @@ def table(figures, *, targets=True):
                 figure.shown,
                 f"{number(min(figure.values))} to {number(max(figure.values))}",
                 number(median(figure.rates)) if figure.rates else "",
-                number(median(figure.yardsticks)) if figure.yardsticks else "",
-                figure.target if targets else "",
-                figure.verdict if targets else "",
+                number(figure.yardstick) if figure.yardsticks else "",
+                figure.target,
+                figure.verdict,
             ]
         )
         previous = figure.work
@@ -93,12 +103,11 @@ def table(figures, *, targets=True):
 def save(folder, database, part, figures, **circumstances):
     folder.mkdir(parents=True, exist_ok=True)
     content = {**circumstances, "figures": [asdict(figure) for figure in figures]}
-    (folder / f"{database}-{part}.json").write_text(json.dumps(content, indent=1))
+    (folder / f"{database}-{part}.{time.time_ns()}.json").write_text(json.dumps(content, indent=1))
 
 
 def load(folder, database, part):
-    path = folder / f"{database}-{part}.json"
-    if not path.exists():
-        return None
-    content = json.loads(path.read_text())
-    return content | {"figures": [Figure(**figure) for figure in content["figures"]]}
+    """Its runs, oldest first."""
+    paths = sorted(folder.glob(f"{database}-{part}.*.json"))
+    runs = (json.loads(path.read_text()) for path in paths)
+    return [run | {"figures": [Figure(**figure) for figure in run["figures"]]} for run in runs]

@@ -1,17 +1,23 @@
-"""Rewrite the tables and the chart of docs/performance.md from the saved results."""
+"""Rewrite the manual's tables and chart from the last two saved runs of each part."""
 
 import argparse
 import re
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import chart, figures
 from benchmarks.catalogue import BACKGROUND, DATABASES, PARTS, ROWS, STRESS
+from benchmarks.figures import OURS, markdown, number
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
-LEAST_REPEATS = 3
-#: marker: the parts whose figures go there, from every database that has them.
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+PAGES = "performance.md", "under-load.md"
+LEAST_REPEATS, LEAST_RUNS = 3, 2
+#: The percentage of the processors that may be in use just before a part.
+MOST_BUSY = 15
+#: marker: the parts whose figures go there, with a column for each database.
 SECTIONS = {
+    "databases": ROWS,
     "growth": ["growth"],
     "live": ["live"],
     "fairness": ["flood", "behind", "bothered"],
@@ -20,87 +26,109 @@ SECTIONS = {
     "stress": list(STRESS),
     "background": list(BACKGROUND),
 }
-NOTHING = "Not measured yet."
 
 
-def _table(results, database, parts):
-    found = [f for part in parts for f in results.get((database, part), {}).get("figures", [])]
-    return figures.table(found, targets=False) if found else None
+def _medians(runs):
+    """For each work and contender, its figure in each run."""
+    found = defaultdict(list)
+    for figure in (figure for run in runs for figure in run["figures"]):
+        found[figure.work, figure.contender].append(figure)
+    return found
+
+
+def _span(values):
+    return " to ".join(dict.fromkeys(number(value) for value in (min(values), max(values))))
+
+
+def _cell(runs):
+    return f"{_span([figure.value for figure in runs])} {runs[0].unit}".strip() if runs else ""
+
+
+def _by_database(results, parts):
+    cells = defaultdict(dict)
+    for part in parts:
+        for database in DATABASES:
+            for (work, who), runs in _medians(results.get((database, part), [])).items():
+                if who == OURS or part not in ROWS:
+                    cells[work if who == OURS else f"{work}: {who}"][database] = _cell(runs)
+    rows = [[work, *(row.get(name, "") for name in DATABASES)] for work, row in cells.items()]
+    return markdown([["work", *DATABASES.values()], *rows]) if rows else None
+
+
+def _contest(runs):
+    """Each library's figures in one row. Of its several set-ups, the best stands for it."""
+    libraries = defaultdict(list)
+    for (_, contender), its in _medians(runs).items():
+        libraries[contender.partition(",")[0]].append(its)
+    return {
+        name: max(set_ups, key=lambda its: min(figure.merit for figure in its))
+        for name, set_ups in libraries.items()
+    }
+
+
+def _peers(contests):
+    names = list(dict.fromkeys(name for contest in contests for name in contest))
+    rows = [["work", *names, "the yardstick, a second"]]
+    for contest in contests:
+        ours = contest[OURS]
+        yardsticks = [figure.yardstick for figure in ours if figure.yardsticks]
+        cells = [_cell(contest.get(name)) for name in names]
+        rows.append([ours[0].work, *cells, _span(yardsticks) if yardsticks else ""])
+    return markdown(rows)
 
 
 def _machine(results):
-    hardware = dict.fromkeys(result["hardware"] for result in results.values())
-    versions = dict.fromkeys(v for result in results.values() for v in result["versions"])
-    repeats = min(result["repeats"] for result in results.values())
-    return (
-        f"- Hardware: {'; '.join(hardware)}.\n- Versions: {', '.join(versions)}.\n"
-        f"- Repeats behind each median: at least {repeats}."
-    )
+    runs = [run for each in results.values() for run in each]
+    hardware = dict.fromkeys(run["hardware"] for run in runs)
+    versions = dict.fromkeys(version for run in runs for version in run["versions"])
+    return f"- Hardware: {'; '.join(hardware)}.\n- Versions: {', '.join(versions)}."
 
 
-def _blocks(results):
-    blocks = {database: _table(results, database, ROWS) for database in DATABASES}
-    for marker, parts in SECTIONS.items():
-        blocks[marker] = "\n\n".join(
-            f"On {label}:\n\n{table}"
-            for database, label in DATABASES.items()
-            if (table := _table(results, database, parts))
-        )
-    return blocks | {"machine": _machine(results)}
+def _flaws(runs):
+    if len(runs) < LEAST_RUNS:
+        yield "run only once"
+    if any(run["scale"] != 1 or run["repeats"] < LEAST_REPEATS for run in runs):
+        yield f"scaled down, or with fewer than {LEAST_REPEATS} repeats"
+    if any(run["busy"] > MOST_BUSY for run in runs):
+        yield "begun on a busy machine"
 
 
 def _replace(page, marker, content):
     begin, end = f"<!-- begin {marker} -->", f"<!-- end {marker} -->"
-    block = f"{begin}\n\n{content or NOTHING}\n\n{end}"
-    page, found = re.subn(f"{begin}.*?{end}", lambda _: block, page, flags=re.DOTALL)
-    if found != 1:
-        sys.exit(f"The page needs exactly one {begin}, followed by {end}.")
-    return page
+    block = f"{begin}\n\n{content}\n\n{end}"
+    return re.sub(f"{begin}.*?{end}", lambda _: block, page, flags=re.DOTALL)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("--results", type=Path, default=figures.RESULTS, metavar="FOLDER")
     parser.add_argument(
-        "--draft", type=Path, metavar="FOLDER", help="write there instead, and accept small runs"
+        "--draft", type=Path, metavar="FOLDER", help="write there instead, and accept any run"
     )
-    parser.add_argument("--section", choices=SECTIONS, help="leave the rest of the page as it is")
     options = parser.parse_args()
     results = {
-        (database, part): result
+        (database, part): runs
         for database in DATABASES
-        for part in SECTIONS.get(options.section, [*ROWS, *PARTS])
-        if (result := figures.load(options.results, database, part))
+        for part in [*ROWS, *PARTS]
+        if (runs := figures.load(options.results, database, part)[-LEAST_RUNS:])
     }
     if not results:
         sys.exit(f"There are no results in {options.results}. Run `make bench` first.")
-    small = [
-        f"{database}-{part}"
-        for (database, part), result in results.items()
-        if result["scale"] != 1 or result["repeats"] < LEAST_REPEATS
-    ]
-    if small and not options.draft:
-        sys.exit(
-            f"Scaled down, or repeated fewer than {LEAST_REPEATS} times: {', '.join(small)}. "
-            "Run these again in full, or pass --draft FOLDER."
-        )
-    path = (options.draft or PAGE.parent) / PAGE.name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    blocks = _blocks(results) | {"chart": None}
-    if section := options.section:
-        # The rest of the page may come from another machine, or other versions.
-        blocks = {section: f"{blocks[section]}\n\n{blocks['machine']}"}
-    elif rows := [
-        results["postgres", row]["figures"] for row in ROWS if ("postgres", row) in results
-    ]:
-        svg = path.with_suffix(".svg")
-        svg.write_text(chart.draw("django-actors and its peers on one PostgreSQL server", rows))
-        blocks["chart"] = f"![The PostgreSQL table below, as bars]({svg.name})"
-    page = PAGE.read_text()
-    for marker, content in blocks.items():
-        page = _replace(page, marker, content)
-    path.write_text(page)
-    print(f"Wrote {path}.")
+    flaws = [f"{' '.join(part)} was {flaw}" for part, r in results.items() for flaw in _flaws(r)]
+    if flaws and not options.draft:
+        sys.exit("\n".join([*flaws, "Run these again, or pass --draft FOLDER."]))
+    folder = options.draft or DOCS
+    folder.mkdir(parents=True, exist_ok=True)
+    blocks = {marker: _by_database(results, parts) for marker, parts in SECTIONS.items()}
+    if contests := [_contest(results["postgres", r]) for r in ROWS if ("postgres", r) in results]:
+        blocks |= {"peers": _peers(contests), "machine": _machine(results)}
+        (folder / "performance.svg").write_text(chart.draw(contests))
+    for name in PAGES:
+        page = (DOCS / name).read_text()
+        for marker, content in blocks.items():
+            page = _replace(page, marker, content) if content else page
+        (folder / name).write_text(page)
+        print(f"Wrote {folder / name}.")
 
 
 if __name__ == "__main__":

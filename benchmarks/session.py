@@ -42,17 +42,16 @@ def run(database, options):
         packages = (contender.package for contender in contenders.values())
         versions = machine.versions(dict.fromkeys(filter(None, packages)))
         for part in parts:
-            began, load = time.monotonic(), psutil.getloadavg()[0]
+            busy, began = psutil.cpu_percent(1), time.monotonic()
             try:
                 found = _measure(part, stage, [contenders[name] for name in in_rows])
             except Exception:
                 print(f"\n{DATABASES[database]}: {part} FAILED\n{traceback.format_exc()}")
-                (options.results / f"{database}-{part}.json").unlink(missing_ok=True)
                 failed = True
                 continue
             if not found:
                 continue
-            took = f"{time.monotonic() - began:.0f} s, load {load:.1f} at its start"
+            took = f"{time.monotonic() - began:.0f} s, {busy:.0f}% busy before it"
             print(f"\n{DATABASES[database]}: {part} ({took})\n{figures.table(found)}", flush=True)
             figures.save(
                 options.results,
@@ -61,7 +60,7 @@ def run(database, options):
                 found,
                 scale=options.scale,
                 repeats=options.repeats,
-                load=load,
+                busy=busy,
                 hardware=machine.hardware(),
                 versions=versions,
             )

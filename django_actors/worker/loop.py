@@ -1,6 +1,7 @@
 import threading
 import time
 from abc import ABC, abstractmethod
+from bisect import bisect
 from collections import deque
 from contextlib import closing
 
@@ -126,5 +127,5 @@ class Pace:
         self.ended.append(time.monotonic())
 
     def recent(self) -> int:
-        since = time.monotonic() - self.SECONDS
-        return sum(moment > since for moment in self.ended.copy())
+        ended = self.ended.copy()
+        return len(ended) - bisect(ended, time.monotonic() - self.SECONDS)
