@@ -7,9 +7,10 @@ import pytest
 from django_actors import Actor, exceptions, outbox, testing, urls
 from django_actors.models import Delivery, Worker
 from tests.compatibility import releases
-from tests.compatibility.surface import names, wiring
+from tests.compatibility.surface import manual, names, wiring
 from tests.compatibility.surface.comparison import breaks
 from tests.harness.children import Spawner
+from tests.harness.workspace import PROJECT_ROOT
 
 pytestmark = pytest.mark.databases("sqlite")
 
@@ -34,6 +35,12 @@ def today(tmp_path_factory):
 @pytest.mark.parametrize("release", releases.names())
 def test_a_releases_public_surface_still_holds(today, release):
     assert breaks(releases.surface(release), today) == []
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("release", releases.names())
+def test_the_manual_still_shows_all_that_a_release_made_public(today, release):
+    assert breaks(releases.surface(release), manual.only_public(today, PROJECT_ROOT)) == []
 
 
 def breaks_after(change):

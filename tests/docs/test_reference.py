@@ -1,36 +1,86 @@
-"""Nothing public is missing from the reference. Sphinx checks that what is there exists."""
+"""Nothing public is missing from the reference, and what is there exists."""
 
+import dataclasses
+import enum
+import inspect
 import re
+from datetime import timedelta
+from functools import reduce
 from importlib import import_module
 
 import pytest
 from django.core.management import BaseCommand, get_commands, load_command_class
 
-from django_actors import conf, models
+from django_actors import Actor, conf, exceptions
 from django_actors.reference import ActorReference, OperationHandle
+from tests.docs import api
 from tests.docs.pages import read
 from tests.harness.workspace import PROJECT_ROOT
 
 pytestmark = pytest.mark.databases("sqlite")
 
-API = read("docs/reference/api.md")
+API = api.entries(PROJECT_ROOT)
 COMMANDS = sorted(name for name, app in get_commands().items() if app == "django_actors")
 SUBMODULES = "outbox testing exceptions signals authorization models http channels admin carriers"
 MODULES = ["django_actors", *(f"django_actors.{name}" for name in [*SUBMODULES.split(), "tasks"])]
+NOT_PUBLIC = {
+    "ActorReference.actor_address",
+    "ActorReference.actor_context",
+    "ActorReference.actor_kind",
+    "django_actors.MessageReference.await",
+    "django_actors.outbox.ClaimedDelivery.trace",
+}
 
 
-def api_entries():
-    """Each top-level entry's text, by its full name."""
-    entries, module = {}, None
-    for kind, name, text in re.findall(
-        r"^\.\. (\w+):: ([\w.]+)(.*(?:\n(?: .*)?$)*)", API, re.MULTILINE
-    ):
-        if kind.endswith("module"):
-            module = name
-        else:
-            entries[f"{module}.{name}"] = text
-            entries |= dict.fromkeys(re.findall(r"Also `([\w.]+)`", text), text)
-    return entries
+def exported():
+    found = {"ActorReference": ActorReference, "OperationHandle": OperationHandle}
+    for path, module in zip(MODULES, map(import_module, MODULES), strict=True):
+        found |= {f"{path}.{name}": getattr(module, name) for name in module.__all__}
+    return found
+
+
+def resolve(name):
+    """Raises `KeyError` for a name that is not exported, and `AttributeError` for a member."""
+    public, members = exported(), []
+    while name not in public and "." in name:
+        name, _, member = name.rpartition(".")
+        members.insert(0, member)
+    return reduce(member_of, members, public[name])
+
+
+def member_of(owner, name):
+    """None for one that only instances have."""
+    if inspect.isclass(owner) and not hasattr(owner, name):
+        given = inspect.signature(owner.__init__).parameters
+        if name in given or name in inspect.get_annotations(owner):
+            return None
+    return getattr(owner, name)
+
+
+def offered(value):
+    """The members that must be listed. A model or a view has many that are not public."""
+    if isinstance(value, enum.EnumType):
+        return list(value.__members__)
+    if value in (Actor, ActorReference, OperationHandle):
+        return [*vars(value), *inspect.get_annotations(value)]
+    if dataclasses.is_dataclass(value):
+        return [name for name, member in vars(value).items() if not isinstance(member, classmethod)]
+    return []
+
+
+def parameters(function):
+    """Without `self`, or the function that a bare decorator takes."""
+    return [
+        (each.name, each.kind, plain(each.default))
+        for each in inspect.signature(function).parameters.values()
+        if each.name != "self" and each.kind is not each.POSITIONAL_ONLY
+    ]
+
+
+def plain(default):
+    if isinstance(default, timedelta):
+        return default.total_seconds()
+    return ... if isinstance(default, enum.Enum) else default
 
 
 def options(command):
@@ -38,25 +88,41 @@ def options(command):
     return set(re.findall(r"--[a-z][a-z-]*", parser.format_usage()))
 
 
-@pytest.mark.parametrize("module", MODULES)
-def test_every_public_name_has_an_entry(module):
-    public = {f"{module}.{name}" for name in import_module(module).__all__}
-    assert public
-    assert public - set(api_entries()) == set()
+def test_every_public_name_has_an_entry():
+    assert set(exported()) - set(API) == set()
 
 
-@pytest.mark.parametrize("cls", [ActorReference, OperationHandle])
-def test_all_that_references_and_handles_offer_is_listed(cls):
-    offered = {name for name in vars(cls) if not name.startswith("_")} - set(cls.__slots__)
-    entry = api_entries()[f"django_actors.reference.{cls.__name__}"]
-    assert offered - set(re.findall(r"\w+", entry)) == set()
+def test_all_that_actors_references_and_records_offer_is_listed():
+    members = {
+        f"{name}.{member}"
+        for name, value in exported().items()
+        for member in offered(value)
+        if not member.startswith("_")
+    }
+    assert members - set(API) == NOT_PUBLIC
 
 
-@pytest.mark.parametrize("name", models.__all__)
-def test_the_model_fields_that_are_called_public_exist(name):
-    listed = set(re.findall(r"`(\w+)`", api_entries()[f"django_actors.models.{name}"]))
-    assert listed
-    assert listed <= {field.name for field in getattr(models, name)._meta.fields}
+def test_every_entry_exists_and_has_the_signature_that_is_shown():
+    for name, shown in API.items():
+        value = resolve(name)
+        if shown not in (None, "..."):
+            assert parameters(eval(f"lambda {shown}: None")) == parameters(value), name
+        elif shown is None:
+            is_function = inspect.isfunction(value) or inspect.ismethod(value)
+            assert not is_function, f"{name} is shown with no signature."
+
+
+@pytest.mark.parametrize("name", ["django_actors.outbox.Wait", "django_actors.Actor.nothing"])
+def test_an_entry_that_is_not_public_or_does_not_exist_would_fail(name):
+    with pytest.raises((KeyError, AttributeError)):
+        resolve(name)
+
+
+@pytest.mark.parametrize("name", exceptions.__all__)
+def test_an_exceptions_row_names_the_other_classes_that_catch_it(name):
+    [row] = re.findall(rf"^\| `{name}\b.*", read("docs/reference/api.md"), re.MULTILINE)
+    parents = {parent.__name__ for parent in getattr(exceptions, name).__bases__}
+    assert set(re.findall(r"\w+", row.split("|")[3])) == parents - {"ActorError", "Exception"}
 
 
 def test_the_settings_page_has_a_row_for_each_setting_and_no_other():

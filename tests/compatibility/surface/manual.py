@@ -2,6 +2,8 @@
 
 import re
 
+from tests.docs import api
+
 UNITS = {"KiB": 2**10, "MiB": 2**20, "s": 1, "seconds": 1, "minutes": 60, "days": 86_400}
 
 
@@ -24,44 +26,10 @@ def _value(text):
 
 def only_public(described, root):
     """Without the members and constructors that the API reference does not show."""
-    entries, kept = _entries(root), {}
+    entries, kept = api.entries(root), {}
     for name, facts in described.items():
-        owner, _, member = name.rpartition(".")
-        if " " in name or (name in entries and _shows_signature(entries[name])):
+        if " " in name or entries.get(name) is not None:
             kept[name] = facts
         elif name in entries:
             kept[name] = {key: facts[key] for key in facts if key not in ("parameters", "async")}
-        elif owner in entries and _shows_member(entries[owner], member):
-            kept[name] = facts
     return kept
-
-
-def _entries(root):
-    """The directive and text of each top-level entry, by its name."""
-    page = (root / "docs/reference/api.md").read_text(encoding="utf-8")
-    entries, module = {}, None
-    for text, kind, name in re.findall(
-        r"^(\.\. (\w+):: ([\w.]+).*(?:\n(?: .*)?$)*)", page, re.MULTILINE
-    ):
-        if kind.endswith("module"):
-            module = name
-        else:
-            pathless = name in ("ActorReference", "OperationHandle")
-            entries[name if pathless else f"{module}.{name}"] = text
-            entries |= dict.fromkeys(re.findall(r"Also `([\w.]+)`", text), text)
-    return entries
-
-
-def _shows_signature(entry):
-    return not re.match(r"\.\. auto(class|exception):: \w+\(\)", entry)
-
-
-def _shows_member(entry, member):
-    shown, _, excluded = entry.partition(":exclude-members:")
-    if member in re.findall(r"\w+", excluded.partition("\n")[0]):
-        return False
-    # A class that is shown with its constructor, such as `Retry`, keeps what that takes.
-    shows_all = ":members:\n" in shown or re.match(
-        r"\.\. (autoexception|autoclass:: \w+\b(?!\())", entry
-    )
-    return bool(shows_all) or member in re.findall(r"\w+", entry)

@@ -16,7 +16,9 @@ from django.views import View
 
 from tests.compatibility.actors import Logbook
 
-SUBMODULES = "admin authorization channels exceptions http models outbox signals testing"
+SUBMODULES = (
+    "admin authorization carriers channels exceptions http models outbox signals tasks testing"
+)
 MODULES = ["django_actors", *(f"django_actors.{name}" for name in SUBMODULES.split())]
 CONSTANT = str | int | float | None
 
