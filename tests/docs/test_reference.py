@@ -145,6 +145,11 @@ def test_a_commands_section_names_each_of_its_options(name):
     assert own - set(re.findall(r"--[a-z][a-z-]*", command_sections()[name])) == set()
 
 
+def test_the_upgrading_page_names_each_migration_since_the_first_and_no_other():
+    files = sorted(path.stem for path in PROJECT_ROOT.glob("django_actors/migrations/0*.py"))
+    assert re.findall(r"^\| `(0\w+)` \|", read("docs/upgrading.md"), re.MULTILINE) == files[1:]
+
+
 def links(page):
     return set(re.findall(r"\]\((?!https:)([^)#]+)", read(page)))
 
