@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from uuid import UUID
 
@@ -37,6 +37,12 @@ class SQL:
     def __init__(self, text: str, *params: Any) -> None:
         self.text = text
         self.params = params
+
+
+class Hot(str):
+    """A statement that is sent often, and whose one plan suits all values. It may be prepared."""
+
+    __slots__ = ()
 
 
 class Contention(NamedTuple):
@@ -80,7 +86,13 @@ def _by_id(ids: Sequence[int], where: Statement | None) -> Statement:
 
 @lru_cache(maxsize=256)
 def insert_sql(table: str, names: tuple[str, ...]) -> str:
-    return f"INSERT INTO {table} ({', '.join(names)}) VALUES ({', '.join(['%s'] * len(names))})"
+    values = ", ".join(["%s"] * len(names))
+    return Hot(f"INSERT INTO {table} ({', '.join(names)}) VALUES ({values})")
+
+
+@cache
+def _id_by(table: str, names: tuple[str, ...]) -> str:
+    return f"SELECT id FROM {table} WHERE {' AND '.join(f'{name} = %s' for name in names)}"
 
 
 class Database(ABC):
@@ -119,7 +131,7 @@ class Database(ABC):
         #: Set inside `bulk()`.
         self.buffer: Buffer | None = None
         self.aborts = Aborts(self)
-        self._vouched = False
+        self._vouched = self._in_own_transaction = False
 
     # Statements
 
@@ -243,6 +255,10 @@ class Database(ABC):
         later = "ready IS NOT NULL AND (ready, actor_type, actor_id) > (%s, %s, %s)"
         return f"{MESSAGE} WHERE {later}", [rank, actor_type, actor_id]
 
+    def id_by(self, table: str, key: Columns) -> Statement:
+        """Selects the id of the row with these values, which are a unique index's, in its order."""
+        return _id_by(table, tuple(key)), [*key.values()]
+
     def close_cursor(self, cursor: Any) -> None:
         """Close a named cursor of the driver's, whatever has become of it on the server."""
         cursor.close()
@@ -260,6 +276,11 @@ class Database(ABC):
         return f"LIMIT {count:d}"
 
     # Actors
+
+    def message_with(self, address: Address, key: str) -> Statement:
+        actor_type, actor_id = address
+        columns = {"idempotency_key": key, "actor_type": actor_type, "actor_id": actor_id}
+        return self.id_by(MESSAGE, columns)
 
     def instance_if(self, condition: str) -> str:
         """Selects an actor's instance `i`, and locks nothing unless it meets the condition."""
@@ -312,6 +333,7 @@ class Database(ABC):
         # The callbacks of a commit are no part of the transaction. A savepoint's clean-up is.
         outer, inner = (atomic, guard) if outermost else (guard, atomic)
         self._vouched &= not outermost
+        self._in_own_transaction |= outermost
         try:
             with outer, inner:
                 opening = self._opening() if outermost and (first or self.idle_limit) else []
@@ -320,6 +342,7 @@ class Database(ABC):
         finally:
             # With autocommit off, Django stays in a block whose savepoint it could not make.
             self.connection.in_atomic_block = in_block
+            self._in_own_transaction &= not outermost
         if vouch_again:
             self.vouch()
 

@@ -12,9 +12,9 @@ from operator import attrgetter
 from typing import Any
 
 from django_actors.db import mail
-from django_actors.db.database import SQL, Columns, Database, Rows, Statement, id_list
+from django_actors.db.database import SQL, Columns, Database, Hot, Rows, Statement, id_list
 from django_actors.db.fields import read_time
-from django_actors.db.rows import ACTOR, INSTANCE, REMEMBERED, WITH_KEY, InstanceRow
+from django_actors.db.rows import ACTOR, INSTANCE, REMEMBERED, InstanceRow
 from django_actors.db.tries import Busy
 from django_actors.identifiers import Address
 from django_actors.timing import clock
@@ -47,8 +47,9 @@ def locking(db: Database, address: Address, only: Only, key: str | None = None) 
     source = f"{INSTANCE} i WHERE {ACTOR if only is Only.FREE else db.instance_if(condition)}"
     columns, params = f"{_COLUMNS}, {db.ANY_MAIL}, {db.AWAITED}", [*address]
     if key is not None:
-        columns, params = f"{columns}, ({WITH_KEY}) IS NULL", [*address, key, *address]
-    return f"SELECT {columns} FROM {source} {db.SKIP_LOCKED}", params
+        message, values = db.message_with(address, key)
+        columns, params = f"{columns}, ({message}) IS NULL", [*values, *address]
+    return Hot(f"SELECT {columns} FROM {source} {db.SKIP_LOCKED}"), params
 
 
 def locked_or_created(db: Database, address: Address, only: Only, rows: Rows) -> InstanceRow | None:
@@ -74,7 +75,7 @@ def _mark_age(started_at: Any, now: Any) -> float:
 
 def locking_existing(db: Database, address: Address) -> Statement:
     """Gives the fields of an `InstanceRow`, if the actor exists and is free."""
-    return f"SELECT {_COLUMNS} FROM {INSTANCE} i WHERE {ACTOR} {db.SKIP_LOCKED}", address
+    return Hot(f"SELECT {_COLUMNS} FROM {INSTANCE} i WHERE {ACTOR} {db.SKIP_LOCKED}"), address
 
 
 @contextmanager
@@ -119,11 +120,14 @@ def read_key(db: Database, address: Address, key: str) -> tuple[int | None, str]
 
     One statement sees one moment. Two could straddle a call's commit, and take it for pruned.
     """
-    [(id_, remembered)] = db.rows(
-        f"SELECT ({WITH_KEY}), ({REMEMBERED})",
-        [*address, key, *address],
-    )
+    message, values = db.message_with(address, key)
+    [(id_, remembered)] = db.rows(Hot(f"SELECT ({message}), ({REMEMBERED})"), [*values, *address])
     return id_, remembered or "[]"
+
+
+def saving(db: Database, id_: int, columns: Columns) -> Statement:
+    sql, params = db.updating(INSTANCE, [id_], columns)
+    return Hot(sql), params
 
 
 def marked_by(db: Database, address: Address) -> str | None:

@@ -5,15 +5,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import cache
-from itertools import chain
 from typing import Any, ClassVar
 
 from django.db import Error, IntegrityError, InterfaceError, OperationalError
 
 from django_actors.codec import dumps
-from django_actors.db.database import Columns, Database, Rows, Statement
+from django_actors.db.database import Columns, Database, Hot, Rows, Statement
 from django_actors.db.fields import stored_time
-from django_actors.db.rows import INSTANCE, MESSAGE, REMEMBERED, WITH_KEY
+from django_actors.db.prepared import (
+    OUTSIDE_TRANSACTION,
+    PREFIX,
+    Prepared,
+    is_behind_pooler,
+    no_begin_from,
+)
+from django_actors.db.rows import INSTANCE, MESSAGE, REMEMBERED
 from django_actors.db.surroundings import AfterCommit, Surroundings
 from django_actors.db.tries import Busy
 from django_actors.identifiers import Address
@@ -26,8 +32,8 @@ MAX_ADVISORY_LOCKS = 500
 _LOCK_FAILURES = {"40001", "40P01", "55P03"}
 # Connection exceptions; shutdown and start-up; too many clients; idle too long; now a standby.
 _LOST = ("08", "57P", "53300", "25P03", "25006")
-_OUTSIDE_TRANSACTION, _IN_ERROR = 0, 3
-_DUPLICATE = "23505"
+_IN_ERROR = 3
+_DUPLICATE, _NOT_PREPARED = "23505", "26000"
 _ISOLATION = "ISOLATION LEVEL READ COMMITTED"
 _BEGIN = f"BEGIN {_ISOLATION}"
 #: Not the lock for creating an actor, which its holder may need while others stand in line.
@@ -35,6 +41,10 @@ _LINE = "hashtextextended(i.actor_id, ~hashtext(i.actor_type))"
 _TIME_OUTS = "lock_timeout", "statement_timeout"
 _IDLE = "idle_in_transaction_session_timeout"
 _LONGEST_MS = 2**31 - 1
+#: It follows the INSERT, since until then another sender's message could be run and pruned.
+_UNDO_IF_MENTIONED = Hot(
+    f"DELETE FROM {MESSAGE} WHERE request_id = %s AND strpos(({REMEMBERED}), %s) > 0 RETURNING id"
+)
 
 
 def _sqlstate(error: BaseException) -> str | None:
@@ -42,15 +52,20 @@ def _sqlstate(error: BaseException) -> str | None:
     return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
 
 
-@contextmanager
-def _no_begin_from(driver: Any) -> Iterator[None]:
-    """Spares psycopg's round trip for a BEGIN. Its commit() ends a transaction whoever began it."""
-    driver.autocommit = True
-    try:
-        yield
-    finally:
-        # Left on, it has Django declare cursors WITH HOLD. The setter refuses in a transaction.
-        driver._autocommit = False
+def _names_lost_statement(error: BaseException) -> bool:
+    return _sqlstate(error) == _NOT_PREPARED and PREFIX in str(error)
+
+
+@cache
+def _id_by(table: str, names: tuple[str, ...]) -> str:
+    """An equality would let the planner take any index that it expects one row from, such as an
+    actor's mailbox, and walk through all that is there. This form suits only the unique one."""
+    (first, *rest), row, values = names, ", ".join(names), ", ".join(["%s"] * len(names))
+    same = " AND ".join(f"{name} = %s" for name in rest)
+    return (
+        f"SELECT CASE WHEN {same} THEN id END FROM {table} "
+        f"WHERE ({row}) >= ({values}) AND {first} <= %s ORDER BY {row} LIMIT 1"
+    )
 
 
 @cache
@@ -63,7 +78,7 @@ def _limiting(seconds: float, replaceable: str) -> Statement:
         f"THEN set_config('statement_timeout', '{limit}', true) END, "
         f"set_config('{_IDLE}', '{limit}', true)"
     )
-    return sql, ()
+    return Hot(sql), ()
 
 
 class PostgreSQL(Database):
@@ -94,17 +109,43 @@ class PostgreSQL(Database):
             and not self.connection.execute_wrappers
         )
 
+    def _text_for(self, sql: str) -> str:
+        # If the project drops what is prepared, only a transaction of our own can be tried again.
+        if type(sql) is not Hot or (self.in_transaction and not self._in_own_transaction):
+            return sql
+        connection = self.connection
+        if not self._sends_together or connection.queries_logged:
+            return sql
+        prepared = self._prepared()
+        with connection.wrap_database_errors:
+            return prepared.text_for(sql, connection.connection) if prepared.is_on else sql
+
+    def _prepared(self) -> Prepared:
+        """It goes with the driver's connection, which a pool lends to one thread after another."""
+        kept = vars(self.connection.connection)
+        if "actors_prepared" not in kept:
+            threshold = self.connection.settings_dict["OPTIONS"].get("prepare_threshold", 0)
+            kept["actors_prepared"] = Prepared(is_on=threshold is not None)
+        return kept["actors_prepared"]  # type: ignore[no-any-return]
+
+    def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
+        return super().rows(self._text_for(sql), params)
+
+    def execute(self, sql: str, params: Sequence[Any] = ()) -> int:
+        return super().execute(self._text_for(sql), params)
+
     def together(self, *statements: Statement) -> list[Rows]:
         if not self._sends_together:
             return super().together(*statements)
-        texts, params = zip(*statements, strict=True)
+        texts = [self._text_for(sql) for sql, _ in statements]
+        params = [value for _, values in statements for value in values]
         with self.connection.cursor() as cursor:
             raw, begins = cursor.cursor, texts[0] == _BEGIN
-            if begins and raw.connection.info.transaction_status != _OUTSIDE_TRANSACTION:
+            if begins and raw.connection.pgconn.transaction_status != OUTSIDE_TRANSACTION:
                 # The backend ran a statement for the new cursor, as django-tenants' does.
-                texts, begins = ("SELECT", *texts[1:]), False
-            with _no_begin_from(raw.connection) if begins else nullcontext():
-                cursor.execute("; ".join(texts), [*chain.from_iterable(params)])
+                texts, begins = ["SELECT", *texts[1:]], False
+            with no_begin_from(raw.connection) if begins else nullcontext():
+                cursor.execute("; ".join(texts), params)
             results = []
             for _ in statements:
                 results.append(() if raw.rownumber is None else raw.fetchall())
@@ -132,23 +173,22 @@ class PostgreSQL(Database):
         self.connection.ensure_connection()
         if not self._sends_together:
             return False
-        address = columns["actor_type"], columns["actor_id"]
+        address = Address(columns["actor_type"], columns["actor_id"])
         insert, values = self.inserting(MESSAGE, columns)
         # ON CONFLICT alone would wait for whoever is changing the key's message.
+        message, key = self.message_with(address, columns["idempotency_key"])
         select = insert.replace("VALUES (", "SELECT ").removesuffix(")")
-        inserting = f"{select} WHERE ({WITH_KEY}) IS NULL ON CONFLICT DO NOTHING RETURNING id"
-        # After the INSERT, since until then another sender's message could be run and pruned.
-        undoing = f"DELETE FROM {MESSAGE} WHERE request_id = %s AND strpos(({REMEMBERED}), %s) > 0"
+        inserting = f"{select} WHERE ({message}) IS NULL ON CONFLICT DO NOTHING RETURNING id"
         # Statements that are sent together are one transaction.
         *_, inserted, undone = self.together(
             *[(f"SET TRANSACTION {_ISOLATION}", ())] * (not self.in_transaction),
-            (inserting, [*values, *address, columns["idempotency_key"]]),
-            (f"{undoing} RETURNING id", [columns["request_id"].hex, *address, mention]),
+            (Hot(inserting), [*values, *key]),
+            (_UNDO_IF_MENTIONED, [columns["request_id"].hex, *address, mention]),
         )
         return bool(inserted and not undone)
 
     def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
-        rows = self.rows(f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id", params)
+        rows = self.rows(Hot(f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id"), params)
         return rows[0][0] if rows else None
 
     def _inserting_many(
@@ -168,6 +208,10 @@ class PostgreSQL(Database):
                     name = self.connection.ops.quote_name(cursor.name)
                     raw.execute(f"DECLARE {name} CURSOR WITH HOLD FOR SELECT 1")
         cursor.close()
+
+    def id_by(self, table: str, key: Columns) -> Statement:
+        first, *rest = key.values()
+        return _id_by(table, tuple(key)), [*rest, first, *rest, first]
 
     def one_of(self, texts: Sequence[str]) -> Statement:
         return "= ANY(ARRAY(SELECT json_array_elements_text(%s)))", [dumps(texts)]
@@ -231,6 +275,14 @@ class PostgreSQL(Database):
         # Not inside a CASE: a role that lacks the function is refused wherever it is named.
         self.execute("SELECT pg_logical_emit_message(true, 'django_actors', '')")
 
+    def is_transient(self, error: BaseException) -> bool:
+        return super().is_transient(error) or _names_lost_statement(error)
+
+    def recover(self, error: BaseException) -> bool:
+        if _names_lost_statement(error) and self.connection.connection:
+            self._prepared().is_on = False
+        return super().recover(error)
+
     def is_lock_failure(self, error: BaseException) -> bool:
         return _sqlstate(error) in _LOCK_FAILURES
 
@@ -274,7 +326,9 @@ class PostgreSQL(Database):
             closing(connect(**self.connection.get_connection_params())) as listener,
             selectors.DefaultSelector() as selector,
         ):
-            if not hasattr(listener, "pgconn") or self._behind_pooler(listener):
+            listener.autocommit = True
+            # A pooler would hand our LISTEN on.
+            if not hasattr(listener, "pgconn") or is_behind_pooler(listener):
                 return
             listener.execute(f"LISTEN {HINT_CHANNEL}")
             selector.register(listener, selectors.EVENT_READ)
@@ -283,13 +337,6 @@ class PostgreSQL(Database):
                     listener.pgconn.consume_input()
                     while hint := listener.pgconn.notifies():
                         wake(hint.extra.decode(errors="replace"))
-
-    @staticmethod
-    def _behind_pooler(listener: Any) -> bool:
-        """A pooler invents the process id that it announces, and would hand our LISTEN on."""
-        listener.autocommit = True
-        [pid] = listener.execute("SELECT pg_backend_pid()").fetchone()
-        return bool(pid != listener.info.backend_pid)
 
     def settings_problems(self) -> list[tuple[str, str, str]]:
         level = self.connection.settings_dict["OPTIONS"].get("isolation_level")

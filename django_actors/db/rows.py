@@ -19,7 +19,6 @@ PRUNED_KEY = "django_actors_prunedkey"
 PAUSED_CHANNEL = "django_actors_pausedchannel"
 
 ACTOR = "actor_type = %s AND actor_id = %s"
-WITH_KEY = f"SELECT id FROM {MESSAGE} WHERE {ACTOR} AND idempotency_key = %s"
 REMEMBERED = f"SELECT remembered_keys FROM {INSTANCE} WHERE {ACTOR}"
 
 

@@ -3,7 +3,7 @@ from typing import ClassVar, Self
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.db.fields import ExactCharField, ExactJSONField, UTCDateTimeField
+from django_actors.db.fields import ExactCharField, ExactJSONField, SparseIndex, UTCDateTimeField
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH, Address
 from django_actors.models.managers import PrimaryManager
 
@@ -46,8 +46,11 @@ class Instance(models.Model):
             models.UniqueConstraint(fields=["actor_type", "actor_id"], name="actors_instance_key"),
         )
         indexes = (
-            models.Index(
-                fields=["actor_type", "seen_at", "created_at", "id"], name="actors_instance_idle"
+            # No row lacks it. The condition keeps planners from finding an actor through here.
+            SparseIndex(
+                fields=["actor_type", "seen_at", "created_at", "id"],
+                present="created_at",
+                name="actors_instance_idle",
             ),
         )
 

@@ -45,10 +45,11 @@ class Idle:
             db.rest()
 
     def _pages(self, cutoff: datetime) -> Iterator[list[int]]:
-        rows = Instance.objects.on(self.db).filter(actor_type=self.kind.name)
-        unseen = rows.filter(seen_at=None, created_at__lte=cutoff)
+        rows = Instance.objects.on(self.db).filter(
+            actor_type=self.kind.name, created_at__lte=cutoff
+        )
         for some, key in (
-            (unseen, ("created_at", "pk")),
+            (rows.filter(seen_at=None), ("created_at", "pk")),
             (rows.filter(seen_at__lte=cutoff), ("seen_at", "created_at", "pk")),
         ):
             rest = ordered = some.order_by("seen_at", "created_at", "pk").values_list(*key)

@@ -7,7 +7,8 @@ from django_actors.carried import Carried
 from django_actors.codec import loads
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
-from django_actors.db.rows import reply_columns
+from django_actors.db.database import Hot
+from django_actors.db.rows import DELIVERY, reply_columns
 from django_actors.exceptions import (
     IdempotencyConflict,
     InvalidArguments,
@@ -109,10 +110,14 @@ def _store(db: Database, content: dict[str, Any], carried: Carried, due_at: date
 
 
 def _stored(db: Database, content: dict[str, Any], carried: Carried) -> Delivery | None:
-    keyed = content["idempotency_key"] is not None
-    identity = ("channel", "recipient", "idempotency_key") if keyed else ("delivery_id",)
-    # Not first(): its ORDER BY id invites a walk through all of the recipient's rows.
-    row = next(iter(Delivery.objects.on(db).filter(**{n: content[n] for n in identity})), None)
+    rows = Delivery.objects.on(db)
+    if content["idempotency_key"] is None:
+        row = rows.filter(delivery_id=content["delivery_id"]).first()
+    else:
+        key = {name: content[name] for name in ("idempotency_key", "channel", "recipient")}
+        sql, params = db.id_by(DELIVERY, key)
+        [(id_,)] = db.rows(Hot(f"SELECT ({sql})"), params)
+        row = id_ and rows.filter(pk=id_).first()
     if row and not conversion_of(row.channel).same_payload(row.payload, content["payload"]):
         raise IdempotencyConflict(
             f"The idempotency key {row.idempotency_key!r} has been used on channel "

@@ -13,7 +13,7 @@ from django.db import Error
 from django_actors.db import Busy, Tries, instances, mail
 from django_actors.db.database import SQL
 from django_actors.db.instances import Only
-from django_actors.db.rows import INSTANCE, Attempt, InstanceRow, MessageRow
+from django_actors.db.rows import Attempt, InstanceRow, MessageRow
 from django_actors.identifiers import Address
 from django_actors.live.hub import announce_change
 from django_actors.models.mailboxes import Mailboxes
@@ -214,7 +214,7 @@ class Runner:
         if self._state.kind.is_live and any(a.status is MessageStatus.COMPLETED for a in attempts):
             changes.update(revision=SQL("COALESCE(revision, 0) + 1"))
             announce_change(db)
-        instance = db.updating(INSTANCE, [self._instance.id], changes)
+        instance = instances.saving(db, self._instance.id, changes)
         if not self.mailboxes.record(attempts, instance, now):
             raise Busy("The same key was enqueued while its call ran.")
         outcomes.announce(db, attempts)
