@@ -1,4 +1,5 @@
 import threading
+import time
 from contextlib import contextmanager, nullcontext
 
 from dbos import DBOS, DBOSClient, SetWorkflowID, SQLAlchemyDatasource
@@ -95,6 +96,9 @@ class Dbos(Contender):
                 partition = {"queue_partition_key": f"a{n % actors}"} if actors else {}
                 key = {"workflow_id": keys[n]} if keys else {}
                 client.enqueue(options | partition | key, n)
+                if actors:
+                    # It orders by the millisecond of the enqueue.
+                    time.sleep(0.001)
         finally:
             client.destroy()
 

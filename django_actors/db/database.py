@@ -27,6 +27,7 @@ Rows = Sequence[tuple[Any, ...]]
 
 # MariaDB turns a list of a thousand ids into a join, which may scan the table.
 _MOST_IDS = 500
+_PLAIN = str, int, bool
 
 ITS_MESSAGES = "m.actor_type = i.actor_type AND m.actor_id = i.actor_id"
 
@@ -145,6 +146,10 @@ class Database(ABC):
             cursor.execute(sql, params)
             return cursor.rowcount  # type: ignore[no-any-return]
 
+    @property
+    def sends_together(self) -> bool:
+        return False
+
     def together(self, *statements: Statement) -> list[Rows]:
         """Run them in order, in one round trip where the driver can, and give each one's rows."""
         results = []
@@ -158,9 +163,9 @@ class Database(ABC):
         """Run a transaction's last statements, which may take its COMMIT with them."""
         self.together(*statements)
 
-    def end_with_message(self, first: Statement, columns: Columns) -> bool:
+    def end_with_message(self, first: Sequence[Statement], columns: Columns) -> bool:
         """The same, with a new message last. If it is a duplicate: False, and roll back."""
-        self.execute(*first)
+        self.together(*first)
         return self.insert(MESSAGE, columns, unique=True) is not None
 
     def insert_with_new_key(self, columns: Columns, mention: str) -> bool:
@@ -177,7 +182,7 @@ class Database(ABC):
 
     def inserting(self, table: str, columns: Columns) -> Statement:
         given = {name: value for name, value in columns.items() if value is not None}
-        params = [value if type(value) is str else adapt(value) for value in given.values()]
+        params = [value if type(value) in _PLAIN else adapt(value) for value in given.values()]
         return insert_sql(table, tuple(given)), params
 
     def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_actors.carried import Carried, restoring
-from django_actors.db.database import Database
+from django_actors.db.savepoints import Savepoints
 from django_actors.db.surroundings import AfterCommit, Surroundings
 
 
@@ -36,8 +36,8 @@ class TurnScope:
     succeeds from raising into the code that commits, and closes the cursors that a turn leaves.
     """
 
-    def __init__(self, db: Database, carried: Carried) -> None:
-        self.db, self.carried = db, carried
+    def __init__(self, savepoints: Savepoints, carried: Carried) -> None:
+        self.db, self.savepoints, self.carried = savepoints.db, savepoints, carried
         self.savepoint: str | None = None
         self._cursors: ExitStack | None = None
         self._had_errors = False
@@ -64,7 +64,7 @@ class TurnScope:
 
         cursors.callback(replace_method(connection, "create_cursor", tracked))
         if connection.in_atomic_block:
-            self.savepoint = connection.savepoint()
+            self.savepoint = self.savepoints.make()
 
     def _give_back(self) -> None:
         attributes = vars(self.db.connection)
@@ -101,7 +101,7 @@ class TurnScope:
     def _keep(self) -> None:
         connection = self.db.connection
         if self.savepoint:
-            connection.savepoint_commit(self.savepoint)
+            self.savepoints.keep(self.savepoint)
         if added := connection.run_on_commit[self.callbacks :]:
             # They run in the turn's context, and not in that of whoever happens to commit.
             around = Surroundings.present()

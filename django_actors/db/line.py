@@ -13,6 +13,7 @@ from django_actors.db import instances
 from django_actors.db.database import Contention, Database
 from django_actors.db.instances import Only
 from django_actors.db.rows import InstanceRow
+from django_actors.db.savepoints import Savepoints
 from django_actors.db.tries import Busy, Tries
 from django_actors.identifiers import Address
 from django_actors.timing.backoff import Deadline
@@ -27,6 +28,7 @@ def holding(
     address: Address,
     only: Only = Only.FREE,
     key: str | None = None,
+    savepoints: Savepoints | None = None,
     *,
     waits: bool = True,
 ) -> Iterator[InstanceRow]:
@@ -34,7 +36,13 @@ def holding(
     db, nested = tries.db, tries.in_callers_transaction
     _give_way(db, address)
     # One try comes before the line, since the caller's transaction may hold the row already.
-    with db.transaction(tries.remaining, instances.locking(db, address, only, key)) as [rows]:
+    first = (
+        instances.locking(db, address, only, key),
+        *(savepoints.making_ahead() if savepoints else ()),
+    )
+    with db.transaction(tries.remaining, *first) as [rows, *_]:
+        if savepoints and not rows:
+            savepoints.spoil()
         instance = instances.locked_or_created(db, address, only, rows)
         contended = instance is None or instance.awaited
         if instance is None and waits and tries.remaining and not db.one_writer:

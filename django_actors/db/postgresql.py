@@ -96,7 +96,7 @@ class PostgreSQL(Database):
     _last_hint: ClassVar[dict[tuple[str, str], float]] = {}
 
     @property
-    def _sends_together(self) -> bool:
+    def sends_together(self) -> bool:
         """Only psycopg 3, with Django's default client-side binding, gives several results.
 
         A project's execute wrapper may add statements of its own, or move between the results.
@@ -114,7 +114,7 @@ class PostgreSQL(Database):
         if type(sql) is not Hot or (self.in_transaction and not self._in_own_transaction):
             return sql
         connection = self.connection
-        if not self._sends_together or connection.queries_logged:
+        if not self.sends_together or connection.queries_logged:
             return sql
         prepared = self._prepared()
         with connection.wrap_database_errors:
@@ -135,7 +135,7 @@ class PostgreSQL(Database):
         return super().execute(self._text_for(sql), params)
 
     def together(self, *statements: Statement) -> list[Rows]:
-        if not self._sends_together:
+        if not self.sends_together:
             return super().together(*statements)
         texts = [self._text_for(sql) for sql, _ in statements]
         params = [value for _, values in statements for value in values]
@@ -155,12 +155,12 @@ class PostgreSQL(Database):
     def end_with(self, *statements: Statement) -> None:
         # Django's own commit then finds nothing open, and goes on to run the callbacks.
         outermost = self.connection.commit_on_exit and not self.connection.savepoint_ids
-        self.together(*statements, *[("COMMIT", ())] * (outermost and self._sends_together))
+        self.together(*statements, *[("COMMIT", ())] * (outermost and self.sends_together))
 
-    def end_with_message(self, first: Statement, columns: Columns) -> bool:
+    def end_with_message(self, first: Sequence[Statement], columns: Columns) -> bool:
         # With ON CONFLICT, the COMMIT would have to wait for the answer.
         try:
-            self.end_with(first, self.inserting(MESSAGE, columns))
+            self.end_with(*first, self.inserting(MESSAGE, columns))
         except IntegrityError as error:
             # A deferred constraint of the project's can fail too. Citus adds to a table's name.
             table = error.__cause__.diag.table_name or ""
@@ -171,7 +171,7 @@ class PostgreSQL(Database):
 
     def insert_with_new_key(self, columns: Columns, mention: str) -> bool:
         self.connection.ensure_connection()
-        if not self._sends_together:
+        if not self.sends_together:
             return False
         address = Address(columns["actor_type"], columns["actor_id"])
         insert, values = self.inserting(MESSAGE, columns)
@@ -298,7 +298,7 @@ class PostgreSQL(Database):
         return super().is_broken() or bool(raw and raw.info.transaction_status == _IN_ERROR)
 
     def _opening(self) -> list[Statement]:
-        statements: list[Statement] = [(_BEGIN, ())] if self._sends_together else []
+        statements: list[Statement] = [(_BEGIN, ())] if self.sends_together else []
         return [*statements, _limiting(self.idle_limit, "'0'")] if self.idle_limit else statements
 
     def limit_transaction(self, seconds: float) -> None:

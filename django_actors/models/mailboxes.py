@@ -132,21 +132,23 @@ class Mailboxes:
 
     # Ending
 
-    def record(self, attempts: Sequence[Attempt], instance: Statement, now: datetime) -> bool:
-        """Write what these attempts came to, with their instance, as a transaction's last step.
+    def record(
+        self, attempts: Sequence[Attempt], first: Sequence[Statement], now: datetime
+    ) -> bool:
+        """Write what these attempts came to, after `first`, as a transaction's last step.
 
         False if the key of a call that had no row was taken while it ran.
         """
         db = self.db
         if not attempts or attempts[0].message.id:
-            db.end_with(instance, *self._updates(attempts, now))
+            db.end_with(*first, *self._updates(attempts, now))
             return True
         [call] = attempts
         columns = {**_new(call.message, now), **_after(call, now)}
         if call.message.idempotency_key is None:
-            db.end_with(instance, db.inserting(MESSAGE, columns))
+            db.end_with(*first, db.inserting(MESSAGE, columns))
             return True
-        return db.end_with_message(instance, columns)
+        return db.end_with_message(first, columns)
 
     def _updates(self, attempts: Sequence[Attempt], now: datetime) -> Iterator[Statement]:
         """Those that completed, which is most, share one statement."""

@@ -22,6 +22,8 @@ from django_actors.services.messages.run import Batch, Progress, Runner
 from django_actors.services.messages.wait import LONGEST_PAUSE, CallResult, result_in, wait_for
 
 _STORE_SECONDS = 0.1
+#: The operations whose last call here needed a savepoint. The next gets it with its lock.
+_using_connection: set[tuple[str, str]] = set()
 
 
 def call(db: Database, message: MessageRow, timeout: float) -> CallResult:
@@ -113,7 +115,8 @@ class _Call(Runner):
             # A transaction may not be able to let go again, so it looks at any mail first.
             wary = tries.in_callers_transaction and not self.db.one_writer
             only = Only.IDLE if wary else Only.UNMARKED
-            return line.holding(tries, address, only, key, waits=False)
+            ahead = self._savepoints if self.message.work in _using_connection else None
+            return line.holding(tries, address, only, key, ahead, waits=False)
         self._ahead.require_passable()
         return line.holding(tries, address, Only.UNMARKED, key)
 
@@ -124,6 +127,7 @@ class _Call(Runner):
         if not is_new and (request_id := enqueue.stored_as(self.tries, message)):
             return Batch(stored_as=request_id)
         if self._instance.has_mail and (waiting := self._front()):
+            self._savepoints.spoil()
             if self._ahead.before is None:
                 enqueue.require_room(db, message)
                 self._ahead.before = mail.next_position(db, self.address)
@@ -137,6 +141,8 @@ class _Call(Runner):
             attempt = self._run(message)
         except Unrunnable as lacking:
             return Batch(Progress.OWN_UNRUNNABLE, held_up_by=f"in this process, {lacking}")
+        note = _using_connection.add if self._savepoints.were_used else _using_connection.discard
+        note(message.work)
         if attempt.changed_reminders:
             self.mailboxes.unpark(mail.front(db, self.address, 1))
         self._save()

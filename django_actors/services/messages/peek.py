@@ -2,6 +2,7 @@
 
 from django_actors.db import Database
 from django_actors.db.rows import InstanceRow, MessageRow
+from django_actors.db.savepoints import Savepoints
 from django_actors.services.messages import outcomes
 from django_actors.services.messages.perform import Interrupted, PreparedTurn
 from django_actors.services.messages.state import State
@@ -11,7 +12,9 @@ from django_actors.services.messages.wait import CallResult
 def peek(db: Database, message: MessageRow, instance: InstanceRow) -> CallResult | None:
     """None if it failed and has attempts left. Raises `Unrunnable` if the code is lacking."""
     try:
-        attempt = PreparedTurn(db, message, State.of(message.address, instance)).run(own=True)
+        attempt = PreparedTurn(Savepoints(db), message, State.of(message.address, instance)).run(
+            own=True
+        )
     except Interrupted as interrupted:
         raise interrupted.error from interrupted.error.__cause__
     outcomes.record(attempt)

@@ -8,9 +8,9 @@ from django.db import InterfaceError
 
 from django_actors import carried
 from django_actors.conf import settings
-from django_actors.db import Database
 from django_actors.db.isolation import TurnScope
 from django_actors.db.rows import Attempt, MessageRow
+from django_actors.db.savepoints import Savepoints
 from django_actors.db.surroundings import Surroundings, aliases_with_schemas
 from django_actors.db.writes import watching_writes
 from django_actors.exceptions import InvalidPayload, PayloadTooLarge, SecretUnavailable
@@ -34,9 +34,10 @@ class PreparedTurn:
     """Making it, or running it, raises `Unrunnable` if this process lacks the code or a key."""
 
     def __init__(
-        self, db: Database, message: MessageRow, state: State, ended_before: int = 0
+        self, savepoints: Savepoints, message: MessageRow, state: State, ended_before: int = 0
     ) -> None:
-        self.db, self.message, self.state = db, message, state
+        self.db = db = savepoints.db
+        self.savepoints, self.message, self.state = savepoints, message, state
         self.operation = state.operation(message.operation)
         if message.schedule:
             reminders.require_known_schedule(message.schedule)
@@ -55,7 +56,7 @@ class PreparedTurn:
 
     def _attempt(self, own: bool) -> Attempt:
         message, connection = self.message, self.db.connection
-        scope, handled = TurnScope(self.db, message.carried), sys.exception()
+        scope, handled = TurnScope(self.savepoints, message.carried), sys.exception()
         try:
             if settings.CARRY or settings.TELEMETRY or aliases_with_schemas():
                 with self._span(), self.turn, scope, carried.restoring(message.carried.values):

@@ -4,7 +4,7 @@ It is JSON with a tab before each entry but the first. No other tab can be in it
 turn adds to it without parsing it.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from django_actors.codec import dumps, loads, sealed
@@ -14,7 +14,6 @@ from django_actors.db.rows import MessageRow
 Entry = dict[str, Any]
 
 _BETWEEN = ",\t"
-_AFTER_KEY = ',"operation":'
 
 
 def mention(key: str | None) -> str:
@@ -30,17 +29,15 @@ def find(stored: str, key: str) -> Entry | None:
 def with_keys_of(stored: str, finished: Sequence[MessageRow]) -> str:
     """With these at its end, and both bounds kept."""
     most, room = settings.RETAINED_IDEMPOTENCY_KEYS, settings.RETAINED_IDEMPOTENCY_BYTES
-    entries = {entry.partition(_AFTER_KEY)[0]: entry for entry in _entries(stored)}
+    new: dict[str, str | None] = {}
     for message in finished:
-        key = f"{{{mention(message.idempotency_key)}"
-        start = f"{key}{_AFTER_KEY}{dumps(message.operation)}"
-        arguments = sealed.copied(message.arguments).replace("\t", "")
-        entries.pop(key, None)
-        for entry in f'{start},"arguments":{arguments}}}', f"{start}}}":
-            if _size(entry) < room:
-                entries[key] = entry
-                break
-    kept = list(entries.values())[-most:] if most else []
+        start = f"{{{mention(message.idempotency_key)},"
+        new.pop(start, None)
+        new[start] = _entry(start, message, room)
+    kept = _entries(stored)
+    if repeated := tuple(start for start in new if start in stored):
+        kept = [entry for entry in kept if not entry.startswith(repeated)]
+    kept = [*kept, *filter(None, new.values())][-most:] if most else []
     excess, dropped = _size(",".join(kept)) + 1 - room, 0
     while excess > 0 and dropped < len(kept):
         excess -= _size(kept[dropped])
@@ -57,9 +54,17 @@ def without_arguments(stored: str, keys: Container[str | None]) -> str:
     return dumps(entries)
 
 
-def _entries(stored: str) -> Iterable[str]:
+def _entry(start: str, message: MessageRow, room: int) -> str | None:
+    """With its arguments, if they fit."""
+    named = f'{start}"operation":{dumps(message.operation)}'
+    arguments = sealed.copied(message.arguments).replace("\t", "")
+    forms = f'{named},"arguments":{arguments}}}', f"{named}}}"
+    return next((entry for entry in forms if _size(entry) < room), None)
+
+
+def _entries(stored: str) -> list[str]:
     # Other writers, release 0.1 among them, put no tabs in.
-    return stored[1:-1].split(_BETWEEN) if _BETWEEN in stored else map(dumps, loads(stored))
+    return stored[1:-1].split(_BETWEEN) if _BETWEEN in stored else [*map(dumps, loads(stored))]
 
 
 def _size(entry: str) -> int:

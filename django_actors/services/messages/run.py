@@ -14,6 +14,7 @@ from django_actors.db import Busy, Tries, instances, mail
 from django_actors.db.database import SQL
 from django_actors.db.instances import Only
 from django_actors.db.rows import Attempt, InstanceRow, MessageRow
+from django_actors.db.savepoints import Savepoints
 from django_actors.identifiers import Address
 from django_actors.live.hub import announce_change
 from django_actors.models.mailboxes import Mailboxes
@@ -76,6 +77,7 @@ class Runner:
         while True:
             self._started: list[MessageRow] = []
             self._attempts: list[Attempt] = []
+            self._savepoints = Savepoints(self.db, lazy=True)
             self._size = 1 if self._alone else self._batch_size()
             try:
                 with self._holding() as self._instance:
@@ -187,7 +189,9 @@ class Runner:
             blamed.message = message
             return blamed
         self._blamed = None
-        turn = PreparedTurn(self.db, message, self._state, ended_before=len(self._attempts))
+        turn = PreparedTurn(
+            self._savepoints, message, self._state, ended_before=len(self._attempts)
+        )
         try:
             self._started.append(message)
             return turn.run(own=self.own is not None and message.request_id == self.own)
@@ -215,7 +219,7 @@ class Runner:
             changes.update(revision=SQL("COALESCE(revision, 0) + 1"))
             announce_change(db)
         instance = instances.saving(db, self._instance.id, changes)
-        if not self.mailboxes.record(attempts, instance, now):
+        if not self.mailboxes.record(attempts, [*self._savepoints.releasing(), instance], now):
             raise Busy("The same key was enqueued while its call ran.")
         outcomes.announce(db, attempts)
 

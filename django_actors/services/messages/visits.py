@@ -44,11 +44,11 @@ class WorkerRunner(Runner):
         #: Told how many seconds the turns may take, once the actor is held.
         self.on_lock: Callable[[float], None] = lambda seconds: None
         self.allowed = Deadline(settings.TURN_TIMEOUT)
-        self._savepoints = db.connection.savepoint_state
+        self._savepoint_state = db.connection.savepoint_state
 
     def visit(self) -> Visit:
         batch = self.run_mailbox()
-        used = self.db.connection.savepoint_state != self._savepoints
+        used = self.db.connection.savepoint_state != self._savepoint_state
         visit = Visit(batch.progress, batch.held_up_by, bool(batch.attempts), used)
         for last in batch.attempts[-1:]:
             return visit._replace(retry_at=last.retry_at, conflicted=last.conflicted)
