@@ -25,8 +25,6 @@ Statement = tuple[str, Sequence[Any]]
 Columns = Mapping[str, Any]
 Rows = Sequence[tuple[Any, ...]]
 
-# MariaDB turns a list of a thousand ids into a join, which may scan the table.
-_MOST_IDS = 500
 _PLAIN = str, int, bool
 
 ITS_MESSAGES = "m.actor_type = i.actor_type AND m.actor_id = i.actor_id"
@@ -75,16 +73,6 @@ def by_id_cases(numbers: Mapping[int, int]) -> SQL:
     return SQL(f"CASE id {' '.join(f'WHEN {id_:d} THEN {n:d}' for id_, n in numbers.items())} END")
 
 
-def _in_parts(ids: Sequence[int]) -> list[Sequence[int]]:
-    return [ids[start : start + _MOST_IDS] for start in range(0, len(ids), _MOST_IDS)]
-
-
-def _by_id(ids: Sequence[int], where: Statement | None) -> Statement:
-    # One id is a parameter, so that the text repeats, and a driver parses it only once.
-    sql, params = ("id = %s", [*ids]) if len(ids) == 1 else (f"id IN ({id_list(ids)})", [])
-    return (f"{sql} AND {where[0]}", [*params, *where[1]]) if where else (sql, params)
-
-
 @lru_cache(maxsize=256)
 def insert_sql(table: str, names: tuple[str, ...]) -> str:
     values = ", ".join(["%s"] * len(names))
@@ -120,6 +108,8 @@ class Database(ABC):
     #: Whether the server runs further statements once it has undone a transaction.
     goes_on_after_abort = True
     longest_pause = 0.01
+    #: In one statement. MariaDB turns a list of a thousand into a join, which may scan the table.
+    most_ids = 500
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
@@ -204,7 +194,7 @@ class Database(ABC):
     def update(
         self, table: str, ids: Sequence[int], columns: Columns, where: Statement | None = None
     ) -> int:
-        parts = _in_parts(ids)
+        parts = self._in_parts(ids)
         return sum(self.execute(*self.updating(table, part, columns, where)) for part in parts)
 
     def updating(
@@ -220,7 +210,7 @@ class Database(ABC):
             else:
                 assignments.append(f"{name} = %s")
                 params.append(adapt(value))
-        rows, more = _by_id(ids, where)
+        rows, more = self._by_id(ids, where)
         sql = f"UPDATE {table}{self.BY_PRIMARY_KEY} SET {', '.join(assignments)} WHERE {rows}"
         return sql, [*params, *more]
 
@@ -230,11 +220,22 @@ class Database(ABC):
         """Lock those of these rows that match, lowest id first, and wait for no other row."""
         found: list[tuple[Any, ...]] = []
         lock = self.FOR_UPDATE if wait else self.SKIP_LOCKED
-        for part in _in_parts(sorted(ids)):
-            rows, params = _by_id(part, where)
+        for part in self._in_parts(sorted(ids)):
+            rows, params = self._by_id(part, where)
             source = f"{table}{self.BY_PRIMARY_KEY} WHERE {rows}"
             found += self.rows(f"SELECT {columns} FROM {source} ORDER BY id {lock}", params)
         return found
+
+    def _in_parts(self, ids: Sequence[int]) -> list[Sequence[int]]:
+        return [ids[start : start + self.most_ids] for start in range(0, len(ids), self.most_ids)]
+
+    def _by_id(self, ids: Sequence[int], where: Statement | None) -> Statement:
+        # One id is a parameter, so that the text repeats, and a driver parses it only once.
+        sql, params = ("id = %s", ids) if len(ids) == 1 else self._among(ids)
+        return (f"{sql} AND {where[0]}", [*params, *where[1]]) if where else (sql, params)
+
+    def _among(self, ids: Sequence[int]) -> Statement:
+        return f"id IN ({id_list(ids)})", ()
 
     @property
     def locks_are_local(self) -> bool:
@@ -371,6 +372,10 @@ class Database(ABC):
 
     def _opening(self) -> list[Statement]:
         """What a transaction of our own sends first."""
+        return []
+
+    def without_waiting_for_disk(self) -> list[Statement]:
+        """The start of a transaction that a crash of the server may undo without harm."""
         return []
 
     def limit_transaction(self, seconds: float) -> None:  # noqa: B027

@@ -82,7 +82,8 @@ def stored_time(moment: datetime) -> str:
 
 def read_time(stored: datetime | str) -> datetime:
     moment = datetime.fromisoformat(stored) if isinstance(stored, str) else stored
-    return moment.replace(tzinfo=UTC)
+    # Several times faster than replace().
+    return datetime.combine(moment, moment.time(), UTC)
 
 
 class UTCDateTimeField(_DateTimeField):

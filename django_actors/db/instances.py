@@ -82,7 +82,10 @@ def locking_existing(db: Database, address: Address) -> Statement:
 def holding_free(
     db: Database, addresses: Sequence[Address], wait: float
 ) -> Iterator[dict[Address, InstanceRow]]:
-    """A transaction that has those of the actors that are free. Their state is not read."""
+    """A transaction that has those of the actors that are free. Their state is not read.
+
+    It is for marks, which tell of a worker's crash. They need not outlive the server's.
+    """
     locks = []
     for actor_type, same_type in groupby(sorted(addresses), attrgetter("actor_type")):
         ids = [address.actor_id for address in same_type]
@@ -91,8 +94,9 @@ def holding_free(
             f"started_at, {db.NOW} FROM {INSTANCE} i "
             f"WHERE actor_type = %s AND actor_id IN ({', '.join(['%s'] * len(ids))})"
         )
-        locks.append((f"{sql} {db.SKIP_LOCKED}", [actor_type, *ids]))
-    with db.transaction(wait, *locks) as results:
+        sql = f"{sql} {db.SKIP_LOCKED}"
+        locks.append((Hot(sql) if len(ids) == 1 else sql, [actor_type, *ids]))
+    with db.transaction(wait, *db.without_waiting_for_disk(), *locks) as results:
         locked = {}
         for actor_type, actor_id, id_, worker, turns, awaited, since, now in chain(*results):
             age = _mark_age(since, now)
@@ -135,7 +139,7 @@ def marked_by(db: Database, address: Address) -> str | None:
     return rows[0][0] if rows else None
 
 
-def marked(db: Database, worker: str, turns: int) -> Columns:
+def marked(db: Database, worker: str, turns: int | SQL) -> Columns:
     return {"started_by": worker, "started_at": SQL(db.NOW), "started_turns": turns}
 
 
@@ -143,15 +147,19 @@ def mark(db: Database, turns: Mapping[int, int], worker: str) -> set[int]:
     """Mark these locked instances for so many turns each. Gives the ids of those that have mail."""
     if not turns:
         return set()
-    these, most = f"WHERE id IN ({id_list(sorted(turns))})", max(turns.values())
-    fewer = " ".join(f"WHEN {id_:d} THEN {n:d}" for id_, n in turns.items() if n != most)
-    count = f"CASE id {fewer} ELSE {most:d} END" if fewer else f"{most:d}"
-    columns = f"started_by = %s, started_at = {db.NOW}, started_turns = {count}"
-    _, rows = db.together(
-        (f"UPDATE {INSTANCE}{db.BY_PRIMARY_KEY} SET {columns} {these}", [worker]),
-        (f"SELECT id, {db.ANY_MAIL} FROM {INSTANCE} i {these}", ()),
-    )
+    _, rows = db.together(*_marking(db, turns, worker))
     return {id_ for id_, has_mail in rows if has_mail}
+
+
+def _marking(db: Database, turns: Mapping[int, int], worker: str) -> list[Statement]:
+    ids, most = sorted(turns), max(turns.values())
+    with_mail = f"SELECT id, {db.ANY_MAIL} FROM {INSTANCE} i WHERE id"
+    if len(ids) == 1:
+        return [saving(db, ids[0], marked(db, worker, most)), (Hot(f"{with_mail} = %s"), ids)]
+    fewer = " ".join(f"WHEN {id_:d} THEN {n:d}" for id_, n in turns.items() if n != most)
+    count = SQL(f"CASE id {fewer} ELSE {most:d} END") if fewer else most
+    marking = db.updating(INSTANCE, ids, marked(db, worker, count))
+    return [marking, (f"{with_mail} IN ({id_list(ids)})", ())]
 
 
 def lock_unwanted(db: Database, ids: Sequence[int]) -> list[int]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from django_actors.carried import NOTHING, Carried
 from django_actors.conf import settings
-from django_actors.db.database import Database, Rows, Statement, as_uuid
+from django_actors.db.database import Database, Hot, Rows, Statement, as_uuid
 from django_actors.db.fields import read_time
 from django_actors.db.rows import ACTOR, MESSAGE, MessageRow
 from django_actors.identifiers import Address
@@ -67,7 +67,7 @@ def reading(db: Database, address: Address, limit: int, start: int = BY_ID) -> S
         "due_at, reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set, "
         f"carried, isolated_by, trace, {'queued_at' if settings.TELEMETRY else 'NULL'}"
     )
-    return _select(columns, f">= {start}", limit), address
+    return Hot(_select(columns, f">= {start}", limit)), address
 
 
 def in_order(db: Database, address: Address, rows: Rows, limit: int) -> list[MessageRow]:

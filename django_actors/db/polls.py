@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from django_actors.db.database import Database, Rows
+from django_actors.db.database import Database, Hot, Rows
 from django_actors.db.fields import read_time
 from django_actors.db.rows import MESSAGE
 
@@ -21,9 +21,8 @@ class Ready(NamedTuple):
 def ready_after(db: Database, entry: Ready, limit: int) -> Rows:
     """Each row has the fields of a `Ready`."""
     sql, params = db.ready_after(*entry)
-    return db.rows(
-        f"SELECT ready, actor_type, actor_id FROM {sql} {_IN_ORDER} {db.first_rows(limit)}", params
-    )
+    first = f"SELECT ready, actor_type, actor_id FROM {sql} {_IN_ORDER} {db.first_rows(limit)}"
+    return db.rows(Hot(first), params)
 
 
 def last_ready(db: Database, rank: int, actor_type: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from django.db import Error, IntegrityError, InterfaceError, OperationalError
 
 from django_actors.codec import dumps
-from django_actors.db.database import Columns, Database, Hot, Rows, Statement
+from django_actors.db.database import Columns, Database, Hot, Rows, Statement, id_list
 from django_actors.db.fields import stored_time
 from django_actors.db.prepared import (
     OUTSIDE_TRANSACTION,
@@ -93,6 +93,7 @@ class PostgreSQL(Database):
     HAS_STANDBY = "(current_setting('synchronous_standby_names') <> '' AND NOT pg_is_in_recovery())"
     savepoints_release_locks = True
     goes_on_after_abort = False
+    most_ids = 1000
     _last_hint: ClassVar[dict[tuple[str, str], float]] = {}
 
     @property
@@ -117,8 +118,7 @@ class PostgreSQL(Database):
         if not self.sends_together or connection.queries_logged:
             return sql
         prepared = self._prepared()
-        with connection.wrap_database_errors:
-            return prepared.text_for(sql, connection.connection) if prepared.is_on else sql
+        return prepared.text_for(sql, connection) if prepared.is_on else sql
 
     def _prepared(self) -> Prepared:
         """It goes with the driver's connection, which a pool lends to one thread after another."""
@@ -209,6 +209,9 @@ class PostgreSQL(Database):
                     raw.execute(f"DECLARE {name} CURSOR WITH HOLD FOR SELECT 1")
         cursor.close()
 
+    def _among(self, ids: Sequence[int]) -> Statement:
+        return "id = ANY(%s::bigint[])", [f"{{{id_list(ids)}}}"]
+
     def id_by(self, table: str, key: Columns) -> Statement:
         first, *rest = key.values()
         return _id_by(table, tuple(key)), [*rest, first, *rest, first]
@@ -251,8 +254,7 @@ class PostgreSQL(Database):
         # actor. The advisory lock rules out the first, and the lookup the second. Such locks fill
         # a table that the whole server shares, so a bulk import takes only so many.
         created = "coalesce(nullif(current_setting('django_actors.created', true), ''), '0')::int"
-        rows = self.rows(
-            f"""
+        sql = f"""
             INSERT INTO {INSTANCE} (actor_type, actor_id, remembered_keys, created_at, updated_at)
             SELECT t, i, '[]', %s::timestamp, %s::timestamp
             FROM unnest(%s::text[], %s::text[]) AS a(t, i)
@@ -265,9 +267,9 @@ class PostgreSQL(Database):
             ON CONFLICT DO NOTHING
             RETURNING actor_type, actor_id, id,
                 set_config('django_actors.created', ({created} + 1)::text, true)
-            """,
-            [stored_time(now), stored_time(now), *map(list, zip(*addresses, strict=True))],
-        )
+            """
+        types, ids = map(list, zip(*addresses, strict=True))
+        rows = self.rows(Hot(sql), [stored_time(now), stored_time(now), types, ids])
         return {Address(actor_type, actor_id): id_ for actor_type, actor_id, id_, _ in rows}
 
     def await_standby(self) -> None:
@@ -300,6 +302,9 @@ class PostgreSQL(Database):
     def _opening(self) -> list[Statement]:
         statements: list[Statement] = [(_BEGIN, ())] if self.sends_together else []
         return [*statements, _limiting(self.idle_limit, "'0'")] if self.idle_limit else statements
+
+    def without_waiting_for_disk(self) -> list[Statement]:
+        return [] if self.in_transaction else [("SET LOCAL synchronous_commit = off", ())]
 
     def limit_transaction(self, seconds: float) -> None:
         self.execute(*_limiting(seconds, f"current_setting('{_IDLE}')"))

@@ -13,11 +13,11 @@ from typing import Any
 
 PREFIX = "django_actors_"
 OUTSIDE_TRANSACTION = 0
-#: So many statements are sent as text before any is prepared, or prepared again.
-_WORTH_IT = 20
+#: Once a statement has been sent as text this often, those that have been repeated are prepared.
+_WORTH_IT = 8
 _MOST = 100
 #: Seconds. A plan that was made for a small table must not outlive that for long.
-_LIFETIME = 30
+_LIFETIME = 10
 
 
 def is_behind_pooler(driver: Any) -> bool:
@@ -44,24 +44,26 @@ class Prepared:
         self.is_on = is_on
         self._calls: dict[str, str] = {}
         self._as_text: Counter[str] = Counter()
-        self._expiry = 0.0
+        self._expiry, self._is_due = 0.0, False
 
-    def text_for(self, sql: str, driver: Any) -> str:
+    def text_for(self, sql: str, connection: Any) -> str:
         """What to send in its place, with the same parameters."""
         if self._calls and time.monotonic() > self._expiry:
             self._calls = {}
         if sql not in self._calls and len(self._calls) < _MOST:
-            if sql in self._as_text or len(self._as_text) < _MOST:
-                self._as_text[sql] += 1
-            is_idle = driver.pgconn.transaction_status == OUTSIDE_TRANSACTION
-            if is_idle and self._as_text.total() >= _WORTH_IT:
-                self._prepare(driver)
+            if len(self._as_text) >= _MOST:
+                self._as_text.clear()
+            self._as_text[sql] += 1
+            self._is_due |= self._as_text[sql] >= _WORTH_IT
+        if self._is_due and connection.connection.pgconn.transaction_status == OUTSIDE_TRANSACTION:
+            with connection.wrap_database_errors:
+                self._prepare(connection.connection)
         return self._calls.get(sql, sql)
 
     def _prepare(self, driver: Any) -> None:
         """Outside any transaction, so that a failure harms none. It is then not tried again."""
-        wanted, self._calls, self.is_on = [*self._calls, *self._as_text], {}, False
-        self._as_text.clear()
+        wanted = [*self._calls, *(sql for sql, uses in self._as_text.items() if uses > 1)]
+        self._calls, self._as_text, self._is_due, self.is_on = {}, Counter(), False, False
         with no_begin_from(driver):
             if is_behind_pooler(driver):
                 return

@@ -1,5 +1,6 @@
 """Starts a team for each database, and watches them. It uses no database, so it cannot hang."""
 
+import gc
 import os
 import time
 from collections import Counter
@@ -82,6 +83,9 @@ class WorkerProcess:
             if self.duties.actor_types and forks.can_fork(self.aliases):
                 # Before there is any thread.
                 self.forks = stack.enter_context(closing(forks.Forks(trials.serve)))
+            # Or each full collection would go through all that the project has imported.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
             stack.enter_context(signals.handling(self._on_signal))
             stack.enter_context(self.shared.last_resort.armed(GRACE))
             self.posts = [Post(self._team(alias, self.name)) for alias in self.aliases]

@@ -132,12 +132,14 @@ class SendLoop(Loop):
         self.crew.work_ended()
         self.on_ack()
         for send in acked:
-            first = send.records[0]
+            first, is_unsent = send.records[0], isinstance(send.verdict, Unsent)
+            may_free_another = first.order_key or send.channel.limits.max_in_flight
+            if not (is_unsent or may_free_another):
+                continue
             lane = Lane(first.channel, first.digest_id is not None)
-            if isinstance(send.verdict, Unsent):
+            if is_unsent:
                 self.feeds[lane].rest(_UNSENT_PAUSE)
-            if first.order_key or send.channel.limits.max_in_flight:
-                # Its end may have let another go.
+            if may_free_another:
                 self.due += [lane] * (lane not in self.due)
                 self.feeds[lane].expect_work()
 

@@ -51,6 +51,9 @@ class _Ack(NamedTuple):
         return _Ack(DeliveryStatus.DEAD, error, failures=self.failures)
 
 
+_PLAIN_SUCCESS = _Ack(DeliveryStatus.SUCCESS)
+
+
 def ack_many(
     db: Database,
     pairs: Iterable[tuple[ClaimedDelivery, Verdict]],
@@ -121,7 +124,7 @@ def _write(
 def _ack_for(claimed: ClaimedDelivery, verdict: Verdict, now: datetime, waits: Waits) -> _Ack:
     match verdict:
         case Success(result=None):
-            return _Ack(DeliveryStatus.SUCCESS)
+            return _PLAIN_SUCCESS
         case Success(result):
             try:
                 text = conversion_of(claimed.channel).encode_result(result)

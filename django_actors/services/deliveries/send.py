@@ -19,7 +19,7 @@ from django_actors.db.lanes import Lane
 from django_actors.db.surroundings import Surroundings
 from django_actors.exceptions import NonRetryableError
 from django_actors.models.outbox import Records
-from django_actors.placement import placed
+from django_actors.placement import Choice, choice, placed
 from django_actors.records import ClaimedDelivery, Dead, Digest, Retry, Success, Verdict
 from django_actors.registry.channels import Channel
 from django_actors.services.deliveries import outcomes
@@ -75,7 +75,8 @@ class Send:
         Surroundings.clean().run(self._attempt)
 
     def _attempt(self) -> None:
-        with placed(self.records[0]._database), self._judging(), restoring(self._carried()):
+        choice.set(Choice(self.records[0]._database))
+        with self._judging(), restoring(self._carried()):
             self._around = Surroundings.present()
             if records := self._typed():
                 send = async_to_sync(self._awaited) if self.channel.is_async else self._hand_over
@@ -122,7 +123,8 @@ class Send:
         return channel.send(first)
 
     def _carried(self) -> Values:
-        return shared([record.carried for record in self.records])
+        first, *others = self.records
+        return shared([record.carried for record in self.records]) if others else first.carried
 
     def _answer(self, result: object) -> None:
         self.verdict = result if isinstance(result, Verdict) else Success(result)
