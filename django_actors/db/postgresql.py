@@ -163,8 +163,8 @@ class PostgreSQL(Database):
             self.end_with(*first, self.inserting(MESSAGE, columns))
         except IntegrityError as error:
             # A deferred constraint of the project's can fail too. Citus adds to a table's name.
-            table = error.__cause__.diag.table_name or ""
-            if _sqlstate(error) == _DUPLICATE and table.startswith(MESSAGE):
+            cause: Any = error.__cause__
+            if _sqlstate(error) == _DUPLICATE and str(cause.diag.table_name).startswith(MESSAGE):
                 return False
             raise
         return True

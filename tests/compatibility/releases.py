@@ -33,11 +33,16 @@ class Recording:
         return json.loads((self.folder / "held.json").read_text(encoding="utf-8"))
 
     @contextlib.contextmanager
-    def upgraded(self):
-        """Work on the database that it left, after `migrate`. Gives the URL."""
+    def as_left(self):
+        """Work on the database that it left. Gives the URL."""
         with scratch.database() as url:
             self._execute("schema.sql")
             self._execute("rows.sql")
+            yield url
+
+    @contextlib.contextmanager
+    def upgraded(self):
+        with self.as_left() as url:
             call_command("migrate", "django_actors", verbosity=0, skip_checks=True)
             yield url
 

@@ -1,13 +1,24 @@
 """An upgraded database is as good as a new one, also to a real worker."""
 
+from contextlib import ExitStack
+
 import pytest
 from django.core.management import call_command
-from django.db import connection
+from django.db import connection, transaction
 
+from tests.actors.connections import PATIENCE, in_background
 from tests.compatibility import expected, releases, scratch, worker
+from tests.databases.test_aborts import sql
 from tests.harness.children import Spawner
+from tests.harness.concurrency import eventually
 
 pytestmark = pytest.mark.databases(*releases.DATABASES)
+
+TABLES = "instance", "message", "delivery"
+
+
+def migrate():
+    call_command("migrate", "django_actors", verbosity=0, skip_checks=True)
 
 
 def tables():
@@ -26,8 +37,29 @@ def test_the_tables_are_those_of_a_new_installation(recording):
     with recording.upgraded():
         upgraded = tables()
     with scratch.database():
-        call_command("migrate", "django_actors", verbosity=0, skip_checks=True)
+        migrate()
         assert tables() == upgraded
+
+
+def test_the_step_that_is_not_atomic_can_be_run_again(recording):
+    with recording.upgraded():
+        upgraded = tables()
+        call_command("migrate", "django_actors", "0002", fake=True, verbosity=0, skip_checks=True)
+        migrate()
+        assert tables() == upgraded
+
+
+@pytest.mark.databases("postgres")
+@pytest.mark.parametrize("held", TABLES)
+def test_it_deadlocks_with_no_transaction_whichever_table_that_began_with(recording, held):
+    with recording.as_left(), ExitStack() as stack:
+        with transaction.atomic():
+            sql(f"LOCK django_actors_{held} IN ROW EXCLUSIVE MODE")
+            migration = stack.enter_context(in_background(migrate))
+            eventually(lambda: sql("SELECT 1 FROM pg_locks WHERE NOT granted"), PATIENCE)
+            for table in TABLES:
+                sql(f"LOCK django_actors_{table} IN ROW EXCLUSIVE MODE NOWAIT")
+        migration.result(PATIENCE)
 
 
 @pytest.mark.processes

@@ -19,7 +19,8 @@ WORKER = """
             if event := envelope.get_event():
                 error = event["exception"]["values"][-1]
                 last = error["stacktrace"]["frames"][-1]["function"]
-                print("event", json.dumps([error["type"], last]))
+                # One write, or another thread's log could come in between.
+                print(f"\\nevent {json.dumps([error['type'], last])}\\n", end="")
 
     errors = LoggingIntegration(event_level=logging.ERROR)
     sentry_sdk.init(dsn="http://key@127.0.0.1/1", transport=Printing, integrations=[errors])

@@ -5,7 +5,13 @@ from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from django_actors import Actor, operation
-from tests.testapp.actors import Cart
+from django_actors.db import database
+from django_actors.exceptions import MessageFailed
+from django_actors.models import Instance
+from django_actors.services.messages import marks
+from tests.actors.scripted import Scripted, step
+from tests.databases.test_aborts import sql
+from tests.testapp.actors import Cart, Journal
 from tests.testapp.models import Note
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.databases("postgres")]
@@ -17,15 +23,72 @@ class Stocktaker(Actor):
         return [note.text for note in Note.objects.select_for_update().iterator()]
 
 
-def test_a_call_on_an_idle_actor_is_two_round_trips():
-    cart = Cart.ref("c")
-    cart.add("tea")
+def round_trips(work):
     with CaptureQueriesContext(connection) as captured:
-        cart.add("tea")
+        work()
     # Django logs a BEGIN and a COMMIT of its own, for which the driver sends nothing.
-    first, last = (query["sql"] for query in captured if query["sql"] not in ("BEGIN", "COMMIT"))
+    sent = [query["sql"] for query in captured if query["sql"] not in ("BEGIN", "COMMIT")]
+    return [text for text in sent if not text.startswith("NOTIFY")]
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_a_call_on_an_idle_actor_is_two_round_trips(key):
+    cart = Cart.ref("c")
+    cart.add.using(idempotency_key="earlier")("tea")
+    first, last = round_trips(lambda: cart.add.using(idempotency_key=key)("tea"))
     assert first.startswith("BEGIN")
     assert last.endswith("COMMIT")
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_an_enqueue_is_one(key):
+    connection.ensure_connection()
+    add = Cart.ref("c").add.using(idempotency_key=key)
+    assert len(round_trips(lambda: add.enqueue("tea"))) == 1
+
+
+def test_a_turns_savepoint_costs_none():
+    fail = Journal.ref("j").fail
+    fail("first", times=0)
+    assert len(round_trips(lambda: fail("second", times=0))) == 3
+
+
+@pytest.mark.parametrize("earlier", ["no actor", "no mail", "mail"])
+def test_a_savepoint_that_was_made_ahead_undoes_only_its_turn(earlier):
+    Journal.ref("other").fail("other", times=0)
+    journal, kept = Journal.ref("j"), []
+    if earlier != "no actor":
+        journal.fail("called", times=0)
+        kept.append("called")
+    if earlier == "mail":
+        journal.fail.enqueue("mail", times=0)
+        kept.append("mail")
+    with pytest.raises(MessageFailed):
+        journal.fail.using(idempotency_key="k")("undone")
+    assert journal.snapshot().entries == kept
+    assert sorted(Note.objects.values_list("text", flat=True)) == sorted(["other", *kept])
+    assert Instance.objects.get(actor_id="j").remembered_keys[0]["key"] == "k"
+
+
+def test_a_turn_that_ends_the_transaction_itself_fails():
+    def commit(actor):
+        actor.entries.append("unlocked")
+        sql("COMMIT")
+
+    scripted = Scripted.ref("s")
+    scripted.write("first")
+    for _ in range(2):
+        with pytest.raises(MessageFailed):
+            scripted.run(step(commit))
+    assert scripted.snapshot().entries == ["first"]
+
+
+def test_marks_do_not_keep_a_callers_transaction_from_waiting_for_the_disk():
+    cart = Cart.ref("c")
+    with transaction.atomic():
+        cart.add.enqueue("tea")
+        assert marks.reserve(database(), [cart.actor_address], "worker").marks
+        assert sql("SHOW synchronous_commit") == [("on",)]
 
 
 def test_a_turn_can_lock_rows_through_a_server_side_cursor():

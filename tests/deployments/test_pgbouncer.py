@@ -14,6 +14,7 @@ from tests.faults.actors import Subject
 from tests.faults.workers import PATIENCE, finish, notes, with_subjects
 from tests.harness.matrix import REQUIRE_ALL
 from tests.harness.pgbouncer import PgBouncer
+from tests.harness.redirection import redirected
 from tests.harness.server import HOST, Unavailable
 
 pytestmark = [pytest.mark.databases("postgres"), pytest.mark.timeout(240)]
@@ -71,6 +72,13 @@ def test_the_search_for_leftovers_finds_each_kind(pooled):
 @pytest.mark.parametrize("binding", [False, True], ids=["client-side", "server-side"])
 def test_the_scenario_leaves_nothing_behind(pooled, play, binding):
     play("messages", "asgi", database=pooled | {"OPTIONS": {"server_side_binding": binding}})
+    assert on_both_server_connections(pooled, LEFTOVERS) == []
+
+
+def test_a_busy_caller_prepares_nothing(pooled):
+    with redirected(**pooled):
+        for number in range(30):
+            Subject.ref("s").write.using(idempotency_key=number)(str(number))
     assert on_both_server_connections(pooled, LEFTOVERS) == []
 
 

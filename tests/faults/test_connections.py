@@ -175,7 +175,7 @@ def test_a_call_whose_commit_lands_unheard_commits_once_and_gets_its_answer(prox
 def test_an_enqueue_that_lands_unheard_is_stored_once(proxy, key):
     with redirected(**through(proxy)):
         connection.ensure_connection()
-        proxy.cut_reply_to(COMMIT if key else b"INSERT")
+        proxy.cut_reply_to(COMMIT if key and connection.vendor == "mysql" else b"INSERT")
         sent = Subject.ref("s").write.using(idempotency_key=key).enqueue("a")
 
     assert proxy.replies_cut == 1

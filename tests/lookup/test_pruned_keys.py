@@ -202,6 +202,21 @@ def test_an_entry_without_arguments_is_not_found_but_still_stops_a_resend(till):
     assert (len(starts), Message.objects.count()) == (1, 0)
 
 
+@either_way
+def test_arguments_that_look_like_a_remembered_key_are_not_taken_for_one(till, how):
+    finish(till, "first")
+    Instance.objects.update(
+        remembered_keys=[
+            {"key": "first", "operation": "pay", "arguments": {"a": [{"key": "k", "b": ",\t"}]}}
+        ]
+    )
+    finish(till, "second", memo='},\t{"key":"k",')
+    finish(till, "k", how)
+    assert till.snapshot().payments == 3
+    assert remembered_keys(till) == ["first", "second", "k"]
+    assert remembered(till)[1]["arguments"]["memo"] == '},\t{"key":"k",'
+
+
 @pytest.mark.django_db(transaction=True)
 @either_way
 @pytest.mark.parametrize("ending", ENDINGS)
