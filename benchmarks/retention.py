@@ -53,10 +53,6 @@ def bystander():
 def prepare(chore, count):
     call_command("flush", interactive=False, verbosity=0)
     chore.fill(count)
-    if connection.vendor == "postgresql":
-        # As autovacuum would have, long before. With no statistics, each batch sorts all the rest.
-        with connection.cursor() as cursor:
-            cursor.execute("ANALYZE")
     gc.collect()
 
 

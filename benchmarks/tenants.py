@@ -22,7 +22,7 @@ from tests.harness.proxy import Proxy
 from tests.harness.server import HOST
 
 TROUBLED, OTHERS = "troubled", [f"tenant{number}" for number in range(15)]
-APPS = ["django_actors", "tests.several"]
+APPS = ["django_actors", "tests.testapp", "tests.several"]
 
 
 @contextmanager

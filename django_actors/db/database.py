@@ -231,11 +231,16 @@ class Database(ABC):
 
     def _by_id(self, ids: Sequence[int], where: Statement | None) -> Statement:
         # One id is a parameter, so that the text repeats, and a driver parses it only once.
-        sql, params = ("id = %s", ids) if len(ids) == 1 else self._among(ids)
+        sql, params = ("id = %s", ids) if len(ids) == 1 else self.among(ids)
         return (f"{sql} AND {where[0]}", [*params, *where[1]]) if where else (sql, params)
 
-    def _among(self, ids: Sequence[int]) -> Statement:
+    def among(self, ids: Sequence[int]) -> Statement:
+        """A condition that is met through the primary key."""
         return f"id IN ({id_list(ids)})", ()
+
+    def listed(self, ids: Sequence[int]) -> Any:
+        """The same, for a `pk__in`."""
+        return ids
 
     @property
     def locks_are_local(self) -> bool:
@@ -247,10 +252,11 @@ class Database(ABC):
 
     def delete(self, table: str, ids: Sequence[int]) -> int:
         """Unlike `QuerySet.delete`, never loads the rows for a project's catch-all receivers."""
-        return self.execute(self._delete_sql(table, ids)) if ids else 0
+        return self.execute(*self._deleting(table, ids)) if ids else 0
 
-    def _delete_sql(self, table: str, ids: Sequence[int]) -> str:
-        return f"DELETE FROM {table} WHERE id IN ({id_list(ids)})"
+    def _deleting(self, table: str, ids: Sequence[int]) -> Statement:
+        rows, params = self.among(ids)
+        return f"DELETE FROM {table} WHERE {rows}", params
 
     def now(self) -> datetime:
         """The database's own clock."""

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any
 
 from django_actors.db import mail
-from django_actors.db.database import SQL, Columns, Database, Hot, Rows, Statement, id_list
+from django_actors.db.database import SQL, Columns, Database, Hot, Rows, Statement
 from django_actors.db.fields import read_time
 from django_actors.db.rows import ACTOR, INSTANCE, REMEMBERED, InstanceRow
 from django_actors.db.tries import Busy
@@ -153,19 +153,21 @@ def mark(db: Database, turns: Mapping[int, int], worker: str) -> set[int]:
 
 def _marking(db: Database, turns: Mapping[int, int], worker: str) -> list[Statement]:
     ids, most = sorted(turns), max(turns.values())
-    with_mail = f"SELECT id, {db.ANY_MAIL} FROM {INSTANCE} i WHERE id"
+    with_mail = f"SELECT id, {db.ANY_MAIL} FROM {INSTANCE} i WHERE"
     if len(ids) == 1:
-        return [saving(db, ids[0], marked(db, worker, most)), (Hot(f"{with_mail} = %s"), ids)]
+        return [saving(db, ids[0], marked(db, worker, most)), (Hot(f"{with_mail} id = %s"), ids)]
     fewer = " ".join(f"WHEN {id_:d} THEN {n:d}" for id_, n in turns.items() if n != most)
     count = SQL(f"CASE id {fewer} ELSE {most:d} END") if fewer else most
     marking = db.updating(INSTANCE, ids, marked(db, worker, count))
-    return [marking, (f"{with_mail} IN ({id_list(ids)})", ())]
+    among, params = db.among(ids)
+    return [marking, (f"{with_mail} {among}", params)]
 
 
 def lock_unwanted(db: Database, ids: Sequence[int]) -> list[int]:
     """Lock the free ones, and give those that no caller waits for and no worker has marked."""
-    these = f"{INSTANCE} i{db.BY_PRIMARY_KEY} WHERE id IN ({id_list(ids)})"
-    rows = db.rows(f"SELECT id, started_by, {db.AWAITED} FROM {these} {db.SKIP_LOCKED}")
+    among, params = db.among(ids)
+    these = f"{INSTANCE} i{db.BY_PRIMARY_KEY} WHERE {among}"
+    rows = db.rows(f"SELECT id, started_by, {db.AWAITED} FROM {these} {db.SKIP_LOCKED}", params)
     return [id_ for id_, worker, awaited in rows if not (worker or awaited)]
 
 

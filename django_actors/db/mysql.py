@@ -65,13 +65,13 @@ class MySQL(Database):
     seeks_by_outer_row = False
     _limited: object = None
 
-    def _delete_sql(self, table: str, ids: Sequence[int]) -> str:
+    def _deleting(self, table: str, ids: Sequence[int]) -> Statement:
         # For a DELETE the hint alone is not enough: it scans the primary key instead.
         listed = " UNION ALL ".join(f"SELECT {id_:d} AS id" for id_ in ids)
         return (
             f"DELETE t FROM ({listed}) listed "
             f"STRAIGHT_JOIN {table} t{self.BY_PRIMARY_KEY} ON t.id = listed.id"
-        )
+        ), ()
 
     def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
         # INSERT IGNORE would hide other errors too, and a failed statement harms no transaction.

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, ClassVar
 
 from django.db import Error, IntegrityError, InterfaceError, OperationalError
+from django.db.models.expressions import RawSQL
 
 from django_actors.codec import dumps
 from django_actors.db.database import Columns, Database, Hot, Rows, Statement, id_list
@@ -209,8 +210,12 @@ class PostgreSQL(Database):
                     raw.execute(f"DECLARE {name} CURSOR WITH HOLD FOR SELECT 1")
         cursor.close()
 
-    def _among(self, ids: Sequence[int]) -> Statement:
-        return "id = ANY(%s::bigint[])", [f"{{{id_list(ids)}}}"]
+    def among(self, ids: Sequence[int]) -> Statement:
+        # A planner that saw hundreds would scan any table of less than some 100,000 rows.
+        return "id = ANY((SELECT %s)::bigint[])", [f"{{{id_list(ids)}}}"]
+
+    def listed(self, ids: Sequence[int]) -> RawSQL:
+        return RawSQL("SELECT unnest((SELECT %s)::bigint[])", self.among(ids)[1])
 
     def id_by(self, table: str, key: Columns) -> Statement:
         first, *rest = key.values()

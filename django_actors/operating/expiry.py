@@ -14,6 +14,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from django_actors.db import Database, instances
 from django_actors.db.database import SQL
+from django_actors.db.inspection import inspector
 from django_actors.db.rows import INSTANCE
 from django_actors.live.hub import announce_change
 from django_actors.models import Delivery, Instance, Message
@@ -48,19 +49,25 @@ class Idle:
         rows = Instance.objects.on(self.db).filter(
             actor_type=self.kind.name, created_at__lte=cutoff
         )
+        # MariaDB would sort by a column that IS NULL, and PostgreSQL would sort without it.
+        fixed = [] if inspector(self.db).is_null_fixes_a_column else ["seen_at"]
         for some, key in (
             (rows.filter(seen_at=None), ("created_at", "pk")),
             (rows.filter(seen_at__lte=cutoff), ("seen_at", "created_at", "pk")),
         ):
-            rest = ordered = some.order_by("seen_at", "created_at", "pk").values_list(*key)
+            rest = ordered = some.order_by(*dict.fromkeys([*fixed, *key])).values_list(*key)
             while page := self.db.retrying(partial(_first, rest)):
                 yield [row[-1] for row in page]
                 rest = ordered.filter(_after(key, page[-1])) if len(page) == PAGE else rest.none()
 
-    def _rows(self, ids: Iterable[int]) -> QuerySet[Instance, int]:
-        return Instance.objects.on(self.db).filter(pk__in=ids).values_list("pk", flat=True)
+    def _rows(self, ids: Sequence[int]) -> QuerySet[Instance, int]:
+        return (
+            Instance.objects.on(self.db)
+            .filter(pk__in=self.db.listed(ids))
+            .values_list("pk", flat=True)
+        )
 
-    def _due(self, ids: Iterable[int], cutoff: datetime) -> list[int]:
+    def _due(self, ids: Sequence[int], cutoff: datetime) -> list[int]:
         """In one statement, since an ack turns a report to come into a message."""
         actor_type, actor_id = self.kind.name, OuterRef("actor_id")
         # Dead work can be retried, and then reports again.
@@ -75,7 +82,7 @@ class Idle:
             )
         )
 
-    def _active(self, ids: Iterable[int], cutoff: datetime) -> list[int]:
+    def _active(self, ids: Sequence[int], cutoff: datetime) -> list[int]:
         return list(self._rows(ids).filter(updated_at__gt=cutoff))
 
     def _due_or_active(self, ids: Sequence[int], cutoff: datetime) -> list[int]:

@@ -9,6 +9,7 @@ from django.db.models import QuerySet
 
 from django_actors.conf import settings
 from django_actors.db import Database
+from django_actors.db.database import adapt
 from django_actors.db.rows import GATE
 from django_actors.models import Delivery, Message
 from django_actors.models.gate import Gate
@@ -40,14 +41,18 @@ class Expired:
         return self.model.objects.on(self.db).filter(status=self.status, finished_at__lte=cutoff)
 
     def delete_batch(self) -> int:
-        db, rows = self.db, self.rows()
-        oldest = rows.order_by("finished_at").values_list("pk", "finished_at")
-        ended = db.retrying(lambda: dict(oldest[:BATCH]))
+        db, table = self.db, self.model._meta.db_table
+        # With a plain LIMIT and old statistics, each batch would sort all that is left.
+        oldest = (
+            f"SELECT id, finished_at FROM {table} WHERE status = %s AND finished_at <= %s "
+            f"ORDER BY finished_at {db.first_rows(BATCH)}"
+        )
+        params = [str(self.status), adapt(clock.now() - self.age)]
+        ended: dict[int, object] = dict(db.retrying(lambda: db.rows(oldest, params)))
 
         def delete() -> int:
             # Checked again under the lock: a dead row may have been retried, and even ended again.
-            batch = self.model.objects.on(self.db).filter(pk__in=list(ended))
-            locked = batch.select_for_update(skip_locked=True).values_list("pk", "finished_at")
+            locked = db.lock(table, [*ended], "id, finished_at", ("1 = 1", ()), wait=False)
             unchanged = [id_ for id_, finished_at in locked if finished_at == ended[id_]]
             if self.model is Message:
                 return prune_messages(db, unchanged)

@@ -8,6 +8,7 @@ from django_actors.exceptions import MessagePruned
 from django_actors.models import Delivery, Instance, Message
 from django_actors.testing import drain
 from tests.actors.connections import PATIENCE, in_background, uncommitted
+from tests.databases.reading import copy_row, rows_read
 from tests.databases.test_aborts import sql
 from tests.harness.concurrency import eventually
 from tests.lookup.till import Till, finish, prune
@@ -54,27 +55,6 @@ def test_a_resent_key_does_not_wait_for_the_transaction_that_is_running_it():
     first = PAY.enqueue()
     with uncommitted(TILL.pay):
         assert PAY.enqueue().request_id == first.request_id
-
-
-def rows_read(work):
-    def count():
-        tables = ", ".join(f"'{m._meta.db_table}'" for m in (Message, Instance, Delivery))
-        read = "SUM(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
-        return sql(f"SELECT {read} WHERE relname IN ({tables})")[0][0]
-
-    before = count()
-    work()
-    return count() - before
-
-
-def copy_row(model, **columns):
-    names = [field.column for field in model._meta.concrete_fields if not field.primary_key]
-    values, table = [columns.get(name, name) for name in names], model._meta.db_table
-    sql(
-        f"INSERT INTO {table} ({', '.join(names)}) SELECT {', '.join(values)} "
-        f"FROM {table}, generate_series(1, 2000) n"
-    )
-    sql(f"DELETE FROM pg_statistic WHERE starelid = '{table}'::regclass")
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from django_actors.models.pruned_key import PrunedKey
 def prune_messages(db: Database, ids: Sequence[int]) -> int:
     """They must be locked. Their actors need not be."""
     senders: dict[Address, dict[str, UUID]] = defaultdict(dict)
-    rows = Message.objects.on(db).filter(pk__in=ids)
+    rows = Message.objects.on(db).filter(pk__in=db.listed(ids))
     for *address, key, sender in rows.values_list(*Address._fields, "idempotency_key", "sender"):
         if key is not None and sender is not None:
             senders[Address(*address)][key] = sender

@@ -44,7 +44,9 @@ def _delete_finished(sender: UUID, tries: Tries, ids: Sequence[int]) -> int:
 
 def _deleted_keys(sender: UUID, tries: Tries, ids: Sequence[int]) -> list[str | None]:
     """Of the locked messages that are still finished: a dead one may have been retried."""
-    rows = Message.objects.on(tries.db).filter(pk__in=ids, finished_at__isnull=False)
+    rows = Message.objects.on(tries.db).filter(
+        pk__in=tries.db.listed(ids), finished_at__isnull=False
+    )
     found = list(rows.values_list("pk", "request_id", "idempotency_key"))
     reports = empty_reports_on(tries, [request_id for _, request_id, _ in found])
     # One that has yet to run keeps what the sender bound to it, for its next purge to find.

@@ -1,0 +1,28 @@
+"""How many rows PostgreSQL reads, on tables that it has no statistics for."""
+
+from django_actors.models import Delivery, Instance, Message
+from tests.databases.test_aborts import sql
+
+
+def rows_read(work):
+    """It must be in a transaction."""
+
+    def count():
+        tables = ", ".join(f"'{m._meta.db_table}'" for m in (Message, Instance, Delivery))
+        read = "SUM(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
+        return sql(f"SELECT {read} WHERE relname IN ({tables})")[0][0]
+
+    before = count()
+    work()
+    return count() - before
+
+
+def copy_row(model, copies=2000, **columns):
+    """The columns are SQL, in which `n` is the copy's number."""
+    names = [field.column for field in model._meta.concrete_fields if not field.primary_key]
+    values, table = [columns.get(name, name) for name in names], model._meta.db_table
+    sql(
+        f"INSERT INTO {table} ({', '.join(names)}) SELECT {', '.join(values)} "
+        f"FROM {table}, generate_series(1, {copies}) n"
+    )
+    sql(f"DELETE FROM pg_statistic WHERE starelid = '{table}'::regclass")

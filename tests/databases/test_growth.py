@@ -1,0 +1,21 @@
+"""A batch of a long chore reads its own rows, however many are left."""
+
+from datetime import timedelta
+
+import pytest
+
+from django_actors.db import database
+from django_actors.models import Message
+from django_actors.operating.prune import BATCH, Expired
+from tests.databases.reading import copy_row, rows_read
+from tests.testapp.actors import Cart
+
+pytestmark = [pytest.mark.django_db, pytest.mark.databases("postgres")]
+
+
+def test_pruning():
+    Cart.ref("c").add("tea")
+    copy_row(Message, 30_000, request_id="gen_random_uuid()")
+    expired = Expired(database(), Message, "completed", timedelta(0))
+    assert rows_read(expired.delete_batch) < 5 * BATCH
+    assert Message.objects.count() == 30_001 - BATCH
