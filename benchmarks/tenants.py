@@ -94,7 +94,8 @@ def main():
         proxy = stack.enter_context(Proxy(HOST, server.port))
         usual = environment.database(server.url)
         entries = {alias: usual | {"NAME": alias} for alias in (TROUBLED, *OTHERS)}
-        settings = {"INSTALLED_APPS": APPS, "DATABASES": {"default": usual, **entries}}
+        settings = {"INSTALLED_APPS": APPS, "ROOT_URLCONF": None}
+        settings["DATABASES"] = {"default": usual, **entries}
         actors = {"DATABASES": list(entries)}
         os.environ.update(environment.for_child(server.url, actors=actors, settings=settings))
         django.setup()
