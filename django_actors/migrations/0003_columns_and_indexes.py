@@ -5,7 +5,7 @@ from django_actors.db.migrating import AddFieldOnce, AddIndexOnline
 
 
 class Migration(migrations.Migration):
-    """Each new column is nullable, so no database rewrites a table, and 0.1 can go on writing.
+    """Each new column is nullable, so only SQLite rewrites a table, and 0.1 can go on writing.
 
     One transaction over several tables could deadlock with a turn, and PostgreSQL builds an index
     online only outside one. So each step commits, and can be run again.

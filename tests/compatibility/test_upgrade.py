@@ -1,6 +1,7 @@
 """An upgraded database is as good as a new one, also to a real worker."""
 
-from contextlib import ExitStack
+import sqlite3
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 from django.core.management import call_command
@@ -47,6 +48,44 @@ def test_the_step_that_is_not_atomic_can_be_run_again(recording):
         call_command("migrate", "django_actors", "0002", fake=True, verbosity=0, skip_checks=True)
         migrate()
         assert tables() == upgraded
+
+
+@pytest.mark.databases("sqlite")
+@pytest.mark.parametrize("at", ["DROP TABLE", "RENAME TO"])
+def test_it_can_be_cut_short_while_a_table_is_being_copied(recording, at):
+    def cut_short(execute, text, *rest):
+        if f'{at} "django_actors_delivery"' in text:
+            raise KeyboardInterrupt
+        return execute(text, *rest)
+
+    def stored():
+        return tables(), sql("SELECT id FROM django_actors_delivery ORDER BY id")
+
+    with recording.upgraded():
+        upgraded = stored()
+    with recording.as_left():
+        with connection.execute_wrapper(cut_short), pytest.raises(KeyboardInterrupt):
+            migrate()
+        migrate()
+        assert stored() == upgraded
+
+
+@pytest.mark.databases("sqlite")
+def test_a_write_cannot_get_in_between_a_tables_copy_and_its_drop(recording):
+    let_in = []
+
+    def write(execute, text, *rest):
+        if text.startswith("DROP TABLE"):
+            other = sqlite3.connect(connection.settings_dict["NAME"], timeout=0)
+            with closing(other), suppress(sqlite3.OperationalError), other:
+                let_in.append(False)
+                other.execute("UPDATE django_actors_delivery SET attempts = attempts + 1")
+                let_in[-1] = True
+        return execute(text, *rest)
+
+    with recording.as_left(), connection.execute_wrapper(write):
+        migrate()
+    assert set(let_in) == {False}
 
 
 @pytest.mark.databases("postgres")
