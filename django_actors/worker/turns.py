@@ -206,13 +206,20 @@ class TurnLoop(Loop):
         while visit.progress is Progress.MORE and runner.sorting_out:
             visit = self._visit(runner)
         if visit.ran and runner.renewed:
-            self.pool.add([runner.renewed])
+            self._go_on(runner.renewed)
         # A thread that stood in line may have marked the actor between two of its trials.
         elif visit.progress is Progress.SUSPECT and mark.address not in self.trials.pool.jobs():
             self.trials.pool.add([mark.address])
         with self.crew.watching("A turn thread"):
             tidy_connections()
             db.rest()
+
+    def _go_on(self, mark: Mark) -> None:
+        # A free thread would start on it before `step` could withdraw it.
+        if self.crew.stopping:
+            self.unstarted.append(mark.address)
+        else:
+            self.pool.add([mark])
 
     def _visit(self, runner: WorkerRunner) -> Visit:
         what = f"A turn of {runner.address}"

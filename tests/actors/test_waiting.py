@@ -235,6 +235,29 @@ def test_a_worker_that_has_stood_in_line_runs_the_whole_backlog(spawn):
     assert len(seen) <= 6
 
 
+def test_a_worker_that_has_stood_in_line_leaves_the_backlog_when_it_is_stopped(spawn):
+    journal = Journal.ref("j")
+    journal.write("first")
+
+    def hold():
+        with line.holding(database().tries(PATIENCE), journal.actor_address):
+            pass
+
+    with ExitStack() as stack, uncommitted(lambda: journal.write("held")):
+        queue_up(stack, journal, [hold])
+        for _ in range(20):
+            journal.write.enqueue("mail", seconds=0.3)
+        worker = spawn("actors_worker")
+        eventually(lambda: waiting(journal) == 2, PATIENCE)
+    eventually(lambda: "mail" in journal.snapshot().entries, PATIENCE)
+
+    worker.terminate()
+
+    assert worker.wait() == 0
+    assert len(journal.snapshot().entries) < 10
+    assert Instance.objects.get().started_by is None
+
+
 def test_a_repeating_reminder_goes_on_while_callers_keep_its_actor_busy():
     actor, done = Scripted.ref("s"), threading.Event()
     actor.run(step(lambda self: self.remind(self.write, every=0.1)("ring")))
