@@ -345,18 +345,25 @@ class Database(ABC):
         # The callbacks of a commit are no part of the transaction. A savepoint's clean-up is.
         outer, inner = (atomic, guard) if outermost else (guard, atomic)
         self._vouched &= not outermost
-        self._in_own_transaction |= outermost
         try:
-            with outer, inner:
+            with outer, inner, self._owning() if outermost else nullcontext():
                 opening = self._opening() if outermost and (first or self.idle_limit) else []
                 yield self.together(*opening, *first)[len(opening) :] if opening or first else []
                 vouch_again = outermost and self._vouched and self.connection.needs_rollback
         finally:
             # With autocommit off, Django stays in a block whose savepoint it could not make.
             self.connection.in_atomic_block = in_block
-            self._in_own_transaction &= not outermost
         if vouch_again:
             self.vouch()
+
+    @contextmanager
+    def _owning(self) -> Iterator[None]:
+        """It ends before the commit's callbacks, which may begin transactions of the project's."""
+        self._in_own_transaction = True
+        try:
+            yield
+        finally:
+            self._in_own_transaction = False
 
     def vouch(self) -> None:
         """Call it before telling anyone that a row which was only read is stored.

@@ -10,6 +10,7 @@ from django_actors import outbox
 from django_actors.db import prepared
 from django_actors.models import Delivery, Message
 from django_actors.testing import drain
+from tests.actors.scripted import Scripted, step
 from tests.databases.test_aborts import sql
 from tests.harness.redirection import redirected
 from tests.testapp.actors import Journal
@@ -82,6 +83,17 @@ def test_work_goes_on_when_the_project_drops_them(send, in_transaction):
     sql("DEALLOCATE ALL")
     with transaction.atomic() if in_transaction else nullcontext():
         send("after")
+    assert sent() == [*BUSY, "after"]
+
+
+def test_a_transaction_that_a_callback_begins_uses_none():
+    def callback():
+        sql("DEALLOCATE ALL")
+        with transaction.atomic():
+            JOURNAL.write.enqueue("after")
+
+    keep_busy(JOURNAL.write.enqueue)
+    Scripted.ref("s").run(step(lambda actor: transaction.on_commit(callback)))
     assert sent() == [*BUSY, "after"]
 
 
