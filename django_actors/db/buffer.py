@@ -74,7 +74,11 @@ def _with_defaults(model: Any, rows: list[dict[str, Any]]) -> list[dict[str, Any
     """For the columns that only some of them have."""
     named = set[str]().union(*rows)
     fields = (field for field in model._meta.concrete_fields if field.column in named)
-    defaults = {field.column: field.db_default for field in fields if field.has_db_default()}
+    defaults = {
+        field.column: getattr(field.db_default, "value", field.db_default)
+        for field in fields
+        if field.has_db_default()
+    }
     return [defaults | row for row in rows] if defaults else rows
 
 

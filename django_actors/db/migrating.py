@@ -1,9 +1,8 @@
 """Migration operations for tables that are large and in use."""
 
-from contextlib import nullcontext
 from typing import Any
 
-from django.db import migrations, transaction
+from django.db import migrations
 
 
 class AddFieldOnce(migrations.AddField):
@@ -18,10 +17,7 @@ class AddFieldOnce(migrations.AddField):
                 )
             if any(column.name == self.name for column in columns):
                 return
-        # On SQLite, Django adds a column that has a default by copying the table and dropping it.
-        can_undo = connection.features.can_rollback_ddl
-        with transaction.atomic(connection.alias) if can_undo else nullcontext():
-            super().database_forwards(app_label, editor, before, after)
+        super().database_forwards(app_label, editor, before, after)
 
 
 class AddIndexOnline(migrations.AddIndex):

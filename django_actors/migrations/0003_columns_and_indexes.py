@@ -5,7 +5,7 @@ from django_actors.db.migrating import AddFieldOnce, AddIndexOnline
 
 
 class Migration(migrations.Migration):
-    """Each new column is nullable, so only SQLite rewrites a table, and 0.1 can go on writing.
+    """Each new column is nullable, so no database rewrites a table, and 0.1 can go on writing.
 
     One transaction over several tables could deadlock with a turn, and PostgreSQL builds an index
     online only outside one. So each step commits, and can be run again.
@@ -51,7 +51,7 @@ class Migration(migrations.Migration):
             model_name="delivery",
             name="fairness_key",
             field=django_actors.db.fields.ExactCharField(
-                db_default="", max_length=255, null=True, verbose_name="fairness key"
+                db_default=models.Value(""), max_length=255, null=True, verbose_name="fairness key"
             ),
         ),
         AddFieldOnce(
@@ -81,7 +81,9 @@ class Migration(migrations.Migration):
         AddFieldOnce(
             model_name="delivery",
             name="priority",
-            field=models.SmallIntegerField(db_default=0, null=True, verbose_name="priority"),
+            field=models.SmallIntegerField(
+                db_default=models.Value(0), null=True, verbose_name="priority"
+            ),
         ),
         AddFieldOnce(
             model_name="delivery",
@@ -103,7 +105,9 @@ class Migration(migrations.Migration):
         AddFieldOnce(
             model_name="delivery",
             name="track",
-            field=models.BigIntegerField(db_default=0, null=True, verbose_name="track"),
+            field=models.BigIntegerField(
+                db_default=models.Value(0), null=True, verbose_name="track"
+            ),
         ),
         AddFieldOnce(
             model_name="delivery",

@@ -87,14 +87,14 @@ class Delivery(Reporting):
     # Given by the first claim, which seals the digest.
     digest_id = models.UUIDField(_("digest id"), null=True)
 
-    # Those with a default are never NULL. Allowing it spares SQLite from copying the table.
-    priority = models.SmallIntegerField(_("priority"), null=True, db_default=0)
+    # Those with a default are never NULL. Allowing it, and `Value`, spare SQLite a copy of the table.
+    priority = models.SmallIntegerField(_("priority"), null=True, db_default=models.Value(0))
     fairness_key = ExactCharField(
-        _("fairness key"), max_length=MAX_ID_LENGTH, null=True, db_default=""
+        _("fairness key"), max_length=MAX_ID_LENGTH, null=True, db_default=models.Value("")
     )
     order_key = ExactCharField(_("order key"), max_length=MAX_ID_LENGTH, null=True)
     # Where it stands while it is pending. `db.tracks` explains the numbers.
-    track = models.BigIntegerField(_("track"), null=True, db_default=0)
+    track = models.BigIntegerField(_("track"), null=True, db_default=models.Value(0))
     # Set while one with an order key is unfinished. `db.convoys` explains the numbers.
     convoy = models.BigIntegerField(_("convoy"), null=True)
 

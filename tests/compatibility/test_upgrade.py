@@ -1,11 +1,12 @@
 """An upgraded database is as good as a new one, also to a real worker."""
 
-import sqlite3
-from contextlib import ExitStack, closing, suppress
+import re
+from contextlib import ExitStack
 
 import pytest
 from django.core.management import call_command
 from django.db import connection, transaction
+from django.test.utils import CaptureQueriesContext
 
 from tests.actors.connections import PATIENCE, in_background
 from tests.compatibility import expected, releases, scratch, worker
@@ -50,42 +51,14 @@ def test_the_step_that_is_not_atomic_can_be_run_again(recording):
         assert tables() == upgraded
 
 
-@pytest.mark.databases("sqlite")
-@pytest.mark.parametrize("at", ["DROP TABLE", "RENAME TO"])
-def test_it_can_be_cut_short_while_a_table_is_being_copied(recording, at):
-    def cut_short(execute, text, *rest):
-        if f'{at} "django_actors_delivery"' in text:
-            raise KeyboardInterrupt
-        return execute(text, *rest)
-
-    def stored():
-        return tables(), sql("SELECT id FROM django_actors_delivery ORDER BY id")
-
-    with recording.upgraded():
-        upgraded = stored()
+def test_no_table_of_the_release_is_copied(recording):
+    """Django does that on SQLite, for many changes."""
     with recording.as_left():
-        with connection.execute_wrapper(cut_short), pytest.raises(KeyboardInterrupt):
+        released = connection.introspection.table_names()
+        with CaptureQueriesContext(connection) as queries:
             migrate()
-        migrate()
-        assert stored() == upgraded
-
-
-@pytest.mark.databases("sqlite")
-def test_a_write_cannot_get_in_between_a_tables_copy_and_its_drop(recording):
-    let_in = []
-
-    def write(execute, text, *rest):
-        if text.startswith("DROP TABLE"):
-            other = sqlite3.connect(connection.settings_dict["NAME"], timeout=0)
-            with closing(other), suppress(sqlite3.OperationalError), other:
-                let_in.append(False)
-                other.execute("UPDATE django_actors_delivery SET attempts = attempts + 1")
-                let_in[-1] = True
-        return execute(text, *rest)
-
-    with recording.as_left(), connection.execute_wrapper(write):
-        migrate()
-    assert set(let_in) == {False}
+    dropped = re.findall(r'DROP TABLE "(\w+)"', " ".join(query["sql"] for query in queries))
+    assert set(dropped).isdisjoint(released)
 
 
 @pytest.mark.databases("postgres")

@@ -116,9 +116,9 @@ class _Call(Runner):
             wary = tries.in_callers_transaction and not self.db.one_writer
             only = Only.IDLE if wary else Only.UNMARKED
             ahead = self._savepoints if self.message.work in _using_connection else None
-            return line.holding(tries, address, only, key, ahead, waits=False)
+            return line.holding(tries, address, only, key=key, savepoints=ahead, waits=False)
         self._ahead.require_passable()
-        return line.holding(tries, address, Only.UNMARKED, key)
+        return line.holding(tries, address, Only.UNMARKED, key=key)
 
     def _run_next(self) -> Batch:
         """Some of the earlier mail or, if there is none, the message."""
