@@ -7,7 +7,8 @@ from typing import Any
 
 from django.db import transaction
 
-from django_actors.db.database import Database, adapt
+from django_actors.db.database import Database
+from django_actors.db.statements import adapt
 
 MAX_ROWS = 1000
 MAX_CHARACTERS = 1024 * 1024

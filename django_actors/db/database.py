@@ -1,19 +1,17 @@
-"""Transactions and plain statements on one connection. Each vendor's module fills in the rest."""
+"""Actors' locks and transactions on one connection. Each vendor's module fills in the rest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
-from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
-from uuid import UUID
 
 from django.db import Error, transaction
 
 from django_actors.conf import settings
 from django_actors.db.aborts import Aborts, Guard
-from django_actors.db.fields import read_time, stored_time
 from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE
+from django_actors.db.statements import Columns, Rows, Statement, Statements
 from django_actors.db.tries import Tries
 from django_actors.identifiers import Address
 
@@ -21,27 +19,7 @@ if TYPE_CHECKING:
     from django_actors.db.buffer import Buffer
 
 T = TypeVar("T")
-Statement = tuple[str, Sequence[Any]]
-Columns = Mapping[str, Any]
-Rows = Sequence[tuple[Any, ...]]
-
-_PLAIN = str, int, bool
-
 ITS_MESSAGES = "m.actor_type = i.actor_type AND m.actor_id = i.actor_id"
-
-
-class SQL:
-    """The value of a column in an UPDATE, as an expression."""
-
-    def __init__(self, text: str, *params: Any) -> None:
-        self.text = text
-        self.params = params
-
-
-class Hot(str):
-    """A statement that is sent often, and whose one plan suits all values. It may be prepared."""
-
-    __slots__ = ()
 
 
 class Contention(NamedTuple):
@@ -53,42 +31,7 @@ class Contention(NamedTuple):
     callbacks: object
 
 
-def adapt(value: Any) -> Any:
-    if isinstance(value, datetime):
-        return stored_time(value)
-    return value.hex if isinstance(value, UUID) else value
-
-
-def as_uuid(stored: UUID | str) -> UUID:
-    return stored if isinstance(stored, UUID) else UUID(stored)
-
-
-def id_list(ids: Sequence[int]) -> str:
-    """Integers go into the SQL text itself, which has no limit on parameters and is faster."""
-    return ", ".join(map(str, map(int, ids)))
-
-
-def by_id_cases(numbers: Mapping[int, int]) -> SQL:
-    """A number for each row of an UPDATE."""
-    return SQL(f"CASE id {' '.join(f'WHEN {id_:d} THEN {n:d}' for id_, n in numbers.items())} END")
-
-
-@lru_cache(maxsize=256)
-def insert_sql(table: str, names: tuple[str, ...]) -> str:
-    values = ", ".join(["%s"] * len(names))
-    return Hot(f"INSERT INTO {table} ({', '.join(names)}) VALUES ({values})")
-
-
-@cache
-def _id_by(table: str, names: tuple[str, ...]) -> str:
-    return f"SELECT id FROM {table} WHERE {' AND '.join(f'{name} = %s' for name in names)}"
-
-
-class Database(ABC):
-    NOW: str
-    FOR_UPDATE = "FOR UPDATE"
-    SKIP_LOCKED = "FOR UPDATE SKIP LOCKED"
-    BY_PRIMARY_KEY = ""
+class Database(Statements, ABC):
     READY_MAIL = MESSAGE
     #: Whether anyone stands in line for the instance `i`.
     AWAITED = "0"
@@ -108,12 +51,9 @@ class Database(ABC):
     #: Whether the server runs further statements once it has undone a transaction.
     goes_on_after_abort = True
     longest_pause = 0.01
-    #: In one statement. MariaDB turns a list of a thousand into a join, which may scan the table.
-    most_ids = 500
 
     def __init__(self, connection: Any) -> None:
-        self.connection = connection
-        self.alias: str = connection.alias
+        super().__init__(connection)
         #: Set on a worker's connections: the server ends a transaction left idle this long.
         self.idle_limit: float | None = None
         #: How long `tries` go on, if not for `CALL_TIMEOUT`. A worker's loops do their own waiting.
@@ -124,37 +64,10 @@ class Database(ABC):
         self.aborts = Aborts(self)
         self._vouched = self._in_own_transaction = False
 
-    # Statements
-
-    def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
-        with self.connection.cursor() as cursor:
-            cursor.execute(sql, params)
-            return cursor.fetchall()  # type: ignore[no-any-return]
-
-    def execute(self, sql: str, params: Sequence[Any] = ()) -> int:
-        with self.connection.cursor() as cursor:
-            cursor.execute(sql, params)
-            return cursor.rowcount  # type: ignore[no-any-return]
-
-    @property
-    def sends_together(self) -> bool:
-        return False
-
-    def together(self, *statements: Statement) -> list[Rows]:
-        """Run them in order, in one round trip where the driver can, and give each one's rows."""
-        results = []
-        with self.connection.cursor() as cursor:
-            for sql, params in statements:
-                cursor.execute(sql, params)
-                results.append(cursor.fetchall() if cursor.description else ())
-        return results
-
-    def end_with(self, *statements: Statement) -> None:
-        """Run a transaction's last statements, which may take its COMMIT with them."""
-        self.together(*statements)
+    # Actors
 
     def end_with_message(self, first: Sequence[Statement], columns: Columns) -> bool:
-        """The same, with a new message last. If it is a duplicate: False, and roll back."""
+        """`end_with`, with a new message last. If it is a duplicate: False, and roll back."""
         self.together(*first)
         return self.insert(MESSAGE, columns, unique=True) is not None
 
@@ -166,128 +79,10 @@ class Database(ABC):
         """
         return False
 
-    def insert(self, table: str, columns: Columns, *, unique: bool = False) -> int | None:
-        """Insert a row and give its id. With `unique`, a duplicate gives None and does no harm."""
-        return self._insert(*self.inserting(table, columns), unique)
-
-    def inserting(self, table: str, columns: Columns) -> Statement:
-        given = {name: value for name, value in columns.items() if value is not None}
-        params = [value if type(value) in _PLAIN else adapt(value) for value in given.values()]
-        return insert_sql(table, tuple(given)), params
-
-    def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
-        with self.connection.cursor() as cursor:
-            cursor.execute(f"{sql} ON CONFLICT DO NOTHING" if unique else sql, params)
-            return cursor.lastrowid if cursor.rowcount else None
-
-    def insert_many(self, table: str, rows: Sequence[Columns]) -> None:
-        """In this order. Their values must be adapted, and one that a row lacks is NULL."""
-        if names := tuple({name: None for row in rows for name in row}):
-            with self.connection.cursor() as cursor:
-                cursor.executemany(*self._inserting_many(table, names, rows))
-
-    def _inserting_many(
-        self, table: str, names: tuple[str, ...], rows: Sequence[Columns]
-    ) -> Statement:
-        return insert_sql(table, names), [[*map(row.get, names)] for row in rows]
-
-    def update(
-        self, table: str, ids: Sequence[int], columns: Columns, where: Statement | None = None
-    ) -> int:
-        parts = self._in_parts(ids)
-        return sum(self.execute(*self.updating(table, part, columns, where)) for part in parts)
-
-    def updating(
-        self, table: str, ids: Sequence[int], columns: Columns, where: Statement | None = None
-    ) -> Statement:
-        assignments, params = [], list[Any]()
-        for name, value in columns.items():
-            if value is None:
-                assignments.append(f"{name} = NULL")
-            elif isinstance(value, SQL):
-                assignments.append(f"{name} = {value.text}")
-                params += value.params
-            else:
-                assignments.append(f"{name} = %s")
-                params.append(adapt(value))
-        rows, more = self._by_id(ids, where)
-        sql = f"UPDATE {table}{self.BY_PRIMARY_KEY} SET {', '.join(assignments)} WHERE {rows}"
-        return sql, [*params, *more]
-
-    def lock(
-        self, table: str, ids: Sequence[int], columns: str, where: Statement, *, wait: bool = True
-    ) -> Rows:
-        """Lock those of these rows that match, lowest id first, and wait for no other row."""
-        found: list[tuple[Any, ...]] = []
-        lock = self.FOR_UPDATE if wait else self.SKIP_LOCKED
-        for part in self._in_parts(sorted(ids)):
-            rows, params = self._by_id(part, where)
-            source = f"{table}{self.BY_PRIMARY_KEY} WHERE {rows}"
-            found += self.rows(f"SELECT {columns} FROM {source} ORDER BY id {lock}", params)
-        return found
-
-    def _in_parts(self, ids: Sequence[int]) -> list[Sequence[int]]:
-        return [ids[start : start + self.most_ids] for start in range(0, len(ids), self.most_ids)]
-
-    def _by_id(self, ids: Sequence[int], where: Statement | None) -> Statement:
-        # One id is a parameter, so that the text repeats, and a driver parses it only once.
-        sql, params = ("id = %s", ids) if len(ids) == 1 else self.among(ids)
-        return (f"{sql} AND {where[0]}", [*params, *where[1]]) if where else (sql, params)
-
-    def among(self, ids: Sequence[int]) -> Statement:
-        """A condition that is met through the primary key."""
-        return f"id IN ({id_list(ids)})", ()
-
-    def listed(self, ids: Sequence[int]) -> Any:
-        """The same, for a `pk__in`."""
-        return ids
-
-    @property
-    def locks_are_local(self) -> bool:
-        """Whether other nodes take writes too, and see none of this node's locks."""
-        return False
-
-    def publish_locks(self, table: str, ids: Sequence[int]) -> None:  # noqa: B027
-        """For rows that are locked and may not be changed: keep other nodes' writers off too."""
-
-    def delete(self, table: str, ids: Sequence[int]) -> int:
-        """Unlike `QuerySet.delete`, never loads the rows for a project's catch-all receivers."""
-        return self.execute(*self._deleting(table, ids)) if ids else 0
-
-    def _deleting(self, table: str, ids: Sequence[int]) -> Statement:
-        rows, params = self.among(ids)
-        return f"DELETE FROM {table} WHERE {rows}", params
-
-    def now(self) -> datetime:
-        """The database's own clock."""
-        return read_time(self.rows(f"SELECT {self.NOW}")[0][0])
-
     def ready_after(self, rank: int, actor_type: str, actor_id: str) -> Statement:
         """The ready messages that sort after these values, in a form that uses their index."""
         later = "ready IS NOT NULL AND (ready, actor_type, actor_id) > (%s, %s, %s)"
         return f"{MESSAGE} WHERE {later}", [rank, actor_type, actor_id]
-
-    def id_by(self, table: str, key: Columns) -> Statement:
-        """Selects the id of the row with these values, which are a unique index's, in its order."""
-        return _id_by(table, tuple(key)), [*key.values()]
-
-    def close_cursor(self, cursor: Any) -> None:
-        """Close a named cursor of the driver's, whatever has become of it on the server."""
-        cursor.close()
-
-    def one_of(self, texts: Sequence[str]) -> Statement:
-        """Follows a column, and matches any of thousands."""
-        return f"IN ({', '.join(['%s'] * len(texts))})", texts
-
-    def by_index(self, table: str, index: str) -> str:
-        """The table, for a planner that must be told which index to read."""
-        return table
-
-    def first_rows(self, count: int) -> str:
-        """A LIMIT that is met by reading an index in order, whatever the statistics say."""
-        return f"LIMIT {count:d}"
-
-    # Actors
 
     def message_with(self, address: Address, key: str) -> Statement:
         actor_type, actor_id = address
@@ -391,7 +186,7 @@ class Database(ABC):
         """The start of a transaction that a crash of the server may undo without harm."""
         return []
 
-    def limit_transaction(self, seconds: float) -> None:  # noqa: B027
+    def limit_transaction(self, seconds: float) -> None:
         """Give the open transaction another `idle_limit`."""
 
     def roll_back(self) -> None:
@@ -448,10 +243,10 @@ class Database(ABC):
 
     # Workers
 
-    def rest(self) -> None:  # noqa: B027
+    def rest(self) -> None:
         """Called between the transactions of a long job, to let others in."""
 
-    def hint(self, table: str) -> None:  # noqa: B027
+    def hint(self, table: str) -> None:
         """Tell idle workers, after the commit, that the table has work. They also poll."""
 
     def listen(self, wake: Callable[[str], None], stopping: Callable[[], bool]) -> None:

@@ -12,9 +12,10 @@ from operator import attrgetter
 from typing import Any
 
 from django_actors.db import mail
-from django_actors.db.database import SQL, Columns, Database, Hot, Rows, Statement
+from django_actors.db.database import Database
 from django_actors.db.fields import read_time
 from django_actors.db.rows import ACTOR, INSTANCE, REMEMBERED, InstanceRow
+from django_actors.db.statements import SQL, Columns, Hot, Rows, Statement
 from django_actors.db.tries import Busy
 from django_actors.identifiers import Address
 from django_actors.timing import clock

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from django_actors.carried import HASH_LENGTH
 from django_actors.conf import settings
-from django_actors.db.database import SQL, Database, Statement, adapt
+from django_actors.db.database import Database
 from django_actors.db.fields import read_time
 from django_actors.db.ranges import Range
 from django_actors.db.rows import DELIVERY, PAUSED_CHANNEL, DeliveryRow
+from django_actors.db.statements import SQL, Statement, adapt
 from django_actors.db.tracks import ASLEEP
 from django_actors.records import DeliveryStatus
 

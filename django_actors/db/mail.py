@@ -11,9 +11,10 @@ from typing import Any
 
 from django_actors.carried import NOTHING, Carried
 from django_actors.conf import settings
-from django_actors.db.database import Database, Hot, Rows, Statement, as_uuid
+from django_actors.db.database import Database
 from django_actors.db.fields import read_time
 from django_actors.db.rows import ACTOR, MESSAGE, MessageRow
+from django_actors.db.statements import Hot, Rows, Statement, as_uuid
 from django_actors.identifiers import Address
 from django_actors.records import ReplyTo
 

@@ -11,8 +11,9 @@ from typing import Any
 from django.db import Error, IntegrityError, InterfaceError
 
 from django_actors.db.aborts import Guard
-from django_actors.db.database import ITS_MESSAGES, SQL, Database, Rows, Statement
+from django_actors.db.database import ITS_MESSAGES, Database
 from django_actors.db.rows import ACTOR, DELIVERY, GATE, INSTANCE, MESSAGE
+from django_actors.db.statements import SQL, Rows, Statement
 from django_actors.db.tries import Busy
 from django_actors.identifiers import Address
 from django_actors.logs import worker_logger as logger

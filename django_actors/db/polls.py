@@ -3,9 +3,10 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from django_actors.db.database import Database, Hot, Rows
+from django_actors.db.database import Database
 from django_actors.db.fields import read_time
 from django_actors.db.rows import MESSAGE
+from django_actors.db.statements import Hot, Rows
 
 _IN_ORDER = "ORDER BY ready, actor_type, actor_id"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from django_actors.db.database import Statement, adapt
+from django_actors.db.statements import Statement, adapt
 
 
 @dataclass(frozen=True, slots=True)

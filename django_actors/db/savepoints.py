@@ -1,6 +1,7 @@
 """The savepoints of one transaction's turns, in as few round trips as can be."""
 
-from django_actors.db.database import Database, Statement
+from django_actors.db.database import Database
+from django_actors.db.statements import Statement
 
 _AHEAD = "django_actors_turn"
 

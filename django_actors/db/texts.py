@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from django_actors.db.database import Database, Rows, id_list
+from django_actors.db.database import Database
+from django_actors.db.statements import Rows, id_list
 
 PAGE = 500
 BATCH_ROWS, BATCH_BYTES = 100, 1024 * 1024

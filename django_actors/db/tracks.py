@@ -10,9 +10,10 @@ from __future__ import annotations
 from hashlib import blake2b
 from typing import TYPE_CHECKING
 
-from django_actors.db.database import SQL, Database, Rows, Statement
+from django_actors.db.database import Database
 from django_actors.db.ranges import Range
 from django_actors.db.rows import DELIVERY
+from django_actors.db.statements import SQL, Rows, Statement
 from django_actors.identifiers import MAX_PRIORITY
 
 if TYPE_CHECKING:

@@ -5,8 +5,9 @@ from itertools import groupby
 from operator import attrgetter
 from uuid import UUID
 
-from django_actors.db.database import Database, as_uuid
+from django_actors.db.database import Database
 from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE, InstanceRow
+from django_actors.db.statements import as_uuid
 from django_actors.identifiers import Address
 
 #: It only tells "the same" from "not the same". None stands for no row.

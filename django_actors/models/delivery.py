@@ -87,7 +87,7 @@ class Delivery(Reporting):
     # Given by the first claim, which seals the digest.
     digest_id = models.UUIDField(_("digest id"), null=True)
 
-    # Those with a default are never NULL. Allowing it, and `Value`, spare SQLite a copy of the table.
+    # Those with a default are never NULL. That they may be, and `Value`, spare SQLite a table copy.
     priority = models.SmallIntegerField(_("priority"), null=True, db_default=models.Value(0))
     fairness_key = ExactCharField(
         _("fairness key"), max_length=MAX_ID_LENGTH, null=True, db_default=models.Value("")

@@ -13,9 +13,9 @@ from uuid import UUID
 from django_actors.carried import NOTHING
 from django_actors.db import Database, mail
 from django_actors.db.buffer import Buffer
-from django_actors.db.database import SQL, Columns, Statement
 from django_actors.db.fields import stored_time
 from django_actors.db.rows import MESSAGE, Attempt, MessageRow, reply_columns
+from django_actors.db.statements import SQL, Columns, Statement
 from django_actors.identifiers import MAX_PRIORITY, Address
 from django_actors.models.message import Message
 from django_actors.records import MessageStatus

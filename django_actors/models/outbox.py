@@ -14,8 +14,8 @@ from django.db.models.base import ModelState
 from django_actors.codec import loads
 from django_actors.db import Database, convoys, tracks
 from django_actors.db.buffer import Buffer
-from django_actors.db.database import SQL, Statement, adapt, by_id_cases
 from django_actors.db.rows import DELIVERY, NO_REPLY, VACANCY
+from django_actors.db.statements import SQL, Statement, adapt, by_id_cases
 from django_actors.models.delivery import Delivery
 from django_actors.records import ClaimedDelivery, DeliveryStatus
 from django_actors.timing import clock

@@ -13,9 +13,9 @@ from typing import Any
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from django_actors.db import Database, instances
-from django_actors.db.database import SQL
 from django_actors.db.inspection import inspector
 from django_actors.db.rows import INSTANCE
+from django_actors.db.statements import SQL
 from django_actors.live.hub import announce_change
 from django_actors.models import Delivery, Instance, Message
 from django_actors.models.pruned_key import delete_pruned_keys

@@ -9,8 +9,8 @@ from django.db.models import QuerySet
 
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.db.database import adapt
 from django_actors.db.rows import GATE
+from django_actors.db.statements import adapt
 from django_actors.models import Delivery, Message
 from django_actors.models.gate import Gate
 from django_actors.models.outbox import Outbox

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from django_actors.db import Database
-from django_actors.db.database import id_list
 from django_actors.db.inspection import counts, stages
 from django_actors.db.inspection.stages import DONE, Stretch
 from django_actors.db.lanes import Due
 from django_actors.db.rows import DELIVERY, MESSAGE
+from django_actors.db.statements import id_list
 from django_actors.models import Delivery, Message
 from django_actors.operating import status
 from django_actors.operating.criteria import Criteria

@@ -286,7 +286,7 @@ def test_no_database_error_is_suppressed_but_where_no_transaction_can_go_on():
         "db/aborts.py": 1,
         "db/database.py": 1,
         # A hint, outside any transaction.
-        "db/postgresql.py": 1,
+        "db/postgresql/__init__.py": 1,
         # Opening caches, and receivers after a commit.
         "db/surroundings.py": 2,
         # Closing a mail connection.

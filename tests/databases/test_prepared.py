@@ -7,7 +7,7 @@ import pytest
 from django.db import transaction
 
 from django_actors import outbox
-from django_actors.db import prepared
+from django_actors.db.postgresql import prepared
 from django_actors.models import Delivery, Message
 from django_actors.testing import drain
 from tests.actors.scripted import Scripted, step

@@ -8,9 +8,10 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from django_actors.db.database import Database, Statement
+from django_actors.db.database import Database
 from django_actors.db.ranges import Range
 from django_actors.db.rows import DELIVERY, INSTANCE, MESSAGE
+from django_actors.db.statements import Statement
 
 K = TypeVar("K")
 

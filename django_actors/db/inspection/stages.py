@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from django_actors.db import tracks
-from django_actors.db.database import Database, Rows, Statement, adapt, id_list
+from django_actors.db.database import Database
 from django_actors.db.inspection import counts
 from django_actors.db.lanes import UNFINISHED, Due, Lane
 from django_actors.db.ranges import Range
 from django_actors.db.rows import DELIVERY, MESSAGE
+from django_actors.db.statements import Rows, Statement, adapt, id_list
 
 #: The statuses of work that ended, and did not die.
 DONE = {MESSAGE: ("completed", "rejected"), DELIVERY: ("success", "suppressed")}

@@ -5,11 +5,11 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from django_actors.db import Database
-from django_actors.db.database import Statement
 from django_actors.db.fields import read_time
 from django_actors.db.inspection import counts, stages
 from django_actors.db.inspection.stages import Stages
 from django_actors.db.lanes import Due
+from django_actors.db.statements import Statement
 from django_actors.models import PausedChannel
 from django_actors.operating.status.figures import (
     ChannelQueue,

@@ -11,11 +11,11 @@ from uuid import UUID
 
 from django_actors.codec import loads
 from django_actors.db import Database, database, tracks
-from django_actors.db.database import Statement, as_uuid, id_list
 from django_actors.db.fields import read_time
 from django_actors.db.inspection import counts
 from django_actors.db.lanes import UNFINISHED, Due, Lane, pause_of
 from django_actors.db.rows import DELIVERY, GATE, DeliveryRow
+from django_actors.db.statements import Statement, as_uuid, id_list
 from django_actors.exceptions import InvalidArguments, InvalidPayload
 from django_actors.identifiers import exact_id, stored_name
 from django_actors.models import Delivery

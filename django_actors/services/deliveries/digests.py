@@ -5,10 +5,10 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from django_actors.db.database import Statement, adapt, as_uuid, id_list
 from django_actors.db.lanes import UNFINISHED, Lane
 from django_actors.db.ranges import Range
 from django_actors.db.rows import DELIVERY, DeliveryRow
+from django_actors.db.statements import Statement, adapt, as_uuid, id_list
 from django_actors.identifiers import new_uuid
 from django_actors.records import ClaimedDelivery
 from django_actors.services.deliveries.claim import ENOUGH_ENDED, Claim

@@ -7,8 +7,8 @@ from django_actors.carried import Carried
 from django_actors.codec import loads
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
-from django_actors.db.database import Hot
 from django_actors.db.rows import DELIVERY, reply_columns
+from django_actors.db.statements import Hot
 from django_actors.exceptions import (
     IdempotencyConflict,
     InvalidArguments,

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from django_actors.db import Database, tracks
-from django_actors.db.database import adapt, by_id_cases, id_list
 from django_actors.db.fields import read_time
 from django_actors.db.rows import DELIVERY, GATE
+from django_actors.db.statements import adapt, by_id_cases, id_list
 from django_actors.models.gate import Gate
 from django_actors.registry.channels import Limits
 from django_actors.timing.rates import Rate, nanoseconds

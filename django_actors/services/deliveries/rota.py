@@ -12,9 +12,9 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from django_actors.db import tracks
-from django_actors.db.database import Rows, Statement
 from django_actors.db.fields import read_time
 from django_actors.db.lanes import Due, Lane
+from django_actors.db.statements import Rows, Statement
 from django_actors.records import DeliveryStatus
 from django_actors.services.deliveries.limits import Allowance
 

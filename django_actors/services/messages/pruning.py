@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from uuid import UUID
 
 from django_actors.db import Database
-from django_actors.db.database import adapt
 from django_actors.db.rows import PRUNED_KEY
+from django_actors.db.statements import adapt
 from django_actors.identifiers import Address
 from django_actors.models import Instance, Message
 from django_actors.models.mailboxes import Mailboxes

@@ -12,8 +12,8 @@ from itertools import count
 from typing import NamedTuple
 
 from django_actors.db import Database, polls
-from django_actors.db.database import Rows
 from django_actors.db.polls import Ready
+from django_actors.db.statements import Rows
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_PRIORITY, Address
 
 #: Rows that are read only to see which priority or type comes next.

@@ -11,10 +11,10 @@ from uuid import UUID
 from django.db import Error
 
 from django_actors.db import Busy, Tries, instances, mail
-from django_actors.db.database import SQL
 from django_actors.db.instances import Only
 from django_actors.db.rows import Attempt, InstanceRow, MessageRow
 from django_actors.db.savepoints import Savepoints
+from django_actors.db.statements import SQL
 from django_actors.identifiers import Address
 from django_actors.live.hub import announce_change
 from django_actors.models.mailboxes import Mailboxes

@@ -9,8 +9,8 @@ from functools import partial
 from django.db.models import Q, QuerySet
 
 from django_actors.db import Database
-from django_actors.db.database import adapt
 from django_actors.db.rows import MESSAGE
+from django_actors.db.statements import adapt
 from django_actors.identifiers import Address
 from django_actors.models import Message
 from django_actors.models.mailboxes import Mailboxes

@@ -1,0 +1,185 @@
+import math
+import selectors
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
+from datetime import datetime
+from functools import cache
+from typing import ClassVar
+
+from django.db import Error, InterfaceError, OperationalError
+
+from django_actors.db.fields import stored_time
+from django_actors.db.postgresql.prepared import is_behind_pooler
+from django_actors.db.postgresql.sending import BEGIN, IN_ERROR, Sending, sqlstate
+from django_actors.db.rows import INSTANCE
+from django_actors.db.statements import Hot, Rows, Statement
+from django_actors.db.surroundings import AfterCommit, Surroundings
+from django_actors.db.tries import Busy
+from django_actors.identifiers import Address
+
+HINT_CHANNEL = "django_actors"
+#: NOTIFY takes a server-wide lock, so a process sends at most one a table in this many seconds.
+HINT_INTERVAL = 0.04
+MAX_ADVISORY_LOCKS = 500
+
+_LOCK_FAILURES = {"40001", "40P01", "55P03"}
+# Connection exceptions; shutdown and start-up; too many clients; idle too long; now a standby.
+_LOST = ("08", "57P", "53300", "25P03", "25006")
+#: Not the lock for creating an actor, which its holder may need while others stand in line.
+_LINE = "hashtextextended(i.actor_id, ~hashtext(i.actor_type))"
+_TIME_OUTS = "lock_timeout", "statement_timeout"
+_IDLE = "idle_in_transaction_session_timeout"
+_LONGEST_MS = 2**31 - 1
+
+
+@cache
+def _limiting(seconds: float, replaceable: str) -> Statement:
+    # For this transaction only: a session's setting would leak through a pooler. The first limit
+    # ends a statement that outlives its worker; a project's own limit is left alone.
+    limit = math.ceil(seconds * 1000)
+    sql = (
+        f"SELECT CASE current_setting('statement_timeout') WHEN {replaceable} "
+        f"THEN set_config('statement_timeout', '{limit}', true) END, "
+        f"set_config('{_IDLE}', '{limit}', true)"
+    )
+    return Hot(sql), ()
+
+
+class PostgreSQL(Sending):
+    # Citus refuses clock_timestamp() in an UPDATE. This one stands still for a whole round trip,
+    # so none that reads it may wait for a lock.
+    NOW = "(statement_timestamp() AT TIME ZONE 'UTC')"
+    # A lock that is let go at once leaves nothing behind, in the transaction or in a pooler.
+    AWAITED = (
+        f"CASE WHEN pg_try_advisory_lock_shared({_LINE}) "
+        f"THEN NOT pg_advisory_unlock_shared({_LINE}) ELSE true END"
+    )
+    HAS_STANDBY = "(current_setting('synchronous_standby_names') <> '' AND NOT pg_is_in_recovery())"
+    savepoints_release_locks = True
+    goes_on_after_abort = False
+    _last_hint: ClassVar[dict[tuple[str, str], float]] = {}
+
+    @contextmanager
+    def in_line(self, address: Address, seconds: float, *then: Statement) -> Iterator[list[Rows]]:
+        """The place is kept until the transaction ends, and so the next in line wakes just then."""
+        keep = (
+            f"set_config('django_actors.{n}', current_setting('{n}'), true)" for n in _TIME_OUTS
+        )
+        back = (
+            f"set_config('{n}', current_setting('django_actors.{n}'), true)" for n in _TIME_OUTS
+        )
+        limit = min(max(1, math.ceil(seconds * 1000)), _LONGEST_MS)
+        named = "(SELECT %s::text AS actor_type, %s::text AS actor_id) i"
+        waiting: list[Statement] = [
+            (f"SELECT {', '.join(keep)}", ()),
+            (f"SET LOCAL lock_timeout = {limit:d}", ()),
+            ("SET LOCAL statement_timeout = 0", ()),
+            (f"SELECT pg_advisory_xact_lock({_LINE}) FROM {named}", address),
+            (f"SELECT {', '.join(back)}", ()),
+        ]
+        try:
+            answers = self.together(*waiting, *then)[len(waiting) :]
+        except Error as error:
+            if self.is_lock_failure(error):
+                raise Busy(f"{address} stayed locked by other work.") from error
+            raise
+        yield answers
+
+    def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
+        # An INSERT waits, with no time-out, for another's uncommitted INSERT or UPDATE of the same
+        # actor. The advisory lock rules out the first, and the lookup the second. Such locks fill
+        # a table that the whole server shares, so a bulk import takes only so many.
+        created = "coalesce(nullif(current_setting('django_actors.created', true), ''), '0')::int"
+        sql = f"""
+            INSERT INTO {INSTANCE} (actor_type, actor_id, remembered_keys, created_at, updated_at)
+            SELECT t, i, '[]', %s::timestamp, %s::timestamp
+            FROM unnest(%s::text[], %s::text[]) AS a(t, i)
+            WHERE CASE
+                WHEN (SELECT id FROM {INSTANCE} WHERE actor_type = t AND actor_id = i) > 0
+                THEN false
+                WHEN {created} >= {MAX_ADVISORY_LOCKS} THEN true
+                ELSE pg_try_advisory_xact_lock(hashtextextended(i, hashtext(t)))
+            END
+            ON CONFLICT DO NOTHING
+            RETURNING actor_type, actor_id, id,
+                set_config('django_actors.created', ({created} + 1)::text, true)
+            """
+        types, ids = map(list, zip(*addresses, strict=True))
+        rows = self.rows(Hot(sql), [stored_time(now), stored_time(now), types, ids])
+        return {Address(actor_type, actor_id): id_ for actor_type, actor_id, id_, _ in rows}
+
+    def await_standby(self) -> None:
+        # A commit waits only if it has written to the log, and then for all that came before it.
+        # Not inside a CASE: a role that lacks the function is refused wherever it is named.
+        self.execute("SELECT pg_logical_emit_message(true, 'django_actors', '')")
+
+    def is_lock_failure(self, error: BaseException) -> bool:
+        return sqlstate(error) in _LOCK_FAILURES
+
+    def is_lost_connection(self, error: BaseException) -> bool:
+        state = sqlstate(error)
+        if state is None:
+            return isinstance(error, OperationalError | InterfaceError)
+        return state.startswith(_LOST)
+
+    def is_broken(self) -> bool:
+        # Not as an attribute, which would count as the turn's use of the connection.
+        raw = vars(self.connection).get("connection")
+        return super().is_broken() or bool(raw and raw.info.transaction_status == IN_ERROR)
+
+    def _opening(self) -> list[Statement]:
+        statements: list[Statement] = [(BEGIN, ())] if self.sends_together else []
+        return [*statements, _limiting(self.idle_limit, "'0'")] if self.idle_limit else statements
+
+    def without_waiting_for_disk(self) -> list[Statement]:
+        return [] if self.in_transaction else [("SET LOCAL synchronous_commit = off", ())]
+
+    def limit_transaction(self, seconds: float) -> None:
+        self.execute(*_limiting(seconds, f"current_setting('{_IDLE}')"))
+
+    def hint(self, table: str) -> None:
+        if self.connection.in_atomic_block:
+            self.connection.on_commit(AfterCommit(Surroundings.present(), self._notify, table))
+        else:
+            self._notify(table)
+
+    def _notify(self, table: str) -> None:
+        now = time.monotonic()
+        if abs(now - self._last_hint.get((self.alias, table), -math.inf)) >= HINT_INTERVAL:
+            self._last_hint[self.alias, table] = now
+            # With autocommit off it is part of the caller's transaction, and fails with it.
+            with nullcontext() if self.in_transaction else suppress(Error):
+                self.execute(f"NOTIFY {HINT_CHANNEL}, '{table}'")
+
+    def listen(self, wake: Callable[[str], None], stopping: Callable[[], bool]) -> None:
+        # A connection of its own, so that it takes none from Django's pool.
+        connect = self.connection.Database.connect
+        with (
+            self.connection.wrap_database_errors,
+            closing(connect(**self.connection.get_connection_params())) as listener,
+            selectors.DefaultSelector() as selector,
+        ):
+            listener.autocommit = True
+            # A pooler would hand our LISTEN on.
+            if not hasattr(listener, "pgconn") or is_behind_pooler(listener):
+                return
+            listener.execute(f"LISTEN {HINT_CHANNEL}")
+            selector.register(listener, selectors.EVENT_READ)
+            while not stopping():
+                if selector.select(0.25):
+                    listener.pgconn.consume_input()
+                    while hint := listener.pgconn.notifies():
+                        wake(hint.extra.decode(errors="replace"))
+
+    def settings_problems(self) -> list[tuple[str, str, str]]:
+        level = self.connection.settings_dict["OPTIONS"].get("isolation_level")
+        if level is None or level in (1, 2):
+            return []
+        return [
+            (
+                "E004",
+                "uses an isolation level above READ COMMITTED, so a turn could miss earlier mail",
+                'Remove OPTIONS["isolation_level"].',
+            )
+        ]

@@ -1,0 +1,194 @@
+"""How statements go to PostgreSQL: several in a round trip, prepared, and with a safe plan."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+from django.db import IntegrityError
+from django.db.models.expressions import RawSQL
+
+from django_actors.codec import dumps
+from django_actors.db.database import Database
+from django_actors.db.postgresql.prepared import (
+    OUTSIDE_TRANSACTION,
+    PREFIX,
+    Prepared,
+    no_begin_from,
+)
+from django_actors.db.rows import MESSAGE, REMEMBERED
+from django_actors.db.statements import Columns, Hot, Rows, Statement, id_list
+from django_actors.identifiers import Address
+
+IN_ERROR = 3
+_DUPLICATE, _NOT_PREPARED = "23505", "26000"
+_ISOLATION = "ISOLATION LEVEL READ COMMITTED"
+BEGIN = f"BEGIN {_ISOLATION}"
+#: It follows the INSERT, since until then another sender's message could be run and pruned.
+_UNDO_IF_MENTIONED = Hot(
+    f"DELETE FROM {MESSAGE} WHERE request_id = %s AND strpos(({REMEMBERED}), %s) > 0 RETURNING id"
+)
+
+
+def sqlstate(error: BaseException) -> str | None:
+    cause = error.__cause__
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+
+
+def _names_lost_statement(error: BaseException) -> bool:
+    return sqlstate(error) == _NOT_PREPARED and PREFIX in str(error)
+
+
+@cache
+def _id_by(table: str, names: tuple[str, ...]) -> str:
+    """An equality would let the planner take any index that it expects one row from, such as an
+    actor's mailbox, and walk through all that is there. This form suits only the unique one."""
+    (first, *rest), row, values = names, ", ".join(names), ", ".join(["%s"] * len(names))
+    same = " AND ".join(f"{name} = %s" for name in rest)
+    return (
+        f"SELECT CASE WHEN {same} THEN id END FROM {table} "
+        f"WHERE ({row}) >= ({values}) AND {first} <= %s ORDER BY {row} LIMIT 1"
+    )
+
+
+class Sending(Database):
+    most_ids = 1000
+
+    @property
+    def sends_together(self) -> bool:
+        """Only psycopg 3, with Django's default client-side binding, gives several results.
+
+        A project's execute wrapper may add statements of its own, or move between the results.
+        """
+        driver = self.connection.connection
+        binding_in_client = getattr(self.connection.Database, "ClientCursor", ())
+        return (
+            hasattr(driver, "_autocommit")
+            and issubclass(driver.cursor_factory, binding_in_client)
+            and not self.connection.execute_wrappers
+        )
+
+    def _text_for(self, sql: str) -> str:
+        # If the project drops what is prepared, only a transaction of our own can be tried again.
+        if type(sql) is not Hot or (self.in_transaction and not self._in_own_transaction):
+            return sql
+        connection = self.connection
+        if not self.sends_together or connection.queries_logged:
+            return sql
+        prepared = self._prepared()
+        return prepared.text_for(sql, connection) if prepared.is_on else sql
+
+    def _prepared(self) -> Prepared:
+        """It goes with the driver's connection, which a pool lends to one thread after another."""
+        kept = vars(self.connection.connection)
+        if "actors_prepared" not in kept:
+            threshold = self.connection.settings_dict["OPTIONS"].get("prepare_threshold", 0)
+            kept["actors_prepared"] = Prepared(is_on=threshold is not None)
+        return kept["actors_prepared"]  # type: ignore[no-any-return]
+
+    def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
+        return super().rows(self._text_for(sql), params)
+
+    def execute(self, sql: str, params: Sequence[Any] = ()) -> int:
+        return super().execute(self._text_for(sql), params)
+
+    def together(self, *statements: Statement) -> list[Rows]:
+        if not self.sends_together:
+            return super().together(*statements)
+        texts = [self._text_for(sql) for sql, _ in statements]
+        params = [value for _, values in statements for value in values]
+        with self.connection.cursor() as cursor:
+            raw, begins = cursor.cursor, texts[0] == BEGIN
+            if begins and raw.connection.pgconn.transaction_status != OUTSIDE_TRANSACTION:
+                # The backend ran a statement for the new cursor, as django-tenants' does.
+                texts, begins = ["SELECT", *texts[1:]], False
+            with no_begin_from(raw.connection) if begins else nullcontext():
+                cursor.execute("; ".join(texts), params)
+            results = []
+            for _ in statements:
+                results.append(() if raw.rownumber is None else raw.fetchall())
+                raw.nextset()
+            return results
+
+    def end_with(self, *statements: Statement) -> None:
+        # Django's own commit then finds nothing open, and goes on to run the callbacks.
+        outermost = self.connection.commit_on_exit and not self.connection.savepoint_ids
+        self.together(*statements, *[("COMMIT", ())] * (outermost and self.sends_together))
+
+    def end_with_message(self, first: Sequence[Statement], columns: Columns) -> bool:
+        # With ON CONFLICT, the COMMIT would have to wait for the answer.
+        try:
+            self.end_with(*first, self.inserting(MESSAGE, columns))
+        except IntegrityError as error:
+            # A deferred constraint of the project's can fail too. Citus adds to a table's name.
+            cause: Any = error.__cause__
+            if sqlstate(error) == _DUPLICATE and str(cause.diag.table_name).startswith(MESSAGE):
+                return False
+            raise
+        return True
+
+    def insert_with_new_key(self, columns: Columns, mention: str) -> bool:
+        self.connection.ensure_connection()
+        if not self.sends_together:
+            return False
+        address = Address(columns["actor_type"], columns["actor_id"])
+        insert, values = self.inserting(MESSAGE, columns)
+        # ON CONFLICT alone would wait for whoever is changing the key's message.
+        message, key = self.message_with(address, columns["idempotency_key"])
+        select = insert.replace("VALUES (", "SELECT ").removesuffix(")")
+        inserting = f"{select} WHERE ({message}) IS NULL ON CONFLICT DO NOTHING RETURNING id"
+        # Statements that are sent together are one transaction.
+        *_, inserted, undone = self.together(
+            *[(f"SET TRANSACTION {_ISOLATION}", ())] * (not self.in_transaction),
+            (Hot(inserting), [*values, *key]),
+            (_UNDO_IF_MENTIONED, [columns["request_id"].hex, *address, mention]),
+        )
+        return bool(inserted and not undone)
+
+    def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
+        rows = self.rows(Hot(f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id"), params)
+        return rows[0][0] if rows else None
+
+    def _inserting_many(
+        self, table: str, names: tuple[str, ...], rows: Sequence[Columns]
+    ) -> Statement:
+        # One parameter, since the driver takes longer over each value than the server does.
+        columns, source = ", ".join(names), f"json_populate_recordset(NULL::{table}, %s)"
+        return f"INSERT INTO {table} ({columns}) SELECT {columns} FROM {source}", [[dumps(rows)]]
+
+    def close_cursor(self, cursor: Any) -> None:
+        # A savepoint's rollback may have dropped it, and then the driver's CLOSE would fail.
+        driver = cursor.connection
+        if not (cursor.closed or driver.closed or driver.info.transaction_status == IN_ERROR):
+            with driver.cursor() as raw:
+                raw.execute("SELECT 1 FROM pg_cursors WHERE name = %s", [cursor.name])
+                if raw.fetchone() is None:
+                    name = self.connection.ops.quote_name(cursor.name)
+                    raw.execute(f"DECLARE {name} CURSOR WITH HOLD FOR SELECT 1")
+        cursor.close()
+
+    def among(self, ids: Sequence[int]) -> Statement:
+        # A planner that saw hundreds would scan any table of less than some 100,000 rows.
+        return "id = ANY((SELECT %s)::bigint[])", [f"{{{id_list(ids)}}}"]
+
+    def listed(self, ids: Sequence[int]) -> RawSQL:
+        return RawSQL("SELECT unnest((SELECT %s)::bigint[])", self.among(ids)[1])
+
+    def id_by(self, table: str, key: Columns) -> Statement:
+        first, *rest = key.values()
+        return _id_by(table, tuple(key)), [*rest, first, *rest, first]
+
+    def one_of(self, texts: Sequence[str]) -> Statement:
+        return "= ANY(ARRAY(SELECT json_array_elements_text(%s)))", [dumps(texts)]
+
+    def first_rows(self, count: int) -> str:
+        # A planner that cannot see the number prefers the plan that starts quickest.
+        return f"LIMIT (SELECT {count:d})"
+
+    def is_transient(self, error: BaseException) -> bool:
+        return super().is_transient(error) or _names_lost_statement(error)
+
+    def recover(self, error: BaseException) -> bool:
+        if _names_lost_statement(error) and self.connection.connection:
+            self._prepared().is_on = False
+        return super().recover(error)
