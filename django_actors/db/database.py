@@ -11,7 +11,7 @@ from django.db import Error, transaction
 from django_actors.conf import settings
 from django_actors.db.aborts import Aborts, Guard
 from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE
-from django_actors.db.statements import Columns, Rows, Statement, Statements
+from django_actors.db.statements import Rows, Statement, Statements
 from django_actors.db.tries import Tries
 from django_actors.identifiers import Address
 
@@ -65,19 +65,6 @@ class Database(Statements, ABC):
         self._vouched = self._in_own_transaction = False
 
     # Actors
-
-    def end_with_message(self, first: Sequence[Statement], columns: Columns) -> bool:
-        """`end_with`, with a new message last. If it is a duplicate: False, and roll back."""
-        self.together(*first)
-        return self.insert(MESSAGE, columns, unique=True) is not None
-
-    def insert_with_new_key(self, columns: Columns, mention: str) -> bool:
-        """Store a keyed message in one round trip, where that can be done safely.
-
-        False, with nothing stored, if it cannot, if the key has a message, or if the actor's
-        remembered keys hold the text `mention`.
-        """
-        return False
 
     def ready_after(self, rank: int, actor_type: str, actor_id: str) -> Statement:
         """The ready messages that sort after these values, in a form that uses their index."""

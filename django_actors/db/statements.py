@@ -99,6 +99,20 @@ class Statements:
         """Run a transaction's last statements, which may take its COMMIT with them."""
         self.together(*statements)
 
+    def end_with_insert(self, first: Sequence[Statement], table: str, columns: Columns) -> bool:
+        """The same, with a new row last. If that is a duplicate: False, and roll back."""
+        self.together(*first)
+        return self.insert(table, columns, unique=True) is not None
+
+    def insert_at_once(
+        self, table: str, columns: Columns, *, unless: Statement, undo_where: Statement
+    ) -> bool:
+        """In one round trip: insert unless that selects an id, then delete what matches.
+
+        False if no row is left of it, or if this connection cannot do it.
+        """
+        return False
+
     def insert(self, table: str, columns: Columns, *, unique: bool = False) -> int | None:
         """Insert a row and give its id. With `unique`, a duplicate gives None and does no harm."""
         return self._insert(*self.inserting(table, columns), unique)

@@ -14,7 +14,7 @@ from django_actors.carried import NOTHING
 from django_actors.db import Database, mail
 from django_actors.db.buffer import Buffer
 from django_actors.db.fields import stored_time
-from django_actors.db.rows import MESSAGE, Attempt, MessageRow, reply_columns
+from django_actors.db.rows import MESSAGE, REMEMBERED, Attempt, MessageRow, reply_columns
 from django_actors.db.statements import SQL, Columns, Statement
 from django_actors.identifiers import MAX_PRIORITY, Address
 from django_actors.models.message import Message
@@ -50,9 +50,16 @@ class Mailboxes:
             self._hint(message)
         return id_
 
-    def add_with_new_key(self, message: MessageRow, mention: str) -> bool:
-        """The quick way, which stores nothing unless its key is plainly new."""
-        if added := self.db.insert_with_new_key(_new(message, clock.now()), mention):
+    def add_with_new_key(self, message: MessageRow, key: str, mention: str) -> bool:
+        """The quick way. It stores nothing if its actor's remembered keys have that mention."""
+        db, address, columns = self.db, message.address, _new(message, clock.now())
+        # Looked at last, since until the INSERT another sender's could be run and pruned.
+        mentioned = (
+            f"request_id = %s AND POSITION(%s IN ({REMEMBERED})) > 0",
+            [message.request_id.hex, mention, *address],
+        )
+        original = db.message_with(address, key)
+        if added := db.insert_at_once(MESSAGE, columns, unless=original, undo_where=mentioned):
             self._hint(message)
         return added
 
@@ -148,7 +155,7 @@ class Mailboxes:
         if call.message.idempotency_key is None:
             db.end_with(*first, db.inserting(MESSAGE, columns))
             return True
-        return db.end_with_message(first, columns)
+        return db.end_with_insert(first, MESSAGE, columns)
 
     def _updates(self, attempts: Sequence[Attempt], now: datetime) -> Iterator[Statement]:
         """Those that completed, which is most, share one statement."""

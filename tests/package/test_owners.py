@@ -14,7 +14,7 @@ PACKAGE = Path(django_actors.__file__).parent
 
 def writers(table, model):
     ways = [
-        rf"\.(insert|inserting|update|updating|delete)\(\s*{table}\b",
+        rf"\.(insert\w*|update|updating|delete)\(\s*{table}\b",
         rf"(INSERT INTO|UPDATE|DELETE FROM) \{{{table}\}}",
         rf"\b{model}\.objects\b.*\.(create|update|delete|bulk_\w+|\w+_or_create)\(",
     ]

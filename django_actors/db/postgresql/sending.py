@@ -16,18 +16,12 @@ from django_actors.db.postgresql.prepared import (
     Prepared,
     no_begin_from,
 )
-from django_actors.db.rows import MESSAGE, REMEMBERED
 from django_actors.db.statements import Columns, Hot, Rows, Statement, id_list
-from django_actors.identifiers import Address
 
 IN_ERROR = 3
 _DUPLICATE, _NOT_PREPARED = "23505", "26000"
 _ISOLATION = "ISOLATION LEVEL READ COMMITTED"
 BEGIN = f"BEGIN {_ISOLATION}"
-#: It follows the INSERT, since until then another sender's message could be run and pruned.
-_UNDO_IF_MENTIONED = Hot(
-    f"DELETE FROM {MESSAGE} WHERE request_id = %s AND strpos(({REMEMBERED}), %s) > 0 RETURNING id"
-)
 
 
 def sqlstate(error: BaseException) -> str | None:
@@ -115,33 +109,33 @@ class Sending(Database):
         outermost = self.connection.commit_on_exit and not self.connection.savepoint_ids
         self.together(*statements, *[("COMMIT", ())] * (outermost and self.sends_together))
 
-    def end_with_message(self, first: Sequence[Statement], columns: Columns) -> bool:
+    def end_with_insert(self, first: Sequence[Statement], table: str, columns: Columns) -> bool:
         # With ON CONFLICT, the COMMIT would have to wait for the answer.
         try:
-            self.end_with(*first, self.inserting(MESSAGE, columns))
+            self.end_with(*first, self.inserting(table, columns))
         except IntegrityError as error:
             # A deferred constraint of the project's can fail too. Citus adds to a table's name.
             cause: Any = error.__cause__
-            if sqlstate(error) == _DUPLICATE and str(cause.diag.table_name).startswith(MESSAGE):
+            if sqlstate(error) == _DUPLICATE and str(cause.diag.table_name).startswith(table):
                 return False
             raise
         return True
 
-    def insert_with_new_key(self, columns: Columns, mention: str) -> bool:
+    def insert_at_once(
+        self, table: str, columns: Columns, *, unless: Statement, undo_where: Statement
+    ) -> bool:
         self.connection.ensure_connection()
         if not self.sends_together:
             return False
-        address = Address(columns["actor_type"], columns["actor_id"])
-        insert, values = self.inserting(MESSAGE, columns)
-        # ON CONFLICT alone would wait for whoever is changing the key's message.
-        message, key = self.message_with(address, columns["idempotency_key"])
+        insert, values = self.inserting(table, columns)
+        # ON CONFLICT alone would wait for whoever is changing the other row.
         select = insert.replace("VALUES (", "SELECT ").removesuffix(")")
-        inserting = f"{select} WHERE ({message}) IS NULL ON CONFLICT DO NOTHING RETURNING id"
+        inserting = f"{select} WHERE ({unless[0]}) IS NULL ON CONFLICT DO NOTHING RETURNING id"
         # Statements that are sent together are one transaction.
         *_, inserted, undone = self.together(
             *[(f"SET TRANSACTION {_ISOLATION}", ())] * (not self.in_transaction),
-            (Hot(inserting), [*values, *key]),
-            (_UNDO_IF_MENTIONED, [columns["request_id"].hex, *address, mention]),
+            (Hot(inserting), [*values, *unless[1]]),
+            (Hot(f"DELETE FROM {table} WHERE {undo_where[0]} RETURNING id"), undo_where[1]),
         )
         return bool(inserted and not undone)
 

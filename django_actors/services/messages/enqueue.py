@@ -26,7 +26,7 @@ def store(tries: Tries, message: MessageRow) -> UUID:
     db, keyed = tries.db, message.idempotency_key is not None
 
     def once() -> UUID:
-        if keyed and not tries.in_doubt and _add_at_once(db, message):
+        if not tries.in_doubt and _add_at_once(db, message):
             return message.request_id
         scope = db.transaction if keyed and not db.in_transaction else db.writing
         with scope(tries.remaining):
@@ -42,10 +42,11 @@ def store(tries: Tries, message: MessageRow) -> UUID:
 
 
 def _add_at_once(db: Database, message: MessageRow) -> bool:
+    key, kind = message.idempotency_key, actor_types[message.address.actor_type]
     # A full mailbox must still answer a resent key, so there the key is looked up first.
-    if actor_types[message.address.actor_type].cls.max_mailbox_length is not None:
+    if key is None or kind.cls.max_mailbox_length is not None:
         return False
-    return Mailboxes(db).add_with_new_key(message, remembered.mention(message.idempotency_key))
+    return Mailboxes(db).add_with_new_key(message, key, remembered.mention(key))
 
 
 def stored_as(tries: Tries, message: MessageRow) -> UUID | None:
