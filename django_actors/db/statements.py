@@ -1,6 +1,7 @@
 """Plain statements on one connection, in the forms that most databases take."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import cache, lru_cache
 from typing import Any
@@ -10,6 +11,7 @@ from django_actors.db.fields import read_time, stored_time
 
 Statement = tuple[str, Sequence[Any]]
 Columns = Mapping[str, Any]
+Texts = Mapping[int, str | None]
 Rows = Sequence[tuple[Any, ...]]
 
 _PLAIN = str, int, bool
@@ -72,13 +74,16 @@ class Statements:
         self.connection = connection
         self.alias: str = connection.alias
 
+    def _cursor(self) -> AbstractContextManager[Any]:
+        return self.connection.cursor()  # type: ignore[no-any-return]
+
     def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
-        with self.connection.cursor() as cursor:
+        with self._cursor() as cursor:
             cursor.execute(sql, params)
             return cursor.fetchall()  # type: ignore[no-any-return]
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> int:
-        with self.connection.cursor() as cursor:
+        with self._cursor() as cursor:
             cursor.execute(sql, params)
             return cursor.rowcount  # type: ignore[no-any-return]
 
@@ -160,6 +165,13 @@ class Statements:
         rows, more = self._by_id(ids, where)
         sql = f"UPDATE {table}{self.BY_PRIMARY_KEY} SET {', '.join(assignments)} WHERE {rows}"
         return sql, [*params, *more]
+
+    def updating_each(self, table: str, columns: Columns, name: str, texts: Texts) -> Statement:
+        """The same, for the rows with these ids, each of which also gets its own text."""
+        given = {id_: text for id_, text in texts.items() if text is not None}
+        cases = " ".join(f"WHEN {id_:d} THEN %s" for id_ in given)
+        each = SQL(f"CASE id {cases} END", *given.values()) if given else None
+        return self.updating(table, [*texts], {**columns, name: each})
 
     def lock(
         self, table: str, ids: Sequence[int], columns: str, where: Statement, *, wait: bool = True

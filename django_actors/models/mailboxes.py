@@ -166,12 +166,9 @@ class Mailboxes:
             else:
                 yield self.db.updating(MESSAGE, [attempt.message.id], _after(attempt, now))
         if completed:
-            given = {id_: result for id_, result in completed.items() if result is not None}
-            cases = " ".join(f"WHEN {id_:d} THEN %s" for id_ in given)
-            result = SQL(f"CASE id {cases} END", *given.values()) if given else None
-            columns = {"result": result, "error": None, "attempts": SQL("attempts + 1")}
+            columns = {"error": None, "attempts": SQL("attempts + 1")}
             ended = _ended(MessageStatus.COMPLETED, now)
-            yield self.db.updating(MESSAGE, list(completed), {**columns, **ended})
+            yield self.db.updating_each(MESSAGE, {**columns, **ended}, "result", completed)
 
     def cancel(self, id_: int, now: datetime) -> None:
         """It keeps its last error. One that was dead can no longer be retried."""

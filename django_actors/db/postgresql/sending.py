@@ -1,11 +1,13 @@
 """How statements go to PostgreSQL: several in a round trip, prepared, and with a safe plan."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from django.db import IntegrityError
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.expressions import RawSQL
 
 from django_actors.codec import dumps
@@ -16,9 +18,12 @@ from django_actors.db.postgresql.prepared import (
     Prepared,
     no_begin_from,
 )
-from django_actors.db.statements import Columns, Hot, Rows, Statement, id_list
+from django_actors.db.statements import SQL, Columns, Hot, Rows, Statement, Texts, id_list
+
+T = TypeVar("T")
 
 IN_ERROR = 3
+_PLAIN_CURSOR = vars(BaseDatabaseWrapper)["_cursor"]
 _DUPLICATE, _NOT_PREPARED = "23505", "26000"
 _ISOLATION = "ISOLATION LEVEL READ COMMITTED"
 BEGIN = f"BEGIN {_ISOLATION}"
@@ -37,16 +42,19 @@ def _names_lost_statement(error: BaseException) -> bool:
 def _id_by(table: str, names: tuple[str, ...]) -> str:
     """An equality would let the planner take any index that it expects one row from, such as an
     actor's mailbox, and walk through all that is there. This form suits only the unique one."""
-    (first, *rest), row, values = names, ", ".join(names), ", ".join(["%s"] * len(names))
-    same = " AND ".join(f"{name} = %s" for name in rest)
-    return (
-        f"SELECT CASE WHEN {same} THEN id END FROM {table} "
-        f"WHERE ({row}) >= ({values}) AND {first} <= %s ORDER BY {row} LIMIT 1"
+    given = [f"k.{name}" for name in names]
+    same = " AND ".join(f"{name} = k.{name}" for name in names[1:])
+    row = ", ".join(names)
+    first = (
+        f"SELECT CASE WHEN {same} THEN id END FROM {table} WHERE ({row}) >= ({', '.join(given)}) "
+        f"AND {names[0]} <= {given[0]} ORDER BY {row} LIMIT 1"
     )
+    return f"SELECT ({first}) FROM (VALUES ({', '.join(['%s::text'] * len(names))})) k({row})"
 
 
 class Sending(Database):
     most_ids = 1000
+    _kept: Any = None
 
     @property
     def sends_together(self) -> bool:
@@ -64,13 +72,27 @@ class Sending(Database):
 
     def _text_for(self, sql: str) -> str:
         # If the project drops what is prepared, only a transaction of our own can be tried again.
-        if type(sql) is not Hot or (self.in_transaction and not self._in_own_transaction):
+        if type(sql) is not Hot or (not self._in_own_transaction and self.in_transaction):
             return sql
-        connection = self.connection
-        if not self.sends_together or connection.queries_logged:
+        if not self._is_unwatched:
             return sql
         prepared = self._prepared()
-        return prepared.text_for(sql, connection) if prepared.is_on else sql
+        return prepared.text_for(sql, self.connection) if prepared.is_on else sql
+
+    @property
+    def _is_unwatched(self) -> bool:
+        return self.sends_together and not self.connection.queries_logged
+
+    def _cursor(self) -> AbstractContextManager[Any]:
+        """The same one again, unless a backend or a tool has its own way to make them."""
+        connection = self.connection
+        connection.close_if_health_check_failed()
+        is_plain = type(connection)._cursor is _PLAIN_CURSOR and "cursor" not in vars(connection)
+        if not (is_plain and self._is_unwatched):
+            return super()._cursor()
+        if self._kept is None or self._kept.cursor.connection is not connection.connection:
+            self._kept = connection.cursor()
+        return nullcontext(self._kept)
 
     def _prepared(self) -> Prepared:
         """It goes with the driver's connection, which a pool lends to one thread after another."""
@@ -89,19 +111,21 @@ class Sending(Database):
     def together(self, *statements: Statement) -> list[Rows]:
         if not self.sends_together:
             return super().together(*statements)
+        return self._send(statements, lambda raw: () if raw.rownumber is None else raw.fetchall())
+
+    def _send(self, statements: Sequence[Statement], read: Callable[[Any], T]) -> list[T]:
         texts = [self._text_for(sql) for sql, _ in statements]
         params = [value for _, values in statements for value in values]
-        with self.connection.cursor() as cursor:
+        with self._cursor() as cursor:
             raw, begins = cursor.cursor, texts[0] == BEGIN
             if begins and raw.connection.pgconn.transaction_status != OUTSIDE_TRANSACTION:
                 # The backend ran a statement for the new cursor, as django-tenants' does.
                 texts, begins = ["SELECT", *texts[1:]], False
             with no_begin_from(raw.connection) if begins else nullcontext():
                 cursor.execute("; ".join(texts), params)
-            results = []
-            for _ in statements:
-                results.append(() if raw.rownumber is None else raw.fetchall())
-                raw.nextset()
+            results = [read(raw)]
+            while raw.nextset():
+                results.append(read(raw))
             return results
 
     def end_with(self, *statements: Statement) -> None:
@@ -130,13 +154,16 @@ class Sending(Database):
         insert, values = self.inserting(table, columns)
         # ON CONFLICT alone would wait for whoever is changing the other row.
         select = insert.replace("VALUES (", "SELECT ").removesuffix(")")
-        inserting = f"{select} WHERE ({unless[0]}) IS NULL ON CONFLICT DO NOTHING RETURNING id"
-        # Statements that are sent together are one transaction.
-        *_, inserted, undone = self.together(
+        statements = [
             *[(f"SET TRANSACTION {_ISOLATION}", ())] * (not self.in_transaction),
-            (Hot(inserting), [*values, *unless[1]]),
-            (Hot(f"DELETE FROM {table} WHERE {undo_where[0]} RETURNING id"), undo_where[1]),
-        )
+            (
+                Hot(f"{select} WHERE ({unless[0]}) IS NULL ON CONFLICT DO NOTHING"),
+                [*values, *unless[1]],
+            ),
+            (Hot(f"DELETE FROM {table} WHERE {undo_where[0]}"), undo_where[1]),
+        ]
+        # Statements that are sent together are one transaction.
+        *_, inserted, undone = self._send(statements, attrgetter("rowcount"))
         return bool(inserted and not undone)
 
     def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
@@ -168,9 +195,16 @@ class Sending(Database):
     def listed(self, ids: Sequence[int]) -> RawSQL:
         return RawSQL("SELECT unnest((SELECT %s)::bigint[])", self.among(ids)[1])
 
+    def updating_each(self, table: str, columns: Columns, name: str, texts: Texts) -> Statement:
+        # One parameter, so that the text is the same for any rows.
+        each = SQL(
+            "(SELECT %s::jsonb) ->> id::text", dumps({str(id_): t for id_, t in texts.items()})
+        )
+        sql, params = self.updating(table, [*texts], {**columns, name: each})
+        return Hot(sql), params
+
     def id_by(self, table: str, key: Columns) -> Statement:
-        first, *rest = key.values()
-        return _id_by(table, tuple(key)), [*rest, first, *rest, first]
+        return _id_by(table, tuple(key)), [*key.values()]
 
     def one_of(self, texts: Sequence[str]) -> Statement:
         return "= ANY(ARRAY(SELECT json_array_elements_text(%s)))", [dumps(texts)]
