@@ -1,4 +1,4 @@
-"""Rewrite the manual's tables and chart from the last two saved runs of each part."""
+"""Rewrite the manual's tables and chart from the latest saved runs."""
 
 import argparse
 import re
@@ -12,7 +12,7 @@ from benchmarks.figures import OURS, markdown, number
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PAGES = "performance.md", "under-load.md"
-LEAST_REPEATS, LEAST_RUNS = 3, 2
+LEAST_REPEATS = 3
 #: The percentage of the processors that may be in use just before a part.
 MOST_BUSY = 15
 #: marker: the parts whose figures go there, with a column for each database.
@@ -84,8 +84,13 @@ def _machine(results):
     return f"- Hardware: {'; '.join(hardware)}.\n- Versions: {', '.join(versions)}."
 
 
-def _flaws(runs):
-    if len(runs) < LEAST_RUNS:
+def _runs_of(part):
+    """A ratio to a yardstick swings most, and is what gets quoted."""
+    return 2 if part in ROWS else 1
+
+
+def _flaws(part, runs):
+    if len(runs) < _runs_of(part):
         yield "run only once"
     if any(run["scale"] != 1 or run["repeats"] < LEAST_REPEATS for run in runs):
         yield f"scaled down, or with fewer than {LEAST_REPEATS} repeats"
@@ -110,11 +115,15 @@ def main():
         (database, part): runs
         for database in DATABASES
         for part in [*ROWS, *PARTS]
-        if (runs := figures.load(options.results, database, part)[-LEAST_RUNS:])
+        if (runs := figures.load(options.results, database, part)[-_runs_of(part) :])
     }
     if not results:
         sys.exit(f"There are no results in {options.results}. Run `make bench` first.")
-    flaws = [f"{' '.join(part)} was {flaw}" for part, r in results.items() for flaw in _flaws(r)]
+    flaws = [
+        f"{part} on {database} was {flaw}."
+        for (database, part), runs in results.items()
+        for flaw in _flaws(part, runs)
+    ]
     if flaws and not options.draft:
         sys.exit("\n".join([*flaws, "Run these again, or pass --draft FOLDER."]))
     folder = options.draft or DOCS
