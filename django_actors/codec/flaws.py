@@ -87,7 +87,7 @@ def discreetly(work: Callable[[], T]) -> T:
     before = _near_secrets.set(True)
     try:
         return work()
-    except (ActorError, OperationalError, InterfaceError) as error:
+    except (ActorError, *DATABASE_TROUBLE) as error:
         # Raised afresh, without the causes and the frames that hold the values.
         bare = type(error)(*error.args)
     finally:

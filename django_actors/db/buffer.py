@@ -8,12 +8,10 @@ from typing import Any
 from django.db import transaction
 
 from django_actors.db.database import Database
-from django_actors.db.statements import adapt
+from django_actors.db.statements import PLAIN, adapt
 
 MAX_ROWS = 1000
 MAX_CHARACTERS = 1024 * 1024
-
-_PLAIN = str, int, bool
 
 
 class Buffer:
@@ -45,7 +43,7 @@ class Buffer:
                 continue
             if type(value) is str:
                 characters += len(value)
-            row[name] = value if type(value) in _PLAIN else adapt(value)
+            row[name] = value if type(value) in PLAIN else adapt(value)
         self._characters += characters
         self._rows[model].append(row)
         self._count += 1

@@ -14,7 +14,8 @@ Columns = Mapping[str, Any]
 Texts = Mapping[int, str | None]
 Rows = Sequence[tuple[Any, ...]]
 
-_PLAIN = str, int, bool
+#: These need no `adapt`, and sparing them the call is worth it for a whole row.
+PLAIN = str, int, bool
 
 
 class SQL:
@@ -124,7 +125,7 @@ class Statements:
 
     def inserting(self, table: str, columns: Columns) -> Statement:
         given = {name: value for name, value in columns.items() if value is not None}
-        params = [value if type(value) in _PLAIN else adapt(value) for value in given.values()]
+        params = [value if type(value) in PLAIN else adapt(value) for value in given.values()]
         return insert_sql(table, tuple(given)), params
 
     def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
