@@ -53,6 +53,8 @@ def parse():
     add("--cuts", type=count, help="each of half the connections; default: as many as freezes")
     add("--server-crashes", type=count, help="in a cluster, failovers or lost nodes; default: 1")
     add("--side-share", type=float, default=1, help="of each minute, in which side-loads run")
+    add("--batch", type=count, default=40, help="the most messages in a caller's transaction")
+    add("--lead", type=count, default=25, help="the steps that a caller may be ahead of workers")
     add("--seed", type=int, default=1)
     add("--no-sync", action="store_true", help="do not have the server wait for the disk")
     add("--break", dest="broken", choices=BREAKS, help="run a deliberately broken build")
@@ -61,6 +63,8 @@ def parse():
     served = options.database != "sqlite"
     if options.messages < 100:
         parser.error("--messages must be at least 100")
+    if options.batch < 10:
+        parser.error("--batch must be at least 10")
     if not 0.1 <= options.side_share <= 1:
         parser.error("--side-share must be from 0.1 to 1")
     if not served and (options.cuts or options.server_crashes):
@@ -109,7 +113,7 @@ def run(options, server):
     from tests.chaos.supervisor import Supervisor
 
     began, used = time.monotonic(), sum(os.times()[:4])
-    with Supervisor(options.seed, options.messages, BREAKS.get(options.broken)) as supervisor:
+    with Supervisor(options, BREAKS.get(options.broken)) as supervisor:
         conductor = Conductor(options, server, supervisor)
         try:
             conductor.run()

@@ -18,8 +18,7 @@ from tests.chaos.actors import Account
 CALL_TIMEOUT = 0.25
 #: A call in a transaction is not left for later, so it has to outlast the mail ahead of it.
 ATOMIC_TIMEOUT = 2
-#: A caller is at most this many steps ahead of the workers, unless they stall for `PATIENCE`.
-WINDOW = 25
+#: A caller that is as far ahead as it may be waits this long for the workers, and then goes on.
 PATIENCE = 5
 #: One step in this many is sent again although it was answered, as by a double click.
 REPEAT_EVERY = 20
@@ -27,11 +26,11 @@ REPEAT_EVERY = 20
 URGENT_EVERY = 100
 
 
-def plan_step(seed, name, first, room):
+def plan_step(seed, name, first, room, batch):
     """How to send, and what. Messages are numbered from `first`, and at most `room`."""
     rng = random.Random(f"{seed} {name} {first}")
     how = rng.choices(["call", "atomic call", "enqueue", "transaction"], [3, 1, 1, 5])[0]
-    size = min(room, rng.randint(10, 40) if how == "transaction" else 1)
+    size = min(room, rng.randint(10, batch) if how == "transaction" else 1)
     messages = []
 
     def add(account, operation, **arguments):
@@ -58,9 +57,11 @@ def described(outcome):
 
 
 class Caller:
-    def __init__(self, name, seed, quota, progress):
+    def __init__(self, name, options, quota, progress):
         self.name = name
-        self.seed = seed
+        self.seed = options.seed
+        self.batch = options.batch
+        self.lead = options.lead
         self.quota = quota
         self.progress = progress
         self.unfinished = deque()
@@ -71,7 +72,7 @@ class Caller:
             self.progress.report(self.name, sent)
             while sent > self.progress.allowed * self.quota:
                 time.sleep(0.01)
-            step = plan_step(self.seed, self.name, sent, self.quota - sent)
+            step = plan_step(self.seed, self.name, sent, self.quota - sent, self.batch)
             journal.write(self.name, "intent", **step)
             self._send(step)
             if random.Random(f"{self.seed} {sent}").randrange(REPEAT_EVERY) == 0 or not sent:
@@ -79,7 +80,7 @@ class Caller:
                 self._send(step)
             sent += len(step["messages"])
             self.unfinished.append(step["messages"][-1])
-            if len(self.unfinished) > WINDOW:
+            if len(self.unfinished) > self.lead:
                 self._follow(*self.unfinished.popleft())
         self.progress.report(self.name, sent)
 

@@ -52,7 +52,7 @@ class Conductor:
         self.cluster = faults_of(server)
         self.supervisor = supervisor
         self.random = random.Random(options.seed)
-        self.vitals = Vitals(supervisor.children[STEADY].pid)
+        self.vitals = Vitals(supervisor.children[STEADY].pid, options.messages)
         self.counts = Counter()
         # None is any child, wherever it happens to be.
         self.kill_points = cycle(

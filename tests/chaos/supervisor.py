@@ -76,7 +76,7 @@ def work(*, steady):
 
 
 class Supervisor:
-    def __init__(self, seed, messages, patch):
+    def __init__(self, options, patch):
         self.progress = Progress()
         self.patch = patch
         self.children = {}
@@ -87,8 +87,8 @@ class Supervisor:
         self.jobs |= {rules.CLERK: clerk.run, rules.PROBER: probes.run, rules.SHIPPER: parcels.run}
         self.jobs |= {rules.PORTER: porter.run, rules.WATCHER: watcher.run}
         for index, name in enumerate(rules.CALLERS):
-            quota = len(range(index, messages, len(rules.CALLERS)))
-            self.jobs[name] = Caller(name, seed, quota, self.progress).run
+            quota = len(range(index, options.messages, len(rules.CALLERS)))
+            self.jobs[name] = Caller(name, options, quota, self.progress).run
 
     def __enter__(self):
         gc.freeze()

@@ -16,20 +16,21 @@ MOST_GROWTH = 8 * MIB
 # The five are the threads for messages, deliveries, schedules, upkeep and listening. As many as
 # run turns may stand in line for an actor.
 MOST_CONNECTIONS = 2 * rules.THREADS + rules.SENDERS + 5
-_EVERY = 0.25
 
 
 class Vitals:
-    def __init__(self, pid):
+    def __init__(self, pid, messages):
         self.process = psutil.Process(pid)
         self.memory = []
         self.connections = []
+        # Listing connections is slow, and a long run has samples to spare.
+        self._every = max(0.25, messages / 500_000)
         self._next = 0
 
     def sample(self):
         if time.monotonic() < self._next:
             return
-        self._next = time.monotonic() + _EVERY
+        self._next = time.monotonic() + self._every
         with suppress(psutil.Error):
             memory, file = self.process.memory_info(), settings.DATABASES["default"]["NAME"]
             files = [opened for opened in self.process.open_files() if opened.path == file]
