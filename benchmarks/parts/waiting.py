@@ -70,7 +70,7 @@ def hot_actor(stage):
 
     @transaction.atomic
     def update():
-        account = Account.objects.select_for_update().get(pk=1)
+        account = Account.objects.select_for_update().get(pk=-1)
         time.sleep(ms / 1000)
         account.state["count"] += 1
         account.save()
@@ -80,7 +80,7 @@ def hot_actor(stage):
         yardsticks.open_accounts()
         calls = _keep_calling(callers, update, seconds)
         expect("The row lock's errors", calls.errors, [])
-        calls.check(Account.objects.get(pk=1).state["count"])
+        calls.check(Account.objects.get(pk=-1).state["count"])
         return calls
 
     def by_actor(wrap):
