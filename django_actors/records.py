@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, NamedTuple
@@ -198,11 +198,13 @@ class ClaimedDelivery(Generic[Payload_co]):
     failures: Sequence[Mapping[str, Any]] = field(default=(), compare=False, repr=False)
     _fields_set: Any = field(default=None, compare=False, repr=False)
     _database: str = field(default="", compare=False, repr=False)
-    _interrupted: Callable[[], bool] = field(default=bool, compare=False, repr=False)
 
     def interrupted(self) -> bool:
         """Whether `outbox.cancel(..., interrupt=True)` has asked this send to stop."""
-        return self._interrupted()
+        # No field holds a function for this, since projects copy, pickle and serialize the record.
+        from django_actors.services.deliveries.interrupted import is_interrupted
+
+        return is_interrupted(self)
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from django_actors.records import ClaimedDelivery, Retry, Verdict
 from django_actors.registry import Channel
 from django_actors.registry.channels import MAX_THREADS
 from django_actors.services.deliveries.ack import ack_many, extend_free, release, still_held
-from django_actors.services.deliveries.lifecycle import interrupted_claims
+from django_actors.services.deliveries.interrupted import Interrupted, heard, interrupted_claims
 from django_actors.services.deliveries.send import Send
 from django_actors.timing import clock
 from django_actors.worker.crew import Crew
@@ -40,8 +40,8 @@ class InFlight:
         self.unstarted: deque[Send] = deque()
         #: Sends that passed their time-out. They are acked, but their threads cannot be stopped.
         self.abandoned: set[Send] = set()
-        #: The id and claim count of each delivery whose send has been asked to stop.
-        self.interrupted: set[tuple[int, int]] = set()
+        self.interrupted: Interrupted = set()
+        heard[crew.alias, crew.name] = self.interrupted
         self._extended_at = self._asked_at = 0.0
         self._passed_over: list[ClaimedDelivery] = []
         crew.at_work.append(self._is_sending)

@@ -80,10 +80,7 @@ class SendLoop(Loop):
     def __init__(self, crew: Crew, channels: Sequence[Channel]) -> None:
         super().__init__(crew)
         self.in_flight = InFlight(crew, channels, self.woken.set)
-        self.claimer = Claimer(
-            defaultdict(partial(Rota, in_worker=True)),
-            is_interrupted=self.in_flight.interrupted.__contains__,
-        )
+        self.claimer = Claimer(defaultdict(partial(Rota, in_worker=True)))
         self.lanes, self.expiring = lanes_of(channels), expiring_lanes_of(channels)
         named = {channel.name: channel for channel in channels}
         self.feeds = {lane: Feed(named[lane.channel]) for lane in self.lanes + self.expiring}

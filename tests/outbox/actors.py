@@ -1,13 +1,16 @@
 """Actors and channels of the outbox tests. A worker knows them once `tests.outbox` is installed."""
 
 import asyncio
+import json
 import threading
 import time
+from dataclasses import asdict
 from decimal import Decimal
 from pathlib import Path
 from uuid import uuid4
 
 from asgiref.sync import sync_to_async
+from django.core.serializers.json import DjangoJSONEncoder
 from django.db import connection
 
 from django_actors import Actor, MessageReport, operation, outbox, query
@@ -152,6 +155,11 @@ def watchful(delivery):
     while not delivery.interrupted():
         time.sleep(0.02)
     return outbox.Suppressed("stopped as asked")
+
+
+@outbox.channel("outbox.serialized")
+def serialized(delivery):
+    return json.dumps(asdict(delivery), cls=DjangoJSONEncoder)
 
 
 crowd = set()

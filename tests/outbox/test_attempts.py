@@ -1,11 +1,14 @@
 """Snoozes, the failures that a delivery keeps, interrupts, and waiting for its end."""
 
 import asyncio
+import json
+from dataclasses import asdict
 from datetime import datetime, timedelta
 
 import pytest
 import time_machine
 from asgiref.sync import async_to_sync
+from django.core.serializers.json import DjangoJSONEncoder
 from django.db import transaction
 from django.utils import timezone
 
@@ -112,6 +115,20 @@ def test_a_plain_send_in_a_worker_sees_its_interrupt(worker, tmp_path, eventuall
     eventually((tmp_path / "started").exists)
     assert outbox.cancel(delivery.delivery_id, interrupt=True)
     assert outbox.wait(delivery.delivery_id, 15).error == "stopped as asked"
+
+
+def test_a_claim_is_plain_data_that_can_travel_as_json(t0):
+    delivery = outbox.enqueue("echo")
+    [claimed] = take(t0)
+    as_json = json.loads(json.dumps(asdict(claimed), cls=DjangoJSONEncoder))
+    outbox.cancel(delivery.delivery_id, interrupt=True)
+    assert outbox.ClaimedDelivery(**as_json).interrupted()
+
+
+def test_a_workers_claim_is_plain_data_too(worker):
+    delivery = outbox.enqueue("outbox.serialized", payload="tea")
+    assert worker("--burst").wait() == 0
+    assert json.loads(stored(delivery).result)["payload"] == "tea"
 
 
 def test_one_that_was_claimed_ahead_and_given_back_is_suppressed_by_a_cancel(

@@ -2,15 +2,14 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from functools import partial
 from itertools import islice, repeat
 from uuid import UUID
 
 from django_actors.codec import loads
-from django_actors.db import Database, database, tracks
+from django_actors.db import Database, tracks
 from django_actors.db.fields import read_time
 from django_actors.db.inspection import counts
 from django_actors.db.lanes import UNFINISHED, Due, Lane, pause_of
@@ -64,11 +63,6 @@ def waiting_channels(db: Database) -> list[str]:
     return sorted(found)
 
 
-def _row_is_interrupted(alias: str, claim: tuple[int, int]) -> bool:
-    rows = Delivery.objects.on(database(alias))
-    return rows.filter(pk=claim[0], interrupted_at__isnull=False).exists()
-
-
 @dataclass(frozen=True, slots=True)
 class Claimer:
     """How the claims of a worker, of `drain` and of a project's own loop differ."""
@@ -76,8 +70,6 @@ class Claimer:
     #: By alias and lane.
     rotas: dict[tuple[str, Lane], Rota] = field(default_factory=lambda: defaultdict(Rota))
     obeys_rates: bool = True
-    #: Takes a delivery's id and claim count. Without it, the row is asked.
-    is_interrupted: Callable[[tuple[int, int]], bool] | None = None
 
 
 _BY_HAND = Claimer()
@@ -246,7 +238,6 @@ class Claim:
             if not row.claim_count:
                 recorder.waited((row.channel,), read_time(row.next_attempt_at))
         claimed_at, claim_expires_at = clock.for_project(at), clock.for_project(until)
-        is_interrupted = self.claimer.is_interrupted or partial(_row_is_interrupted, self.db.alias)
         return [
             ClaimedDelivery(
                 id=row.id,
@@ -272,7 +263,6 @@ class Claim:
                 failures=loads(row.failures) if row.failures else (),
                 _fields_set=row.fields_set and loads(row.fields_set),
                 _database=self.db.alias,
-                _interrupted=partial(is_interrupted, (row.id, row.claim_count + 1)),
             )
             for row in rows
         ]

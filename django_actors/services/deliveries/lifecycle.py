@@ -1,6 +1,6 @@
 """What is done to deliveries between their sends: cancel, retry, pause and resume."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import TypeVar
 from uuid import UUID
 
@@ -32,14 +32,6 @@ def cancel_delivery(db: Database, delivery_id: UUID, *, interrupt: bool = False)
         return True
 
     return tries.commit(cancel)
-
-
-def interrupted_claims(db: Database, channels: Collection[str]) -> set[tuple[int, int]]:
-    """The id and claim count of each delivery in flight whose send has been asked to stop."""
-    in_flight = Delivery.objects.on(db).filter(
-        status=DeliveryStatus.IN_FLIGHT, channel__in=channels, next_attempt_at__isnull=False
-    )
-    return set(in_flight.filter(interrupted_at__isnull=False).values_list("pk", "claim_count"))
 
 
 def retry_delivery(db: Database, delivery_id: UUID) -> list[Delivery]:
