@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from django_actors import Actor, MessageReport, operation, outbox, query
 from django_actors.exceptions import Rejected
-from tests.compatibility.recording import TROUBLE
+from tests.compatibility.recording import TROUBLE, WORKER_PID
 from tests.compatibility.values import Things
 
 #: The clock stands here while a release is recorded. Tests count from it, and never from today.
@@ -32,7 +32,9 @@ class Logbook(Actor):
     @operation
     def fatal(self, text: str) -> int:
         if TROUBLE in os.environ:
-            os.kill(os.getpid(), signal.SIGKILL)
+            # The worker first, or it would outlive a child process that it had sent to run this.
+            for pid in int(os.environ[WORKER_PID]), os.getpid():
+                os.kill(pid, signal.SIGKILL)
         return self.note(text)
 
     @operation

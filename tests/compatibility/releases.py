@@ -22,22 +22,23 @@ def surface(release):
 
 
 class Recording:
-    """One release on one database."""
+    """One release on one database. A release after 0.1 has a second set of rows, `features`."""
 
-    def __init__(self, release, database):
+    def __init__(self, release, database, rows="."):
         self.folder = FOLDER / release / database
+        self.rows = Path(rows)
 
     @property
     def held(self):
         """The request ids, delivery ids and claims that the project had been given."""
-        return json.loads((self.folder / "held.json").read_text(encoding="utf-8"))
+        return json.loads((self.folder / self.rows / "held.json").read_text(encoding="utf-8"))
 
     @contextlib.contextmanager
     def as_left(self):
         """Work on the database that it left. Gives the URL."""
         with scratch.database() as url:
             self._execute("schema.sql")
-            self._execute("rows.sql")
+            self._execute(self.rows / "rows.sql")
             yield url
 
     @contextlib.contextmanager

@@ -63,7 +63,9 @@ def test_no_table_of_the_release_is_copied(recording):
 
 @pytest.mark.databases("postgres")
 @pytest.mark.parametrize("held", TABLES)
+@pytest.mark.parametrize("recording", releases.names()[:1], indirect=True)
 def test_it_deadlocks_with_no_transaction_whichever_table_that_began_with(recording, held):
+    """From the first release, so that every later migration runs."""
     with recording.as_left(), ExitStack() as stack:
         with transaction.atomic():
             sql(f"LOCK django_actors_{held} IN ROW EXCLUSIVE MODE")

@@ -1,6 +1,7 @@
 """A real worker for the project in `actors`, with its clock stopped."""
 
 SCRIPT = """
+    import os
     import sys
     from datetime import datetime
 
@@ -8,7 +9,9 @@ SCRIPT = """
     from django.core.management import call_command
 
     import tests.compatibility.actors
+    from tests.compatibility.recording import WORKER_PID
 
+    os.environ[WORKER_PID] = str(os.getpid())
     with time_machine.travel(datetime.fromisoformat(sys.argv[1]), tick=False):
         call_command("actors_worker", *sys.argv[2:])
 """

@@ -53,7 +53,7 @@ def _sequence(cursor, table):
         return cursor.fetchone()[0]
 
     if connection.vendor == "sqlite":
-        last = one(f"SELECT seq FROM sqlite_sequence WHERE name = '{table}'")
+        last = one(f"SELECT COALESCE(MAX(seq), 0) FROM sqlite_sequence WHERE name = '{table}'")
         return [f"UPDATE sqlite_sequence SET seq = {last} WHERE name = '{table}'"]
     if connection.vendor == "postgresql":
         sequence = one(f"SELECT pg_get_serial_sequence('{table}', 'id')")

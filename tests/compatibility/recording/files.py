@@ -12,7 +12,7 @@ import django_actors
 from django_actors.models import Worker
 from tests.compatibility import scratch, surface
 from tests.compatibility.actors import RECORDED_AT
-from tests.compatibility.recording import deliveries, dump, messages, writes
+from tests.compatibility.recording import deliveries, dump, features, messages, writes
 from tests.compatibility.surface import manual
 from tests.harness.workspace import PROJECT_ROOT
 
@@ -42,7 +42,15 @@ def _database(source):
             "writes.sql": writes.capture(),
         }
         workers = list(Worker.objects.order_by("pk").values_list("name", flat=True))
+    files |= _features()
     return {name: _scrubbed(text, source, workers) for name, text in files.items()}
+
+
+def _features():
+    with scratch.database(), time_machine.travel(RECORDED_AT, tick=False):
+        dump.schema()
+        held = features.stage()
+        return {"features/rows.sql": dump.rows(), "features/held.json": _json_lines(held)}
 
 
 def _scrubbed(text, source, workers):
