@@ -127,5 +127,12 @@ class Pace:
         self.ended.append(time.monotonic())
 
     def recent(self) -> int:
+        return self._since(time.monotonic() - self.SECONDS)
+
+    def latest(self) -> int:
+        """What `recent` was as the last job ended."""
+        return self._since(self.ended[-1] - self.SECONDS) if self.ended else 0
+
+    def _since(self, moment: float) -> int:
         ended = self.ended.copy()
-        return len(ended) - bisect(ended, time.monotonic() - self.SECONDS)
+        return len(ended) - bisect(ended, moment)

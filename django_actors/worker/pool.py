@@ -41,9 +41,14 @@ class Pool(Generic[Job]):
         self._closed = False
         self._changed = threading.Condition()
 
-    def room(self) -> int:
-        """How many more jobs can be expected to start promptly."""
-        return self.size + self.pace.recent() - len(self)
+    def room(self, *, is_behind: bool = False) -> int:
+        """How many more jobs can be expected to start promptly.
+
+        If it ran dry while there was more to do, it was the feeder that was slow, not the jobs.
+        """
+        held = len(self)
+        pace = self.pace.latest() if is_behind and not held else self.pace.recent()
+        return self.size + pace - held
 
     def __len__(self) -> int:
         with self._changed:

@@ -85,6 +85,8 @@ class SendLoop(Loop):
         named = {channel.name: channel for channel in channels}
         self.feeds = {lane: Feed(named[lane.channel]) for lane in self.lanes + self.expiring}
         self.due: list[Lane] = []
+        #: Their last claim was full, and they have been due ever since.
+        self.behind: set[Lane] = set()
         #: The one running send that may be killing workers, and the lanes where others wait.
         self.suspect: Send | None = None
         self.held_back: set[Lane] = set()
@@ -163,6 +165,7 @@ class SendLoop(Loop):
         if now >= self.next_expiry:
             self.next_expiry, lanes = now + _EXPIRE_EVERY, lanes + self.expiring
         self.due = Due(db, clock.now()).lanes(lanes)
+        self.behind.intersection_update(self.due)
 
     def _fill(self, db: Database, lane: Lane, feed: Feed) -> bool:
         """True if it got anywhere."""
@@ -170,7 +173,8 @@ class SendLoop(Loop):
         if asked_at < feed.not_before:
             return False
         feed.not_before = 0
-        room = min(pool.room(), MOST_DIGESTS if lane.digested else MOST_AHEAD)
+        most = MOST_DIGESTS if lane.digested else MOST_AHEAD
+        room = min(pool.room(is_behind=lane in self.behind), most)
         if room < min(max(1, pool.queued), MOST_AHEAD) or lane in self.held_back:
             if not feed.has_more_aside:
                 return False
@@ -184,7 +188,9 @@ class SendLoop(Loop):
         if lane in self.lanes:
             # Singles and digests take turns to go first, so that neither starves the other.
             self.lanes.append(self.lanes.pop(self.lanes.index(lane)))
-        if self._is_left_with_more(feed, taking, is_full=len(sends) == room):
+        is_full = len(sends) == room
+        self.behind = self.behind | {lane} if is_full else self.behind - {lane}
+        if self._is_left_with_more(feed, taking, is_full=is_full):
             self.due.append(lane)
         is_fruitless = not (sends or taking.ended or lane in self.due)
         feed.fruitless_claims = feed.fruitless_claims + 1 if is_fruitless else 0

@@ -1,0 +1,49 @@
+"""How many deliveries a worker claims at a time."""
+
+import io
+import time
+from collections import Counter
+
+import pytest
+from django.core.management import call_command
+
+from django_actors import outbox
+from django_actors.models import Delivery
+from django_actors.worker.in_flight import InFlight
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@outbox.channel("claims.narrow", concurrency=1)
+def narrow(delivery):
+    time.sleep(delivery.payload["seconds"])
+
+
+@pytest.fixture
+def slow_rounds(monkeypatch):
+    """As when the thread that claims has many busy channels, on a distant database."""
+    keep_alive = InFlight.keep_alive
+
+    def slowly(*arguments, **options):
+        time.sleep(0.2)
+        keep_alive(*arguments, **options)
+
+    monkeypatch.setattr(InFlight, "keep_alive", slowly)
+
+
+def sizes_of_claims(count, seconds):
+    for _ in range(count):
+        outbox.enqueue("claims.narrow", recipient="r", payload={"seconds": seconds})
+    call_command("actors_worker", "--burst", "--channel=claims.narrow", stdout=io.StringIO())
+    sent = Delivery.objects.filter(status="success")
+    sizes = list(Counter(sent.values_list("attempted_at", flat=True)).values())
+    assert sum(sizes) == count
+    return sizes
+
+
+def test_claims_of_quick_sends_grow_although_the_worker_is_slow_to_come_back(slow_rounds):
+    assert max(sizes_of_claims(21, seconds=0)) > 3
+
+
+def test_claims_of_slow_sends_stay_small(slow_rounds):
+    assert max(sizes_of_claims(7, seconds=0.11)) <= 2
