@@ -48,13 +48,14 @@ class Tries(Deadline):
 
     def landed(self, model: Any, **traces: Any) -> bool:
         """Whether an earlier try committed. `traces` find a row that only it would leave."""
-        return self.in_doubt and self.trusting(model.objects.on(self.db).filter(**traces).exists())
-
-    def trusting(self, has_landed: bool) -> bool:
-        """Pass on a sign that an earlier try committed, which is not yet a sign that it is safe."""
-        if has_landed:
+        if has_landed := self.in_doubt and model.objects.on(self.db).filter(**traces).exists():
             self.db.vouch()
-        return has_landed
+        return bool(has_landed)
+
+    def vouch_for_earlier(self) -> None:
+        """For each try's transaction. It may find all done, by a commit that is not yet safe."""
+        if self.in_doubt:
+            self.db.vouch()
 
     def remembering(self, change: Callable[P, T]) -> Callable[P, T]:
         """For a change that says what it did: a later try may find that an earlier has done it."""
@@ -62,7 +63,7 @@ class Tries(Deadline):
 
         def once(*args: P.args, **kwargs: P.kwargs) -> T:
             done = change(*args, **kwargs)
-            if done or not self.trusting(self.in_doubt and bool(earlier)):
+            if done or not (self.in_doubt and earlier):
                 earlier[:] = [done]
             return earlier[0]
 
@@ -102,6 +103,7 @@ class Tries(Deadline):
 
         def in_transaction() -> T:
             with self.db.transaction(self.remaining):
+                self.vouch_for_earlier()
                 return work()
 
         return self.run(in_transaction)

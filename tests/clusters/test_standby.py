@@ -7,9 +7,9 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.db import connection, transaction
 
-from django_actors import outbox
+from django_actors import Actor, operation, outbox
 from django_actors.exceptions import MessageFailed
-from django_actors.models import Delivery, Message, Worker
+from django_actors.models import Delivery, Instance, Message, Worker
 from tests.faults.workers import PATIENCE, ending
 from tests.harness import environment
 from tests.harness.concurrency import eventually
@@ -17,6 +17,14 @@ from tests.live.actors import Board
 from tests.testapp.actors import Journal
 
 pytestmark = [pytest.mark.databases("postgres"), pytest.mark.timeout(240)]
+
+
+class Informer(Actor):
+    actor_type = "standby.Informer"
+
+    @operation
+    def tell(self) -> None:
+        enqueue(self.actor_id, idempotency_key="told")
 
 
 def enqueue(name, **key):
@@ -119,6 +127,26 @@ def test_a_change_that_finds_itself_done_waits_too(pair, start, name, change):
     assert waits_for_the_standby(pair, changing)
     pair.standby.start()
     assert changing.result(PATIENCE) is True
+
+
+def test_a_purge_whose_last_step_finds_itself_done_outlives_a_failover(pair, start, name):
+    Informer.ref(name).tell()
+    Journal.ref(name).write("b")
+    told, actors = Message.objects.filter(idempotency_key="told"), Instance.objects
+    with transaction.atomic():
+        # The last step needs the actor that was told.
+        actors.select_for_update().get(actor_type=Journal.actor_type, actor_id=name)
+        purging = start(lambda: Informer.ref(name).destroy(purge=True))
+        eventually(lambda: actors.filter(actor_id=name).count() == 1)
+        pair.standby.crash()
+        transaction.set_rollback(True)
+    strand(pair, purging)
+
+    assert not told.exists()
+    assert waits_for_the_standby(pair, purging)
+    fail_over(pair)
+    assert purging.result(PATIENCE) is True
+    assert not told.exists()
 
 
 def test_a_watcher_is_shown_nothing_that_a_failover_takes_back(pair, start, name):

@@ -33,6 +33,7 @@ def with_actor(tries: Tries, address: Address, work: Callable[[InstanceRow], T])
     def once() -> T:
         with line.holding(tries, address) as instance:
             tries.db.publish_locks(INSTANCE, [instance.id])
+            tries.vouch_for_earlier()
             return work(instance)
 
     return tries.run(once)
@@ -109,7 +110,7 @@ class Destruction:
 
     def _try(self, instance: InstanceRow) -> bool:
         db, tries, address, deleted = self.db, self.tries, self.address, self._deleted
-        if tries.in_doubt and deleted is not None and tries.trusting(not deleted.exists()):
+        if tries.in_doubt and deleted is not None and not deleted.exists():
             # What the actor has been sent since belongs to its next life.
             db.roll_back()
             return True
