@@ -80,7 +80,9 @@ class AsyncPool(Pool[Job]):
 
     async def _do(self, job: Job) -> None:
         try:
-            await self._arun(job)
+            if self.may_start(job):
+                await self._arun(job)
+                self.pace.record()
         finally:
             self._ended(asyncio.current_task())
             self._stirred.set()

@@ -49,22 +49,21 @@ class InFlight:
     def _pool(self, channel: Channel, events: EventLoop, on_idle: Callable[[], None]) -> Pool[Send]:
         name, size = f"channel-{channel.name}", channel.concurrency
         options: dict[str, Any] = {"most_ahead": MOST_AHEAD, "keep_connections": 1}
+        options |= {"on_idle": on_idle, "may_start": self._may_start}
         # django-tenants keeps a send's schema on its connection, which no two may then share.
         if channel.is_async and not aliases_with_schemas():
-            return AsyncPool(events, name, self._asend, size=size, on_idle=on_idle, **options)
+            return AsyncPool(events, name, self._asend, size=size, **options)
         size = min(size, MAX_THREADS)
-        return Pool(self.crew, name, self._send, size=size, on_idle=on_idle, **options)
+        return Pool(self.crew, name, self._send, size=size, **options)
 
     def _send(self, send: Send) -> None:
-        if self._may_start(send):
-            send.run()
-            self.finished.append(send)
-            tidy_connections()
+        send.run()
+        self.finished.append(send)
+        tidy_connections()
 
     async def _asend(self, send: Send) -> None:
-        if self._may_start(send):
-            await send.arun()
-            self.finished.append(send)
+        await send.arun()
+        self.finished.append(send)
 
     def _may_start(self, send: Send) -> bool:
         if time.monotonic() > send.start_by or (self.interrupted and self._is_interrupted(send)):

@@ -26,6 +26,7 @@ class Pool(Generic[Job]):
         most_ahead: int,
         keep_connections: float,
         on_idle: Callable[[], None],
+        may_start: Callable[[Job], bool] = lambda job: True,
     ) -> None:
         self.crew = crew
         self.name = name
@@ -33,6 +34,8 @@ class Pool(Generic[Job]):
         self.size = size
         self.keep_connections = keep_connections
         self.on_idle = on_idle
+        #: A job that it refuses is dropped, and says nothing about the pace.
+        self.may_start = may_start
         self.pace = Pace(most_ahead)
         self._queue: deque[tuple[Job, float]] = deque()
         #: By what runs it, in the order in which they started.
@@ -104,14 +107,15 @@ class Pool(Generic[Job]):
     def _work(self) -> None:
         while (job := self._next()) is not None:
             try:
-                self.run(job)
+                if self.may_start(job):
+                    self.run(job)
+                    self.pace.record()
             finally:
                 self._ended(threading.current_thread())
 
     def _ended(self, runner: object) -> None:
         with self._changed:
             del self._running[runner]
-        self.pace.record()
         if not self._queue:
             self.on_idle()
 

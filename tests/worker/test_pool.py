@@ -25,3 +25,16 @@ def test_two_threads_may_have_equal_jobs_at_once(eventually):
     pool.close()
 
     assert (held, crew.failure) == (["same", "same"], None)
+
+
+@pytest.mark.parametrize("may_start", [True, False])
+def test_only_jobs_that_ran_make_room_for_more(eventually, may_start):
+    crew, ran = Crew("default", "worker", Shared(burst=False)), []
+    options = {"size": 1, "most_ahead": 50, "keep_connections": 1, "on_idle": lambda: None}
+    pool = Pool(crew, "test", ran.append, **options, may_start=lambda job: may_start)
+
+    pool.add(["job"] * 20)
+    eventually(lambda: not len(pool))
+    pool.close()
+
+    assert (bool(ran), pool.room(is_behind=True) > 1) == (may_start, may_start)
