@@ -20,10 +20,10 @@ class Ready(NamedTuple):
 
 
 def ready_after(db: Database, entry: Ready, limit: int) -> Rows:
-    """Each row has the fields of a `Ready`."""
+    """Each row has the fields of a `Ready`, and when it was queued, unless 0.1 wrote it."""
     sql, params = db.ready_after(*entry)
-    first = f"SELECT ready, actor_type, actor_id FROM {sql} {_IN_ORDER} {db.first_rows(limit)}"
-    return db.rows(Hot(first), params)
+    columns = "ready, actor_type, actor_id, queued_at"
+    return db.rows(Hot(f"SELECT {columns} FROM {sql} {_IN_ORDER} {db.first_rows(limit)}"), params)
 
 
 def last_ready(db: Database, rank: int, actor_type: str) -> str:

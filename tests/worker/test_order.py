@@ -8,12 +8,14 @@ import pytest
 import time_machine
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from django_actors import Actor, MessageReport, operation
+from django_actors import Actor, MessageReport, bulk, operation
 from django_actors.db import database
 from django_actors.models import Message
-from django_actors.services.messages.rotation import Rotation
+from django_actors.services.messages.rotation import STRIDE, Rotation
+from django_actors.services.messages.timers import wake_due
 from django_actors.testing import drain
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -223,6 +225,47 @@ def test_a_stream_of_ever_higher_ids_starves_no_lower_one(ahead):
         send(next(ids))
         taken += rotation.step(database(), 1)
     assert taken[-1].actor_id == "order-0"
+
+
+@pytest.mark.parametrize("backlog", [1, 60], ids=["within a page", "past a page"])
+@pytest.mark.parametrize("scheduled", [False, True], ids=["sent", "coming due"])
+def test_a_stream_of_ids_that_sort_earlier_starves_no_older_mail(backlog, scheduled):
+    """As text, 1000 to 8999 all come before 999."""
+    rotation, ids = Rotation({"order.Chore"}), range(1000, 1000 + 2 * backlog + 3)
+    with transaction.atomic():
+        for actor_id in 999, *ids[: backlog + 1]:
+            send(actor_id)
+        for hours, actor_id in enumerate(ids[backlog + 1 :] if scheduled else [], 1):
+            Chore.ref(actor_id).do.using(run_after=timedelta(hours=hours)).enqueue()
+    taken = rotation.step(database(), 1)
+    for hours, actor_id in enumerate(ids[backlog + 1 :], 1):
+        with hours_later(hours):
+            assert wake_due(database()) if scheduled else send(actor_id)
+            taken += rotation.step(database(), 1)
+    ahead = [address.actor_id for address in taken].index("999")
+    assert ahead == backlog + 1 + backlog // STRIDE
+
+
+def test_a_fan_out_in_the_middle_of_a_round_is_not_read_whole_to_find_one_actor():
+    rotation = Rotation({"order.Chore"})
+    send("a"), send("z")
+    rotation.step(database(), 1)
+    with bulk():
+        for number in range(1000):
+            send(f"m{number}")
+    with CaptureQueriesContext(connection) as queries:
+        taken = rotation.step(database(), 1)
+    assert 0 < len(queries) < 8
+    for _ in range(20):
+        taken += rotation.step(database(), 1)
+    assert taken[-1].actor_id == "z"
+
+
+def test_mail_from_a_host_whose_clock_is_ahead_does_not_wait():
+    with hours_later(1):
+        send("a"), send("b")
+    burst()
+    assert ran == ["a", "b"]
 
 
 @pytest.mark.databases("postgres")

@@ -7,23 +7,30 @@ the actors do, in rounds, by their ids. So neither a flooded actor nor a fan-out
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Collection, Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import count
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from django_actors.db import Database, polls
+from django_actors.db.fields import read_time
 from django_actors.db.polls import Ready
 from django_actors.db.statements import Rows
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_PRIORITY, Address
+from django_actors.timing import clock
 
 #: Rows that are read only to see which priority or type comes next.
 GLANCE = 10
 SHORTEST_PAGE = 50
 LONGEST_PAGE = 1000
+#: A round takes one in this many of its latecomers, so that no step reads through all of a fan-out.
+STRIDE = 50
 
 _START = Ready(-MAX_PRIORITY, "", "")
 _LAST_TYPE = "\x7f"
 _LAST_ID = "\U0010ffff" * MAX_ID_LENGTH
+_entry = itemgetter(0, 1, 2)
 
 
 class _Page(NamedTuple):
@@ -39,15 +46,19 @@ class _Index:
         self.db, self.size = db, size
         self.pages: list[_Page] = []
 
-    def after(self, entry: Ready, size: int = GLANCE) -> Ready | None:
+    def after(self, entry: Ready) -> Ready | None:
+        row = self._row_after(entry, GLANCE)
+        return Ready(*_entry(row)) if row else None
+
+    def _row_after(self, entry: Ready, size: int) -> tuple[Any, ...] | None:
         for start, rows, is_last in reversed(self.pages):
-            if start <= entry and (is_last or entry < rows[-1]):
+            if start <= entry and (is_last or entry < _entry(rows[-1])):
                 break
         else:
             rows = polls.ready_after(self.db, entry, size)
             self.pages.append(_Page(entry, rows, len(rows) < size))
-        index = bisect_right(rows, entry)
-        return Ready(*rows[index]) if index < len(rows) else None
+        index = bisect_right(rows, entry, key=_entry)
+        return rows[index] if index < len(rows) else None
 
     def types(self, rank: int) -> Iterator[str]:
         entry = self.after(Ready(rank - 1, _LAST_TYPE, ""))
@@ -55,16 +66,19 @@ class _Index:
             yield entry.actor_type
             entry = self.after(entry._replace(actor_id=_LAST_ID))
 
-    def actors(self, rank: int, actor_type: str, after: str, through: str) -> Iterator[Address]:
+    def actors(
+        self, rank: int, actor_type: str, after: str, through: str
+    ) -> Iterator[tuple[Address, datetime | str | None]]:
+        """With each, when its first message in the index was queued, as stored."""
         entry, end = Ready(rank, actor_type, after), Ready(rank, actor_type, through)
-        while entry < end and (following := self.after(entry, self.size)) and following <= end:
-            entry = following
-            yield Address(actor_type, entry.actor_id)
+        while entry < end and (row := self._row_after(entry, self.size)) and _entry(row) <= end:
+            entry = Ready(*_entry(row))
+            yield Address(actor_type, entry.actor_id), row[-1]
 
     def last_id(self, rank: int, actor_type: str) -> str:
         end = Ready(rank, actor_type, _LAST_ID)
         for _, rows, is_last in self.pages:
-            index = bisect_right(rows, end)
+            index = bisect_right(rows, end, key=_entry)
             if (index < len(rows) or is_last) and index and rows[index - 1][:2] == end[:2]:
                 return str(rows[index - 1][2])
         return polls.last_ready(self.db, rank, actor_type)
@@ -72,16 +86,26 @@ class _Index:
 
 @dataclass(slots=True)
 class _Round:
-    """Its end is fixed when it starts, or a stream of ever higher ids would keep it going."""
+    """It is for the mail that was waiting when it began.
+
+    Later mail is left for the next, or a stream of new ids would keep this one from its end: as
+    text, 1000 to 8999 all come before 999.
+    """
 
     reached: str = ""
     end: str = ""
+    began: datetime = field(default_factory=clock.now)
 
     def actors(self, index: _Index, rank: int, actor_type: str) -> Iterator[Address]:
         """The rest of this round, and then the next."""
-        yield from index.actors(rank, actor_type, self.reached, self.end)
-        self.reached, self.end = "", index.last_id(rank, actor_type)
-        yield from index.actors(rank, actor_type, self.reached, self.end)
+        latecomers = count(1)
+        for address, queued_at in index.actors(rank, actor_type, self.reached, self.end):
+            is_late = queued_at and read_time(queued_at) > self.began
+            if not is_late or next(latecomers) % STRIDE == 0:
+                yield address
+        self.reached, self.end, self.began = "", index.last_id(rank, actor_type), clock.now()
+        for address, _ in index.actors(rank, actor_type, self.reached, self.end):
+            yield address
 
 
 class Rotation:
