@@ -228,7 +228,9 @@ class TurnLoop(Loop):
                 with self.crew.watching(what), runner.tries.passing_over_trouble():
                     # The wait for a connection, behind a pool or a pooler, is not the turn's time.
                     runner.on_lock = partial(self.crew.turn_begins, what)
+                    began = time.monotonic()
                     visit = runner.visit()
+                    self.rotation.costs.record(runner.address.actor_type, time.monotonic() - began)
                     break
                 if not runner.tries.pause(runner.db.longest_pause):
                     self.unstarted.append(runner.address)

@@ -183,6 +183,40 @@ def test_a_fan_out_to_one_type_holds_up_no_other():
     assert (len(ran), ran.index("other")) == (201, 1)
 
 
+def test_a_type_with_quick_turns_is_not_held_to_the_pace_of_a_slow_one():
+    with transaction.atomic():
+        for number in range(5):
+            send(number, label="slow", seconds=0.4)
+        for number in range(20):
+            send(number, kind=Errand, label="quick")
+    burst()
+    assert ran[-2:] == ["slow", "slow"]
+
+
+def types_taken(rotation, steps):
+    taken = (rotation.step(database(), 1)[0] for _ in range(steps))
+    return "".join(address.actor_type.removeprefix("order.")[0] for address in taken)
+
+
+@pytest.mark.parametrize(
+    ("chore", "errand"), [(0.5, 0.125), (3600, 0.25)], ids=["by time", "up to a second a visit"]
+)
+def test_types_get_equal_time(chore, errand):
+    rotation = Rotation({"order.Chore", "order.Errand"})
+    rotation.costs.record("order.Chore", chore)
+    rotation.costs.record("order.Errand", errand)
+    send("a"), send("a", kind=Errand)
+    assert types_taken(rotation, 11) == "CEEEECEEEEC"
+
+
+def test_a_type_saves_up_no_time_while_it_is_idle():
+    rotation = Rotation({"order.Chore", "order.Errand"})
+    send("a")
+    assert types_taken(rotation, 10) == "C" * 10
+    send("a", kind=Errand)
+    assert types_taken(rotation, 5) == "ECECE"
+
+
 def test_a_worker_keeps_to_its_types():
     send("chore"), send("errand", -1, Errand)
     burst("--type", " ORDER.errand")

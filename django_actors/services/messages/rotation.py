@@ -1,11 +1,12 @@
 """Choose the actors to run next.
 
-A higher priority always comes first. At one priority the actor types take turns, and within a type
-the actors do, in rounds, by their ids. So neither a flooded actor nor a fan-out starves another.
+A higher priority always comes first. At one priority the actor types get equal time, and within a
+type the actors take turns, in rounds, by their ids. So neither a flooded actor nor a fan-out
+starves another.
 """
 
 from bisect import bisect_right
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -18,6 +19,7 @@ from django_actors.db.fields import read_time
 from django_actors.db.polls import Ready
 from django_actors.db.statements import Rows
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_PRIORITY, Address
+from django_actors.services.messages.shares import Costs, Shares
 from django_actors.timing import clock
 
 #: Rows that are read only to see which priority or type comes next.
@@ -113,9 +115,10 @@ class Rotation:
         self.actor_types = actor_types
         #: Every type that it has found mail for, whether or not it is one of those.
         self.seen: set[str] = set()
+        #: Until it is told, all types cost the same.
+        self.costs = Costs()
         self._rounds: dict[tuple[int, str], _Round] = defaultdict(_Round)
-        self._last_turn: dict[str, int] = {}
-        self._turns = count(1)
+        self._shares: dict[int, Shares] = defaultdict(Shares)
 
     def step(
         self,
@@ -137,18 +140,19 @@ class Rotation:
             waiting = list(index.types(rank))
             self.seen.update(waiting)
             types = [name for name in waiting if name in self.actor_types]
-            types.sort(key=lambda name: self._last_turn.get(name, 0))
-            rounds = deque(self._rounds[rank, name].actors(index, rank, name) for name in types)
+            rounds = {name: self._rounds[rank, name].actors(index, rank, name) for name in types}
+            shares = self._shares[rank]
             while rounds and len(found) < most:
-                actors = rounds.popleft()
-                for address in actors:
+                name = shares.neediest(rounds)
+                for address in rounds[name]:
                     outranked |= address in in_hand
                     if not (address in in_hand or address in skip or address in found):
                         found[address] = None
-                        self._rounds[rank, address.actor_type].reached = address.actor_id
-                        self._last_turn[address.actor_type] = next(self._turns)
-                        rounds.append(actors)
+                        self._rounds[rank, name].reached = address.actor_id
+                        shares.charge(name, self.costs.of(name))
                         break
+                else:
+                    del rounds[name]
             if (found or outranked) and idle_threads is not None:
                 most = min(most, idle_threads)
             entry = index.after(Ready(rank, _LAST_TYPE, ""))
