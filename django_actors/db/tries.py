@@ -48,9 +48,7 @@ class Tries(Deadline):
 
     def landed(self, model: Any, **traces: Any) -> bool:
         """Whether an earlier try committed. `traces` find a row that only it would leave."""
-        if has_landed := self.in_doubt and model.objects.on(self.db).filter(**traces).exists():
-            self.db.vouch()
-        return bool(has_landed)
+        return self.in_doubt and model.objects.on(self.db).filter(**traces).exists()
 
     def vouch_for_earlier(self) -> None:
         """For each try's transaction. It may find all done, by a commit that is not yet safe."""

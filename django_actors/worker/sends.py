@@ -52,6 +52,8 @@ class Feed:
     not_before: float = 0
     #: Rows wait to be sorted or woken, which needs no room.
     has_more_aside: bool = False
+    #: Its last claim was full, and it has been due ever since.
+    is_behind: bool = False
     fruitless_claims: int = 0
     claims_took: deque[float] = field(default_factory=lambda: deque(maxlen=5))
 
@@ -85,8 +87,6 @@ class SendLoop(Loop):
         named = {channel.name: channel for channel in channels}
         self.feeds = {lane: Feed(named[lane.channel]) for lane in self.lanes + self.expiring}
         self.due: list[Lane] = []
-        #: Their last claim was full, and they have been due ever since.
-        self.behind: set[Lane] = set()
         #: The one running send that may be killing workers, and the lanes where others wait.
         self.suspect: Send | None = None
         self.held_back: set[Lane] = set()
@@ -165,7 +165,8 @@ class SendLoop(Loop):
         if now >= self.next_expiry:
             self.next_expiry, lanes = now + _EXPIRE_EVERY, lanes + self.expiring
         self.due = Due(db, clock.now()).lanes(lanes)
-        self.behind.intersection_update(self.due)
+        for lane in self.feeds.keys() - self.due:
+            self.feeds[lane].is_behind = False
 
     def _fill(self, db: Database, lane: Lane, feed: Feed) -> bool:
         """True if it got anywhere."""
@@ -174,7 +175,7 @@ class SendLoop(Loop):
             return False
         feed.not_before = 0
         most = MOST_DIGESTS if lane.digested else MOST_AHEAD
-        room = min(pool.room(is_behind=lane in self.behind), most)
+        room = min(pool.room(is_behind=feed.is_behind), most)
         if room < min(max(1, pool.queued), MOST_AHEAD) or lane in self.held_back:
             if not feed.has_more_aside:
                 return False
@@ -189,7 +190,7 @@ class SendLoop(Loop):
             # Singles and digests take turns to go first, so that neither starves the other.
             self.lanes.append(self.lanes.pop(self.lanes.index(lane)))
         is_full = len(sends) == room
-        self.behind = self.behind | {lane} if sends and is_full else self.behind - {lane}
+        feed.is_behind = bool(sends) and is_full
         if self._is_left_with_more(feed, taking, is_full=is_full):
             self.due.append(lane)
         is_fruitless = not (sends or taking.ended or lane in self.due)

@@ -52,6 +52,7 @@ def _add_at_once(db: Database, message: MessageRow) -> bool:
 def stored_as(tries: Tries, message: MessageRow) -> UUID | None:
     """The request id of the row that stands for this message already, if one does."""
     if tries.landed(Message, request_id=message.request_id):
+        tries.vouch_for_earlier()
         return message.request_id
     original = find_original(tries.db, message)
     return original.request_id if original else None
