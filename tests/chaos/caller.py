@@ -22,9 +22,10 @@ ATOMIC_TIMEOUT = 2
 PATIENCE = 5
 #: One step in this many is sent again although it was answered, as by a double click.
 REPEAT_EVERY = 20
-#: A message may be urgent, which must not change its place in its mailbox. There are this many in
-#: `--lead` full batches. Priority is strict, so more of them waiting would rightly hold up probes.
-URGENT = 10
+#: One message in this many is urgent, which must not change its place in its mailbox.
+URGENT_EVERY = 10
+#: Only this one gets any. Priority is strict, so several could rightly keep probes off all threads.
+URGENT_ACCOUNT = rules.ACCOUNTS[0]
 
 
 def plan_step(seed, name, first, room, batch):
@@ -63,7 +64,6 @@ class Caller:
         self.seed = options.seed
         self.batch = options.batch
         self.lead = options.lead
-        self.urgent_every = max(1, options.lead * options.batch // URGENT)
         self.quota = quota
         self.progress = progress
         self.unfinished = deque()
@@ -125,7 +125,7 @@ class Caller:
 
     def _handle(self, account, operation, key, **options):
         handle = getattr(Account.ref(account), operation)
-        priority = int(zlib.crc32(key.encode()) % self.urgent_every == 0)
+        priority = int(account == URGENT_ACCOUNT and zlib.crc32(key.encode()) % URGENT_EVERY == 0)
         return handle.using(idempotency_key=key, priority=priority, **options)
 
     def _enqueue(self, account, operation, arguments):
