@@ -1,4 +1,4 @@
-"""What workers ask over and over. Each is one statement that only steps into indexes."""
+"""What workers ask over and over. Each is one statement that follows an index."""
 
 from datetime import datetime
 from typing import NamedTuple

@@ -190,7 +190,8 @@ class SendLoop(Loop):
             # Singles and digests take turns to go first, so that neither starves the other.
             self.lanes.append(self.lanes.pop(self.lanes.index(lane)))
         is_full = len(sends) == room
-        feed.is_behind = bool(sends) and is_full
+        if room:
+            feed.is_behind = is_full
         if self._is_left_with_more(feed, taking, is_full=is_full):
             self.due.append(lane)
         is_fruitless = not (sends or taking.ended or lane in self.due)

@@ -7,6 +7,8 @@ from collections.abc import Collection
 from contextlib import nullcontext
 from functools import partial
 
+from django.db import Error
+
 from django_actors import registry
 from django_actors.conf import settings
 from django_actors.db import Busy, Database, polls
@@ -99,8 +101,9 @@ class TurnLoop(Loop):
 
     def step(self, db: Database) -> float | None:
         stopping = self.crew.stopping
-        withdrawn = self.pool.withdraw(0 if stopping else LONGEST_QUEUE_WAIT)
-        self.unstarted.extend(mark.address for mark in withdrawn)
+        withdrawn = [m.address for m in self.pool.withdraw(0 if stopping else LONGEST_QUEUE_WAIT)]
+        self.unstarted.extend(withdrawn)
+        self.rotation.give_back(withdrawn)
         running = self._can_finish() if stopping else len(self.pool) + len(self.trials.pool)
         # Trouble here must not end the loop while a turn runs, which on SQLite has the write lock.
         with db.tries().passing_over_trouble() if running else nullcontext():
@@ -169,7 +172,13 @@ class TurnLoop(Loop):
         """Start on those that can be had. True if some could not, so that there is room left."""
         now = time.monotonic()
         stale_after = math.inf if now < self.trusting_until else marks.STALE_AFTER
-        reservation = marks.reserve(db, found, self.crew.name, stale_after)
+        try:
+            reservation = marks.reserve(db, found, self.crew.name, stale_after)
+        except Error:
+            # With row locks, one of these actors may be the cause, and must not hold up the rest.
+            if db.one_writer:
+                self.rotation.give_back(found)
+            raise
         self.pool.add(reservation.marks)
         if reservation.marks and now > self.retry_contended:
             self.contended.clear()

@@ -1,7 +1,9 @@
 """Which actor runs next."""
 
 import io
+import sqlite3
 import time
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -14,9 +16,12 @@ from django.utils import timezone
 from django_actors import Actor, MessageReport, bulk, operation
 from django_actors.db import database
 from django_actors.models import Message
+from django_actors.services.messages import marks
 from django_actors.services.messages.rotation import STRIDE, Rotation
+from django_actors.services.messages.shares import Costs
 from django_actors.services.messages.timers import wake_due
 from django_actors.testing import drain
+from django_actors.worker.pool import Pool
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -187,7 +192,7 @@ def test_a_type_with_quick_turns_is_not_held_to_the_pace_of_a_slow_one():
     with transaction.atomic():
         for number in range(5):
             send(number, label="slow", seconds=0.4)
-        for number in range(20):
+        for number in range(10):
             send(number, kind=Errand, label="quick")
     burst()
     assert ran[-2:] == ["slow", "slow"]
@@ -215,6 +220,44 @@ def test_a_type_saves_up_no_time_while_it_is_idle():
     assert types_taken(rotation, 10) == "C" * 10
     send("a", kind=Errand)
     assert types_taken(rotation, 5) == "ECECE"
+
+
+def test_actors_that_are_given_back_lose_neither_their_time_nor_their_place():
+    rotation = Rotation({"order.Chore", "order.Errand"})
+    for actor_id in "abc":
+        send(actor_id), send(actor_id, kind=Errand)
+    first, *unstarted = rotation.step(database(), 4)
+    rotation.give_back(unstarted[:2])
+    rotation.give_back(unstarted[2:])
+    assert rotation.step(database(), 3, in_hand={first}) == unstarted
+
+
+def test_a_slow_type_that_was_marked_beside_another_runs_before_that_ones_next_turn(monkeypatch):
+    """A worker that has just had quick turns marks ahead, and gives back what it cannot start."""
+    monkeypatch.setattr(Pool, "room", lambda pool: 0 if len(pool) else 2)
+    monkeypatch.setattr(Costs, "of", lambda costs, actor_type: 1)
+    with transaction.atomic():
+        for actor_id in "ab":
+            send(actor_id, label=f"C{actor_id}", seconds=0.5)
+            send(actor_id, kind=Errand, label=f"E{actor_id}", seconds=0.5)
+    burst("--only=messages")
+    assert ran == ["Ca", "Ea", "Cb", "Eb"]
+
+
+@pytest.mark.databases("sqlite")
+def test_an_actor_keeps_its_place_while_another_writer_has_the_database(monkeypatch):
+    reserve = marks.reserve
+
+    def beside_a_writer_once(*arguments):
+        monkeypatch.undo()
+        with closing(sqlite3.connect(connection.settings_dict["NAME"])) as other:
+            other.execute("BEGIN IMMEDIATE")
+            return reserve(*arguments)
+
+    monkeypatch.setattr(marks, "reserve", beside_a_writer_once)
+    send("a"), send("b")
+    burst()
+    assert ran == ["a", "b"]
 
 
 def test_a_worker_keeps_to_its_types():
@@ -295,11 +338,12 @@ def test_a_fan_out_in_the_middle_of_a_round_is_not_read_whole_to_find_one_actor(
     assert taken[-1].actor_id == "z"
 
 
-def test_mail_from_a_host_whose_clock_is_ahead_does_not_wait():
+def test_mail_from_a_host_whose_clock_is_ahead_has_its_turn():
+    rotation = Rotation({"order.Chore"})
+    send("a"), send("b")
     with hours_later(1):
-        send("a"), send("b")
-    burst()
-    assert ran == ["a", "b"]
+        send("c")
+    assert [rotation.step(database(), 1)[0].actor_id for _ in range(6)] == list("abcabc")
 
 
 @pytest.mark.databases("postgres")

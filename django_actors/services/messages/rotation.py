@@ -7,9 +7,8 @@ starves another.
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterator
-from dataclasses import dataclass, field
-from datetime import datetime
+from collections.abc import Collection, Container, Iterable, Iterator
+from datetime import UTC, datetime
 from itertools import count
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from django_actors.db.fields import read_time
 from django_actors.db.polls import Ready
 from django_actors.db.statements import Rows
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_PRIORITY, Address
-from django_actors.services.messages.shares import Costs, Shares
+from django_actors.services.messages.shares import Charge, Costs, Shares
 from django_actors.timing import clock
 
 #: Rows that are read only to see which priority or type comes next.
@@ -86,28 +85,25 @@ class _Index:
         return polls.last_ready(self.db, rank, actor_type)
 
 
-@dataclass(slots=True)
-class _Round:
-    """It is for the mail that was waiting when it began.
+class _Place(NamedTuple):
+    """How far a round of one type's actors has got. Later places sort later.
 
-    Later mail is left for the next, or a stream of new ids would keep this one from its end: as
-    text, 1000 to 8999 all come before 999.
+    A round is for the mail that was waiting when it began. Later mail is left for the next, or a
+    stream of new ids would keep this one from its end: as text, 1000 to 8999 all come before 999.
     """
 
+    number: int = 0
     reached: str = ""
     end: str = ""
-    began: datetime = field(default_factory=clock.now)
+    began: datetime = datetime.min.replace(tzinfo=UTC)
 
-    def actors(self, index: _Index, rank: int, actor_type: str) -> Iterator[Address]:
-        """The rest of this round, and then the next."""
-        latecomers = count(1)
-        for address, queued_at in index.actors(rank, actor_type, self.reached, self.end):
-            is_late = queued_at and read_time(queued_at) > self.began
-            if not is_late or next(latecomers) % STRIDE == 0:
-                yield address
-        self.reached, self.end, self.began = "", index.last_id(rank, actor_type), clock.now()
-        for address, _ in index.actors(rank, actor_type, self.reached, self.end):
-            yield address
+
+class _Pick(NamedTuple):
+    """What choosing an actor has changed."""
+
+    rank: int
+    place_before: _Place
+    charge: Charge
 
 
 class Rotation:
@@ -117,8 +113,9 @@ class Rotation:
         self.seen: set[str] = set()
         #: Until it is told, all types cost the same.
         self.costs = Costs()
-        self._rounds: dict[tuple[int, str], _Round] = defaultdict(_Round)
-        self._shares: dict[int, Shares] = defaultdict(Shares)
+        self._shares = Shares()
+        self._places: dict[tuple[int, str], _Place] = defaultdict(_Place)
+        self._picks: dict[Address, _Pick] = {}
 
     def step(
         self,
@@ -132,6 +129,7 @@ class Rotation:
 
         While a higher priority has work, `in_hand` included, a lower one only fills idle threads.
         """
+        self._picks = {address: pick for address, pick in self._picks.items() if address in in_hand}
         index = _Index(db, max(SHORTEST_PAGE, min(most * 8, LONGEST_PAGE)))
         found: dict[Address, None] = {}
         entry, outranked = index.after(_START), False
@@ -140,16 +138,14 @@ class Rotation:
             waiting = list(index.types(rank))
             self.seen.update(waiting)
             types = [name for name in waiting if name in self.actor_types]
-            rounds = {name: self._rounds[rank, name].actors(index, rank, name) for name in types}
-            shares = self._shares[rank]
+            rounds = {name: self._round(index, rank, name) for name in types}
             while rounds and len(found) < most:
-                name = shares.neediest(rounds)
+                name = self._shares.neediest(rounds)
                 for address in rounds[name]:
                     outranked |= address in in_hand
                     if not (address in in_hand or address in skip or address in found):
                         found[address] = None
-                        self._rounds[rank, name].reached = address.actor_id
-                        shares.charge(name, self.costs.of(name))
+                        self._pick(rank, address)
                         break
                 else:
                     del rounds[name]
@@ -157,3 +153,30 @@ class Rotation:
                 most = min(most, idle_threads)
             entry = index.after(Ready(rank, _LAST_TYPE, ""))
         return list(found)
+
+    def give_back(self, addresses: Iterable[Address]) -> None:
+        """They were not started, so their turn is still to come."""
+        for address in addresses:
+            if pick := self._picks.pop(address, None):
+                key = pick.rank, address.actor_type
+                self._places[key] = min(self._places[key], pick.place_before)
+                self._shares.refund(pick.charge)
+
+    def _pick(self, rank: int, address: Address) -> None:
+        name = address.actor_type
+        place = self._places[rank, name]
+        self._places[rank, name] = place._replace(reached=address.actor_id)
+        self._picks[address] = _Pick(rank, place, self._shares.charge(name, self.costs.of(name)))
+
+    def _round(self, index: _Index, rank: int, actor_type: str) -> Iterator[Address]:
+        """The rest of this round, and then the next."""
+        place, now, latecomers = self._places[rank, actor_type], clock.now(), count(1)
+        for address, queued_at in index.actors(rank, actor_type, place.reached, place.end):
+            # What a clock that is ahead has stamped would be late for every round.
+            is_late = queued_at and place.began < read_time(queued_at) <= now
+            if not is_late or next(latecomers) % STRIDE == 0:
+                yield address
+        end = index.last_id(rank, actor_type)
+        self._places[rank, actor_type] = _Place(place.number + 1, "", end, clock.now())
+        for address, _ in index.actors(rank, actor_type, "", end):
+            yield address

@@ -7,6 +7,7 @@ a minute, and would fall behind for as long as the other had a backlog.
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from django_actors.services.messages.pace import BATCH_SECONDS
 
@@ -28,9 +29,15 @@ class Costs:
         return self._of_type.get(actor_type, BATCH_SECONDS)
 
 
+class Charge(NamedTuple):
+    actor_type: str
+    level: float
+    seconds: float
+
+
 @dataclass(slots=True)
 class Shares:
-    """The seconds that each type has had, at one priority."""
+    """The seconds that each type has had."""
 
     used: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     #: What the last type to be chosen had had. One that was idle starts here, with nothing saved.
@@ -39,6 +46,11 @@ class Shares:
     def neediest(self, actor_types: Iterable[str]) -> str:
         return min(actor_types, key=self.used.__getitem__)
 
-    def charge(self, actor_type: str, seconds: float) -> None:
+    def charge(self, actor_type: str, seconds: float) -> Charge:
         self.level = max(self.level, self.used[actor_type])
         self.used[actor_type] = self.level + seconds
+        return Charge(actor_type, self.level, seconds)
+
+    def refund(self, charge: Charge) -> None:
+        self.level = min(self.level, charge.level)
+        self.used[charge.actor_type] -= charge.seconds
