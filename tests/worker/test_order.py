@@ -222,6 +222,29 @@ def test_a_type_saves_up_no_time_while_it_is_idle():
     assert types_taken(rotation, 5) == "ECECE"
 
 
+def test_urgent_mail_does_not_use_up_the_share_of_its_types_other_mail():
+    rotation, urgent = Rotation({"order.Chore", "order.Errand"}), Chore.ref("u").actor_address
+    send("u", 1), send("chore"), send("errand", kind=Errand)
+    taken = []
+    for _ in range(4):
+        assert rotation.step(database(), 1) == [urgent]
+        taken += rotation.step(database(), 1, skip={urgent})
+    assert sorted(address.actor_id for address in taken) == ["chore"] * 2 + ["errand"] * 2
+
+
+@pytest.mark.parametrize("has_run", [True, False])
+def test_a_type_does_not_wait_for_as_many_as_were_given_back(has_run):
+    rotation = Rotation({"order.Chore", "order.Errand"})
+    with transaction.atomic():
+        for number in range(20):
+            send(number)
+    _, *unstarted = rotation.step(database(), 20)
+    send("a", kind=Errand)
+    errand = rotation.step(database(), 1, in_hand=unstarted)
+    rotation.give_back(unstarted if has_run else unstarted + errand)
+    assert types_taken(rotation, 2) == ("CE" if has_run else "EC")
+
+
 def test_actors_that_are_given_back_lose_neither_their_time_nor_their_place():
     rotation = Rotation({"order.Chore", "order.Errand"})
     for actor_id in "abc":
@@ -338,12 +361,22 @@ def test_a_fan_out_in_the_middle_of_a_round_is_not_read_whole_to_find_one_actor(
     assert taken[-1].actor_id == "z"
 
 
-def test_mail_from_a_host_whose_clock_is_ahead_has_its_turn():
+def test_mail_from_a_host_whose_clock_is_ahead_misses_one_round_at_most():
     rotation = Rotation({"order.Chore"})
     send("a"), send("b")
     with hours_later(1):
         send("c")
-    assert [rotation.step(database(), 1)[0].actor_id for _ in range(6)] == list("abcabc")
+    assert [rotation.step(database(), 1)[0].actor_id for _ in range(5)] == list("ababc")
+
+
+def test_a_stream_from_such_a_host_starves_no_older_mail():
+    rotation, taken = Rotation({"order.Chore"}), []
+    send(999)
+    for actor_id in range(1000, 1003):
+        with hours_later(1):
+            send(actor_id)
+        taken += rotation.step(database(), 1)
+    assert taken[1].actor_id == "999"
 
 
 @pytest.mark.databases("postgres")

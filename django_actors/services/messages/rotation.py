@@ -31,6 +31,7 @@ STRIDE = 50
 _START = Ready(-MAX_PRIORITY, "", "")
 _LAST_TYPE = "\x7f"
 _LAST_ID = "\U0010ffff" * MAX_ID_LENGTH
+_NEVER = datetime.min.replace(tzinfo=UTC)
 _entry = itemgetter(0, 1, 2)
 
 
@@ -95,13 +96,14 @@ class _Place(NamedTuple):
     number: int = 0
     reached: str = ""
     end: str = ""
-    began: datetime = datetime.min.replace(tzinfo=UTC)
+    began: datetime = _NEVER
+    #: The latest mail that it has left. The next round takes that, even if its clock was ahead.
+    left_until: datetime = _NEVER
 
 
 class _Pick(NamedTuple):
     """What choosing an actor has changed."""
 
-    rank: int
     place_before: _Place
     charge: Charge
 
@@ -140,7 +142,7 @@ class Rotation:
             types = [name for name in waiting if name in self.actor_types]
             rounds = {name: self._round(index, rank, name) for name in types}
             while rounds and len(found) < most:
-                name = self._shares.neediest(rounds)
+                name = self._shares.neediest(rank, rounds)
                 for address in rounds[name]:
                     outranked |= address in in_hand
                     if not (address in in_hand or address in skip or address in found):
@@ -158,7 +160,7 @@ class Rotation:
         """They were not started, so their turn is still to come."""
         for address in addresses:
             if pick := self._picks.pop(address, None):
-                key = pick.rank, address.actor_type
+                key = pick.charge.rank, address.actor_type
                 self._places[key] = min(self._places[key], pick.place_before)
                 self._shares.refund(pick.charge)
 
@@ -166,17 +168,19 @@ class Rotation:
         name = address.actor_type
         place = self._places[rank, name]
         self._places[rank, name] = place._replace(reached=address.actor_id)
-        self._picks[address] = _Pick(rank, place, self._shares.charge(name, self.costs.of(name)))
+        self._picks[address] = _Pick(place, self._shares.charge(rank, name, self.costs.of(name)))
 
     def _round(self, index: _Index, rank: int, actor_type: str) -> Iterator[Address]:
         """The rest of this round, and then the next."""
-        place, now, latecomers = self._places[rank, actor_type], clock.now(), count(1)
-        for address, queued_at in index.actors(rank, actor_type, place.reached, place.end):
-            # What a clock that is ahead has stamped would be late for every round.
-            is_late = queued_at and place.began < read_time(queued_at) <= now
-            if not is_late or next(latecomers) % STRIDE == 0:
+        places, key, latecomers = self._places, (rank, actor_type), count(1)
+        _, reached, end, began, _ = places[key]
+        for address, stored in index.actors(rank, actor_type, reached, end):
+            queued_at = read_time(stored) if stored else _NEVER
+            if queued_at <= began or next(latecomers) % STRIDE == 0:
                 yield address
-        end = index.last_id(rank, actor_type)
-        self._places[rank, actor_type] = _Place(place.number + 1, "", end, clock.now())
+            elif queued_at > places[key].left_until:
+                places[key] = places[key]._replace(left_until=queued_at)
+        end, last = index.last_id(rank, actor_type), places[key]
+        places[key] = _Place(last.number + 1, "", end, max(clock.now(), last.left_until))
         for address, _ in index.actors(rank, actor_type, "", end):
             yield address

@@ -6,7 +6,7 @@ a minute, and would fall behind for as long as the other had a backlog.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 from django_actors.services.messages.pace import BATCH_SECONDS
@@ -30,27 +30,34 @@ class Costs:
 
 
 class Charge(NamedTuple):
+    rank: int
     actor_type: str
-    level: float
-    seconds: float
+    turn_before: int
 
 
-@dataclass(slots=True)
 class Shares:
-    """The seconds that each type has had."""
+    """At each priority, the seconds by which a type is ahead of the one that was chosen last.
 
-    used: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    #: What the last type to be chosen had had. One that was idle starts here, with nothing saved.
-    level: float = 0
+    That is at most the cost of one visit, and never below zero: an idle type saves up nothing.
+    """
 
-    def neediest(self, actor_types: Iterable[str]) -> str:
-        return min(actor_types, key=self.used.__getitem__)
+    def __init__(self) -> None:
+        self._leads: dict[int, dict[str, float]] = defaultdict(dict)
+        self._last_turn: dict[str, int] = defaultdict(int)
+        self._turns = count(1)
 
-    def charge(self, actor_type: str, seconds: float) -> Charge:
-        self.level = max(self.level, self.used[actor_type])
-        self.used[actor_type] = self.level + seconds
-        return Charge(actor_type, self.level, seconds)
+    def neediest(self, rank: int, actor_types: Iterable[str]) -> str:
+        leads = self._leads[rank]
+        return min(actor_types, key=lambda name: (leads.get(name, 0), self._last_turn[name]))
+
+    def charge(self, rank: int, actor_type: str, seconds: float) -> Charge:
+        leads, turn_before = self._leads[rank], self._last_turn[actor_type]
+        own = leads.get(actor_type, 0)
+        self._leads[rank] = {name: lead - own for name, lead in leads.items() if lead > own}
+        self._leads[rank][actor_type], self._last_turn[actor_type] = seconds, next(self._turns)
+        return Charge(rank, actor_type, turn_before)
 
     def refund(self, charge: Charge) -> None:
-        self.level = min(self.level, charge.level)
-        self.used[charge.actor_type] -= charge.seconds
+        rank, actor_type, turn_before = charge
+        self._leads[rank].pop(actor_type, None)
+        self._last_turn[actor_type] = min(self._last_turn[actor_type], turn_before)
