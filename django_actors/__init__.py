@@ -4,10 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from django_actors.actor import Actor, Ref
-    from django_actors.actor.operations import operation, query
+    from django_actors.actors.base import Actor, Ref
+    from django_actors.actors.message_reference import MessageReference, afind_by, find_by
+    from django_actors.actors.operations import operation, query
+    from django_actors.actors.reference import atomic, bulk
     from django_actors.authorization import SYSTEM, AuthorizationRequest
-    from django_actors.placement import current_database, on_database
     from django_actors.records import (
         CurrentMessage,
         ErrorInfo,
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
         Outcome,
         Rejection,
     )
-    from django_actors.reference import MessageReference, afind_by, atomic, bulk, find_by
-    from django_actors.scheduling import schedule
+    from django_actors.routing import current_database, on_database
+    from django_actors.schedules.declaration import schedule
 
 __all__ = [
     "SYSTEM",
@@ -43,13 +44,14 @@ __all__ = [
 ]
 
 _MODULES = (
-    "placement",
+    "routing",
     "authorization",
     "records",
-    "reference",
-    "actor.operations",
-    "actor",
-    "scheduling",
+    "actors.message_reference",
+    "actors.reference",
+    "actors.operations",
+    "actors.base",
+    "schedules.declaration",
 )
 
 if not TYPE_CHECKING:

@@ -12,7 +12,7 @@ class DjangoActorsConfig(AppConfig):
 
     def ready(self) -> None:
         from django_actors import channels, checks  # noqa: F401
-        from django_actors.db import cursors, stray_writes  # noqa: F401
+        from django_actors.db import connection_state, stray_writes  # noqa: F401
         from django_actors.db.migration_locks import limit_lock_waits
         from django_actors.http import cookie_logins
         from django_actors.registry import queues

@@ -176,3 +176,9 @@ class Settings:
 
 settings = Settings()
 NAMES = tuple(name for name in vars(Settings) if name.isupper())
+
+
+def seconds_of(timeout: clock.Duration | None) -> float:
+    if timeout is None:
+        return settings.CALL_TIMEOUT
+    return clock.duration(timeout, "timeout").total_seconds()

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 
 if TYPE_CHECKING:
+    from django_actors.actors.message_reference import MessageReference
     from django_actors.records import ErrorInfo
-    from django_actors.reference import MessageReference
 
 __all__ = [
     "AckError",

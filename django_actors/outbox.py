@@ -9,6 +9,12 @@ from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
+from django_actors.channels.declared import DeclaredChannel, database_to_write, enqueue_on
+from django_actors.deliveries import ack as service
+from django_actors.deliveries.claim import claim_ttl, given_time
+from django_actors.deliveries.lifecycle import cancel_delivery
+from django_actors.deliveries.wait import Wait
+from django_actors.erasure.deliveries import erase_recipient
 from django_actors.identifiers import Id, parse_uuid, stored_name
 from django_actors.models import Delivery
 from django_actors.records import (
@@ -26,14 +32,9 @@ from django_actors.records import (
     Suppressed,
     Verdict,
 )
-from django_actors.reference.deliveries import DeclaredChannel, Wait, database_to_write, enqueue_on
 from django_actors.registry.channels import Backoff, RetryPolicy, register
 from django_actors.registry.payloads import Conversion
 from django_actors.registry.sources import Source
-from django_actors.services.deliveries import ack as service
-from django_actors.services.deliveries.claim import claim_ttl, given_time
-from django_actors.services.deliveries.erase import erase_recipient
-from django_actors.services.deliveries.lifecycle import cancel_delivery
 from django_actors.timing import clock
 
 __all__ = [

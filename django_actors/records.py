@@ -216,7 +216,7 @@ class ClaimedDelivery(Generic[Payload_co]):
     def interrupted(self) -> bool:
         """Whether `outbox.cancel(..., interrupt=True)` has asked this send to stop."""
         # No field holds a function for this, since projects copy, pickle and serialize the record.
-        from django_actors.services.deliveries.interrupted import is_interrupted
+        from django_actors.deliveries.interrupted import is_interrupted
 
         return is_interrupted(self)
 

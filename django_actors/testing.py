@@ -3,34 +3,31 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from asgiref.sync import async_to_sync
 
-from django_actors.db import database, instances
-from django_actors.db.instances import Only
-from django_actors.db.lanes import Due
-from django_actors.db.rows import InstanceRow, MessageRow
+from django_actors.current_turn import refuse_inside_turn
+from django_actors.db import database
+from django_actors.deliveries.ack import Unsent, ack_many
+from django_actors.deliveries.claim import Claimer
+from django_actors.deliveries.fairness import FairnessState
+from django_actors.deliveries.send import Send, claim_on, expiring_lanes_of, lanes_of
+from django_actors.deliveries.store.changes import DeliveryStore
+from django_actors.deliveries.store.queues import Due
 from django_actors.identifiers import Address
-from django_actors.models.outbox import Outbox
-from django_actors.placement import served
+from django_actors.mailbox.drain import drain_mailbox
+from django_actors.mailbox.scheduler import ActorScheduler
+from django_actors.mailbox.timers import wake_due
 from django_actors.records import ClaimedDelivery, Digest, Success
 from django_actors.registry import actor_types, channels, get_channel, schedules
 from django_actors.registry.channels import is_async
-from django_actors.services.deliveries.ack import Unsent, ack_many
-from django_actors.services.deliveries.claim import Claimer
-from django_actors.services.deliveries.rota import Rota
-from django_actors.services.deliveries.send import Send, claim_on, expiring_lanes_of, lanes_of
-from django_actors.services.messages.pace import BATCH_TURNS
-from django_actors.services.messages.rotation import Rotation
-from django_actors.services.messages.run import Progress, Runner
-from django_actors.services.messages.timers import wake_due
-from django_actors.services.schedules import Scheduler, log_failure
+from django_actors.routing import served
+from django_actors.schedules.scheduler import Scheduler, log_failure
 from django_actors.timing import clock
-from django_actors.turn import refuse_inside_turn
 
 __all__ = ["drain", "fake_channel"]
 
@@ -52,24 +49,6 @@ def drain(deliveries: bool = True, raise_errors: bool = False, max_turns: int = 
     return run.count
 
 
-class _Runner(Runner):
-    """Stands in for a worker, but marks nothing, and runs what is marked or suspected."""
-
-    def _holding(self) -> AbstractContextManager[InstanceRow]:
-        return instances.holding(self.db, self.address, self.tries.remaining, Only.FREE)
-
-    def _may_run(self, message: MessageRow) -> bool:
-        return True
-
-    def _on_blocked(self, head: MessageRow) -> None:
-        self.mailboxes.park(head)
-
-    def _save(self) -> None:
-        # With no attempt there may still be parked mail to commit.
-        if self._attempts or self._instance.created:
-            super()._save()
-
-
 class _Drain:
     def __init__(self, raise_errors: bool, max_turns: int) -> None:
         self.databases = [database(alias) for alias in served()]
@@ -78,7 +57,9 @@ class _Drain:
         self.raise_errors = raise_errors
         self.max_turns = max_turns
         self.count = 0
-        self.claimer = Claimer(defaultdict(partial(Rota, repeatable=True)), obeys_rates=False)
+        self.claimer = Claimer(
+            defaultdict(partial(FairnessState, repeatable=True)), obeys_rates=False
+        )
         #: Those that lacked a key.
         self.unsent: list[ClaimedDelivery] = []
 
@@ -107,7 +88,7 @@ class _Drain:
         """So that the next drain, which may have their key, finds them due."""
         for db in self.databases:
             if its := [record for record in self.unsent if record._database == db.alias]:
-                db.tries().commit(partial(Outbox(db).end_snooze, its, clock.now(db)))
+                db.retrier().commit(partial(DeliveryStore(db).end_snooze, its, clock.now(db)))
 
     def schedules(self) -> None:
         """By the library's time, which a test can move."""
@@ -123,22 +104,18 @@ class _Drain:
                 log_failure(name)
 
     def mailboxes(self) -> None:
-        rotation, seen = Rotation(actor_types), set[Address]()
+        rotation, seen = ActorScheduler(actor_types), set[Address]()
         while found := self.db.retrying(lambda: rotation.step(self.db, 100, seen)):
             seen.update(found)
             for address in found:
                 self._mailbox(address)
 
     def _mailbox(self, address: Address) -> None:
-        runner = _Runner(self.db.tries(), address)
-        while True:
-            room = self.max_turns + 1 - self.count
-            runner.limit = 1 if self.raise_errors else min(BATCH_TURNS, room)
-            batch = self.db.retrying(runner.run_mailbox)
-            for attempt in batch.attempts:
-                self._counted(None if attempt.rejection else attempt.exception)
-            if batch.progress is not Progress.MORE:
-                return
+        def batch_limit() -> int:
+            return 1 if self.raise_errors else self.max_turns + 1 - self.count
+
+        for attempt in drain_mailbox(self.db, address, batch_limit):
+            self._counted(None if attempt.rejection else attempt.exception)
 
     def outbox(self) -> None:
         db, lanes = self.db, lanes_of(channels.values()) + expiring_lanes_of(channels.values())

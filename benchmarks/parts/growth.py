@@ -11,12 +11,13 @@ from benchmarks.figures import Figure
 from benchmarks.stage import PATIENCE, WrongResult, expect
 from benchmarks.yardsticks import ROWS, open_accounts, update_account
 from django_actors import outbox
-from django_actors.db import database, polls
-from django_actors.db.lanes import Due, Lane
+from django_actors.db import database
+from django_actors.deliveries.store.queues import DeliveryQueue, Due
+from django_actors.mailbox import start_markers
+from django_actors.mailbox.scheduler import ActorScheduler
+from django_actors.mailbox.store import polls
 from django_actors.models import Delivery, Message
 from django_actors.registry import actor_types
-from django_actors.services.messages import marks
-from django_actors.services.messages.rotation import Rotation
 from django_actors.timing import clock
 
 LIMIT = 1.3
@@ -78,19 +79,19 @@ class Probes:
         db, counter = database(), Counter.ref(f"a{random.randrange(ROWS)}")
         counter.touch.enqueue()
         seconds, taken = _timed(
-            lambda: marks.reserve(db, Rotation(actor_types).step(db, CLAIM), "bench")
+            lambda: start_markers.reserve(db, ActorScheduler(actor_types).step(db, CLAIM), "bench")
         )
         expect("Marked actors", len(taken.marks), 1)
-        marks.release(db, [counter.actor_address], "bench")
+        start_markers.release(db, [counter.actor_address], "bench")
         counter.touch()
         return seconds
 
     def empty_poll(self):
-        db, lanes = database(), [Lane("nothing", False)]
+        db, lanes = database(), [DeliveryQueue("nothing", False)]
         seconds, found = _timed(
             lambda: (
                 polls.mail_outlook(db)[0],
-                Rotation(actor_types).step(db, CLAIM),
+                ActorScheduler(actor_types).step(db, CLAIM),
                 Due(db, clock.now()).lanes(lanes),
             )
         )

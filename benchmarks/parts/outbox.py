@@ -14,7 +14,7 @@ from benchmarks.figures import Figure
 from benchmarks.parts.workers import WORKER, team
 from benchmarks.stage import expect, wait_for_starts, wait_until
 from django_actors import bulk, outbox
-from django_actors.db import tracks
+from django_actors.deliveries.store import positions
 from django_actors.models import Delivery
 
 PROBES = 10
@@ -82,7 +82,7 @@ def stuck_key(stage):
             outbox.enqueue("nothing", payload={"n": 0}, order_key="stuck", run_after="1d")
             tables.fill_deliveries(behind, order_key="stuck")
             at_once = plain_rate("nothing")
-            unsorted = pending.filter(track__gt=tracks.HELD)
+            unsorted = pending.filter(track__gt=positions.HELD)
             wait_until(lambda rows=unsorted: not rows.exists(), workers, pause=0.2)
             tables.analyze(_TABLE, vacuum=True)
             stuck, twin = against_twin(plain_rate)

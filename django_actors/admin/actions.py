@@ -11,10 +11,11 @@ from django.db.models import Model
 from django.utils.translation import gettext_lazy as _
 
 from django_actors.db import Database, database
+from django_actors.deliveries import lifecycle as deliveries
+from django_actors.erasure import destroy
+from django_actors.mailbox import lifecycle as messages
 from django_actors.models import Message
 from django_actors.records import UNFINISHED, DeliveryStatus, MessageStatus
-from django_actors.services.deliveries import lifecycle as deliveries
-from django_actors.services.messages import lifecycle as messages
 
 if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise
@@ -141,7 +142,7 @@ DESTROY_INSTANCE = Action(
     ),
     _("Destroyed"),
     _("Nothing to destroy"),
-    lambda db, row: messages.destroy(db, row.address),
+    lambda db, row: destroy.destroy(db, row.address),
     log_flag=DELETION,
 )
 

@@ -79,7 +79,7 @@ def _perform_all(request: HttpRequest, action: Action, rows: Sequence[Model]) ->
             continue
         try:
             perform = partial(_perform, db, request, action, row)
-            changed = perform() if action.in_steps else db.tries().commit(perform)
+            changed = perform() if action.in_steps else db.retrier().commit(perform)
         except ActorBusy:
             busy.append(row)
         else:

@@ -10,7 +10,7 @@ from django.http import Http404, HttpRequest
 from django_actors.admin import tenants
 from django_actors.authorization import may_administer
 from django_actors.conf import settings
-from django_actors.placement import write_alias
+from django_actors.routing import write_alias
 
 PARAMETER = "database"
 

@@ -14,10 +14,10 @@ from django.utils.translation import gettext_lazy as _
 
 from django_actors.admin import display
 from django_actors.db import database
+from django_actors.deliveries.claim import waiting_channels
 from django_actors.operating import search
 from django_actors.operating.criteria import Period
 from django_actors.registry import channels
-from django_actors.services.deliveries.claim import waiting_channels
 
 if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise

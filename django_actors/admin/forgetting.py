@@ -9,11 +9,11 @@ from django.utils.translation import gettext_lazy as _
 
 from django_actors.admin.actions import Action
 from django_actors.db import Database, database
+from django_actors.erasure.deliveries import Addressed, erase, erase_recipient
+from django_actors.erasure.purge import purge_actor, reach
 from django_actors.models import Delivery, Instance
 from django_actors.registry.queues import PREFIX
 from django_actors.registry.recipients import erasure_form
-from django_actors.services.deliveries.erase import Addressed, erase, erase_recipient
-from django_actors.services.purge import purge_actor, reach
 
 
 def _what_a_purge_takes(row: Instance) -> str:

@@ -15,9 +15,9 @@ from django_actors.admin import display, tenants
 from django_actors.admin.actions import Action
 from django_actors.admin.related import Table
 from django_actors.conf import settings
+from django_actors.erasure.admin_log import SEPARATOR, purged_name
 from django_actors.models import Delivery, Instance, Message, PausedChannel
-from django_actors.placement import write_alias
-from django_actors.services.admin_log import SEPARATOR, purged_name
+from django_actors.routing import write_alias
 from django_actors.timing import clock
 
 MAX_ENTRIES = 100

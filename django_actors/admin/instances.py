@@ -21,7 +21,8 @@ from django_actors.admin.forgetting import PURGE_INSTANCE
 from django_actors.admin.related import MAX_RELATED, Table
 from django_actors.admin.selection import SelectionAdmin
 from django_actors.codec import dumps
-from django_actors.db import database, mail
+from django_actors.db import database
+from django_actors.mailbox.store import pending
 from django_actors.models import Instance, Message
 from django_actors.operating import search
 from django_actors.operating.criteria import Criteria, is_storable
@@ -154,9 +155,9 @@ class InstanceAdmin(SelectionAdmin):
 
 def _mailbox(messages: QuerySet[Message]) -> list[Message]:
     ordered = messages.order_by("position", "id")
-    parts = ordered.filter(position=mail.BY_ID), ordered.filter(position__gt=mail.BY_ID)
+    parts = ordered.filter(position=pending.BY_ID), ordered.filter(position__gt=pending.BY_ID)
     front = [row for part in parts for row in related.first(part)]
-    return sorted(front, key=lambda row: row.place)
+    return sorted(front, key=lambda row: pending.place((row.pk, row.position)))
 
 
 def _messages(access: Access, title: str, messages: Sequence[Message]) -> Table:

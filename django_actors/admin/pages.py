@@ -23,7 +23,7 @@ from django_actors.admin.changelist import BoundedChangeList
 from django_actors.admin.filters import Choice
 from django_actors.operating.criteria import Criteria
 from django_actors.operating.search import MAX_LISTED, Found
-from django_actors.placement import Reach, placed
+from django_actors.routing import RoutingScope, routed_to
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]
@@ -34,7 +34,7 @@ else:
 def _on_its_database(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
     @wraps(view)
     def placed_view(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        with placed(databases.choose(request), Reach.LIBRARY):
+        with routed_to(databases.choose(request), RoutingScope.LIBRARY):
             return view(request, *args, **kwargs)
 
     return placed_view

@@ -7,7 +7,7 @@ from django.db import connections, router
 
 from django_actors import carried
 from django_actors.models import Message
-from django_actors.placement import current_database
+from django_actors.routing import current_database
 
 
 def shares_tables() -> bool:

@@ -15,9 +15,9 @@ from django_actors.checks import engines, neighbours, secrets  # noqa: F401
 from django_actors.db import database
 from django_actors.exceptions import ActorError, SecretUnavailable
 from django_actors.models import Message
-from django_actors.placement import served
 from django_actors.registry import ActorType, actor_types, channels
 from django_actors.registry.schedules import declarations
+from django_actors.routing import served
 
 
 def _problem(id_: str, text: str, hint: str | None = None, obj: Any = None) -> checks.CheckMessage:

@@ -9,7 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django_actors.conf import settings
 from django_actors.db import database
 from django_actors.operating.schema import engine_messages
-from django_actors.placement import served
+from django_actors.routing import served
 
 
 @checks.register(checks.Tags.database)

@@ -6,11 +6,11 @@ from django.db import connections
 from django_actors.db.database import Database
 from django_actors.db.mysql import MySQL
 from django_actors.db.postgresql import PostgreSQL
+from django_actors.db.retry import Busy, Retrier
 from django_actors.db.sqlite import SQLite
-from django_actors.db.tries import Busy, Tries
-from django_actors.placement import require_served, write_alias
+from django_actors.routing import require_served, write_alias
 
-__all__ = ["Busy", "Database", "Tries", "database", "write_alias"]
+__all__ = ["Busy", "Database", "Retrier", "database", "write_alias"]
 
 _VENDORS: dict[str, type[Database]] = {"postgresql": PostgreSQL, "mysql": MySQL, "sqlite": SQLite}
 #: What Django keeps on a connection and does not document, and the library reads or sets.

@@ -57,7 +57,7 @@ class Buffer:
         with transaction.mark_for_rollback_on_error(self.db.alias):
             for model, rows in waiting.items():
                 self.db.insert_many(model._meta.db_table, _with_defaults(model, rows))
-                self.db.hint(model._meta.db_table)
+                self.db.notify(model._meta.db_table)
 
     def __call__(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
         if self._count:
@@ -84,9 +84,9 @@ def _with_defaults(model: Any, rows: list[dict[str, Any]]) -> list[dict[str, Any
 @contextmanager
 def buffering(db: Database) -> Iterator[None]:
     """A transaction with a buffer, or a savepoint that shares the one that is there."""
-    tries = db.tries()
+    retrier = db.retrier()
     with ExitStack() as stack:
-        tries.run(lambda: stack.enter_context(db.transaction(tries.remaining)))
+        retrier.run(lambda: stack.enter_context(db.transaction(retrier.remaining)))
         buffer = db.buffer
         if buffer is None:
             buffer = db.buffer = Buffer(db)

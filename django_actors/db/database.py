@@ -10,9 +10,9 @@ from django.db import Error, transaction
 
 from django_actors.conf import settings
 from django_actors.db.aborts import Aborts, Guard
-from django_actors.db.rows import ACTOR, INSTANCE, MESSAGE
+from django_actors.db.retry import Retrier
 from django_actors.db.statements import Rows, Statement, Statements
-from django_actors.db.tries import Tries
+from django_actors.db.tables import ACTOR, INSTANCE, MESSAGE
 from django_actors.identifiers import Address
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Database(Statements, ABC):
     BYTE_LENGTH = "octet_length"
     #: Whether a subquery finds its range of an index by the columns of each outer row.
     seeks_by_outer_row = True
-    one_writer = False
+    has_single_writer = False
     savepoints_release_locks = False
     #: Whether the server runs further statements once it has undone a transaction.
     goes_on_after_abort = True
@@ -56,7 +56,7 @@ class Database(Statements, ABC):
         super().__init__(connection)
         #: Set on a worker's connections: the server ends a transaction left idle this long.
         self.idle_limit: float | None = None
-        #: How long `tries` go on, if not for `CALL_TIMEOUT`. A worker's loops do their own waiting.
+        #: How long a retrier keeps trying, if not for `CALL_TIMEOUT`.
         self.patience: float | None = None
         self.contention: Contention | None = None
         #: Set inside `bulk()`.
@@ -139,7 +139,7 @@ class Database(Statements, ABC):
             # With autocommit off, Django stays in a block whose savepoint it could not make.
             self.connection.in_atomic_block = in_block
         if vouch_again:
-            self.vouch()
+            self.wait_for_replica()
         self._confirm_commit()
 
     def _confirm_commit(self) -> None:
@@ -154,7 +154,7 @@ class Database(Statements, ABC):
         finally:
             self._in_own_transaction = False
 
-    def vouch(self) -> None:
+    def wait_for_replica(self) -> None:
         """Call it before telling anyone that a row which was only read is stored.
 
         The row may be visible here, and not yet where a failover would look for it. This waits
@@ -191,11 +191,13 @@ class Database(Statements, ABC):
         """The same bound, for a write that needs no transaction of its own."""
         return nullcontext()
 
-    def tries(self, seconds: float | None = None) -> Tries:
-        return Tries(self, (self.patience or settings.CALL_TIMEOUT) if seconds is None else seconds)
+    def retrier(self, seconds: float | None = None) -> Retrier:
+        return Retrier(
+            self, (self.patience or settings.CALL_TIMEOUT) if seconds is None else seconds
+        )
 
     def retrying(self, work: Callable[[], T]) -> T:
-        return self.tries().run(work)
+        return self.retrier().run(work)
 
     def recover(self, error: BaseException) -> bool:
         """Make ready to try again, if the error is passing. The transaction must be our own."""
@@ -237,10 +239,10 @@ class Database(Statements, ABC):
 
     # Workers
 
-    def rest(self) -> None:
+    def yield_write_lock(self) -> None:
         """Called between the transactions of a long job, to let others in."""
 
-    def hint(self, table: str) -> None:
+    def notify(self, table: str) -> None:
         """Tell idle workers, after the commit, that the table has work. They also poll."""
 
     def listen(self, wake: Callable[[str], None], stopping: Callable[[], bool]) -> None:

@@ -13,9 +13,9 @@ from django.db import Error, IntegrityError, InterfaceError
 
 from django_actors.db.aborts import Guard
 from django_actors.db.database import ITS_MESSAGES, Database
-from django_actors.db.rows import ACTOR, DELIVERY, GATE, INSTANCE, MESSAGE
+from django_actors.db.retry import Busy
 from django_actors.db.statements import SQL, Rows, Statement
-from django_actors.db.tries import Busy
+from django_actors.db.tables import ACTOR, DELIVERY, GATE, INSTANCE, MESSAGE
 from django_actors.identifiers import Address
 from django_actors.logs import worker_logger as logger
 
@@ -128,12 +128,12 @@ class MySQL(Database):
             raise
 
     @cached_property
-    def locks_are_local(self) -> bool:
+    def is_multi_primary(self) -> bool:
         return any(on == "ON" for _, on in self.rows("SHOW VARIABLES LIKE 'wsrep\\_on'"))
 
-    def publish_locks(self, table: str, ids: Sequence[int]) -> None:
+    def touch_locked_rows(self, table: str, ids: Sequence[int]) -> None:
         # Galera compares only what transactions have changed, and lets the first to commit win.
-        if ids and self.locks_are_local:
+        if ids and self.is_multi_primary:
             column, step = _NUDGES[table]
             for sign in "+-":
                 self.update(table, ids, {column: SQL(f"{column} {sign} {step}")})

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from django.db import InterfaceError, OperationalError, transaction
 
 from django_actors.db.database import Database
-from django_actors.db.rows import INSTANCE
+from django_actors.db.tables import INSTANCE
 from django_actors.exceptions import ActorBusy
 
 # SQLite's own waiting backs off to a tenth of a second, and would miss a worker's short gaps.
@@ -21,7 +21,7 @@ class SQLite(Database):
     NOW = "strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now')"
     FOR_UPDATE = SKIP_LOCKED = ""
     BYTE_LENGTH = "length"
-    one_writer = True
+    has_single_writer = True
     longest_pause = 0.002
     _last_gap = 0.0
 
@@ -87,7 +87,7 @@ class SQLite(Database):
             return False
         return not connection.connection.in_transaction
 
-    def rest(self) -> None:
+    def yield_write_lock(self) -> None:
         """Leave other processes a gap in which to take the write lock."""
         if time.monotonic() - self._last_gap > _WORK_BETWEEN_GAPS:
             time.sleep(_GAP)

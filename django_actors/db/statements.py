@@ -30,7 +30,7 @@ class SQL:
 NULL = object()
 
 
-class Hot(str):
+class Preparable(str):
     """A statement that is sent often, and whose one plan suits all values. It may be prepared."""
 
     __slots__ = ()
@@ -63,7 +63,7 @@ def by_id_cases(numbers: Mapping[int, int]) -> SQL:
 @lru_cache(maxsize=256)
 def insert_sql(table: str, names: tuple[str, ...]) -> str:
     values = ", ".join(["%s"] * len(names))
-    return Hot(f"INSERT INTO {table} ({', '.join(names)}) VALUES ({values})")
+    return Preparable(f"INSERT INTO {table} ({', '.join(names)}) VALUES ({values})")
 
 
 @cache
@@ -216,11 +216,11 @@ class Statements:
         return ids
 
     @property
-    def locks_are_local(self) -> bool:
+    def is_multi_primary(self) -> bool:
         """Whether other nodes take writes too, and see none of this node's locks."""
         return False
 
-    def publish_locks(self, table: str, ids: Sequence[int]) -> None:
+    def touch_locked_rows(self, table: str, ids: Sequence[int]) -> None:
         """For rows that are locked and may not be changed: keep other nodes' writers off too."""
 
     def delete(self, table: str, ids: Sequence[int]) -> int:

@@ -14,9 +14,9 @@ from django.db import connections
 from django.db.backends.signals import connection_created
 
 from django_actors.conf import settings
+from django_actors.current_turn import Turn, current_turn
 from django_actors.db.writes import current_watcher, is_write
 from django_actors.exceptions import NonRetryableError
-from django_actors.turn import Turn, current_turn
 
 
 def install() -> None:

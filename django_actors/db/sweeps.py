@@ -8,7 +8,7 @@ from typing import Any
 from django.db.models import QuerySet
 
 from django_actors.db.database import Database
-from django_actors.db.tries import Busy, Tries
+from django_actors.db.retry import Busy, Retrier
 
 #: Of the rows that share a transaction, which on SQLite everyone else waits for.
 CHUNK = 100
@@ -30,36 +30,39 @@ def chunks(db: Database, rows: QuerySet[Any], *index: str) -> Iterator[list[int]
         if len(chunk) < CHUNK:
             return
         rest = ids.filter(pk__lt=chunk[-1])
-        db.rest()
+        db.yield_write_lock()
 
 
 def _first(ids: QuerySet[Any, int]) -> list[int]:
     return list(ids[:CHUNK])
 
 
-def sweep(db: Database, rows: QuerySet[Any], change: Callable[[Tries, list[int]], int]) -> int:
+def sweep(db: Database, rows: QuerySet[Any], change: Callable[[Retrier, list[int]], int]) -> int:
     """Lock and `change` each chunk in a transaction of its own, and add up what that gives."""
     return sweep_chunks(db, rows.model, chunks(db, rows), change)
 
 
 def sweep_chunks(
-    db: Database, model: Any, found: Iterable[list[int]], change: Callable[[Tries, list[int]], int]
+    db: Database,
+    model: Any,
+    found: Iterable[list[int]],
+    change: Callable[[Retrier, list[int]], int],
 ) -> int:
     """Like `sweep`, for chunks of ids that no single queryset gives."""
 
-    def once(tries: Tries, ids: list[int]) -> int:
+    def once(retrier: Retrier, ids: list[int]) -> int:
         # A batch of turns may hold some of the rows and wait for the others, so give up soon.
-        lock_all(db.tries(0), model, ids)
-        return change(tries, ids)
+        lock_all(db.retrier(0), model, ids)
+        return change(retrier, ids)
 
     total = 0
     for ids in found:
-        tries = db.tries()
-        total += tries.commit(partial(tries.remembering(once), tries, ids))
+        retrier = db.retrier()
+        total += retrier.commit(partial(retrier.keeping_result(once), retrier, ids))
     return total
 
 
-def locked_chunks(tries: Tries, rows: QuerySet[Any]) -> Iterator[list[int]]:
+def locked_chunks(retrier: Retrier, rows: QuerySet[Any]) -> Iterator[list[int]]:
     """For one transaction: ids, until none is left or only a trickle.
 
     Using a chunk must take it out of `rows`. They are read in one go, since each further read
@@ -68,15 +71,15 @@ def locked_chunks(tries: Tries, rows: QuerySet[Any]) -> Iterator[list[int]]:
     while ids := array("q", rows.values_list("pk", flat=True).iterator()):
         for start in range(0, len(ids), _LOCKED_AT_ONCE):
             chunk = sorted(ids[start : start + _LOCKED_AT_ONCE])
-            lock_all(tries, rows.model, chunk)
+            lock_all(retrier, rows.model, chunk)
             yield chunk
         if len(ids) < _LOCKED_AT_ONCE:
             return
 
 
-def lock_all(tries: Tries, model: Any, ids: Sequence[int]) -> None:
+def lock_all(retrier: Retrier, model: Any, ids: Sequence[int]) -> None:
     """Those that exist. It polls, since a wait for a row has no time-out and could deadlock."""
-    db, patience = tries.db, tries.lasting_at_least(_BRIEF_LOCK)
+    db, patience = retrier.db, retrier.with_at_least(_BRIEF_LOCK)
     while True:
         locked = db.lock(model._meta.db_table, ids, "id", ("1 = 1", ()), wait=False)
         missed = model.objects.on(db).filter(pk__in=set(ids) - {id_ for (id_,) in locked})

@@ -6,11 +6,11 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpResponseBase
 
+from django_actors.actors.handles import OperationHandle, Target
+from django_actors.actors.reference import ActorReference
 from django_actors.exceptions import InvalidPayload
 from django_actors.http.access import GuardedView
 from django_actors.identifiers import Id
-from django_actors.reference import ActorReference, OperationHandle
-from django_actors.reference.handles import Target
 from django_actors.registry import actor_types
 
 

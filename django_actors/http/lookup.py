@@ -2,14 +2,15 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
+from django_actors.actors import lookup
+from django_actors.actors.key_owners import owner_digest
+from django_actors.actors.reference import ActorReference
 from django_actors.codec import masked
 from django_actors.db import database
 from django_actors.exceptions import InvalidPayload
 from django_actors.http.access import GuardedView
 from django_actors.http.problems import not_found
 from django_actors.models import Message
-from django_actors.reference import ActorReference, lookup
-from django_actors.reference.key_owners import owner_digest
 from django_actors.registry import actor_types
 
 _SELECTORS = ("type", "id", "key")

@@ -3,6 +3,9 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.urls import NoReverseMatch, reverse
 
+from django_actors.actors.handles import Target
+from django_actors.actors.key_owners import owner_digest
+from django_actors.actors.message_reference import MessageReference
 from django_actors.codec import masked
 from django_actors.db import database
 from django_actors.exceptions import InvalidPayload
@@ -12,12 +15,9 @@ from django_actors.http.body import read_arguments
 from django_actors.http.problems import problem
 from django_actors.identifiers import Id
 from django_actors.logs import logger
+from django_actors.mailbox.wait import CallResult
 from django_actors.models import Message
 from django_actors.records import MessageStatus
-from django_actors.reference import MessageReference
-from django_actors.reference.handles import Target
-from django_actors.reference.key_owners import owner_digest
-from django_actors.services.messages.wait import CallResult
 
 
 class OperationView(ActorView):
@@ -74,7 +74,7 @@ class OperationView(ActorView):
         db, request_id = database(message.actor_database), message.request_id
         status: str = MessageStatus.PENDING
         # A resent key may have got further. The message is stored, so a busy database is no error.
-        with db.tries().passing_over_trouble():
+        with db.retrier().ignoring_transient_errors():
             row = Message.objects.on(db).filter(request_id=request_id)
             status = row.values_list("status", flat=True).first() or status
         response = JsonResponse({"request_id": request_id, "status": status}, status=202)

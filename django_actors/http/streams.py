@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from django.core.exceptions import PermissionDenied
 
+from django_actors.actors.watching import Watch
 from django_actors.conf import settings
 from django_actors.exceptions import MessageFailed, Rejected
 from django_actors.http.logins import Login
-from django_actors.live.seats import Seat
+from django_actors.live.waiter import AsyncWaiter
 from django_actors.logs import logger
-from django_actors.reference.watching import Watch
 
 #: How long a browser waits to come back: after a stream, and after an answer with just one event.
 RECONNECT, POLL = "retry: 1000\n", "retry: 2000\n"
@@ -30,7 +30,7 @@ def event(text: str) -> str:
 @dataclass(eq=False)
 class Stream:
     watch: Watch[str]
-    seat: Seat
+    seat: AsyncWaiter
     login: Login
     first: str
     max_age: float

@@ -9,6 +9,8 @@ from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.template.loader import render_to_string
 
+from django_actors.actors.handles import Target
+from django_actors.actors.watching import Peek, Seen, Watch
 from django_actors.codec.sealed import mask
 from django_actors.codec.secrets import secrets_in
 from django_actors.conf import settings
@@ -19,9 +21,7 @@ from django_actors.http.actors import ActorView
 from django_actors.http.body import parse_arguments
 from django_actors.http.logins import Login
 from django_actors.http.problems import problem
-from django_actors.live.seats import Seat, is_away
-from django_actors.reference.handles import Target
-from django_actors.reference.watching import Peek, Seen, Watch
+from django_actors.live.waiter import AsyncWaiter, is_away
 from django_actors.timing import clock
 
 _HEADERS = {
@@ -79,7 +79,7 @@ class WatchView(ActorView):
         self._began = time.monotonic()
         # Asked on the request's own thread, where a router may keep its choice.
         self._alias = write_alias()
-        seat = Seat(database(self._alias)) if self._can_stream() else None
+        seat = AsyncWaiter(database(self._alias)) if self._can_stream() else None
         if seat is None or seat.is_private:
             return answer()
         # Each request's own thread would open a connection, and browsers come back in crowds.
@@ -96,7 +96,7 @@ class WatchView(ActorView):
         seconds = (clock.duration(v, "").total_seconds() for v in (self.max_age, self.keep_alive))
         login = Login(request, checked_at=self._began)
         watch.check_watcher = partial(self._check_login, login, target)
-        stream = streams.Stream(watch, Seat(db), login, first, *seconds)
+        stream = streams.Stream(watch, AsyncWaiter(db), login, first, *seconds)
         return StreamingHttpResponse(stream, headers=_HEADERS)
 
     def _check_login(self, login: Login, target: Target) -> None:

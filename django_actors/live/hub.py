@@ -12,14 +12,15 @@ from uuid import UUID
 from django.db import Error
 
 from django_actors.conf import settings
-from django_actors.db import Database, database, versions
-from django_actors.db.postgresql import HINT_INTERVAL
-from django_actors.db.rows import INSTANCE
-from django_actors.db.surroundings import AfterCommit, Surroundings
-from django_actors.db.versions import Version
+from django_actors.db import Database, database
+from django_actors.db.postgresql import NOTIFY_INTERVAL
+from django_actors.db.tables import INSTANCE
 from django_actors.identifiers import Address
-from django_actors.live.runners import Runners
+from django_actors.live.thread_pool import ThreadPool
 from django_actors.logs import logger
+from django_actors.mailbox.changes import wake_events
+from django_actors.mailbox.store import versions
+from django_actors.mailbox.store.versions import Version
 
 #: An actor, or a message by its request id.
 Subject = Address | UUID
@@ -31,7 +32,7 @@ _REST_PER_POLL, _SHORTEST_REST = 2, 0.01
 _RECONNECT_WAIT = 0.5
 
 
-class Follower:
+class Subscription:
     """One who waits, on an event loop, for a subject's version to be another than `seen`."""
 
     def __init__(self, subject: Subject, seen: Version) -> None:
@@ -69,17 +70,17 @@ class Hub:
     def __init__(self, alias: str) -> None:
         self.alias = alias
         #: For hooks, queries and polls.
-        self.readers = Runners(f"actors-readers-{alias}", READERS)
+        self.readers = ThreadPool(f"actors-readers-{alias}", READERS)
         #: For turns that those who wait run themselves, which may be slow.
-        self.helpers = Runners(f"actors-helpers-{alias}", HELPERS)
+        self.helpers = ThreadPool(f"actors-helpers-{alias}", HELPERS)
         #: For the outcomes of those messages, which neither of the others may hold up.
-        self.collectors = Runners(f"actors-collectors-{alias}", 1)
-        self.followers: set[Follower] = set()
-        self.hinted = threading.Event()
+        self.collectors = ThreadPool(f"actors-collectors-{alias}", 1)
+        self.followers: set[Subscription] = set()
+        self.hinted = wake_events.setdefault(alias, threading.Event())
         self._lock = threading.Lock()
         self._running: set[str] = set()
 
-    def add(self, follower: Follower) -> None:
+    def add(self, follower: Subscription) -> None:
         is_watcher = isinstance(follower.subject, Address)
         with self._lock:
             self.followers.add(follower)
@@ -89,7 +90,7 @@ class Hub:
                     threading.Thread(target=self._run, args=[job], name=label, daemon=True).start()
                     self._running.add(name)
 
-    def remove(self, follower: Follower) -> None:
+    def remove(self, follower: Subscription) -> None:
         self.followers.discard(follower)
 
     def _run(self, job: Callable[[], None]) -> None:
@@ -105,7 +106,7 @@ class Hub:
         while self.followers:
             # A sender drops the hints that closely follow one, so a second poll stands for those.
             was_hinted = self.hinted.wait(
-                HINT_INTERVAL if was_hinted else settings.POLL_INTERVAL / 2
+                NOTIFY_INTERVAL if was_hinted else settings.POLL_INTERVAL / 2
             )
             self.hinted.clear()
             try:
@@ -120,7 +121,7 @@ class Hub:
     def _poll(self) -> float:
         """Gives the seconds that it took."""
         followers, began, db = self.followers.copy(), time.monotonic(), database(self.alias)
-        with db.tries().passing_over_trouble():
+        with db.retrier().ignoring_transient_errors():
             found = read_versions(db, {follower.subject for follower in followers})
             by_loop = defaultdict(list)
             for follower in followers:
@@ -157,7 +158,7 @@ class Hub:
             time.sleep(_RECONNECT_WAIT)
 
 
-def _stir(changes: list[tuple[Follower, Version]]) -> None:
+def _stir(changes: list[tuple[Subscription, Version]]) -> None:
     for follower, version in changes:
         follower.latest = version
         follower.stirred.set()
@@ -167,14 +168,8 @@ _hubs: dict[str, Hub] = {}
 if hasattr(os, "register_at_fork"):
     # A child has none of their threads.
     os.register_at_fork(after_in_child=_hubs.clear)
+    os.register_at_fork(after_in_child=wake_events.clear)
 
 
 def hub_for(alias: str) -> Hub:
     return _hubs.get(alias) or _hubs.setdefault(alias, Hub(alias))
-
-
-def announce_change(db: Database) -> None:
-    """Tell watchers, after the commit, that an actor with live queries has changed."""
-    if hub := _hubs.get(db.alias):
-        db.connection.on_commit(AfterCommit(Surroundings.present(), hub.hinted.set))
-    db.hint(INSTANCE)

@@ -16,8 +16,8 @@ from django_actors.authorization import SHELL, authorize_administration
 from django_actors.db import Database, database
 from django_actors.exceptions import ActorError, InvalidPayload
 from django_actors.operating.schema import refusal
-from django_actors.placement import placed, require_served, served, write_alias
 from django_actors.registry import ActorType, actor_types
+from django_actors.routing import require_served, routed_to, served, write_alias
 from django_actors.timing import clock
 
 
@@ -66,7 +66,7 @@ class ActorsCommand(BaseCommand):
             raise CommandError("\n".join(failures))
 
     def _handle_on(self, alias: str, options: dict[str, Any]) -> None:
-        with placed(alias), explaining():
+        with routed_to(alias), explaining():
             if self.action:
                 self.authorize(self.action)
             if self.needs_tables:

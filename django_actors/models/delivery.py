@@ -1,11 +1,10 @@
 from collections.abc import Iterable
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_actors import tenants
 from django_actors.db import database
 from django_actors.db.fields import (
     DeadIndex,
@@ -16,16 +15,12 @@ from django_actors.db.fields import (
     SparseIndex,
     UTCDateTimeField,
 )
-from django_actors.exceptions import Unauthorized
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH
 from django_actors.models.managers import PrimaryManager
 from django_actors.models.reporting import Reporting
 from django_actors.records import ClaimedDelivery, DeliveryStatus
 from django_actors.templating import alters_data
 from django_actors.timing import clock
-
-if TYPE_CHECKING:
-    from django_actors.services.deliveries.claim import Claim
 
 #: The `mail_address` of a row whose addresses `erase` must read from its recipient and payload: a
 #: mail with copies, or any row that release 0.1 or 0.2 stored. It is the column's default.
@@ -48,9 +43,9 @@ class DeliveryManager(PrimaryManager["Delivery"]):
         No two callers get one row. It keeps to the limits that this process has declared for each
         channel, and counts as a start. `now` is for tests, and replaces every clock in this call.
         """
-        from django_actors.services.deliveries.claim import Claim
+        from django_actors.deliveries.manual_claim import claim_manually
 
-        return _typed(Claim(database(self._db), node_id, limit, ttl, channels, now), now)
+        return claim_manually(database(self._db), node_id, limit, ttl, channels, now, digests=False)
 
     def claim_digest(
         self,
@@ -62,22 +57,9 @@ class DeliveryManager(PrimaryManager["Delivery"]):
         channels: Iterable[str] | None = None,
     ) -> list[ClaimedDelivery]:
         """Like `claim`, for whole digests. `limit` counts digests; the list is flat."""
-        from django_actors.services.deliveries.digests import DigestClaim
+        from django_actors.deliveries.manual_claim import claim_manually
 
-        db = database(self._db)
-        return _typed(DigestClaim(db, node_id, limit, ttl, channels, now), now)
-
-
-def _typed(claim: "Claim", now: datetime | None) -> list[ClaimedDelivery]:
-    from django_actors.services.deliveries.claim import given_time
-    from django_actors.services.deliveries.opening import for_claimer
-
-    if tenants.current():
-        raise Unauthorized(
-            "A claim takes all tenants' deliveries, so it is refused inside a tenant. Claim "
-            "outside any tenant, and read each delivery's tenant from its `carried`."
-        )
-    return for_claimer(claim.db, claim.until_any(), given_time(now))
+        return claim_manually(database(self._db), node_id, limit, ttl, channels, now, digests=True)
 
 
 class Delivery(Reporting):
@@ -133,7 +115,7 @@ class Delivery(Reporting):
     attempted_by = ExactCharField(_("last attempted by"), max_length=MAX_ID_LENGTH, null=True)
     attempted_at = UTCDateTimeField(_("last attempted at"), null=True)
 
-    # The last ten, oldest first. `services.deliveries.failures` has their keys.
+    # The last ten, oldest first. `deliveries.failures` has their keys.
     failures = ExactJSONField(_("failures"), null=True)
     result = ExactJSONField(_("result"), null=True)
     # Like `fields_set`, for the result.

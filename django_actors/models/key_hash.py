@@ -15,7 +15,7 @@ from django.utils.translation import gettext_lazy as _
 from django_actors import tenants
 from django_actors.db import Database
 from django_actors.db.fields import ExactCharField, ExactJSONField, SparseIndex, UTCDateTimeField
-from django_actors.db.rows import KEY_HASH
+from django_actors.db.tables import KEY_HASH
 from django_actors.identifiers import MAX_NAME_LENGTH, Address, DeliveryKey
 from django_actors.models.delivery import Delivery
 from django_actors.models.managers import PrimaryManager

@@ -7,7 +7,7 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from django_actors.authorization import UNSET
-from django_actors.db import Database, database, mail
+from django_actors.db import Database, database
 from django_actors.db.fields import (
     DeadIndex,
     ExactCharField,
@@ -33,7 +33,7 @@ class MessageManager(PrimaryManager["Message"]):
         authorization_context: Any = UNSET,
     ) -> Message | None:
         """The row that `django_actors.find_by` would refer to, under the same rules."""
-        from django_actors.reference.lookup import find
+        from django_actors.actors.lookup import find
 
         db = database(self._db or getattr(reference, "actor_database", None))
         return find(db, request_id, idempotency_key, reference, authorization_context)
@@ -156,10 +156,6 @@ class Message(Reporting):
     @property
     def address(self) -> Address:
         return Address(self.actor_type, self.actor_id)
-
-    @property
-    def place(self) -> int:
-        return mail.place((self.pk, self.position))
 
     def outcome(self) -> Outcome[Any]:
         """The outcome as it was when this row was read."""

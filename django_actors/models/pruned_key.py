@@ -5,7 +5,7 @@ from django.utils.translation import gettext_lazy as _
 
 from django_actors.db import Database
 from django_actors.db.fields import ExactCharField
-from django_actors.db.rows import PRUNED_KEY
+from django_actors.db.tables import PRUNED_KEY
 from django_actors.identifiers import MAX_ID_LENGTH
 from django_actors.models.managers import PrimaryManager
 

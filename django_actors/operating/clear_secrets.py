@@ -13,13 +13,13 @@ from typing import Any
 from django.db.models import Q
 
 from django_actors.codec import FieldsCodec, ValueCodec, dumps, loads, sealed
-from django_actors.db.rows import InstanceRow
 from django_actors.exceptions import ActorError
+from django_actors.mailbox.state import State
+from django_actors.mailbox.store.rows import InstanceRow
 from django_actors.models import Delivery, Instance, Message
 from django_actors.records import Origin
 from django_actors.registry import ActorType, Operation, actor_types, channels, find_operation
 from django_actors.registry.channels import conversion_of
-from django_actors.services.messages.state import State
 
 Row = Mapping[str, Any]
 

@@ -21,16 +21,16 @@ from django.db.models import F, Q, QuerySet
 
 from django_actors.codec import dumps
 from django_actors.conf import settings
-from django_actors.db import Database, Tries
+from django_actors.db import Database, Retrier
 from django_actors.db.sweeps import lock_all
+from django_actors.deliveries.claim import waiting_channels
+from django_actors.deliveries.store.changes import DeliveryStore
 from django_actors.exceptions import ActorBusy
+from django_actors.mailbox.store.messages import MessageStore
 from django_actors.models import Delivery, Message, Schedule, Worker
-from django_actors.models.mailboxes import Mailboxes
-from django_actors.models.outbox import Outbox
 from django_actors.models.workers import live_at
 from django_actors.records import DeliveryStatus, MessageStatus, Origin
 from django_actors.registry import actor_types
-from django_actors.services.deliveries.claim import waiting_channels
 from django_actors.timing import clock, schedules
 from django_actors.timing.schedules import Cron, Every
 
@@ -107,9 +107,9 @@ def _fix_all(
 ) -> Iterator[int]:
     """Wait `wait` seconds for rows that are locked elsewhere, or leave them for the next round."""
 
-    def fix_batch(tries: Tries, ids: Sequence[int]) -> int:
+    def fix_batch(retrier: Retrier, ids: Sequence[int]) -> int:
         if wait:
-            lock_all(tries, rows.model, ids)
+            lock_all(retrier, rows.model, ids)
         locked = db.lock(rows.model._meta.db_table, ids, "id", ("1 = 1", ()), wait=False)
         still_wrong = rows.filter(pk__in=[id_ for (id_,) in locked]).order_by("pk")
         now = clock.now(db)
@@ -119,8 +119,8 @@ def _fix_all(
     if not ids:
         yield 0
     for start in range(0, len(ids), BATCH):
-        tries = db.tries(wait)
-        yield tries.commit(partial(fix_batch, tries, ids[start : start + BATCH]))
+        retrier = db.retrier(wait)
+        yield retrier.commit(partial(fix_batch, retrier, ids[start : start + BATCH]))
 
 
 def _longest_backoff() -> timedelta:
@@ -166,7 +166,7 @@ def _fix_message(db: Database, row: Message, now: datetime) -> bool:
         return _fix_reminder(db, row, now)
     # Without the class, this process cannot know how long its operations back off.
     if row.actor_type in actor_types:
-        Mailboxes(db).make_ready([row.pk])
+        MessageStore(db).make_ready([row.pk])
     return row.actor_type in actor_types
 
 
@@ -184,7 +184,7 @@ def _fix_reminder(db: Database, row: Message, now: datetime) -> bool:
     due_at = timing.next_after(since)
     if due_at is None or due_at >= clock.utc(row.due_at):
         return False
-    Mailboxes(db).reschedule(row.pk, due_at, timing.stored(), now)
+    MessageStore(db).reschedule(row.pk, due_at, timing.stored(), now)
     return True
 
 
@@ -203,7 +203,7 @@ def _fix_delivery(db: Database, row: Delivery, now: datetime) -> bool:
     """Restart a delivery's wait from now, with the same length."""
     wait = clock.utc(row.next_attempt_at) - clock.utc(row.attempted_at or row.created_at)
     due_at = min(now + max(wait, timedelta(0)), clock.utc(row.next_attempt_at))
-    Outbox(db).reschedule(row, due_at, now)
+    DeliveryStore(db).reschedule(row, due_at, now)
     return True
 
 
@@ -215,12 +215,12 @@ def _fix_claim(db: Database, row: Delivery, now: datetime) -> bool:
     # A claim that was repaired before thus expires before `claimed_at`, and `until` is in the past.
     needs_repair = now < until < claimed_at
     if needs_repair:
-        Outbox(db).shorten_claim(row.pk, until)
+        DeliveryStore(db).shorten_claim(row.pk, until)
     return needs_repair
 
 
 def _fix_claim_of_dead_worker(db: Database, row: Delivery, now: datetime) -> bool:
-    Outbox(db).shorten_claim(row.pk, now + _claim_ttl())
+    DeliveryStore(db).shorten_claim(row.pk, now + _claim_ttl())
     return True
 
 

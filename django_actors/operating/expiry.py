@@ -12,12 +12,13 @@ from typing import Any
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
-from django_actors.db import Database, instances
+from django_actors.db import Database
 from django_actors.db.inspection import inspector
-from django_actors.db.rows import INSTANCE
 from django_actors.db.statements import SQL
+from django_actors.db.tables import INSTANCE
 from django_actors.identifiers import Address
-from django_actors.live.hub import announce_change
+from django_actors.mailbox.changes import announce_change
+from django_actors.mailbox.store import instances
 from django_actors.models import Delivery, Instance, Message
 from django_actors.models.key_hash import HASHES_AT_ONCE, delete_key_hashes
 from django_actors.models.pruned_key import delete_pruned_keys
@@ -47,11 +48,11 @@ class Idle:
         for ids in self._pages(cutoff):
             wanted = db.retrying(partial(self._due_or_active, ids, cutoff))
             settle = partial(self._settle, wanted, cutoff)
-            while (count := db.tries().commit(settle) if wanted else 0) is None:
+            while (count := db.retrier().commit(settle) if wanted else 0) is None:
                 yield 0
-                db.rest()
+                db.yield_write_lock()
             yield count
-            db.rest()
+            db.yield_write_lock()
 
     def _pages(self, cutoff: datetime) -> Iterator[list[int]]:
         rows = Instance.objects.on(self.db).filter(

@@ -10,13 +10,14 @@ from typing import NamedTuple
 from django.db.models import QuerySet
 
 from django_actors.db import Database
-from django_actors.db.rows import INSTANCE, InstanceRow
+from django_actors.db.tables import INSTANCE
 from django_actors.identifiers import Address
+from django_actors.mailbox.lifecycle import with_actor
+from django_actors.mailbox.state import State
+from django_actors.mailbox.store.rows import InstanceRow
 from django_actors.models import Instance
 from django_actors.records import ErrorInfo
 from django_actors.registry import ActorType
-from django_actors.services.messages.lifecycle import with_actor
-from django_actors.services.messages.state import State
 
 BATCH = 500
 #: How many states one statement reads. Each may be as large as `MAX_STATE_BYTES`.
@@ -37,9 +38,9 @@ def behind(db: Database, kind: ActorType) -> QuerySet[Instance]:
 def migrate(db: Database, kind: ActorType) -> Iterator[Migrated]:
     for address in _addresses(db, kind):
         yield _outcome(
-            db, address, partial(with_actor, db.tries(), address, partial(_save, db, kind))
+            db, address, partial(with_actor, db.retrier(), address, partial(_save, db, kind))
         )
-        db.rest()
+        db.yield_write_lock()
 
 
 def try_migrating(db: Database, kind: ActorType) -> Iterator[Migrated]:
@@ -82,7 +83,7 @@ def _stored(
         for actor_id, *columns in page:
             yield Address(kind.name, actor_id), InstanceRow(*columns)
         last = page[-1][0]
-        db.rest()
+        db.yield_write_lock()
 
 
 def _addresses(db: Database, kind: ActorType) -> Iterator[Address]:
@@ -114,4 +115,4 @@ def _try_out(db: Database, kind: ActorType, instance: InstanceRow) -> None:
         _migrated(kind, instance)
         db.roll_back()
 
-    db.tries().commit(run)
+    db.retrier().commit(run)

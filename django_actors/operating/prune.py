@@ -9,14 +9,14 @@ from django.db.models import Q, QuerySet
 
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.db.rows import GATE
 from django_actors.db.statements import adapt
+from django_actors.db.tables import GATE
+from django_actors.deliveries.store.changes import DeliveryStore
+from django_actors.mailbox.pruning import prune_messages
 from django_actors.models import Delivery, Message
 from django_actors.models.gate import Gate
 from django_actors.models.key_hash import KeyHash
-from django_actors.models.outbox import Outbox
 from django_actors.records import DeliveryStatus, MessageStatus
-from django_actors.services.messages.pruning import prune_messages
 from django_actors.timing import clock
 from django_actors.timing.rates import LONGEST_PERIOD, nanoseconds
 
@@ -63,10 +63,10 @@ class Expired:
             if self.model is Message:
                 return prune_messages(db, unchanged)
             if self.model is Delivery:
-                return Outbox(db).delete(unchanged)
+                return DeliveryStore(db).delete(unchanged)
             return db.delete(table, unchanged)
 
-        return db.tries().commit(delete) if ended else 0
+        return db.retrier().commit(delete) if ended else 0
 
     def delete(self) -> Iterator[int]:
         """Delete them all, giving each batch's size."""
@@ -74,7 +74,7 @@ class Expired:
             yield deleted
             if deleted < BATCH:
                 return
-            self.db.rest()
+            self.db.yield_write_lock()
 
 
 def prune_gates(db: Database) -> int:
@@ -87,7 +87,7 @@ def prune_gates(db: Database) -> int:
         locked = db.lock(GATE, ids, "id", ("last_start < %s", [forgotten]), wait=False)
         return db.delete(GATE, [id_ for (id_,) in locked])
 
-    return db.tries().commit(delete) if ids else 0
+    return db.retrier().commit(delete) if ids else 0
 
 
 def expired(

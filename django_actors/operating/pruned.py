@@ -14,10 +14,10 @@ from django.db.models.functions import StrIndex
 
 from django_actors.db import Database
 from django_actors.identifiers import Address
+from django_actors.mailbox import remembered_keys
+from django_actors.mailbox.idempotency import by_key
 from django_actors.models import Instance
 from django_actors.operating.criteria import Criteria
-from django_actors.services.messages import remembered
-from django_actors.services.messages.keys import by_key
 
 MAX_ACTORS = 5_000
 MAX_NAMED = 20
@@ -63,7 +63,7 @@ def find_pruned(db: Database, criteria: Criteria, types: Sequence[str]) -> Remem
 def _among(db: Database, actors: QuerySet[Instance], key: str) -> Remembered:
     # The database looks through the lists, which would be megabytes to fetch, as the text they are.
     stored = RawSQL("remembered_keys", (), output_field=TextField())
-    mention = StrIndex(stored, Value(remembered.mention(key)))
+    mention = StrIndex(stored, Value(remembered_keys.mention(key)))
     rows = list(actors.values_list("actor_type", "actor_id", mention)[: MAX_ACTORS + 1])
     likely = [Address(type_, id_) for type_, id_, at in rows[:MAX_ACTORS] if at]
     found = (pruned_at(db, address, key) for address in likely[:MAX_NAMED])

@@ -12,15 +12,15 @@ from typing import Any
 
 from django_actors.codec import sealed
 from django_actors.db import Busy, Database, texts
-from django_actors.db.rows import INSTANCE
 from django_actors.db.statements import Rows, id_list
+from django_actors.db.tables import INSTANCE
+from django_actors.deliveries.store.changes import DeliveryStore
 from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import Address
+from django_actors.mailbox.lifecycle import with_actor
+from django_actors.mailbox.store.messages import MessageStore
 from django_actors.models import Delivery, Instance, Message
-from django_actors.models.mailboxes import Mailboxes
-from django_actors.models.outbox import Outbox
 from django_actors.operating import clear_secrets
-from django_actors.services.messages.lifecycle import with_actor
 
 Table = type[Instance | Message | Delivery]
 
@@ -66,9 +66,9 @@ class _Sweep:
             ids = list(self._outdated(rows))
             self.findings.outdated[self.model] += len(ids)
             if ids and not dry_run:
-                for id_ in db.tries().commit(partial(self._renew_free, ids)):
+                for id_ in db.retrier().commit(partial(self._renew_free, ids)):
                     self._wait_and_renew(id_)
-                db.rest()
+                db.yield_write_lock()
         if not dry_run:
             left = self.findings.locked[self.model]
             self.findings.renewed[self.model] = self.findings.outdated[self.model] - left
@@ -107,7 +107,9 @@ class _Sweep:
         if self.model is Instance:
             self.db.update(INSTANCE, [id_], changes)
         else:
-            (Mailboxes if self.model is Message else Outbox)(self.db).reencrypt(id_, changes)
+            (MessageStore if self.model is Message else DeliveryStore)(self.db).reencrypt(
+                id_, changes
+            )
 
     def _wait_and_renew(self, id_: int) -> None:
         db, row = self.db, self.model.objects.on(self.db).filter(pk=id_)
@@ -121,10 +123,10 @@ class _Sweep:
 
         try:
             if self.model is not Instance:
-                db.tries().commit(renew)
+                db.retrier().commit(renew)
             elif address := db.retrying(addresses.first):
                 # In line, or a busy actor would never be found free.
-                with_actor(db.tries(), Address(*address), renew)
+                with_actor(db.retrier(), Address(*address), renew)
         except ActorBusy:
             self._note(self.findings.locked, id_, "stayed locked by other work")
 

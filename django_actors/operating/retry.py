@@ -8,10 +8,10 @@ from uuid import UUID
 from django.db.models import QuerySet
 
 from django_actors.db import Database
+from django_actors.deliveries.lifecycle import retried_with, retry_delivery
+from django_actors.mailbox.lifecycle import retry_message
 from django_actors.models import Delivery, Message
 from django_actors.records import MessageStatus
-from django_actors.services.deliveries.lifecycle import retried_with, retry_delivery
-from django_actors.services.messages.lifecycle import retry_message
 from django_actors.timing import clock
 
 BATCH = 200

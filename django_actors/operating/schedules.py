@@ -10,7 +10,7 @@ from django_actors.db import Database
 from django_actors.models import Schedule
 from django_actors.models.workers import LIVE_SECONDS
 from django_actors.registry.schedules import Declaration, complete
-from django_actors.services.schedules import next_run
+from django_actors.schedules.scheduler import next_run
 from django_actors.timing import clock
 from django_actors.timing.schedules import Cron, Every, from_stored
 

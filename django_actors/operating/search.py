@@ -12,11 +12,12 @@ from typing import Any
 from django.db.models import QuerySet
 
 from django_actors.db import Database
-from django_actors.db.inspection import inspector, stages
-from django_actors.db.inspection.stages import Stretch
+from django_actors.db.inspection import inspector
 from django_actors.models import Delivery, Instance, Message
 from django_actors.operating.criteria import Criteria
-from django_actors.operating.stretches import stretches
+from django_actors.operating.index_ranges import stretches
+from django_actors.operating.status import stages
+from django_actors.operating.status.stages import Stretch
 from django_actors.records import UNFINISHED, DeliveryStatus, MessageStatus
 from django_actors.registry import actor_types
 

@@ -16,7 +16,7 @@ from django_actors.registry.sources import Source
 from django_actors.timing import clock
 
 if TYPE_CHECKING:
-    from django_actors.actor import Actor
+    from django_actors.actors.base import Actor
 
 
 class ActorType:

@@ -8,16 +8,16 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
 from django_actors import tenants
+from django_actors.actors.handles import reply_target
+from django_actors.channels.declared import database_to_write
 from django_actors.db import database
+from django_actors.deliveries.enqueue import enqueue
 from django_actors.exceptions import NonRetryableError
 from django_actors.identifiers import new_uuid, parse_uuid
 from django_actors.models import Delivery
 from django_actors.records import DeliveryReport
-from django_actors.reference import reply_target
-from django_actors.reference.deliveries import database_to_write
 from django_actors.registry import Channel, channels
 from django_actors.registry.queues import PREFIX, is_queue
-from django_actors.services.deliveries.enqueue import enqueue
 from django_actors.tasks import calls, queues, results
 from django_actors.tasks.framework import (
     ENQUEUED,

@@ -8,11 +8,11 @@ from datetime import datetime
 from importlib import import_module
 from typing import Any, NoReturn
 
+from django_actors.actors.handles import reply_target
 from django_actors.codec import encode_plain
 from django_actors.conf import settings
 from django_actors.exceptions import InvalidArguments, NonRetryableError
 from django_actors.records import DeliveryReport
-from django_actors.reference import reply_target
 from django_actors.registry.hints import signature_of
 from django_actors.tasks.framework import TASK_CLASSES, base, normalize_json
 from django_actors.tasks.options import AnyTask, options_of

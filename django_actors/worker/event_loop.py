@@ -11,9 +11,9 @@ from typing import Any
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 
-from django_actors.db.tidying import tidy_connections
-from django_actors.worker.crew import Crew
+from django_actors.db.connection_state import close_old_connections
 from django_actors.worker.pool import Job, Pool
+from django_actors.worker.thread_group import ThreadGroup
 
 _WINDING_UP = 3.0
 
@@ -21,15 +21,15 @@ _WINDING_UP = 3.0
 class EventLoop:
     """It starts with the first job, and ends when all its pools are closed."""
 
-    def __init__(self, crew: Crew) -> None:
-        self.crew = crew
+    def __init__(self, group: ThreadGroup) -> None:
+        self.group = group
         self.pools: list[AsyncPool[Any]] = []
         self.loop: asyncio.AbstractEventLoop | None = None
 
     def call(self, callback: Callable[[], object]) -> None:
         if self.loop is None:
             self.loop = asyncio.new_event_loop()
-            self.crew.start("event-loop", self._run, awaited=False)
+            self.group.start("event-loop", self._run, awaited=False)
         self.loop.call_soon_threadsafe(callback)
 
     def _run(self) -> None:
@@ -44,7 +44,7 @@ class AsyncPool(Pool[Job]):
     def __init__(
         self, events: EventLoop, name: str, run: Callable[[Job], Awaitable[None]], **options: Any
     ) -> None:
-        super().__init__(events.crew, name, run, **options)
+        super().__init__(events.group, name, run, **options)
         self._events, self._arun, self._stirred = events, run, asyncio.Event()
         self._tidying_since, self._wound_up = math.inf, threading.Event()
         events.pools.append(self)
@@ -58,7 +58,7 @@ class AsyncPool(Pool[Job]):
         if was_open and self._events.loop:
             self._events.call(self._stirred.set)
             if not self._wound_up.wait(_WINDING_UP):
-                self.crew.stop(f"A thread of {self.name} is stuck in a send.", by_stuck_job=True)
+                self.group.stop(f"A thread of {self.name} is stuck in a send.", by_stuck_job=True)
 
     def is_stuck(self, seconds: float) -> bool:
         """One job can block them all: on the loop, or on the thread that it leaves behind."""
@@ -91,5 +91,5 @@ class AsyncPool(Pool[Job]):
         while True:
             await asyncio.sleep(self.keep_connections)
             self._tidying_since = time.monotonic()
-            await sync_to_async(tidy_connections if len(self) else connections.close_all)()
+            await sync_to_async(close_old_connections if len(self) else connections.close_all)()
             self._tidying_since = math.inf

@@ -7,19 +7,19 @@ from typing import Any
 
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.db.tidying import tidy_connections
+from django_actors.db.connection_state import close_old_connections
+from django_actors.deliveries.ack import ack_many, extend_free, release, still_held
+from django_actors.deliveries.interrupted import Interrupted, heard, interrupted_claims
+from django_actors.deliveries.send import Send
 from django_actors.logs import worker_logger as logger
 from django_actors.records import ClaimedDelivery, Retry, Verdict
 from django_actors.registry import Channel
 from django_actors.registry.channels import MAX_THREADS
-from django_actors.services.deliveries.ack import ack_many, extend_free, release, still_held
-from django_actors.services.deliveries.interrupted import Interrupted, heard, interrupted_claims
-from django_actors.services.deliveries.send import Send
 from django_actors.tenant_schemas import aliases_with_schemas
 from django_actors.timing import clock
-from django_actors.worker.crew import Crew
 from django_actors.worker.event_loop import AsyncPool, EventLoop
 from django_actors.worker.pool import Pool
+from django_actors.worker.thread_group import ThreadGroup
 
 MOST_AHEAD = 1000
 #: An async send that has been cancelled gets this long to wind up.
@@ -30,10 +30,10 @@ _ASK_EVERY = 0.7
 
 class InFlight:
     def __init__(
-        self, crew: Crew, channels: Sequence[Channel], on_idle: Callable[[], None]
+        self, group: ThreadGroup, channels: Sequence[Channel], on_idle: Callable[[], None]
     ) -> None:
-        self.crew = crew
-        events = EventLoop(crew)
+        self.group = group
+        events = EventLoop(group)
         self.pools = {channel: self._pool(channel, events, on_idle) for channel in channels}
         self.finished: deque[Send] = deque()
         #: To be given back.
@@ -41,10 +41,10 @@ class InFlight:
         #: Sends that passed their time-out. They are acked, but their threads cannot be stopped.
         self.abandoned: set[Send] = set()
         self.interrupted: Interrupted = set()
-        heard[crew.alias, crew.name] = self.interrupted
+        heard[group.alias, group.name] = self.interrupted
         self._extended_at = self._asked_at = 0.0
         self._passed_over: list[ClaimedDelivery] = []
-        crew.at_work.append(self._is_sending)
+        group.at_work.append(self._is_sending)
 
     def _pool(self, channel: Channel, events: EventLoop, on_idle: Callable[[], None]) -> Pool[Send]:
         name, size = f"channel-{channel.name}", channel.concurrency
@@ -54,12 +54,12 @@ class InFlight:
         if channel.is_async and not aliases_with_schemas():
             return AsyncPool(events, name, self._asend, size=size, **options)
         size = min(size, MAX_THREADS)
-        return Pool(self.crew, name, self._send, size=size, **options)
+        return Pool(self.group, name, self._send, size=size, **options)
 
     def _send(self, send: Send) -> None:
         send.run()
         self.finished.append(send)
-        tidy_connections()
+        close_old_connections()
 
     async def _asend(self, send: Send) -> None:
         await send.arun()
@@ -106,7 +106,7 @@ class InFlight:
 
     def _ack(self, db: Database, pairs: list[tuple[ClaimedDelivery, Verdict]]) -> set[int]:
         """Gives the ids of those that are locked, and must be acked later."""
-        refused = ack_many(db, pairs, wait=self.crew.stopping)
+        refused = ack_many(db, pairs, wait=self.group.stopping)
         locked = {record.id for record in still_held(db, refused)} if refused else set()
         for claimed in refused:
             if claimed.id not in locked:
@@ -122,10 +122,10 @@ class InFlight:
                 self.abandoned.update(
                     s for s in overdue if locked.isdisjoint(r.id for r in s.records)
                 )
-                self.crew.work_ended()
+                self.group.work_ended()
             if pool.is_stuck(channel.timeout + settings.TURN_TIMEOUT):
                 what = "A thread" if isinstance(pool, AsyncPool) else "Every thread"
-                self.crew.stop(
+                self.group.stop(
                     f"{what} of the channel {channel.name!r} is stuck in a send.", by_stuck_job=True
                 )
 

@@ -9,16 +9,12 @@ from django.db import Error
 
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
-from django_actors.db.tidying import tidy_connections
+from django_actors.db.connection_state import close_old_connections
 from django_actors.exceptions import ActorBusy
 from django_actors.logs import worker_logger as logger
 from django_actors.timing import clock
 from django_actors.timing.backoff import backoff
-from django_actors.worker.crew import (
-    Crew,
-    leave_connection_pool,
-    worker_database,
-)
+from django_actors.worker.thread_group import ThreadGroup, leave_connection_pool, worker_database
 
 LONGEST_RECONNECT_WAIT = 0.5
 _COMPLAIN_EVERY = 10
@@ -34,21 +30,21 @@ class Loop(ABC):
     #: The table whose hints wake it.
     table: str | None = None
 
-    def __init__(self, crew: Crew) -> None:
-        self.crew = crew
+    def __init__(self, group: ThreadGroup) -> None:
+        self.group = group
         self.woken = threading.Event()
         #: The crew's `endings` before this loop last found nothing to do.
         self.idle_since: int | None = None
         self._pause = SHORTEST_PAUSE
-        crew.on_stop(self.woken.set)
+        group.on_stop(self.woken.set)
 
     @property
     def idle(self) -> bool:
         """Nothing was due when it last looked, and no work has ended since."""
-        return self.idle_since == self.crew.endings
+        return self.idle_since == self.group.endings
 
     def start(self) -> None:
-        self.crew.start(self.name, self._run)
+        self.group.start(self.name, self._run)
 
     def wake(self) -> None:
         self._pause = SHORTEST_PAUSE
@@ -77,10 +73,10 @@ class Loop(ABC):
         while True:
             self.woken.clear()
             try:
-                with self.crew.watching(f"Its {self.name} loop"):
+                with self.group.watching(f"Its {self.name} loop"):
                     pause = self._step_unless_clock_jumped(db)
-                    tidy_connections()
-                    db.rest()
+                    close_old_connections()
+                    db.yield_write_lock()
             except (Busy, ActorBusy, Error) as error:
                 if isinstance(error, Error) and not db.recover(error):
                     raise
@@ -97,13 +93,13 @@ class Loop(ABC):
             self.woken.wait(pause)
 
     def _step_unless_clock_jumped(self, db: Database) -> float | None:
-        if self.crew.stopping or clock.is_settled(db):
+        if self.group.stopping or clock.is_settled(db):
             return self.step(db)
         self.idle_since = None
         return _PAUSE_WHILE_CLOCK_SETTLES
 
     def _in_a_hurry(self) -> bool:
-        return self.crew.stopping and not self.crew.working
+        return self.group.stopping and not self.group.working
 
     def _back_off(self, db: Database, error: Exception, failures: int) -> None:
         if not db.is_lost_connection(error):

@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 from django.db import connections
 
-from django_actors.worker.crew import Crew
 from django_actors.worker.loop import Pace
+from django_actors.worker.thread_group import ThreadGroup
 
 Job = TypeVar("Job")
 
@@ -18,7 +18,7 @@ class Pool(Generic[Job]):
 
     def __init__(
         self,
-        crew: Crew,
+        group: ThreadGroup,
         name: str,
         run: Callable[[Job], object],
         *,
@@ -28,7 +28,7 @@ class Pool(Generic[Job]):
         on_idle: Callable[[], None],
         may_start: Callable[[Job], bool] = lambda job: True,
     ) -> None:
-        self.crew = crew
+        self.group = group
         self.name = name
         self.run = run
         self.size = size
@@ -63,7 +63,7 @@ class Pool(Generic[Job]):
 
     def can_finish(self) -> bool:
         """Whether any job is running that is not stuck."""
-        stuck = self.crew.stuck()
+        stuck = self.group.stuck()
         with self._changed:
             return any(thread not in stuck for thread in self._running)
 
@@ -89,7 +89,7 @@ class Pool(Generic[Job]):
         self._changed.notify(count)
         while self._threads < min(self.size, len(self._queue) + len(self._running)):
             self._threads += 1
-            self.crew.start(f"{self.name}-{self._threads}", self._work, awaited=False)
+            self.group.start(f"{self.name}-{self._threads}", self._work, awaited=False)
 
     def withdraw(self, waited: float) -> list[Job]:
         """Take back the jobs that have not started after this many seconds."""

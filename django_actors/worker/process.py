@@ -14,10 +14,10 @@ from django_actors.logs import worker_logger as logger
 from django_actors.telemetry import Work, telemetry
 from django_actors.timing import clock
 from django_actors.timing.backoff import Deadline, backoff
-from django_actors.worker import forks, signals, trials
-from django_actors.worker.crew import Crew, Shared, new_name
-from django_actors.worker.team import Duties, Team
-from django_actors.worker.upkeep import backlog
+from django_actors.worker import forks, isolated_reruns, signals
+from django_actors.worker.database_worker import DatabaseWorker, Duties
+from django_actors.worker.maintenance import backlog
+from django_actors.worker.thread_group import Shared, ThreadGroup, new_name
 
 #: After a failure, how long the work that is not stuck gets to finish.
 GRACE = 5.0
@@ -29,9 +29,9 @@ MOST_ABANDONED = 100
 class Post:
     """One database's team, and those that it has relieved."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: DatabaseWorker) -> None:
         self.team = team
-        self.abandoned: list[Crew] = []
+        self.abandoned: list[ThreadGroup] = []
         self.failures = 0
         #: Set once the team has failed.
         self.grace: Deadline | None = None
@@ -51,14 +51,16 @@ class Post:
     def is_silent(self) -> bool:
         """Until a new team gets an answer, the word of the last one holds."""
         earlier = [] if self.team.has_started else self.abandoned[-1:]
-        return any(crew.is_silent for crew in (self.team.crew, *earlier))
+        return any(group.is_silent for group in (self.team.group, *earlier))
 
     @property
     def needs_relief(self) -> bool:
         return not (self.relief is None or self.relief.remaining or self.is_at_work)
 
-    def relieve(self, team: Team) -> None:
-        self.abandoned = [crew for crew in (*self.abandoned, self.team.crew) if crew.has_threads]
+    def relieve(self, team: DatabaseWorker) -> None:
+        self.abandoned = [
+            group for group in (*self.abandoned, self.team.group) if group.has_threads
+        ]
         self.team, self.grace, self.relief = team, None, None
         team.start_once_admitted()
 
@@ -83,12 +85,12 @@ class WorkerProcess:
         with clock.in_worker(), ExitStack() as stack:
             if self.duties.actor_types and forks.can_fork(self.aliases):
                 # Before there is any thread.
-                self.forks = stack.enter_context(closing(forks.Forks(trials.serve)))
+                self.forks = stack.enter_context(closing(forks.Forks(isolated_reruns.serve)))
             # Or each full collection would go through all that the project has imported.
             gc.freeze()
             stack.callback(gc.unfreeze)
             stack.enter_context(signals.handling(self._on_signal))
-            stack.enter_context(self.shared.last_resort.armed(GRACE))
+            stack.enter_context(self.shared.hard_timeout.armed(GRACE))
             self.posts = [Post(self._team(alias, self.name)) for alias in self.aliases]
             on_start()
             telemetry().watch(self._backlog)
@@ -102,37 +104,39 @@ class WorkerProcess:
     def _has_several(self) -> bool:
         return len(self.aliases) > 1
 
-    def _team(self, alias: str, name: str) -> Team:
-        return Team(Crew(alias, name, self.shared), self.duties, self.forks)
+    def _team(self, alias: str, name: str) -> DatabaseWorker:
+        return DatabaseWorker(ThreadGroup(alias, name, self.shared), self.duties, self.forks)
 
     def _watch(self) -> bool:
         """False once there is nothing left to wait for."""
-        self.shared.last_resort.postpone()
+        self.shared.hard_timeout.postpone()
         self.stopping |= self.signalled or (self.shared.burst and self._all_idle())
         for post in self.posts:
             self._watch_over(post)
         return not self.stopping or any(post.is_at_work for post in self.posts)
 
     def _watch_over(self, post: Post) -> None:
-        crew = post.team.crew
+        group = post.team.group
         post.team.watch()
-        if crew.failure and not post.grace:
+        if group.failure and not post.grace:
             post.note_failure()
             if self._is_fatal(post):
-                logger.critical("The worker is winding down. %s", crew.failure)
+                logger.critical("The worker is winding down. %s", group.failure)
                 self.stopping = True
             else:
-                logger.critical("Work on the database %r has stopped. %s", crew.alias, crew.failure)
-        if self.stopping and not crew.stopping:
-            crew.stop()
+                logger.critical(
+                    "Work on the database %r has stopped. %s", group.alias, group.failure
+                )
+        if self.stopping and not group.stopping:
+            group.stop()
         if post.needs_relief and not (self.stopping or self.shared.burst):
             # Under a new name, so that what the last team had marked counts as another's.
-            post.relieve(self._team(crew.alias, new_name()))
+            post.relieve(self._team(group.alias, new_name()))
 
     def _is_fatal(self, post: Post) -> bool:
         # A job that reaches across may only be waiting for another database.
         is_excused = any(other.is_silent for other in self.posts if other is not post)
-        is_stuck = post.team.crew.has_stuck_job and not is_excused
+        is_stuck = post.team.group.has_stuck_job and not is_excused
         return is_stuck or not self._has_several or len(post.abandoned) >= MOST_ABANDONED
 
     def _all_idle(self) -> bool:
@@ -143,15 +147,15 @@ class WorkerProcess:
     def _failures(self) -> Iterator[str]:
         for post in self.posts:
             post.team.watch()
-            if (crew := post.team.crew).failure:
-                yield f"On {crew.alias!r}: {crew.failure}" if self._has_several else crew.failure
+            if (group := post.team.group).failure:
+                yield f"On {group.alias!r}: {group.failure}" if self._has_several else group.failure
 
     def _backlog(self) -> list[tuple[Work, int]]:
         """Over the databases that answer."""
         total: Counter[Work] = Counter()
-        for crew in (post.team.crew for post in self.posts):
+        for group in (post.team.group for post in self.posts):
             with suppress(Error, ActorBusy):
-                total.update({} if crew.is_silent or crew.failure else backlog(crew.alias))
+                total.update({} if group.is_silent or group.failure else backlog(group.alias))
         return list(total.items())
 
     def _on_signal(self, number: int, frame: object) -> None:

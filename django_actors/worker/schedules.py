@@ -9,11 +9,11 @@ from django_actors.db import Database
 from django_actors.exceptions import ActorBusy
 from django_actors.models.workers import HEARTBEAT_SECONDS
 from django_actors.registry.schedules import Declaration
-from django_actors.services.schedules import Scheduler, log_failure
+from django_actors.schedules.scheduler import Scheduler, log_failure
 from django_actors.timing import clock
 from django_actors.timing.backoff import backoff
-from django_actors.worker.crew import Crew
 from django_actors.worker.loop import Loop
+from django_actors.worker.thread_group import ThreadGroup
 
 LONGEST_RETRY_WAIT = 60.0
 _CONTENDED_PAUSE = 0.05
@@ -23,9 +23,9 @@ class ScheduleLoop(Loop):
     name = "schedules"
 
     def __init__(
-        self, crew: Crew, declared: Mapping[str, Declaration], workers: Sequence[Loop]
+        self, group: ThreadGroup, declared: Mapping[str, Declaration], workers: Sequence[Loop]
     ) -> None:
-        super().__init__(crew)
+        super().__init__(group)
         self.declared = declared
         self.workers = workers
         self.scheduler: Scheduler | None = None
@@ -38,7 +38,7 @@ class ScheduleLoop(Loop):
         return self.has_ended
 
     def step(self, db: Database) -> float | None:
-        if self.crew.stopping:
+        if self.group.stopping:
             return None
         now, began = db.now(), time.monotonic()
         if not clock.is_settled(db, now):
@@ -46,7 +46,7 @@ class ScheduleLoop(Loop):
         scheduler = self.scheduler = self.scheduler or Scheduler(self.declared, now)
         scheduler.since = min(scheduler.since, now)
         runs = scheduler.look(db, now)
-        if self.crew.burst:
+        if self.group.burst:
             # Only what was due at its start, or a short interval could keep it going for ever.
             runs = {
                 n: at for n, at in runs.items() if at <= scheduler.since and not self.failures[n]
@@ -77,7 +77,7 @@ class ScheduleLoop(Loop):
             return False
         self.failures.pop(name, None)
         if enqueued:
-            self.crew.work_ended()
+            self.group.work_ended()
             for loop in self.workers:
                 loop.wake()
         return enqueued

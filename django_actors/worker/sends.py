@@ -9,24 +9,18 @@ from functools import partial
 
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.db.lanes import Due, Lane
-from django_actors.db.rows import DELIVERY
+from django_actors.db.tables import DELIVERY
+from django_actors.deliveries import claim
+from django_actors.deliveries.ack import Unsent, release
+from django_actors.deliveries.claim import Claim, Claimer
+from django_actors.deliveries.fairness import FairnessState
+from django_actors.deliveries.send import START_WITHIN, Send, claim_on, expiring_lanes_of, lanes_of
+from django_actors.deliveries.store.queues import DeliveryQueue, Due
 from django_actors.registry import Channel
-from django_actors.services.deliveries import claim
-from django_actors.services.deliveries.ack import Unsent, release
-from django_actors.services.deliveries.claim import Claim, Claimer
-from django_actors.services.deliveries.rota import Rota
-from django_actors.services.deliveries.send import (
-    START_WITHIN,
-    Send,
-    claim_on,
-    expiring_lanes_of,
-    lanes_of,
-)
 from django_actors.timing import clock
-from django_actors.worker.crew import Crew
 from django_actors.worker.in_flight import MOST_AHEAD, InFlight, records_of
 from django_actors.worker.loop import Loop
+from django_actors.worker.thread_group import ThreadGroup
 
 MOST_DIGESTS = 20
 #: What a rate holds back for longer is not counted as due, so a burst does not wait for it.
@@ -79,17 +73,17 @@ class SendLoop(Loop):
     name = "deliveries"
     table = DELIVERY
 
-    def __init__(self, crew: Crew, channels: Sequence[Channel]) -> None:
-        super().__init__(crew)
-        self.in_flight = InFlight(crew, channels, self.woken.set)
-        self.claimer = Claimer(defaultdict(partial(Rota, in_worker=True)))
+    def __init__(self, group: ThreadGroup, channels: Sequence[Channel]) -> None:
+        super().__init__(group)
+        self.in_flight = InFlight(group, channels, self.woken.set)
+        self.claimer = Claimer(defaultdict(partial(FairnessState, in_worker=True)))
         self.lanes, self.expiring = lanes_of(channels), expiring_lanes_of(channels)
         named = {channel.name: channel for channel in channels}
         self.feeds = {lane: Feed(named[lane.channel]) for lane in self.lanes + self.expiring}
-        self.due: list[Lane] = []
+        self.due: list[DeliveryQueue] = []
         #: The one running send that may be killing workers, and the lanes where others wait.
         self.suspect: Send | None = None
-        self.held_back: set[Lane] = set()
+        self.held_back: set[DeliveryQueue] = set()
         self.polled_at = self.next_poll = self.next_expiry = 0.0
         #: What `idle_since` will be, if the lanes that the last poll found give nothing.
         self.quiet_since: int | None = None
@@ -101,7 +95,7 @@ class SendLoop(Loop):
             super().wake()
 
     def step(self, db: Database) -> float | None:
-        began, halting, in_flight = self.crew.endings, self.crew.stopping, self.in_flight
+        began, halting, in_flight = self.group.endings, self.group.stopping, self.in_flight
         in_flight.abandon_overdue(db)
         busy = in_flight.is_busy()
         is_acquitted = self.suspect and self.suspect not in in_flight.held()
@@ -114,10 +108,10 @@ class SendLoop(Loop):
         in_flight.hear_interrupts(db)
         if is_acquitted:
             self.suspect = None
-            self.crew.dock.leave(self)
+            self.group.suspect_lock.leave(self)
         if self.suspect:
-            self.crew.dock.hold(self)
-        elif self.held_back and self.crew.dock.is_free:
+            self.group.suspect_lock.hold(self)
+        elif self.held_back and self.group.suspect_lock.is_free:
             self.held_back = set()
         if not halting:
             return self._claim(db, began, busy=busy)
@@ -128,14 +122,14 @@ class SendLoop(Loop):
             pool.close()
 
     def _after(self, acked: Sequence[Send]) -> None:
-        self.crew.work_ended()
+        self.group.work_ended()
         self.on_ack()
         for send in acked:
             first, is_unsent = send.records[0], isinstance(send.verdict, Unsent)
             may_free_another = first.order_key or send.channel.limits.max_in_flight
             if not (is_unsent or may_free_another):
                 continue
-            lane = Lane(first.channel, first.digest_id is not None)
+            lane = DeliveryQueue(first.channel, first.digest_id is not None)
             if is_unsent:
                 self.feeds[lane].rest(_UNSENT_PAUSE)
             if may_free_another:
@@ -168,7 +162,7 @@ class SendLoop(Loop):
         for lane in self.feeds.keys() - self.due:
             self.feeds[lane].is_behind = False
 
-    def _fill(self, db: Database, lane: Lane, feed: Feed) -> bool:
+    def _fill(self, db: Database, lane: DeliveryQueue, feed: Feed) -> bool:
         """True if it got anywhere."""
         pool, asked_at = self.in_flight.pools[feed.channel], time.monotonic()
         if asked_at < feed.not_before:
@@ -180,7 +174,7 @@ class SendLoop(Loop):
             if not feed.has_more_aside:
                 return False
             room = 0
-        taking = claim_on(db, lane, self.crew.name, room, settings.CLAIM_TTL, self.claimer)
+        taking = claim_on(db, lane, self.group.name, room, settings.CLAIM_TTL, self.claimer)
         taking.at_leisure = not (len(pool) or pool.pace.recent())
         claimed = taking.once()
         sends = Send.for_each(
@@ -202,7 +196,7 @@ class SendLoop(Loop):
             feed.not_before = asked_at + _FRUITLESS_PAUSE
         if taking.ended:
             # That may have enqueued reports, or let others go.
-            self.crew.work_ended()
+            self.group.work_ended()
             self.next_expiry = 0
         if sends or taking.ended:
             self.wake()
@@ -218,12 +212,14 @@ class SendLoop(Loop):
         feed.not_before = time.monotonic() + min(max(wait, _RATE_PAUSES[0]), _RATE_PAUSES[1])
         return True
 
-    def _with_one_suspect_at_most(self, db: Database, sends: list[Send], lane: Lane) -> list[Send]:
+    def _with_one_suspect_at_most(
+        self, db: Database, sends: list[Send], lane: DeliveryQueue
+    ) -> list[Send]:
         """Sends that crash together are claimed together again, and would all end dead."""
         try:
             ids = claim.suspects(db, records_of(sends))
             suspects = [send for send in sends if any(r.id in ids for r in send.records)]
-            if suspects and not self.suspect and self.crew.dock.hold(self):
+            if suspects and not self.suspect and self.group.suspect_lock.hold(self):
                 self.suspect = suspects.pop(0)
             if suspects:
                 release(db, records_of(suspects))

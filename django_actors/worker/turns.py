@@ -11,25 +11,26 @@ from django.db import Error
 
 from django_actors import registry
 from django_actors.conf import settings
-from django_actors.db import Busy, Database, polls
-from django_actors.db.rows import MESSAGE
-from django_actors.db.tidying import tidy_connections
+from django_actors.db import Busy, Database
+from django_actors.db.connection_state import close_old_connections
+from django_actors.db.tables import MESSAGE
 from django_actors.identifiers import Address
 from django_actors.logs import worker_logger as logger
-from django_actors.services.messages import marks
-from django_actors.services.messages.marks import Mark
-from django_actors.services.messages.rotation import Rotation
-from django_actors.services.messages.run import Progress
-from django_actors.services.messages.timers import wake_due
-from django_actors.services.messages.visits import MarkLost, Overrun, Visit, WorkerRunner
+from django_actors.mailbox import start_markers
+from django_actors.mailbox.batch import Progress
+from django_actors.mailbox.scheduler import ActorScheduler
+from django_actors.mailbox.start_markers import Mark
+from django_actors.mailbox.store import polls
+from django_actors.mailbox.timers import wake_due
+from django_actors.mailbox.worker_batch import MarkLost, Overrun, Visit, WorkerRunner
 from django_actors.timing import clock
-from django_actors.worker.crew import Crew, limit_name, worker_database
+from django_actors.worker.contended_actors import Lines
 from django_actors.worker.forks import Forks
-from django_actors.worker.lines import Lines
+from django_actors.worker.isolated_reruns import Trials
 from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
 from django_actors.worker.pool import Pool
 from django_actors.worker.sends import SendLoop
-from django_actors.worker.trials import Trials
+from django_actors.worker.thread_group import ThreadGroup, limit_name, worker_database
 
 MOST_AHEAD = 200
 #: A marked actor that no thread has started on by then is given back, for others to run.
@@ -49,18 +50,18 @@ class TurnLoop(Loop):
 
     def __init__(
         self,
-        crew: Crew,
+        group: ThreadGroup,
         actor_types: Collection[str],
         threads: int,
         sends: SendLoop | None,
         forks: Forks | None,
     ) -> None:
-        super().__init__(crew)
+        super().__init__(group)
         self.sends = sends
         if sends:
             sends.on_ack = self.wake
         self.pool: Pool[Mark] = Pool(
-            crew,
+            group,
             "turns",
             self._run_mailbox,
             size=threads,
@@ -68,10 +69,10 @@ class TurnLoop(Loop):
             keep_connections=settings.TURN_TIMEOUT / 2,
             on_idle=self.wake,
         )
-        self.trials = Trials(crew, threads, forks, self._after_trial, self.wake)
-        self.lines = Lines(crew, threads, self.pool.add)
-        crew.at_work.append(self._can_finish)
-        self.rotation = Rotation(actor_types)
+        self.trials = Trials(group, threads, forks, self._after_trial, self.wake)
+        self.lines = Lines(group, threads, self.pool.add)
+        group.at_work.append(self._can_finish)
+        self.rotation = ActorScheduler(actor_types)
         #: Marked, and to be given back.
         self.unstarted: deque[Address] = deque()
         self.unknown_types: set[str] = set()
@@ -100,13 +101,13 @@ class TurnLoop(Loop):
         return self.pool.can_finish() or self.trials.pool.can_finish()
 
     def step(self, db: Database) -> float | None:
-        stopping = self.crew.stopping
+        stopping = self.group.stopping
         withdrawn = [m.address for m in self.pool.withdraw(0 if stopping else LONGEST_QUEUE_WAIT)]
         self.unstarted.extend(withdrawn)
         self.rotation.give_back(withdrawn)
         running = self._can_finish() if stopping else len(self.pool) + len(self.trials.pool)
         # Trouble here must not end the loop while a turn runs, which on SQLite has the write lock.
-        with db.tries().passing_over_trouble() if running else nullcontext():
+        with db.retrier().ignoring_transient_errors() if running else nullcontext():
             self._give_back(db)
             self.trials.tidy(db)
         if not stopping:
@@ -123,13 +124,15 @@ class TurnLoop(Loop):
 
     def _give_back(self, db: Database) -> None:
         if addresses := list(self.unstarted.copy()):
-            locked_elsewhere = marks.release(db, list(dict.fromkeys(addresses)), self.crew.name)
+            locked_elsewhere = start_markers.release(
+                db, list(dict.fromkeys(addresses)), self.group.name
+            )
             for _ in addresses:
                 self.unstarted.popleft()
             self.unstarted.extend(locked_elsewhere)
 
     def _look(self, db: Database) -> float:
-        began, room = self.crew.endings, self.pool.room()
+        began, room = self.group.endings, self.pool.room()
         is_time = time.monotonic() >= min(self.next_outlook, self.next_due)
         if room < max(1, self.pool.queued):
             self.idle_since = None
@@ -138,7 +141,7 @@ class TurnLoop(Loop):
         ready, self.hinted = self.hinted, False
         running = {mark.address for mark in self.pool.jobs()}
         aside = {*self.trials.pool.jobs(), *self.unstarted.copy()}
-        if is_time or not ready or self.crew.burst:
+        if is_time or not ready or self.group.burst:
             ready |= self._outlook(db)
         skip = aside | self.contended | self.unrunnable.copy().keys()
         idle_threads = self.pool.size - len(running)
@@ -171,12 +174,12 @@ class TurnLoop(Loop):
     def _reserve(self, db: Database, found: list[Address]) -> bool:
         """Start on those that can be had. True if some could not, so that there is room left."""
         now = time.monotonic()
-        stale_after = math.inf if now < self.trusting_until else marks.STALE_AFTER
+        stale_after = math.inf if now < self.trusting_until else start_markers.STALE_AFTER
         try:
-            reservation = marks.reserve(db, found, self.crew.name, stale_after)
+            reservation = start_markers.reserve(db, found, self.group.name, stale_after)
         except Error:
             # With row locks, one of these actors may be the cause, and must not hold up the rest.
-            if db.one_writer:
+            if db.has_single_writer:
                 self.rotation.give_back(found)
             raise
         self.pool.add(reservation.marks)
@@ -200,7 +203,7 @@ class TurnLoop(Loop):
         if wait > 0:
             return ready
         if wake_due(db):
-            self.crew.work_ended()
+            self.group.work_ended()
             return True
         # What is due is locked, by a transaction that moves or cancels it.
         self.next_due = now + pause
@@ -210,7 +213,7 @@ class TurnLoop(Loop):
 
     def _run_mailbox(self, mark: Mark) -> None:
         db = worker_database(patient=True)
-        runner = WorkerRunner(db, mark, self.crew.name)
+        runner = WorkerRunner(db, mark, self.group.name)
         visit = self._visit(runner)
         while visit.progress is Progress.MORE and runner.sorting_out:
             visit = self._visit(runner)
@@ -219,13 +222,13 @@ class TurnLoop(Loop):
         # A thread that stood in line may have marked the actor between two of its trials.
         elif visit.progress is Progress.SUSPECT and mark.address not in self.trials.pool.jobs():
             self.trials.pool.add([mark.address])
-        with self.crew.watching("A turn thread"):
-            tidy_connections()
-            db.rest()
+        with self.group.watching("A turn thread"):
+            close_old_connections()
+            db.yield_write_lock()
 
     def _go_on(self, mark: Mark) -> None:
         # A free thread would start on it before `step` could withdraw it.
-        if self.crew.stopping:
+        if self.group.stopping:
             self.unstarted.append(mark.address)
         else:
             self.pool.add([mark])
@@ -234,21 +237,21 @@ class TurnLoop(Loop):
         what = f"A turn of {runner.address}"
         try:
             while True:
-                with self.crew.watching(what), runner.tries.passing_over_trouble():
+                with self.group.watching(what), runner.retrier.ignoring_transient_errors():
                     # The wait for a connection, behind a pool or a pooler, is not the turn's time.
-                    runner.on_lock = partial(self.crew.turn_begins, what)
+                    runner.on_lock = partial(self.group.turn_begins, what)
                     began = time.monotonic()
                     visit = runner.visit()
                     self.rotation.costs.record(runner.address.actor_type, time.monotonic() - began)
                     break
-                if not runner.tries.pause(runner.db.longest_pause):
+                if not runner.retrier.pause(runner.db.longest_pause):
                     self.unstarted.append(runner.address)
                     return Visit()
         except MarkLost:
             return Visit()
         except Overrun as turn:
             limit = limit_name(runner.allowed.seconds)
-            self.crew.stop(f"The turn {turn} overran {limit}, and was rolled back.")
+            self.group.stop(f"The turn {turn} overran {limit}, and was rolled back.")
             return Visit()
         self._note(runner.address, visit)
         return visit
@@ -261,7 +264,7 @@ class TurnLoop(Loop):
     def _note(self, address: Address, visit: Visit) -> None:
         if visit.progress is Progress.UNRUNNABLE:
             logger.warning("%s is left for another process: %s.", address, visit.held_up_by)
-            wait = math.inf if self.crew.burst else UNRUNNABLE_WAIT
+            wait = math.inf if self.group.burst else UNRUNNABLE_WAIT
             self.unrunnable[address] = time.monotonic() + wait
         if not visit.ran:
             return
@@ -271,6 +274,6 @@ class TurnLoop(Loop):
                 # Not the message's fault, so even a burst waits to try it again.
                 wait = (visit.retry_at - clock.for_waking(clock.now())).total_seconds()
                 self.busy_until = max(self.busy_until, time.monotonic() + wait + _BUSY_PAUSE)
-        self.crew.work_ended()
+        self.group.work_ended()
         if self.sends and visit.used_connection:
             self.sends.wake()

@@ -43,7 +43,7 @@ class Batched(Actor):
 
 @pytest.fixture(autouse=True)
 def _batches_outlast_a_busy_machine(monkeypatch):
-    monkeypatch.setattr("django_actors.services.messages.pace.BATCH_SECONDS", 60)
+    monkeypatch.setattr("django_actors.mailbox.pace.BATCH_SECONDS", 60)
 
 
 def test_a_report_comes_before_what_a_later_turn_sends():
@@ -70,7 +70,7 @@ def test_a_turn_late_in_a_batch_still_cannot_overfill_the_mailbox():
 
 @pytest.mark.databases("postgres", "mariadb", "mysql")
 def test_a_turn_whose_commit_always_loses_the_connection_ends_dead_alone(monkeypatch):
-    monkeypatch.setattr("django_actors.services.messages.outcomes.FREE_CONFLICTS", 2)
+    monkeypatch.setattr("django_actors.mailbox.outcomes.FREE_CONFLICTS", 2)
 
     def sever(actor):
         # Behind Django's back, so that the turn succeeds and only saving it fails.

@@ -9,12 +9,13 @@ import pytest
 from django.db import connection, transaction
 
 import django_actors
-from django_actors.db import database, line
-from django_actors.db.instances import Only
+from django_actors.db import database
 from django_actors.exceptions import ActorBusy, CallTimeout
+from django_actors.mailbox import wait_lock
+from django_actors.mailbox.backlog import Backlog
+from django_actors.mailbox.store.instances import Only
+from django_actors.mailbox.timers import wake_due
 from django_actors.models import Instance, Message, Worker
-from django_actors.services.messages.backlog import Backlog
-from django_actors.services.messages.timers import wake_due
 from django_actors.testing import drain
 from django_actors.timing import clock
 from tests.actors.connections import PATIENCE, elsewhere, in_background, uncommitted
@@ -218,7 +219,9 @@ def test_a_worker_that_has_stood_in_line_runs_the_whole_backlog(spawn):
 
     def keep_holding():
         while not done.is_set():
-            with line.holding(database().tries(PATIENCE), journal.actor_address, Only.UNMARKED):
+            with wait_lock.holding(
+                database().retrier(PATIENCE), journal.actor_address, Only.UNMARKED
+            ):
                 seen.add(len(journal.snapshot().entries))
                 time.sleep(0.1)
 
@@ -240,7 +243,7 @@ def test_a_worker_that_has_stood_in_line_leaves_the_backlog_when_it_is_stopped(s
     journal.write("first")
 
     def hold():
-        with line.holding(database().tries(PATIENCE), journal.actor_address):
+        with wait_lock.holding(database().retrier(PATIENCE), journal.actor_address):
             pass
 
     with ExitStack() as stack, uncommitted(lambda: journal.write("held")):
@@ -333,7 +336,7 @@ class TestABacklogThatATransactionCannotFinish:
             self.try_for(actor, 8)
         assert len(starts) < self.LENGTH / 2
         with transaction.atomic():
-            assert Backlog(database().tries(15), actor.actor_address).is_left_for_worker()
+            assert Backlog(database().retrier(15), actor.actor_address).is_left_for_worker()
 
     def test_is_still_run_if_no_worker_serves_the_type(self, backlog):
         actor, starts = backlog

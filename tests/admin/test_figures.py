@@ -11,7 +11,7 @@ from django.utils.html import strip_tags
 
 from django_actors import Actor, operation, outbox
 from django_actors.admin import overview
-from django_actors.db import tracks
+from django_actors.deliveries.store import positions
 from django_actors.models import Delivery, Message
 from django_actors.operating import search
 from django_actors.testing import drain, fake_channel
@@ -130,7 +130,7 @@ def test_a_count_opens_its_rows_under_any_number_of_others(admin_client, monkeyp
 
 def test_a_head_that_is_still_held_is_neither_counted_nor_listed_behind_itself(admin_client):
     _head, behind = send(order_key="k"), send(order_key="k")
-    Delivery.objects.update(track=tracks.HELD)
+    Delivery.objects.update(track=positions.HELD)
     held = [each for each in figures(admin_client.get(url("overview"))) if "=held" in each[0]]
     assert [(rows_at(admin_client, address), n) for address, n in held] == [([behind], 1)] * 2
 

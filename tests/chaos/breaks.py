@@ -31,8 +31,9 @@ def _around(owner, name):
 
 @caught_by("each message committed once", messages=3000)
 def no_row_lock():
-    from django_actors.db import Database, instances
-    from django_actors.db.instances import Only
+    from django_actors.db import Database
+    from django_actors.mailbox.store import instances
+    from django_actors.mailbox.store.instances import Only
 
     Database.SKIP_LOCKED = ""
     _around(instances, "locking")(lambda locking, db, actor, _: locking(db, actor, Only.FREE))
@@ -40,7 +41,7 @@ def no_row_lock():
 
 @caught_by("each message committed once", messages=150)
 def key_ignored():
-    from django_actors.services.messages import call, enqueue
+    from django_actors.mailbox import call, enqueue
 
     def forget_key(find_original, db, message):
         if find_original(db, message):
@@ -52,9 +53,9 @@ def key_ignored():
 
 @caught_by("money is conserved")
 def enqueue_lost():
-    from django_actors.models.mailboxes import Mailboxes
+    from django_actors.mailbox.store.messages import MessageStore
 
-    @_around(Mailboxes, "add")
+    @_around(MessageStore, "add")
     def drop_some(add, mailboxes, message, *now):
         if message.operation != "receive" or random.random() > 0.25:
             add(mailboxes, message, *now)
@@ -62,7 +63,7 @@ def enqueue_lost():
 
 @caught_by("messages ran in order")
 def mail_swapped():
-    from django_actors.db import mail as reading
+    from django_actors.mailbox.store import pending as reading
 
     @_around(reading, "in_order")
     def swap(in_order, *args):
@@ -74,22 +75,22 @@ def mail_swapped():
 
 @caught_by("find by agrees with callers")
 def result_not_stored():
-    from django_actors.models import mailboxes
+    from django_actors.mailbox.store import messages as mailboxes
 
     _around(mailboxes, "_after")(lambda columns, *args: {**columns(*args), "result": None})
 
 
 @caught_by("each delivery sent and acked once", messages=3000, freezes=7)
 def ack_without_credential():
-    from django_actors.models import outbox
+    from django_actors.deliveries.store import changes as outbox
 
     _around(outbox, "_credential")(lambda credential, claim: ("1 = 1", []))
 
 
 @caught_by("each delivery sent and acked once")
 def acked_unsent():
+    from django_actors.deliveries.send import Send
     from django_actors.outbox import Success
-    from django_actors.services.deliveries.send import Send
 
     @_around(Send, "run")
     def skip_some(run, send):
@@ -101,21 +102,21 @@ def acked_unsent():
 
 @caught_by("each report arrived once")
 def report_twice():
-    from django_actors.services.deliveries import outcomes
+    from django_actors.deliveries import outcomes
 
     _around(outcomes, "enqueue_report")(lambda enqueue, *args: [enqueue(*args), enqueue(*args)])
 
 
 @caught_by("nothing dead or unfinished")
 def never_retried():
-    from django_actors.services.messages import outcomes
+    from django_actors.mailbox import outcomes
 
     _around(outcomes, "failed")(lambda failed, *args, **_: failed(*args, final=True))
 
 
 @caught_by("other work starts in time", messages=3000, freezes=3)
 def one_type_at_a_time():
-    from django_actors.services.messages import rotation
+    from django_actors.mailbox import scheduler as rotation
 
     @_around(rotation._Index, "types")
     def no_probes_while_mills_wait(types, *args):
@@ -136,21 +137,21 @@ def woken_early():
 
 @caught_by("cancel and retry do what they say")
 def retry_ignored():
-    from django_actors.models.mailboxes import Mailboxes
+    from django_actors.mailbox.store.messages import MessageStore
 
-    _around(Mailboxes, "revive")(lambda revive, *args: True)
+    _around(MessageStore, "revive")(lambda revive, *args: True)
 
 
 @caught_by("the destroyed stay gone")
 def destroy_keeps_messages():
-    from django_actors.models.mailboxes import Mailboxes
+    from django_actors.mailbox.store.messages import MessageStore
 
-    _around(Mailboxes, "delete")(lambda delete, mailboxes, ids: delete(mailboxes, ids[1:]))
+    _around(MessageStore, "delete")(lambda delete, mailboxes, ids: delete(mailboxes, ids[1:]))
 
 
 @caught_by("a pruned key does not run again")
 def keys_not_remembered():
-    from django_actors.services.messages import keys
+    from django_actors.mailbox import idempotency as keys
 
     _around(keys, "remember")(lambda remember, remembered, messages: remembered)
 
@@ -166,26 +167,26 @@ def failure_lets_the_next_go():
 
 
 def _let_the_next_go_after(change):
-    from django_actors.db import convoys
-    from django_actors.db.rows import DELIVERY
-    from django_actors.models.outbox import Outbox
+    from django_actors.db.tables import DELIVERY
+    from django_actors.deliveries.store import order_groups
+    from django_actors.deliveries.store.changes import DeliveryStore
 
-    @_around(Outbox, change)
+    @_around(DeliveryStore, change)
     def leave_the_convoy(wait, outbox, records, *args):
         held = wait(outbox, records, *args)
         for record in records if held else ():
             if record.order_key:
                 outbox.db.update(DELIVERY, [record.id], {"convoy": None})
-                convoy = convoys.of(record.channel, record.order_key)
+                convoy = order_groups.of(record.channel, record.order_key)
                 outbox._pass_on({convoy: record.channel}, led=True)
         return held
 
 
 @caught_by("each order key goes in order")
 def retry_forgets_the_order_key():
-    from django_actors.models.outbox import Outbox
+    from django_actors.deliveries.store.changes import DeliveryStore
 
-    @_around(Outbox, "revive")
+    @_around(DeliveryStore, "revive")
     def forget(revive, outbox, like, *args):
         like.order_key = None
         revive(outbox, like, *args)
@@ -193,19 +194,19 @@ def retry_forgets_the_order_key():
 
 @caught_by("live claims keep to the cap")
 def cap_for_each_claim():
-    from django_actors.services.deliveries import limits
+    from django_actors.deliveries import limits
 
     _around(limits, "sends_in_flight")(lambda count, *args: (0, 0))
 
 
 @caught_by("no slot leaks", messages=1500, kills=13)
 def lost_claim_keeps_its_slot():
-    from django_actors.models.outbox import Outbox
-    from django_actors.services.deliveries import limits
+    from django_actors.deliveries import limits
+    from django_actors.deliveries.store.changes import DeliveryStore
     from tests.chaos import journal
 
     leak = journal.folder() / "leak"
-    _around(Outbox, "lose_claim")(lambda lose, *args: [lose(*args), leak.touch()])
+    _around(DeliveryStore, "lose_claim")(lambda lose, *args: [lose(*args), leak.touch()])
     _around(limits, "sends_in_flight")(
         lambda count, *args: [sends + leak.exists() for sends in count(*args)]
     )
@@ -213,18 +214,18 @@ def lost_claim_keeps_its_slot():
 
 @caught_by("each occurrence is enqueued once")
 def every_worker_enqueues():
-    from django_actors.services.schedules import Scheduler
+    from django_actors.schedules.scheduler import Scheduler
 
     @_around(Scheduler, "enqueue")
     def even_if_another_has(enqueue, scheduler, db, name, now):
         if not enqueue(scheduler, db, name, now):
-            db.tries().commit(scheduler.declared[name].occurrence.enqueue)
+            db.retrier().commit(scheduler.declared[name].occurrence.enqueue)
         return True
 
 
 @caught_by("each occurrence is enqueued once")
 def occurrence_dropped():
-    from django_actors.services import schedules
+    from django_actors.schedules import scheduler as schedules
 
     @_around(schedules, "_described")
     def skip_one(described, declared, created_at, now):
@@ -252,7 +253,7 @@ def trace_dropped():
 
 @caught_by("watchers follow what committed")
 def watcher_goes_back():
-    from django_actors.reference.watching import Watch
+    from django_actors.actors.watching import Watch
 
     @_around(Watch, "look")
     def repeat_the_first(look, watch, db):
@@ -272,16 +273,16 @@ def buffered_row_lost():
 
 @caught_by("the urgent go first", messages=150)
 def priority_ignored():
-    from django_actors.db import tracks
+    from django_actors.deliveries.store import positions
 
-    _around(tracks, "of")(lambda track, priority, key: track(0, key))
+    _around(positions, "of")(lambda track, priority, key: track(0, key))
 
 
 @caught_by("fairness keys take turns", messages=150)
 def fairness_key_ignored():
-    from django_actors.db import tracks
+    from django_actors.deliveries.store import positions
 
-    _around(tracks, "of")(lambda track, priority, key: track(priority, ""))
+    _around(positions, "of")(lambda track, priority, key: track(priority, ""))
 
 
 @caught_by("starts keep to the rates", messages=150)
@@ -322,14 +323,14 @@ def messages_not_renewed():
 
 @caught_by("the forgotten leave no trace", messages=150)
 def purge_keeps_remembered_arguments():
-    from django_actors.services.messages import sent
+    from django_actors.erasure import sent_messages
 
-    _around(sent, "_drop_arguments")(lambda drop, *args: None)
+    _around(sent_messages, "_forget_keys")(lambda drop, *args: None)
 
 
 @caught_by("what is erased is never sent", messages=150)
 def purge_keeps_deliveries():
-    from django_actors.services import purge
+    from django_actors.erasure import purge
 
     _around(purge, "erase")(lambda erase, *args: 0)
 
@@ -345,7 +346,7 @@ def expiry_takes_the_waiting():
 
 @caught_by("steady worker stays flat", messages=3000)
 def memory_leak():
-    from django_actors.services.messages.visits import WorkerRunner
+    from django_actors.mailbox.worker_batch import WorkerRunner
 
     @_around(WorkerRunner, "_run")
     def keep(run, *args):
@@ -357,7 +358,7 @@ def memory_leak():
 def connection_leak():
     from django.db import connections
 
-    from django_actors.services.messages.visits import WorkerRunner
+    from django_actors.mailbox.worker_batch import WorkerRunner
 
     lock = threading.Lock()
 

@@ -288,7 +288,7 @@ def test_no_database_error_is_suppressed_but_where_no_transaction_can_go_on():
         # A hint, outside any transaction.
         "db/postgresql/__init__.py": 1,
         # Opening caches, and receivers after a commit.
-        "db/surroundings.py": 2,
+        "db/execution_context.py": 2,
         # Closing a mail connection.
         "channels/email/transport.py": 1,
         # Copying an exception.

@@ -9,9 +9,10 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from django_actors import bulk, outbox
-from django_actors.db import database, mail
+from django_actors.db import database
+from django_actors.mailbox import start_markers
+from django_actors.mailbox.store import pending
 from django_actors.models import Delivery, Message
-from django_actors.services.messages import marks
 from django_actors.testing import drain
 from tests.testapp.actors import Journal
 
@@ -137,7 +138,9 @@ def test_neither_a_call_nor_a_workers_mark_reads_an_actors_finished_messages():
         journal.write("called")
         journal.write.enqueue("waiting")
     addresses = [journal.actor_address for journal in journals]
-    assert [m.address for m in marks.reserve(database(), addresses, "worker").marks] == addresses
+    assert [
+        m.address for m in start_markers.reserve(database(), addresses, "worker").marks
+    ] == addresses
     assert rows_read() - before < 100
 
 
@@ -192,7 +195,7 @@ def test_a_backlog_of_slow_turns_is_read_about_as_it_is_run(monkeypatch):
     with transaction.atomic():
         for _ in range(20):
             Journal.ref("slow").write.enqueue("x", seconds=0.03)
-    read, in_order = [], mail.in_order
-    monkeypatch.setattr(mail, "in_order", lambda *a: read.append(len(a[2])) or in_order(*a))
+    read, in_order = [], pending.in_order
+    monkeypatch.setattr(pending, "in_order", lambda *a: read.append(len(a[2])) or in_order(*a))
     assert drain() == 20
     assert max(read[1:]) == 2

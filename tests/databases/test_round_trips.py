@@ -7,8 +7,8 @@ from django.test.utils import CaptureQueriesContext
 from django_actors import Actor, operation
 from django_actors.db import database
 from django_actors.exceptions import MessageFailed
+from django_actors.mailbox import start_markers
 from django_actors.models import Instance
-from django_actors.services.messages import marks
 from tests.actors.scripted import Scripted, step
 from tests.databases.test_aborts import sql
 from tests.testapp.actors import Cart, Journal
@@ -87,7 +87,7 @@ def test_marks_do_not_keep_a_callers_transaction_from_waiting_for_the_disk():
     cart = Cart.ref("c")
     with transaction.atomic():
         cart.add.enqueue("tea")
-        assert marks.reserve(database(), [cart.actor_address], "worker").marks
+        assert start_markers.reserve(database(), [cart.actor_address], "worker").marks
         assert sql("SHOW synchronous_commit") == [("on",)]
 
 

@@ -12,7 +12,8 @@ import pytest
 from django.core.management import BaseCommand, get_commands, load_command_class
 
 from django_actors import Actor, conf, exceptions
-from django_actors.reference import ActorReference, OperationHandle
+from django_actors.actors.handles import OperationHandle
+from django_actors.actors.reference import ActorReference
 from tests.docs import api
 from tests.docs.pages import read
 from tests.harness.workspace import PROJECT_ROOT

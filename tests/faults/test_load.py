@@ -11,7 +11,8 @@ from django.core.management import call_command
 from django.db import connection, transaction
 
 from django_actors import outbox
-from django_actors.db import database, polls
+from django_actors.db import database
+from django_actors.mailbox.store import polls
 from django_actors.models import Delivery, Message
 from django_actors.testing import drain
 from tests.faults.actors import BALLAST, Subject

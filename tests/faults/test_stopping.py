@@ -54,10 +54,10 @@ def test_a_stopping_worker_keeps_an_ack_until_its_own_turn_frees_the_database(
     ("thread", "target"),
     [
         ("messages", "django_actors.worker.turns.wake_due"),
-        ("turns-1", "django_actors.models.mailboxes.Mailboxes.record"),
+        ("turns-1", "django_actors.mailbox.store.messages.Mailboxes.record"),
         ("upkeep", "django_actors.operating.prune.Expired.delete_batch"),
         ("deliveries", "django_actors.worker.in_flight.ack_many"),
-        ("channel-echo-1", "django_actors.services.deliveries.send.Send.run"),
+        ("channel-echo-1", "django_actors.deliveries.send.Send.run"),
     ],
 )
 def test_a_worker_fails_as_a_whole_when_a_thread_that_works_raises(

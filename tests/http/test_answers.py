@@ -7,7 +7,7 @@ from django.core.management import call_command
 from django.db import connections
 
 from django_actors import SYSTEM, testing
-from django_actors.db import Tries
+from django_actors.db import Retrier
 from django_actors.models import Message
 from tests.actors.connections import elsewhere, uncommitted
 from tests.http.answers import everything, problem, result
@@ -138,11 +138,11 @@ def test_a_time_out_gets_202_even_under_atomic_requests_and_the_key_then_gets_th
 
 def destroyed_while_it_waits(caller, monkeypatch):
     def destroy_instead(tries, seconds):
-        monkeypatch.delattr(Tries, "pause")
+        monkeypatch.delattr(Retrier, "pause")
         assert elsewhere(Journal.ref("j", authorization_context=SYSTEM).destroy)
         return True
 
-    monkeypatch.setattr(Tries, "pause", destroy_instead)
+    monkeypatch.setattr(Retrier, "pause", destroy_instead)
     return caller.post("/journals/j/patient", {"entry": "second"}, key="k")
 
 

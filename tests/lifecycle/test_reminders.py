@@ -9,8 +9,8 @@ from django.utils import timezone
 from django_actors import SYSTEM, find_by
 from django_actors.db import database
 from django_actors.exceptions import MessageFailed, NonRetryableError, QueryMutatedState, Rejected
+from django_actors.mailbox.timers import wake_due
 from django_actors.models import Message
-from django_actors.services.messages.timers import wake_due
 from django_actors.testing import drain
 from tests.lifecycle.actors import Alarm, NarrowAlarm, faults, script, turn
 from tests.lifecycle.conftest import IN_CHILD, START

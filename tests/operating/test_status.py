@@ -9,9 +9,9 @@ from django.test.utils import CaptureQueriesContext
 from django_actors import outbox, testing
 from django_actors.db import database
 from django_actors.exceptions import MessageFailed
+from django_actors.mailbox import timers
 from django_actors.models import Delivery, Instance
 from django_actors.operating.status import Count, status, throughput
-from django_actors.services.messages import timers
 from tests.operating import rows
 from tests.testapp.actors import Cart, Journal
 

@@ -11,10 +11,10 @@ from django.utils import timezone
 
 from django_actors import outbox
 from django_actors.db import database
+from django_actors.deliveries.claim import ENOUGH_ENDED, Claim
+from django_actors.deliveries.digests import DigestClaim
 from django_actors.exceptions import AckError, InvalidPayload
 from django_actors.models import Delivery
-from django_actors.services.deliveries.claim import ENOUGH_ENDED, Claim
-from django_actors.services.deliveries.digests import DigestClaim
 from tests.outbox import actors  # noqa: F401
 from tests.outbox.lanes import DAY, HOUR, TICK, TTL, columns, ids, stored
 

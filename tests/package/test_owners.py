@@ -24,8 +24,8 @@ def writers(table, model):
 
 
 def test_only_mailboxes_writes_a_message():
-    assert writers("MESSAGE", "Message") == ["models/mailboxes.py"]
+    assert writers("MESSAGE", "Message") == ["mailbox/store/messages.py"]
 
 
 def test_only_the_outbox_writes_a_delivery():
-    assert writers("DELIVERY", "Delivery") == ["models/outbox.py"]
+    assert writers("DELIVERY", "Delivery") == ["deliveries/store/changes.py"]

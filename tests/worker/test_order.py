@@ -15,11 +15,11 @@ from django.utils import timezone
 
 from django_actors import Actor, MessageReport, bulk, operation
 from django_actors.db import database
+from django_actors.mailbox import start_markers
+from django_actors.mailbox.scheduler import STRIDE, ActorScheduler
+from django_actors.mailbox.time_sharing import Costs
+from django_actors.mailbox.timers import wake_due
 from django_actors.models import Message
-from django_actors.services.messages import marks
-from django_actors.services.messages.rotation import STRIDE, Rotation
-from django_actors.services.messages.shares import Costs
-from django_actors.services.messages.timers import wake_due
 from django_actors.testing import drain
 from django_actors.worker.pool import Pool
 
@@ -207,7 +207,7 @@ def types_taken(rotation, steps):
     ("chore", "errand"), [(0.5, 0.125), (3600, 0.25)], ids=["by time", "up to a second a visit"]
 )
 def test_types_get_equal_time(chore, errand):
-    rotation = Rotation({"order.Chore", "order.Errand"})
+    rotation = ActorScheduler({"order.Chore", "order.Errand"})
     rotation.costs.record("order.Chore", chore)
     rotation.costs.record("order.Errand", errand)
     send("a"), send("a", kind=Errand)
@@ -215,7 +215,7 @@ def test_types_get_equal_time(chore, errand):
 
 
 def test_a_type_saves_up_no_time_while_it_is_idle():
-    rotation = Rotation({"order.Chore", "order.Errand"})
+    rotation = ActorScheduler({"order.Chore", "order.Errand"})
     send("a")
     assert types_taken(rotation, 10) == "C" * 10
     send("a", kind=Errand)
@@ -223,7 +223,7 @@ def test_a_type_saves_up_no_time_while_it_is_idle():
 
 
 def test_urgent_mail_does_not_use_up_the_share_of_its_types_other_mail():
-    rotation, urgent = Rotation({"order.Chore", "order.Errand"}), Chore.ref("u").actor_address
+    rotation, urgent = ActorScheduler({"order.Chore", "order.Errand"}), Chore.ref("u").actor_address
     send("u", 1), send("chore"), send("errand", kind=Errand)
     taken = []
     for _ in range(4):
@@ -234,7 +234,7 @@ def test_urgent_mail_does_not_use_up_the_share_of_its_types_other_mail():
 
 @pytest.mark.parametrize("has_run", [True, False])
 def test_a_type_does_not_wait_for_as_many_as_were_given_back(has_run):
-    rotation = Rotation({"order.Chore", "order.Errand"})
+    rotation = ActorScheduler({"order.Chore", "order.Errand"})
     with transaction.atomic():
         for number in range(20):
             send(number)
@@ -246,7 +246,7 @@ def test_a_type_does_not_wait_for_as_many_as_were_given_back(has_run):
 
 
 def test_actors_that_are_given_back_lose_neither_their_time_nor_their_place():
-    rotation = Rotation({"order.Chore", "order.Errand"})
+    rotation = ActorScheduler({"order.Chore", "order.Errand"})
     for actor_id in "abc":
         send(actor_id), send(actor_id, kind=Errand)
     first, *unstarted = rotation.step(database(), 4)
@@ -269,7 +269,7 @@ def test_a_slow_type_that_was_marked_beside_another_runs_before_that_ones_next_t
 
 @pytest.mark.databases("sqlite")
 def test_an_actor_keeps_its_place_while_another_writer_has_the_database(monkeypatch):
-    reserve = marks.reserve
+    reserve = start_markers.reserve
 
     def beside_a_writer_once(*arguments):
         monkeypatch.undo()
@@ -277,7 +277,7 @@ def test_an_actor_keeps_its_place_while_another_writer_has_the_database(monkeypa
             other.execute("BEGIN IMMEDIATE")
             return reserve(*arguments)
 
-    monkeypatch.setattr(marks, "reserve", beside_a_writer_once)
+    monkeypatch.setattr(start_markers, "reserve", beside_a_writer_once)
     send("a"), send("b")
     burst()
     assert ran == ["a", "b"]
@@ -308,14 +308,14 @@ def test_one_step_finds_each_free_actor_once_among_long_mailboxes():
         for actor_id in "abcde":
             for _ in range(60):
                 send(actor_id)
-    rotation, address = Rotation({"order.Chore"}), lambda name: Chore.ref(name).actor_address
+    rotation, address = ActorScheduler({"order.Chore"}), lambda name: Chore.ref(name).actor_address
     steps = [rotation.step(database(), 2, {address("b")}, {address("d")}) for _ in range(3)]
     assert ["".join(a.actor_id for a in found) for found in steps] == ["ac", "ea", "ce"]
 
 
 @pytest.mark.parametrize("ahead", [1, 60], ids=["within a page", "past a page"])
 def test_a_stream_of_ever_higher_ids_starves_no_lower_one(ahead):
-    rotation, ids = Rotation({"order.Chore"}), (f"order-{n}" for n in range(1000, 2000))
+    rotation, ids = ActorScheduler({"order.Chore"}), (f"order-{n}" for n in range(1000, 2000))
     with transaction.atomic():
         for _ in range(ahead + 1):
             send(next(ids))
@@ -331,7 +331,7 @@ def test_a_stream_of_ever_higher_ids_starves_no_lower_one(ahead):
 @pytest.mark.parametrize("scheduled", [False, True], ids=["sent", "coming due"])
 def test_a_stream_of_ids_that_sort_earlier_starves_no_older_mail(backlog, scheduled):
     """As text, 1000 to 8999 all come before 999."""
-    rotation, ids = Rotation({"order.Chore"}), range(1000, 1000 + 2 * backlog + 3)
+    rotation, ids = ActorScheduler({"order.Chore"}), range(1000, 1000 + 2 * backlog + 3)
     with transaction.atomic():
         for actor_id in 999, *ids[: backlog + 1]:
             send(actor_id)
@@ -347,7 +347,7 @@ def test_a_stream_of_ids_that_sort_earlier_starves_no_older_mail(backlog, schedu
 
 
 def test_a_fan_out_in_the_middle_of_a_round_is_not_read_whole_to_find_one_actor():
-    rotation = Rotation({"order.Chore"})
+    rotation = ActorScheduler({"order.Chore"})
     send("a"), send("z")
     rotation.step(database(), 1)
     with bulk():
@@ -362,7 +362,7 @@ def test_a_fan_out_in_the_middle_of_a_round_is_not_read_whole_to_find_one_actor(
 
 
 def test_mail_from_a_host_whose_clock_is_ahead_misses_one_round_at_most():
-    rotation = Rotation({"order.Chore"})
+    rotation = ActorScheduler({"order.Chore"})
     send("a"), send("b")
     with hours_later(1):
         send("c")
@@ -370,7 +370,7 @@ def test_mail_from_a_host_whose_clock_is_ahead_misses_one_round_at_most():
 
 
 def test_a_stream_from_such_a_host_starves_no_older_mail():
-    rotation, taken = Rotation({"order.Chore"}), []
+    rotation, taken = ActorScheduler({"order.Chore"}), []
     send(999)
     for actor_id in range(1000, 1003):
         with hours_later(1):
@@ -399,5 +399,5 @@ def test_a_poll_reads_one_page_of_a_table_that_was_never_analyzed():
             "'pending', now(), 0, 1 FROM generate_series(1, 30000) n"
         )
         with connection.execute_wrapper(explain):
-            assert len(Rotation({"order.Chore"}).step(database(), 200)) == 200
+            assert len(ActorScheduler({"order.Chore"}).step(database(), 200)) == 200
     assert 0 < max(reads) <= 1000

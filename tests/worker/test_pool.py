@@ -2,15 +2,15 @@ import threading
 
 import pytest
 
-from django_actors.worker.crew import Crew, Shared
 from django_actors.worker.pool import Pool
+from django_actors.worker.thread_group import Shared, ThreadGroup
 
 pytestmark = pytest.mark.databases("sqlite")
 
 
 def test_two_threads_may_have_equal_jobs_at_once(eventually):
     crew, both, ended = (
-        Crew("default", "worker", Shared(burst=False)),
+        ThreadGroup("default", "worker", Shared(burst=False)),
         threading.Barrier(3, timeout=15),
         [],
     )
@@ -29,7 +29,7 @@ def test_two_threads_may_have_equal_jobs_at_once(eventually):
 
 @pytest.mark.parametrize("may_start", [True, False])
 def test_only_jobs_that_ran_make_room_for_more(eventually, may_start):
-    crew, ran = Crew("default", "worker", Shared(burst=False)), []
+    crew, ran = ThreadGroup("default", "worker", Shared(burst=False)), []
     options = {"size": 1, "most_ahead": 50, "keep_connections": 1, "on_idle": lambda: None}
     pool = Pool(crew, "test", ran.append, **options, may_start=lambda job: may_start)
 

@@ -8,10 +8,10 @@ from itertools import count
 
 import pytest
 
-from django_actors.db import polls
 from django_actors.identifiers import Address
-from django_actors.services.messages.rotation import Rotation
-from django_actors.services.messages.shares import HIGHEST_COST
+from django_actors.mailbox.scheduler import ActorScheduler
+from django_actors.mailbox.store import polls
+from django_actors.mailbox.time_sharing import HIGHEST_COST
 from django_actors.timing import clock
 from django_actors.worker.loop import Pace
 from django_actors.worker.turns import LONGEST_QUEUE_WAIT
@@ -34,7 +34,7 @@ class Simulation:
             for number in range(rng.choice([1, 2, 3, 6]))
         }
         self.streaming, self.skew = rng.choice(types), rng.choice([0, 0, 0.05, 2])
-        self.ids, self.rotation = count(100_000), Rotation(types)
+        self.ids, self.rotation = count(100_000), ActorScheduler(types)
         self.running, self.queue, self.ended = {}, deque(), deque(maxlen=200)
         self.longest_wait = 0
 

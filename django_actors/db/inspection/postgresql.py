@@ -6,7 +6,7 @@ from django.db import transaction
 
 from django_actors.db.inspection.inspector import Inspector, Problem, loses_commits
 from django_actors.db.postgresql import AT_THE_TABLES
-from django_actors.db.rows import INSTANCE, MESSAGE
+from django_actors.db.tables import INSTANCE, MESSAGE
 
 #: Fewer dead rows than this are normal between two runs of autovacuum.
 DEAD_ROWS = 50_000

@@ -9,19 +9,19 @@ from typing import Any, ClassVar
 
 from django.db import Error, InterfaceError, OperationalError
 
+from django_actors.db.execution_context import AfterCommit, ExecutionContext
 from django_actors.db.fields import stored_time
 from django_actors.db.postgresql.cancelled_waits import cancelled_waits
 from django_actors.db.postgresql.prepared import is_behind_pooler
 from django_actors.db.postgresql.sending import BEGIN, IN_ERROR, Sending, sqlstate
-from django_actors.db.rows import INSTANCE
-from django_actors.db.statements import Hot, Rows, Statement
-from django_actors.db.surroundings import AfterCommit, Surroundings
-from django_actors.db.tries import Busy
+from django_actors.db.retry import Busy
+from django_actors.db.statements import Preparable, Rows, Statement
+from django_actors.db.tables import INSTANCE
 from django_actors.identifiers import Address
 
-HINT_CHANNEL = "django_actors"
+NOTIFY_CHANNEL = "django_actors"
 #: NOTIFY takes a server-wide lock, so a process sends at most one a table in this many seconds.
-HINT_INTERVAL = 0.04
+NOTIFY_INTERVAL = 0.04
 MAX_ADVISORY_LOCKS = 500
 
 _LOCK_FAILURES = {"40001", "40P01", "55P03"}
@@ -48,7 +48,7 @@ def _limiting(seconds: float, replaceable: str) -> Statement:
         f"THEN set_config('statement_timeout', '{limit}', true) END, "
         f"set_config('{_IDLE}', '{limit}', true)"
     )
-    return Hot(sql), ()
+    return Preparable(sql), ()
 
 
 class PostgreSQL(Sending):
@@ -145,7 +145,7 @@ class PostgreSQL(Sending):
                 set_config('django_actors.created', ({created} + 1)::text, true)
             """
         types, ids = map(list, zip(*addresses, strict=True))
-        rows = self.rows(Hot(sql), [types, ids, stored_time(now), stored_time(now)])
+        rows = self.rows(Preparable(sql), [types, ids, stored_time(now), stored_time(now)])
         return {Address(actor_type, actor_id): id_ for actor_type, actor_id, id_, _ in rows}
 
     def await_standby(self) -> None:
@@ -178,19 +178,19 @@ class PostgreSQL(Sending):
     def limit_transaction(self, seconds: float) -> None:
         self.execute(*_limiting(seconds, f"current_setting('{_IDLE}')"))
 
-    def hint(self, table: str) -> None:
+    def notify(self, table: str) -> None:
         if self.connection.in_atomic_block:
-            self.connection.on_commit(AfterCommit(Surroundings.present(), self._notify, table))
+            self.connection.on_commit(AfterCommit(ExecutionContext.present(), self._notify, table))
         else:
             self._notify(table)
 
     def _notify(self, table: str) -> None:
         now = time.monotonic()
-        if abs(now - self._last_hint.get((self.alias, table), -math.inf)) >= HINT_INTERVAL:
+        if abs(now - self._last_hint.get((self.alias, table), -math.inf)) >= NOTIFY_INTERVAL:
             self._last_hint[self.alias, table] = now
             # With autocommit off it is part of the caller's transaction, and fails with it.
             with nullcontext() if self.in_transaction else suppress(Error):
-                self.execute(f"NOTIFY {HINT_CHANNEL}, '{table}'")
+                self.execute(f"NOTIFY {NOTIFY_CHANNEL}, '{table}'")
 
     def listen(self, wake: Callable[[str], None], stopping: Callable[[], bool]) -> None:
         # A connection of its own, so that it takes none from Django's pool.
@@ -204,7 +204,7 @@ class PostgreSQL(Sending):
             # A pooler would hand our LISTEN on.
             if not hasattr(listener, "pgconn") or is_behind_pooler(listener):
                 return
-            listener.execute(f"LISTEN {HINT_CHANNEL}")
+            listener.execute(f"LISTEN {NOTIFY_CHANNEL}")
             selector.register(listener, selectors.EVENT_READ)
             while not stopping():
                 if selector.select(0.25):

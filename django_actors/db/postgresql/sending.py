@@ -17,7 +17,7 @@ from django_actors.db.postgresql.prepared import (
     Prepared,
     no_begin_from,
 )
-from django_actors.db.statements import SQL, Columns, Hot, Rows, Statement, Texts, id_list
+from django_actors.db.statements import SQL, Columns, Preparable, Rows, Statement, Texts, id_list
 
 IN_ERROR = 3
 _PLAIN_CURSOR = vars(BaseDatabaseWrapper)["_cursor"]
@@ -84,12 +84,16 @@ class Sending(Database):
     def _texts_for(self, sqls: list[str]) -> list[str]:
         """Return the texts to send, which use prepared statements where that is safe."""
         # If the project drops what is prepared, only a transaction of our own can be tried again.
-        if Hot not in map(type, sqls) or (not self._in_own_transaction and self.in_transaction):
+        if Preparable not in map(type, sqls) or (
+            not self._in_own_transaction and self.in_transaction
+        ):
             return sqls
         if not (self._is_unwatched and (prepared := self._prepared()).is_on):
             return sqls
         connection = self.connection
-        return [prepared.text_for(sql, connection) if type(sql) is Hot else sql for sql in sqls]
+        return [
+            prepared.text_for(sql, connection) if type(sql) is Preparable else sql for sql in sqls
+        ]
 
     @property
     def _is_unwatched(self) -> bool:
@@ -181,15 +185,17 @@ class Sending(Database):
         )
         statements = [
             *[(f"SET TRANSACTION {_ISOLATION}", ())] * (not self.in_transaction),
-            (Hot(inserting), [*unless[1], *values]),
-            (Hot(f"DELETE FROM {table} WHERE {undo_where[0]} RETURNING id"), undo_where[1]),
+            (Preparable(inserting), [*unless[1], *values]),
+            (Preparable(f"DELETE FROM {table} WHERE {undo_where[0]} RETURNING id"), undo_where[1]),
         ]
         # Statements that are sent together are one transaction.
         *_, inserted, undone = self._send(statements)
         return inserted[0][0] if inserted and not undone else None
 
     def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
-        rows = self.rows(Hot(f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id"), params)
+        rows = self.rows(
+            Preparable(f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id"), params
+        )
         return rows[0][0] if rows else None
 
     def _inserting_many(
@@ -226,7 +232,7 @@ class Sending(Database):
             dumps({str(id_): t for id_, t in texts.items()}),
         )
         sql, params = self.updating(table, [*texts], {**columns, name: each})
-        return Hot(sql), params
+        return Preparable(sql), params
 
     def id_by(self, table: str, key: Columns) -> Statement:
         return _id_by(table, tuple(key)), [*key.values()]

@@ -7,7 +7,7 @@ from django.core.management.base import CommandError, CommandParser
 from tqdm import tqdm
 
 from django_actors.db import database
-from django_actors.db.rows import INSTANCE
+from django_actors.db.tables import INSTANCE
 from django_actors.management.command import (
     ActorsCommand,
     actor_type_named,

@@ -3,9 +3,9 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from django_actors.db import database
+from django_actors.deliveries.lifecycle import pause_channel
 from django_actors.management.command import ActorsCommand
 from django_actors.operating.status import channel_named
-from django_actors.services.deliveries.lifecycle import pause_channel
 
 
 class Command(ActorsCommand):

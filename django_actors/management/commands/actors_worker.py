@@ -17,8 +17,8 @@ from django_actors.management.command import (
     require_usable,
 )
 from django_actors.operating.schema import refusal_of_worker
-from django_actors.placement import served
 from django_actors.registry import actor_types, channels, get_channel
+from django_actors.routing import served
 from django_actors.worker import Duties, WorkerProcess
 
 MAX_THREADS = 256

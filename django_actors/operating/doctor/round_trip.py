@@ -8,20 +8,21 @@ from contextlib import contextmanager
 
 from django_actors.codec import dumps
 from django_actors.conf import settings
-from django_actors.db import Database, instances
+from django_actors.db import Database
 from django_actors.db.inspection import Problem
-from django_actors.db.instances import Only
-from django_actors.db.rows import MessageRow
+from django_actors.deliveries import enqueue as outbox
+from django_actors.deliveries.ack import ack_many
+from django_actors.deliveries.claim import Claim
 from django_actors.identifiers import Address, new_uuid
+from django_actors.mailbox.call import call
+from django_actors.mailbox.enqueue import enqueue
+from django_actors.mailbox.store import instances
+from django_actors.mailbox.store.instances import Only
+from django_actors.mailbox.store.rows import MessageRow
 from django_actors.models import Delivery, Instance, Message
 from django_actors.records import Success
 from django_actors.registry import ActorType, Channel, Operation, actor_types
 from django_actors.registry.options import Options
-from django_actors.services.deliveries import enqueue as outbox
-from django_actors.services.deliveries.ack import ack_many
-from django_actors.services.deliveries.claim import Claim
-from django_actors.services.messages.call import call
-from django_actors.services.messages.enqueue import enqueue
 
 # An accent, a character outside the BMP and a trailing space: what a database may not keep.
 _TEXT = "\u00e1\U0001f3ad "
@@ -45,19 +46,19 @@ class _Probe:
 
 
 def round_trip(db: Database) -> Iterator[Problem]:
-    address, tries = Address(_NAME, f"{new_uuid().hex}{_TEXT}"), db.tries()
+    address, retrier = Address(_NAME, f"{new_uuid().hex}{_TEXT}"), db.retrier()
 
     def attempt() -> list[str]:
         # A transaction's start and end travel with other statements, as in a call.
-        with db.transaction(tries.remaining, _NOTHING):
+        with db.transaction(retrier.remaining, _NOTHING):
             db.end_with(_NOTHING)
-        with instances.holding(db, address, tries.remaining, Only.IDLE):
+        with instances.holding(db, address, retrier.remaining, Only.IDLE):
             wrong = [*_messages(db, address), *_delivery(db)]
             db.roll_back()
         return wrong
 
     with _probe_type():
-        wrong = tries.run(attempt)
+        wrong = retrier.run(attempt)
     for text in wrong:
         yield Problem(
             text,

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from django_actors.carried import lacking
-from django_actors.db import Database, convoys
-from django_actors.db.inspection import Problem, counts, order
-from django_actors.db.lanes import Lane
+from django_actors.db import Database
+from django_actors.db.inspection import Problem
+from django_actors.deliveries.store import blocked, counts, order_groups
+from django_actors.deliveries.store.queues import DeliveryQueue
+from django_actors.mailbox.store import counts as message_counts
 from django_actors.models import Delivery
 from django_actors.operating.migrate import behind
 from django_actors.operating.status import CAP, Queue, in_words, status
@@ -25,7 +27,7 @@ _IMPORT_IT = "A worker knows only the actors that an installed app's actors.py d
 def missing_code(db: Database) -> Iterator[Problem]:
     """Only warnings: another process, or the next release, may have the code."""
     found = status(db)
-    for name in counts.instance_types(db, actor_types):
+    for name in message_counts.instance_types(db, actor_types):
         if name not in actor_types:
             yield Problem(
                 f"Instances of the actor type {name!r} are stored, but no code here defines it.",
@@ -60,7 +62,7 @@ def missing_code(db: Database) -> Iterator[Problem]:
 def _without_digest_function(db: Database, channel: str) -> Iterator[Problem]:
     if channels[channel].send_digest:
         return
-    [(count,)] = db.rows(*Lane(channel, True).rows("pending").count(CAP))
+    [(count,)] = db.rows(*DeliveryQueue(channel, True).rows("pending").count(CAP))
     if count:
         yield Problem(
             f"{total_of([count], CAP)} delivery(ies) on the channel {channel!r} have a digest_key, "
@@ -71,7 +73,7 @@ def _without_digest_function(db: Database, channel: str) -> Iterator[Problem]:
 
 
 def _lacking_carrier(db: Database, channel: str) -> str | None:
-    lanes = [Lane(channel, digested).rows("pending") for digested in (False, True)]
+    lanes = [DeliveryQueue(channel, digested).rows("pending") for digested in (False, True)]
     found = {value for rows in lanes for (value,) in db.rows(*rows.select("isolated_by", SAMPLE))}
     return next(filter(None, map(lacking, found)), None)
 
@@ -104,9 +106,9 @@ def unserved(db: Database) -> Iterator[Problem]:
 
 def stalled_order_keys(db: Database) -> Iterator[Problem]:
     rows = Delivery.objects.on(db).values_list("delivery_id", "order_key")
-    for channel, held in order.held(db, counts.delivery_channels(db, channels), CAP).items():
-        leaderless = [n for n, front in convoys.fronts(db, held).items() if not front.leader]
-        firsts = [order.first_if_stalled(db, channel, n, CAP) for n in leaderless[:MOST_STALLED]]
+    for channel, held in blocked.held(db, counts.delivery_channels(db, channels), CAP).items():
+        leaderless = [n for n, front in order_groups.fronts(db, held).items() if not front.leader]
+        firsts = [blocked.first_if_stalled(db, channel, n, CAP) for n in leaderless[:MOST_STALLED]]
         for delivery_id, key in rows.filter(pk__in=filter(None, firsts)).order_by("pk"):
             yield Problem(
                 f"Deliveries with the order key {key!r} on the channel {channel!r} are held, but "

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from django_actors.db import Database, tracks
+from django_actors.db import Database
+from django_actors.deliveries.limits import sends_in_flight
+from django_actors.deliveries.store import positions
 from django_actors.models.gate import Gate
 from django_actors.operating.status.figures import Count
 from django_actors.operating.status.reasons import MOST_NAMED, AtCap, AtKeyRate, AtRate, Reason
 from django_actors.registry.channels import limits_of
-from django_actors.services.deliveries.limits import sends_in_flight
 from django_actors.timing.rates import Rate, nanoseconds
 
 
@@ -25,7 +26,7 @@ def limits_reached(
         if in_flight >= limits.max_in_flight:
             yield AtCap(channel, limits.max_in_flight, in_flight)
 
-    shares = {key: tracks.of(0, key) for key in ready} if limits.rate_per_key else {}
+    shares = {key: positions.of(0, key) for key in ready} if limits.rate_per_key else {}
     gates = Gate.objects.on(db).filter(
         channel=channel, share__in=[Gate.WHOLE_CHANNEL, *shares.values()]
     )

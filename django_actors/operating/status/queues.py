@@ -4,19 +4,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from django_actors.db import Database
+from django_actors.db import Database, ranges
 from django_actors.db.fields import read_time
-from django_actors.db.inspection import counts, stages
-from django_actors.db.inspection.stages import Stages
-from django_actors.db.lanes import Due
 from django_actors.db.statements import Statement
+from django_actors.deliveries.store import counts
+from django_actors.deliveries.store.queues import Due
+from django_actors.mailbox.store import counts as message_counts
 from django_actors.models import PausedChannel
+from django_actors.operating.status import stages
 from django_actors.operating.status.figures import (
     ChannelQueue,
     Count,
     Queue,
     total_of,
 )
+from django_actors.operating.status.stages import Stages
 from django_actors.registry import actor_types, channels, get_channel
 
 #: The stage that each figure counts.
@@ -31,8 +33,8 @@ def actor_queues(db: Database, now: datetime, cap: int) -> tuple[Queue, ...]:
     def figures(name: str) -> _Questions:
         return _questions(stages.of_actor_type(name, now), _OF_ANY_QUEUE, "queued_at", cap)
 
-    dead = counts.dead_by_actor_type(db, cap)
-    names = counts.message_types(db, {*actor_types, *dead})
+    dead = message_counts.dead_by_actor_type(db, cap)
+    names = message_counts.message_types(db, {*actor_types, *dead})
     return tuple(
         Queue(
             name,
@@ -82,7 +84,7 @@ def _ask(
         for figure, queries in figures.items()
         for number, query in enumerate(queries)
     }
-    found = counts.values(db, flat)
+    found = ranges.values(db, flat)
     for name, figures in questions.items():
         answers = {f: [found[name, f, n] for n in range(len(q))] for f, q in figures.items()}
         since = min(map(read_time, filter(None, answers.pop("since"))), default=None)

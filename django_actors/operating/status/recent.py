@@ -2,17 +2,16 @@
 
 from datetime import UTC, datetime, timedelta
 
-from django_actors.db import Database
+from django_actors.db import Database, ranges
 from django_actors.db.fields import read_time
-from django_actors.db.inspection import counts
-from django_actors.db.inspection.stages import DONE
-from django_actors.db.rows import DELIVERY, MESSAGE
+from django_actors.db.tables import DELIVERY, MESSAGE
 from django_actors.operating.status.figures import (
     CAP,
     Bucket,
     Count,
     total_of,
 )
+from django_actors.operating.status.stages import DONE
 from django_actors.timing import clock
 
 
@@ -30,17 +29,17 @@ def throughput(
         "dead_messages": [(MESSAGE, "dead")],
         "dead_deliveries": [(DELIVERY, "dead")],
     }
-    ranges = {
-        (start, kind): counts.finished(*kind, start, start + width)
+    parts = {
+        (start, kind): ranges.finished(*kind, start, start + width)
         for start in starts
         for kinds in series.values()
         for kind in kinds
     }
-    queries = {(key, "count"): rows.count(cap) for key, rows in ranges.items()}
+    queries = {(key, "count"): rows.count(cap) for key, rows in parts.items()}
     queries |= {
-        (key, "reached"): rows.select("finished_at", 1, cap - 1) for key, rows in ranges.items()
+        (key, "reached"): rows.select("finished_at", 1, cap - 1) for key, rows in parts.items()
     }
-    found = counts.values(db, queries)
+    found = ranges.values(db, queries)
 
     def count(start: datetime, kind: tuple[str, str]) -> Count:
         number, reached = found[(start, kind), "count"], found[(start, kind), "reached"]
@@ -67,7 +66,7 @@ def dead_within(db: Database, age: timedelta, cap: int = CAP) -> Count:
     """Messages and deliveries that died this recently, and have not been retried."""
     since = clock.now(db) - age
     queries = {
-        table: counts.dead(table).narrowed("finished_at >= %s", since).count(cap)
+        table: ranges.dead(table).narrowed("finished_at >= %s", since).count(cap)
         for table in (MESSAGE, DELIVERY)
     }
-    return total_of(counts.values(db, queries).values(), cap)
+    return total_of(ranges.values(db, queries).values(), cap)

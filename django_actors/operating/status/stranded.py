@@ -6,8 +6,8 @@ from django.db.models import OuterRef, Subquery
 from django.utils.translation import gettext
 
 from django_actors.carried import lacking
-from django_actors.db import Database
-from django_actors.db.inspection import counts
+from django_actors.db import Database, ranges
+from django_actors.mailbox.store import counts
 from django_actors.models import Instance, Message
 from django_actors.operating.status.figures import (
     Count,
@@ -31,7 +31,7 @@ def find_stranded(db: Database, queues: Iterable[Queue]) -> Iterator[Stranded]:
     }
     found: dict[tuple[str, str], Count] = {}
     oldest = []
-    for (actor_type, _), operations in counts.tallies(db, queries).items():
+    for (actor_type, _), operations in ranges.tallies(db, queries).items():
         tally = Tally(operations, SAMPLE)
         for name, (_, id_) in operations.items():
             found[actor_type, name] = found.get((actor_type, name), Count()) + tally.of(name)

@@ -9,11 +9,11 @@ from collections.abc import Collection, Sequence
 
 from django.apps import apps
 
-from django_actors.db import Database
-from django_actors.db.inspection import counts
-from django_actors.db.lanes import UNFINISHED, Lane
+from django_actors.db import Database, ranges
 from django_actors.db.ranges import Range
-from django_actors.db.rows import DELIVERY
+from django_actors.db.tables import DELIVERY
+from django_actors.deliveries.store import counts
+from django_actors.deliveries.store.queues import UNFINISHED, DeliveryQueue
 from django_actors.operating.status.figures import CAP, ChannelQueue, Count, TaskFunction, total_of
 
 #: How many of one function's newest tasks are read.
@@ -64,13 +64,15 @@ def _sample_queues(
     db: Database, names: Sequence[str], cap: int
 ) -> tuple[_Sample, set[tuple[str, str]]]:
     """Return the sample, and the (channel, status) pairs that may have rows beyond the sample."""
-    ranges: list[tuple[Range, str, Sequence[str]]] = [
-        (Lane(name, False).rows(status), status, [name]) for name in names for status in UNFINISHED
+    parts: list[tuple[Range, str, Sequence[str]]] = [
+        (DeliveryQueue(name, False).rows(status), status, [name])
+        for name in names
+        for status in UNFINISHED
     ]
-    ranges.append((counts.ended(DELIVERY, "success"), "success", names))
+    parts.append((ranges.ended(DELIVERY, "success"), "success", names))
     found, cut_short = _Sample(), set[tuple[str, str]]()
-    for rows, status, channels in ranges:
-        sample = counts.count_first(db, rows, _COLUMNS, cap)
+    for rows, status, channels in parts:
+        sample = ranges.count_first(db, rows, _COLUMNS, cap)
         found.update({key: number for key, number in sample.items() if key[1] in channels})
         if sum(sample.values()) >= cap:
             cut_short |= {(name, status) for name in channels}
@@ -89,7 +91,7 @@ def _sample_functions(
     """Return the sample, and the functions that have no rows beyond the sample."""
     found, fully_read = _Sample(), set[str]()
     for function in functions:
-        own = counts.count_first(db, counts.sent_to(db, function), _COLUMNS, limit)
+        own = ranges.count_first(db, counts.sent_to(db, function), _COLUMNS, limit)
         found.update(own)
         if sum(own.values()) < limit:
             fully_read.add(function)

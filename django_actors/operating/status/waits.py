@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 
-from django_actors.db import Database, convoys, tracks
+from django_actors.db import Database, ranges
 from django_actors.db.fields import read_time
-from django_actors.db.inspection import counts, order, stages
-from django_actors.db.lanes import Due, Lane
+from django_actors.deliveries.store import blocked, order_groups, positions
+from django_actors.deliveries.store.queues import DeliveryQueue, Due
 from django_actors.models import Delivery
+from django_actors.operating.status import stages
 from django_actors.operating.status.figures import CAP, ChannelQueue, Count
 from django_actors.operating.status.limits import limits_reached
 from django_actors.operating.status.reasons import (
@@ -41,7 +42,7 @@ def waits(db: Database, queues: Sequence[ChannelQueue], cap: int = CAP) -> tuple
 
 def heads(db: Database, numbers: Collection[int]) -> dict[int, Delivery]:
     """The delivery that goes first in each of these convoys."""
-    fronts = convoys.fronts(db, numbers)
+    fronts = order_groups.fronts(db, numbers)
     columns = "delivery_id", "channel", "order_key", "status", "attempts", "track"
     ids = [id_ for front in fronts.values() for id_ in front if id_]
     rows = Delivery.objects.on(db).only(*columns).in_bulk(ids)
@@ -50,7 +51,7 @@ def heads(db: Database, numbers: Collection[int]) -> dict[int, Delivery]:
         leader, follower = map(rows.get, front)
         # As the next claim will sort them: a retried one goes ahead of a leader that is waiting.
         if leader and follower and leader.status == "pending" and follower.pk < leader.pk:
-            leader = leader if follower.track == tracks.HELD else None
+            leader = leader if follower.track == positions.HELD else None
         if head := leader or follower:
             found[number] = head
     return found
@@ -60,20 +61,20 @@ def _ready(db: Database, channel: str, now: datetime) -> tuple[Counter[str], boo
     """Held rows can fill the start of one index, and rows that are not due that of the other."""
     columns = "id, recipient, digest_key, fairness_key, track, next_attempt_at"
     pages = []
-    for lane in Lane(channel, False), Lane(channel, True):
+    for lane in DeliveryQueue(channel, False), DeliveryQueue(channel, True):
         pages.append(db.rows(*Due(db, now).due(lane, "pending").select(columns, SAMPLE)))
-        pages.append(tracks.page(db, lane, (tracks.FIRST, tracks.ASLEEP), columns, SAMPLE))
+        pages.append(positions.page(db, lane, (positions.FIRST, positions.ASLEEP), columns, SAMPLE))
     sends = {
         (recipient, digest_key) if digest_key else id_: key
         for page in pages
         for id_, recipient, digest_key, key, track, due_at in page
-        if track <= tracks.ASLEEP and read_time(due_at) <= now
+        if track <= positions.ASLEEP and read_time(due_at) <= now
     }
     return Counter(sends.values()), any(len(page) == SAMPLE for page in pages)
 
 
 def held_in_order(db: Database, channels: Sequence[str], cap: int) -> Iterator[HeldInOrder]:
-    tallies = order.held(db, channels, cap)
+    tallies = blocked.held(db, channels, cap)
     # Sorted, so that ties fall the same way each time.
     held = {name: Counter(dict(sorted(found.items()))) for name, found in tallies.items() if found}
     longest = {name: dict(found.most_common(MOST_NAMED)) for name, found in held.items()}
@@ -83,7 +84,7 @@ def held_in_order(db: Database, channels: Sequence[str], cap: int) -> Iterator[H
         for number in longest[name]:
             if row := rows.get(number):
                 # One that is held with none ahead of it is the doctor's to report.
-                found[number] -= row.track == tracks.HELD
+                found[number] -= row.track == positions.HELD
                 behind = Count(found[number], capped)
                 named.append(Head(row.delivery_id, row.order_key, row.status, row.attempts, behind))
         if found.total():
@@ -100,7 +101,7 @@ def _between_attempts(
         for stretch in stretches
         for aggregate in ("COUNT", "MIN")
     }
-    found = counts.values(db, queries)
+    found = ranges.values(db, queries)
     for queue in queues:
         name, stretches = queue.name, put_off[queue.name]
         if count := sum(found[name, each, "COUNT"] for each in stretches):

@@ -1,0 +1,265 @@
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
+from uuid import UUID
+
+from asgiref.sync import sync_to_async
+
+from django_actors import tenants
+from django_actors.actors.message_reference import MessageReference, returned
+from django_actors.actors.watching import Peek, results
+from django_actors.authorization import SYSTEM, AuthorizationRequest, authorize, hook_for
+from django_actors.codec import dumps, loads
+from django_actors.codec.sealed import mask
+from django_actors.conf import seconds_of
+from django_actors.current_turn import current_turn, refuse_inside_turn
+from django_actors.db import Database, database
+from django_actors.exceptions import InvalidArguments, Unauthorized
+from django_actors.identifiers import Address, Id, count, new_uuid, optional_id, priority_of
+from django_actors.mailbox import ownership
+from django_actors.mailbox.call import call
+from django_actors.mailbox.enqueue import enqueue
+from django_actors.mailbox.store.rows import MessageRow
+from django_actors.mailbox.wait import CallResult
+from django_actors.records import DeliveryReport, MessageReport, Origin, ReplyTo
+from django_actors.registry import Operation, find_operation
+from django_actors.registry.operations import Arguments
+from django_actors.sending import sending
+from django_actors.templating import alters_data
+from django_actors.timing import clock
+
+if TYPE_CHECKING:
+    from django_actors.actors.reference import ActorReference
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+@alters_data("enqueue", "acall", "aenqueue")
+class OperationHandle(Generic[P, R]):
+    """An operation of one actor: call it, enqueue it, or give it options first."""
+
+    __slots__ = ("_target",)
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def __repr__(self) -> str:
+        return str(self._target)
+
+    @property
+    def alters_data(self) -> bool:
+        """Keeps a template from calling it. A query may be called there."""
+        return not self._target.operation.is_query
+
+    def using(
+        self,
+        *,
+        idempotency_key: Id | None = None,
+        timeout: clock.Duration | None = None,
+        run_after: clock.Duration | datetime | None = None,
+        max_attempts: int | None = None,
+        reply_to: Callable[[MessageReport], Any] | None = None,
+        priority: int | None = None,
+    ) -> OperationHandle[P, R]:
+        """The same operation, with options. They never mix with its arguments."""
+        options: dict[str, Any] = {
+            "idempotency_key": optional_id(idempotency_key, "idempotency_key"),
+            "timeout": None if timeout is None else clock.duration(timeout, "timeout"),
+            "run_after": run_after,
+            "max_attempts": None if max_attempts is None else count(max_attempts, "max_attempts"),
+            "reply_to": reply_to,
+            "priority": None if priority is None else priority_of(priority),
+        }
+        given = {name: value for name, value in options.items() if value is not None}
+        return OperationHandle(self._target._replace(**given))
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run it now, here, after the actor's earlier messages, and give its result."""
+        return returned(*self._target.call(args, kwargs))  # type: ignore[no-any-return]
+
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> MessageReference[R]:
+        """Store it for a worker to run, as part of the current transaction or turn."""
+        return self._target.enqueue(args, kwargs)
+
+    def peek(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run a query on the committed state. It waits for no mail and no turn."""
+        peek, db = Peek(self._target, args, kwargs), self._target.database()
+        return db.retrying(lambda: peek.run(db)).result  # type: ignore[no-any-return]
+
+    def watch(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[R, None]:
+        """A live query's result now, and then each different one."""
+        return results(Peek(self._target, args, kwargs))
+
+    async def apeek(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return await sync_to_async(self.peek)(*args, **kwargs)
+
+    async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return await sync_to_async(self.__call__)(*args, **kwargs)
+
+    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> MessageReference[R]:
+        return await sync_to_async(self.enqueue)(*args, **kwargs)
+
+
+class Target(NamedTuple):
+    """What a handle stands for. It checks and authorizes a send, and hands it to a service."""
+
+    operation: Operation
+    actor: ActorReference | None = None
+    idempotency_key: str | None = None
+    timeout: clock.Duration | None = None
+    run_after: clock.Duration | datetime | None = None
+    max_attempts: int | None = None
+    reply_to: Callable[[MessageReport], Any] | None = None
+    priority: int | None = None
+    #: The digest of the user whose key it is. Only the HTTP views set it.
+    key_owner: UUID | None = None
+
+    @staticmethod
+    def of(handle: OperationHandle[..., Any]) -> Target:
+        return handle._target
+
+    def __str__(self) -> str:
+        actor = self.actor
+        return f"{actor.actor_address}.{self.operation.name}" if actor else self.operation.label
+
+    @property
+    def bound(self) -> ActorReference:
+        if self.actor is None:
+            actor_type, name = self.operation.actor_type, self.operation.name
+            raise TypeError(f"Which actor? Use {actor_type}.ref(actor_id).{name}.")
+        return self.actor
+
+    def database(self) -> Database:
+        return database(self.bound.actor_database)
+
+    def call(self, args: Args, kwargs: Kwargs) -> tuple[MessageReference[Any], CallResult]:
+        refuse_inside_turn(self)
+        if self.run_after is not None:
+            raise InvalidArguments(f"{self}: a call runs now. With run_after, use .enqueue().")
+        db = self.database()
+        message = self._message(db, args, kwargs)
+        message.is_call, message.max_attempts = True, message.max_attempts or 1
+        with sending(message.work) as message.carried:
+            result = call(db, message, seconds_of(self.timeout))
+        return self.reference(db, result.request_id), result
+
+    def enqueue(self, args: Args, kwargs: Kwargs) -> MessageReference[Any]:
+        db = self.database()
+        message = self._message(db, args, kwargs)
+        if self.run_after is not None:
+            due_at = clock.moment(self.run_after, "run_after", db)
+            message.due_at = due_at if due_at > clock.now(db) else None
+        with sending(message.work) as message.carried:
+            return self.reference(db, enqueue(db, message, seconds_of(self.timeout)))
+
+    def _message(self, db: Database, args: Args, kwargs: Kwargs) -> MessageRow:
+        message = self.new_message(
+            self.bound.actor_address, self.operation.encode_arguments(args, kwargs)
+        )
+        if turn := current_turn():
+            turn.about_to_write(db.alias)
+            message.origin, message.sent_by = Origin.TURN.value, turn.request_id
+            message.sender = turn.address.digest
+        else:
+            self.authorize(db, message)
+        message.reply_to = reply_target(self.reply_to, MessageReport, db.alias)
+        return message
+
+    def new_message(self, address: Address, arguments: Arguments) -> MessageRow:
+        operation = self.operation
+        return MessageRow(
+            new_uuid(),
+            address,
+            operation.name,
+            arguments.text,
+            self.idempotency_key,
+            self.max_attempts,
+            key_owner=self.key_owner,
+            is_query=operation.is_query,
+            fields_set=arguments.fields_set,
+            priority=operation.options.priority if self.priority is None else self.priority,
+        )
+
+    def authorize(self, db: Database, message: MessageRow) -> None:
+        operation, context = self.operation, self.bound.actor_context
+        if context is SYSTEM:
+            return
+        if operation.internal:
+            raise Unauthorized(
+                f"{operation.label} is internal: only turns, reminders, reports and the "
+                "context django_actors.SYSTEM can reach it."
+            )
+        arguments = loads(mask(message.arguments))
+        request = AuthorizationRequest(
+            "send", *message.address, operation.name, arguments, context, db.alias
+        )
+        authorize(hook_for(operation.is_query), request)
+
+    def reference(self, db: Database, request_id: UUID) -> MessageReference[Any]:
+        actor, name, key = self.bound, self.operation.name, self.idempotency_key
+        return MessageReference(
+            request_id, *actor.actor_address, name, key, actor.actor_context, db.alias
+        )
+
+
+def resolve(target: Any, name: str, alias: str | None) -> tuple[Operation, Address, Any]:
+    """The operation, actor and context behind `cart.charged`, or `self.charged` in a turn."""
+    if isinstance(target, OperationHandle):
+        named = Target.of(target)
+        if alias and named.bound.actor_database not in (None, alias):
+            raise InvalidArguments(
+                f"{name} is on the database {named.bound.actor_database!r}, and this work on "
+                f"{alias!r}. Nothing crosses between them."
+            )
+        return named.operation, named.bound.actor_address, named.bound.actor_context
+    actor: Any = getattr(target, "__self__", None)
+    operation = find_operation(getattr(actor, "actor_type", ""), getattr(target, "__name__", ""))
+    if operation is None or "actor_id" not in vars(actor):
+        raise InvalidArguments(
+            f"{name} must be an operation of an actor, such as self.paid or Cart.ref(id).paid."
+        )
+    return operation, Address(actor.actor_type, actor.actor_id), None
+
+
+def reply_target(
+    target: object, report_type: type[MessageReport | DeliveryReport], alias: str | None
+) -> ReplyTo | None:
+    """`alias` is the database of the work. A schedule's check has none yet."""
+    if target is None:
+        return None
+    keywords: dict[str, Any] = {}
+    while isinstance(target, partial):
+        if target.args:
+            raise InvalidArguments(
+                "reply_to: a partial binds its arguments by keyword, as in "
+                "partial(self.charged, order=7)."
+            )
+        keywords = target.keywords | keywords
+        target = target.func
+    operation, address, context = resolve(target, "reply_to", alias)
+    if operation.report_type is not report_type or operation.is_query:
+        raise InvalidArguments(
+            f"reply_to: {operation.label} must be an @operation with one parameter "
+            f"`report: {report_type.__name__}`. Bind any others with functools.partial."
+        )
+    text, tree = operation.encode_bound(keywords)
+    if (turn := current_turn()) is None:
+        shown = loads(mask(text))
+        request = AuthorizationRequest(
+            "reply_to", *address, operation.name, shown, context, alias or ""
+        )
+        authorize(hook_for(is_query=False), request)
+    is_own = turn is not None and turn.address == address
+    if alias and not is_own and (tenant := tenants.current()):
+        db = database(alias)
+        db.retrying(lambda: ownership.require_use(db, address, tenant))
+    if len(operation.names) == 1:
+        return ReplyTo(*address, operation.name)
+    bound = {"report": operation.report_parameter, "bound": loads(text), "fields_set": tree}
+    return ReplyTo(*address, operation.name, dumps(bound))

@@ -1,0 +1,44 @@
+"""Finds stored mail by an address, and removes an erased address from mail to other people.
+
+The indexed column `mail_address` holds the recipient's normalised address, if the mail has no other
+address to erase. The column holds the marker `UNINDEXED` if the mail also has `cc`, `bcc` or
+`reply_to`, if the address is too long for the column, or if a release before 0.3 stored the row. An
+erasure must search the recipient and the payload of those rows.
+"""
+
+from typing import Any
+
+from django_actors.identifiers import MAX_ID_LENGTH
+from django_actors.models.delivery import UNINDEXED
+from django_actors.registry import Channel
+from django_actors.registry.recipients import (
+    addresses_in,
+    is_mail_channel,
+    normalised_address,
+)
+
+#: The payload's keys that name more readers of the mail.
+_COPIES = "cc", "bcc"
+#: The payload's keys that an erased address is removed from.
+ADDRESS_KEYS = *_COPIES, "reply_to"
+
+
+def indexed_address(channel: Channel, recipient: str, payload: Any) -> str | None:
+    """Return the `mail_address` of a new delivery."""
+    if not is_mail_channel(channel.name):
+        return None
+    if channel.sends_mail and any(payload.get(key) for key in ADDRESS_KEYS):
+        return UNINDEXED
+    address = normalised_address(recipient)
+    return UNINDEXED if address and len(address) > MAX_ID_LENGTH else address
+
+
+def copied_to(payload: Any) -> set[tuple[str, str]]:
+    """Return the user name and domain of each address in a built-in mail's `cc` and `bcc`."""
+    # A channel that had this name before may have stored any payload, and a claim must not fail.
+    given = [payload.get(key) for key in _COPIES] if isinstance(payload, dict) else []
+    items = (
+        item for copies in given for item in (copies if isinstance(copies, list) else [copies])
+    )
+    found = (each for item in items if isinstance(item, str) for each in addresses_in(item))
+    return {(each.username, each.domain.lower()) for each in found}

@@ -1,0 +1,113 @@
+"""Idempotency keys: what a resent key stands for."""
+
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from django_actors import tenants
+from django_actors.codec import fields_set, loads
+from django_actors.db import Database
+from django_actors.exceptions import IdempotencyConflict, MessagePruned
+from django_actors.identifiers import Address
+from django_actors.mailbox import remembered_keys
+from django_actors.mailbox.store import instances
+from django_actors.mailbox.store.rows import InstanceRow, MessageRow
+from django_actors.models import Message
+from django_actors.models.key_hash import KeyHash
+from django_actors.registry import actor_types
+from django_actors.reports import require_same_reply_to
+
+
+class KeyHistory(NamedTuple):
+    """What is stored about a key: its message or, once that is pruned, what it has left."""
+
+    message: Message | None = None
+    #: Absent once `KEY_RETENTION` has passed.
+    hash: KeyHash | None = None
+    #: Present while the key is among the last that the actor has run.
+    entry: remembered_keys.Entry | None = None
+
+    @property
+    def is_pruned(self) -> bool:
+        return self.hash is not None or self.entry is not None
+
+    def belongs_to_another(self, owner: UUID | None) -> bool:
+        """Whether the key was sent over HTTP by someone other than `owner`, if one is given."""
+        stored = self.message or self.hash
+        return owner is not None and stored is not None and stored.key_owner not in (None, owner)
+
+
+def by_key(db: Database, address: Address, key: str) -> KeyHistory:
+    while True:
+        message_id, hash_id, stored = instances.read_key(db, address, key)
+        # The row that was found may be deleted before it is read, and then the loop asks again.
+        if message_id is not None:
+            for message in Message.objects.on(db).filter(pk=message_id):
+                return KeyHistory(message)
+        elif hash_id is not None:
+            for key_hash in KeyHash.objects.on(db).filter(pk=hash_id):
+                return KeyHistory(None, key_hash, remembered_keys.find(stored, key))
+        else:
+            return KeyHistory(entry=remembered_keys.find(stored, key))
+
+
+def find_original(db: Database, message: MessageRow) -> Message | None:
+    """Return the stored message that this one repeats, or raise if its key cannot be sent.
+
+    Before an answer says that the key has been used, the code waits for a synchronous standby
+    to have that commit, so that a failover cannot make the answer untrue.
+    """
+    key = message.idempotency_key
+    if key is None:
+        return None
+    history = by_key(db, message.address, key)
+    if history.belongs_to_another(message.key_owner):
+        raise IdempotencyConflict(
+            f"The idempotency key {key!r} has been used on {message.address} by another user."
+        )
+    if original := history.message:
+        _require_same(message, original.operation, original.arguments, original.fields_set)
+        tenants.require_same_sender(tenants.sender_of(original), message.carried, key)
+        require_same_reply_to(original, message.reply_to, key)
+        db.wait_for_replica()
+    elif history.is_pruned:
+        if entry := history.entry:
+            _require_same(message, entry["operation"], entry.get("arguments"))
+        if history.hash and history.hash.tenant:
+            tenants.require_same_sender(history.hash.tenant, message.carried, key)
+        db.wait_for_replica()
+        raise MessagePruned(key)
+    return original
+
+
+def was_pruned(db: Database, message: MessageRow) -> bool:
+    """Whether an earlier message with this key has finished and been deleted."""
+    key = message.idempotency_key
+    if key is None:
+        return False
+    _, hash_id, stored = instances.read_key(db, message.address, key)
+    return hash_id is not None or remembered_keys.find(stored, key) is not None
+
+
+def is_plainly_new(instance: InstanceRow, key: str | None) -> bool:
+    """Whether the row that was read with the actor's lock already shows that the key is unused.
+
+    False does not mean that the key has been used. Only `find_original` can tell that.
+    """
+    return key is None or (
+        instance.lacks_key and not remembered_keys.find(instance.remembered_keys, key)
+    )
+
+
+def _require_same(
+    message: MessageRow, name: str, arguments: dict[str, Any] | None, tree: Any = None
+) -> None:
+    operation = actor_types[message.address.actor_type].operations[message.operation]
+    if (
+        name != operation.name
+        or not (arguments is None or operation.same_arguments(arguments, message.arguments))
+        or (tree and message.fields_set and not fields_set.agree(tree, loads(message.fields_set)))
+    ):
+        raise IdempotencyConflict(
+            f"The idempotency key {message.idempotency_key!r} has been used on {message.address} "
+            "for a different request. Use a new key for each new request."
+        )

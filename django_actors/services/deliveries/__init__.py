@@ -1,1 +1,0 @@
-"""Deliveries. To follow one, read `claim`, and then `send`."""

@@ -1,1 +1,0 @@
-"""Messages. To follow one, read `call` or `enqueue`, and then `run` and `perform`."""
