@@ -1,4 +1,9 @@
-"""The `DJANGO_ACTORS` setting: names, defaults and what each accepts."""
+"""Read and validate the `DJANGO_ACTORS` setting.
+
+The library reads `settings.CALL_TIMEOUT` and so on from this module. `Settings` lists each key with
+its parser and default, and `docs/reference/settings.md` says what each key means. A bad value
+raises `ImproperlyConfigured` when it is read.
+"""
 
 import ipaddress
 import re
@@ -21,16 +26,23 @@ Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 KIB = 1024
 MIB = 1024 * KIB
+#: The upper limit for each setting that is a time-out, a backoff or an interval.
 LONGEST_WAIT = timedelta(days=7)
 MAX_CARRIERS = 32
 MAX_DATABASES = 1000
 
 _CARRIER_NAME = re.compile(r"[\w .:-]{1,100}", re.ASCII)
-_at_hand = vars(django_settings)
+#: Django's lazy settings object caches each value that it has read in its own `__dict__`, and
+#: clears the cache when settings are overridden.
+_django_settings_cache = vars(django_settings)
 
 
 class Setting(Generic[T]):
-    """One key of the dictionary, read on every use and parsed whenever its value changes."""
+    """A descriptor for one key of `DJANGO_ACTORS`.
+
+    The key is looked up on every access, so that `override_settings` works. Its value is parsed
+    again only when it is a different object from the last time.
+    """
 
     def __init__(self, parse: Callable[[Any], T], default: object) -> None:
         self.parse = parse
@@ -41,10 +53,12 @@ class Setting(Generic[T]):
         self.name = name
 
     def __get__(self, instance: object, owner: type) -> T:
-        # Each turn reads several, and Django's proxy is slow even for what it has at hand.
-        # The dictionary gets no name here: an error report would show it, with its keys.
+        # Every actor call reads several settings, and attribute access on Django's lazy object is
+        # slow, so its cache is tried first. The dictionary is not put in a local variable, because
+        # an error report would then show the encryption keys in it.
         given = (
-            _at_hand.get("DJANGO_ACTORS") or getattr(django_settings, "DJANGO_ACTORS", {})
+            _django_settings_cache.get("DJANGO_ACTORS")
+            or getattr(django_settings, "DJANGO_ACTORS", {})
         ).get(self.name, self.default)
         parsed = self.parsed
         if parsed is None or parsed[0] is not given:
@@ -56,6 +70,7 @@ class Setting(Generic[T]):
 
 
 def _function(value: object) -> Callable[[Any], Any] | None:
+    """Parse an optional hook, which is a synchronous function or its dotted path."""
     if value is None:
         return None
     function = import_string(value.strip()) if isinstance(value, str) else value
@@ -65,6 +80,8 @@ def _function(value: object) -> Callable[[Any], Any] | None:
 
 
 def _integer(least: int, most: int) -> Callable[[object], int]:
+    """Return a parser for a whole number in an inclusive range."""
+
     def parse(value: object) -> int:
         if type(value) is not int or not least <= value <= most:
             raise ValueError(f"expected a whole number from {least:,} to {most:,}, got {value!r}.")
@@ -95,6 +112,7 @@ def _networks(value: object) -> tuple[Network, ...]:
 
 
 def _carriers(value: object) -> tuple[Carrier, ...]:
+    """Parse `CARRY`: carriers, carrier classes or dotted paths, which must have distinct names."""
     if not isinstance(value, list | tuple):
         raise TypeError(f"expected a list of carriers or their dotted paths, got {value!r}.")
     if len(value) > MAX_CARRIERS:
@@ -119,6 +137,7 @@ def _carriers(value: object) -> tuple[Carrier, ...]:
 
 
 def _aliases(value: object) -> tuple[str, ...]:
+    """Parse `DATABASES`, dropping repeated aliases. The result is empty if the key is not set."""
     if value is None:
         return ()
     if not isinstance(value, list | tuple) or not 1 <= len(value) <= MAX_DATABASES:
@@ -131,6 +150,7 @@ def _aliases(value: object) -> tuple[str, ...]:
 
 
 def _telemetry(value: object) -> bool:
+    """Parse `TELEMETRY`, and check that OpenTelemetry is installed if the value is True."""
     if not isinstance(value, bool):
         raise TypeError(f"expected True or False, got {value!r}.")
     try:
@@ -140,6 +160,8 @@ def _telemetry(value: object) -> bool:
 
 
 class Settings:
+    """Every key of `DJANGO_ACTORS`. Those parsed by `_seconds` are read as a float of seconds."""
+
     DATABASES = Setting(_aliases, None)
 
     AUTHORIZE_MESSAGE = Setting(_function, None)
@@ -179,6 +201,7 @@ NAMES = tuple(name for name in vars(Settings) if name.isupper())
 
 
 def seconds_of(timeout: clock.Duration | None) -> float:
+    """Return a caller's `timeout` argument in seconds, with `CALL_TIMEOUT` as the default."""
     if timeout is None:
         return settings.CALL_TIMEOUT
     return clock.duration(timeout, "timeout").total_seconds()

@@ -1,4 +1,9 @@
-"""Every exception that django-actors raises, or asks a project to raise."""
+"""Every exception that django-actors raises, or asks a project to raise.
+
+A *message* is a stored request for an actor to run an operation, and a *turn* is one run of that
+operation. A *delivery* is a row of the outbox, which a *channel* sends. Work is *dead* when it has
+failed and will not be tried again, and *pruned* when retention has deleted its row.
+"""
 
 from __future__ import annotations
 
@@ -38,11 +43,14 @@ __all__ = [
 
 
 class ActorError(Exception):
-    """The parent of every exception here."""
+    """The base class of every exception in this module."""
 
 
 class Rejected(ActorError):
-    """Raise it in a turn to say no: the turn rolls back, is not retried, and the caller gets it."""
+    """Raise this in an operation to refuse the request.
+
+    The turn is rolled back and is not retried, and the caller gets this exception.
+    """
 
     def __init__(self, code: str, message: str, details: Any = None) -> None:
         super().__init__(code, message, details)
@@ -55,7 +63,7 @@ class Rejected(ActorError):
 
 
 class NonRetryableError(ActorError):
-    """Raise it in a turn or a channel to end the work as dead, with no further attempt."""
+    """Raise this in an operation or a channel to end the work as dead, with no further attempt."""
 
 
 class QueryMutatedState(NonRetryableError):
@@ -63,15 +71,15 @@ class QueryMutatedState(NonRetryableError):
 
 
 class CallInsideTurn(NonRetryableError):
-    """A turn tried to wait for an actor. Actors talk to each other by `enqueue`."""
+    """An operation tried to wait for an actor, which could deadlock. Use `enqueue` instead."""
 
 
 class InvalidPayload(ActorError, ValueError):
-    """A value would not come back from the database as it went in. Nothing was written."""
+    """A value is invalid, or would not be read back as it was given. Nothing was written."""
 
 
 class InvalidArguments(InvalidPayload, TypeError):
-    """Input of a kind that Python itself would refuse with a `TypeError`."""
+    """An `InvalidPayload` that is also a `TypeError`, as for an argument of the wrong type."""
 
 
 class PayloadTooLarge(ActorError, ValueError):
@@ -79,11 +87,15 @@ class PayloadTooLarge(ActorError, ValueError):
 
 
 class UndecodableValue(ActorError):
-    """A stored value no longer fits its type hint. It stays as it is stored."""
+    """A stored value does not fit its current type hint. The stored value is left unchanged."""
 
 
 class SecretUnavailable(ActorError, ImproperlyConfigured):
-    """This process lacks the key, or the hint, for a secret. What is stored stays as it is."""
+    """A secret cannot be encrypted or decrypted. What is stored is left unchanged.
+
+    This process lacks the key in `ENCRYPTION_KEYS`, or found a stored secret where its type hint is
+    not `SecretStr` or `SecretBytes`.
+    """
 
 
 class Unauthorized(ActorError, PermissionDenied):
@@ -91,7 +103,7 @@ class Unauthorized(ActorError, PermissionDenied):
 
 
 class IdempotencyConflict(ActorError):
-    """The idempotency key already stands for something else."""
+    """The idempotency key has already been used for a different request, or by another sender."""
 
 
 class MailboxFull(ActorError):
@@ -99,15 +111,19 @@ class MailboxFull(ActorError):
 
 
 class ActorBusy(ActorError):
-    """The actor could not be had in time. Nothing was stored, so it is safe to try again."""
+    """The actor or the database stayed busy too long. Nothing was stored; it is safe to retry."""
 
 
 class CallTimeout(ActorError, TimeoutError):
-    """The message is committed and will still run; `reference` follows it."""
+    """The wait for a result timed out, but the message is stored and will still run.
+
+    Use `reference` to check on the message, or to wait again.
+    """
 
     def __init__(self, reference: MessageReference[Any], reason: str = "") -> None:
         super().__init__()
-        # Not given to OSError, which would read two arguments as an errno and its text.
+        # `TimeoutError` is an `OSError`, whose constructor would take two arguments as an errno and
+        # its text. So `args` is set directly.
         self.args = (reference, reason)
         self.reference = reference
 
@@ -120,7 +136,7 @@ class CallTimeout(ActorError, TimeoutError):
 
 
 class MessageFailed(ActorError):
-    """The message is dead; `error` says why and `reference` can retry it."""
+    """The message failed and will not be retried. `error` says why; `reference` can retry it."""
 
     def __init__(self, error: ErrorInfo, reference: MessageReference[Any]) -> None:
         super().__init__(error, reference)
@@ -132,7 +148,7 @@ class MessageFailed(ActorError):
 
 
 class QueryFailed(MessageFailed, QueryMutatedState):
-    """How `QueryMutatedState` reaches a caller, who may catch it under either name."""
+    """Raised to the caller of a query that changed state. Either base class catches it."""
 
 
 class MessageCancelled(ActorError):
@@ -144,7 +160,7 @@ class MessageGone(ActorError):
 
 
 class ActorDestroyed(MessageGone):
-    """The actor was destroyed, and the message with it."""
+    """The actor was destroyed, which deleted the message too."""
 
 
 class MessagePruned(ActorError):
@@ -184,6 +200,9 @@ class DeliveryGone(ActorError, LookupError):
 
 
 class AckError(ActorError):
-    """The record is not the delivery's current claim. Nothing was written."""
+    """`ack` was given a record that is not the delivery's current claim. Nothing was written.
+
+    For example, the claim has expired and another worker has claimed the delivery since.
+    """
 
     code = "DELIVERY_NOT_ELIGIBLE"

@@ -1,4 +1,8 @@
-"""Checks on small inputs: ids, keys and names, which are exact; request ids; and counts."""
+"""Validate the ids, keys, names and small numbers that a project passes in, and make UUIDs.
+
+Ids and keys are *exact*: they are never trimmed or changed in case, so two different strings always
+name two different things. In each validator, `name` is what an error message calls the value.
+"""
 
 import os
 import re
@@ -18,17 +22,21 @@ MAX_PRIORITY = 100
 Id = str | int | UUID
 
 _TOO_MANY_DIGITS = 10**MAX_ID_LENGTH
+#: PostgreSQL cannot store NUL in text, and a lone surrogate has no UTF-8 encoding.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+#: Printable ASCII, with no space at either end.
 _NAME = re.compile(rf"[!-~]([ -~]{{0,{MAX_NAME_LENGTH - 2}}}[!-~])?")
 _HEX_UUID = re.compile("[0-9a-f]{32}")
-_ACTORS = UUID("5f1c0c52-8d0e-4f0b-9a57-6b2f3a4d7e19")
-_KEYS = UUID("9e4b2f67-51ac-4d38-b0e9-c83d7f126a45")
-#: With the spaces, invisible breaks and other dashes that mail and chat put into a long word.
+#: Namespaces for version 5 UUIDs. Those hashes are stored, so these values must never change.
+_ACTOR_NAMESPACE = UUID("5f1c0c52-8d0e-4f0b-9a57-6b2f3a4d7e19")
+_KEY_NAMESPACE = UUID("9e4b2f67-51ac-4d38-b0e9-c83d7f126a45")
+#: Hyphens, and the spaces, invisible breaks and other dashes that a UUID picks up when it is pasted
+#: from email or chat.
 _SEPARATORS = re.compile(r"[-\s\xad\u200b\u2010-\u2015]")
 
 
 class Address(NamedTuple):
-    """Names one actor."""
+    """Identifies one actor, by its type's name and its id."""
 
     actor_type: str
     actor_id: str
@@ -38,11 +46,14 @@ class Address(NamedTuple):
 
     @property
     def digest(self) -> UUID:
-        """Stands for the actor on what its turns send: short to index, and without its id."""
-        return uuid5(_ACTORS, f"{self.actor_type}\0{self.actor_id}")
+        """A hash of the address, stored on rows that refer to the actor, such as what it sent.
+
+        The hash is short to index, and does not spell out the actor's id.
+        """
+        return uuid5(_ACTOR_NAMESPACE, f"{self.actor_type}\0{self.actor_id}")
 
     def key_digest(self, key: str) -> UUID:
-        """Return the hash that the key leaves when its message is pruned."""
+        """Return the hash by which an idempotency key is remembered once its message is pruned."""
         return _key_digest("message", key, *self)
 
 
@@ -59,18 +70,19 @@ class DeliveryKey(NamedTuple):
 
     @property
     def digest(self) -> UUID:
-        """The hash that the key leaves when its delivery is pruned."""
+        """The hash by which the key is remembered once its delivery is pruned."""
         return _key_digest("delivery", *self)
 
 
 def _key_digest(*parts: str) -> UUID:
-    # These hashes are stored, so a change here would make every pruned key new again.
-    return uuid5(_KEYS, "\0".join(parts))
+    # These hashes are stored. If the formula changed, work with a pruned key could run again.
+    return uuid5(_KEY_NAMESPACE, "\0".join(parts))
 
 
 def exact_id(value: object, name: str) -> str:
-    """The stored text of an actor id, key or recipient."""
+    """Validate an actor id, a key or a recipient, and return the text to store."""
     if isinstance(value, str):
+        # `str()` of a subclass, such as an enum member, may not be its text. `join` copies it.
         text = value if type(value) is str else "".join(value)
     elif isinstance(value, UUID):
         text = str(value)
@@ -93,7 +105,7 @@ def optional_id(value: object, name: str) -> str | None:
 
 
 def stored_name(value: object, name: str) -> str:
-    """The name of an actor type or a channel."""
+    """Validate the name of an actor type or a channel, and return it as a plain `str`."""
     if not isinstance(value, str) or not _NAME.fullmatch(value):
         raise InvalidArguments(
             f"{name} must be 1 to {MAX_NAME_LENGTH} printable ASCII characters, got {value!r}."
@@ -102,12 +114,14 @@ def stored_name(value: object, name: str) -> str:
 
 
 def count(value: object, name: str, most: int = 1_000_000) -> int:
+    """Return the value if it is an integer from 1 to `most`, or raise `InvalidPayload`."""
     if type(value) is not int or not 1 <= value <= most:
         raise InvalidPayload(f"{name} is {value!r}, expected 1 to {most:,}.")
     return value
 
 
 def priority_of(value: object) -> int:
+    """Return the value if it is a valid priority, or raise `InvalidPayload`."""
     if isinstance(value, bool) or not isinstance(value, int) or abs(value) > MAX_PRIORITY:
         raise InvalidPayload(
             f"priority is {value!r}, expected an integer from {-MAX_PRIORITY} to {MAX_PRIORITY}."
@@ -116,13 +130,14 @@ def priority_of(value: object) -> int:
 
 
 def new_uuid() -> UUID:
-    """A version 7 UUID: it starts with the time, so that an index on it grows at one end."""
+    """Return a version 7 UUID. It starts with the time, so an index on it grows at one end."""
     bits = time.time_ns() // 1_000_000 << 80 | int.from_bytes(os.urandom(10))
+    # Overwrite six of the random bits with the version (7) and the variant (2).
     return UUID(int=bits & ~(0xF << 76 | 0x3 << 62) | 0x7 << 76 | 0x2 << 62)
 
 
 def parse_uuid(value: object, name: str) -> UUID | None:
-    """A UUID in any usual spelling, or None for text that is not one."""
+    """Parse a UUID in any usual spelling. Return None for text that is not a UUID."""
     if isinstance(value, UUID):
         return value
     if not isinstance(value, str):

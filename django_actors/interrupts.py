@@ -1,4 +1,9 @@
-"""Tells an exception that a signal's handler raised from one that the running code raised."""
+"""Tell whether an exception came from a signal handler, and not from the code that was running.
+
+A handler can raise in the middle of any code: on Ctrl-C, or when a server such as gunicorn ends a
+request that has taken too long. The library lets such an exception through to its caller, and does
+not record it as a failure of the operation that happened to be running.
+"""
 
 import inspect
 import signal
@@ -8,13 +13,18 @@ from types import FrameType
 
 
 def is_from_signal(error: BaseException) -> bool:
-    """A handler is known by its arguments: a signal's number, and the frame that it interrupted."""
+    """Return whether the exception's traceback passes through a signal handler.
+
+    A handler's frame is recognised by two adjacent arguments: a signal number and a frame.
+    """
     for frame, _ in walk_tb(error.__traceback__):
-        names, rest, _, values = inspect.getargvalues(frame)
-        extra = values.get(rest or "")
+        names, varargs_name, _, values = inspect.getargvalues(frame)
+        extra = values.get(varargs_name or "")
         arguments = [*map(values.get, names), *(extra if isinstance(extra, tuple) else ())]
         for number, given in pairwise(arguments):
             if isinstance(given, FrameType) and type(number) is int and 0 < number < signal.NSIG:
-                # Code that sets an alarm for itself has put the old handler back by now.
+                # Code that times itself out with its own alarm has restored the old handler by now.
+                # If no handler is installed any more, an ordinary `Exception` is therefore that
+                # code's own failure.
                 return not isinstance(error, Exception) or callable(signal.getsignal(number))
     return False

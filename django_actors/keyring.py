@@ -1,6 +1,10 @@
-"""The keys in `ENCRYPTION_KEYS`. The first one writes, and all of them read.
+"""Encrypt and decrypt with the keys in the setting `ENCRYPTION_KEYS`.
 
-Error reports show each frame's variables, so nothing raises from a frame that holds a key.
+The codec uses this module for `SecretStr` and `SecretBytes` values. The first key encrypts, and
+every key is tried for decrypting, so that keys can be rotated. A *token* is Fernet's ciphertext.
+
+Error reports show each frame's variables, so no exception may be raised from a frame that holds a
+key. That is why the private functions return a problem as text, for their callers to raise.
 """
 
 from collections.abc import Sequence
@@ -14,6 +18,8 @@ SETTING = 'DJANGO_ACTORS["ENCRYPTION_KEYS"]'
 
 
 class Keyring:
+    """A list of Fernet keys. The optional package `cryptography` is imported when one is built."""
+
     def __init__(self, keys: Sequence[str | bytes]) -> None:
         from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
@@ -24,15 +30,19 @@ class Keyring:
         return self._first.encrypt(data).decode()
 
     def decrypt(self, token: str) -> bytes | None:
-        """None if no key opens it."""
+        """Return the plaintext, or None if no key decrypts the token."""
         try:
             return self._all.decrypt(token)
         except self._invalid:
             return None
 
     def renewed(self, token: str) -> str | None:
-        """Under the first key: the same token if it is already. None if no key opens it."""
+        """Return the token re-encrypted with the first key, or None if no key decrypts it.
+
+        A token that already uses the first key is returned unchanged.
+        """
         try:
+            # This checks the token's signature against the first key, without decrypting.
             self._first.extract_timestamp(token)
         except self._invalid:
             try:
@@ -47,6 +57,7 @@ def _configured() -> Keyring | str | None:
 
 
 def current() -> Keyring:
+    """Return the configured keys, or raise `SecretUnavailable` if they are missing or malformed."""
     found = _configured()
     if isinstance(found, Keyring):
         return found
@@ -54,7 +65,9 @@ def current() -> Keyring:
 
 
 def parse(value: object) -> Keyring | None:
+    """Validate the setting's value for `conf.py`. Return None if the value has no keys."""
     found = _load(value)
+    # The keys must not be among this frame's variables when it raises.
     del value
     if isinstance(found, str):
         raise ValueError(found)
@@ -62,7 +75,7 @@ def parse(value: object) -> Keyring | None:
 
 
 def _load(value: object) -> Keyring | str | None:
-    """Text says what is wrong."""
+    """Return the keyring, or None if there are no keys, or text that says what is wrong."""
     if value is None:
         return None
     if not isinstance(value, list | tuple):

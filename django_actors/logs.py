@@ -1,4 +1,4 @@
-"""The library's loggers. A project's filter or handler that raises never disturbs the work."""
+"""The library's two loggers, `django_actors` and `django_actors.worker`."""
 
 import logging
 import traceback
@@ -6,6 +6,8 @@ from typing import Any
 
 
 class _Logger(logging.LoggerAdapter[logging.Logger]):
+    """Prints any exception from a project's log filter or handler, so logging cannot fail work."""
+
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         try:
             self.logger.log(level, msg, *args, stacklevel=2, **kwargs)

@@ -1,4 +1,8 @@
-"""A template calls whatever it names, unless that has `alters_data`."""
+"""Keep Django templates from calling methods that change data.
+
+A template calls any callable that it names, so `{{ ref.destroy }}` would destroy an actor. Django
+skips a callable that has the attribute `alters_data`.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,6 +11,8 @@ T = TypeVar("T")
 
 
 def alters_data(*methods: str) -> Callable[[T], T]:
+    """Return a class decorator that sets `alters_data` on the named methods."""
+
     def mark(cls: T) -> T:
         for name in methods:
             getattr(cls, name).alters_data = True

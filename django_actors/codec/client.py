@@ -1,4 +1,8 @@
-"""JSON that a client wrote. Unlike stored text, it may be malformed or built to be costly."""
+"""Read the JSON body of an HTTP request as an operation's arguments, by their type hints.
+
+`http/body.py` calls this module. Unlike stored JSON, a client's JSON may be malformed or designed
+to be expensive to parse, so its depth and the length of its numbers are limited.
+"""
 
 import json
 import re
@@ -8,18 +12,22 @@ from typing import Any, NoReturn
 
 from pydantic_core import SchemaValidator, ValidationError
 
-from django_actors.codec.flaws import describe, discreetly, flaw_in, quote
-from django_actors.codec.numbers import WrittenFloat
+from django_actors.codec.flaws import describe, flaw_in, hiding_values, quote
+from django_actors.codec.plain import MAX_DEPTH, MAX_DIGITS
+from django_actors.codec.scalars import FloatWithDigits
 from django_actors.codec.schemas import CONFIG, client_schema
-from django_actors.codec.screening import MAX_DEPTH, MAX_DIGITS
 from django_actors.exceptions import InvalidPayload
 
-# A string's closing quote is optional, so that an unclosed one is passed over only once.
+#: Matches strings, and all other text except brackets and braces. A string's closing quote is
+#: optional, so that an unclosed string is scanned only once.
 _ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
 
 
 class ClientReader:
-    """Reads a JSON object by type hints. `place` precedes a name: "Cart.add: argument"."""
+    """Converts a client's JSON object to Python values, with one type hint for each name.
+
+    `place` comes before the name in an error message, as in "Cart.add: argument".
+    """
 
     def __init__(self, hints: Mapping[str, Any], *, place: str) -> None:
         schema, self._has_secrets = client_schema(hints)
@@ -27,8 +35,12 @@ class ClientReader:
         self._place = place
 
     def read(self, text: str) -> dict[str, Any]:
-        """The names that are present: typed if they have a hint, else as plain JSON."""
-        return discreetly(lambda: self._read(text)) if self._has_secrets else self._read(text)
+        """Return the object's members, or raise `InvalidPayload`.
+
+        A member that has a hint is converted to that type, and any other member stays plain JSON. A
+        missing member is not an error here.
+        """
+        return hiding_values(lambda: self._read(text)) if self._has_secrets else self._read(text)
 
     def _read(self, text: str) -> dict[str, Any]:
         values = parse_object(text)
@@ -37,7 +49,8 @@ class ClientReader:
         except ValidationError as error:
             raise InvalidPayload(flaw_in(values, error).sentence(self._place, named=True)) from None
         except Exception as error:
-            # A validator met a shape that it did not expect. Its text was not written for clients.
+            # A project's validator crashed on unexpected input. The exception's text was not
+            # written for clients, so only the exception's class is named.
             raise InvalidPayload(
                 f"{self._place}s cannot be read: a validator raised {type(error).__name__}."
             ) from error
@@ -45,7 +58,9 @@ class ClientReader:
 
 
 def parse_object(text: str) -> dict[str, Any]:
-    # The parser recurses, so the depth is measured first. The object itself is not a level.
+    """Parse a JSON object, and refuse deep nesting, duplicate names, huge integers and NaN."""
+    # The parser is recursive, so the depth is checked before parsing. The outer object does not
+    # count as a level.
     steps = (1 if bracket in "[{" else -1 for bracket in _ALL_BUT_BRACKETS.sub("", text))
     if any(depth > MAX_DEPTH + 1 for depth in accumulate(steps)):
         raise InvalidPayload(f"The JSON is nested over {MAX_DEPTH} levels deep.")
@@ -54,7 +69,7 @@ def parse_object(text: str) -> dict[str, Any]:
             text,
             object_pairs_hook=_object,
             parse_int=_integer,
-            parse_float=WrittenFloat,
+            parse_float=FloatWithDigits,
             parse_constant=_refuse_constant,
         )
     except json.JSONDecodeError as error:

@@ -1,7 +1,8 @@
-"""Which fields of each pydantic model were given, as `exclude_unset` needs to know.
+"""Record which fields of each pydantic model in a value were set explicitly.
 
-The JSON of a value holds every field, for hooks and for earlier releases. So this is kept beside
-it, as a tree: each node is the names that were set, or None, and the nodes below it by their steps.
+`model_dump(exclude_unset=True)` depends on a model's `model_fields_set`. The stored JSON of a model
+has every field, including defaults, so that hooks see the whole value. The names that were set are
+therefore stored separately, as a `Tree`, and applied again after decoding.
 """
 
 from collections import defaultdict
@@ -13,50 +14,65 @@ from pydantic import BaseModel
 
 from django_actors.codec.parts import parts_of
 
+#: `[names, children]`. `names` lists the fields that were set, or is None if nothing is recorded
+#: for this value. `children` maps a step (a key, index or field name, as text) to that part's tree.
 Tree = list[Any]
 
 _LEAVES = frozenset({str, int, float, bool, type(None)})
 
 
 def read(value: Any, *, whole_models: bool) -> Tree | None:
-    """Without `whole_models`, it leaves out those that have every field set."""
+    """Return the tree for the models within `value`, or None if there is nothing to record.
+
+    A model that has every field set is recorded only if `whole_models` is true.
+    """
     names = None
     if isinstance(value, BaseModel):
         given = value.model_fields_set
         if whole_models or not given.issuperset(type(value).model_fields):
             names = sorted(given)
     trees = ((step, read(part, whole_models=whole_models)) for step, part in _parts(value))
-    below = {step: tree for step, tree in trees if tree}
-    return [names, below] if below or names is not None else None
+    children = {step: tree for step, tree in trees if tree}
+    return [names, children] if children or names is not None else None
 
 
 def apply(tree: Tree, value: Any) -> None:
-    names, below = tree
+    """Change the models in a decoded value, so that only the recorded fields count as set."""
+    names, children = tree
     if names is not None and isinstance(value, BaseModel):
         value.model_fields_set.intersection_update(names)
-    for step, part in _parts(value) if below else ():
-        if step in below:
-            apply(below[step], part)
+    for step, part in _parts(value) if children else ():
+        if step in children:
+            apply(children[step], part)
 
 
 def agree(one: Tree, other: Tree) -> bool:
-    """What only one of them knows of was added to the code in between."""
-    shared = one[1].keys() & other[1].keys()
-    return one[0] == other[0] and all(agree(one[1][step], other[1][step]) for step in shared)
+    """Return whether two trees record the same set fields wherever both have an entry.
+
+    A part that is in only one tree is ignored, since a deploy may have added that part between the
+    two recordings.
+    """
+    (names, children), (other_names, other_children) = one, other
+    shared = children.keys() & other_children.keys()
+    return names == other_names and all(
+        agree(children[step], other_children[step]) for step in shared
+    )
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the step and the value of each part that could contain a model."""
     parts = _members(value) if isinstance(value, set | frozenset) else parts_of(value)
     return ((str(step), part) for step, part in (parts or {}).items() if type(part) not in _LEAVES)
 
 
 def _members(value: Set[Any]) -> dict[str, Any]:
-    """A set's members have no position, so each one's step is a digest of its content."""
+    """Return a set's members by step. A member has no index, so its step is a content hash."""
     by_digest = defaultdict(list)
     for member in value:
         if type(member) not in _LEAVES and parts_of(member) is not None:
             by_digest[sha256(_content(member).encode()).hexdigest()[:16]].append(member)
-    # Secrets are masked in the content, so members that differ only by one have no step.
+    # The text of a secret is always asterisks, so members that differ only in a secret have the
+    # same hash. Such members are left out.
     return {digest: alike[0] for digest, alike in by_digest.items() if len(alike) == 1}
 
 

@@ -1,4 +1,9 @@
-"""The parts of a value, and the steps that lead to them."""
+"""Look inside any container in one way, be it a dict, list, set, dataclass or pydantic model.
+
+A *part* is a value directly inside a container. A *step* is the key, index or field name that leads
+to a part. The codec uses these to compare values, to find secrets, and to give the path of an
+error.
+"""
 
 import dataclasses
 from collections import deque
@@ -12,18 +17,18 @@ COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
 class Attribute(str):
-    """A step written `.name`, where any other is written `[key]`."""
+    """A step that is a field name. An error shows it as `.name`, and other steps as `[key]`."""
 
     __slots__ = ()
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """The fields of a dataclass or model instance; None for anything else."""
+    """Return the fields of a dataclass or pydantic model by name, or None for any other value."""
     kind: type = type(value)
     if (names := _dataclass_fields(kind)) is not None:
         return {name: getattr(value, name, None) for name in names}
     if isinstance(value, BaseModel):
-        # Cached properties live in __dict__ too.
+        # Only declared fields are taken, since `__dict__` also holds cached properties.
         declared = type(value).model_fields
         fields = {name: item for name, item in vars(value).items() if name in declared}
         return fields | (value.model_extra or {})
@@ -38,7 +43,7 @@ def _dataclass_fields(kind: type) -> tuple[str, ...] | None:
 
 
 def parts_of(value: Any) -> Mapping[Any, Any] | None:
-    """What `value` holds, by step; None if it is not a container."""
+    """Return a mapping from step to part, or None if the value is not a container."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):

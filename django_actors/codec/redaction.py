@@ -1,7 +1,8 @@
-"""Keep the secrets that a turn or a send has opened out of its errors and rejections.
+"""Mask secrets (`SecretStr` and `SecretBytes` values) in the errors of the work that used them.
 
-The codec notes each secret that it converts while an `OpenedSecrets` is entered. When the work
-fails, those secrets are masked in whatever is stored, logged or raised.
+The *work* is a turn (one run of an actor's operation) or a channel's send. It runs inside an
+`OpenedSecrets`, to which the codec adds each secret that it converts. When the work fails, those
+secrets are replaced by asterisks in whatever is stored, logged or raised.
 
 A mask also reveals something: that the text in its place equals a secret. If a failure repeats a
 caller's list of guesses, the mask would point out the right one. So text that occurs in the work's
@@ -28,16 +29,16 @@ from django_actors.codec.parts import parts_of
 from django_actors.codec.sealed import MASK, mask
 from django_actors.codec.secrets import Secret, secrets_in
 
-#: A part of a secret that is this long is masked too, since errors often shorten what they quote.
-_PART = 12
+#: A part of a secret with this many characters is masked too, since errors often shorten quotes.
+_PART_LENGTH = 12
 #: Parts are taken from this many characters at each end of a long secret.
-_ENDS = 2_000
-#: A shorter secret is masked only as a whole word, or it would take letters out of every word.
+_END_LENGTH = 2_000
+#: A secret with fewer characters is masked only as a whole word, so that other words stay intact.
 _SHORT_IN_TEXT = 4
-#: The same for codes and keys, which programs branch on: "weak_password" must survive "password".
+#: That limit for rejection codes and dict keys: "weak_password" must survive the secret "password".
 _SHORT_IN_NAMES = 16
 #: A chain of exceptions is cut after this many.
-_MOST_LINKS = 100
+_MAX_CHAIN_LENGTH = 100
 
 _current: ContextVar["OpenedSecrets | None"] = ContextVar("django_actors_secrets", default=None)
 
@@ -54,7 +55,7 @@ def current() -> "OpenedSecrets":
 
 
 class OpenedSecrets:
-    """The secrets and the input of one attempt. With no secret, nothing is masked or changed."""
+    """The secrets and input of one attempt. With no secret, it is falsy and masks nothing."""
 
     def __init__(self) -> None:
         outer = _current.get()
@@ -138,7 +139,7 @@ class _Input:
 
 
 class _Masker:
-    """Masks one failure."""
+    """Masks one failure. It finds a secret in several *spellings*, such as escaped or base64."""
 
     def __init__(
         self,
@@ -162,22 +163,26 @@ class _Masker:
 
     @cached_property
     def _parts(self) -> set[str]:
-        ends = (end for whole in self._spellings for end in {whole[:_ENDS], whole[-_ENDS:]})
-        return {end[i : i + _PART] for end in ends for i in range(len(end) - _PART + 1)}
+        ends = (
+            end for whole in self._spellings for end in {whole[:_END_LENGTH], whole[-_END_LENGTH:]}
+        )
+        return {
+            end[i : i + _PART_LENGTH] for end in ends for i in range(len(end) - _PART_LENGTH + 1)
+        }
 
     def text(self, text: str) -> str:
         return _replaced(text, [*self._part_spans(text), *self._whole_spans(text, _SHORT_IN_TEXT)])
 
     def name(self, name: str) -> str:
-        """Mask a code or a key, which programs branch on."""
+        """Mask a rejection code or a dict key. Programs branch on these, so less is masked."""
         return _replaced(name, self._whole_spans(name, _SHORT_IN_NAMES))
 
     def _part_spans(self, text: str) -> Iterator[tuple[int, int]]:
         if self._masks_parts and (parts := self._parts):
-            for start in range(len(text) - _PART + 1):
-                part = text[start : start + _PART]
+            for start in range(len(text) - _PART_LENGTH + 1):
+                part = text[start : start + _PART_LENGTH]
                 if part in parts and not self._input.has_in_any_spelling(part):
-                    yield start, start + _PART
+                    yield start, start + _PART_LENGTH
 
     def _whole_spans(self, text: str, short: int) -> Iterator[tuple[int, int]]:
         for spelling in self._spellings:
@@ -203,26 +208,29 @@ class _Masker:
         return self.name(key) if isinstance(key, str) else key
 
     def error(self, error: BaseException, *, may_change: bool = True) -> BaseException:
-        """Mask an exception and its chain. The caller's own exceptions are always copied."""
+        """Mask an exception and its chain.
+
+        An exception that the work's caller was already handling is copied, and never changed.
+        """
         if id(error) not in self._results:
             may_change = may_change and error is not self._callers_error
             # An attribute that leads back to this exception gets a placeholder, which ends the
             # recursion and holds no secret.
             self._results[id(error)] = Exception()
             result = self._results[id(error)] = self._kept_or_copied(error, may_change)
-            # Not by plain assignment, which a frozen dataclass refuses.
+            # A frozen dataclass would refuse a plain assignment.
             assign, suppresses_context = BaseException.__setattr__, error.__suppress_context__
             assign(result, "__traceback__", _without_variables(error.__traceback__))
             for link in "__cause__", "__context__":
                 if (linked := getattr(error, link)) is not None:
-                    fits = len(self._results) < _MOST_LINKS
+                    fits = len(self._results) < _MAX_CHAIN_LENGTH
                     masked = self.error(linked, may_change=may_change) if fits else None
                     assign(result, link, masked)
             assign(result, "__suppress_context__", suppresses_context)
         return self._results[id(error)]
 
     def _kept_or_copied(self, error: BaseException, may_keep: bool) -> BaseException:
-        """Return one exception if it quotes no secret, or else a masked copy without its chain."""
+        """Return the exception if it quotes no secret, or else a masked copy without its chain."""
         text = self.text(_shown(str, error))
         with suppress(Exception):
             args = tuple(self._attribute(item, may_keep) for item in error.args)
@@ -271,8 +279,8 @@ class _Masker:
         return value if (masked := self.text(shown)) == shown else masked
 
 
-def _are_same(these: Iterable[Any], those: Iterable[Any]) -> bool:
-    return all(this is that for this, that in zip(these, those, strict=True))
+def _are_same(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    return all(this is that for this, that in zip(first, second, strict=True))
 
 
 def _shown(show: Callable[[Any], str], value: Any) -> str:
@@ -338,7 +346,7 @@ def _replaced(text: str, spans: Iterable[tuple[int, int]]) -> str:
 
 
 def _builtin_base(kind: type) -> Any:
-    """The class whose `__new__` makes a `kind` without running any code of the project's."""
+    """Return the built-in base class, whose `__new__` makes a `kind` and runs no project code."""
     return next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
 
 

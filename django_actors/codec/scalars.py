@@ -1,20 +1,27 @@
-"""The text forms of values that JSON has no type for."""
+"""Read and write the scalar types that JSON lacks: dates, bytes, decimals, UUIDs and enums.
+
+`schemas.py` puts these functions into pydantic's schemas. A *reader* runs before pydantic's strict
+check of a type, and turns the JSON value into that type. A reader returns input that it cannot
+convert unchanged, so that the strict check refuses the input and names the expected type.
+"""
 
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable
 from datetime import date, datetime, time
 from decimal import Decimal
 from enum import Enum, Flag
-from typing import Any
+from typing import Any, Self
 from zoneinfo import ZoneInfo
 
 from pydantic_core import PydanticKnownError, SchemaValidator, core_schema, to_json
+
+from django_actors.codec.plain import MAX_DIGITS
 
 Reader = Callable[[Any], Any]
 
 
 def write_datetime(value: datetime) -> str:
-    """ISO 8601, with a named zone in brackets (RFC 9557), since an offset is not a zone."""
+    """Return ISO 8601 text. A named time zone follows in brackets, as in RFC 9557."""
     text = datetime.isoformat(value)
     if isinstance(value.tzinfo, ZoneInfo) and value.tzinfo.key not in (None, "UTC"):
         return f"{text}[{value.tzinfo.key}]"
@@ -22,6 +29,7 @@ def write_datetime(value: datetime) -> str:
 
 
 def read_datetime(text: str) -> datetime:
+    """Read the text that `write_datetime` returns, or other ISO 8601 text with a date and time."""
     stamp, _, zone = text.partition("[")
     if ":" not in stamp:
         raise ValueError("a date is not a datetime")
@@ -35,7 +43,8 @@ def read_datetime(text: str) -> datetime:
         local = value.replace(tzinfo=tzinfo, fold=fold)
         if local.utcoffset() == value.utcoffset():
             return local
-    # The zone's rules have changed since this was written, so keep the instant.
+    # The zone's rules have changed since the text was written. Keep the instant, and let the local
+    # time change.
     return value.astimezone(tzinfo)
 
 
@@ -45,7 +54,8 @@ def read_time(text: str) -> time:
     return time.fromisoformat(text)
 
 
-# Both tables are keyed by pydantic's name for the type.
+# Both tables are keyed by pydantic's name for the type. Pydantic's own output is used for a type
+# that is not in `WRITERS`.
 READERS: dict[str, Callable[[str], Any]] = {
     "bytes": lambda text: b64decode(text, validate=True),
     "date": date.fromisoformat,
@@ -63,7 +73,7 @@ WRITERS: dict[str, tuple[type, Callable[[Any], str]]] = {
 
 
 def text_reader(kind: str) -> Reader:
-    """What cannot be read is passed on, for the strict schema to refuse by naming its type."""
+    """Return the reader for a type that is stored as text. `kind` is a key of `READERS`."""
     read = READERS[kind]
 
     def reader(value: Any) -> Any:
@@ -76,6 +86,7 @@ def text_reader(kind: str) -> Reader:
 
 
 def enum_reader(cls: type[Enum], key: bool) -> Reader:
+    """Return the reader for an enum. `key` is true for a dict's key, which JSON makes text."""
     if issubclass(cls, Flag):
         # Combinations of flags are not listed among the members.
         return lambda value: cls(int(value)) if key or type(value) is int else value
@@ -83,11 +94,15 @@ def enum_reader(cls: type[Enum], key: bool) -> Reader:
 
 
 def literal_reader(choices: list[Any], key: bool) -> Reader:
+    """Return the reader for a `Literal`. `key` is true for a dict's key, which JSON makes text."""
     return _choice_reader(choices, key, " or ".join(map(repr, choices)))
 
 
 def _choice_reader(choices: Iterable[Any], key: bool, expected: str) -> Reader:
-    """Matching by JSON text tells true from 1, and finds values such as tuples that JSON alters."""
+    """Return a reader that finds the choice whose JSON text equals the input's JSON text.
+
+    Comparing text tells `true` from `1`, and matches a tuple although JSON has made it a list.
+    """
     by_json = {to_json(choice, bytes_mode="base64"): choice for choice in choices}
     if key:
         by_json = {b'"%s"' % text: choice for text, choice in by_json.items()} | by_json
@@ -99,3 +114,41 @@ def _choice_reader(choices: Iterable[Any], key: bool, expected: str) -> Reader:
             raise PydanticKnownError("literal_error", {"expected": expected}) from None
 
     return reader
+
+
+_read_text = text_reader("decimal")
+
+
+class FloatWithDigits(float):
+    """A number with a fraction or an exponent in a client's JSON, with its original text.
+
+    The parser cannot know whether the hint is `float` or `Decimal`, and a `Decimal` must get every
+    digit that the client wrote.
+    """
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = str(text)
+        return number
+
+
+# Error messages name a value's type, and a client should read "float" there.
+FloatWithDigits.__name__ = "float"
+
+
+def read_float(value: Any) -> Any:
+    """Read a client's value for the hint `float`."""
+    return float(value) if isinstance(value, FloatWithDigits) else value
+
+
+def read_decimal(value: Any) -> Any:
+    """Read a client's number or text for the hint `Decimal`, without losing a digit."""
+    if isinstance(value, FloatWithDigits):
+        value = value.text
+    number = Decimal(value) if type(value) is int else _read_text(value)
+    # Short text such as 1e999999999 is a number that would take hours to convert to an int.
+    if isinstance(number, Decimal) and abs(number.adjusted()) >= MAX_DIGITS:
+        raise ValueError(f"a Decimal's exponent must be within {MAX_DIGITS} of zero")
+    return number

@@ -1,8 +1,13 @@
-"""Pydantic's schema for a hint, rewritten for storage.
+"""Get pydantic's core schema for a type hint, and rewrite the schema for exact storage.
 
-Pydantic reads untrusted input and writes for display: it coerces, renames, omits and ignores.
-Storage wants none of that, whatever a model's own configuration says. Strictness is set on each
-scalar, because pydantic's strict mode cannot read JSON that has passed a `before` validator.
+A core schema is a tree of dicts (*nodes*), from which pydantic-core builds a validator and a
+serializer. Pydantic's own schema coerces types, renames fields by alias, omits excluded fields and
+ignores unknown fields. Each of those would change a stored value, so the rewrite turns them off,
+whatever a model's own configuration says. Strictness is set on each scalar, because pydantic's
+strict mode cannot read JSON that has passed through a `before` validator.
+
+Throughout, `client` is true if the schema will read an HTTP client's parsed JSON and not stored
+text, and `key` is true within a dict's key, which JSON always writes as text.
 """
 
 import collections
@@ -13,95 +18,119 @@ from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
 from django_actors.codec import secrets
-from django_actors.codec.flaws import MODEL
-from django_actors.codec.numbers import read_decimal, read_float
+from django_actors.codec.flaws import MODEL_LABEL
 from django_actors.codec.parts import fields_of
-from django_actors.codec.scalars import READERS, WRITERS, enum_reader, literal_reader, text_reader
-from django_actors.codec.serializers import TO_SEAL, Survey, refusing_masks
+from django_actors.codec.scalars import (
+    READERS,
+    WRITERS,
+    enum_reader,
+    literal_reader,
+    read_decimal,
+    read_float,
+    text_reader,
+)
+from django_actors.codec.secrets import TO_SEAL, SchemaSecrets, refusing_masks
 
 Schema = Any
 
 CONFIG = core_schema.CoreConfig(strict=False, ser_json_bytes="base64", loc_by_alias=False)
-_CHILDREN = {
+#: The keys of a node under which there are further nodes to rewrite.
+_KEYS_OF_SUBSCHEMAS = {
     *("schema", "items_schema", "values_schema", "extras_schema", "arguments_schema", "fields"),
     *("choices", "steps", "definitions", "json_schema", "lax_schema", "strict_schema"),
     *("serialization", "return_schema"),
 }
-_DROPPED = {
+#: The keys of a node that the rewrite removes. Most of them rename, add or omit fields.
+_DROPPED_KEYS = {
     *("alias", "validation_alias", "serialization_alias", "computed_fields", "init", "strict"),
     *("serialization_exclude", "serialization_exclude_if", "metadata", TO_SEAL),
 }
+#: Node types: scalars, types that cannot be stored, and types that cannot be a dict's key.
 _SCALARS = {"str", "bool", "int", "float", "enum", "literal", *READERS}
 _UNSTORABLE = {"callable", "generator", "is-subclass"}
 _COMPOUND = {"tuple", "frozenset", "dataclass", "model", "call", "named-tuple"}
-# Pydantic's serializers for numbers would write True as 1, which then passes for equal.
-_AS_GIVEN = {"serialization": {"type": "any"}}
+# Pydantic's serializers for numbers would write True as 1, and the round trip would not notice,
+# since `True == 1`. This serializer writes `true`, which the strict validator refuses.
+_WRITE_UNCHANGED = {"serialization": {"type": "any"}}
 _FIX = "Use plain values, a dataclass or a pydantic model; for a Django model, its primary key."
 
 
-class Unstorable(Exception):
-    """A hint has no stored form. The text says what to use instead."""
+class UnstorableHint(Exception):
+    """No value of a type hint can be stored. The message says what to use instead."""
 
 
-class Forms(NamedTuple):
-    """How a hint is stored. It has both if the project has a serializer around a secret."""
+class StorageSchemas(NamedTuple):
+    """The schemas by which the values of one type hint are stored.
 
-    #: As the hint's own serializers write it.
+    A hint with no secret (`SecretStr` or `SecretBytes`) has only `declared`. A hint with a secret
+    usually has only `sealed`. If the project has its own serializer around a secret, the hint has
+    `declared`, and also `sealed` if the hint can be stored without that serializer.
+    """
+
+    #: Uses the hint's own serializers, and encrypts nothing.
     declared: Schema | None
-    #: With its secrets encrypted.
+    #: Encrypts each secret, and bypasses the project's serializers around secrets.
     sealed: Schema | None
     has_secrets: bool
 
 
-def forms_of(hint: Any) -> Forms:
-    schema = _pydantics(hint)
-    survey, sealed = Survey(schema), None
-    if survey.has_secrets:
+def storage_schemas(hint: Any) -> StorageSchemas:
+    """Return the schemas for one value, or raise `UnstorableHint`."""
+    schema = _pydantic_schema(hint)
+    found, sealed = SchemaSecrets(schema), None
+    if found.has_secrets:
         try:
-            sealed = _rewrite(survey.for_sealing(), client=False)
-        except Unstorable:
-            if survey.has_bare_secret:
+            sealed = _rewrite(found.for_sealing(), client=False)
+        except UnstorableHint:
+            # The project's serializers may still store the hint, if they cover every secret.
+            if found.has_bare_secret:
                 raise
-    is_only_sealed = sealed and not survey.has_serializers
+    is_only_sealed = sealed and not found.has_serializers
     declared = None if is_only_sealed else _rewrite(schema, client=False)
-    return Forms(declared, sealed, survey.has_secrets)
+    return StorageSchemas(declared, sealed, found.has_secrets)
 
 
-def object_forms(hints: Mapping[str, Any]) -> Forms:
-    declared, sealed, has_secrets = forms_of(_together(hints))
-    return Forms(
+def object_storage_schemas(hints: Mapping[str, Any]) -> StorageSchemas:
+    """Return the schemas for a dict of named values, or raise `UnstorableHint`."""
+    declared, sealed, has_secrets = storage_schemas(_as_tuple_hint(hints))
+    return StorageSchemas(
         declared and _as_object(hints, declared), sealed and _as_object(hints, sealed), has_secrets
     )
 
 
 def client_schema(hints: Mapping[str, Any]) -> tuple[Schema, bool]:
-    """For what `client.parse_object` gives instead of stored text, and whether it has secrets."""
-    schema = _pydantics(_together(hints))
-    has_secrets = Survey(schema).has_secrets
+    """Return the schema that reads a client's parsed JSON object, and whether it has secrets."""
+    schema = _pydantic_schema(_as_tuple_hint(hints))
+    has_secrets = SchemaSecrets(schema).has_secrets
     checked = refusing_masks(schema) if has_secrets else schema
     return _as_object(hints, _rewrite(checked, client=True)), has_secrets
 
 
-def _pydantics(hint: Any) -> Schema:
+def _pydantic_schema(hint: Any) -> Schema:
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(hint)
         adapter.rebuild(raise_errors=True)
     except PydanticUndefinedAnnotation as error:
-        raise Unstorable(f"Define {error.name} at the top level of its module.") from error
+        raise UnstorableHint(f"Define {error.name} at the top level of its module.") from error
     except PydanticUserError as error:
         if error.code == "typed-dict-version":
-            raise Unstorable("On Python 3.11, import TypedDict from typing_extensions.") from None
-        raise Unstorable(_FIX) from None
+            raise UnstorableHint(
+                "On Python 3.11, import TypedDict from typing_extensions."
+            ) from None
+        raise UnstorableHint(_FIX) from None
     return adapter.core_schema
 
 
-def _together(hints: Mapping[str, Any]) -> Any:
-    """As one tuple the hints share their definitions, and no name can clash with pydantic's own."""
+def _as_tuple_hint(hints: Mapping[str, Any]) -> Any:
+    """Return `tuple[A, B, ...]` of the hints, so that pydantic builds one schema for them all.
+
+    The hints then share their definitions, and no name can clash with an attribute of pydantic's.
+    """
     return tuple.__class_getitem__(tuple(hints.values()))
 
 
 def _as_object(hints: Mapping[str, Any], whole: Schema) -> Schema:
-    """An object that may lack any of these names, and may hold others."""
+    """Turn the schema of `_as_tuple_hint` into that of a dict, with optional and extra names."""
     shared = whole["type"] == "definitions"
     items = (whole["schema"] if shared else whole)["items_schema"]
     fields = {
@@ -112,68 +141,79 @@ def _as_object(hints: Mapping[str, Any], whole: Schema) -> Schema:
 
 
 def _rewrite(node: Any, client: bool, *, key: bool = False) -> Any:
-    """A changed copy, since a model shares its schema. `key` is true within a dict's key."""
+    """Return a rewritten copy of a node. The original belongs to a model, and must not change."""
     if isinstance(node, list | tuple):
         return type(node)(_rewrite(item, client, key=key) for item in node)
     if not isinstance(node, dict):
         return node
     kind = node.get("type")
-    # Fields by name, and a tagged union's choices, are dicts of schemas and not schemas.
+    # This dict is not a node, but maps field names or a tagged union's tags to nodes.
     if not isinstance(kind, str) and not isinstance(node.get("name"), str):
         return {name: _rewrite(item, client, key=key) for name, item in node.items()}
     if kind in _UNSTORABLE or node.get("init_only") or node.get("cls") is type:
-        raise Unstorable(f"An iterator, function, class or InitVar has no stored form. {_FIX}")
+        raise UnstorableHint(f"An iterator, function, class or InitVar has no stored form. {_FIX}")
     if key and kind in _COMPOUND:
-        raise Unstorable("A dict's keys must be simple values, such as str, int, UUID or an enum.")
+        raise UnstorableHint(
+            "A dict's keys must be simple values, such as str, int, UUID or an enum."
+        )
     if not client and (secret := node.get(TO_SEAL)):
-        return _secret(secret, node, key)
+        return _rewrite_secret(secret, node, key)
     schema = {
-        name: _rewrite(item, client, key=key) if name in _CHILDREN else item
+        name: _rewrite(item, client, key=key) if name in _KEYS_OF_SUBSCHEMAS else item
         for name, item in node.items()
-        if name not in _DROPPED and name != "ref"
+        if name not in _DROPPED_KEYS and name != "ref"
     }
     if "keys_schema" in schema:
         schema["keys_schema"] = _rewrite(schema["keys_schema"], client, key=True)
     if "config" in schema:
         schema["config"] = {**schema["config"], **CONFIG}
-    schema = _scalar(schema, client, key) if kind in _SCALARS else _container(schema, client)
+    schema = (
+        _rewrite_scalar(schema, client, key)
+        if kind in _SCALARS
+        else _rewrite_container(schema, client)
+    )
     return {**schema, "ref": node["ref"]} if "ref" in node else schema
 
 
-def _secret(cls: type[secrets.Secret], node: Schema, key: bool) -> Schema:
+def _rewrite_secret(cls: type[secrets.Secret], node: Schema, key: bool) -> Schema:
+    """Return a node that encrypts a secret when writing, and decrypts it when reading."""
     if key:
-        raise Unstorable("A secret cannot be a dict's key.")
+        raise UnstorableHint("A secret cannot be a dict's key.")
     plain = _rewrite({name: item for name, item in node.items() if name != "ref"}, client=True)
     schema = secrets.stored_schema(cls, plain)
     return {**schema, "ref": node["ref"]} if "ref" in node else schema
 
 
-def _scalar(schema: Schema, client: bool, key: bool) -> Schema:
+def _rewrite_scalar(schema: Schema, client: bool, key: bool) -> Schema:
+    """Make a scalar's node strict, and add the reader and writer that its type needs."""
     match kind := schema["type"]:
         case "str" | "bool":
             return {**schema, "strict": not key}
         case "int":
-            return {**_AS_GIVEN, **schema, "strict": not key}
+            return {**_WRITE_UNCHANGED, **schema, "strict": not key}
         case "float":
-            finite = {**_AS_GIVEN, **schema, "strict": not key, "allow_inf_nan": False}
-            return _reading(read_float, finite) if client else finite
+            finite = {**_WRITE_UNCHANGED, **schema, "strict": not key, "allow_inf_nan": False}
+            return _with_reader(read_float, finite) if client else finite
         case "decimal" if client:
-            return _reading(read_decimal, {**schema, "strict": True})
+            return _with_reader(read_decimal, {**schema, "strict": True})
         case "enum":
-            return _reading(enum_reader(schema["cls"], key), {**schema, "strict": True})
+            return _with_reader(enum_reader(schema["cls"], key), {**schema, "strict": True})
         case "literal" if all(type(choice) is str for choice in schema["expected"]):
             return schema
         case "literal":
-            return _reading(literal_reader(schema["expected"], key), {**_AS_GIVEN, **schema})
+            return _with_reader(
+                literal_reader(schema["expected"], key), {**_WRITE_UNCHANGED, **schema}
+            )
     if kind in WRITERS:
-        schema.setdefault("serialization", _writing(*WRITERS[kind]))
-    return _reading(text_reader(kind), {**schema, "strict": True})
+        schema.setdefault("serialization", _serializer(*WRITERS[kind]))
+    return _with_reader(text_reader(kind), {**schema, "strict": True})
 
 
-def _container(schema: Schema, client: bool) -> Schema:
+def _rewrite_container(schema: Schema, client: bool) -> Schema:
+    """Adjust a node that is not a scalar. Its children have been rewritten already."""
     match schema:
         case {"type": "json-or-python", "json_schema": form} if client:
-            # It is JSON still, though it has been parsed.
+            # A client's input is parsed before it is validated, but must follow the rules for JSON.
             return form
         case {"type": "list" | "tuple" | "set" | "frozenset" | "dict"}:
             return {**schema, "fail_fast": True}
@@ -181,29 +221,30 @@ def _container(schema: Schema, client: bool) -> Schema:
             allowed = schema.get("extra_behavior") == "allow"
             return {**schema, "extra_behavior": "allow" if allowed else "forbid"}
         case {"type": "dataclass", "cls": cls}:
-            # With a generic origin, pydantic-core does not reuse the class's own validator.
+            # Pydantic-core would reuse the class's own validator and ignore the rewritten node,
+            # unless the node has a generic origin.
             return {"generic_origin": cls, **schema}
         case {"type": "tagged-union", "choices": choices}:
             # A tag that is an enum member is read from JSON as its value.
             by_value = {getattr(tag, "value", tag): choice for tag, choice in choices.items()}
             return {**schema, "choices": choices | by_value}
         case {"type": "model"}:
-            return _model(schema, client)
+            return _rewrite_model(schema, client)
         case {"type": "call", "function": named_tuple, "arguments_schema": arguments}:
             items = [item["schema"] for item in arguments["arguments_schema"]]
-            writer = _writing(named_tuple, tuple, core_schema.tuple_schema(items))
+            writer = _serializer(named_tuple, tuple, core_schema.tuple_schema(items))
             return {"serialization": writer, **schema}
         case {"lax_schema": {"function": {"function": collections.OrderedDict}, "schema": form}}:
             # Pydantic 2.12 writes in the order of insertion, ignoring move_to_end().
-            writer = _writing(collections.OrderedDict, lambda value: dict(value.items()), form)
+            writer = _serializer(collections.OrderedDict, lambda value: dict(value.items()), form)
             return {**schema, "serialization": writer}
         case {"type": "union"}:
-            return secrets.in_order(schema)
+            return secrets.with_secrets_first(schema)
     return schema
 
 
-class _Written(dict[str, Any]):
-    """A model's fields with their defaults, and which of them a client gave."""
+class _ClientFields(dict[str, Any]):
+    """A model's validated fields with defaults filled in. `given` names those the client sent."""
 
     def __init__(self, written: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> None:
         super().__init__(read(written))
@@ -211,24 +252,28 @@ class _Written(dict[str, Any]):
 
 
 def has_models(node: Any) -> bool:
-    """Whether a rewritten schema can hold a pydantic model."""
+    """Return whether a rewritten schema contains a pydantic model."""
     if isinstance(node, dict):
         return any(map(has_models, node.values()))
     if isinstance(node, list | tuple):
         return any(map(has_models, node))
-    return isinstance(node, str) and node.startswith(MODEL)
+    return isinstance(node, str) and node.startswith(MODEL_LABEL)
 
 
-def _model(schema: Schema, client: bool) -> Schema:
-    """For a `model` node pydantic-core would reuse the class's own schema, so go through a dict."""
+def _rewrite_model(schema: Schema, client: bool) -> Schema:
+    """Return a node that converts a pydantic model by way of a dict of its fields.
+
+    For a node of the type `model`, pydantic-core would reuse the class's own schema and ignore the
+    rewritten one. The instance is built as unpickling builds it, so nothing is validated twice.
+    """
     cls, inner = schema["cls"], schema["schema"]
     if schema.get("root_model"):
-        writer = _writing(cls, lambda model: model.root, inner)
+        writer = _serializer(cls, lambda model: model.root, inner)
         return core_schema.no_info_after_validator_function(
             cls.model_construct, inner, serialization=schema.get("serialization", writer)
         )
     declared = cls.model_fields
-    open_ended = schema["config"].get("extra_fields_behavior") == "allow"
+    allows_extra = schema["config"].get("extra_fields_behavior") == "allow"
 
     def as_dict(node: Schema) -> Schema:
         if node["type"] != "model-fields":
@@ -242,20 +287,22 @@ def _model(schema: Schema, client: bool) -> Schema:
         plain = core_schema.typed_dict_schema(
             fields,
             extras_schema=node.get("extras_schema"),
-            extra_behavior="allow" if open_ended else "forbid",
+            extra_behavior="allow" if allows_extra else "forbid",
             config=schema["config"],
         )
-        return core_schema.no_info_wrap_validator_function(_Written, plain) if client else plain
+        return (
+            core_schema.no_info_wrap_validator_function(_ClientFields, plain) if client else plain
+        )
 
     def build(fields: dict[str, Any]) -> Any:
         model = cls.__new__(cls)
-        names = fields.given if isinstance(fields, _Written) else set(fields)
+        names = fields.given if isinstance(fields, _ClientFields) else set(fields)
         extra = {name: fields.pop(name) for name in list(fields) if name not in declared}
         model.__setstate__(
             {
                 "__dict__": fields,
                 "__pydantic_fields_set__": names,
-                "__pydantic_extra__": extra if open_ended else None,
+                "__pydantic_extra__": extra if allows_extra else None,
                 "__pydantic_private__": None,
             }
         )
@@ -264,22 +311,29 @@ def _model(schema: Schema, client: bool) -> Schema:
         return model
 
     form = as_dict(inner)
-    # A union's label is the one way to have the model's name in its errors at no cost.
-    labelled = core_schema.union_schema([(form, f"{MODEL}{cls.__name__}")], auto_collapse=False)
+    # Wrap the dict in a union of one member, whose label puts the model's name into error
+    # locations. No other way to do that is free at run time.
+    labelled = core_schema.union_schema(
+        [(form, f"{MODEL_LABEL}{cls.__name__}")], auto_collapse=False
+    )
     return core_schema.no_info_after_validator_function(
-        build, labelled, serialization=schema.get("serialization", _writing(cls, fields_of, form))
+        build,
+        labelled,
+        serialization=schema.get("serialization", _serializer(cls, fields_of, form)),
     )
 
 
-def _reading(read: Callable[[Any], Any], schema: Schema) -> Schema:
+def _with_reader(read: Callable[[Any], Any], schema: Schema) -> Schema:
     return core_schema.no_info_before_validator_function(read, schema)
 
 
-def _writing(cls: type, write: Callable[[Any], Any], form: Schema = None) -> Schema:
+def _serializer(cls: type, write: Callable[[Any], Any], form: Schema = None) -> Schema:
+    """Return a serializer that calls `write` on instances of `cls`. `form` describes its output."""
+
     def checked(value: Any) -> Any:
         if isinstance(value, cls):
             return write(value)
-        # This sends a union on to its next member.
+        # This exception makes a union try its next member type.
         raise PydanticSerializationUnexpectedValue(f"Expected {cls.__name__}")
 
     return core_schema.plain_serializer_function_ser_schema(checked, return_schema=form)

@@ -1,4 +1,10 @@
-"""Conversion by type hints, of one value or of named ones."""
+"""The codecs that the rest of the library uses to store values by their type hints.
+
+A codec is built once, when an actor or a channel is registered, and raises `TypeError` then if a
+hint cannot be stored. `encode` raises `InvalidPayload` for a value that would not be read back
+equal, and `PayloadTooLarge` for one over the limit. `decode` raises `UndecodableValue` for stored
+JSON that does not fit the hint. `converters.py` does the work.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,12 +14,17 @@ from pydantic_core import to_json
 from django_actors.codec import fields_set
 from django_actors.codec.converters import converter_for
 from django_actors.codec.flaws import Flaw
-from django_actors.codec.plain import dumps, loads
-from django_actors.codec.schemas import Forms, Unstorable, forms_of, has_models, object_forms
-from django_actors.codec.screening import screen
+from django_actors.codec.plain import dumps, loads, screen
+from django_actors.codec.schemas import (
+    StorageSchemas,
+    UnstorableHint,
+    has_models,
+    object_storage_schemas,
+    storage_schemas,
+)
 from django_actors.codec.sealed import mask
 
-#: For values that are stored already.
+#: A size limit, in bytes, for rewriting a value that was accepted when it was first stored.
 _NO_LIMIT = 2**31
 
 
@@ -21,26 +32,31 @@ class ValueCodec:
     """Stores one value, such as a result. `place` starts each error: "Cart.add: result"."""
 
     def __init__(self, hint: Any, *, place: str) -> None:
-        forms = _checked_forms(hint, place)
-        self._converter = converter_for(forms, place)
-        self.has_secrets = forms.has_secrets
-        self._has_models = has_models(forms)
+        schemas = _schemas_or_type_error(hint, place)
+        self._converter = converter_for(schemas, place)
+        self.has_secrets = schemas.has_secrets
+        self._has_models = has_models(schemas)
         scalars = (type(None), bool, int, str)
         exact = type(None) if hint is None else hint
+        #: Values of exactly these types always come back equal, so they are not read back.
         self._verbatim = [kind for kind in scalars if hint is Any or exact is kind]
 
     def encode(self, value: Any, *, limit: int) -> str:
-        """Compact JSON of at most `limit` UTF-8 bytes."""
+        """Return the value as compact JSON of at most `limit` bytes."""
         if type(value) in self._verbatim:
             try:
                 if screen(value, limit) <= limit and len(data := to_json(value)) <= limit:
                     return data.decode()
             except Flaw:
+                # The round trip below finds the same flaw, and words the error.
                 pass
         return self._converter.round_trip(value, limit)[0]
 
     def fields_set_of(self, value: Any) -> str | None:
-        """Return the text that says which fields of the value's models were set, if not all."""
+        """Return JSON that says which fields of the value's pydantic models were set explicitly.
+
+        Return None if all were. `fields_set.py` describes the format.
+        """
         tree = self._has_models and fields_set.read(value, whole_models=False)
         return dumps(tree) if tree else None
 
@@ -48,11 +64,15 @@ class ValueCodec:
         return self._converter.decode(text)
 
     def rewrite(self, text: str) -> str:
-        """Return stored text as the same value would be stored today."""
+        """Decode and encode stored JSON, which encrypts values whose hint has become a secret."""
         return self.encode(self.decode(text), limit=_NO_LIMIT)
 
     def view(self, stored: Any, tree: fields_set.Tree | None = None) -> Any:
-        """Decode a loaded value for one who only reads it. A hint with no secret gets asterisks."""
+        """Convert parsed JSON to the hint's type, for a reader who will not store it again.
+
+        If the hint has no secret, any encrypted secret is read as asterisks and is not an error.
+        `tree` is the parsed result of `fields_set_of`.
+        """
         text = dumps(stored)
         value = self.decode(text if self.has_secrets else mask(text))
         if tree:
@@ -61,31 +81,38 @@ class ValueCodec:
 
 
 class FieldsCodec:
-    """Stores named values as one JSON object. `place` precedes a name: "Cart: state field"."""
+    """Stores named values, such as arguments or state fields, as one JSON object.
+
+    `place` comes before the name in an error message, as in "Cart: state field".
+    """
 
     def __init__(self, hints: Mapping[str, Any], *, place: str) -> None:
         self._names = list(hints)
         self._known = frozenset(hints)
         try:
-            forms = object_forms(hints)
-        except Unstorable:
+            schemas = object_storage_schemas(hints)
+        except UnstorableHint:
+            # Find the hint that is at fault, so that the error can name it.
             for name, hint in hints.items():
-                _checked_forms(hint, f"{place} {name}")
+                _schemas_or_type_error(hint, f"{place} {name}")
             raise
-        self._converter = converter_for(forms, place, self._known)
-        self.has_secrets = forms.has_secrets
-        self.has_models = has_models(forms)
+        self._converter = converter_for(schemas, place, self._known)
+        self.has_secrets = schemas.has_secrets
+        self.has_models = has_models(schemas)
 
     def encode(self, values: Mapping[str, Any], *, limit: int) -> str:
-        """Compact JSON of at most `limit` UTF-8 bytes, in the order of the hints."""
+        """Return the values as compact JSON of at most `limit` bytes, in the hints' order."""
         return self.round_trip(values, limit=limit)[0]
 
     def round_trip(self, values: Mapping[str, Any], *, limit: int) -> tuple[str, dict[str, Any]]:
-        """The text, and a copy of `values` decoded from it."""
+        """Return the JSON that `encode` returns, and a copy of `values` decoded from it."""
         return self._converter.round_trip({name: values[name] for name in self._names}, limit)
 
     def decode(self, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The known names that are present, decoded, and the unknown ones as plain JSON."""
+        """Return two dicts: the decoded values that have a hint, and the rest as plain JSON.
+
+        A name that the JSON lacks is left out, and is not an error.
+        """
         values = self._converter.decode(text)
         if self._known.issuperset(values):
             return values, {}
@@ -93,14 +120,17 @@ class FieldsCodec:
         return values, unknown
 
     def rewrite(self, text: str) -> str:
-        """Return stored text as the same values would be stored today. Other names are kept."""
+        """Decode and encode stored JSON, which encrypts values whose hint has become a secret.
+
+        Values under a name that has no hint are kept unchanged.
+        """
         values, unknown = self.decode(text)
         return dumps(loads(self._converter.round_trip(values, _NO_LIMIT)[0]) | unknown)
 
 
-def _checked_forms(hint: Any, place: str) -> Forms:
+def _schemas_or_type_error(hint: Any, place: str) -> StorageSchemas:
     try:
-        return forms_of(hint)
-    except Unstorable as error:
+        return storage_schemas(hint)
+    except UnstorableHint as error:
         name = hint.__name__ if isinstance(hint, type) else hint
         raise TypeError(f"{place} is declared as {name}, which cannot be stored. {error}") from None

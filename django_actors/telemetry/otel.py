@@ -1,4 +1,9 @@
-"""OpenTelemetry's API, by its conventions for messaging."""
+"""Record spans and metrics with OpenTelemetry, following its conventions for messaging.
+
+`telemetry/__init__.py` imports this module when `TELEMETRY` is on, and documents the methods. Only
+OpenTelemetry's API is used; the project sets up the SDK and the exporters. A stored trace is the
+`traceparent` header, followed by a space and the `tracestate` header if there is one.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -14,22 +19,26 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from django_actors.exceptions import Rejected
-from django_actors.telemetry.silent import Backlog, Fail, Telemetry, Work
+from django_actors.telemetry import BacklogReader, RecordFailure, Telemetry, Work
 from django_actors.timing import clock
 
 NAME = "django_actors"
-#: What W3C's Trace Context asks everyone to pass on. A request may bring far more.
+#: A `tracestate` with more characters is not stored. W3C Trace Context asks that this many be
+#: passed on, and an incoming request may bring far more.
 LONGEST_TRACE_STATE = 512
+#: Histogram bucket boundaries: those that the conventions advise, extended at both ends.
 _CONVENTIONAL_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
-_SECONDS = (0.001, *_CONVENTIONAL_SECONDS, 30, 60, 300, 1800)
+_BUCKET_SECONDS = (0.001, *_CONVENTIONAL_SECONDS, 30, 60, 300, 1800)
 _W3C = TraceContextTextMapPropagator()
 
 
 class _Instruments:
+    """The library's histograms, counters and gauge, created on one meter."""
+
     def __init__(self, meter: metrics.Meter, owner: "OpenTelemetry") -> None:
         def histogram(name: str, text: str) -> metrics.Histogram:
             return meter.create_histogram(
-                name, "s", text, explicit_bucket_boundaries_advisory=_SECONDS
+                name, "s", text, explicit_bucket_boundaries_advisory=_BUCKET_SECONDS
             )
 
         def backlog(options: object) -> list[metrics.Observation]:
@@ -47,6 +56,7 @@ class _Instruments:
         meter.create_observable_gauge(f"{NAME}.backlog", [backlog], "{message}", "What is due.")
 
 
+#: Both caches are keyed by the provider, so that they follow a provider that is replaced.
 _instruments = lru_cache(maxsize=1)(
     lambda provider, owner: _Instruments(provider.get_meter(NAME), owner)
 )
@@ -54,10 +64,13 @@ _tracer = lru_cache(maxsize=1)(lambda provider: provider.get_tracer(NAME))
 
 
 class OpenTelemetry(Telemetry):
+    """The `Telemetry` that records."""
+
     is_on = True
 
     def __init__(self) -> None:
-        self.backlog: Backlog = tuple
+        #: Until `watch` is called, the gauge has no values.
+        self.backlog: BacklogReader = tuple
 
     def _meters(self) -> _Instruments:
         return _instruments(metrics.get_meter_provider(), self)
@@ -75,7 +88,7 @@ class OpenTelemetry(Telemetry):
     @contextmanager
     def processing(
         self, work: Work, id_: UUID, attempt: int, trace: str | None, links: Sequence[str | None]
-    ) -> Iterator[Fail]:
+    ) -> Iterator[RecordFailure]:
         labels, meters = _operation_labels("process", work), self._meters()
         # A digest has a link for each of its deliveries.
         count = max(1, len(links))
@@ -96,16 +109,18 @@ class OpenTelemetry(Telemetry):
         outcome = "retry" if status == "pending" else str(status)
         self._meters().outcomes.add(1, {**_labels(work), f"{NAME}.outcome": outcome})
 
-    def watch(self, backlog: Backlog) -> None:
+    def watch(self, backlog: BacklogReader) -> None:
         self.backlog = backlog
         self._meters()
 
     def flush(self) -> None:
-        # Not the metrics: a forked process has its parent's counts, and would report them again.
+        # Metrics are not flushed: a forked process has its parent's counts, and would report them
+        # again. The API's default provider has no `force_flush`.
         getattr(trace.get_tracer_provider(), "force_flush", bool)()
 
 
 def _labels(work: Work) -> dict[str, str]:
+    """Return the attributes that say which channel, or actor type and operation, this is about."""
     names = ("channel",) if len(work) == 1 else ("actor_type", "operation")
     return {
         "messaging.system": NAME,
@@ -126,7 +141,7 @@ def _operation(
     messages: metrics.Counter,
     count: int,
     **options: Any,
-) -> Iterator[tuple[Span, Fail]]:
+) -> Iterator[tuple[Span, RecordFailure]]:
     """Record a span and its two metrics with the same attributes, including `error.type`."""
     began = time.perf_counter()
     with _span(labels, kind, **options) as span:
@@ -136,7 +151,7 @@ def _operation(
             _fail(span, error_type)
 
         try:
-            with _failures(fail):
+            with _recording_failures(fail):
                 yield span, fail
         finally:
             duration.record(time.perf_counter() - began, labels)
@@ -156,8 +171,11 @@ def _span(labels: dict[str, str], kind: SpanKind, **options: Any) -> AbstractCon
 
 
 @contextmanager
-def _failures(fail: Fail) -> Iterator[None]:
-    """It passes on the kind of an exception alone, since its text may quote a value."""
+def _recording_failures(fail: RecordFailure) -> Iterator[None]:
+    """Record the class of an exception that leaves the block, but not its text.
+
+    The text may quote a project's value. `Rejected` is an ordinary answer, and not a failure.
+    """
     try:
         yield
     except BaseException as error:
@@ -172,6 +190,7 @@ def _fail(span: Span, kind: str) -> None:
 
 
 def _context(stored: str | None) -> Context:
+    """Return the OpenTelemetry context for a stored trace, or an empty context for None."""
     parent, _, state = (stored or "").partition(" ")
     return _W3C.extract({"traceparent": parent, "tracestate": state}, Context())
 

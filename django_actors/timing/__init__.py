@@ -1,1 +1,5 @@
-"""Clocks, durations, schedules and backoff. Nothing here touches a database."""
+"""Clocks, durations, rates, reminder schedules and backoff.
+
+Nothing here imports the database layer. To read the database's time, `clock.py` calls the
+`Database` that its caller passes in.
+"""

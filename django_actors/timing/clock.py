@@ -1,8 +1,14 @@
-"""The library's time, moments and durations. Every datetime here is aware and in UTC.
+"""Tell the current time, and validate the durations and datetimes that a project passes in.
 
-The time is the database's, so that all hosts share one clock, whatever their own clocks say.
-`database_clock.py` keeps that time between readings. Only in a test is the time
-`timezone.now()`, which the test can move.
+The current time is the database's, so that all hosts share one clock even if their own clocks are
+wrong. Each process reads the database's clock now and then, and `database_clock.py` works out the
+time between readings. In a test the time is `timezone.now()` instead, which the test can move.
+
+A *jump* is a change of the database's clock by more than a few seconds. The clock has *settled*
+once the new time has lasted long enough to be trusted.
+
+Datetimes returned here are aware and in UTC, except by `for_project`. An argument called `name` is
+what an error message calls the value.
 """
 
 import math
@@ -26,16 +32,17 @@ from django_actors.timing.durations import parse_duration
 T = TypeVar("T")
 Duration = timedelta | float | str
 
+#: The longest duration, and the years of a datetime, that a project may pass.
 LONGEST = timedelta(days=100 * 366)
 YEARS = range(1971, 9000)
-#: A stamp that is further ahead than this was made by a wrong clock.
+#: A stored time that is further in the future than this was written by a wrong clock.
 LARGEST_SKEW = timedelta(seconds=JUMP)
 #: Scheduled work waits for a host's clock that is behind the database's by at most this much.
 LONGEST_HOST_LAG = timedelta(minutes=1)
 
 
 class Server(Protocol):
-    """What the clock needs of a `Database`."""
+    """The part of `db.Database` that the clock uses. This package may not import that class."""
 
     alias: str
 
@@ -48,19 +55,24 @@ class Server(Protocol):
 
 
 class _LastUsed(threading.local):
+    """The clock of the database that this thread last passed to `now`."""
+
     clock: DatabaseClock | None = None
 
 
+#: One clock for each database alias.
 _clocks: dict[str, DatabaseClock] = {}
 _last_used = _LastUsed()
+#: One item for each worker that is running in this process. See `in_worker`.
 _running_workers: list[object] = []
 
 
 def now(db: Server | None = None) -> datetime:
     """Return the database's time. About once a minute in a process, this sends a statement.
 
-    Pass `db` for any time that is stored or decided on. Without `db` no statement is sent, and the
-    clock is that of the database which this thread, or else this process, has asked before.
+    Pass `db` for any time that is stored or that a decision depends on. Without `db` no statement
+    is sent. The time is then that of the database which this thread last passed, or failing that of
+    the first database that this process used, or failing that the host's.
     """
     host_time = utc(timezone.now())
     if is_test():
@@ -82,9 +94,9 @@ def now(db: Server | None = None) -> datetime:
 
 
 def for_waking(database_time: datetime) -> datetime:
-    """Return the time by which scheduled work is due: the earlier of the database's and the host's.
+    """Return the time to compare with a due time: the earlier of the database's and the host's.
 
-    A project's code may compare its deadline with `timezone.now()`, and must find that the deadline
+    A reminder's code may compare its due time with `timezone.now()`, and must find that the time
     has passed. A host's clock that is more than `LONGEST_HOST_LAG` behind is ignored.
     """
     host_time = utc(timezone.now())
@@ -93,28 +105,34 @@ def for_waking(database_time: datetime) -> datetime:
 
 
 def now_for_deleting(db: Server) -> datetime:
-    """Return the time that retention counts from. It leaves out recent forward jumps."""
+    """Return the time from which retention and expiry count back.
+
+    Recent forward jumps are left out, so that a clock set ahead by mistake deletes nothing early.
+    """
     present = now(db)
     earlier = None if is_test() else _clock_of(db).time_before_jumps()
     return present if earlier is None else min(present, datetime.fromtimestamp(earlier, UTC))
 
 
 def is_settled(db: Server, *readings: datetime) -> bool:
-    """False for some seconds after the database's clock has jumped: decide nothing by time then.
+    """Return False for some seconds after a jump, when nothing should come due or expire.
 
-    The `readings` are times that the caller has just read and will decide by. They may show a jump.
+    `readings` are times that the caller has just read from the database and is about to act on. If
+    one is far from the expected time, the database's clock is read again to check for a jump.
     """
     if is_test():
         return True
     present, clock = now(db), _clock_of(db)
     if clock.is_settled and any(abs(reading - present) > LARGEST_SKEW for reading in readings):
         _read(db, clock)
-        # A slow statement explains a time that is behind. Only a jump explains one that is ahead.
+        # A reading may be behind just because its statement was slow. A reading that is ahead can
+        # only come from a jump.
         return clock.is_settled and max(readings) <= present + LARGEST_SKEW
     return clock.is_settled
 
 
 def jumps_seen(db: Server) -> int:
+    """Return how many jumps of this database's clock this process has seen."""
     return _clock_of(db).jumps
 
 
@@ -129,7 +147,11 @@ def in_worker() -> Iterator[None]:
 
 
 def is_test() -> bool:
-    """True under Django's test runner or pytest-django, and in a script that drains and travels."""
+    """Return whether the time should be `timezone.now()`, so that a test can move it.
+
+    That is so under Django's test runner and pytest-django. It is also so in a process that runs no
+    worker and has imported both `django_actors.testing` and time-machine or freezegun.
+    """
     modules = sys.modules
     if hasattr(getattr(modules.get("django.test.utils"), "_TestState", None), "saved_data"):
         return True
@@ -143,6 +165,8 @@ def _clock_of(db: Server) -> DatabaseClock:
 
 
 def _read(db: Server, clock: DatabaseClock) -> None:
+    """Ask the database for its time, and record the answer in `clock`."""
+
     def ask() -> None:
         asked_at = time.monotonic()
         database_time = db.now().timestamp()
@@ -157,27 +181,29 @@ def _read(db: Server, clock: DatabaseClock) -> None:
     try:
         ask()
     except Error as error:
-        # The last reading serves meanwhile, and the caller's own statements wait for the database.
+        # After a lost connection, keep using the last reading. There is no need to retry here,
+        # since the caller's own statements will wait for the database.
         if db.in_transaction or not db.recover(error):
             raise
 
 
 def utc(moment: datetime) -> datetime:
-    """A naive datetime is local time, as it is to Django when `USE_TZ` is off."""
+    """Convert to UTC. A naive datetime is taken as local time, as Django does without `USE_TZ`."""
     return moment.astimezone(UTC)
 
 
 def for_project(moment: datetime) -> datetime:
-    """The form that compares with the project's `timezone.now()`."""
+    """Return a datetime that compares with `timezone.now()`: naive and local without `USE_TZ`."""
     if settings.USE_TZ:
         return moment
-    # fromtimestamp() sets `fold`, which tells the two runs of a repeated hour apart.
+    # fromtimestamp() sets `fold`, which is needed in the hour that repeats when daylight saving
+    # ends.
     local = datetime.fromtimestamp(moment.replace(microsecond=0).timestamp())  # noqa: DTZ006
     return local.replace(microsecond=moment.microsecond)
 
 
 def duration(value: object, name: str) -> timedelta:
-    """Read seconds, a timedelta, or text such as "1h30m"."""
+    """Return a timedelta for seconds, a timedelta, or text such as "1h30m"."""
     if isinstance(value, str):
         try:
             value = parse_duration(value)
@@ -197,7 +223,7 @@ def duration(value: object, name: str) -> timedelta:
 
 
 def age(value: object, name: str) -> timedelta:
-    """A duration after which something is deleted."""
+    """Return a retention period. Unlike `duration`, refuse a bare number other than zero."""
     if isinstance(value, int | float) and value:
         # Read as seconds, a 30 that meant days would delete a month of data.
         raise InvalidPayload(
@@ -207,9 +233,10 @@ def age(value: object, name: str) -> timedelta:
 
 
 def moment(value: object, name: str, db: Server | None = None) -> datetime:
-    """Read a datetime, or a duration that counts from `now(db)`."""
+    """Return the UTC time for a datetime, or for a duration that counts from `now(db)`."""
     if isinstance(value, timedelta) and -LONGEST < value < timedelta(0):
-        # `deadline - now()` turns negative once the deadline has passed.
+        # A negative timedelta is allowed, since a project's `deadline - now()` is negative once the
+        # deadline has passed.
         return now(db) + value
     if not isinstance(value, datetime):
         return now(db) + duration(value, name)

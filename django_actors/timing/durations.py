@@ -1,4 +1,4 @@
-"""Durations as people type them."""
+"""Parse a duration that is written as text, in a setting, an argument or a command's option."""
 
 import re
 import reprlib
@@ -6,6 +6,7 @@ import unicodedata
 from datetime import timedelta
 from fractions import Fraction
 
+#: The length of each unit in microseconds, under each spelling of the unit.
 _MICROSECONDS = {
     name: length // timedelta(microseconds=1)
     for names, length in {
@@ -18,6 +19,7 @@ _MICROSECONDS = {
     }.items()
     for name in names.split()
 }
+#: These units are refused with their own message, since their length varies.
 _CALENDAR_UNITS = {"mo", "mos", "mon", "mons", "month", "months", "y", "yr", "yrs", "year", "years"}
 _LONGEST_TEXT = 200
 _UNITS = "ms, s, m, h, d or w, as in 7d or 1h30m"
@@ -29,7 +31,7 @@ _ISO = re.compile(rf"p((?:{_NUMBER}[ymwd])*)(?:t((?:{_NUMBER}[hms])+))?")
 
 
 def parse_duration(text: str) -> timedelta:
-    """Read `7d`, `1h 30m`, `1.5 hours`, `PT1H30M` and the like; ValueError says why not."""
+    """Parse `7d`, `1h 30m`, `1.5 hours`, `PT1H30M` and the like, or raise `ValueError`."""
     try:
         return timedelta(microseconds=round(_microseconds(text)))
     except OverflowError:
@@ -39,6 +41,7 @@ def parse_duration(text: str) -> timedelta:
 
 
 def _microseconds(text: str) -> Fraction:
+    """Return the exact length. An error's text continues a sentence that starts with the input."""
     words = " ".join(unicodedata.normalize("NFKC", text).lower().split())
     if len(words) > _LONGEST_TEXT:
         raise OverflowError

@@ -1,4 +1,11 @@
-"""A count of starts in a period, spread evenly. Moments here are nanoseconds since 1970."""
+"""Parse a channel's rate limit, such as "10/s", and work out when sends may start under it.
+
+A *start* is the start of one send. Starts are spread evenly: under "10/s" one comes due every 100
+ms. The only stored state is the time at which the last used start was due, which the deliveries
+engine keeps in a rate-limit row and passes in as `last`.
+
+Integer times here are nanoseconds since 1970, and integer lengths are nanoseconds.
+"""
 
 import re
 from dataclasses import dataclass
@@ -12,10 +19,13 @@ from django_actors.timing import clock
 MAX_COUNT = 1_000_000
 SHORTEST_PERIOD, LONGEST_PERIOD = timedelta(milliseconds=10), timedelta(days=31)
 
-# A window may hold a tenth more than the count. That is shared between these two.
-#: Starts that were not taken when they came due are kept for this part of the period.
+# The manual promises that no period holds over 10% more starts than the rate's count. The next two
+# fractions of the period must add up to less than that.
+
+#: A start that was not used when it came due can still be used for this fraction of the period, so
+#: that a worker which polls a little late still reaches the full rate.
 _CATCH_UP = 0.04
-#: A send may begin this part of the period after its claim.
+#: A send may begin up to this fraction of the period after a worker has claimed its delivery.
 _LATEST_START = 0.055
 
 _FORM = re.compile(
@@ -25,6 +35,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def nanoseconds(since: datetime | timedelta) -> int:
+    """Return a timedelta in nanoseconds, or a datetime in nanoseconds since 1970."""
     length = since - _EPOCH if isinstance(since, datetime) else since
     return length // timedelta(microseconds=1) * 1000
 
@@ -34,12 +45,15 @@ _LARGEST_SKEW = nanoseconds(clock.LARGEST_SKEW)
 
 @dataclass(frozen=True)
 class Rate:
+    """A limit of `count` starts in each `period`. `text` is the form to show to people."""
+
     count: int
     period: timedelta
     text: str
 
     @classmethod
     def parse(cls, value: object, name: str) -> Self:
+        """Parse text such as "10/s" or "500 per 5m". `name` is the option's name, for errors."""
         advice = 'Write a whole count and a duration, as in "10/s" or "500/5m".'
         if not isinstance(value, str):
             raise InvalidArguments(f"{name} is {type(value).__name__}. {advice}")
@@ -59,20 +73,30 @@ class Rate:
 
     @cached_property
     def interval(self) -> int:
+        """The nanoseconds between two starts, rounded up."""
         return -(-nanoseconds(self.period) // self.count)
 
     @property
     def latest_start(self) -> float:
-        """In seconds."""
+        """The most seconds that may pass between claiming a delivery and starting to send it."""
         return self.period.total_seconds() * _LATEST_START
 
     def next_start(self, last: int, now: int) -> int:
-        """When the start that follows `last` is due, which may have passed."""
+        """Return when the next unused start is due, which may be in the past.
+
+        Starts that have been due for longer than the `_CATCH_UP` fraction are skipped, so that an
+        idle channel does not save up a burst.
+        """
         if last > now + _LARGEST_SKEW:
-            # No start is counted before it is due, so a clock that was ahead stored this one.
+            # A start is never used before it is due, so a `last` in the future was stored by a
+            # clock that was ahead, and is ignored.
             return now
-        due, kept = last + self.interval, int(nanoseconds(self.period) * _CATCH_UP)
-        return due if now - due <= kept else now - kept // self.interval * self.interval
+        due = last + self.interval
+        catch_up = int(nanoseconds(self.period) * _CATCH_UP)
+        if now - due <= catch_up:
+            return due
+        return now - catch_up // self.interval * self.interval
 
     def starts_due(self, last: int, now: int) -> int:
+        """Return how many sends may start now."""
         return max(0, (now - self.next_start(last, now)) // self.interval + 1)

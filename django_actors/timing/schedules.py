@@ -1,4 +1,9 @@
-"""When a reminder is due."""
+"""Validate the timing options of a reminder or a schedule, and work out when it is next due.
+
+A reminder is a message that an actor gets at a later time, once or repeatedly. `plan` reads the
+options `after`, `at`, `every` and `cron`. A repeating series is an `Every` or a `Cron`, which is
+stored as JSON and read back by `from_stored`.
+"""
 
 import re
 from dataclasses import dataclass
@@ -26,7 +31,8 @@ _NICKNAMES = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
-#: Each field's unit, its values, and the step that means once in each cycle.
+#: For each of cron's five fields: its unit, its values, and the step that equals one whole cycle,
+#: such as `*/60` for minutes. That step is allowed although it goes past the last value.
 _FIELDS = (
     ("minutes", range(60), 60),
     ("hours", range(24), 24),
@@ -36,8 +42,10 @@ _FIELDS = (
 )
 _MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
 _WEEKDAYS = "sun", "mon", "tue", "wed", "thu", "fri", "sat"
+#: The number, as text, for each name of a month or a weekday.
 _NUMBERS = {name: str(n) for n, name in (*enumerate(_MONTHS, start=1), *enumerate(_WEEKDAYS))}
-#: In the last field. Sunday is both 0 and 7, but cronsim reads its name as 0 even at a range's end.
+#: Matches a range of weekdays that ends on Sunday, such as `fri-sun`. Sunday is both 0 and 7, but
+#: cronsim always reads `sun` as 0, so such a range is rewritten to end in 7.
 _RANGE_TO_SUNDAY = re.compile(
     r"(?<=[ ,])(mon|tue|wed|thu|fri|sat|0*[1-7])-(?:sun|0+)(?=(?:[,/]\S*)?$)", re.IGNORECASE
 )
@@ -45,15 +53,20 @@ _RANGE_TO_SUNDAY = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Every:
+    """A series that is due at `start`, and after each further `interval`."""
+
     interval: timedelta
     start: datetime
 
     def next_after(self, now: datetime) -> datetime | None:
-        """Counted from the start, so that late runs cause no drift."""
+        """Return the first due time after `now`, counted from `start` so late runs do not drift."""
         return self.start + self.interval * max(0, (now - self.start) // self.interval + 1)
 
     def begun_by(self, now: datetime) -> "Every":
-        """Return the series with its start moved back by whole intervals to `now` or before."""
+        """Return the series with its start moved back by whole intervals to `now` or before.
+
+        This repairs a series whose start was stored by a clock that was ahead.
+        """
         return Every(self.interval, min(self.start, now - (now - self.start) % self.interval))
 
     def stored(self) -> str:
@@ -62,16 +75,20 @@ class Every:
 
 @dataclass(frozen=True, slots=True)
 class Cron:
+    """A series that is due whenever a five-field cron expression matches, in a named time zone."""
+
     expression: str
     timezone: str
 
     def next_after(self, now: datetime) -> datetime | None:
+        """Return the first due time after `now`, or None if there will never be one."""
         times = map(clock.utc, CronSim(self.expression, now.astimezone(ZoneInfo(self.timezone))))
-        # In the second run of a repeated hour, cronsim first offers times from the first run.
+        # When daylight saving ends an hour occurs twice. During the second occurrence, cronsim
+        # first returns times in the first occurrence, which are in the past.
         return next((time for time in times if time > now), None)
 
     def begun_by(self, now: datetime) -> "Cron":
-        """A cron series has no start to move."""
+        """Return this series unchanged. Unlike `Every`, it has no start to move."""
         return self
 
     def stored(self) -> str:
@@ -79,6 +96,7 @@ class Cron:
 
 
 def from_stored(text: str) -> Every | Cron:
+    """Return the series for JSON that `Every.stored` or `Cron.stored` wrote."""
     stored = loads(text)
     if "cron" in stored:
         return Cron(stored["cron"], stored["timezone"])
@@ -88,7 +106,7 @@ def from_stored(text: str) -> Every | Cron:
 def plan(
     *, after: Any, at: Any, every: Any, cron: Any, timezone: Any, db: clock.Server | None = None
 ) -> tuple[datetime, str | None]:
-    """The first due time, and the stored schedule of a reminder that repeats."""
+    """Validate the options. Return the first due time, and the series' JSON if it repeats."""
     options = {"after": after, "at": at, "every": every, "cron": cron}
     given = [name for name, value in options.items() if value is not None]
     if len(given) != 1 and given not in (["after", "every"], ["at", "every"]):
@@ -135,7 +153,7 @@ def _plan_cron(
 
 
 def _refuse_long_steps(given: str, expression: str) -> None:
-    """A step counts only within its range, so `*/90` would run hourly and not every 90 minutes."""
+    """Refuse a step that exceeds its range: `*/90` would run hourly, and not every 90 minutes."""
     for text, (unit, values, cycle) in zip(expression.lower().split(), _FIELDS, strict=True):
         for term in text.split(","):
             span, _, step = term.partition("/")
@@ -157,11 +175,13 @@ def _width(span: str, values: range) -> int:
 
 @cache
 def _zones() -> dict[str, str]:
+    """Return the names of the known time zones, keyed by their lower-case spelling."""
     # "localtime" is whatever each host is set to, and some hosts lack it.
     return {name.lower(): name for name in available_timezones() - {"localtime"}}
 
 
 def _zone_name(timezone: object) -> str:
+    """Return a time zone's exact name, accepting any case, and spaces for underscores."""
     name = _zones().get("_".join(str(timezone).lower().split()))
     if name is None:
         raise InvalidPayload(

@@ -1,3 +1,5 @@
+"""Attachments of the `email` channel: which are accepted, and how they arrive."""
+
 from base64 import b64encode, encodebytes
 
 import pytest

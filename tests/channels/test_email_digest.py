@@ -1,3 +1,5 @@
+"""The `email` channel combines the deliveries of a digest into one mail."""
+
 import re
 
 import pytest

@@ -1,3 +1,5 @@
+"""Which payloads and addresses the `email` channel accepts at enqueue time."""
+
 import pytest
 
 from django_actors import outbox

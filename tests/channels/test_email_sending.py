@@ -1,3 +1,5 @@
+"""The `email` channel sends to an SMTP server on loopback, and records the outcome."""
+
 import threading
 
 import pytest

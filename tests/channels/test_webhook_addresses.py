@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from django_actors.channels.webhook.addresses import is_allowed
+from django_actors.channels.webhook.exchange import is_allowed
 from tests.channels.receivers import answers
 
 NOT_PUBLIC = """

@@ -1,3 +1,5 @@
+"""The `webhook` channel posts to a receiver on loopback, and records the outcome."""
+
 import gzip
 import threading
 from base64 import b64encode

@@ -1,3 +1,5 @@
+"""A real worker process sends through the built-in channels."""
+
 import json
 
 import django

@@ -1,3 +1,5 @@
+"""JSON and text that are stored with no type hint, and the comparison of values."""
+
 from datetime import UTC, datetime
 from decimal import Decimal
 from zoneinfo import ZoneInfo

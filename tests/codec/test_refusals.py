@@ -1,3 +1,5 @@
+"""The codec refuses a value or a type hint that it cannot store, and says where and why."""
+
 import sys
 import typing
 from collections.abc import Callable, Iterable

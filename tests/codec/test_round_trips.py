@@ -1,3 +1,5 @@
+"""A value of each supported type is read back equal to what was stored."""
+
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta

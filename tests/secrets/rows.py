@@ -1,4 +1,4 @@
-"""What the tests plant, and how they look for it."""
+"""The secrets that the tests store, and helpers that search the database's rows for them."""
 
 import re
 from base64 import b64encode, urlsafe_b64encode

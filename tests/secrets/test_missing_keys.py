@@ -1,4 +1,4 @@
-"""A key that is missing or malformed is named, and loses nothing."""
+"""If an encryption key is missing or malformed, the error says so and no data is lost."""
 
 import sys
 import threading

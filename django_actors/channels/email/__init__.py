@@ -1,6 +1,11 @@
-"""The `email` channel, on Django's mail.
+"""The built-in `email` channel, which sends each delivery through Django's mail backend.
 
-Its parts are imported on first use, so that a process which sends no mail never loads smtplib.
+`channels/__init__.py` registers the three functions below. `payload.py` validates a delivery's
+payload as a `Mail`, `digest.py` combines several mails into one, and `transport.py` sends a mail.
+Those modules are imported on first use, so that a process which sends no mail never loads smtplib.
+
+A send returns a *verdict*, which tells the outbox what to do with the delivery: `Success`, `Retry`,
+`Dead` or `Suppressed`.
 """
 
 from typing import Any
@@ -9,6 +14,7 @@ from django_actors.records import ClaimedDelivery, Digest, Success, Verdict
 
 
 def check(recipient: str, payload: Any) -> None:
+    """Raise `InvalidPayload` at enqueue time if the mail could not be sent."""
     from django_actors.channels.email.payload import read_mail
 
     read_mail(recipient, payload)
@@ -23,6 +29,7 @@ def send(delivery: ClaimedDelivery) -> Verdict:
 
 
 def send_digest(digest: Digest) -> Verdict:
+    """Send several deliveries for one recipient as a single mail."""
     from django_actors.channels.email.digest import combine
     from django_actors.channels.email.transport import deliver
 

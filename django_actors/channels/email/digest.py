@@ -1,4 +1,8 @@
-"""Make one mail of many."""
+"""Combine the deliveries of a digest into one mail, for the `email` channel.
+
+A *digest* is a group of deliveries for one recipient that are sent together. The subject and body
+come from the templates `django_actors/email/digest*`, which a project may override.
+"""
 
 from email.headerregistry import Address
 from functools import cache
@@ -14,10 +18,10 @@ from django_actors.records import Digest
 
 
 def combine(digest: Digest) -> tuple[Mail, list[str]]:
-    """The mail, and the payload keys from which something had to be left out.
+    """Return the combined mail, and the payload keys (such as "cc") that lost something.
 
-    It has only the addresses and headers that all of its rows share. Otherwise someone copied on
-    one row would read the others.
+    The mail has only the addresses and headers that all of the deliveries share. Otherwise someone
+    who was copied on one delivery could read the other deliveries.
     """
     mails = [read_mail(digest.recipient, row.payload) for row in digest.deliveries]
     context = {"digest": digest, "recipient": digest.recipient, "mails": mails}
@@ -31,8 +35,8 @@ def combine(digest: Digest) -> tuple[Mail, list[str]]:
         html=_render("digest.html", context) if any(mail.html for mail in mails) else "",
         sender=first.sender if all(mail.sender == first.sender for mail in mails) else None,
         cc=cc,
-        # Whoever any row hid stays hidden.
-        bcc=[each for each in copied if not _among([each], cc)],
+        # An address that any delivery had only in Bcc stays in Bcc.
+        bcc=[each for each in copied if not _all_in([each], cc)],
         reply_to=_shared([mail.reply_to for mail in mails]),
         headers={
             name: value
@@ -51,31 +55,35 @@ def combine(digest: Digest) -> tuple[Mail, list[str]]:
     return combined, omitted
 
 
-def _among(some: list[Address], others: list[Address]) -> bool:
-    return {_mailbox(each) for each in some} <= {_mailbox(each) for each in others}
+def _all_in(some: list[Address], others: list[Address]) -> bool:
+    return {_comparable(each) for each in some} <= {_comparable(each) for each in others}
 
 
-def _mailbox(address: Address) -> tuple[str, str]:
+def _comparable(address: Address) -> tuple[str, str]:
+    """Return what identifies an address, ignoring its display name and its domain's case."""
     return address.username, address.domain.lower()
 
 
 def _shared(lists: list[list[Address]]) -> list[Address]:
-    common = set.intersection(*({_mailbox(each) for each in others} for others in lists))
-    return [each for each in lists[0] if _mailbox(each) in common]
+    """Return the addresses that are in every list, in the order of the first list."""
+    common = set.intersection(*({_comparable(each) for each in others} for others in lists))
+    return [each for each in lists[0] if _comparable(each) in common]
 
 
 def _omitted(mail: Mail, combined: Mail) -> list[str]:
+    """Return the payload keys of `mail` whose content is not all in the combined mail."""
     kept = {
         "from": mail.sender == combined.sender,
-        "cc": _among(mail.cc, combined.cc + combined.bcc),
-        "bcc": _among(mail.bcc, combined.cc + combined.bcc),
-        "reply_to": _among(mail.reply_to, combined.reply_to),
+        "cc": _all_in(mail.cc, combined.cc + combined.bcc),
+        "bcc": _all_in(mail.bcc, combined.cc + combined.bcc),
+        "reply_to": _all_in(mail.reply_to, combined.reply_to),
         "headers": mail.headers == combined.headers,
     }
     return [key for key, whole in kept.items() if not whole]
 
 
 def _render(file: str, context: dict[str, Any]) -> str:
+    """Render a digest template, preferring the project's own version of it."""
     name = f"django_actors/email/{file}"
     try:
         found = loader.get_template(name)
@@ -92,6 +100,6 @@ def _render(file: str, context: dict[str, Any]) -> str:
 
 @cache
 def _own_engine() -> Engine:
-    """For a project whose TEMPLATES do not reach the templates of its apps."""
+    """Return a template engine for projects whose `TEMPLATES` do not load apps' templates."""
     folder = Path(django_actors.__file__).parent / "templates"
     return Engine(dirs=[str(folder)], libraries={"i18n": "django.templatetags.i18n"})

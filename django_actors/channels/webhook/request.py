@@ -1,4 +1,9 @@
-"""Make the signed request. No error raised here quotes the endpoint."""
+"""Validate a webhook's endpoint, and build the request that `exchange.py` sends.
+
+The request is signed as the Standard Webhooks specification says: an HMAC-SHA256 of the delivery's
+id, a timestamp and the body. An endpoint's URL, secrets and header values are confidential, and
+errors are stored on the delivery, so no error raised here quotes them.
+"""
 
 import hmac
 import json
@@ -22,6 +27,7 @@ MAX_HEADER_LENGTH = 8_000
 _PORTS = {"http": 80, "https": 443}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]{1,200}", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
+#: Headers that an endpoint may not override.
 _RESERVED = {
     "connection",
     "content-encoding",
@@ -34,12 +40,14 @@ _RESERVED = {
 }
 
 
-class Unsendable(Exception):
-    """A failure whose text is safe to store."""
+class SafeError(Exception):
+    """A failed send whose message contains no secret, and so may be stored as it is."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Request:
+    """A request that is ready to send. Its `repr` shows no field, since they hold secrets."""
+
     tls: bool
     host: str
     port: int
@@ -49,6 +57,10 @@ class Request:
 
 
 def signed_request(delivery: ClaimedDelivery, endpoint: Endpoint) -> Request:
+    """Return the request, or raise `SafeError` if the endpoint is malformed.
+
+    There is one signature for each of the endpoint's secrets, so that a secret can be rotated.
+    """
     url = _url(endpoint.url)
     body = json.dumps(delivery.payload, ensure_ascii=False, separators=(",", ":")).encode()
     timestamp = str(int(clock.now().timestamp()))
@@ -76,15 +88,15 @@ def signed_request(delivery: ClaimedDelivery, endpoint: Endpoint) -> Request:
 
 def _url(text: object) -> Url:
     if not isinstance(text, str):
-        raise Unsendable(f"The endpoint's URL is {type(text).__name__}, expected text.")
+        raise SafeError(f"The endpoint's URL is {type(text).__name__}, expected text.")
     if len(text) > MAX_URL_LENGTH:
-        raise Unsendable(f"The endpoint's URL has over {MAX_URL_LENGTH:,} characters.")
+        raise SafeError(f"The endpoint's URL has over {MAX_URL_LENGTH:,} characters.")
     try:
         url = parse_url(text.strip())
     except ValueError:
-        raise Unsendable("The endpoint's URL is malformed.") from None
+        raise SafeError("The endpoint's URL is malformed.") from None
     if url.scheme not in _PORTS or not url.host or url.port == 0:
-        raise Unsendable("The endpoint's URL must start with https:// or http:// and a host.")
+        raise SafeError("The endpoint's URL must start with https:// or http:// and a host.")
     return url
 
 
@@ -93,14 +105,15 @@ def _keys(secrets: object) -> list[bytes]:
         secrets = [secrets]
     listed = list(secrets) if isinstance(secrets, Iterable) else []
     if not 1 <= len(listed) <= MAX_SECRETS:
-        raise Unsendable(f"The endpoint has {len(listed)} secrets, expected 1 to {MAX_SECRETS}.")
+        raise SafeError(f"The endpoint has {len(listed)} secrets, expected 1 to {MAX_SECRETS}.")
     return [_key(secret, number) for number, secret in enumerate(listed, 1)]
 
 
 def _key(secret: object, number: int) -> bytes:
+    """Decode a secret of the form `whsec_<base64>`. The prefix and the padding are optional."""
     text = secret.strip().removeprefix("whsec_").rstrip("=") if isinstance(secret, str) else ""
     if not re.fullmatch(r"[A-Za-z0-9+/]+", text) or len(text) % 4 == 1:
-        raise Unsendable(f"The endpoint's secret {number} is not text of the form whsec_<base64>.")
+        raise SafeError(f"The endpoint's secret {number} is not text of the form whsec_<base64>.")
     return b64decode(text + "=" * (-len(text) % 4))
 
 
@@ -108,18 +121,18 @@ def _custom_headers(headers: object) -> Mapping[str, str]:
     if headers is None:
         return {}
     if not isinstance(headers, Mapping) or len(headers) > MAX_HEADERS:
-        raise Unsendable(f"The endpoint's headers must be a dict of at most {MAX_HEADERS}.")
+        raise SafeError(f"The endpoint's headers must be a dict of at most {MAX_HEADERS}.")
     for name, value in headers.items():
         if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
-            raise Unsendable("One of the endpoint's headers has a malformed name.")
+            raise SafeError("One of the endpoint's headers has a malformed name.")
         if name.lower() in _RESERVED:
-            raise Unsendable(f"The endpoint's header {name} is reserved: the channel sets it.")
+            raise SafeError(f"The endpoint's header {name} is reserved: the channel sets it.")
         if not (
             isinstance(value, str)
             and len(value) <= MAX_HEADER_LENGTH
             and _HEADER_VALUE.fullmatch(value)
         ):
-            raise Unsendable(
+            raise SafeError(
                 f"The endpoint's header {name} must be one line of ASCII text, "
                 f"of at most {MAX_HEADER_LENGTH:,} characters."
             )
