@@ -1,4 +1,12 @@
-"""Peeking at an actor through a query, and watching it through a live one."""
+"""Run a query on an actor's committed state, once for `peek()` or after each change for `watch()`.
+
+A *peek* runs a `@query` without locking the actor, without waiting for its pending messages, and
+without storing a message. Watching a *live query*, one declared with `@query(live=True)`, is a peek
+that is repeated whenever the actor's *version* changes: a value that differs after each change of
+the actor's state. `live/__init__.py` tells how a change is noticed.
+
+The operation handles in `handles.py` and the `WatchView` in `http/watch.py` call this module.
+"""
 
 from __future__ import annotations
 
@@ -30,15 +38,19 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Seen(NamedTuple):
+class PeekResult(NamedTuple):
+    """What one run of a query returned."""
+
+    #: The version of the actor whose state the query read.
     version: Version
+    #: The query's return value.
     result: Any
-    #: The result as it would be stored.
+    #: The same value as JSON, in the form that would be stored, with any secret encrypted.
     text: str
 
 
 class Peek:
-    """A query of one actor, with its arguments."""
+    """A query of one actor, with its arguments checked and encoded, that can be run many times."""
 
     def __init__(self, target: Target, args: Args, kwargs: Kwargs) -> None:
         if not target.operation.is_query:
@@ -47,92 +59,126 @@ class Peek:
             raise InvalidArguments(
                 f"{target}: a peek is not stored, so has no idempotency_key, reply_to or run_after."
             )
-        self.target, self.address = target, target.bound.actor_address
+        self.target = target
+        self.address = target.bound.actor_address
         self.arguments = target.operation.encode_arguments(args, kwargs)
 
-    def run(self, db: Database, *, was_allowed: bool = False, vouched: bool = False) -> Seen:
-        """The hook comes as late as it can, so that nothing is given that is newer than its word.
+    def run(
+        self, db: Database, *, was_authorized: bool = False, wait_for_replica: bool = False
+    ) -> PeekResult:
+        """Read the actor's state, ask the authorization hook, and run the query.
 
-        Only for one who `was_allowed` until now does it come after the project's own code.
+        The hook is asked after the state is read, so that a caller gets no state that is newer than
+        its permission. The query may read other tables too, so if an earlier run `was_authorized`,
+        the hook is asked after the query. A caller that was never authorized must not get to run
+        the project's code.
+
+        With `wait_for_replica`, the state that was read is one that no failover can undo.
         """
-        instance, version = versions.read_actor(db, self.address, vouched=vouched)
+        instance, version = versions.read_actor(db, self.address, vouched=wait_for_replica)
         message = self.target.new_message(self.address, self.arguments)
+        # The message is never stored, so nothing could retry it.
         message.max_attempts = 1
-        if not was_allowed:
+        if not was_authorized:
             self.target.authorize(db, message)
         try:
             with sending(message.work) as message.carried:
                 call = peek(db, message, instance) or CallResult(message.request_id, None)
-        except Unrunnable as lacking:
-            lacks_key = isinstance(lacking.__cause__, SecretUnavailable)
-            raise (SecretUnavailable if lacks_key else UndecodableValue)(f"{lacking}.") from None
-        if was_allowed:
+        except Unrunnable as error:
+            # A stored message would wait for a process that can read the state. A peek must fail.
+            if isinstance(error.__cause__, SecretUnavailable):
+                raise SecretUnavailable(f"{error}.") from None
+            raise UndecodableValue(f"{error}.") from None
+        if was_authorized:
             self.target.authorize(db, message)
         result = returned(self.target.reference(db, message.request_id), call)
-        return Seen(version, result, dumps(call.stored_result))
+        return PeekResult(version, result, dumps(call.stored_result))
 
 
-class Watch(Generic[T]):
-    """Looks again after each change, and has `present` make something of each different result."""
+class QueryWatcher(Generic[T]):
+    """Reruns a live query for one client, and reports each result that differs from the last.
 
-    def __init__(self, peek: Peek, present: Callable[[Seen], T]) -> None:
-        require_live(peek.target)
-        self.peek, self.present = peek, present
+    `render` turns a result into what the client gets, such as the text of a server-sent event. It
+    runs on the same thread as the query, so it may use the database.
+    """
+
+    def __init__(self, query: Peek, render: Callable[[PeekResult], T]) -> None:
+        operation = query.target.operation
+        if not operation.options.live:
+            raise InvalidArguments(
+                f"{operation.label} cannot be watched. Declare it with @query(live=True)."
+            )
+        self.query = query
+        self._render = render
+        #: The actor's version at the last run.
         self.version: Version = None
-        self._text: str | None = None
-        #: Called before and after each later look. It raises if the watcher may no longer watch.
-        self.check_watcher: Callable[[], None] = lambda: None
+        #: The last result as JSON, or None before the first run.
+        self._last_text: str | None = None
+        #: Called before each run, and again before a new result is reported. It raises if the
+        #: client may no longer watch. A stream sets it, to check that its user is still logged in.
+        self.check_access: Callable[[], None] = lambda: None
 
-    def look(self, db: Database) -> list[T]:
-        """Empty if the result is what it was."""
-        self.check_watcher()
-        # Or after a failover, the next result could be older than this one.
-        seen = self.peek.run(db, was_allowed=self._text is not None, vouched=True)
-        news = [] if sealed.equivalent(seen.text, self._text or "") else [self.present(seen)]
-        if news:
-            # The query, or the wait for a standby, may have taken long.
-            self.check_watcher()
-        self.version, self._text = seen.version, seen.text
-        return news
+    def run_query(self, db: Database) -> list[T]:
+        """Run the query. Return a list of the one rendered result, or [] if it has not changed."""
+        self.check_access()
+        is_first_run = self._last_text is None
+        # Without the wait for the replica, a failover could make the next result an older one.
+        peeked = self.query.run(db, was_authorized=not is_first_run, wait_for_replica=True)
+        updates = []
+        # A secret encrypts differently each time, so the texts cannot be compared with `==`.
+        if not sealed.equivalent(peeked.text, self._last_text or ""):
+            updates.append(self._render(peeked))
+            # Access may have ended during a slow query, or during the wait for the replica.
+            self.check_access()
+        self.version, self._last_text = peeked.version, peeked.text
+        return updates
 
-    async def look_again(self, seat: AsyncWaiter, follower: Subscription) -> list[T]:
-        follower.saw(follower.latest)
-        news = await seat.run_patiently(self.look)
-        follower.saw(self.version)
-        return news
+    async def rerun_query(self, waiter: AsyncWaiter, subscription: Subscription) -> list[T]:
+        """Call `run_query` after the subscription has reported a change, and return its result."""
+        # This run deals with the change reported so far. One that is reported during the run must
+        # wake the subscription again, unless the run has read that very version.
+        subscription.saw(subscription.latest)
+        updates = await waiter.run_with_retries(self.run_query)
+        subscription.saw(self.version)
+        return updates
 
 
-def require_live(target: Target) -> None:
-    if not target.operation.options.live:
-        raise InvalidArguments(
-            f"{target.operation.label} cannot be watched. Declare it with @query(live=True)."
-        )
-
-
-def results(peek: Peek) -> AsyncGenerator[Any, None]:
-    refuse_inside_turn(f"a change of {peek.address}")
-    # Taken now, since a streaming response is read after the view's surroundings have gone.
-    watch, around = Watch(peek, lambda seen: seen.result), ExecutionContext.present()
-    fixed = peek.target.bound.actor_database or chosen()
-    alias = fixed or write_alias()
+def results(query: Peek) -> AsyncGenerator[Any, None]:
+    """Return the generator for `watch()`: it yields the query's result, then each new result."""
+    refuse_inside_turn(f"a change of {query.address}")
+    watcher = QueryWatcher(query, lambda peeked: peeked.result)
+    # The context and the database are captured now, and not at the first iteration. A streaming
+    # response is read only after the view has returned, and its middleware has reset both.
+    callers_context = ExecutionContext.present()
+    explicit_alias = query.target.bound.actor_database or chosen()
+    alias = explicit_alias or write_alias()
     is_from_async_code = asyncio._get_running_loop() is not None
 
-    def take_seat(*, is_unmoved: bool) -> AsyncWaiter:
-        """Schemas, and what a router keeps for each thread, are not to be had on an event loop."""
-        schemas = ExecutionContext.present().schemas if is_from_async_code else around.schemas
-        db = database(None if is_from_async_code and is_unmoved else alias)
-        seat = AsyncWaiter(db, around._replace(schemas=schemas))
-        seat.sit_down()
-        return seat
+    def create_waiter(*, may_ask_router_again: bool) -> AsyncWaiter:
+        """Create the waiter, on the thread that runs the caller's sync code.
+
+        django-tenants keeps its schemas on that thread, and a router may keep its choice there. If
+        `watch()` was called on an event loop, neither could be captured, so both are read here.
+        """
+        context = callers_context
+        if is_from_async_code:
+            context = context._replace(schemas=ExecutionContext.present().schemas)
+        db = database() if is_from_async_code and may_ask_router_again else database(alias)
+        waiter = AsyncWaiter(db, context)
+        waiter.sit_down()
+        return waiter
 
     async def generate() -> AsyncGenerator[Any, None]:
-        seat = await sync_to_async(take_seat)(is_unmoved=not fixed and write_alias() == alias)
-        news = await seat.run_patiently(watch.look)
-        with seat.following(peek.address, watch.version) as follower:
+        # If the router answers differently by now, its first answer came from a context that has
+        # since ended, and that first answer must be kept.
+        may_ask_router_again = not explicit_alias and write_alias() == alias
+        waiter = await sync_to_async(create_waiter)(may_ask_router_again=may_ask_router_again)
+        updates = await waiter.run_with_retries(watcher.run_query)
+        with waiter.following(query.address, watcher.version) as subscription:
             while True:
-                for result in news:
+                for result in updates:
                     yield result
-                await follower.changed()
-                news = await watch.look_again(seat, follower)
+                await subscription.changed()
+                updates = await watcher.rerun_query(waiter, subscription)
 
     return generate()

@@ -1,7 +1,10 @@
-"""Let open streams see a logout although the session is a signed cookie.
+"""Let open streams notice a logout when the project's sessions are signed cookies.
 
-Such a logout only deletes the browser's cookie. So in a project that has both signed-cookie
-sessions and live queries, each login gets an id, and a logout stores that id.
+A *stream* is a response of `WatchView` that stays open, and `logins.py` ends it when its user logs
+out. Usually a logout deletes the session on the server. With signed cookies it only deletes the
+browser's cookie, which an open stream never sees. So in a project that has both signed-cookie
+sessions and live queries, each login gets an id, and a logout stores that id in the `Logout` table.
+`apps.py` connects the two signal receivers.
 """
 
 from collections.abc import Collection
@@ -23,11 +26,13 @@ from django_actors.models.logout import Logout
 from django_actors.registry import actor_types
 from django_actors.timing import clock
 
+#: The session key that holds the login's id.
 _LOGIN_ID = "_actors_login"
+#: The most expired `Logout` rows that one logout deletes.
 _PRUNED_AT_ONCE = 100
 
 
-def is_cookie(session: object) -> bool:
+def is_signed_cookie(session: object) -> bool:
     return isinstance(session, signed_cookies.SessionStore)
 
 
@@ -35,25 +40,31 @@ def login_id(session: Any) -> UUID | None:
     """Return the id of the session's login, or None if nobody is logged in."""
     if SESSION_KEY not in session:
         return None
-    # Logins that were made without an id share one for each user.
+    # A session may lack the id, if it began before the project had live queries. All such sessions
+    # of one user count as one login.
     name = session.get(_LOGIN_ID) or f"{session[SESSION_KEY]} {session.get(HASH_SESSION_KEY)}"
-    # With a version, since MariaDB refuses some other bit patterns in a UUID column.
+    # The version bits are set because MariaDB refuses some other bit patterns in a UUID column.
     return UUID(bytes=sha256(name.encode()).digest()[:16], version=4)
 
 
 def logouts_alias() -> str:
-    """Return the database for logouts: always the same, since one login may watch several."""
+    """Return the one database that stores logouts. A login may have streams on several."""
     return settings.DATABASES[0] if settings.DATABASES else write_alias()
 
 
 def logged_out(alias: str, logins: Collection[UUID]) -> dict[UUID, bool]:
+    """Return a dictionary that maps each of these logins that has ended to True."""
     rows = Logout.objects.using(alias).filter(login__in=logins)
     return dict.fromkeys(rows.values_list("login", flat=True), True)
 
 
 def on_login(request: HttpRequest | None = None, **details: object) -> None:
-    """Receive `user_logged_in`. A login as another user ends the earlier one with no signal."""
-    if request is not None and (session := _watchable_session(request)) is not None:
+    """Give a new login its id. This receives Django's `user_logged_in`.
+
+    Logging in as another user ends the browser's earlier login without `user_logged_out`, so that
+    logout is stored here.
+    """
+    if request is not None and (session := _session_to_track(request)) is not None:
         cookies = getattr(request, "COOKIES", {})
         earlier = type(session)(cookies.get(django_settings.SESSION_COOKIE_NAME))
         if earlier.get(SESSION_KEY) != session.get(SESSION_KEY):
@@ -62,25 +73,27 @@ def on_login(request: HttpRequest | None = None, **details: object) -> None:
 
 
 def on_logout(request: HttpRequest | None = None, **details: object) -> None:
-    """Receive `user_logged_out`."""
-    if (session := _watchable_session(request)) is not None:
+    """Store the logout. This receives Django's `user_logged_out`."""
+    if (session := _session_to_track(request)) is not None:
         _store_logout(session)
 
 
-def _watchable_session(request: HttpRequest | None) -> Any:
+def _session_to_track(request: HttpRequest | None) -> Any:
+    """Return the request's session if it is a signed cookie and any query is live, or else None."""
     session = getattr(request, "session", None)
-    can_stream = is_cookie(session) and any(kind.is_live for kind in actor_types.values())
+    can_stream = is_signed_cookie(session) and any(kind.is_live for kind in actor_types.values())
     return session if can_stream else None
 
 
 def _store_logout(session: Any) -> None:
+    """Record that the session's login has ended, and delete some records that have expired."""
     if (login := login_id(session)) is None:
         return
     db = database(logouts_alias())
     rows = Logout.objects.on(db)
     try:
         now, age = clock.now(db), timedelta(seconds=session.get_session_cookie_age())
-        # Django itself refuses a cookie of this age.
+        # A logout this old is no longer needed, because Django itself refuses its cookie.
         old = rows.filter(created_at__lt=clock.now_for_deleting(db) - age)
         with transaction.atomic(using=db.alias):
             rows.create(login=login, created_at=now)

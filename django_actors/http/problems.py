@@ -1,4 +1,8 @@
-"""Errors, as RFC 9457 problem documents. An exception's text is shown only if it is about input."""
+"""The views' error responses, which are JSON "problem documents" as RFC 9457 defines them.
+
+An exception's own text reaches the client only if it is about what the client sent. Any other
+exception gets a fixed text, so that no detail of the server leaks.
+"""
 
 from http import HTTPStatus
 from typing import Any
@@ -10,11 +14,16 @@ from django.utils.log import log_response
 
 from django_actors import exceptions
 
+#: The `Retry-After` header of every 503.
 RETRY_AFTER_SECONDS = 1
 
 
 def problem(status: int, reason: str, detail: str, **members: Any) -> HttpResponse:
-    """With no `type`, the title is the status's phrase. `reason` is the word to branch on."""
+    """Return a problem document, with `members` as its extra fields.
+
+    `reason` is a fixed word for a client's code to test, and `detail` is a sentence for people. The
+    document has no `type`, so the RFC wants its title to be the standard phrase of the status.
+    """
     document = {"title": HTTPStatus(status).phrase, "status": status, "reason": reason}
     return JsonResponse(
         {**document, "detail": detail, **members},
@@ -33,6 +42,7 @@ def not_found() -> HttpResponse:
 
 
 def problem_for(request: HttpRequest, error: Exception) -> HttpResponse:
+    """Return the response for an exception that a view raised."""
     match error:
         case exceptions.InvalidPayload() | BadRequest():
             return problem(400, "bad_input", str(error))
@@ -58,7 +68,7 @@ def problem_for(request: HttpRequest, error: Exception) -> HttpResponse:
 
 
 def _unexpected(request: HttpRequest, error: Exception) -> HttpResponse:
-    """Report it as Django would have, so that error trackers and ADMINS still hear of it."""
+    """Return a 500, and report the error as Django would, to error trackers and to ADMINS."""
     got_request_exception.send(sender=None, request=request)
     detail = "The request may or may not have been stored. Send it again with the same key."
     response = problem(500, "error", detail)

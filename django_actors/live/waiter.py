@@ -1,6 +1,13 @@
-"""Where the sync code of one who waits is run, and with what around it."""
+"""Run the database work of one async waiter on the right thread, in its caller's context.
+
+A *waiter* is async code that waits for a change: a live query's `watch()` or stream, or a message's
+`await_()`. Between its waits it has sync work to do, such as running the query again. Thousands may
+wait at once, so they cannot each keep a thread and a connection. Instead they share the threads of
+the *hub* (`hub.py`), which also polls the database for all of them.
+"""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
@@ -14,96 +21,134 @@ from django_actors.db import Database, database
 from django_actors.db.connection_state import is_in_use
 from django_actors.db.execution_context import ExecutionContext
 from django_actors.exceptions import ActorBusy
-from django_actors.live.hub import Subject, Subscription, hub_for, read_versions
-from django_actors.live.thread_pool import ThreadPool
+from django_actors.live.hub import (
+    HubExecutor,
+    Subscription,
+    SubscriptionKey,
+    hub_for,
+    read_versions,
+)
 from django_actors.mailbox.store.versions import Version
 from django_actors.timing.backoff import Deadline, backoff
 
 T = TypeVar("T")
 
-_PRIVATE_POLL = 0.05
-_LONGEST_RECONNECT_WAIT = 1.0
+#: Seconds between the polls of a waiter that cannot use the hub.
+_OWN_POLL_INTERVAL = 0.05
+#: While the database is unavailable, the seconds between attempts double from the first value up to
+#: the second.
+_FIRST_RETRY_WAIT, _LONGEST_RETRY_WAIT = 0.02, 1.0
 
 
 class AsyncWaiter:
-    """Normally on the few threads that a process shares, with the caller's context and schemas.
+    """Runs one waiter's sync work, and subscribes the waiter to changes.
 
-    What a transaction has written, as under `TestCase`, only its own connection can see, and an
-    iterator needs its connection too. From inside either, the seat is private: on the caller's
-    thread, where it asks for itself.
+    Create it on the *caller's thread*: the thread on which `sync_to_async` runs the caller's sync
+    code. The work later runs with that thread's context variables and django-tenants schemas, or
+    with those of `execution_context`.
+
+    Normally the work runs on the hub's threads. But the hub's connections cannot see an open
+    transaction of the caller's, as under `TestCase`, or an in-memory database. And a connection
+    that a `QuerySet.iterator()` is reading must not be closed. In those cases
+    `uses_callers_thread` is true: the work runs on the caller's thread, and the waiter polls for
+    itself.
     """
 
-    def __init__(self, db: Database, around: ExecutionContext | None = None) -> None:
-        self.alias, self.hub = db.alias, hub_for(db.alias)
-        in_use = any(map(is_in_use, connections.all(initialized_only=True)))
-        self.is_private = in_use or db.in_transaction or db.is_private
-        self._context, self._schemas = around or ExecutionContext.present()
+    def __init__(self, db: Database, execution_context: ExecutionContext | None = None) -> None:
+        self.alias = db.alias
+        self.hub = hub_for(db.alias)
+        any_in_use = any(map(is_in_use, connections.all(initialized_only=True)))
+        self.is_private = any_in_use or db.in_transaction or db.is_private
+        self._execution_context = execution_context or ExecutionContext.present()
 
     def read(self, db: Database, work: Callable[[Database], T]) -> T:
-        """From the caller's thread, but opening no connection there: a crowd may come at once."""
+        """Return the result of a quick read. Call this from the caller's thread, which it blocks.
+
+        If that thread has no open connection, the read runs on a thread of the hub. Otherwise many
+        waiters that began at once would each open a connection.
+        """
         if self.is_private or db.connection.connection is not None:
             return work(db)
         return self.hub.collectors.submit(lambda: work(database(self.alias))).result()
 
     def sit_down(self) -> None:
-        """Close this thread's connections, which would stay open for as long as it waits."""
+        """Close the connections of the caller's thread, which would stay open during the wait.
+
+        Call this from that thread. It does nothing if the waiter needs those connections.
+        """
         if not self.is_private:
             connections.close_all()
 
-    async def run(self, work: Callable[[Database], T], runners: ThreadPool | None = None) -> T:
-        def there() -> T:
-            around = ExecutionContext(copy_context(), self._schemas)
-            return around.run(work, database(self.alias))
+    async def run(self, work: Callable[[Database], T], pool: HubExecutor | None = None) -> T:
+        """Run sync work in the waiter's context, by default on the hub's pool for queries."""
 
-        readers: Any = None if self.is_private else runners or self.hub.readers
-        job = sync_to_async(there, thread_sensitive=self.is_private, executor=readers)
-        return await asyncio.create_task(job(), context=self._context.copy())
+        def run_in_context() -> T:
+            # `sync_to_async` has brought the context variables to this thread, but not the schemas.
+            in_context = ExecutionContext(copy_context(), self._execution_context.schemas)
+            return in_context.run(work, database(self.alias))
 
-    async def run_patiently(self, work: Callable[[Database], T]) -> T:
-        """It goes on trying for as long as the database is away."""
+        executor: Any = None if self.is_private else pool or self.hub.query_pool
+        job = sync_to_async(run_in_context, thread_sensitive=self.is_private, executor=executor)
+        return await asyncio.create_task(job(), context=self._execution_context.context.copy())
+
+    async def run_with_retries(self, work: Callable[[Database], T]) -> T:
+        """Run sync work like `run`, and retry for as long as the database is down or locked."""
         failures = 0
-        while not (found := await self.run(partial(_unless_away, work))):
-            failures += 1
-            await asyncio.sleep(backoff(failures, 0.02, _LONGEST_RECONNECT_WAIT))
-        return found[0]
+        while True:
+            try:
+                return await self.run(partial(_attempt, work))
+            except _DatabaseUnavailable:
+                failures += 1
+            await asyncio.sleep(backoff(failures, _FIRST_RETRY_WAIT, _LONGEST_RETRY_WAIT))
 
     @contextmanager
-    def following(self, subject: Subject, seen: Version) -> Iterator[Subscription]:
+    def following(self, key: SubscriptionKey, seen: Version) -> Iterator[Subscription]:
+        """Subscribe to an actor or a message during the block, starting from the version `seen`."""
         if self.is_private:
-            yield _PrivateFollower(subject, seen, self)
+            yield _PollingSubscription(key, seen, self)
             return
-        follower = Subscription(subject, seen)
-        self.hub.add(follower)
+        subscription = Subscription(key, seen)
+        self.hub.add(subscription)
         try:
-            yield follower
+            yield subscription
         finally:
-            self.hub.remove(follower)
+            self.hub.remove(subscription)
 
 
-class _PrivateFollower(Subscription):
-    def __init__(self, subject: Subject, seen: Version, seat: AsyncWaiter) -> None:
-        super().__init__(subject, seen)
-        self.seat = seat
+class _PollingSubscription(Subscription):
+    """A subscription that polls on the caller's thread, for a waiter that cannot use the hub."""
+
+    def __init__(self, key: SubscriptionKey, seen: Version, waiter: AsyncWaiter) -> None:
+        super().__init__(key, seen)
+        self._waiter = waiter
 
     async def changed(self, seconds: float | None = None) -> bool:
-        deadline = Deadline(float("inf") if seconds is None else seconds)
+        deadline = Deadline(math.inf if seconds is None else seconds)
         while deadline.remaining:
-            found = await self.seat.run_patiently(lambda db: read_versions(db, [self.subject]))
-            if found.get(self.subject) != self.seen:
+            current = await self._waiter.run_with_retries(lambda db: read_versions(db, [self.key]))
+            if current.get(self.key) != self.seen:
                 return True
-            await asyncio.sleep(min(_PRIVATE_POLL, deadline.remaining))
+            await asyncio.sleep(min(_OWN_POLL_INTERVAL, deadline.remaining))
         return False
 
 
-def is_away(db: Database, error: BaseException) -> bool:
-    """Whether it only says that the database is down or locked, and a later try may do."""
+def can_retry_later(db: Database, error: BaseException) -> bool:
+    """Return whether the error only means that the database is down or locked for now.
+
+    If the connection was lost, this also closes it, so that the next attempt reconnects. So call it
+    on the thread that owns `db`.
+    """
     return isinstance(error, ActorBusy) or (not db.in_transaction and db.recover(error))
 
 
-def _unless_away(work: Callable[[Database], T], db: Database) -> list[T]:
+class _DatabaseUnavailable(Exception):
+    """Tells `run_with_retries`, on the event loop, that an attempt on a thread may be repeated."""
+
+
+def _attempt(work: Callable[[Database], T], db: Database) -> T:
     try:
-        return [work(db)]
+        return work(db)
     except (ActorBusy, Error) as error:
-        if is_away(db, error):
-            return []
+        if can_retry_later(db, error):
+            raise _DatabaseUnavailable from error
         raise

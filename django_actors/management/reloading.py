@@ -1,8 +1,14 @@
-"""`actors_worker --reload`: one process watches the code, and an ordinary worker is its child.
+"""Restart the worker when the project's code changes, for `actors_worker --reload`.
 
-Django's `run_with_reloader` does not fit. It runs its function on a daemon thread, which can
-neither fork nor hear a signal, and drops it in mid-work. It also survives an error in
-`django.setup()` only for `runserver`. So only its way of finding files is used.
+The command's own process becomes the *reloader*. It watches the files, and runs an ordinary worker
+as its child. The child inherits the reading end of a pipe, the *stop pipe*, and stops gracefully
+when the reloader closes the other end or dies. A signal would not do: Ctrl-C reaches both
+processes, and a worker that gets a second signal exits at once and drops its work.
+
+Django's `run_with_reloader` does not fit. It would run the worker on a daemon thread, which can
+neither fork safely nor handle signals, and would exit in the middle of the worker's work. It also
+survives an error in `django.setup()` only for `runserver`. So only Django's helpers for finding the
+files and for repeating the command line are used.
 """
 
 import os
@@ -20,27 +26,34 @@ from django.utils import autoreload
 
 from django_actors.worker import signals
 
-#: Names the pipe whose closing tells a worker to stop. A signal would not do: Ctrl-C reaches both
-#: processes, and a worker takes a second signal as the order to drop its work.
-LIFELINE = "DJANGO_ACTORS_LIFELINE"
-LOOK_EVERY = 0.5
+#: The environment variable that tells the child the file descriptor of its stop pipe.
+_STOP_PIPE_VARIABLE = "DJANGO_ACTORS_STOP_PIPE"
+#: Seconds between checks of the files.
+_CHECK_INTERVAL = 0.5
 
 
-def take_lifeline() -> int | None:
-    """The pipe from the watcher, if one started this process."""
-    descriptor = os.environ.pop(LIFELINE, None)
+def take_stop_pipe() -> int | None:
+    """Return the stop pipe's file descriptor, or None if no reloader started this process.
+
+    The variable is removed, so that processes which the worker starts do not inherit it.
+    """
+    descriptor = os.environ.pop(_STOP_PIPE_VARIABLE, None)
     return None if descriptor is None else int(descriptor)
 
 
-def stop_when_cut(lifeline: int, stop: Callable[[], object]) -> None:
+def stop_when_closed(stop_pipe: int, stop: Callable[[], object]) -> None:
+    """Start a thread that calls `stop` when the reloader's end of the stop pipe closes."""
+
     def wait() -> None:
-        os.read(lifeline, 1)
+        os.read(stop_pipe, 1)
         stop()
 
-    threading.Thread(target=wait, name="django-actors-lifeline", daemon=True).start()
+    threading.Thread(target=wait, name="django-actors-stop-pipe", daemon=True).start()
 
 
-class Watcher:
+class Reloader:
+    """Runs one worker after another as child processes. `say` prints a line for the developer."""
+
     def __init__(self, say: Callable[[str], None]) -> None:
         self.say = say
         self.files = _ProjectFiles()
@@ -48,38 +61,43 @@ class Watcher:
         self.signalled = False
 
     def run(self) -> None:
-        """Keep a worker on the present code, until told to stop."""
+        """Keep a worker running on the current code, until SIGTERM or SIGINT."""
+        # Receivers of this signal, Django's own among them, add templates and other files to watch.
         autoreload.autoreload_started.send(sender=self.files)
-        with signals.handling(self._on_signal):
+        with signals.handling_stop_signals(self._on_signal):
             while not self.signalled:
                 self._run_one_worker()
 
     def _run_one_worker(self) -> None:
-        seen = dict(self.files.snapshot_files())
+        """Start a worker, and when a file changes or a signal arrives, stop it and wait for it."""
+        mtimes = dict(self.files.snapshot_files())
         autoreload.ensure_echo_on()
-        theirs, ours = os.pipe()
+        read_end, write_end = os.pipe()
         self.worker = worker = subprocess.Popen(
             autoreload.get_child_arguments(),
-            env={**os.environ, LIFELINE: str(theirs)},
-            pass_fds=[theirs],
+            env={**os.environ, _STOP_PIPE_VARIABLE: str(read_end)},
+            pass_fds=[read_end],
         )
-        os.close(theirs)
+        os.close(read_end)
         try:
-            self._wait_for_change(seen, worker)
+            self._wait_for_change(mtimes, worker)
         finally:
-            os.close(ours)
+            os.close(write_end)
             worker.wait()
 
-    def _wait_for_change(self, seen: dict[Path, float], worker: subprocess.Popen[bytes]) -> None:
+    def _wait_for_change(self, mtimes: dict[Path, float], worker: subprocess.Popen[bytes]) -> None:
+        """Return when a file has been changed, added or removed since `mtimes`, or at a signal."""
         while not self.signalled:
             if worker.returncode is None and worker.poll() is not None:
                 self.say("The worker has exited. It starts again when a file changes.")
-            if changed := seen.items() ^ dict(self.files.snapshot_files()).items():
-                self.say(f"{max(changed)[0]} changed. Restarting once current work has finished.")
+            if changed := mtimes.items() ^ dict(self.files.snapshot_files()).items():
+                path, _ = max(changed)
+                self.say(f"{path} changed. Restarting once current work has finished.")
                 return
-            time.sleep(LOOK_EVERY)
+            time.sleep(_CHECK_INTERVAL)
 
     def _on_signal(self, number: int, frame: object) -> None:
+        """Stop gracefully at the first signal. At the second, kill the worker and exit at once."""
         if self.signalled:
             if self.worker:
                 self.worker.send_signal(signal.SIGKILL)
@@ -88,18 +106,22 @@ class Watcher:
 
 
 class _ProjectFiles(autoreload.StatReloader):
-    """Also the project's code that this process has not imported, since the worker may have."""
+    """Lists the files that Django's reloader would watch, and all the project's other Python files.
+
+    Django watches the modules that this process has imported, but the worker may import more.
+    """
 
     def watched_files(self, include_globs: bool = True) -> Iterator[Path]:
         yield from super().watched_files(include_globs)
         packages = {Path(app.path).resolve() for app in apps.get_app_configs()}
-        for root in filter(_is_the_projects, autoreload.sys_path_directories()):
+        for root in filter(_is_project_folder, autoreload.sys_path_directories()):
             yield from root.glob("*.py")
             packages.update(file.parent for file in root.glob("*/__init__.py"))
-        for package in filter(_is_the_projects, packages):
+        for package in filter(_is_project_folder, packages):
             yield from package.rglob("*.py")
 
 
-def _is_the_projects(folder: Path) -> bool:
+def _is_project_folder(folder: Path) -> bool:
+    """Return True unless the folder is in the standard library or among installed packages."""
     libraries = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
     return not any(folder.is_relative_to(Path(library).resolve()) for library in libraries)

@@ -1,7 +1,8 @@
-"""Child processes for a worker.
+"""Start child processes for a worker, which reruns in them the messages that may have crashed it.
 
-A process with threads cannot be forked safely, and a new interpreter might lack its settings. So
-the worker forks once before it starts any, and that copy does nothing but fork children on request.
+A process that has threads cannot be forked safely, and a fresh interpreter might lack the worker's
+settings. So the worker forks once before it starts any thread. That copy is the *fork server*: it
+does nothing but fork a child whenever the worker asks. `isolated_reruns.py` uses the children.
 """
 
 import gc
@@ -22,77 +23,102 @@ from django_actors.db import database
 from django_actors.logs import worker_logger as logger
 from django_actors.worker import signals
 
-Serve = Callable[["Connection[Any, Any]"], None]
+#: The function that a child runs. Its argument is the child's end of a pipe to the worker.
+ChildMain = Callable[["Connection[Any, Any]"], None]
 
 
 def can_fork(aliases: Iterable[str]) -> bool:
+    """Return whether a worker that serves these databases can use child processes.
+
+    It cannot on Windows, when it was started on a thread other than the main one, or when a
+    database is in memory, where a child could not share it.
+    """
     on_main_thread = threading.current_thread() is threading.main_thread()
-    is_private = any(database(alias).is_private for alias in aliases)
-    return hasattr(os, "fork") and on_main_thread and not is_private
+    any_in_memory = any(database(alias).is_private for alias in aliases)
+    return hasattr(os, "fork") and on_main_thread and not any_in_memory
 
 
 class Forks:
-    def __init__(self, serve: Serve) -> None:
+    """The worker's handle on the fork server. Create it before the worker starts any thread."""
+
+    def __init__(self, child_main: ChildMain) -> None:
+        # The children would inherit open connections and unwritten output, and use them too.
         for connection in connections.all(initialized_only=True):
             if not connection.in_atomic_block:
                 connection.close()
-                getattr(connection, "close_pool", bool)()
-        _flush()
-        self._requests, theirs = socket.socketpair()
+                if hasattr(connection, "close_pool"):
+                    connection.close_pool()
+        _flush_output()
+        self._socket, server_socket = socket.socketpair()
         self._pid = os.fork()
-        if not self._pid:
-            self._requests.close()
-            _and_exit(lambda: _fork_on_request(theirs, serve))
-        theirs.close()
+        if self._pid == 0:
+            self._socket.close()
+            _run_and_exit(lambda: _serve_fork_requests(server_socket, child_main))
+        server_socket.close()
 
     def child(self) -> "Connection[Any, Any]":
-        """A pipe to a new child. Reading it raises `EOFError` once the child has died."""
-        ours, theirs = Pipe()
-        with theirs:
-            socket.send_fds(self._requests, [b"."], [theirs.fileno()])
-        return ours
+        """Start a child, and return a pipe to it. Reading raises `EOFError` once the child dies."""
+        worker_end, child_end = Pipe()
+        with child_end:
+            socket.send_fds(self._socket, [b"."], [child_end.fileno()])
+        return worker_end
 
     def close(self) -> None:
-        """End every child."""
-        self._requests.shutdown(socket.SHUT_RDWR)
-        self._requests.close()
+        """End the fork server and every child."""
+        self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
         os.waitpid(self._pid, 0)
 
 
-def _fork_on_request(requests: socket.socket, serve: Serve) -> None:
-    # Collecting another thread's connection here would close it for the worker too.
+def _serve_fork_requests(requests: socket.socket, child_main: ChildMain) -> None:
+    """Be the fork server: fork a child for each end of a pipe that arrives on the socket."""
+    # If the garbage collector freed an inherited connection of another thread here, the driver
+    # would close that connection for the worker too.
     gc.freeze()
+    # With a process group of its own, the fork server can kill all its children with one signal.
     os.setpgid(0, 0)
+    # Ignoring SIGCHLD has the kernel reap the children that exit.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with _leaving_signals_to_the_worker():
-        while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+    with _ignoring_stop_signals():
+        while True:
+            _, descriptors, _, _ = socket.recv_fds(requests, 1, 1)
+            if not descriptors:
+                break
             with Connection(descriptors[0]) as pipe:
-                if not os.fork():
+                if os.fork() == 0:
                     requests.close()
                     os.set_inheritable(pipe.fileno(), False)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    with _leaving_signals_to_the_worker():
-                        _and_exit(lambda: serve(pipe))
-    # The worker has ended, however that came about.
+                    # A fork restores the original handlers (see `signals.py`), so set ours again.
+                    with _ignoring_stop_signals():
+                        _run_and_exit(lambda: child_main(pipe))
+    # The socket has closed, so the worker has stopped or died. No child may outlive the worker.
     os.killpg(0, signal.SIGKILL)
 
 
-def _leaving_signals_to_the_worker() -> AbstractContextManager[None]:
-    """A supervisor may signal every process. Stopping is the worker's to decide."""
-    return signals.handling(lambda number, frame: None)
+def _ignoring_stop_signals() -> AbstractContextManager[None]:
+    """Ignore SIGTERM and SIGINT in a block, so that only the worker decides when a child stops.
+
+    A process manager such as systemd may send these signals to every process of the service.
+    """
+    return signals.handling_stop_signals(lambda number, frame: None)
 
 
-def _and_exit(work: Callable[[], None]) -> NoReturn:
-    """Unwinding would run the clean-up of whatever started the worker."""
+def _run_and_exit(main: Callable[[], None]) -> NoReturn:
+    """Call `main` in a forked process, and then exit without unwinding the stack.
+
+    The stack is a copy of the worker's. Unwinding it would run the `finally` blocks and exit
+    handlers of whatever started the worker.
+    """
     try:
-        work()
+        main()
     except BaseException:
         logger.exception("A child process of the worker failed.")
     finally:
-        _flush()
+        _flush_output()
         os._exit(0)
 
 
-def _flush() -> None:
+def _flush_output() -> None:
     sys.stdout.flush()
     sys.stderr.flush()

@@ -1,7 +1,9 @@
-"""Prints every thread's stack and exits with 1, unless it keeps being postponed.
+"""End a worker process in which no Python code can run any more.
 
-A turn that never lets go of the interpreter's lock, as in a runaway regular expression, stops the
-watchdog too. The timer of `faulthandler` needs no such lock.
+Normally the *watchdog*, on the worker's main thread, notices a stuck turn and stops the worker. But
+a turn that never releases the global interpreter lock, as in a runaway regular expression, stops
+the watchdog too. The timer of `faulthandler` needs no such lock. So the watchdog keeps restarting
+that timer, and if the timer ever runs out, it prints every thread's stack and exits with status 1.
 """
 
 import faulthandler
@@ -12,43 +14,63 @@ from contextlib import contextmanager
 
 from django_actors.conf import settings
 
+#: The file descriptor of standard error. `sys.stderr` may have been replaced by an object that has
+#: no descriptor, and `faulthandler` needs one.
 STDERR = 2
+#: The fewest seconds between two restarts of the timer by `postpone`.
+_POSTPONE_INTERVAL = 1
 
 
 class HardTimeout:
+    """The process's `faulthandler` timer. It allows the longest running turn's time, and a margin.
+
+    A turn may take `TURN_TIMEOUT`, unless its operation has a `turn_timeout` of its own.
+    """
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        #: None unless it is armed.
-        self._grace: float | None = None
+        #: Seconds that the timer allows beyond the longest turn. None while the timer is off.
+        self._margin: float | None = None
+        #: The time-outs, in seconds and by thread id, of the running turns that may take longer
+        #: than `TURN_TIMEOUT`.
         self._long_turns: dict[int, float] = {}
-        self._set_at = 0.0
+        self._restarted_at = 0.0
 
     @contextmanager
-    def armed(self, grace: float) -> Iterator[None]:
-        self._grace = grace
-        self._set()
+    def armed(self, margin: float) -> Iterator[None]:
+        """Run the timer during the block, which must keep calling `postpone`."""
+        self._margin = margin
+        self._restart()
         try:
             yield
         finally:
             with self._lock:
-                self._grace = None
+                self._margin = None
                 faulthandler.cancel_dump_traceback_later()
 
     def postpone(self) -> None:
-        if time.monotonic() > self._set_at + 1:
-            self._set()
+        """Restart the timer, unless that was done within the last second."""
+        if time.monotonic() > self._restarted_at + _POSTPONE_INTERVAL:
+            self._restart()
 
-    def allow(self, seconds: float) -> None:
-        """What this thread starts now may take that long."""
-        if seconds and seconds > settings.TURN_TIMEOUT:
+    def turn_begins(self, seconds: float) -> None:
+        """Make the timer allow for a turn that this thread starts now, and that may take this long.
+
+        The timer is restarted here, because the watchdog may not get to run once the turn does.
+        """
+        if seconds > settings.TURN_TIMEOUT:
             self._long_turns[threading.get_ident()] = seconds
-            self._set()
+            self._restart()
         else:
-            self._long_turns.pop(threading.get_ident(), None)
+            self.turn_ended()
 
-    def _set(self) -> None:
+    def turn_ended(self) -> None:
+        """Stop allowing for this thread's turn, if it had one, from the next restart on."""
+        self._long_turns.pop(threading.get_ident(), None)
+
+    def _restart(self) -> None:
         with self._lock:
-            if self._grace is not None:
-                self._set_at = time.monotonic()
+            if self._margin is not None:
+                self._restarted_at = time.monotonic()
                 longest = max([settings.TURN_TIMEOUT, *self._long_turns.copy().values()])
-                faulthandler.dump_traceback_later(longest + self._grace, exit=True, file=STDERR)
+                faulthandler.dump_traceback_later(longest + self._margin, exit=True, file=STDERR)

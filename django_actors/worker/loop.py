@@ -1,3 +1,11 @@
+"""The base class of a worker's polling loops, such as those for messages and for deliveries.
+
+A loop is a thread that calls its `step` method again and again, and sleeps in between. This module
+has what all loops share: sleeping until woken, retrying while the database is locked or
+unreachable, and running each step under the watchdog, which stops the worker if a step hangs (see
+`thread_group.py`). `database_worker.py` creates the loops.
+"""
+
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -16,52 +24,80 @@ from django_actors.timing import clock
 from django_actors.timing.backoff import backoff
 from django_actors.worker.thread_group import ThreadGroup, leave_connection_pool, worker_database
 
-LONGEST_RECONNECT_WAIT = 0.5
-_COMPLAIN_EVERY = 10
-SHORTEST_PAUSE = 0.004
-_TRIES_WHILE_STOPPING = 5
+#: The seconds between attempts to reconnect start at the first value, and double up to the second.
+_FIRST_RECONNECT_WAIT, LONGEST_RECONNECT_WAIT = 0.05, 0.5
+#: While a loop waits to reconnect, it checks after this many seconds whether it should end.
+_STOP_CHECK_INTERVAL = 0.02
+#: An unreachable database is logged once for this many failed steps in a row.
+_FAILURES_PER_WARNING = 10
+#: Seconds between polls just after a loop was woken.
+_SHORTEST_POLL_PAUSE = 0.004
+#: When a stopping worker has no job left running, a loop gives up after this many failed steps.
+_ATTEMPTS_WHILE_STOPPING = 5
+#: Seconds between checks of whether the database's clock can be trusted again after a jump.
 _PAUSE_WHILE_CLOCK_SETTLES = 0.1
 
 
 class Loop(ABC):
-    """A thread that takes short steps, and outlives a database that is locked or away."""
+    """A thread that repeats a short `step`, and survives a database that is locked or unreachable.
 
+    Any other exception from `step` stops the whole thread group.
+    """
+
+    #: The thread's name, which also appears in logs and error messages.
     name: str
-    #: The table whose hints wake it.
+    #: A notification from the database that names this table wakes the loop.
     table: str | None = None
 
     def __init__(self, group: ThreadGroup) -> None:
         self.group = group
+        #: Setting this event ends the sleep between two steps.
         self.woken = threading.Event()
-        #: The crew's `endings` before this loop last found nothing to do.
+        #: What `group.ended_work_count` was just before the loop last found nothing to do, or None
+        #: if the loop has work. A subclass sets it in `step`.
         self.idle_since: int | None = None
-        self._pause = SHORTEST_PAUSE
+        self._poll_pause = _SHORTEST_POLL_PAUSE
         group.on_stop(self.woken.set)
 
     @property
     def idle(self) -> bool:
-        """Nothing was due when it last looked, and no work has ended since."""
+        """True if the last poll found nothing due, and no work has ended since then.
+
+        Work that ends may have enqueued more. With `--burst`, a worker exits when all its loops are
+        idle.
+        """
         return self.idle_since == self.group.endings
 
     def start(self) -> None:
         self.group.start(self.name, self._run)
 
     def wake(self) -> None:
-        self._pause = SHORTEST_PAUSE
+        """Take the next step at once, and then poll quickly. Any thread may call this."""
+        self._poll_pause = _SHORTEST_POLL_PAUSE
         self.woken.set()
 
     def longer_pause(self, queries: int = 1) -> float:
-        """Work comes in runs, so look again soon at first, and then once a `POLL_INTERVAL`."""
-        pause = min(self._pause, settings.POLL_INTERVAL * queries)
-        self._pause = pause * 2
+        """Return the seconds until the next poll. Each call doubles them, and `wake` resets them.
+
+        New work tends to follow recent work, so the pause starts short. It grows to `POLL_INTERVAL`
+        for each of the `queries` that a poll costs.
+        """
+        pause = min(self._poll_pause, settings.POLL_INTERVAL * queries)
+        self._poll_pause = pause * 2
         return pause
 
     @abstractmethod
     def step(self, db: Database) -> float | None:
-        """Give the seconds until the next step, or None when the loop has ended."""
+        """Do a little work. Return the seconds to sleep before the next step, or None to end.
+
+        Steps go on after `group.stopping` turns true, so that the loop can finish its work.
+        """
+
+    def reconnecting(self) -> None:  # noqa: B027
+        """Prepare for a step that follows a lost connection. A subclass may override this."""
 
     def close(self) -> None:  # noqa: B027
-        """Called when the loop has ended, also if it failed."""
+        """Clean up after the loop has ended, even by an exception. A subclass may override this."""
 
     def _run(self) -> None:
         leave_connection_pool()
@@ -69,7 +105,8 @@ class Loop(ABC):
             self._keep_stepping()
 
     def _keep_stepping(self) -> None:
-        db, failures, tries_left = worker_database(), 0, _TRIES_WHILE_STOPPING
+        db = worker_database()
+        failures, attempts_left = 0, _ATTEMPTS_WHILE_STOPPING
         while True:
             self.woken.clear()
             try:
@@ -80,11 +117,14 @@ class Loop(ABC):
             except (Busy, ActorBusy, Error) as error:
                 if isinstance(error, Error) and not db.recover(error):
                     raise
-                self.idle_since, failures = None, failures + 1
-                # Running jobs are waited for, and on SQLite one of them may be what has the lock.
-                tries_left -= self._in_a_hurry()
-                if not tries_left:
-                    return
+                self.idle_since = None
+                failures += 1
+                # Failures do not count while jobs run. The worker waits for those jobs anyway, and
+                # on SQLite one of them may hold the lock that made this step fail.
+                if self._is_delaying_exit():
+                    attempts_left -= 1
+                    if not attempts_left:
+                        return
                 self._back_off(db, error, failures)
                 continue
             if pause is None:
@@ -93,50 +133,55 @@ class Loop(ABC):
             self.woken.wait(pause)
 
     def _step_unless_clock_jumped(self, db: Database) -> float | None:
+        """Take a step, unless the database's clock has just jumped and cannot say what is due."""
         if self.group.stopping or clock.is_settled(db):
             return self.step(db)
         self.idle_since = None
         return _PAUSE_WHILE_CLOCK_SETTLES
 
-    def _in_a_hurry(self) -> bool:
-        return self.group.stopping and not self.group.working
+    def _is_delaying_exit(self) -> bool:
+        """Return True if the worker is stopping, and has no running job left to wait for."""
+        return self.group.stopping and not self.group.has_running_jobs
 
     def _back_off(self, db: Database, error: Exception, failures: int) -> None:
+        """Sleep after a failed step: briefly for a lock, and ever longer for a lost connection."""
         if not db.is_lost_connection(error):
             time.sleep(db.longest_pause)
             return
-        if failures % _COMPLAIN_EVERY == 2:
+        # The first failure is not logged, because reconnecting usually cures it.
+        if failures % _FAILURES_PER_WARNING == 2:
             logger.warning(
                 "The %s loop cannot reach the database %r: %s", self.name, db.alias, error
             )
-        until = time.monotonic() + backoff(failures, 0.05, LONGEST_RECONNECT_WAIT)
-        time.sleep(0.02)
-        while not self._in_a_hurry() and time.monotonic() < until:
-            time.sleep(0.02)
+        until = time.monotonic() + backoff(failures, _FIRST_RECONNECT_WAIT, LONGEST_RECONNECT_WAIT)
+        time.sleep(_STOP_CHECK_INTERVAL)
+        while not self._is_delaying_exit() and time.monotonic() < until:
+            time.sleep(_STOP_CHECK_INTERVAL)
         self.reconnecting()
-
-    def reconnecting(self) -> None:  # noqa: B027
-        """Called before each step that follows a lost connection."""
 
 
 class Pace:
-    """How many jobs have ended just now, which is how many more may be taken on in advance."""
+    """Counts a pool's recently finished jobs, which predict how many more it can start soon."""
 
+    #: A job counts as recent for this many seconds after it has finished.
     SECONDS = 0.1
 
-    def __init__(self, most: int) -> None:
-        self.ended: deque[float] = deque(maxlen=most)
+    def __init__(self, max_count: int) -> None:
+        self._finished_at: deque[float] = deque(maxlen=max_count)
 
     def record(self) -> None:
-        self.ended.append(time.monotonic())
+        """Count a job that has finished just now."""
+        self._finished_at.append(time.monotonic())
 
     def recent(self) -> int:
-        return self._since(time.monotonic() - self.SECONDS)
+        """Return how many jobs have finished in the last `SECONDS`, up to `max_count`."""
+        return self._count_after(time.monotonic() - self.SECONDS)
 
-    def latest(self) -> int:
-        """What `recent` was as the last job ended."""
-        return self._since(self.ended[-1] - self.SECONDS) if self.ended else 0
+    def at_last_finish(self) -> int:
+        """Return what `recent` would have returned at the moment when the last job finished."""
+        return self._count_after(self._finished_at[-1] - self.SECONDS) if self._finished_at else 0
 
-    def _since(self, moment: float) -> int:
-        ended = self.ended.copy()
-        return len(ended) - bisect(ended, moment)
+    def _count_after(self, moment: float) -> int:
+        # The times are copied because the pool's threads keep appending to them.
+        times = self._finished_at.copy()
+        return len(times) - bisect(times, moment)

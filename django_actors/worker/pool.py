@@ -1,20 +1,34 @@
-import threading
+"""The pools of threads on which a worker runs turns and sends.
+
+A polling loop (`loop.py`) takes work from the database, and adds it to a pool as *jobs*: an actor
+whose messages should run, or a claimed delivery to send. No other worker may take that work
+meanwhile. So a loop takes only what `free_slots` says can start soon, and uses `withdraw` to return
+jobs that have waited too long. Taking more jobs than there are free threads is called
+*prefetching*. It lets one query feed many short jobs.
+
+The queue and the threads themselves are managed by the base class, in `thread_pool.py`.
+"""
+
 import time
-from collections import deque
 from collections.abc import Callable
-from itertools import takewhile
-from typing import Generic, TypeVar
 
-from django.db import connections
-
+from django_actors.thread_pool import Job, ThreadPool
 from django_actors.worker.loop import Pace
 from django_actors.worker.thread_group import ThreadGroup
 
-Job = TypeVar("Job")
 
+class Pool(ThreadPool[Job]):
+    """Up to `size` threads of a thread group, which call `run` with each job.
 
-class Pool(Generic[Job]):
-    """Threads that take jobs from one queue. Unlike an executor's, they never delay the exit."""
+    If `run` raises, the whole group stops. The other arguments are:
+
+    - `max_prefetch`: the most jobs beyond `size` that `free_slots` makes room for.
+    - `idle_seconds`: how long an idle thread keeps its database connections.
+    - `on_idle`: called when a job ends and none is queued, so that the loop can fetch more.
+    - `may_start`: asked just before each job starts. If it returns False, the job is dropped.
+    """
+
+    keeps_idle_threads = True
 
     def __init__(
         self,
@@ -28,107 +42,84 @@ class Pool(Generic[Job]):
         on_idle: Callable[[], None],
         may_start: Callable[[Job], bool] = lambda job: True,
     ) -> None:
+        super().__init__(name, size, keep_connections)
         self.group = group
-        self.name = name
         self.run = run
-        self.size = size
-        self.keep_connections = keep_connections
         self.on_idle = on_idle
-        #: A job that it refuses is dropped, and says nothing about the pace.
         self.may_start = may_start
         self.pace = Pace(most_ahead)
-        self._queue: deque[tuple[Job, float]] = deque()
-        #: By what runs it, in the order in which they started.
-        self._running: dict[object, tuple[Job, float]] = {}
-        self._threads = 0
-        self._closed = False
-        self._changed = threading.Condition()
-
-    def room(self, *, is_behind: bool = False) -> int:
-        """How many more jobs can be expected to start promptly.
-
-        If it ran dry while there was more to do, it was the feeder that was slow, not the jobs.
-        """
-        held = len(self)
-        pace = self.pace.latest() if is_behind and not held else self.pace.recent()
-        return self.size + pace - held
 
     def __len__(self) -> int:
+        """Return the number of jobs that are running or queued."""
         with self._changed:
             return len(self._queue) + len(self._running)
 
     @property
     def queued(self) -> int:
+        """The number of jobs that have not started yet."""
         return len(self._queue)
 
-    def can_finish(self) -> bool:
-        """Whether any job is running that is not stuck."""
-        stuck = self.group.stuck()
-        with self._changed:
-            return any(thread not in stuck for thread in self._running)
+    def room(self, *, is_behind: bool = False) -> int:
+        """Return how many more jobs can be expected to start promptly. It may be negative.
+
+        The pool should hold one job for each thread, plus as many as it has recently finished.
+
+        `is_behind` says that the database has a backlog for this pool. If the pool is empty all the
+        same, then the loop that feeds it was slow, and not the jobs. So the time that the pool has
+        stood empty is not counted against its throughput.
+        """
+        held = len(self)
+        if is_behind and not held:
+            return self.size + self.pace.at_last_finish()
+        return self.size + self.pace.recent() - held
 
     def jobs(self) -> list[Job]:
+        """Return the running jobs, followed by the queued jobs."""
         with self._changed:
             return [job for job, _ in (*self._running.values(), *self._queue)]
 
     def running_for(self, seconds: float) -> list[Job]:
-        since = time.monotonic() - seconds
+        """Return the jobs that have been running for at least that many seconds."""
+        cutoff, jobs = time.monotonic() - seconds, []
         with self._changed:
-            return [job for job, _ in takewhile(lambda j: j[1] <= since, self._running.values())]
+            for job, started_at in self._running.values():
+                if started_at > cutoff:
+                    break
+                jobs.append(job)
+        return jobs
+
+    def can_finish(self) -> bool:
+        """Return whether any running job is worth waiting for, because its thread is not stuck."""
+        stuck = self.group.stuck_threads()
+        with self._changed:
+            return any(thread not in stuck for thread in self._running)
 
     def is_stuck(self, seconds: float) -> bool:
+        """Return whether every thread has been running its job for at least that many seconds."""
         return len(self.running_for(seconds)) == self.size
 
-    def add(self, jobs: list[Job]) -> None:
-        now = time.monotonic()
-        with self._changed:
-            self._queue.extend((job, now) for job in jobs)
-            self._start(len(jobs))
-
-    def _start(self, count: int) -> None:
-        self._changed.notify(count)
-        while self._threads < min(self.size, len(self._queue) + len(self._running)):
-            self._threads += 1
-            self.group.start(f"{self.name}-{self._threads}", self._work, awaited=False)
-
     def withdraw(self, waited: float) -> list[Job]:
-        """Take back the jobs that have not started after this many seconds."""
-        since, withdrawn = time.monotonic() - waited, []
+        """Remove and return the jobs that have been queued for at least `waited` seconds."""
+        cutoff, withdrawn = time.monotonic() - waited, []
         with self._changed:
-            while self._queue and self._queue[0][1] <= since:
-                withdrawn.append(self._queue.popleft()[0])
+            while self._queue:
+                job, added_at = self._queue[0]
+                if added_at > cutoff:
+                    break
+                self._queue.popleft()
+                withdrawn.append(job)
         return withdrawn
 
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+    def _start_thread(self, number: int) -> None:
+        self.group.start(f"{self.name}-{number}", self._run_jobs, awaited=False)
 
-    def _work(self) -> None:
-        while (job := self._next()) is not None:
-            try:
-                if self.may_start(job):
-                    self.run(job)
-                    self.pace.record()
-            finally:
-                self._ended(threading.current_thread())
+    def _run_job(self, job: Job) -> None:
+        # A dropped job takes no time, so counting it would overstate the throughput.
+        if self.may_start(job):
+            self.run(job)
+            self.pace.record()
 
-    def _ended(self, runner: object) -> None:
-        with self._changed:
-            del self._running[runner]
+    def _job_ended(self, thread_or_task: object) -> None:
+        super()._job_ended(thread_or_task)
         if not self._queue:
             self.on_idle()
-
-    def _next(self) -> Job | None:
-        patience: float | None = self.keep_connections
-        while True:
-            with self._changed:
-                if self._changed.wait_for(lambda: self._queue or self._closed, patience):
-                    if self._closed:
-                        return None
-                    job, _ = self._queue.popleft()
-                    self._running[threading.current_thread()] = job, time.monotonic()
-                    return job
-            # A server or a proxy may drop an idle connection, and the next job would pay for it.
-            connections.close_all()
-            patience = None

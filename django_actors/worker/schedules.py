@@ -1,4 +1,10 @@
-"""Enqueues the occurrences of schedules as they come due, by the database's clock."""
+"""The worker's loop that enqueues the occurrences of schedules when they are due.
+
+A *schedule* is recurring work that the project declares, and an *occurrence* is one run of it. This
+module only decides when to check, by the database's clock, and when to retry after a failure.
+`schedules/scheduler.py` does the enqueuing, and makes sure that only one worker enqueues each
+occurrence.
+"""
 
 import time
 from collections import Counter
@@ -15,69 +21,86 @@ from django_actors.timing.backoff import backoff
 from django_actors.worker.loop import Loop
 from django_actors.worker.thread_group import ThreadGroup
 
-LONGEST_RETRY_WAIT = 60.0
-_CONTENDED_PAUSE = 0.05
+#: The seconds before a schedule that raised is tried again double from 1 up to this value.
+_LONGEST_RETRY_WAIT = 60.0
+#: Seconds before the next step, when an occurrence that is due could not be enqueued in this one.
+_RECHECK_PAUSE = 0.05
 
 
 class ScheduleLoop(Loop):
+    """Enqueues the `declared` schedules, and wakes the `work_loops` that run what was enqueued."""
+
     name = "schedules"
 
     def __init__(
-        self, group: ThreadGroup, declared: Mapping[str, Declaration], workers: Sequence[Loop]
+        self, group: ThreadGroup, declared: Mapping[str, Declaration], work_loops: Sequence[Loop]
     ) -> None:
         super().__init__(group)
-        self.declared = declared
-        self.workers = workers
-        self.scheduler: Scheduler | None = None
-        self.failures = Counter[str]()
-        self.retry_at: dict[str, float] = {}
-        self.has_ended = False
+        self._declared = declared
+        self._work_loops = work_loops
+        #: Created in the first step, because it needs the database's time.
+        self._scheduler: Scheduler | None = None
+        #: By schedule name: how often in a row enqueuing has raised.
+        self._failures = Counter[str]()
+        #: By schedule name: the `time.monotonic()` before which a failed schedule is not retried.
+        self._retry_at: dict[str, float] = {}
+        self._has_finished_burst = False
 
     @property
     def idle(self) -> bool:
-        return self.has_ended
+        """True once a worker with `--burst` has dealt with all that was due when it started."""
+        return self._has_finished_burst
 
     def step(self, db: Database) -> float | None:
         if self.group.stopping:
             return None
-        now, began = db.now(), time.monotonic()
+        now, monotonic_now = db.now(), time.monotonic()
         if not clock.is_settled(db, now):
-            return _CONTENDED_PAUSE
-        scheduler = self.scheduler = self.scheduler or Scheduler(self.declared, now)
+            return _RECHECK_PAUSE
+        if self._scheduler is None:
+            self._scheduler = Scheduler(self._declared, now)
+        scheduler = self._scheduler
+        # If the clock has been set back, the scheduler's start must not lie in the future.
         scheduler.since = min(scheduler.since, now)
-        runs = scheduler.look(db, now)
+        next_runs = scheduler.look(db, now)
         if self.group.burst:
-            # Only what was due at its start, or a short interval could keep it going for ever.
-            runs = {
-                n: at for n, at in runs.items() if at <= scheduler.since and not self.failures[n]
+            # A burst enqueues only what was due at its start, and retries no failure. Otherwise a
+            # schedule with a short interval could keep the worker from ever exiting.
+            next_runs = {
+                name: due_at
+                for name, due_at in next_runs.items()
+                if due_at <= scheduler.since and not self._failures[name]
             }
-            if not runs:
-                self.has_ended = True
+            if not next_runs:
+                self._has_finished_burst = True
                 return None
-        waits, due_by = [float(HEARTBEAT_SECONDS)], clock.for_waking(now)
-        for name, due_at in runs.items():
-            wait = max((due_at - due_by).total_seconds(), self.retry_at.get(name, began) - began)
+        # Even with nothing due, steps must go on: each renews this worker's rows in `Schedule`.
+        pause, due_by = float(HEARTBEAT_SECONDS), clock.for_waking(now)
+        for name, due_at in next_runs.items():
+            until_retry = self._retry_at.get(name, monotonic_now) - monotonic_now
+            wait = max((due_at - due_by).total_seconds(), until_retry)
             if wait <= 0:
-                wait = 0 if self._enqueue(db, scheduler, name, now) else _CONTENDED_PAUSE
-            waits.append(wait)
-        return min(waits)
+                wait = 0 if self._enqueue(db, scheduler, name, now) else _RECHECK_PAUSE
+            pause = min(pause, wait)
+        return pause
 
     def _enqueue(self, db: Database, scheduler: Scheduler, name: str, now: datetime) -> bool:
+        """Enqueue the due occurrence. Return False if that raised, or another worker has it."""
         try:
             enqueued = scheduler.enqueue(db, name, now)
         except BaseException as error:
             cause = error.__cause__ if isinstance(error, ActorBusy) else error
             if cause and db.is_transient(cause):
-                # The database's trouble and not this schedule's, so the loop sees to it.
+                # A locked or unreachable database is not this schedule's fault. `Loop` retries.
                 raise
             log_failure(name)
-            self.failures[name] += 1
-            wait = backoff(self.failures[name], 1, LONGEST_RETRY_WAIT)
-            self.retry_at[name] = time.monotonic() + wait
+            self._failures[name] += 1
+            wait = backoff(self._failures[name], 1, _LONGEST_RETRY_WAIT)
+            self._retry_at[name] = time.monotonic() + wait
             return False
-        self.failures.pop(name, None)
+        self._failures.pop(name, None)
         if enqueued:
             self.group.work_ended()
-            for loop in self.workers:
+            for loop in self._work_loops:
                 loop.wake()
         return enqueued

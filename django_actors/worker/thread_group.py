@@ -1,4 +1,14 @@
-"""What the threads that serve one database share: when to stop, and who is stuck."""
+"""What a worker's threads share: whether to stop, what has failed, and which threads are stuck.
+
+All the threads that serve one database form a `ThreadGroup`, and every loop and pool is handed its
+group. If one thread fails, the whole group stops. The groups of a process share a `ProcessState`.
+
+Python cannot interrupt a thread, so the worker can only notice that a thread is stuck, and stop.
+A thread does its queries and turns inside `with group.under_watchdog(...)`, which records a
+deadline. The *watchdog*, on the main thread (`process.py`), keeps asking for `stuck_threads`.
+
+A *job* is work that runs the project's code: a batch of an actor's turns, or a channel's send.
+"""
 
 import itertools
 import math
@@ -18,72 +28,131 @@ from django_actors.db import Database, database
 from django_actors.logs import worker_logger as logger
 from django_actors.routing import RoutingScope, routed_to
 from django_actors.worker.hard_timeout import HardTimeout
-from django_actors.worker.suspect_lock import SuspectLock
 
-#: A wait for the database may last this much longer than `TURN_TIMEOUT`, or than a stopping
-#: worker's last turn, before the database counts as silent.
+#: A thread that waits for the database counts as stuck after `TURN_TIMEOUT` plus this many seconds.
+#: In a stopping worker, it counts as stuck this many seconds after the last turn has ended.
 SILENCE_ALLOWANCE = 10.0
-#: A turn that ends this little too late is rolled back, and need not be taken for stuck.
+#: Seconds by which a turn may pass its time-out before it counts as stuck. A turn that returns
+#: within them is simply rolled back.
 WATCHDOG_SLACK = 1.0
+#: Seconds for which a loop retries a query that meets a lock, before its step fails.
+_LOOP_RETRY_TIMEOUT = 0.25
+
+
+def new_worker_name() -> str:
+    """Return a unique name for a worker, which it writes in its heartbeat and on work it takes."""
+    return f"{socket.gethostname()[:200]}:{os.getpid()}:{secrets.token_hex(4)}"
 
 
 def limit_name(seconds: float) -> str:
+    """Return the name of the option that gave a turn this time-out, for use in an error message."""
     return "TURN_TIMEOUT" if seconds == settings.TURN_TIMEOUT else "its turn_timeout"
 
 
 @dataclass(slots=True)
-class Watch:
-    """A thread is stuck if it is still in the watched block at `limit`."""
+class WatchedBlock:
+    """A block of code that a thread is running under the watchdog. Times are `time.monotonic()`."""
 
-    complaint: str
-    limit: float
-    #: It only waits for the database, which a stopping worker has less patience for.
-    waiting_since: float | None = None
+    #: What the worker reports if the thread gets stuck in the block.
+    failure_text: str
+    #: The thread is stuck if it is still in the block at this time.
+    deadline: float
+    #: Since when the thread has been waiting for the database, or None while it runs a turn.
+    waiting_since: float | None
 
     def allow(self, what: str, seconds: float) -> None:
-        self.complaint = f"{what} outlasted {limit_name(seconds)}, and a thread cannot be stopped."
-        self.limit, self.waiting_since = time.monotonic() + seconds + WATCHDOG_SLACK, None
+        """Record that the thread now runs the turn that `what` names, which may take that long."""
+        timeout_name = limit_name(seconds)
+        self.failure_text = f"{what} outlasted {timeout_name}, and a thread cannot be stopped."
+        self.deadline, self.waiting_since = time.monotonic() + seconds + WATCHDOG_SLACK, None
 
 
-def new_name() -> str:
-    return f"{socket.gethostname()[:200]}:{os.getpid()}:{secrets.token_hex(4)}"
+class SuspectLock:
+    """Lets a process run only one suspect send at a time, across all its databases.
+
+    A *suspect* is a delivery whose earlier sends may have crashed their workers. A crash ends every
+    send in the process, so two suspects that ran together would both be blamed for it.
+
+    The holder is one database's deliveries loop. The lock expires after `CLAIM_TTL`, as the claim
+    on the delivery does, so that a loop which hangs on its database cannot keep the lock.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holder: object = None
+        self._expires_at = 0.0
+
+    @property
+    def is_free(self) -> bool:
+        return time.monotonic() >= self._expires_at
+
+    def hold(self, holder: object) -> bool:
+        """Take or renew the lock, without waiting. Return False if another holder has it."""
+        with self._lock:
+            if self.is_free or self._holder is holder:
+                self._holder, self._expires_at = holder, time.monotonic() + settings.CLAIM_TTL
+            return self._holder is holder
+
+    def leave(self, holder: object) -> None:
+        """Release the lock, unless it has expired and another holder has taken it."""
+        with self._lock:
+            if self._holder is holder:
+                self._holder, self._expires_at = None, 0.0
 
 
-class Shared:
-    """What all the crews of a process have in common."""
+class ProcessState:
+    """What all the thread groups of one worker process share."""
 
     def __init__(self, burst: bool) -> None:
+        #: Whether the worker exits once nothing is due (`--burst`).
         self.burst = burst
-        #: How often work has ended. Each time may have made more, on any database.
+        #: Changes whenever work ends on any database. Such work may have enqueued more, also on
+        #: another database, so a poll that found nothing holds only while this count is unchanged.
         self.endings = 0
+        #: The source of that count. Unlike `+= 1`, `next()` gives no two threads the same number.
         self.counter = itertools.count(1)
         self.hard_timeout = HardTimeout()
         self.suspect_lock = SuspectLock()
 
 
 class ThreadGroup:
-    def __init__(self, alias: str, name: str, shared: Shared) -> None:
-        self.alias, self.name, self._shared = alias, name, shared
-        self.burst, self.hard_timeout, self.suspect_lock = (
-            shared.burst,
-            shared.hard_timeout,
-            shared.suspect_lock,
-        )
+    """The threads that serve the database `alias`, under the worker name `name`."""
+
+    def __init__(self, alias: str, name: str, process: ProcessState) -> None:
+        self.alias = alias
+        self.name = name
+        self._process = process
+        self.burst = process.burst
+        self.hard_timeout = process.hard_timeout
+        self.suspect_lock = process.suspect_lock
+        #: Once this is true, the loops take no new work, and end when their jobs have.
         self.stopping = False
+        #: A sentence about the first failure, or None if nothing has failed.
         self.failure: str | None = None
-        #: The project's code keeps a thread, which only the end of the process can take from it.
+        #: Whether that failure is a job that does not return. Only ending the process stops it.
         self.has_stuck_job = False
-        self._all_threads: list[threading.Thread] = []
-        #: Those that are waited for.
-        self.threads: list[threading.Thread] = []
-        self._on_stop: list[Callable[[], None]] = []
-        #: Each says whether jobs are running that a stopping worker waits for.
+        #: The threads that a stopping worker waits for. These are the loops' threads, and each loop
+        #: in turn waits for the jobs in its pools.
+        self.awaited_threads: list[threading.Thread] = []
+        #: A loop that has jobs adds a function here, which says whether any is still running.
         self.at_work: list[Callable[[], bool]] = []
-        self._watched: dict[threading.Thread, Watch] = {}
-        self._impatient_since = math.inf
+        self._all_threads: list[threading.Thread] = []
+        self._stop_callbacks: list[Callable[[], None]] = []
+        #: The innermost `under_watchdog` block of each thread that is in one.
+        self._watched: dict[threading.Thread, WatchedBlock] = {}
+        #: Infinity until the group stops. Then the time of the stop, or the last time since then
+        #: that a turn was seen running.
+        self._ready_to_exit_since = math.inf
+
+    # Starting and stopping
 
     def start(self, name: str, target: Callable[[], None], *, awaited: bool = True) -> None:
-        """Whatever a thread lets escape stops the crew, which never does part of its job."""
+        """Run `target` on a new daemon thread, with the library routed to the group's database.
+
+        If `target` raises, the whole group stops, because a worker that went on without one of its
+        threads would look healthy and leave work undone. A stopping worker waits for the thread
+        only if it is `awaited`.
+        """
 
         def run() -> None:
             try:
@@ -99,85 +168,130 @@ class ThreadGroup:
         thread.start()
         self._all_threads.append(thread)
         if awaited:
-            self.threads.append(thread)
+            self.awaited_threads.append(thread)
+
+    def on_stop(self, callback: Callable[[], None]) -> None:
+        """Have `stop` call the callback, which should wake a sleeping thread."""
+        self._stop_callbacks.append(callback)
+
+    def stop(self, failure: str | None = None, *, by_stuck_job: bool = False) -> None:
+        """Tell the threads to finish their work and end, without waiting for them.
+
+        `failure` is a sentence about what went wrong, and `by_stuck_job` says that the cause is a
+        job that does not return. Only the first failure is kept.
+        """
+        if by_stuck_job and not self.failure:
+            self.has_stuck_job = True
+        self.failure = self.failure or failure
+        self._ready_to_exit_since = min(self._ready_to_exit_since, time.monotonic())
+        self.stopping = True
+        for callback in self._stop_callbacks:
+            callback()
 
     @property
     def has_threads(self) -> bool:
+        """True while any thread of the group is alive, even a stuck one."""
         return any(thread.is_alive() for thread in self._all_threads)
 
     @property
+    def has_running_jobs(self) -> bool:
+        """True while any job is running that a stopping worker waits for."""
+        return any(check() for check in self.at_work)
+
+    # Telling when a worker with `--burst` has run out of work
+
+    @property
     def endings(self) -> int:
-        return self._shared.endings
+        """A number that changes at each `work_ended` in the process. `Loop.idle` relies on it."""
+        return self._process.endings
 
     def work_ended(self) -> None:
-        self._shared.endings = next(self._shared.counter)
+        """Record that something has happened which may have made more work due."""
+        self._process.endings = next(self._process.counter)
 
-    def on_stop(self, wake: Callable[[], None]) -> None:
-        self._on_stop.append(wake)
-
-    def stop(self, failure: str | None = None, *, by_stuck_job: bool = False) -> None:
-        self.has_stuck_job |= by_stuck_job and not self.failure
-        self.failure = self.failure or failure
-        self._impatient_since = min(self._impatient_since, time.monotonic())
-        self.stopping = True
-        for wake in self._on_stop:
-            wake()
-
-    def turn_begins(self, what: str, seconds: float) -> None:
-        """From here on, the block that this thread is watched in has that long."""
-        self._watched[threading.current_thread()].allow(what, seconds)
-        self.hard_timeout.allow(seconds)
+    # The watchdog
 
     @contextmanager
-    def watching(self, who: str) -> Iterator[Watch]:
-        """The watchdog stops the worker if this block outlasts its time. Inner blocks take over."""
+    def watching(self, who: str) -> Iterator[WatchedBlock]:
+        """Have the watchdog stop the group if this thread stays in the block for too long.
+
+        The thread counts as waiting for the database until it calls `turn_begins`. `who` names the
+        thread in the failure's text. The time spent in a nested block does not count against the
+        outer block.
+        """
         thread = threading.current_thread()
         outer = self._watched.get(thread)
         started = time.monotonic()
-        limit = started + settings.TURN_TIMEOUT + SILENCE_ALLOWANCE
-        watch = Watch(f"{who}'s wait for the database got no answer.", limit, started)
-        self._watched[thread] = watch
+        deadline = started + settings.TURN_TIMEOUT + SILENCE_ALLOWANCE
+        block = WatchedBlock(f"{who}'s wait for the database got no answer.", deadline, started)
+        self._watched[thread] = block
         try:
-            yield watch
+            yield block
         finally:
-            self.hard_timeout.allow(0)
+            self.hard_timeout.turn_ended()
             if outer:
                 now = time.monotonic()
-                self._watched[thread] = Watch(outer.complaint, outer.limit + now - started, now)
+                extended = outer.deadline + now - started
+                self._watched[thread] = WatchedBlock(outer.failure_text, extended, now)
             else:
                 del self._watched[thread]
 
-    def stuck(self) -> dict[threading.Thread, Watch]:
+    def turn_begins(self, what: str, seconds: float) -> None:
+        """Give this thread's `under_watchdog` block that long from now, for the turn `what`."""
+        self._watched[threading.current_thread()].allow(what, seconds)
+        self.hard_timeout.turn_begins(seconds)
+
+    def stuck_threads(self) -> dict[threading.Thread, WatchedBlock]:
+        """Return each thread that is past its deadline, with the block that it is stuck in.
+
+        A stopping worker should exit soon, so it gives a wait for the database only
+        `DATABASE_WAIT_MARGIN` seconds.
+        """
         now, watched = time.monotonic(), self._watched.copy()
-        if self.stopping and any(not w.waiting_since and now < w.limit for w in watched.values()):
-            # Behind a pool, a running turn may have the connection that the others wait for.
-            self._impatient_since = now
-        return {
-            thread: watch
-            for thread, watch in watched.items()
-            if now > watch.limit
-            or now > max(watch.waiting_since or math.inf, self._impatient_since) + SILENCE_ALLOWANCE
-        }
+        if self.stopping and any(
+            block.waiting_since is None and now < block.deadline for block in watched.values()
+        ):
+            # Those seconds start when no turn is running. With a connection pool, a running turn
+            # may hold the very connection that the other threads are waiting for.
+            self._ready_to_exit_since = now
+        stuck = {}
+        for thread, block in watched.items():
+            delays_exit_since = max(block.waiting_since or math.inf, self._ready_to_exit_since)
+            if now > block.deadline or now > delays_exit_since + SILENCE_ALLOWANCE:
+                stuck[thread] = block
+        return stuck
 
     @property
-    def is_silent(self) -> bool:
-        """Whether some thread has long been waiting for the database."""
-        since = time.monotonic() - min(settings.TURN_TIMEOUT, SILENCE_ALLOWANCE) / 2
-        return any((w.waiting_since or math.inf) < since for w in self._watched.copy().values())
+    def is_database_unresponsive(self) -> bool:
+        """True if some thread has been waiting for the database for unusually long.
 
-    @property
-    def working(self) -> bool:
-        return any(check() for check in self.at_work)
+        The limit is short enough to be reached before a job that waits for the same database
+        counts as stuck. The watchdog can then blame the database instead of the job.
+        """
+        cutoff = time.monotonic() - min(settings.TURN_TIMEOUT, SILENCE_ALLOWANCE) / 2
+        blocks = self._watched.copy().values()
+        return any((block.waiting_since or math.inf) < cutoff for block in blocks)
 
 
 def worker_database(*, patient: bool = False) -> Database:
+    """Return this thread's `Database`, with a worker's time limits set on it.
+
+    The server is told to end a transaction that stays idle for `TURN_TIMEOUT`, so that a frozen
+    worker cannot keep its locks. A query that meets a lock is retried only briefly, because a loop
+    has other work to do. A job passes `long_retries=True` to retry for `CALL_TIMEOUT` instead.
+    """
     db = database()
-    db.idle_limit, db.patience = settings.TURN_TIMEOUT, None if patient else 0.25
+    db.idle_limit = settings.TURN_TIMEOUT
+    db.patience = None if patient else _LOOP_RETRY_TIMEOUT
     return db
 
 
 def leave_connection_pool() -> None:
-    """Give this thread a connection of its own, so that jobs which fill the pool cannot stop it."""
+    """Make this thread connect directly, even if the project uses Django's connection pool.
+
+    Jobs may take every pooled connection, and the loops must still extend claims and heartbeats.
+    """
     connection = database().connection
     options = {k: v for k, v in connection.settings_dict["OPTIONS"].items() if k != "pool"}
+    # All threads share the original dictionary, so this connection gets a changed copy.
     connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}

@@ -11,11 +11,11 @@ from tests.harness import environment
 
 pytestmark = pytest.mark.timeout(240)
 
-IMPATIENT_WORKER = """
+WORKER_WITH_SHORT_TIMEOUTS = """
     from django.core.management import call_command
-    from django_actors.worker import crew
+    from django_actors.worker import thread_group
 
-    crew.SILENCE_ALLOWANCE = 2
+    thread_group.SILENCE_ALLOWANCE = 2
     call_command("actors_worker")
 """
 
@@ -88,7 +88,7 @@ def test_sigterm_finishes_a_turn_whose_connection_another_waits_for(workers, gat
     for number in range(2):
         Subject.ref(number).hold.enqueue(gate.path)
     child = workers.spawn.python(
-        IMPATIENT_WORKER,
+        WORKER_WITH_SHORT_TIMEOUTS,
         database=options(pool={"min_size": 1, "max_size": 1}),
         settings=with_subjects(),
     )

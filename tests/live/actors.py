@@ -55,7 +55,7 @@ class Board(Actor):
         return Note.objects.count()
 
     @query(live=True)
-    def surroundings(self) -> list[int | str | None]:
+    def execution_context(self) -> list[int | str | None]:
         return [self.count, viewer.get(), translation.get_language()]
 
     @query

@@ -18,7 +18,7 @@ board = Board.ref("b")
 
 
 @asynchronous
-async def test_it_needs_no_worker_for_earlier_mail_or_for_its_own_time():
+async def test_it_needs_no_worker_for_earlier_messages_or_for_its_own_time():
     for _ in range(3):
         last = await board.write.aenqueue("")
     assert await last.await_() == await last.await_(timeout=0) == 3

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.django_db
 board = Board.ref("b")
 
 
-def test_a_peek_passes_waiting_mail_and_stores_nothing():
+def test_a_peek_passes_pending_messages_and_stores_nothing():
     assert (board.read.peek("> "), Instance.objects.count()) == ("> ", 0)
     board.write("committed")
     board.write.enqueue("waiting")

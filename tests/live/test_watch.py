@@ -122,7 +122,7 @@ async def test_each_watcher_has_its_own_context_also_when_it_is_read_elsewhere(a
     for name, language in ("ada", "de"), ("bob", "fr"):
         viewer.set(name)
         with translation.override(language):
-            watches.append(board.surroundings.watch())
+            watches.append(board.execution_context.watch())
     viewer.set("the reader")
     for count in range(2):
         assert [await following(w) for w in watches] == [[count, "ada", "de"], [count, "bob", "fr"]]

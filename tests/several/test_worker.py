@@ -11,12 +11,12 @@ from tests.harness import environment
 from tests.harness.proxy import Proxy
 from tests.several.actors import Tenant, all_that_start_leads_to
 
-IMPATIENT_WORKER = """
+WORKER_WITH_SHORT_TIMEOUTS = """
     import sys
     from django.core.management import call_command
-    from django_actors.worker import crew, process
+    from django_actors.worker import process, thread_group
 
-    crew.SILENCE_ALLOWANCE = process.GRACE = 1
+    thread_group.SILENCE_ALLOWANCE = process.GRACE = 1
     call_command("actors_worker", *sys.argv[1:])
 """
 
@@ -28,7 +28,7 @@ def start(spawn):
     def start(others, *arguments, default=None, **actors):
         entries = {"default": environment.database() | (default or {}), **others}
         return spawn.python(
-            IMPATIENT_WORKER,
+            WORKER_WITH_SHORT_TIMEOUTS,
             *arguments,
             actors={"POLL_INTERVAL": 0.05, "DATABASES": list(entries), **actors},
             settings={

@@ -93,11 +93,13 @@ def test_sigterm_acks_the_current_sends_and_leaves_the_rest_pending(worker, even
     assert rows == [("pending", 0)] * (10 - begun) + [("success", 1)] * begun
 
 
-@pytest.mark.parametrize("foreign_mail", [False, True], ids=["alone", "beside-foreign-mail"])
+@pytest.mark.parametrize(
+    "foreign_messages", [False, True], ids=["alone", "beside-foreign-messages"]
+)
 def test_an_idle_worker_makes_at_most_five_queries_a_second_and_still_wakes(
-    spawn, eventually, foreign_mail
+    spawn, eventually, foreign_messages
 ):
-    if foreign_mail:
+    if foreign_messages:
         # This child does not know the actor type.
         Probe.ref("p").record.enqueue(1)
     settling, window = 1.5, 5

@@ -1,3 +1,9 @@
+"""The `actors_worker` command: check the options, and run a worker until it is told to stop.
+
+The worker itself is in `django_actors/worker/`. With `--reload`, this process only watches the
+code, and runs the same command line in a child process (`management/reloading.py`).
+"""
+
 import os
 import threading
 from collections.abc import Iterable, Sequence
@@ -19,14 +25,17 @@ from django_actors.management.command import (
 from django_actors.operating.schema import refusal_of_worker
 from django_actors.registry import actor_types, channels, get_channel
 from django_actors.routing import served
-from django_actors.worker import Duties, WorkerProcess
+from django_actors.worker import WorkerOptions, WorkerProcess
 
+#: The highest value that `--threads` accepts.
 MAX_THREADS = 256
+#: Seconds that the interpreter gets to exit by itself after the command has failed.
 _EXIT_SECONDS = 2
 
 
 class Command(ActorsCommand):
     help = "Run enqueued messages and reminders, send deliveries, and prune old rows."
+    #: False when the command is run through `call_command`.
     from_command_line = False
 
     def add_arguments(self, parser: CommandParser) -> None:
@@ -58,6 +67,7 @@ class Command(ActorsCommand):
         )
 
     def add_database_argument(self, parser: CommandParser) -> None:
+        """Let `--database` be repeated, since one worker can serve several databases."""
         parser.add_argument(
             "--database",
             action="append",
@@ -66,36 +76,42 @@ class Command(ActorsCommand):
         )
 
     def run_from_argv(self, argv: Sequence[str]) -> None:
+        """Run the command from a shell, and make sure that the process exits after a failure."""
         self.from_command_line = True
         try:
             super().run_from_argv(list(argv))
         except SystemExit as stop:
-            # Python would wait at exit for any thread that a stuck turn has started.
+            # At exit, Python waits for every thread that is not a daemon, and a stuck turn may have
+            # started one.
             timer = threading.Timer(_EXIT_SECONDS, os._exit, [1 if stop.code else 0])
             timer.daemon = True
             timer.start()
             raise
 
     def handle(self, *args: Any, **options: Any) -> None:
+        """Call `run` once for all the databases, where the base class calls it once for each."""
         with explaining():
             self.run(**options)
 
     def run(self, **options: Any) -> None:
-        aliases = _usable(databases_named(_each(options["database"] or served())))
-        self._check(options)
+        aliases = databases_named(_distinct(options["database"] or served()))
+        _check_databases(aliases)
+        self._check_options(options)
         if any(database(alias).in_transaction for alias in aliases):
             raise CommandError(
                 "A worker's threads cannot see this open transaction. "
                 "In a test, use django_actors.testing.drain()."
             )
-        named = [get_channel(name) for name in _each(options["channel"] or channels)]
-        types = _each(actor_type_named(n).name for n in _each(options["type"] or actor_types))
-        duties = Duties(
+        chosen_channels = [get_channel(name) for name in _distinct(options["channel"] or channels)]
+        type_names = _distinct(options["type"] or actor_types)
+        chosen_types = _distinct(actor_type_named(name).name for name in type_names)
+        worker_options = WorkerOptions(
             threads=options["threads"],
-            actor_types=[] if options["only"] == "deliveries" else types,
-            channels=[] if options["only"] == "messages" else named,
+            actor_types=[] if options["only"] == "deliveries" else chosen_types,
+            channels=[] if options["only"] == "messages" else chosen_channels,
         )
-        worker = WorkerProcess(aliases, duties, burst=options["burst"])
+        worker = WorkerProcess(aliases, worker_options, burst=options["burst"])
+        # The main thread makes no query from here on, so its connections would only stand idle.
         for alias in aliases:
             database(alias).connection.close()
 
@@ -104,22 +120,23 @@ class Command(ActorsCommand):
                 self.stdout.write(printable(text))
                 self.stdout.flush()
 
-        lifeline = reloading.take_lifeline()
-        if options["reload"] and lifeline is None:
-            reloading.Watcher(say).run()
+        # The reloader's child has `--reload` on its command line too, but also has a stop pipe.
+        stop_pipe = reloading.take_stop_pipe()
+        if options["reload"] and stop_pipe is None:
+            reloading.Reloader(say).run()
             return
 
         def on_start() -> None:
-            # No earlier, since the worker forks before it has any thread.
-            if lifeline is not None:
-                reloading.stop_when_cut(lifeline, worker.stop)
+            # This starts a thread, so it must wait until the worker has forked.
+            if stop_pipe is not None:
+                reloading.stop_when_closed(stop_pipe, worker.stop)
             say(f"Worker {worker.name} started.")
 
         if failure := worker.run(on_start=on_start):
             raise CommandError(f"The worker stopped. {failure}")
         say(f"Worker {worker.name} stopped.")
 
-    def _check(self, options: dict[str, Any]) -> None:
+    def _check_options(self, options: dict[str, Any]) -> None:
         if not 1 <= options["threads"] <= MAX_THREADS:
             raise CommandError(f"--threads must be from 1 to {MAX_THREADS}.")
         if options["only"] == "messages" and options["channel"]:
@@ -136,15 +153,16 @@ class Command(ActorsCommand):
             raise CommandError("--reload does not work on Windows. Leave it out, or use WSL.")
 
 
-def _usable(aliases: list[str]) -> list[str]:
+def _check_databases(aliases: list[str]) -> None:
+    """Raise unless a worker is authorized on each database, and a single one is fit to work on."""
     for alias in aliases:
         authorize_administration("work", SHELL, alias)
     if len(aliases) == 1:
-        # Several are looked at by the worker, so that one which is away holds up no other.
+        # With several databases, the worker checks each on a thread of its own instead, so that an
+        # unreachable database does not delay the rest.
         require_usable(database(aliases[0]), refusal_of_worker)
-    return aliases
 
 
-def _each(names: Iterable[str]) -> list[str]:
-    """`call_command` passes one name as it is, and not in a list."""
+def _distinct(names: Iterable[str]) -> list[str]:
+    """Return the names in order, without repeats. `call_command` may pass one name as a string."""
     return list(dict.fromkeys([names] if isinstance(names, str) else names))
