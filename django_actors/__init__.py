@@ -1,4 +1,13 @@
-"""Durable actors and a delivery outbox, on the database that a Django project already has."""
+"""Durable actors and a delivery outbox, on the database that a Django project already has.
+
+This module exports the public names for actors. The other public modules are `outbox`, `channels`,
+`tasks`, `testing`, `http`, `authorization`, `carriers`, `exceptions`, `signals`, `models`, `admin`
+and `urls`.
+
+Two engines do the work. `mailbox` stores the messages that are sent to actors, and runs each in a
+transaction. `deliveries` stores work that is slow or external, and runs it outside any transaction.
+Each engine's `__init__.py` tells its lifecycle.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -43,6 +52,7 @@ __all__ = [
     "schedule",
 ]
 
+#: The modules that `__getattr__` searches, in this order, for a name in `__all__`.
 _MODULES = (
     "routing",
     "authorization",
@@ -57,7 +67,8 @@ _MODULES = (
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        # Django imports this package before models can be, so the names load on first use.
+        # Django imports this package while it is loading the apps, when models cannot be imported
+        # yet. Most public names need the models, so each name is imported on first use.
         for module in _MODULES if name in __all__ else ():
             names = vars(import_module(f"{__name__}.{module}"))
             if name in names:

@@ -1,3 +1,5 @@
+"""The app's configuration: what the library sets up when Django starts."""
+
 from django.apps import AppConfig
 from django.contrib.auth.signals import user_logged_in, user_logged_out
 from django.db.models.signals import pre_migrate
@@ -11,16 +13,20 @@ class DjangoActorsConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
+        # Importing `checks` registers the system checks, and importing `connection_state`
+        # connects its signal receivers.
         from django_actors import channels, checks  # noqa: F401
         from django_actors.db import connection_state, stray_writes  # noqa: F401
         from django_actors.db.migration_locks import limit_lock_waits
         from django_actors.http import cookie_logins
-        from django_actors.registry import queues
+        from django_actors.registry.queues import register_task_queues
 
         pre_migrate.connect(limit_lock_waits, sender=self)
         stray_writes.install()
         user_logged_in.connect(cookie_logins.on_login)
         user_logged_out.connect(cookie_logins.on_logout)
         channels.register_built_in()
-        queues.register()
+        register_task_queues()
+        # Each app's `actors.py` declares its actors, channels and schedules. This comes last,
+        # because those modules may configure or replace the channels that are registered above.
         autodiscover_modules("actors")

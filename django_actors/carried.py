@@ -1,4 +1,12 @@
-"""What travels with a message or a delivery: its carriers' values, and its trace."""
+"""Capture the values that travel with a message or a delivery, and restore them where it runs.
+
+A *carrier* (see `carriers.py`) takes one value, such as the language or the tenant, from the code
+that sends work to the worker that runs it. `capture` collects the values at the send, they are
+stored in the work's row, and `restoring` puts them back around each attempt.
+
+An *isolating* carrier's value says which tenant the work belongs to. Such work must never run
+without that value, so a process that lacks the carrier leaves the work for another process.
+"""
 
 import hashlib
 import json
@@ -13,9 +21,12 @@ from django_actors.conf import KIB, settings
 from django_actors.exceptions import PayloadTooLarge
 from django_actors.tenant_schemas import aliases_with_schemas, public_schema_name, schema_carrier
 
+#: The most that all carried values of one message or delivery may take as JSON.
 MAX_BYTES = 4 * KIB
+#: The number of hex digits in the hash at the start of `isolated_by`.
 HASH_LENGTH = 32
 
+#: Carried values, by their carriers' names.
 Values = Mapping[str, Any]
 
 
@@ -24,13 +35,15 @@ class Carried(NamedTuple):
 
     #: A JSON object with each carrier's value, by the carrier's name.
     carried: str | None = None
-    #: A hash of the isolating values, and then each of their carriers' names in brackets. So SQL
-    #: can tell both which rows belong together, and which a process may run.
+    #: A hash of the isolating values, and then their carriers' names in brackets: `9f...[tenant]`.
+    #: SQL can compare it to find one tenant's rows, and read which carriers a row needs.
     isolated_by: str | None = None
+    #: The sender's OpenTelemetry trace context, if telemetry is on.
     trace: str | None = None
 
     @classmethod
     def of(cls, row: Any) -> "Carried":
+        """Return the columns of a `Message` or `Delivery` model instance."""
         return cls(row.carried and dumps(row.carried), row.isolated_by, row.trace)
 
     @property
@@ -38,15 +51,20 @@ class Carried(NamedTuple):
         return loads(self.carried) if self.carried else {}
 
 
+#: What work carries if no carrier has a value.
 NOTHING = Carried()
 
 
 def active_carriers() -> tuple[Carrier, ...]:
-    """Return this process's carriers. The built-in one is first, so a project's own can use it."""
+    """Return this process's carriers: those of the setting `CARRY`, and django-tenants' schema.
+
+    The schema's carrier is first, so that the schema is set when a project's carrier is restored.
+    """
     return (schema_carrier, *settings.CARRY) if aliases_with_schemas() else settings.CARRY
 
 
 def capture() -> Carried:
+    """Ask each carrier for its present value, and return the columns to store with new work."""
     if not (carriers := active_carriers()):
         return NOTHING
     values: dict[str, Any] = {}
@@ -72,6 +90,7 @@ def capture() -> Carried:
 
 
 def _names_a_tenant(carrier: Carrier, value: Any) -> bool:
+    """Whether the value isolates the work. The public schema of django-tenants does not."""
     is_public = carrier is schema_carrier and value == public_schema_name()
     return carrier.isolates and value is not None and not is_public
 
@@ -82,7 +101,10 @@ def isolating(isolated_by: str | None) -> list[str]:
 
 
 def lacking(isolated_by: str | None) -> str | None:
-    """In words, why this process must leave such work for another."""
+    """Return why this process cannot run work with this `isolated_by`, or None if it can.
+
+    The reason is a phrase for an error or a log, and names the isolating carrier that is missing.
+    """
     for name in isolating(isolated_by):
         if all(carrier.name != name for carrier in active_carriers()):
             if name == schema_carrier.name:
@@ -92,12 +114,13 @@ def lacking(isolated_by: str | None) -> str | None:
 
 
 def shared(all_values: Sequence[Values]) -> Values:
-    """Return the values on which all the rows of a digest agree."""
+    """Return the values that are equal in all the deliveries of a digest, which are sent as one."""
     first, *others = all_values
     return {n: v for n, v in first.items() if all(same(v, other.get(n)) for other in others)}
 
 
 def restoring(values: Values) -> AbstractContextManager[object]:
+    """Return a context manager that has each carrier restore its value from `values`."""
     carriers = active_carriers()
     return _restoring(carriers, values) if carriers else nullcontext()
 
@@ -120,5 +143,5 @@ def _restoring(carriers: Iterable[Carrier], values: Values) -> Iterator[None]:
             failure = error
             raise
     if failure is not None:
-        # A carrier swallowed it, and half of the work must not pass for all of it.
+        # A carrier's context manager suppressed the exception. Failed work must not count as done.
         raise failure

@@ -1,6 +1,8 @@
-"""Carriers take a value, such as the tenant or the language, from a sender to where its work runs.
+"""Carriers, which take a value such as the tenant from a sender to where its work runs.
 
-List them in ``DJANGO_ACTORS["CARRY"]``.
+A message or a delivery often runs later, in a worker, where the sender's context variables and
+thread-local state are gone. A carrier captures one such value when the work is sent, and restores
+it around each attempt. List carriers in ``DJANGO_ACTORS["CARRY"]``. `carried.py` calls them.
 """
 
 from abc import ABC, abstractmethod
@@ -16,23 +18,29 @@ __all__ = ["Carrier", "language", "time_zone", "variable"]
 
 
 class Carrier(ABC):
-    """Subclass it, and list an instance."""
+    """The base class for carriers. Subclass it, and list an instance in the setting `CARRY`."""
 
-    #: What its values are stored under: 1 to 100 letters, digits, spaces or ``_.:-``.
+    #: The key under which values are stored: 1 to 100 letters, digits, spaces or ``_.:-``.
     name: str
-    #: Whether work must never run, or be merged, under another value of this carrier.
+    #: Whether the value names a tenant. Work then never runs without the value, and is never put
+    #: in one digest with work that has another value.
     isolates: bool = False
 
     @abstractmethod
     def capture(self) -> Any:
-        """Called in the sender. Gives plain JSON, or None if there is nothing to carry."""
+        """Return the sender's present value as plain JSON, or None if there is nothing to carry."""
 
     @abstractmethod
     def restore(self, value: Any) -> AbstractContextManager[object]:
-        """Gives the context manager to put around an attempt. `value` is None if none is stored."""
+        """Return a context manager that applies the value around an attempt at the work.
+
+        `value` is None if the work has no value for this carrier.
+        """
 
 
 class _Variable(Carrier):
+    """Carries the value of a context variable."""
+
     def __init__(self, var: ContextVar[Any], name: str, isolates: bool) -> None:
         self.var, self.name, self.isolates = var, name, isolates
 
@@ -52,7 +60,10 @@ class _Variable(Carrier):
 
 
 def variable(var: ContextVar[Any], *, isolates: bool = False, name: str | None = None) -> Carrier:
-    """A carrier for a context variable that holds plain JSON. By default it has the same name."""
+    """Return a carrier for a context variable that holds plain JSON.
+
+    The carrier's name is by default the variable's.
+    """
     given: object = var
     if not isinstance(given, ContextVar):
         raise TypeError(f"variable() takes a contextvars.ContextVar, got {type(var).__name__}.")
@@ -73,7 +84,7 @@ class _TimeZone(Carrier):
     name = "time_zone"
 
     def capture(self) -> str | int:
-        """A zone's name or, for one that has none, its offset in minutes."""
+        """Return the current zone's name or, if it has none, its offset in minutes."""
         zone = timezone.get_current_timezone()
         offset = datetime.now(zone).utcoffset() or timedelta()
         return getattr(zone, "key", None) or offset // timedelta(minutes=1)

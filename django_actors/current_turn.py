@@ -1,4 +1,10 @@
-"""The turn that the current code is running in, if any."""
+"""The turn that the current code is running in, if any.
+
+A *turn* is one run of an actor's operation or query. An operation's turn is part of a transaction
+that holds the actor's lock. The mailbox engine enters a `Turn` around the project's method. Other
+code asks `current_turn()`, because a turn has rules of its own: its sends are trusted, they must
+commit with it, and it may not wait for other work.
+"""
 
 from __future__ import annotations
 
@@ -20,30 +26,37 @@ if TYPE_CHECKING:
 
 @dataclass
 class Turn:
+    """One running turn. As a context manager it becomes the current turn, on its own database."""
+
     db: Database
     address: Address
     request_id: UUID
     operation: Operation
-    #: Messages of its batch that have ended, though their rows do not say so yet.
+    #: How many earlier turns of this actor will commit together with this one. Their messages are
+    #: still pending in the database, but must not count towards `max_mailbox_length`.
     ended_before: int = 0
-    over: bool = False
+    has_ended: bool = False
+    #: Whether it has cancelled or moved a reminder that was already among the pending messages.
     changed_reminders: bool = False
+    #: Whether a query has tried to write. That fails the query even if it caught the exception.
     tried_to_write: bool = False
-    #: Named in `remind(...)`, and still waiting for the call that gives their arguments.
+    #: The names given to `remind(...)` whose result has not yet been called with the arguments.
     unset_reminders: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return self.operation.label
 
     def __enter__(self) -> None:
-        self._tokens = _current.set(self), current_route.set(Route(self.db.alias))
+        self._turn_token = _current.set(self)
+        self._route_token = current_route.set(Route(self.db.alias))
 
     def __exit__(self, *exception: object) -> None:
-        self.over = True
-        _current.reset(self._tokens[0])
-        current_route.reset(self._tokens[1])
+        self.has_ended = True
+        _current.reset(self._turn_token)
+        current_route.reset(self._route_token)
 
     def require_reminders_set(self) -> None:
+        """Fail a turn that called `remind(...)`, but never called its result."""
         if self.unset_reminders:
             raise NonRetryableError(
                 f"{self} never set the reminder {self.unset_reminders[0]!r}. Call what remind() "
@@ -51,6 +64,7 @@ class Turn:
             )
 
     def about_to_write(self, alias: str | None = None) -> None:
+        """Raise unless this turn may write, and a write on `alias` would commit with the turn."""
         if self.operation.is_query:
             self.tried_to_write = True
             raise QueryMutatedState(f"{self} is a query, but writes. Make it an @operation.")
@@ -71,12 +85,15 @@ _current: ContextVar[Turn | None] = ContextVar("django_actors_turn", default=Non
 
 
 def current_turn() -> Turn | None:
+    """Return the turn that the calling code runs in, or None."""
     turn = _current.get()
-    # A task or thread that a turn started keeps a copy of its context after it has ended.
-    return None if turn is None or turn.over else turn
+    # An asyncio task or a thread that a turn started may have a copy of the turn's context
+    # variables, and may outlive the turn.
+    return None if turn is None or turn.has_ended else turn
 
 
 def refuse_inside_turn(what: object) -> None:
+    """Raise `CallInsideTurn` if a turn is running. `what` names what the caller would wait for."""
     if turn := current_turn():
         raise CallInsideTurn(
             f"{turn} cannot wait for {what}: two actors doing so would deadlock. "

@@ -1,4 +1,13 @@
-"""Deliveries: whatever is slow or external, sent outside any transaction, at least once."""
+"""The public API for deliveries: work that is slow or external, such as an email or a webhook.
+
+`enqueue` stores a *delivery* in the caller's transaction. After the commit, a worker *claims* the
+delivery, which reserves it for a limited time, and calls the function of its *channel* outside any
+transaction. The worker then *acks* the delivery with a *verdict*, such as `Success` or `Retry`. If
+the claim expires first, the delivery is claimed again, so it is sent at least once.
+
+A project that sends from a loop of its own uses `Delivery.objects.claim`, `extend` and `ack`. The
+functions here are entry points, and the package `deliveries` does the work.
+"""
 
 import sys
 from collections import defaultdict
@@ -32,9 +41,15 @@ from django_actors.records import (
     Suppressed,
     Verdict,
 )
-from django_actors.registry.channels import Backoff, RetryPolicy, register
+from django_actors.registry.channels import (
+    Backoff,
+    ChannelOptions,
+    options_among,
+    parse_options,
+    register,
+)
+from django_actors.registry.introspection import Source
 from django_actors.registry.payloads import Conversion
-from django_actors.registry.sources import Source
 from django_actors.timing import clock
 
 __all__ = [
@@ -78,10 +93,11 @@ def enqueue(
     order_key: Id | None = None,
     fairness_key: Id = "",
 ) -> Delivery:
-    """Store a delivery, as part of the current transaction or turn.
+    """Store a delivery as part of the current transaction or turn, and return its row.
 
-    The payload is plain JSON, unless the channel is typed. The same channel, recipient and key give
-    the same row, or `IdempotencyConflict` for another payload.
+    The payload is plain JSON, unless the channel's function has a type hint for it. Enqueuing again
+    with the same channel, recipient and `idempotency_key` returns the first row, or raises
+    `IdempotencyConflict` if the payload differs.
     """
     return enqueue_on(
         channel,
@@ -101,7 +117,9 @@ def enqueue(
 aenqueue = sync_to_async(enqueue)
 
 
-class _Decorator(Protocol):
+class _ChannelDecorator(Protocol):
+    """The type of `channel(...)`'s result, which infers payload and result from the function."""
+
     @overload
     def __call__(
         self, function: Callable[[ClaimedDelivery[Payload]], Awaitable[Result | Verdict]], /
@@ -115,41 +133,49 @@ class _Decorator(Protocol):
 def channel(
     name: str,
     *,
-    max_attempts: int = RetryPolicy().max_attempts,
-    backoff: Backoff = 10,
-    timeout: clock.Duration = 300,
-    concurrency: int = 4,
+    max_attempts: int = ChannelOptions.max_attempts,
+    backoff: Backoff = ChannelOptions.backoff,
+    timeout: clock.Duration = ChannelOptions.timeout,
+    concurrency: int = ChannelOptions.concurrency,
     rate: str | None = None,
     rate_per_key: str | None = None,
     max_in_flight: int | None = None,
-) -> _Decorator:
+) -> _ChannelDecorator:
     """Register the function, plain or `async`, that sends a channel's deliveries.
 
-    What it returns is the result, unless that is a verdict. An exception is a retry, and
-    `NonRetryableError` is dead. `backoff` is the first wait, which then doubles, or a function from
-    the number of attempts so far to the wait. A worker keeps a send's claim alive for up to
-    `timeout`, and runs up to `concurrency` sends at once. `rate`, `rate_per_key` and
-    `max_in_flight` hold over all workers.
+    The function's return value is stored as the delivery's result, unless it is a verdict such as
+    `Retry`. After an exception the delivery is retried, except that `NonRetryableError` makes it
+    dead.
+
+    `backoff` is the wait before the first retry, which then doubles, or a function from the number
+    of attempts so far to the wait. A worker keeps a send's claim alive for up to `timeout`, and
+    runs up to `concurrency` sends at once. `rate`, `rate_per_key` and `max_in_flight` are limits
+    for all workers together.
     """
+    options = options_among(locals())
     name, module_names = stored_name(name, "A channel's name"), sys._getframe(1).f_globals
     source = Source.of(module_names.get("__name__", ""))
-    options = max_attempts, backoff, timeout, concurrency, rate, rate_per_key, max_in_flight
-    # A mistake is refused here already. An async function allows the most.
-    DeclaredChannel(name, await_).with_options(*options)  # type: ignore[arg-type]
+    # Bad options are refused before the function is known. So they are checked here as for an async
+    # function, which allows the most, and again below.
+    parse_options(options, is_async=True)
 
     def declare(function: Callable[[ClaimedDelivery], Any], /) -> DeclaredChannel:
         conversion = Conversion(name, function, module_names)
         declared: DeclaredChannel = DeclaredChannel(
             name, function, source=source, conversion=conversion
         )
-        register(declared := declared.with_options(*options))
+        declared = declared.with_options(**options)
+        register(declared)
         return declared
 
     return declare
 
 
 def ack(claimed: ClaimedDelivery, verdict: Verdict, *, now: datetime | None = None) -> None:
-    """End one attempt. Raises `AckError`, and writes nothing, unless the claim still holds."""
+    """Record the verdict of one attempt at a claimed delivery.
+
+    Raise `AckError`, and write nothing, unless the claim still holds.
+    """
     if ack_many([(claimed, verdict)], now=now):
         raise service.lost(claimed)
 
@@ -157,29 +183,35 @@ def ack(claimed: ClaimedDelivery, verdict: Verdict, *, now: datetime | None = No
 def ack_many(
     pairs: Iterable[tuple[ClaimedDelivery, Verdict]], *, now: datetime | None = None
 ) -> list[ClaimedDelivery]:
-    """End many attempts in one commit a database, and give back the records that were refused."""
+    """Record many verdicts, with one commit for each database.
+
+    Return the claimed deliveries whose verdict was refused, because the claim did not hold.
+    """
     by_alias: dict[str, list[tuple[ClaimedDelivery, Verdict]]] = defaultdict(list)
     for claimed, verdict in pairs:
         by_alias[service.require_credential(claimed)._database].append((claimed, verdict))
     at = given_time(now)
     return [
         refused
-        for alias, its in by_alias.items()
-        for refused in service.ack_many(database_to_write(alias), its, at)
+        for alias, pairs_on_database in by_alias.items()
+        for refused in service.ack_many(database_to_write(alias), pairs_on_database, at)
     ]
 
 
 def extend(claimed: ClaimedDelivery, ttl: clock.Duration, *, now: datetime | None = None) -> None:
-    """Keep a claim for `ttl` from now. The record stays valid. Raises `AckError` if it is lost."""
+    """Make a claim last for `ttl` from now, or raise `AckError` if the claim has been lost.
+
+    `claimed` stays valid for a later `extend` or `ack`.
+    """
     db = database_to_write(service.require_credential(claimed)._database)
     if not service.extend(db, [claimed], claim_ttl(ttl), given_time(now)):
         raise service.lost(claimed)
 
 
 def cancel(delivery_id: UUID | str, *, interrupt: bool = False) -> bool:
-    """Stop a delivery. True if it was pending or, with `interrupt`, if it is being sent.
+    """Cancel a delivery. Return True if it was pending or, with `interrupt`, is being sent.
 
-    Such a send is asked to stop, and is not tried again.
+    With `interrupt`, a running send is asked to stop, and is not tried again.
     """
     parsed = parse_uuid(delivery_id, "delivery_id")
     return parsed is not None and cancel_delivery(database_to_write(), parsed, interrupt=interrupt)
@@ -189,7 +221,7 @@ acancel = sync_to_async(cancel)
 
 
 def erase(recipient: Id, channel: str | None = None) -> int:
-    """Delete the recipient's deliveries, sent or not, on one channel or all. Gives their number."""
+    """Delete a recipient's deliveries, sent or not, on one channel or all. Return their number."""
     return erase_recipient(database_to_write(), recipient, channel)
 
 
@@ -197,10 +229,10 @@ aerase = sync_to_async(erase)
 
 
 def wait(delivery_id: UUID | str, timeout: clock.Duration | None = None) -> DeliveryReport:
-    """Give the report once a worker has ended the delivery, or raise `TimeoutError`."""
+    """Wait until a worker has ended the delivery, and return its report. Raise `TimeoutError`."""
     return Wait(delivery_id, timeout).run()
 
 
 async def await_(delivery_id: UUID | str, timeout: clock.Duration | None = None) -> DeliveryReport:
-    """The twin of `wait`. It holds no thread between its looks."""
+    """The async form of `wait`. It holds no thread while it waits."""
     return await Wait(delivery_id, timeout).arun()

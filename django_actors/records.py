@@ -1,4 +1,12 @@
-"""The frozen values that the library hands to a project."""
+"""The immutable values that pass between the library and a project's code.
+
+A *message* asks an actor to run one operation, and that run is a *turn*. A *delivery* asks a
+channel's function to do something slow or external, and each attempt ends with a *verdict*. A
+*report* tells an operation how a message or a delivery ended.
+
+Projects import these classes from `django_actors` and `django_actors.outbox`. They are defined
+here, with no model imports, so that every layer of the library can use them.
+"""
 
 from __future__ import annotations
 
@@ -22,19 +30,26 @@ Result = TypeVar("Result", default=Any)
 Payload_co = TypeVar("Payload_co", covariant=True, default=Any)
 Result_co = TypeVar("Result_co", covariant=True, default=Any)
 
+#: The characters that are stored of an exception's text.
 MAX_ERROR_LENGTH = 2_000
+#: The characters that are stored of a traceback, counted from its end.
 MAX_TRACEBACK_LENGTH = 16_000
-#: Stands in for a text that an erasure has removed.
+#: Replaces a text that may have held personal data, after `outbox.erase` or a purge.
 ERASED_TEXT = "(erased)"
 
 
 class MessageStatus(TextChoices):
-    """Where a message stands. Each member equals its lower-case name."""
+    """The status of a message. Each member equals its lower-case name."""
 
+    #: It waits for its due time, and is not in the actor's mailbox yet.
     SCHEDULED = "scheduled", _("Scheduled")
+    #: It is in the mailbox: waiting, running, or waiting for another attempt.
     PENDING = "pending", _("Pending")
+    #: The operation returned, and its changes were committed.
     COMPLETED = "completed", _("Completed")
+    #: The operation raised `Rejected`.
     REJECTED = "rejected", _("Rejected")
+    #: It failed, and has no attempt left. It can be retried by hand.
     DEAD = "dead", _("Dead")
     CANCELLED = "cancelled", _("Cancelled")
 
@@ -43,6 +58,8 @@ UNFINISHED = (MessageStatus.SCHEDULED, MessageStatus.PENDING)
 
 
 class Origin(TextChoices):
+    """What sent a message. A caller is any code outside a turn."""
+
     CALLER = "caller", _("A caller")
     TURN = "turn", _("A turn")
     REMINDER = "reminder", _("A reminder")
@@ -50,23 +67,28 @@ class Origin(TextChoices):
 
 
 class DeliveryStatus(TextChoices):
-    """Where a delivery stands. Each member equals its lower-case name."""
+    """The status of a delivery. Each member equals its lower-case name."""
 
+    #: It waits for its first attempt, or for another.
     PENDING = "pending", _("Pending")
+    #: A worker has claimed it, and may be sending it.
     IN_FLIGHT = "in_flight", _("In flight")
     SUCCESS = "success", _("Success")
+    #: It has been given up. The receiver may have acted on one of its attempts.
     DEAD = "dead", _("Dead")
+    #: It was not sent, on purpose.
     SUPPRESSED = "suppressed", _("Suppressed")
 
 
 class ReplyTo(NamedTuple):
-    """The operation that is owed a report."""
+    """The stored form of `reply_to`: the operation that gets a report when the work ends."""
 
     actor_type: str
     actor_id: str
     operation: str
-    #: If it has further parameters, JSON with the name of the one for the `report`, the others'
-    #: `bound` arguments, and their `fields_set`.
+    #: None if the report is the operation's only parameter. Otherwise a JSON object with the keys
+    #: "report" (the name of the report's parameter), "bound" (the other arguments) and
+    #: "fields_set" (which fields were set explicitly on those arguments' pydantic models).
     arguments: str | None = None
 
 
@@ -79,6 +101,7 @@ class ErrorInfo:
 
     @classmethod
     def of(cls, error: BaseException) -> ErrorInfo:
+        """Describe an exception, with its texts shortened and made safe to store."""
         try:
             text = str(error)
         except BaseException:
@@ -90,7 +113,7 @@ class ErrorInfo:
 
 
 def stored_error(error: BaseException) -> dict[str, str]:
-    """What `Message.error` holds."""
+    """Return the value of `Message.error` for an exception: its name, text and traceback."""
     info = ErrorInfo.of(error)
     parts = (clean_text(part, MAX_ERROR_LENGTH) for part in traceback.format_exception(error))
     return {
@@ -114,7 +137,7 @@ def erased_rejection(rejection: Mapping[str, Any] | None) -> dict[str, Any] | No
 
 @dataclass(frozen=True, slots=True)
 class Rejection:
-    """What a turn gave to `Rejected`."""
+    """The arguments of the `Rejected` exception that an operation raised."""
 
     code: str
     message: str
@@ -123,7 +146,10 @@ class Rejection:
 
 @dataclass(frozen=True, slots=True)
 class Outcome(Generic[R_co]):
-    """What has become of a message. `error` is its latest failure, unless it got past that."""
+    """What has become of a message so far.
+
+    `error` is the failure of its latest attempt, and is None once a later attempt has not failed.
+    """
 
     status: MessageStatus
     result: R_co | None = None
@@ -140,6 +166,7 @@ class Outcome(Generic[R_co]):
         rejection: dict[str, Any] | None,
         attempts: int,
     ) -> Outcome[Any]:
+        """Build an outcome from the values of a message's columns."""
         return cls(
             MessageStatus(status),
             result,
@@ -181,10 +208,11 @@ class DeliveryReport(Generic[Payload_co, Result_co]):
 
 @dataclass(frozen=True, slots=True)
 class ClaimedDelivery(Generic[Payload_co]):
-    """A delivery under one claim.
+    """A delivery that has been claimed: reserved for one attempt, until `claim_expires_at`.
 
-    `claimed_by`, `claimed_at` and `claim_count` are the credential that `ack` checks.
-    `delivery_id` is the same on every attempt, for the receiver to deduplicate on.
+    A channel's function receives one. `claimed_by`, `claimed_at` and `claim_count` identify the
+    claim, and `ack` checks that the row still has them. `delivery_id` is the same on every attempt,
+    so the receiver can use it to drop duplicates.
     """
 
     id: int
@@ -195,6 +223,7 @@ class ClaimedDelivery(Generic[Payload_co]):
     idempotency_key: str | None
     digest_key: str | None
     digest_id: UUID | None
+    #: The number of attempts before this one.
     attempts: int
     created_at: datetime
     expires_at: datetime | None
@@ -208,14 +237,17 @@ class ClaimedDelivery(Generic[Payload_co]):
     priority: int = 0
     order_key: str | None = None
     fairness_key: str = ""
-    #: The last ten before this attempt, as `Delivery.failures` has them.
+    #: Up to ten of the latest failed attempts, as `Delivery.failures` has them.
     failures: Sequence[Mapping[str, Any]] = field(default=(), compare=False, repr=False)
+    #: Which fields were set explicitly on the payload's pydantic models.
     _fields_set: Any = field(default=None, compare=False, repr=False)
+    #: The alias of the database that holds the delivery.
     _database: str = field(default="", compare=False, repr=False)
 
     def interrupted(self) -> bool:
         """Whether `outbox.cancel(..., interrupt=True)` has asked this send to stop."""
-        # No field holds a function for this, since projects copy, pickle and serialize the record.
+        # This imports from a higher layer. A callback in a field would avoid that, but projects
+        # copy, pickle and serialize the record.
         from django_actors.deliveries.interrupted import is_interrupted
 
         return is_interrupted(self)
@@ -223,7 +255,7 @@ class ClaimedDelivery(Generic[Payload_co]):
 
 @dataclass(frozen=True, slots=True)
 class Digest(Generic[Payload_co]):
-    """Deliveries that go out as one. A retry has the same `digest_id` and the same rows."""
+    """Several deliveries that are sent as one. A retry has the same `digest_id` and deliveries."""
 
     digest_id: UUID
     recipient: str
@@ -232,7 +264,7 @@ class Digest(Generic[Payload_co]):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Endpoint:
-    """Where a webhook goes. It is signed with each of the `secrets`, so that they can rotate."""
+    """Where a webhook goes. The request is signed with each of `secrets`, to allow rotation."""
 
     url: str
     secrets: Sequence[str]
@@ -245,14 +277,14 @@ class Endpoint:
 
 @dataclass(frozen=True, slots=True)
 class Success:
-    """The receiver has it. `result` is plain JSON, unless the channel is typed."""
+    """The verdict that the send worked. `result` is plain JSON, unless the channel is typed."""
 
     result: Any = None
 
 
 @dataclass(frozen=True, slots=True)
 class Retry:
-    """Try again: `after` that long, or by the channel's backoff."""
+    """The verdict that the attempt failed. The next comes `after` that long, or by the backoff."""
 
     error: str | BaseException
     after: clock.Duration | None = None
@@ -264,7 +296,7 @@ class Retry:
 
 @dataclass(frozen=True, slots=True)
 class Snooze:
-    """Not now: try again `after` that long. It costs no attempt."""
+    """The verdict to try again `after` that long, without using up an attempt."""
 
     after: clock.Duration
 
@@ -274,16 +306,17 @@ class Snooze:
 
 @dataclass(frozen=True, slots=True)
 class Dead:
-    """Give up. The receiver may have acted."""
+    """The verdict to give up. The receiver may have acted on the delivery all the same."""
 
     error: str | BaseException
 
 
 @dataclass(frozen=True, slots=True)
 class Suppressed:
-    """It was not sent, on purpose."""
+    """The verdict that the delivery was not sent, on purpose."""
 
     reason: str
 
 
+#: How one attempt at a delivery ended.
 Verdict = Success | Retry | Snooze | Dead | Suppressed

@@ -1,4 +1,7 @@
-"""Signals, sent after the commit that they describe. A receiver that raises is logged."""
+"""The signals that the library sends when a message or a delivery ends.
+
+Each is sent after the commit that stored the end. An exception in a receiver is only logged.
+"""
 
 from django.dispatch import Signal
 

@@ -1,4 +1,8 @@
-"""Support for django-tenants, which keeps the current tenant's PostgreSQL schema on the connection.
+"""Run work in the PostgreSQL schema of its sender, in a project that uses django-tenants.
+
+django-tenants keeps the current tenant's schema on the database connection, so a worker or another
+thread does not have it. `SchemaCarrier` stores the schema's name with each message and delivery,
+and `switch_schemas` sets the schemas of a thread's connections.
 
 The library imports django-tenants only in a project that uses its database backend.
 """
@@ -26,10 +30,12 @@ def aliases_with_schemas() -> list[str]:
 
 
 def public_schema_name() -> str:
+    """Return the name of django-tenants' shared schema, which belongs to no tenant."""
     return getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
 
 
 def current_schemas() -> Schemas:
+    """Return the schemas that this thread's connections are set to."""
     found: dict[str, Any] = {alias: connections[alias] for alias in aliases_with_schemas()}
     return {alias: (each.tenant, each.include_public_schema) for alias, each in found.items()}
 
@@ -45,10 +51,10 @@ def switch_schemas(schemas: Schemas) -> None:
 
 
 class SchemaCarrier(Carrier):
-    """Runs work in the schema of its sender. It is on whenever django-tenants' backend is in use.
+    """Runs work in the schema of its sender. It is active whenever django-tenants' backend is.
 
     The public schema's name is stored too, although the public schema is no tenant. So a row with
-    no value is known to be older than this carrier.
+    no value is known to have been stored before this carrier was active.
     """
 
     name = "django_actors:schema"
@@ -70,10 +76,12 @@ schema_carrier = SchemaCarrier()
 
 @contextmanager
 def _in_schema(name: str) -> Iterator[None]:
+    """Set this thread's connections to the schema inside the block."""
     if name != public_schema_name():
         _require_schema(name)
     # Most work needs only the schema's name, so the tenant's row is read on first use.
     tenant = SimpleLazyObject(partial(_read_tenant, name))
+    # Assigning the attribute in the usual way would evaluate the lazy object.
     tenant.__dict__["schema_name"] = name
     before = current_schemas()
     try:
@@ -94,7 +102,7 @@ def _require_schema(name: str) -> None:
 
 
 def _read_tenant(name: str) -> Any:
-    """Return the tenant of the schema. Without one, return what `schema_context` would set."""
+    """Return the schema's tenant row or, without one, the stand-in that `schema_context` uses."""
     from django_tenants.postgresql_backend.base import FakeTenant
     from django_tenants.utils import get_tenant_model
 

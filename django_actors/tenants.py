@@ -1,9 +1,9 @@
-"""Telling tenants apart.
+"""Tell tenants apart, so that one tenant cannot use another's actors, messages or deliveries.
 
-A carrier takes a value, such as the language, from the sender of some work to where the work runs.
-An isolating carrier's value says which tenant the work belongs to. So a `Tenant` here is a mapping
-from the names of isolating carriers to their values. Code outside any tenant has an empty mapping,
-and may reach everything.
+A *carrier* takes a value, such as the language, from the sender of some work to where the work
+runs. An *isolating* carrier's value says which tenant the work belongs to. So a `Tenant` here is a
+mapping from the names of isolating carriers to their values. Code outside any tenant has an empty
+mapping, and may use everything.
 """
 
 from collections.abc import Mapping
@@ -35,12 +35,14 @@ def of_row(row: Any) -> Tenant:
 def sender_of(row: Any) -> Tenant:
     """Like `of_row`, but count django-tenants' public schema as a tenant too.
 
-    Use it where a tenant must not act on the operator's work: to cancel, erase or resend it.
+    Use it where a tenant must not cancel, erase or resend work that was sent from the public
+    schema.
     """
     return _with_schema(row.carried or {}, row.isolated_by)
 
 
 def _with_schema(values: Values, isolated_by: str | None) -> Tenant:
+    """Return the tenant, with the carried schema included even if that is the public schema."""
     tenant, schema = _isolating_values(values, isolated_by), values.get(schema_carrier.name)
     return {schema_carrier.name: schema, **tenant} if schema else tenant
 
@@ -51,10 +53,11 @@ def _isolating_values(values: Values, isolated_by: str | None) -> Tenant:
 
 
 def differ(one: Tenant, other: Tenant | None) -> bool:
-    """Whether these are two different tenants. An empty one differs from nothing.
+    """Whether these are two different tenants. An empty tenant differs from none.
 
-    The carriers that both have decide, since a project can add a carrier at any time. If they have
-    none in common, a carrier has been replaced, and the tenant is the same only with equal values.
+    Only the carriers that both have are compared, since a project can add a carrier at any time. If
+    they have no carrier in common, the project has replaced a carrier. They then count as one
+    tenant only if all their values are equal.
     """
     if not (one and other):
         return False
@@ -64,14 +67,15 @@ def differ(one: Tenant, other: Tenant | None) -> bool:
 
 
 def require_same_sender(stored: Tenant, sent: Carried, key: object) -> None:
-    """Refuse a resent key unless it comes from `stored`, which is the first send's `sender_of`.
+    """Refuse a resent idempotency key unless it comes from the tenant that first sent it.
 
-    Otherwise the second tenant would get the first one's result, and its own work would not run.
+    `stored` is `sender_of` the first send, and `sent` is what the resend carries. Without this
+    check a second tenant would get the first one's result, and its own work would not run.
     """
     sender = _with_schema(sent.values, sent.isolated_by)
     names = {carrier.name for carrier in active_carriers()} & {*stored, *sender}
     if schema_carrier.name not in stored:
-        # The first send is older than the built-in carrier.
+        # The first send has no schema to compare: it was stored before schemas were carried.
         names.discard(schema_carrier.name)
     changed = sorted(name for name in names if not same(stored.get(name), sender.get(name)))
     if changed or differ(stored, sender):

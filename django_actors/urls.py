@@ -1,4 +1,7 @@
-"""The lookup routes, for `path("actors/", include("django_actors.urls"))`."""
+"""The routes with which an HTTP client looks up a message, by request id or idempotency key.
+
+A project includes them with `path("actors/", include("django_actors.urls"))`.
+"""
 
 from django.urls import path
 
@@ -9,6 +12,7 @@ __all__ = ["app_name", "urlpatterns"]
 app_name = "django_actors"
 urlpatterns = [
     path("messages/", LookupView.as_view(), name="message-by-key"),
-    # Not <uuid:>, which takes one spelling and would give the others a 404 of another kind.
+    # The converter <uuid:> accepts only lower case with dashes. Any other spelling would get
+    # Django's own 404 page, and not the view's answer.
     path("messages/<request_id>/", LookupView.as_view(), name="message"),
 ]

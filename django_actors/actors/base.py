@@ -1,4 +1,12 @@
-"""The class that a project's actors subclass."""
+"""`Actor`, the class that a project's actors subclass.
+
+An actor has an id, stored state and a mailbox of pending messages. Each message runs one
+`@operation` method. That run is a *turn*: a transaction that holds the lock on the actor's row, so
+that an actor's turns never overlap.
+
+An instance of the class exists only as `self` during a turn or a query, or as a read-only snapshot.
+Other code holds an `ActorReference`, which `ref()` returns.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +17,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, TypeAlias, Typ
 from uuid import UUID
 
 from django_actors.actors.definition import register
-from django_actors.actors.handles import reply_target, resolve
+from django_actors.actors.handles import reply_target, resolve_operation
 from django_actors.actors.message_reference import MessageReference
 from django_actors.actors.reference import ActorReference
 from django_actors.authorization import AuthorizationRequest
@@ -25,21 +33,21 @@ from django_actors.timing import clock, schedules
 P = ParamSpec("P")
 A = TypeVar("A", bound="Actor")
 
-#: The type of what `SomeActor.ref()` gives, as in `cart: Ref[Cart]`.
+#: The type of the reference that `SomeActor.ref()` returns, as in `cart: Ref[Cart]`.
 Ref: TypeAlias = type[A]
 
 
 @alters_data("actor_before_save", "remind", "cancel_reminder")
 class Actor:
-    """A class plus an id, with state and an ordered mailbox.
+    """The base class for actors: objects with an id, stored state and an ordered mailbox.
 
-    State is the annotated attributes, each with a default. `@operation` methods change it, one turn
-    at a time, and `@query` methods read it.
+    The state is the annotated attributes, each with a default. `@operation` methods change the
+    state, one turn at a time, and `@query` methods read it.
     """
 
-    #: The stored name. By default, the name of the class.
+    #: The name under which actors of this class are stored. By default, the name of the class.
     actor_type: ClassVar[str]
-    #: Raise it by one, and add a step to `migrate_state`, when stored state changes shape.
+    #: When the stored state changes shape, raise this by one and add a step to `migrate_state`.
     state_version: ClassVar[int] = 1
     #: Attempts at an enqueued message before it is dead.
     max_attempts: ClassVar[int] = 5
@@ -70,25 +78,33 @@ class Actor:
 
     @classmethod
     def ref(cls, actor_id: Id, *, authorization_context: Any = None) -> type[Self]:
-        """Refer to the actor with this id, which need not exist yet. No database access."""
+        """Return a reference to the actor with this id, which need not exist yet.
+
+        This does not touch the database. `authorization_context`, such as `request.user`, is passed
+        to the authorization hooks whenever the reference is used.
+        """
         if "actor_type" not in vars(cls) or vars(cls).get("actor_abstract"):
             raise TypeError(f"{cls.__name__} is abstract. Call ref() on one of its subclasses.")
         reference = ActorReference(actor_types[cls.actor_type], actor_id, authorization_context)
-        # To a type checker a reference is the class, on which operations are typed handles.
+        # Type checkers are told that a reference is the class itself. On the class they see each
+        # operation as an `OperationHandle` with the method's own parameter and return types.
         return cast("type[Self]", reference)
 
     @classmethod
     def migrate_state(cls, version: int, state: dict[str, Any]) -> dict[str, Any]:
-        """Take stored state, in its JSON form, from `version` to the next."""
+        """Override this to convert stored state, in its JSON form, from `version` to the next."""
         raise NotImplementedError(f"{cls.__name__} raises state_version without migrate_state().")
 
     @classmethod
     def actor_authorize(cls, request: AuthorizationRequest) -> bool:
-        """What the hook `by_actor` asks. Only True allows. A class without its own refuses all."""
+        """Override this to authorize requests, if a hook is set to `authorization.by_actor`.
+
+        Only True allows a request. This default refuses every request.
+        """
         return False
 
     def actor_before_save(self) -> None:
-        """Runs inside each operation that succeeds, just before the state is stored."""
+        """Override this to run code at the end of each successful operation, before the save."""
 
     def remind(
         self,
@@ -107,35 +123,39 @@ class Actor:
 
         The reminder commits with the turn. Setting a name again moves that reminder, or with
         `replace=False` leaves it as it is. Without `name`, a reminder is named after its operation,
-        and only one with the same arguments can move it. `reply_to` hears how each occurrence ends.
+        and only a reminder with the same arguments can move it. `reply_to` is an operation that
+        gets a report on how each occurrence ended.
         """
-        turn = _own_turn(self)
-        target, address, _ = resolve(operation, "A reminder's operation", turn.db.alias)
+        turn = _turn_of(self)
+        target, address, _ = resolve_operation(operation, "A reminder's operation", turn.db.alias)
         if address != turn.address or target.is_query:
             raise InvalidArguments("A reminder runs an @operation of the actor that sets it.")
-        label = exact_id(target.name if name is None else name, "A reminder's name")
+        reminder_name = exact_id(target.name if name is None else name, "A reminder's name")
         plan = schedules.plan(
             after=after, at=at, every=every, cron=cron, timezone=timezone, db=turn.db
         )
-        listener = reply_target(reply_to, MessageReport, turn.db.alias)
-        turn.unset_reminders += (label,)
+        report_target = reply_target(reply_to, MessageReport, turn.db.alias)
+        # `set_reminder` removes the name again. If the project forgets to call `with_arguments`,
+        # the name is left, and the turn fails instead of losing the reminder in silence.
+        turn.unset_reminders += (reminder_name,)
 
         def with_arguments(*args: P.args, **kwargs: P.kwargs) -> None:
             arguments = target.encode_arguments(args, kwargs)
-            occurrence = reminders.first_occurrence(turn, label, target, arguments, *plan)
-            occurrence.reply_to = listener
+            occurrence = reminders.first_occurrence(turn, reminder_name, target, arguments, *plan)
+            occurrence.reply_to = report_target
             reminders.set_reminder(
-                _own_turn(self), occurrence, replace=replace, is_named=name is not None
+                _turn_of(self), occurrence, replace=replace, is_named=name is not None
             )
 
         return with_arguments
 
     def cancel_reminder(self, name: str) -> bool:
-        """True if there was such a reminder. It will not run, even if it is already due."""
-        return reminders.cancel_reminder(_own_turn(self), exact_id(name, "A reminder's name"))
+        """Cancel a reminder, even one that is already due. Return True if it existed."""
+        return reminders.cancel_reminder(_turn_of(self), exact_id(name, "A reminder's name"))
 
     if TYPE_CHECKING:
-        # These are methods of the reference. They stand here for the type that `ref` claims.
+        # These methods belong to `ActorReference`. They are declared here because `ref` tells type
+        # checkers that a reference is this class.
 
         @classmethod
         def snapshot(cls) -> Self: ...
@@ -167,7 +187,7 @@ class Actor:
         ) -> MessageReference[Any] | None: ...
 
     else:
-        # Hidden from type checkers, which would take them as leave to set any attribute.
+        # A type checker that saw `__setattr__` would allow any attribute to be assigned.
 
         def __setattr__(self, name: str, value: object) -> None:
             if "current_message" not in vars(self):
@@ -184,7 +204,8 @@ class Actor:
             raise AttributeError(f"{self.actor_type}.{name} cannot be deleted. Assign to it.")
 
 
-def _own_turn(actor: Actor) -> Turn:
+def _turn_of(actor: Actor) -> Turn:
+    """Return the running turn, or raise unless `actor` is that turn's own `self`."""
     turn, message = current_turn(), vars(actor).get("current_message")
     if turn is None or message is None or message.request_id != turn.request_id:
         raise TypeError("Reminders are set and cancelled on `self`, inside an @operation.")

@@ -1,3 +1,17 @@
+"""Operation handles: where a call or an enqueue of an actor's operation begins.
+
+`Cart.ref(7).add` is an `OperationHandle`. It holds only the public methods, and passes each on to
+its `Target`, which has the operation, the actor and the options. A send then has three steps:
+
+1. Check the arguments, and encode them into a `MessageRow`.
+2. Ask the project's authorization hook. A send from inside a *turn* (a running operation) is
+   trusted, and skips this step.
+3. Hand the message to the mailbox engine. `mailbox.call.call` runs it now, in this process, and
+   `mailbox.enqueue.enqueue` stores it for a worker.
+
+To follow a call, read `Target.call`, and then `mailbox/call.py`.
+"""
+
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Callable
@@ -42,7 +56,7 @@ Kwargs = dict[str, Any]
 
 @alters_data("enqueue", "acall", "aenqueue")
 class OperationHandle(Generic[P, R]):
-    """An operation of one actor: call it, enqueue it, or give it options first."""
+    """An operation of one actor. Call it, enqueue it, or first give it options with `using`."""
 
     __slots__ = ("_target",)
 
@@ -54,7 +68,7 @@ class OperationHandle(Generic[P, R]):
 
     @property
     def alters_data(self) -> bool:
-        """Keeps a template from calling it. A query may be called there."""
+        """Tells Django's templates not to call an operation. A template may call a query."""
         return not self._target.operation.is_query
 
     def using(
@@ -67,7 +81,10 @@ class OperationHandle(Generic[P, R]):
         reply_to: Callable[[MessageReport], Any] | None = None,
         priority: int | None = None,
     ) -> OperationHandle[P, R]:
-        """The same operation, with options. They never mix with its arguments."""
+        """Return a handle for the same operation, with these options for the send.
+
+        Options have a method of their own so that they never clash with the operation's arguments.
+        """
         options: dict[str, Any] = {
             "idempotency_key": optional_id(idempotency_key, "idempotency_key"),
             "timeout": None if timeout is None else clock.duration(timeout, "timeout"),
@@ -80,20 +97,23 @@ class OperationHandle(Generic[P, R]):
         return OperationHandle(self._target._replace(**given))
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run it now, here, after the actor's earlier messages, and give its result."""
+        """Run the operation in this process, after the actor's earlier messages.
+
+        Return its result, or raise if it was rejected, failed or timed out.
+        """
         return returned(*self._target.call(args, kwargs))  # type: ignore[no-any-return]
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> MessageReference[R]:
-        """Store it for a worker to run, as part of the current transaction or turn."""
+        """Store a message for a worker to run, as part of the current transaction or turn."""
         return self._target.enqueue(args, kwargs)
 
     def peek(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run a query on the committed state. It waits for no mail and no turn."""
+        """Run a query on the committed state, without waiting for pending messages or a turn."""
         peek, db = Peek(self._target, args, kwargs), self._target.database()
         return db.retrying(lambda: peek.run(db)).result  # type: ignore[no-any-return]
 
     def watch(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[R, None]:
-        """A live query's result now, and then each different one."""
+        """Yield a live query's present result, and then each result that differs from the last."""
         return results(Peek(self._target, args, kwargs))
 
     async def apeek(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -107,9 +127,13 @@ class OperationHandle(Generic[P, R]):
 
 
 class Target(NamedTuple):
-    """What a handle stands for. It checks and authorizes a send, and hands it to a service."""
+    """The contents of an `OperationHandle`: an operation, its actor, and the options of `using`.
+
+    It is separate from the handle so that these names stay out of the public API.
+    """
 
     operation: Operation
+    #: None for a handle that was read from the class (`Cart.add`), and not from a reference.
     actor: ActorReference | None = None
     idempotency_key: str | None = None
     timeout: clock.Duration | None = None
@@ -117,61 +141,49 @@ class Target(NamedTuple):
     max_attempts: int | None = None
     reply_to: Callable[[MessageReport], Any] | None = None
     priority: int | None = None
-    #: The digest of the user whose key it is. Only the HTTP views set it.
+    #: A hash of the user who owns the idempotency key. Only the HTTP views set it.
     key_owner: UUID | None = None
 
-    @staticmethod
-    def of(handle: OperationHandle[..., Any]) -> Target:
-        return handle._target
-
-    def __str__(self) -> str:
-        actor = self.actor
-        return f"{actor.actor_address}.{self.operation.name}" if actor else self.operation.label
-
-    @property
-    def bound(self) -> ActorReference:
-        if self.actor is None:
-            actor_type, name = self.operation.actor_type, self.operation.name
-            raise TypeError(f"Which actor? Use {actor_type}.ref(actor_id).{name}.")
-        return self.actor
-
-    def database(self) -> Database:
-        return database(self.bound.actor_database)
-
     def call(self, args: Args, kwargs: Kwargs) -> tuple[MessageReference[Any], CallResult]:
+        """Check and authorize a call, and run it. `returned` turns the answer into a result."""
         refuse_inside_turn(self)
         if self.run_after is not None:
             raise InvalidArguments(f"{self}: a call runs now. With run_after, use .enqueue().")
         db = self.database()
-        message = self._message(db, args, kwargs)
-        message.is_call, message.max_attempts = True, message.max_attempts or 1
-        with sending(message.work) as message.carried:
+        arguments = self.operation.encode_arguments(args, kwargs)
+        message = self.new_message(self.bound.actor_address, arguments)
+        message.is_call = True
+        # The caller sees a failure at once, so a call is retried only if it asks to be.
+        message.max_attempts = self.max_attempts or 1
+        self.authorize(db, message)
+        message.reply_to = reply_target(self.reply_to, MessageReport, db.alias)
+        with sending(message.work) as carried:
+            message.carried = carried
             result = call(db, message, seconds_of(self.timeout))
         return self.reference(db, result.request_id), result
 
     def enqueue(self, args: Args, kwargs: Kwargs) -> MessageReference[Any]:
-        db = self.database()
-        message = self._message(db, args, kwargs)
-        if self.run_after is not None:
-            due_at = clock.moment(self.run_after, "run_after", db)
-            message.due_at = due_at if due_at > clock.now(db) else None
-        with sending(message.work) as message.carried:
-            return self.reference(db, enqueue(db, message, seconds_of(self.timeout)))
-
-    def _message(self, db: Database, args: Args, kwargs: Kwargs) -> MessageRow:
-        message = self.new_message(
-            self.bound.actor_address, self.operation.encode_arguments(args, kwargs)
-        )
+        """Check and authorize a message, and store it for a worker."""
+        db, address = self.database(), self.bound.actor_address
+        message = self.new_message(address, self.operation.encode_arguments(args, kwargs))
         if turn := current_turn():
             turn.about_to_write(db.alias)
-            message.origin, message.sent_by = Origin.TURN.value, turn.request_id
+            message.origin = Origin.TURN.value
+            message.sent_by = turn.request_id
             message.sender = turn.address.digest
         else:
             self.authorize(db, message)
         message.reply_to = reply_target(self.reply_to, MessageReport, db.alias)
-        return message
+        if self.run_after is not None:
+            due_at = clock.moment(self.run_after, "run_after", db)
+            message.due_at = due_at if due_at > clock.now(db) else None
+        with sending(message.work) as carried:
+            message.carried = carried
+            request_id = enqueue(db, message, seconds_of(self.timeout))
+        return self.reference(db, request_id)
 
     def new_message(self, address: Address, arguments: Arguments) -> MessageRow:
+        """Return a message for this operation, with a new request id. It is not stored yet."""
         operation = self.operation
         return MessageRow(
             new_uuid(),
@@ -187,6 +199,7 @@ class Target(NamedTuple):
         )
 
     def authorize(self, db: Database, message: MessageRow) -> None:
+        """Raise `Unauthorized` unless the reference's authorization context may send this."""
         operation, context = self.operation, self.bound.actor_context
         if context is SYSTEM:
             return
@@ -202,22 +215,48 @@ class Target(NamedTuple):
         authorize(hook_for(operation.is_query), request)
 
     def reference(self, db: Database, request_id: UUID) -> MessageReference[Any]:
+        """Return the `MessageReference` with which the sender can follow its message."""
         actor, name, key = self.bound, self.operation.name, self.idempotency_key
         return MessageReference(
             request_id, *actor.actor_address, name, key, actor.actor_context, db.alias
         )
 
+    def database(self) -> Database:
+        """Return the database that the reference is tied to, or else the routed one."""
+        return database(self.bound.actor_database)
 
-def resolve(target: Any, name: str, alias: str | None) -> tuple[Operation, Address, Any]:
-    """The operation, actor and context behind `cart.charged`, or `self.charged` in a turn."""
+    @property
+    def bound(self) -> ActorReference:
+        """The actor. Raises `TypeError` for a handle that was read from the class."""
+        if self.actor is None:
+            actor_type, name = self.operation.actor_type, self.operation.name
+            raise TypeError(f"Which actor? Use {actor_type}.ref(actor_id).{name}.")
+        return self.actor
+
+    @staticmethod
+    def of(handle: OperationHandle[..., Any]) -> Target:
+        """Return the target inside a handle."""
+        return handle._target
+
+    def __str__(self) -> str:
+        actor = self.actor
+        return f"{actor.actor_address}.{self.operation.name}" if actor else self.operation.label
+
+
+def resolve_operation(target: Any, name: str, alias: str | None) -> tuple[Operation, Address, Any]:
+    """Return the operation, actor address and authorization context that `target` stands for.
+
+    `target` is a handle such as `Cart.ref(7).charged`, or a method such as `self.charged` in a
+    turn. `name` is what errors call it. `alias` is the database of the work that names it.
+    """
     if isinstance(target, OperationHandle):
-        named = Target.of(target)
-        if alias and named.bound.actor_database not in (None, alias):
+        reference = Target.of(target).bound
+        if alias and reference.actor_database not in (None, alias):
             raise InvalidArguments(
-                f"{name} is on the database {named.bound.actor_database!r}, and this work on "
+                f"{name} is on the database {reference.actor_database!r}, and this work on "
                 f"{alias!r}. Nothing crosses between them."
             )
-        return named.operation, named.bound.actor_address, named.bound.actor_context
+        return Target.of(target).operation, reference.actor_address, reference.actor_context
     actor: Any = getattr(target, "__self__", None)
     operation = find_operation(getattr(actor, "actor_type", ""), getattr(target, "__name__", ""))
     if operation is None or "actor_id" not in vars(actor):
@@ -230,7 +269,13 @@ def resolve(target: Any, name: str, alias: str | None) -> tuple[Operation, Addre
 def reply_target(
     target: object, report_type: type[MessageReport | DeliveryReport], alias: str | None
 ) -> ReplyTo | None:
-    """`alias` is the database of the work. A schedule's check has none yet."""
+    """Check and authorize a project's `reply_to`, and return it in stored form.
+
+    `reply_to` names the operation that gets a *report* when a message or a delivery ends. `target`
+    is that operation, or a `functools.partial` of it that binds its other arguments.
+
+    `alias` is the database of the work. It is None when a schedule is only being checked.
+    """
     if target is None:
         return None
     keywords: dict[str, Any] = {}
@@ -242,24 +287,25 @@ def reply_target(
             )
         keywords = target.keywords | keywords
         target = target.func
-    operation, address, context = resolve(target, "reply_to", alias)
+    operation, address, context = resolve_operation(target, "reply_to", alias)
     if operation.report_type is not report_type or operation.is_query:
         raise InvalidArguments(
             f"reply_to: {operation.label} must be an @operation with one parameter "
             f"`report: {report_type.__name__}`. Bind any others with functools.partial."
         )
-    text, tree = operation.encode_bound(keywords)
+    text, fields_set = operation.encode_bound(keywords)
     if (turn := current_turn()) is None:
-        shown = loads(mask(text))
+        masked_arguments = loads(mask(text))
         request = AuthorizationRequest(
-            "reply_to", *address, operation.name, shown, context, alias or ""
+            "reply_to", *address, operation.name, masked_arguments, context, alias or ""
         )
         authorize(hook_for(is_query=False), request)
-    is_own = turn is not None and turn.address == address
-    if alias and not is_own and (tenant := tenants.current()):
+    # A report is a message to its actor, so a tenant may not direct one at another tenant's actor.
+    is_senders_own_actor = turn is not None and turn.address == address
+    if alias and not is_senders_own_actor and (tenant := tenants.current()):
         db = database(alias)
         db.retrying(lambda: ownership.require_use(db, address, tenant))
     if len(operation.names) == 1:
         return ReplyTo(*address, operation.name)
-    bound = {"report": operation.report_parameter, "bound": loads(text), "fields_set": tree}
+    bound = {"report": operation.report_parameter, "bound": loads(text), "fields_set": fields_set}
     return ReplyTo(*address, operation.name, dumps(bound))

@@ -1,4 +1,8 @@
-"""The owner of an idempotency key that was sent over HTTP, as the digest that is stored."""
+"""Hash the owner of an idempotency key that was sent over HTTP.
+
+Clients choose their own keys. A message therefore stores who sent its key, so that another user who
+sends or looks up the same key does not get the first user's result.
+"""
 
 from uuid import UUID, uuid5
 
@@ -7,14 +11,18 @@ from django.db.models import Model
 from django_actors.identifiers import Id
 from django_actors.tenant_schemas import aliases_with_schemas, schema_carrier
 
-_OWNERS = UUID("0c8f6e0a-3b1d-4c57-9d42-7a5e91b3c6f2")
+#: The namespace of owners' digests. They are stored, so it must never change.
+_OWNER_NAMESPACE = UUID("0c8f6e0a-3b1d-4c57-9d42-7a5e91b3c6f2")
 
 
 def owner_digest(owner: Model | Id | None) -> UUID | None:
-    """Return what is stored for a user or another model instance, or for an id."""
+    """Return the hash that is stored for the owner of an idempotency key that came over HTTP.
+
+    The owner is a user, another model instance or an id. None stands for no owner.
+    """
     given: object = owner
     if isinstance(given, Model):
-        # By its table, since a proxy model stands for the same row.
+        # The table is hashed and not the model, so that a proxy model is the same owner.
         return _digest(given._meta.db_table, str(given.pk))
     if isinstance(given, Id):
         return _digest(str(given))
@@ -29,7 +37,7 @@ def owner_digest(owner: Model | Id | None) -> UUID | None:
 def _digest(*identity: str) -> UUID:
     # Under django-tenants each schema can have a table of users, with the same ids.
     schema = schema_carrier.capture() if aliases_with_schemas() else ""
-    return uuid5(_OWNERS, ascii((schema, *identity)))
+    return uuid5(_OWNER_NAMESPACE, ascii((schema, *identity)))
 
 
 def digest_if_user(context: object) -> UUID | None:

@@ -1,4 +1,12 @@
-"""Finding a message again. Knowing its id or key grants nothing: the send's hook is asked."""
+"""Find a stored message for a caller, and decide whether that caller may see or change it.
+
+`find_by`, `MessageReference` and the HTTP lookup view come here. Knowing a request id or an
+idempotency key grants nothing: the authorization hook that guards sending the message is asked
+again, with the stored arguments. A lookup that is refused returns None, as does one that finds
+nothing, so a stranger cannot tell whether the message exists.
+
+A *context* is the caller's `authorization_context`, such as a user. `tenants.py` defines a tenant.
+"""
 
 from contextlib import ExitStack
 from copy import deepcopy
@@ -31,6 +39,7 @@ from django_actors.tenants import Tenant
 
 
 def context_of(reference: Any, given: Any) -> Any:
+    """Return the authorization context that was `given`, or by default the reference's own."""
     return getattr(reference, "actor_context", None) if given is UNSET else given
 
 
@@ -42,9 +51,11 @@ def find(
     context: Any,
     key_owner: UUID | None = None,
 ) -> Message | None:
-    """Return the message, if the caller may see it.
+    """Return the message with this request id or idempotency key, if the caller may see it.
 
-    A key is looked up for `key_owner`, which by default is the context if that is a user.
+    A key needs the `reference` of its actor. If the key was sent over HTTP, only its owner finds
+    it: `key_owner`, or by default the context if that is a user. Raise `MessagePruned` if the
+    caller may see the key's message, but that message has finished and been deleted.
     """
     if (request_id is None) == (key is None):
         raise TypeError("find_by() takes exactly one of request_id and idempotency_key.")
@@ -61,13 +72,14 @@ def find(
             return None
     else:
         owner = key_owner or digest_if_user(context)
-        message = _find_key(db, address, key, context, owner, tenant)
+        message = _find_by_key(db, address, key, context, owner, tenant)
     if message is None or not _is_visible_to(db, tenant, message.address, tenants.of_row(message)):
         return None
     return message if _may_read(message, context) else None
 
 
 def by_request_id(db: Database, request_id: Any) -> Message | None:
+    """Return the message with this request id, or None. No authorization is checked."""
     parsed = parse_uuid(request_id, "request_id")
     if parsed is None:
         return None
@@ -76,7 +88,7 @@ def by_request_id(db: Database, request_id: Any) -> Message | None:
 
 
 def require_own_tenant(db: Database, tenant: Tenant, message: Message) -> None:
-    """Refuse a reference that is used in another tenant than the message's."""
+    """Raise `Unauthorized` if the message belongs to another tenant than `tenant`."""
     if not _is_visible_to(db, tenant, message.address, tenants.of_row(message)):
         raise Unauthorized(f"Message {message.request_id} belongs to another tenant.")
 
@@ -90,63 +102,75 @@ def _is_visible_to(db: Database, tenant: Tenant, address: Address, sender: Tenan
     )
 
 
-def _find_key(
+def _find_by_key(
     db: Database, address: Address, key: Any, context: Any, owner: UUID | None, tenant: Tenant
 ) -> Message | None:
+    """Return the key's message, or raise `MessagePruned` if the caller may know that it is gone.
+
+    The caller must still check that a returned message may be read.
+    """
     try:
         key = exact_id(key, "idempotency_key")
     except InvalidArguments:
         raise
     except InvalidPayload:
+        # The key has the right type but could not have been stored, so it finds nothing.
         return None
     history = db.retrying(lambda: by_key(db, address, key))
     if history.belongs_to_another(owner):
         return None
-    entry, sender = history.entry, history.hash.tenant if history.hash else None
-    # A hash alone has no arguments for the hook, so the key cannot be told from an unused one.
-    if entry and "arguments" in entry and _is_visible_to(db, tenant, address, sender):
-        name = entry["operation"]
+    remembered, sender = history.entry, history.hash.tenant if history.hash else None
+    # After a message is pruned, its actor remembers the key and arguments for a while, and later
+    # only a hash of the key is left. Without the arguments the hook cannot be asked, so such a key
+    # is treated as unused.
+    if remembered and "arguments" in remembered and _is_visible_to(db, tenant, address, sender):
+        name = remembered["operation"]
         operation = find_operation(address.actor_type, name)
         request = AuthorizationRequest(
-            "read", *address, name, masked(entry["arguments"]), context, db.alias
+            "read", *address, name, masked(remembered["arguments"]), context, db.alias
         )
         if context is SYSTEM or (
-            operation and not operation.internal and _allows(operation.is_query, request)
+            operation and not operation.internal and _hook_allows(operation.is_query, request)
         ):
             raise MessagePruned(key)
     return history.message
 
 
-def _request(message: Message, action: str, context: Any) -> AuthorizationRequest:
+def _authorization_request(message: Message, action: str, context: Any) -> AuthorizationRequest:
+    """Return what the hook is asked about a stored message, with its secrets masked."""
     arguments = deepcopy(masked(message.arguments))
     return AuthorizationRequest(
         action, *message.address, message.operation, arguments, context, str(message._state.db)
     )
 
 
-def _is_public(message: Message) -> bool:
+def _is_open_to_callers(message: Message) -> bool:
+    """Whether a hook may grant access: the operation is known, not internal, and no report."""
     operation = find_operation(message.actor_type, message.operation)
     return operation is not None and not operation.internal and message.origin != Origin.REPORT
 
 
 def _may_read(message: Message, context: Any) -> bool:
     return context is SYSTEM or (
-        _is_public(message) and _allows(message.is_query, _request(message, "read", context))
+        _is_open_to_callers(message)
+        and _hook_allows(message.is_query, _authorization_request(message, "read", context))
     )
 
 
-def _allows(is_query: bool, request: AuthorizationRequest) -> bool:
+def _hook_allows(is_query: bool, request: AuthorizationRequest) -> bool:
+    """Ask the hook about a lookup. An exception in the hook is logged, and counts as a refusal."""
     opened = connections.all(initialized_only=True)
-    sound = [c for c in opened if c.in_atomic_block and not c.needs_rollback]
+    intact = [each for each in opened if each.in_atomic_block and not each.needs_rollback]
     try:
         with ExitStack() as savepoints:
-            # A hook whose own SQL fails must not leave the caller's transaction broken either.
-            for connection in sound:
+            # With savepoints, a hook whose SQL fails does not break the caller's transactions.
+            for connection in intact:
                 savepoints.enter_context(transaction.atomic(using=connection.alias))
             return allows(hook_for(is_query), request)
     except Exception:
-        if any(connection.needs_rollback for connection in sound):
-            # It took the caller's transaction with it, which would now roll back in silence.
+        if any(connection.needs_rollback for connection in intact):
+            # The error has undone a transaction of the caller's after all. Hiding the error would
+            # let that transaction roll back unnoticed.
             raise
         # Raising would tell a stranger that there is something to find.
         logger.exception("%s raised during a lookup, which found nothing.", hook_for(is_query))
@@ -154,12 +178,16 @@ def _allows(is_query: bool, request: AuthorizationRequest) -> bool:
 
 
 def authorize_stored(message: Message, action: str, context: Any) -> None:
-    """Ask again, for one who already holds a reference."""
+    """Raise `Unauthorized` unless the holder of a `MessageReference` may do this to its message.
+
+    `action` is "read", "cancel" or "retry". The hook is asked each time, since access can be
+    revoked.
+    """
     if context is SYSTEM:
         return
-    if not _is_public(message) or (action != "read" and message.origin != Origin.CALLER):
+    if not _is_open_to_callers(message) or (action != "read" and message.origin != Origin.CALLER):
         raise Unauthorized(
             f"Only django_actors.SYSTEM and administration may {action} this message: it is "
             "internal, was sent by a turn, or has no code in this process."
         )
-    authorize(hook_for(message.is_query), _request(message, action, context))
+    authorize(hook_for(message.is_query), _authorization_request(message, action, context))

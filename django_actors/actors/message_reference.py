@@ -1,4 +1,12 @@
-from dataclasses import dataclass, field, fields
+"""`MessageReference`, with which a sender follows its message, and `find_by`, which returns one.
+
+A message is a stored request to run one operation of an actor, and later holds the outcome.
+`.enqueue()` returns a reference to it, and `CallTimeout` and `MessageFailed` carry one.
+`actors/lookup.py` does the authorization, and the mailbox engine does the waiting, cancelling and
+retrying.
+"""
+
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 from uuid import UUID
@@ -38,13 +46,17 @@ R_co = TypeVar("R_co", covariant=True)
 @alters_data("wait", "cancel", "retry", "await_", "acancel", "aretry")
 @dataclass(frozen=True, slots=True)
 class MessageReference(Generic[R_co]):
-    """Follows one message. Every method reads the row and asks the hook again."""
+    """A reference to one message, for reading its outcome, waiting, cancelling and retrying.
+
+    It caches nothing: each method reads the message's row and asks the authorization hook again.
+    """
 
     request_id: UUID
     actor_type: str
     actor_id: str
     operation: str
     idempotency_key: str | None
+    #: The authorization context of whoever sent or found the message.
     _context: Any = field(repr=False, compare=False)
     #: The alias of the database that holds the message.
     actor_database: str = field(repr=False, compare=False)
@@ -53,59 +65,69 @@ class MessageReference(Generic[R_co]):
         return f"{self._address}.{self.operation} ({self.request_id})"
 
     def outcome(self) -> Outcome[R_co]:
-        """What has become of the message so far."""
-        return self._read(database(self.actor_database), "read").outcome()
+        """Return what has become of the message so far, without waiting."""
+        return self._fetch_authorized(database(self.actor_database), "read").outcome()
 
     def wait(self, timeout: clock.Duration | None = None) -> R_co:
-        """Give the result, or raise, as a call would. Like a call, it needs no worker."""
+        """Wait for the message to end, and return its result or raise, as a call would.
+
+        Like a call it needs no worker, since it runs the actor's pending messages when it can.
+        """
         refuse_inside_turn(self)
         db, seconds = database(self.actor_database), seconds_of(timeout)
-        message = self._read(db, "read")
+        message = self._fetch_authorized(db, "read")
         if message.status not in UNFINISHED:
             return returned(self, CallResult(self.request_id, message.outcome()))
         return returned(self, wait_for(db.retrier(seconds), self._address, self.request_id))
 
     def cancel(self) -> bool:
-        """Stop the message. True if it had not run."""
+        """Cancel the message. Return True if it had not run."""
         refuse_inside_turn(self)
         db = database(self.actor_database)
-        return cancel_message(db, self._read(db, "cancel"))
+        return cancel_message(db, self._fetch_authorized(db, "cancel"))
 
     def retry(self) -> bool:
-        """Put the message back at the end of its mailbox. True if it was dead."""
+        """Put a dead message back at the end of its mailbox. Return True if it was dead."""
         refuse_inside_turn(self)
         db = database(self.actor_database)
-        return retry_message(db, self._read(db, "retry"))
+        return retry_message(db, self._fetch_authorized(db, "retry"))
 
     async def aoutcome(self) -> Outcome[R_co]:
         return await sync_to_async(self.outcome)()
 
     async def await_(self, timeout: clock.Duration | None = None) -> R_co:
-        """The twin of `wait`, whose prefixed name is a keyword.
+        """The async form of `wait`. It has an underscore because `await` is a keyword.
 
-        Between its looks it holds no thread and no connection, and it can be cancelled.
+        Between its checks it holds no thread and no connection, and its task can be cancelled.
         """
         refuse_inside_turn(self)
         deadline = Deadline(seconds_of(timeout))
-        seat, message = await sync_to_async(self._begin_to_wait)()
+        waiter, message = await sync_to_async(self._begin_to_wait)()
         if message.status not in UNFINISHED:
             return returned(self, CallResult(self.request_id, message.outcome()))
-        address, id_ = self._address, self.request_id
-        if seat.is_private:
-            result = await seat.run(lambda db: wait_for(db.retrier(deadline.seconds), address, id_))
+        address, request_id = self._address, self.request_id
+        if waiter.is_private:
+            # The caller's connection is in use, as inside a transaction, and another connection
+            # might not see the message. So the wait blocks the caller's sync thread.
+            result = await waiter.run(
+                lambda db: wait_for(db.retrier(deadline.seconds), address, request_id)
+            )
         else:
-            result = await await_message(seat, address, id_, message.status, deadline)
+            result = await await_message(waiter, address, request_id, message.status, deadline)
         return returned(self, result)
 
     def _begin_to_wait(self) -> tuple[AsyncWaiter, Message]:
-        """On the caller's thread, where a router or a hook may keep what it goes by."""
+        """Read and authorize the message, and return it with the waiter that `await_` will use.
+
+        This runs on the caller's sync thread, since a router or a hook may use thread-local state.
+        """
         db = database(self.actor_database)
-        seat = AsyncWaiter(db)
-        message = seat.read(db, partial(self._row, tenants.current()))
+        waiter = AsyncWaiter(db)
+        message = waiter.read(db, partial(self._fetch, tenants.current()))
         lookup.authorize_stored(message, "read", self._context)
         if message.status in UNFINISHED:
-            seat.sit_down()
-        return seat, message
+            waiter.sit_down()
+        return waiter, message
 
     async def acancel(self) -> bool:
         return await sync_to_async(self.cancel)()
@@ -117,21 +139,23 @@ class MessageReference(Generic[R_co]):
     def _address(self) -> Address:
         return Address(self.actor_type, self.actor_id)
 
-    def _row(self, tenant: Tenant, db: Database) -> Message:
+    def _fetch(self, tenant: Tenant, db: Database) -> Message:
+        """Read the message's row. Raise if it has been deleted, or is another tenant's."""
         message = lookup.by_request_id(db, self.request_id)
         if message is None:
             raise gone(db, self._address, self.request_id)
         lookup.require_own_tenant(db, tenant, message)
         return message
 
-    def _read(self, db: Database, action: str) -> Message:
-        message = self._row(tenants.current(), db)
+    def _fetch_authorized(self, db: Database, action: str) -> Message:
+        """Read the message's row, and raise unless the authorization hook allows the action."""
+        message = self._fetch(tenants.current(), db)
         lookup.authorize_stored(message, action, self._context)
         return message
 
 
 def returned(reference: MessageReference[R], call: CallResult) -> R:
-    """Give the result, or raise."""
+    """Return the operation's result, or raise the exception that stands for another outcome."""
     outcome = call.outcome
     if outcome is None:
         raise CallTimeout(reference, call.held_up_by)
@@ -145,18 +169,6 @@ def returned(reference: MessageReference[R], call: CallResult) -> R:
     raise MessageCancelled(f"{reference} was cancelled before it ran.")
 
 
-def _unpickle(reference: MessageReference[Any], values: list[Any]) -> None:
-    """Release 0.1 pickled no database. An empty alias leaves it to the router."""
-    for each, value in zip(fields(reference), [*values, ""], strict=False):
-        object.__setattr__(reference, each.name, value)
-
-
-# Some releases of Python 3.11 replace one that the class defines.
-setattr(MessageReference, "__setstate__", _unpickle)  # noqa: B010
-# For code that derives a twin's name from the prefix.
-setattr(MessageReference, "await", MessageReference.await_)
-
-
 def find_by(
     *,
     request_id: UUID | str | None = None,
@@ -164,11 +176,11 @@ def find_by(
     reference: Any = None,
     authorization_context: Any = UNSET,
 ) -> MessageReference[Any] | None:
-    """Find a message by its request id, or by its key and a reference to its actor.
+    """Find a message by its request id, or by its idempotency key and a reference to its actor.
 
     `None` means absent or refused. It never proves that nothing was sent, since a running call is
-    invisible until it commits: the safe move is to send the same key again. Raises
-    `MessagePruned` for a key whose message has finished and been pruned.
+    invisible until it commits: the safe move is to send the same key again. Raise `MessagePruned`
+    for a key whose message has finished and been pruned.
     """
     message = Message.objects.find_by(
         request_id=request_id,

@@ -1,4 +1,9 @@
-"""The decorators that make a method of an actor an operation or a query."""
+"""The decorators `@operation` and `@query`, which make an actor's method one that can be sent.
+
+An operation may change the actor's state, and runs as a *turn*: a transaction that holds the
+actor's lock. A query only reads. Both decorators replace the method with a `Declared` descriptor,
+which `actors/definition.py` finds when it registers the class.
+"""
 
 import sys
 from collections.abc import Callable
@@ -28,8 +33,11 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class _OnSelf:
-    """An operation or a query as a plain method: of `self` in a turn, or of a snapshot."""
+class _PlainMethod:
+    """An operation or a query as a method of an actor instance, as in `self.add()`.
+
+    It runs the function directly and sends no message. On a snapshot, only a query may be called.
+    """
 
     def __init__(self, declared: "Declared[..., Any]") -> None:
         update_wrapper(self, declared.function)
@@ -37,6 +45,7 @@ class _OnSelf:
         self._function, self._is_query = declared.function, declared.is_query
 
     def __call__(self, actor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The `self` of a turn has a `current_message`, and a snapshot has none.
         if "current_message" in vars(actor):
             return self._function(actor, *args, **kwargs)
         label = f"{type(actor).__name__}.{self.__name__}"
@@ -53,6 +62,7 @@ class _OnSelf:
             return self._function(actor, *args, **kwargs)
 
     def __getattr__(self, name: str) -> NoReturn:
+        """Explain the mistake of writing `self.add.enqueue()`, as if `self` were a reference."""
         if name not in ("enqueue", "aenqueue", "acall", "using"):
             raise AttributeError(name)
         raise AttributeError(
@@ -62,9 +72,14 @@ class _OnSelf:
 
 
 class Declared(Generic[P, R]):
-    """Gives a handle on the class and on a reference, and the plain method on `self`."""
+    """The descriptor that `@operation` or `@query` puts in a class body.
 
-    #: Those that no class has as an attribute, since another decorator took them.
+    Read from the class (`Cart.add`), it returns an `OperationHandle` that has no actor yet, as the
+    HTTP views take. Read from an instance (`self.add`), it returns the plain method.
+    """
+
+    #: The descriptors for which Python has not called `__set_name__`. One that is still here when
+    #: its class is complete was wrapped by another decorator, and `definition.py` refuses that.
     unplaced: ClassVar["WeakSet[Declared[..., Any]]"] = WeakSet()
 
     def __init__(self, function: Callable[..., R], *, is_query: bool, options: Options) -> None:
@@ -80,7 +95,7 @@ class Declared(Generic[P, R]):
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
         self.module_names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
-        self._on_self = _OnSelf(self)
+        self._plain_method = _PlainMethod(self)
         self.unplaced.discard(self)
 
     @overload
@@ -89,12 +104,14 @@ class Declared(Generic[P, R]):
     def __get__(self, instance: object, owner: type) -> Callable[P, R]: ...
     def __get__(self, instance: object, owner: type) -> Any:
         if instance is not None:
-            return MethodType(self._on_self, instance)
+            return MethodType(self._plain_method, instance)
         operation = find_operation(vars(owner).get("actor_type", ""), self.name)
         return OperationHandle(Target(operation)) if operation else self
 
 
-class Decorator(Protocol):
+class _OperationDecorator(Protocol):
+    """The type of what `operation(...)` or `query(...)` returns when it is given options."""
+
     def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> Declared[P, R]: ...
 
 
@@ -108,7 +125,7 @@ def operation(
     max_attempts: int | None = None,
     backoff: Duration | None = None,
     turn_timeout: Duration | None = None,
-) -> Decorator: ...
+) -> _OperationDecorator: ...
 def operation(
     function: Any = None,
     /,
@@ -119,11 +136,11 @@ def operation(
     backoff: Duration | None = None,
     turn_timeout: Duration | None = None,
 ) -> Any:
-    """Declare a method that runs as a turn.
+    """Declare an actor's method that may change its state. Each run is one transaction, a turn.
 
-    An `internal` one can be reached only by turns, reminders, reports and `SYSTEM`. `max_attempts`
-    replaces the class's, `backoff` the setting `RETRY_BACKOFF`, and `turn_timeout` the setting
-    `TURN_TIMEOUT`. These and `priority` also hold for the operation's reminders.
+    An `internal` operation can be sent only by turns, reminders, reports and the context `SYSTEM`.
+    `max_attempts` replaces the class's, `backoff` the setting `RETRY_BACKOFF`, and `turn_timeout`
+    the setting `TURN_TIMEOUT`. These three and `priority` also apply to the operation's reminders.
     """
     options = Options.checked(internal, priority, max_attempts, backoff, turn_timeout)
     if function is None:
@@ -134,11 +151,11 @@ def operation(
 @overload
 def query(function: Callable[Concatenate[Any, P], R], /) -> Declared[P, R]: ...
 @overload
-def query(*, live: bool = False) -> Decorator: ...
+def query(*, live: bool = False) -> _OperationDecorator: ...
 def query(function: Any = None, /, *, live: bool = False) -> Any:
-    """Declare a method that only reads. It is ordered behind the actor's earlier messages.
+    """Declare an actor's method that only reads. It runs after the actor's earlier messages.
 
-    A `live` one can also be watched.
+    The result of a `live` query can also be followed with `.watch()`.
     """
     if function is None:
         return lambda function: Declared(function, is_query=True, options=Options(live=live))

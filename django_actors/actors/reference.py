@@ -1,3 +1,10 @@
+"""`ActorReference`, which `Actor.ref()` returns, and the blocks `atomic()` and `bulk()`.
+
+A reference names one actor, and holds the caller's authorization context. It keeps no state of the
+actor's. Its operations are `OperationHandle`s (see `handles.py`). The methods here read or destroy
+the actor as a whole, after asking the project's authorization hook.
+"""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -37,15 +44,19 @@ if TYPE_CHECKING:
 
 @alters_data("destroy", "adestroy")
 class ActorReference:
-    """What `Actor.ref` gives. Its attributes are the actor's operations, and the methods here."""
+    """A reference to one actor. Its attributes are the actor's operations, and the methods here.
+
+    Its own data attributes start with `actor_`, which the name of an operation cannot.
+    """
 
     __slots__ = ("actor_address", "actor_context", "actor_database", "actor_kind")
 
     def __init__(self, kind: ActorType, actor_id: Id, context: Any) -> None:
+        #: The registry's entry for the class. `actor_type` is that entry's name.
         self.actor_kind = kind
         self.actor_address = Address(kind.name, exact_id(actor_id, f"{kind.name}: the actor id"))
         self.actor_context = context
-        #: None unless it was made inside `on_database`.
+        #: The alias to which `on_database` has tied the reference. If None, each use is routed.
         self.actor_database = chosen(RoutingScope.REFERENCES)
 
     def __repr__(self) -> str:
@@ -64,6 +75,8 @@ class ActorReference:
             raise AttributeError(name)
         kind = self.actor_kind
         if name in kind.operations:
+            # A mock that a test has put on the class is called directly. A function that it has
+            # put there is still sent as a message, and the turn runs it.
             if kind.is_patched(name) and type(mock := getattr(kind.cls, name)) is not FunctionType:
                 return mock  # type: ignore[no-any-return]
             return OperationHandle(Target(kind.operations[name], self))
@@ -81,7 +94,8 @@ class ActorReference:
         return self.actor_address.actor_id
 
     def snapshot(self) -> Actor:
-        instance = _read(self, "snapshot")
+        """Return a read-only instance with the committed state, or a new actor's default state."""
+        instance = _read_instance(self, "snapshot")
         state = State(self.actor_kind, instance)
         try:
             state.require_known_version()
@@ -90,14 +104,21 @@ class ActorReference:
         return self.actor_kind.build(state.load(), actor_id=self.actor_id)
 
     def exists(self) -> bool:
-        return _read(self, "exists").state is not None
+        """Whether the actor has stored state."""
+        return _read_instance(self, "exists").state is not None
 
     def destroy(self, *, purge: bool = False) -> bool:
+        """Delete the actor's state, messages and reminders. Return True if there were any.
+
+        With `purge`, also erase the messages and deliveries that the actor has sent.
+        """
         refuse_inside_turn(f"{self!r}.destroy()")
         if not isinstance(purge, bool):
             raise InvalidArguments(f"purge is {type(purge).__name__}, expected True or False.")
         action, service = ("purge", purge_actor) if purge else ("destroy", destroy)
-        return service(_authorized(self, "AUTHORIZE_DESTROY", action, action), self.actor_address)
+        return service(
+            _authorized_database(self, "AUTHORIZE_DESTROY", action, action), self.actor_address
+        )
 
     def find_by(
         self,
@@ -106,6 +127,7 @@ class ActorReference:
         idempotency_key: Id | None = None,
         authorization_context: Any = UNSET,
     ) -> MessageReference[Any] | None:
+        """Find one of this actor's messages, as `django_actors.find_by` does."""
         return find_by(
             request_id=request_id,
             idempotency_key=idempotency_key,
@@ -126,7 +148,8 @@ class ActorReference:
         return await sync_to_async(self.find_by)(**selector)
 
 
-def _authorized(actor: ActorReference, hook: str, action: str, operation: str) -> Database:
+def _authorized_database(actor: ActorReference, hook: str, action: str, operation: str) -> Database:
+    """Ask the hook in the setting named `hook`, and return the actor's database if it allows."""
     db, context = database(actor.actor_database), actor.actor_context
     authorize(
         hook, AuthorizationRequest(action, *actor.actor_address, operation, {}, context, db.alias)
@@ -134,8 +157,9 @@ def _authorized(actor: ActorReference, hook: str, action: str, operation: str) -
     return db
 
 
-def _read(actor: ActorReference, operation: str) -> InstanceRow:
-    db = _authorized(actor, "AUTHORIZE_QUERY", "read", operation)
+def _read_instance(actor: ActorReference, operation: str) -> InstanceRow:
+    """Authorize a read, and return the actor's committed row without locking it."""
+    db = _authorized_database(actor, "AUTHORIZE_QUERY", "read", operation)
 
     def read() -> InstanceRow:
         instance = instances.read(db, actor.actor_address)
@@ -147,20 +171,22 @@ def _read(actor: ActorReference, operation: str) -> InstanceRow:
 
 @contextmanager
 def atomic(*actors: type[Actor], timeout: clock.Duration | None = None) -> Iterator[None]:
-    """Open a transaction and lock these actors in a fixed order, so that none can deadlock.
+    """Open a transaction and lock these actors, in a fixed order that rules out deadlocks.
 
-    Raises `ActorBusy` if they cannot all be had within `timeout`.
+    Raise `ActorBusy` if they cannot all be locked within `timeout`.
     """
     refuse_inside_turn("django_actors.atomic()")
     given: tuple[object, ...] = actors
     references = [actor for actor in given if isinstance(actor, ActorReference)]
     if len(references) < len(actors):
         raise TypeError("atomic() takes references to actors, such as Account.ref(id).")
-    usual = cache(write_alias)
-    alias, *others = sorted({each.actor_database or usual() for each in references} or {usual()})
-    if others:
+    usual_alias = cache(write_alias)
+    aliases = {each.actor_database or usual_alias() for each in references} or {usual_alias()}
+    alias, *other_aliases = sorted(aliases)
+    if other_aliases:
         raise InvalidArguments(
-            f"atomic() is one transaction, but its actors are on {alias!r} and {others[0]!r}."
+            "atomic() is one transaction, but its actors are on "
+            f"{alias!r} and {other_aliases[0]!r}."
         )
     addresses = [each.actor_address for each in references]
     with staying_on(alias), holding_all(database(alias), addresses, seconds_of(timeout)):
@@ -169,19 +195,22 @@ def atomic(*actors: type[Actor], timeout: clock.Duration | None = None) -> Itera
 
 @contextmanager
 def bulk() -> Iterator[None]:
-    """Open a transaction whose enqueues, of every kind, are inserted many at a time."""
+    """Open a transaction that inserts enqueued messages, deliveries and tasks many at a time."""
     db = database()
     with staying_on(db.alias), buffering(db):
         yield
 
 
 def trusted(target: Any) -> Any:
-    """A handle, or a `partial` of one, with the context `SYSTEM`. Anything else stays as it is."""
+    """Return a copy of a handle, or of a `partial` of one, that has the context `SYSTEM`.
+
+    Sends through the copy pass every authorization hook. Any other value is returned unchanged.
+    """
     if isinstance(target, partial):
         return partial(trusted(target.func), *target.args, **target.keywords)
     if not isinstance(target, OperationHandle):
         return target
-    named = Target.of(target)
-    actor = ActorReference(named.bound.actor_kind, named.bound.actor_id, SYSTEM)
-    actor.actor_database = named.bound.actor_database
-    return OperationHandle(named._replace(actor=actor))
+    original = Target.of(target)
+    actor = ActorReference(original.bound.actor_kind, original.bound.actor_id, SYSTEM)
+    actor.actor_database = original.bound.actor_database
+    return OperationHandle(original._replace(actor=actor))

@@ -1,4 +1,9 @@
-"""The built-in channels, `email` and `webhook`."""
+"""The built-in channels, `email` and `webhook`, and the functions that adjust any channel.
+
+A channel is a named function that sends deliveries, which are stored requests to do something slow
+or external. A project declares its own channels with `outbox.channel`, and calls `configure` or
+`copy` from an `actors.py`. The options are defined in `registry/channels.py`.
+"""
 
 import sys
 from dataclasses import replace
@@ -8,20 +13,19 @@ from django_actors.channels import email, webhook
 from django_actors.exceptions import InvalidArguments
 from django_actors.identifiers import stored_name
 from django_actors.registry import Channel, channels, get_channel
-from django_actors.registry.channels import Backoff, RetryPolicy, register
-from django_actors.registry.sources import Source
+from django_actors.registry.channels import Backoff, options_among, register
+from django_actors.registry.introspection import Source
 from django_actors.timing import clock
 
 __all__ = ["configure", "copy"]
 
 
 def register_built_in() -> None:
-    """Register `email` and `webhook`, unless a channel has the name already."""
+    """Register `email` and `webhook` at start-up, unless a project's channel has that name."""
     for channel in (
         Channel(
             "email",
             email.send,
-            RetryPolicy(),
             timeout=60,
             concurrency=4,
             check=email.check,
@@ -32,7 +36,6 @@ def register_built_in() -> None:
         Channel(
             "webhook",
             webhook.send,
-            RetryPolicy(),
             timeout=20,
             concurrency=8,
             check=webhook.check,
@@ -42,7 +45,9 @@ def register_built_in() -> None:
         channels.setdefault(channel.name, channel)
 
 
-class _Options(TypedDict, total=False):
+class _CopyOptions(TypedDict, total=False):
+    """The keywords of `copy`, for type checkers."""
+
     max_attempts: int | None
     backoff: Backoff | None
     timeout: clock.Duration | None
@@ -63,20 +68,22 @@ def configure(
     rate_per_key: str | None = None,
     max_in_flight: int | None = None,
 ) -> None:
-    """Change a channel's options, from an `actors.py`. They mean what they do to `outbox.channel`.
+    """Change a channel's options. Call it from an `actors.py`.
 
-    A built-in channel breaks off a send after three quarters of its `timeout`.
+    `outbox.channel` explains the options, and None leaves an option as it is. A built-in channel
+    breaks off a send after three quarters of its `timeout`.
     """
     channel = get_channel(name)
-    options = max_attempts, backoff, timeout, concurrency, rate, rate_per_key, max_in_flight
-    # In place, since the project holds this object and may yet register its digest function on it.
-    vars(channel).update(vars(channel.with_options(*options)))
+    changed = channel.with_options(**options_among(locals()))
+    # The registered object is changed in place, because the project holds that object and may
+    # still register its digest function on it.
+    vars(channel).update(vars(changed))
 
 
-def copy(name: str, new_name: str, **options: Unpack[_Options]) -> None:
-    """Give a channel a second name, with a queue and limits of its own.
+def copy(name: str, new_name: str, **options: Unpack[_CopyOptions]) -> None:
+    """Register a channel's function under a second name, with a queue and limits of its own.
 
-    It starts with the options that the first has now, and takes those of `configure`.
+    The copy starts with the original's present options. `options` are the keywords of `configure`.
     """
     original, new_name = get_channel(name), stored_name(new_name, "A channel's name")
     if original.reserved:

@@ -1,4 +1,10 @@
-"""Enqueuing a delivery, by a channel's name or by the channel itself, and waiting for its end."""
+"""The way from the public API into the deliveries engine's `enqueue`.
+
+A delivery is a stored request to do something slow or external, and a channel is the function that
+does it. A project enqueues by the channel's name, with `outbox.enqueue`, or through the object that
+`@outbox.channel` returns. Both call `enqueue_on`, and `deliveries/enqueue.py` validates the options
+and stores the row.
+"""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -9,7 +15,7 @@ from asgiref.sync import sync_to_async
 from django_actors.actors.handles import reply_target
 from django_actors.current_turn import current_turn
 from django_actors.db import Database, database
-from django_actors.deliveries import enqueue as service
+from django_actors.deliveries.enqueue import enqueue as enqueue_delivery
 from django_actors.exceptions import InvalidArguments
 from django_actors.identifiers import Id
 from django_actors.models import Delivery
@@ -19,7 +25,9 @@ from django_actors.templating import alters_data
 from django_actors.timing import clock
 
 
-class Options(TypedDict, total=False):
+class EnqueueOptions(TypedDict, total=False):
+    """The keywords that a channel's `enqueue` shares with `outbox.enqueue`, for type checkers."""
+
     recipient: Id
     idempotency_key: Id | None
     run_after: clock.Duration | datetime | None
@@ -32,16 +40,16 @@ class Options(TypedDict, total=False):
 
 @alters_data("enqueue", "aenqueue")
 class DeclaredChannel(Channel, Generic[Payload, Result]):
-    """What `outbox.channel` gives."""
+    """What `@outbox.channel` returns: the registered channel, with an `enqueue` of its own."""
 
     def enqueue(
         self,
         *,
         payload: Payload = None,  # type: ignore[assignment]
         reply_to: Callable[[DeliveryReport[Payload, Result]], Any] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[EnqueueOptions],
     ) -> Delivery:
-        """`outbox.enqueue` on this channel, with a payload that a type checker can see."""
+        """Like `outbox.enqueue` on this channel, but a type checker can check the payload."""
         return enqueue_on(self.name, payload, reply_to, **options)
 
     async def aenqueue(
@@ -49,20 +57,27 @@ class DeclaredChannel(Channel, Generic[Payload, Result]):
         *,
         payload: Payload = None,  # type: ignore[assignment]
         reply_to: Callable[[DeliveryReport[Payload, Result]], Any] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[EnqueueOptions],
     ) -> Delivery:
         return await sync_to_async(self.enqueue)(payload=payload, reply_to=reply_to, **options)
 
 
-def enqueue_on(name: str, payload: Any, reply_to: object, **options: Unpack[Options]) -> Delivery:
+def enqueue_on(
+    name: str, payload: Any, reply_to: object, **options: Unpack[EnqueueOptions]
+) -> Delivery:
+    """Look up the channel, check and authorize `reply_to`, and store a delivery."""
     db, channel = database_to_write(), get_channel(name)
     if channel.reserved:
         raise InvalidArguments(f"Channel {name!r} takes no plain deliveries. {channel.reserved}")
     target = reply_target(reply_to, DeliveryReport, db.alias)
-    return service.enqueue(db, channel, payload=payload, reply_to=target, **options)
+    return enqueue_delivery(db, channel, payload=payload, reply_to=target, **options)
 
 
 def database_to_write(alias: str | None = None) -> Database:
+    """Return the database on which to change deliveries: `alias`, or else the routed one.
+
+    Inside a turn (a running operation), raise if the write could not commit with that turn.
+    """
     db = database(alias)
     if turn := current_turn():
         turn.about_to_write(db.alias)

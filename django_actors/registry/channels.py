@@ -1,11 +1,18 @@
-"""Channels, by name."""
+"""The registry of channels, and the one definition of a channel's options.
+
+A delivery is a stored request to do something slow or external, and a channel is the named function
+that does it. `outbox.channel` registers a project's channels, `channels/__init__.py` the built-in
+ones, and `tasks/backend.py` one for each task queue. The deliveries engine and the worker look a
+channel up by the name that a delivery stores.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from difflib import get_close_matches
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from asgiref.sync import iscoroutinefunction
@@ -14,21 +21,28 @@ from django_actors.exceptions import InvalidPayload, UnknownChannel
 from django_actors.identifiers import count
 from django_actors.logs import logger
 from django_actors.records import ClaimedDelivery, Digest
+from django_actors.registry.introspection import Source
 from django_actors.registry.payloads import Conversion
-from django_actors.registry.sources import Source
 from django_actors.timing import clock
 from django_actors.timing.backoff import backoff
 from django_actors.timing.rates import Rate
 
+#: The highest `concurrency` of a plain function, each of whose sends takes a thread.
 MAX_THREADS = 256
+#: The highest `concurrency` of an `async def` function.
 MAX_ASYNC_CONCURRENCY = 10_000
+#: In seconds, the wait at which a backoff stops doubling.
+LONGEST_BACKOFF = 4 * 3600.0
 
+#: The first wait before a retry, or a function from the number of attempts so far to the wait.
 Backoff = clock.Duration | Callable[[int], clock.Duration]
 DigestFunction = TypeVar("DigestFunction", bound=Callable[[Digest], Any])
+#: Takes an option's value and name. It returns the value to keep, or raises `InvalidPayload`.
+_Parser = Callable[[Any, str], Any]
 
 
 class Limits(NamedTuple):
-    """They hold over all workers."""
+    """The options of a channel that are enforced across all workers together."""
 
     rate: Rate | None = None
     rate_per_key: Rate | None = None
@@ -36,44 +50,112 @@ class Limits(NamedTuple):
 
     @property
     def rates(self) -> list[Rate]:
+        """The rate limits that are set: none, one or both."""
         return [rate for rate in (self.rate, self.rate_per_key) if rate]
 
 
-@dataclass(frozen=True, slots=True)
-class RetryPolicy:
-    """The default waits add up to about a day: 10 s, 20 s, 40 s and so on, up to 4 hours."""
+def _parsed_by(parse: _Parser, *, if_async: _Parser | None = None) -> dict[str, _Parser]:
+    """Return an option's field metadata: its parser, and any other parser for async channels."""
+    return {"parse": parse, "parse_if_async": if_async or parse}
 
-    max_attempts: int = 18
-    backoff: float | Callable[[int], Any] = 10.0
-    longest_backoff: float = 4 * 3600.0
 
-    def wait(self, attempts: int) -> Any:
+def _parse_backoff(value: object, name: str) -> object:
+    return value if callable(value) else clock.duration(value, name).total_seconds()
+
+
+def _parse_timeout(value: object, name: str) -> float:
+    seconds = clock.duration(value, name).total_seconds()
+    if not seconds:
+        raise InvalidPayload(f"{name} must be more than zero.")
+    return seconds
+
+
+@dataclass(eq=False, kw_only=True)
+class ChannelOptions:
+    """The options that a project can give a channel or a task queue, with their defaults.
+
+    To add an option, add a field here, and a keyword to the public signatures: `outbox.channel`,
+    `channels.configure` and `channels.copy`. Task queues accept every field by themselves. An
+    option that is enforced across workers also belongs in `Limits`.
+    """
+
+    #: Attempts before a delivery is dead. With the default backoff, 18 take about a day.
+    max_attempts: int = field(default=18, metadata=_parsed_by(count))
+    #: The seconds before the first retry, which then double. Or a function, as in `Backoff`.
+    backoff: float | Callable[[int], Any] = field(default=10, metadata=_parsed_by(_parse_backoff))
+    #: The seconds for which a worker keeps the claim of a running send alive.
+    timeout: float = field(default=300, metadata=_parsed_by(_parse_timeout))
+    #: How many sends one worker runs at once.
+    concurrency: int = field(
+        default=4,
+        metadata=_parsed_by(
+            partial(count, most=MAX_THREADS), if_async=partial(count, most=MAX_ASYNC_CONCURRENCY)
+        ),
+    )
+    #: How often a send may start, across all workers.
+    rate: Rate | None = field(default=None, metadata=_parsed_by(Rate.parse))
+    #: How often a send may start for one fairness key, across all workers.
+    rate_per_key: Rate | None = field(default=None, metadata=_parsed_by(Rate.parse))
+    #: How many sends may run at once, across all workers.
+    max_in_flight: int | None = field(default=None, metadata=_parsed_by(count))
+
+    def __post_init__(self) -> None:
+        #: The options that every claim must check, grouped for the deliveries engine.
+        self.limits = Limits(**{name: getattr(self, name) for name in Limits._fields})
+
+    def wait_before_retry(self, attempts: int) -> Any:
+        """Return the wait after this many attempts. A project's function may return anything."""
         if callable(self.backoff):
             return self.backoff(attempts)
-        return backoff(attempts, self.backoff, max(self.backoff, self.longest_backoff))
+        return backoff(attempts, self.backoff, max(self.backoff, LONGEST_BACKOFF))
+
+
+OPTION_NAMES = tuple(option.name for option in fields(ChannelOptions))
+_DEFAULT_OPTIONS = ChannelOptions()
+
+
+def options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the channel options out of the `locals()` of a function that takes them all."""
+    return {name: arguments[name] for name in OPTION_NAMES}
+
+
+def parse_options(given: Mapping[str, Any], *, is_async: bool) -> dict[str, Any]:
+    """Validate a project's options, and return them as values for the fields of `ChannelOptions`.
+
+    An option that is None counts as not given. `is_async` is True for an `async def` channel.
+    """
+    parsed = {}
+    for option in fields(ChannelOptions):
+        if (value := given.get(option.name)) is not None:
+            parse = option.metadata["parse_if_async" if is_async else "parse"]
+            parsed[option.name] = parse(value, option.name)
+    return parsed
 
 
 @dataclass(eq=False)
-class Channel:
-    """A function that sends deliveries. Calling the channel calls the function."""
+class Channel(ChannelOptions):
+    """A function that sends deliveries, with its options. Calling the channel calls `send`."""
 
     name: str
     send: Callable[[ClaimedDelivery], Any]
-    retries: RetryPolicy = field(default_factory=RetryPolicy)
-    timeout: float = 300
-    concurrency: int = 4
+    #: Called at each enqueue with the recipient and the payload. It raises to refuse them.
     check: Callable[[str, Any], None] | None = None
+    #: Sends a digest: several deliveries with one recipient and `digest_key` that go out as one.
     send_digest: Callable[[Digest], Any] | None = None
+    #: Whether this is the library's `email` or `webhook` channel, or a copy of either.
     built_in: bool = False
-    #: Recipients and payloads are those of the built-in `email` channel.
+    #: Whether its recipients and payloads have the form of the built-in `email` channel's.
     sends_mail: bool = False
+    #: The project's module that registered the channel. None if the library did.
     source: Source | None = None
-    limits: Limits = field(default_factory=Limits)
-    #: If only the library may enqueue on it: what to do instead.
+    #: Set if `outbox.enqueue` must refuse the channel, as it does a task queue. The text goes into
+    #: the error, and says what to do instead.
     reserved: str | None = None
+    #: Converts payloads and results. If none is given, they are plain JSON.
     conversion: Conversion = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not callable(self.send):
             raise TypeError(f"Channel {self.name!r} needs a function, but got {self.send!r}.")
         self.conversion = self.conversion or Conversion(self.name)
@@ -92,56 +174,38 @@ class Channel:
 
     @property
     def refuses_digests(self) -> bool:
-        """A project's channel may have its digest function in another process."""
+        """Whether an enqueue with a `digest_key` is an error on this channel.
+
+        Only the library's own channels refuse. A project's channel may have its digest function in
+        another process, such as a worker with newer code.
+        """
         return self.send_digest is None and (self.built_in or self.reserved is not None)
 
     @property
     def too_late(self) -> str:
+        """The error text for a send that has outlasted `timeout`."""
         return f"The send did not end within {self.timeout:g} s."
 
-    def with_options(
-        self,
-        max_attempts: int | None = None,
-        backoff: Backoff | None = None,
-        timeout: clock.Duration | None = None,
-        concurrency: int | None = None,
-        rate: str | None = None,
-        rate_per_key: str | None = None,
-        max_in_flight: int | None = None,
-    ) -> Self:
-        """A copy, with those options that are not None checked and applied."""
-        retries, limits, channel = self.retries, self.limits, replace(self)
-        if max_attempts is not None:
-            retries = replace(retries, max_attempts=count(max_attempts, "max_attempts"))
-        if callable(backoff):
-            retries = replace(retries, backoff=backoff)
-        elif backoff is not None:
-            retries = replace(retries, backoff=clock.duration(backoff, "backoff").total_seconds())
-        if timeout is not None:
-            channel.timeout = clock.duration(timeout, "timeout").total_seconds()
-            if not channel.timeout:
-                raise InvalidPayload("timeout must be more than zero.")
-        if concurrency is not None:
-            most = MAX_ASYNC_CONCURRENCY if self.is_async else MAX_THREADS
-            channel.concurrency = count(concurrency, "concurrency", most)
-        if rate is not None:
-            limits = limits._replace(rate=Rate.parse(rate, "rate"))
-        if rate_per_key is not None:
-            limits = limits._replace(rate_per_key=Rate.parse(rate_per_key, "rate_per_key"))
-        if max_in_flight is not None:
-            limits = limits._replace(max_in_flight=count(max_in_flight, "max_in_flight"))
-        channel.retries, channel.limits = retries, limits
-        return channel
+    def with_options(self, **options: Any) -> Self:
+        """Return a copy with these options validated and applied. None leaves an option alone."""
+        if unknown := [name for name in options if name not in OPTION_NAMES]:
+            raise TypeError(
+                f"Channel.with_options() got an unexpected keyword argument {unknown[0]!r}"
+            )
+        return replace(self, **parse_options(options, is_async=self.is_async))
 
 
 def is_async(function: object) -> bool:
+    """Whether this is an `async def` function, or an object whose `__call__` is one."""
     return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
 
 
+#: Every channel of this process, by name.
 channels: dict[str, Channel] = {}
 
 
 def get_channel(name: str) -> Channel:
+    """Return the channel of this name, or raise `UnknownChannel` with advice."""
     if isinstance(name, str) and name in channels:
         return channels[name]
     close = get_close_matches(str(name).strip().lower(), channels, n=1)
@@ -154,31 +218,45 @@ def get_channel(name: str) -> Channel:
 
 
 def register(channel: Channel) -> None:
-    earlier, source = channels.get(channel.name), channel.source
-    is_default = earlier and earlier.built_in and not (earlier.source or channel.built_in)
-    if earlier and not (is_default or (source and source.is_reload_of(earlier.source))):
-        raise TypeError(f"The channel {channel.name!r} is already registered.")
+    """Add a project's channel to the registry, or raise `TypeError` if its name is taken.
+
+    A project's own function may replace the built-in `email` or `webhook`, and a reloaded module
+    may replace the channels that it registered before.
+    """
+    if earlier := channels.get(channel.name):
+        replaces_built_in = earlier.built_in and earlier.source is None and not channel.built_in
+        is_reload = channel.source is not None and channel.source.is_reload_of(earlier.source)
+        if not (replaces_built_in or is_reload):
+            raise TypeError(f"The channel {channel.name!r} is already registered.")
     channels[channel.name] = channel
 
 
-# A process may claim and ack by hand on a channel that it has no function for.
+# The functions below also accept a name that is not registered, because a process may call
+# `Delivery.objects.claim` and `outbox.ack` for a channel whose function it does not have.
 
 
-def retry_policy(name: str) -> RetryPolicy:
-    return channels[name].retries if name in channels else RetryPolicy()
+def retry_policy(name: str) -> ChannelOptions:
+    """Return the options of the channel, or the defaults if it is not registered."""
+    return channels.get(name, _DEFAULT_OPTIONS)
 
 
 def backoff_of(channel: str, attempts: int) -> timedelta:
+    """Return how long a delivery waits for its retry after this many attempts.
+
+    If the project's backoff function fails, that is logged and the default backoff is used.
+    """
     try:
-        return clock.duration(retry_policy(channel).wait(attempts), "backoff")
+        return clock.duration(retry_policy(channel).wait_before_retry(attempts), "backoff")
     except Exception:
         logger.exception("The backoff of channel %s failed; the default applies.", channel)
-        return timedelta(seconds=RetryPolicy().wait(attempts))
+        return timedelta(seconds=_DEFAULT_OPTIONS.wait_before_retry(attempts))
 
 
 def limits_of(name: str) -> Limits:
-    return channels[name].limits if name in channels else Limits()
+    """Return the channel's limits. A channel that is not registered has none."""
+    return retry_policy(name).limits
 
 
 def conversion_of(name: str) -> Conversion:
+    """Return the channel's conversion, which is plain JSON if the channel is not registered."""
     return channels[name].conversion if name in channels else Conversion(name)

@@ -1,4 +1,4 @@
-"""What `@operation(...)` may say about one operation."""
+"""The options of one operation, as `@operation(...)` or `@query(...)` declares them."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,30 +11,40 @@ from django_actors.timing import clock
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """None leaves the choice to the class, or to the settings."""
+    """The keywords of `@operation(...)` or `@query(...)`, with durations in seconds.
 
+    An option that is None falls back on the actor class's attribute, or on the settings.
+    """
+
+    #: Only turns, reminders, reports and the context `SYSTEM` may send it.
     internal: bool = False
     priority: int = 0
     max_attempts: int | None = None
     backoff: float | None = None
     turn_timeout: float | None = None
-    #: A query that can be watched.
+    #: It is a query whose result can be followed with `.watch()`.
     live: bool = False
 
     @classmethod
     def checked(
-        cls, internal: bool, priority: object, attempts: object, backoff: object, timeout: object
+        cls,
+        internal: bool,
+        priority: object,
+        max_attempts: object,
+        backoff: object,
+        turn_timeout: object,
     ) -> Self:
+        """Validate the keywords that a project gave to `@operation`, and return them as options."""
         return cls(
             internal,
             priority_of(priority),
-            None if attempts is None else count(attempts, "max_attempts"),
-            _seconds(backoff, "backoff"),
-            _seconds(timeout, "turn_timeout"),
+            None if max_attempts is None else count(max_attempts, "max_attempts"),
+            _optional_seconds(backoff, "backoff"),
+            _optional_seconds(turn_timeout, "turn_timeout"),
         )
 
 
-def _seconds(value: object, name: str) -> float | None:
+def _optional_seconds(value: object, name: str) -> float | None:
     if value is None:
         return None
     duration = clock.duration(value, name)

@@ -1,4 +1,8 @@
-"""Gives each task queue in `TASKS` its channel, before any task is imported."""
+"""Register a channel for each task queue in the setting `TASKS`.
+
+`django_actors.tasks` stores a task as a delivery on the channel `task:QUEUE`. This module does not
+import that package, which on Django 5.2 needs a dependency that a project may lack.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -11,22 +15,31 @@ from django.utils.module_loading import import_string
 
 from django_actors.registry.channels import channels
 
+#: The channel of the task queue `emails` is named `task:emails`.
 PREFIX = "task:"
-_BACKEND = "django_actors.tasks.Backend"
+_TASK_BACKEND = "django_actors.tasks.Backend"
 
 
 def is_queue(name: str) -> bool:
+    """Whether a channel is a task queue, and not a project's channel with a similar name."""
     return name.startswith(PREFIX) and name in channels and bool(channels[name].reserved)
 
 
-def register() -> None:
+def register_task_queues() -> None:
+    """Replace the task queues' channels with the channels that the setting `TASKS` describes.
+
+    It runs at start-up, so that a worker knows the queues before any task has been imported.
+    """
     for name in [name for name in channels if is_queue(name)]:
         del channels[name]
     # Before Django 6, a project may have a setting of this name for something else.
     entries = getattr(settings, "TASKS", None)
-    for alias, params in entries.items() if isinstance(entries, dict) else ():
-        is_ours = isinstance(params, dict) and params.get("BACKEND") == _BACKEND
-        # Django reports another backend that cannot load, and the system check our bad options.
+    if not isinstance(entries, dict):
+        return
+    for alias, params in entries.items():
+        is_ours = isinstance(params, dict) and params.get("BACKEND") == _TASK_BACKEND
+        # Start-up must not fail here. Django reports another package's backend that cannot load,
+        # and the system check E010 reports bad options of this library's backend.
         with suppress(ImproperlyConfigured if is_ours else Exception):
             backend = import_string(params["BACKEND"])
             if hasattr(backend, "register_queues"):
@@ -34,6 +47,7 @@ def register() -> None:
 
 
 @receiver(setting_changed)
-def _follow_settings(setting: str, **kwargs: Any) -> None:
+def _follow_tasks_setting(setting: str, **kwargs: Any) -> None:
+    """Register the task queues again when a test overrides `TASKS`."""
     if setting == "TASKS":
-        register()
+        register_task_queues()

@@ -1,6 +1,8 @@
-"""The forms of a recipient by which `outbox.erase` finds deliveries.
+"""How `outbox.erase(recipient)` decides which deliveries, and reports on them, are a recipient's.
 
-Mail is matched by its normalised address, and every other recipient exactly.
+On a channel that sends email, a recipient is matched by its normalised address, so that `Ada
+<ADA@example.com>` and `ada@example.com` are one person. On any other channel the text must be
+equal. The text that is compared is called the recipient's *erasure form*.
 """
 
 import re
@@ -13,34 +15,40 @@ import idna
 
 from django_actors.registry.channels import channels
 
-_RECIPIENTS = UUID("b3a7d1e4-6c52-4f89-8e0d-27c95a41f6b8")
+#: The namespace of `form_digest`. Digests are stored, so it must never change.
+_DIGEST_NAMESPACE = UUID("b3a7d1e4-6c52-4f89-8e0d-27c95a41f6b8")
+#: An address with no display name or quoting, which needs no run of the slow header parser.
 _PLAIN_ADDRESS = re.compile(r"[\w+-]+(\.[\w+-]+)*@[\w-]+(\.[\w-]+)*", re.ASCII)
 
 
 def is_mail_channel(name: str) -> bool:
-    """Whether the channel is `email`, built in or replaced, or a copy of the built-in one."""
+    """Whether the channel sends email: it is named `email`, or is a copy of the built-in one."""
     return name == "email" or (name in channels and channels[name].sends_mail)
 
 
 def erasure_form(channel: str, recipient: str) -> str:
-    """The text by which `erase` matches a delivery to this recipient on this channel."""
+    """Return the text by which `erase` matches a delivery to this recipient on this channel."""
     address = normalised_address(recipient) if is_mail_channel(channel) else None
     return f"mailto:{address}" if address else recipient
 
 
 def forms_erased_by(recipient: str) -> list[str]:
-    """Every `erasure_form` that `erase(recipient)` matches, on any channel."""
+    """Return every `erasure_form` that `erase(recipient)` matches, on any channel."""
     address = normalised_address(recipient)
     return [recipient, f"mailto:{address}"] if address else [recipient]
 
 
 def form_digest(form: str) -> UUID:
-    """Stands for an `erasure_form` in rows that outlast the delivery."""
-    return uuid5(_RECIPIENTS, form)
+    """Return a hash of an `erasure_form`.
+
+    Reports and key hashes outlast their delivery. They store this hash in place of the recipient,
+    so that an erasure can still find them.
+    """
+    return uuid5(_DIGEST_NAMESPACE, form)
 
 
 def normalised_address(text: str) -> str | None:
-    """Return the text's address in its `normalised` form, or None unless the text has just one."""
+    """Return the `normalised` email address in the text, or None unless it has exactly one."""
     if _PLAIN_ADDRESS.fullmatch(text):
         return text.lower()
     found = addresses_in(text)
@@ -48,7 +56,7 @@ def normalised_address(text: str) -> str | None:
 
 
 def addresses_in(text: str) -> list[Address]:
-    """Parse addresses that are separated by commas. Malformed text has none."""
+    """Parse email addresses that are separated by commas. Return none for malformed text."""
     if "@" not in text:
         return []
     try:

@@ -1,45 +1,61 @@
-"""The schedules that this process declares, by name."""
+"""The registry of the schedules that this process's code declares.
+
+A schedule enqueues an operation or a task at set times. `schedules/declaration.py` fills this
+registry, and `schedules/__init__.py` tells how a schedule runs.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import NamedTuple
 
-from django_actors.registry.sources import Source
+from django_actors.registry.introspection import Source
 from django_actors.timing.schedules import Cron, Every
 
 
 class Occurrence(NamedTuple):
-    """What a schedule sends, with its arguments."""
+    """The operation or task that a schedule enqueues each time, with its arguments bound."""
 
-    #: Raises what `enqueue` would for the arguments, and stores nothing.
+    #: Raises the error that `enqueue` would raise for bad arguments, but stores nothing.
     check: Callable[[], object]
+    #: Enqueues the work once, in the current transaction.
     enqueue: Callable[[], object]
 
 
 @dataclass(slots=True)
 class Declaration:
+    """One schedule, as a call of `django_actors.schedule()` declared it."""
+
     name: str
-    #: The operation or task, in words.
+    #: The name of the operation or task, for operators to read.
     runs: str
     timing: Every | Cron
     source: Source
-    #: None if it holds for each database.
+    #: The alias of the only database on which the schedule runs, or None for every database.
     database: str | None
-    #: None until the result of `schedule(...)` is called.
+    #: None until the project calls the result of `schedule(...)` with the arguments.
     occurrence: Occurrence | None = None
 
     def timing_from(self, created_at: datetime) -> Every | Cron:
-        """An interval counts from the schedule's row, which is the same for every process."""
+        """Return the timing, with an interval counted from `created_at`.
+
+        Callers pass the creation time of the schedule's row, so every process gets the same times.
+        """
         if isinstance(self.timing, Every):
             return replace(self.timing, start=created_at + self.timing.interval)
         return self.timing
 
 
+#: Every schedule of this process, by name.
 declarations: dict[str, Declaration] = {}
 
 
 def declare(new: Declaration) -> None:
+    """Register a schedule, or raise `TypeError` if its name is taken.
+
+    If the declaring module has been reloaded, all schedules of its earlier import are dropped
+    first.
+    """
     for earlier in list(declarations.values()):
         if new.source.is_reload_of(earlier.source):
             del declarations[earlier.name]
@@ -52,5 +68,9 @@ def declare(new: Declaration) -> None:
 
 
 def complete(alias: str) -> dict[str, Declaration]:
-    ready = (each for _, each in sorted(declarations.items()) if each.occurrence)
-    return {each.name: each for each in ready if each.database in (None, alias)}
+    """Return the schedules that run on this database and have been given their arguments."""
+    return {
+        name: declared
+        for name, declared in sorted(declarations.items())
+        if declared.occurrence and declared.database in (None, alias)
+    }

@@ -1,4 +1,8 @@
-"""Declaring a schedule: work that is enqueued at set times, for as long as the code says so."""
+"""`django_actors.schedule()`, which declares work that is enqueued at set times.
+
+This module checks a declaration and adds it to `registry/schedules.py`. It stores nothing. Each
+time that a schedule comes due is an *occurrence*, and `scheduler.py` enqueues those.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +18,21 @@ from django_actors.actors.reference import trusted
 from django_actors.exceptions import InvalidArguments, SecretUnavailable
 from django_actors.identifiers import exact_id
 from django_actors.records import MessageReport
+from django_actors.registry.introspection import Source
 from django_actors.registry.schedules import Declaration, Occurrence, declarations, declare
-from django_actors.registry.sources import Source
 from django_actors.routing import RoutingScope, chosen
 from django_actors.timing import clock, schedules
 
 P = ParamSpec("P")
 
-_SENSELESS = {
+#: The options of a send that make no sense on a schedule, each with the reason for its error.
+_REFUSED_OPTIONS = {
     "idempotency_key": "every occurrence would count as a resend of the first",
     "run_after": "the schedule says when",
     "timeout": "nobody waits for it",
 }
 
-#: What is scheduled, in words, and how to give it its arguments.
+#: The name of the scheduled operation or task, and the function that binds its arguments.
 _Work = tuple[str, Callable[[Args, Kwargs], Occurrence]]
 
 
@@ -45,13 +50,16 @@ def schedule(
     every: clock.Duration | None = None,
     timezone: str | tzinfo | None = None,
 ) -> Callable[P, None]:
-    """Have workers enqueue an operation or a task at set times. Call the result with its arguments.
+    """Have workers enqueue an operation or task at set times. Call the result with its arguments.
 
-    Declare it in an `actors.py`. It is trusted, so no authorization hook is asked.
+    Declare the schedule in an `actors.py`, with either `cron` or `every`. It lasts for as long as
+    the code declares it. A schedule is trusted, so no authorization hook is asked.
     """
     name = exact_id(name, "A schedule's name")
-    timing = _timing(name, cron, every, timezone)
-    runs, bind = _operation(target) if isinstance(target, OperationHandle) else _task(target)
+    timing = _parse_timing(name, cron, every, timezone)
+    runs, bind = (
+        _operation_work(target) if isinstance(target, OperationHandle) else _task_work(target)
+    )
     source = Source.of(sys._getframe(1).f_globals.get("__name__", ""))
     actor = Target.of(target).actor if isinstance(target, OperationHandle) else None
     alias = (actor and actor.actor_database) or chosen(RoutingScope.REFERENCES)
@@ -63,20 +71,24 @@ def schedule(
             raise TypeError(f"The schedule {name!r} has its arguments. Declare another for these.")
         occurrence = bind(args, kwargs)
         try:
+            # A process without the encryption key, such as a build step, must still be able to
+            # import a schedule that has a secret among its arguments.
             with suppress(SecretUnavailable):
                 occurrence.check()
         except Exception as error:
-            # A hint may name what its module defines further down. The system check looks again.
+            # A `NameError` is let pass, because a type hint may name a class that its module
+            # defines further down. A system check repeats this check once everything is imported.
             if not isinstance(error.__cause__, NameError):
                 declarations.pop(name, None)
                 raise
         declared.occurrence = occurrence
+        # An earlier call with bad arguments has removed the declaration.
         declarations.setdefault(name, declared)
 
     return with_arguments
 
 
-def _timing(
+def _parse_timing(
     name: str, cron: object, every: object, timezone: object
 ) -> schedules.Every | schedules.Cron:
     if (cron is None) == (every is None):
@@ -87,10 +99,11 @@ def _timing(
     return schedules.from_stored(str(stored))
 
 
-def _operation(handle: OperationHandle[..., Any]) -> _Work:
+def _operation_work(handle: OperationHandle[..., Any]) -> _Work:
+    """Check that the operation can be scheduled, and make it and its `reply_to` trusted."""
     given = Target.of(trusted(handle))
     target = given._replace(reply_to=trusted(given.reply_to))
-    _refuse_senseless(str(target), target._asdict())
+    _refuse_options(str(target), target._asdict())
     if target.operation.is_query:
         raise InvalidArguments(f"{target} is a query. A schedule runs an @operation or a task.")
 
@@ -98,30 +111,36 @@ def _operation(handle: OperationHandle[..., Any]) -> _Work:
         target.operation.encode_arguments(args, kwargs)
         reply_target(target.reply_to, MessageReport, None)
 
-    return str(target), lambda *arguments: Occurrence(
-        partial(check, *arguments), partial(target.enqueue, *arguments)
-    )
+    def bind(args: Args, kwargs: Kwargs) -> Occurrence:
+        return Occurrence(partial(check, args, kwargs), partial(target.enqueue, args, kwargs))
+
+    return str(target), bind
 
 
-def _task(target: Any) -> _Work:
-    # Asked before the import, which on Django 5.2 needs a package that the project may lack.
+def _task_work(target: Any) -> _Work:
+    """Check that the target is a task that can be scheduled, and make its `reply_to` trusted."""
+    # This test comes before the import, which on Django 5.2 needs a package that may be missing.
     if not hasattr(target, "get_backend"):
         raise InvalidArguments(
             f"A schedule runs a task, or an operation such as Billing.ref(id).renew, "
             f"but got {type(target).__name__}."
         )
-    from django_actors.tasks import calls, options
+    from django_actors.tasks import calls
 
-    options.require_ours(target.get_backend(), "A schedule")
-    given = options.options_of(target)
-    _refuse_senseless(target.module_path, {**given._asdict(), "run_after": target.run_after})
-    task = options.using(target, reply_to=trusted(given.reply_to)) if given.reply_to else target
-    return task.module_path, lambda args, kwargs: Occurrence(
-        partial(calls.check, task, args, kwargs), partial(task.enqueue, *args, **kwargs)
-    )
+    calls.require_our_backend(target.get_backend(), "A schedule")
+    given = calls.options_of(target)
+    _refuse_options(target.module_path, {**given._asdict(), "run_after": target.run_after})
+    task = calls.using(target, reply_to=trusted(given.reply_to)) if given.reply_to else target
+
+    def bind(args: Args, kwargs: Kwargs) -> Occurrence:
+        return Occurrence(
+            partial(calls.check_call, task, args, kwargs), partial(task.enqueue, *args, **kwargs)
+        )
+
+    return task.module_path, bind
 
 
-def _refuse_senseless(runs: str, options: Mapping[str, object]) -> None:
-    for option, why in _SENSELESS.items():
+def _refuse_options(runs: str, options: Mapping[str, object]) -> None:
+    for option, why in _REFUSED_OPTIONS.items():
         if options.get(option) is not None:
             raise InvalidArguments(f"{runs} cannot be scheduled with {option}: {why}.")

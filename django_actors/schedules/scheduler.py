@@ -1,6 +1,9 @@
-"""Enqueue each occurrence of a schedule once, with any number of workers and no leader.
+"""Enqueue each occurrence of a schedule once, however many workers are running.
 
-An occurrence is enqueued in the transaction that advances the schedule's row, under its lock.
+An *occurrence* is one time at which a schedule comes due. A schedule's *declaration* is in the
+project's code, and its `Schedule` row records how far it has got. An occurrence is enqueued in the
+transaction that locks and advances that row. The worker's schedule loop and `testing.drain` call
+`Scheduler`, and `schedules/__init__.py` has the overview.
 """
 
 from collections.abc import Collection, Mapping
@@ -18,17 +21,20 @@ from django_actors.models.workers import HEARTBEAT_SECONDS
 from django_actors.registry.schedules import Declaration
 from django_actors.timing import clock
 
-FORGET_AFTER = timedelta(days=30)
+#: A row is deleted when no worker has declared its schedule for this long.
+_FORGET_AFTER = timedelta(days=30)
+#: A worker renews a row's `declared_at` at this age, which shows that the schedule is in use.
 _RENEW_AFTER = timedelta(seconds=HEARTBEAT_SECONDS)
+#: When `declared_at` is this old, the worker that last wrote the row is taken to have stopped.
 _ABANDONED_AFTER = _RENEW_AFTER * 3
-_TABLE = Schedule._meta.db_table
 
 
 def next_run(declared: Declaration, row: Schedule, since: datetime) -> datetime | None:
-    """When it is due, to a process that has declared it from `since` on.
+    """Return when the schedule is next due, for a process that has declared it from `since` on.
 
-    The row has the answer for its own timing. In a deploy another timing may stand beside that. It
-    counts from the last run too, but owes nothing for the time before it was declared.
+    If the row has the same timing as the declaration, the row has the answer. During a deploy, old
+    and new workers may declare different timings. A timing that is not the row's also counts from
+    the last run, but owes no occurrence for the time before `since`.
     """
     timing = declared.timing_from(clock.utc(row.created_at))
     if loads(timing.stored()) == row.timing:
@@ -37,97 +43,127 @@ def next_run(declared: Declaration, row: Schedule, since: datetime) -> datetime 
 
 
 def log_failure(name: str) -> None:
+    """Log the exception that is being handled, as the failure of this schedule's enqueue."""
     logger.exception("The schedule %r could not be enqueued. It stays due.", name)
 
 
 class Scheduler:
-    """One process's part in the schedules that it declares."""
+    """Maintains the rows of a process's schedules on one database, and enqueues what is due."""
 
     def __init__(self, declared: Mapping[str, Declaration], since: datetime) -> None:
         self.declared = declared
+        #: When this process began to run these schedules.
         self.since = since
-        self._unannounced = set(declared)
-        self._forget_before = since - FORGET_AFTER
+        #: The schedules whose rows this process has not written yet. It writes each row once at
+        #: its start, even if another worker's different declaration is still being renewed.
+        self._not_yet_written = set(declared)
+        self._forget_before = since - _FORGET_AFTER
 
     def look(self, db: Database, now: datetime) -> dict[str, datetime]:
-        """Keep the rows up to date, and give each schedule's next run."""
-        self._forget_before = min(now, clock.now_for_deleting(db)) - FORGET_AFTER
-        rows = _rows(db)
+        """Create, refresh and delete rows as needed, and return each schedule's next run."""
+        # `now_for_deleting` keeps a clock that has jumped ahead from deleting rows early.
+        self._forget_before = min(now, clock.now_for_deleting(db)) - _FORGET_AFTER
+        rows = _read_rows(db)
         missing = [name for name in self.declared if name not in rows]
         outdated = [row.pk for row in rows.values() if self._is_outdated(row, now)]
         if missing or outdated:
-            db.retrier().commit(lambda: self._create(db, missing, now))
-            self._unannounced -= {*missing}
-            self._unannounced -= db.retrier().commit(lambda: self._update(db, outdated, now))
-            rows = _rows(db)
+            db.retrier().commit(lambda: self._create_rows(db, missing, now))
+            self._not_yet_written -= {*missing}
+            self._not_yet_written -= db.retrier().commit(
+                lambda: self._refresh_rows(db, outdated, now)
+            )
+            rows = _read_rows(db)
         known = [rows[name] for name in self.declared if name in rows]
         return {row.name: due_at for row in known if (due_at := self._next_run(row, now))}
 
     def enqueue(self, db: Database, name: str, now: datetime) -> bool:
-        """False if it is not due after all, or another process is seeing to it."""
+        """Enqueue the schedule's due occurrence, and advance its row, in one transaction.
+
+        Return False if the schedule is not due after all, or if another process has locked its row.
+        """
         declared, due_by = self.declared[name], clock.for_waking(now)
 
-        def once() -> bool:
-            row = _lock(db).filter(name=name).first()
-            due_at = row and self._next_run(row, now)
-            if not (row and due_at and due_at <= due_by and declared.occurrence):
+        def enqueue_if_due() -> bool:
+            row = _locking_rows(db).filter(name=name).first()
+            if row is None or declared.occurrence is None:
                 return False
+            due_at = self._next_run(row, now)
+            if due_at is None or due_at > due_by:
+                return False
+            # A schedule has no sender, so it must not carry the calling code's tenant or language.
             ExecutionContext.clean().on(db.alias).run(declared.occurrence.enqueue)
-            # Counted from the present, so that missed occurrences collapse into this one.
-            columns = _described(declared, clock.utc(row.created_at), due_by)
+            # The next run is counted from the present, so missed occurrences collapse into one.
+            columns = _declared_columns(declared, clock.utc(row.created_at), due_by)
             columns |= {"declared_at": now, "last_run_at": now}
-            return bool(db.update(_TABLE, [row.pk], columns))
+            return bool(Schedule.objects.on(db).filter(pk=row.pk).update(**columns))
 
-        enqueued = db.retrier().commit(once)
+        enqueued = db.retrier().commit(enqueue_if_due)
         if enqueued:
-            self._unannounced.discard(name)
+            self._not_yet_written.discard(name)
         return enqueued
 
     def _next_run(self, row: Schedule, now: datetime) -> datetime | None:
+        """Like `next_run`, but a process that is starting also takes over an overdue occurrence."""
         missed = row.next_run_at and clock.utc(row.next_run_at)
-        if row.name in self._unannounced and missed and missed <= now:
-            # A deploy that changes the timing drops no occurrence either.
+        if row.name in self._not_yet_written and missed and missed <= now:
+            # Otherwise a deploy that changes the timing would drop the old timing's occurrence.
             return missed
         return next_run(self.declared[row.name], row, self.since)
 
     def _is_outdated(self, row: Schedule, now: datetime) -> bool:
-        """Workers that disagree do not take turns to rewrite a row: the last to start has it."""
+        """Whether this process should rewrite the row or, if it lacks the schedule, delete it.
+
+        Workers whose declarations differ do not keep overwriting each other. The last to start
+        writes the row, and the others leave the row alone for as long as that worker renews it.
+        """
         age, declared = now - clock.utc(row.declared_at), self.declared.get(row.name)
         if declared is None:
             return clock.utc(row.declared_at) < self._forget_before
         timing = loads(declared.timing_from(clock.utc(row.created_at)).stored())
         agrees = (row.runs, row.timing) == (declared.runs, timing)
-        return row.name in self._unannounced or age > (_RENEW_AFTER if agrees else _ABANDONED_AFTER)
+        return row.name in self._not_yet_written or age > (
+            _RENEW_AFTER if agrees else _ABANDONED_AFTER
+        )
 
-    def _create(self, db: Database, names: Collection[str], now: datetime) -> None:
+    def _create_rows(self, db: Database, names: Collection[str], now: datetime) -> None:
+        """Insert a row for each schedule, unless another worker has just done so."""
         for name in names:
-            columns = _described(self.declared[name], now, now)
-            db.insert(_TABLE, {"name": name, "created_at": now, **columns}, unique=True)
+            columns = _declared_columns(self.declared[name], now, now)
+            # One row at a time, since Django inserts several with `INSERT ... SELECT` on
+            # PostgreSQL, a form that the library avoids for the sake of Citus.
+            row = Schedule(name=name, created_at=now, **columns)
+            Schedule.objects.on(db).bulk_create([row], ignore_conflicts=True)
 
-    def _update(self, db: Database, ids: Collection[int], now: datetime) -> set[str]:
-        rows = [row for row in _lock(db).filter(pk__in=ids) if self._is_outdated(row, now)]
+    def _refresh_rows(self, db: Database, ids: Collection[int], now: datetime) -> set[str]:
+        """Lock the rows, rewrite or delete those still outdated, and return their names."""
+        rows = [row for row in _locking_rows(db).filter(pk__in=ids) if self._is_outdated(row, now)]
         for row in rows:
+            this_row = Schedule.objects.on(db).filter(pk=row.pk)
             if declared := self.declared.get(row.name):
-                columns = _described(declared, clock.utc(row.created_at), now)
-                db.update(_TABLE, [row.pk], {**columns, "next_run_at": self._next_run(row, now)})
+                columns = _declared_columns(declared, clock.utc(row.created_at), now)
+                columns["next_run_at"] = self._next_run(row, now)
+                this_row.update(**columns)
             else:
-                db.delete(_TABLE, [row.pk])
+                # `delete()` would call the receivers that a project has connected for all models.
+                this_row._raw_delete(db.alias)
         return {row.name for row in rows}
 
 
-def _rows(db: Database) -> dict[str, Schedule]:
+def _read_rows(db: Database) -> dict[str, Schedule]:
     return db.retrying(lambda: {row.name: row for row in Schedule.objects.on(db)})
 
 
-def _lock(db: Database) -> QuerySet[Schedule]:
+def _locking_rows(db: Database) -> QuerySet[Schedule]:
+    """Return a queryset that locks the rows it reads, and skips rows that are locked already."""
     return Schedule.objects.on(db).select_for_update(skip_locked=True)
 
 
-def _described(declared: Declaration, created_at: datetime, now: datetime) -> dict[str, Any]:
+def _declared_columns(declared: Declaration, created_at: datetime, now: datetime) -> dict[str, Any]:
+    """Return the field values that describe this declaration, with its next run after `now`."""
     timing = declared.timing_from(created_at)
     return {
         "runs": declared.runs,
-        "timing": timing.stored(),
+        "timing": loads(timing.stored()),
         "next_run_at": timing.next_after(now),
         "declared_at": now,
     }

@@ -21,7 +21,7 @@ def till_of(context):
 
 @pytest.fixture
 def live(hooks):
-    """Ada has a pruned key, "old", and a stored one, "live", whose request id this gives."""
+    """Ada has a pruned key, "old", and a stored one, "live", whose request id is returned."""
     hooks.policy = is_owner
     finish(till_of("ada"), "old")
     prune()

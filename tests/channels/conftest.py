@@ -29,7 +29,7 @@ def built_in_channels():
 
 @pytest.fixture
 def deliver(db):
-    """Enqueue, send, and give the row as it is afterwards."""
+    """Enqueue, send, and return the row as it is afterwards."""
 
     def run(channel, **arguments):
         row = outbox.enqueue(channel, **arguments)
@@ -83,7 +83,7 @@ def tls(certificate, monkeypatch):
 
 @pytest.fixture
 def resolves(monkeypatch):
-    """`resolves(function)` has `function(host)` stand in for DNS, and give IPv4 addresses."""
+    """`resolves(function)` has `function(host)` stand in for DNS, and return IPv4 addresses."""
 
     def install(function):
         def getaddrinfo(host, port, *args, **kwargs):

@@ -1,9 +1,13 @@
+import inspect
+from typing import get_args
+
 import pytest
 
 from django_actors import outbox
-from django_actors.channels import configure, register_built_in
+from django_actors.channels import configure, copy, register_built_in
 from django_actors.exceptions import InvalidPayload, UnknownChannel
 from django_actors.models import Delivery
+from django_actors.registry.channels import OPTION_NAMES
 
 
 def test_a_project_replaces_a_built_in_channel_and_its_checks(deliver):
@@ -52,3 +56,19 @@ def test_start_up_loads_neither_urllib3_nor_smtplib(spawn):
     """)
     assert child.wait() == 0
     assert "loaded: []" in child.output
+
+
+def test_every_way_to_give_options_takes_every_option():
+    def keywords(function):
+        parameters = inspect.signature(function).parameters.values()
+        return tuple(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+
+    [copy_options] = get_args(inspect.signature(copy).parameters["options"].annotation)
+    assert keywords(outbox.channel) == keywords(configure) == OPTION_NAMES
+    assert tuple(copy_options.__annotations__) == OPTION_NAMES
+
+
+def test_a_misspelt_option_of_a_copy_is_refused():
+    with pytest.raises(TypeError, match="concurency"):
+        copy("webhook", "channels.slow", concurency=1)
+    copy("webhook", "channels.slow", concurrency=1)

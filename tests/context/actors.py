@@ -1,4 +1,4 @@
-"""Work that writes down what it finds around it."""
+"""An actor and a channel that record the carried values under which they run."""
 
 import json
 import os
@@ -27,7 +27,7 @@ CARRY = [
 found = []
 
 
-def around():
+def carried_values():
     zone = timezone.get_current_timezone_name()
     return [tenant.get(None), note.get(None), translation.get_language(), zone]
 
@@ -44,8 +44,8 @@ def die_once(path):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-class Witness(Actor):
-    actor_type = "context.Witness"
+class Recorder(Actor):
+    actor_type = "context.Recorder"
     actor_shared = True
 
     seen: dict[str, list] = {}
@@ -55,12 +55,12 @@ class Witness(Actor):
         if self.current_message.attempt <= failures:
             leave_traces()
             raise ValueError("a secret value")
-        self.seen[label] = around()
-        return around()
+        self.seen[label] = carried_values()
+        return carried_values()
 
     @query
     def peek(self) -> list:
-        return around()
+        return carried_values()
 
     @operation
     def litter(self) -> None:
@@ -72,7 +72,7 @@ class Witness(Actor):
 
     @operation
     def call_back(self) -> None:
-        transaction.on_commit(lambda: found.append(around()))
+        transaction.on_commit(lambda: found.append(carried_values()))
 
     @operation
     def set_off(self, crash: str = "") -> None:
@@ -94,16 +94,19 @@ class Witness(Actor):
 
     @operation
     def answered(self, report: MessageReport) -> None:
-        self.seen["message"], self.seen["its report"] = report.outcome.result or [], around()
+        self.seen["message"], self.seen["its report"] = (
+            report.outcome.result or [],
+            carried_values(),
+        )
 
     @operation
     def delivered(self, report: outbox.DeliveryReport) -> None:
-        self.seen["delivery"], self.seen["delivery report"] = report.result or [], around()
+        self.seen["delivery"], self.seen["delivery report"] = report.result or [], carried_values()
 
 
 @outbox.channel("context.look", backoff=0.001, max_attempts=2, concurrency=1)
 def look(delivery):
-    payload, seen = delivery.payload or {}, around()
+    payload, seen = delivery.payload or {}, carried_values()
     found.append(seen)
     leave_traces()
     if payload.get("crash"):
@@ -117,5 +120,7 @@ def look(delivery):
 
 @look.digest
 def look_at_digest(digest):
-    found.append([*around(), json.dumps(sorted(d.payload.get("n", 0) for d in digest.deliveries))])
+    found.append(
+        [*carried_values(), json.dumps(sorted(d.payload.get("n", 0) for d in digest.deliveries))]
+    )
     return found[-1]

@@ -10,7 +10,7 @@ NOTHING = [None, None, "en-us", "UTC"]
 
 @contextmanager
 def sender(name, text=None, language="de", zone="Europe/Berlin"):
-    """Gives what work that is sent in the block should find."""
+    """Set these values in the block, and yield them as `carried_values` would return them."""
     tokens = tenant.set(name), note.set(text)
     try:
         with translation.override(language), timezone.override(zone):

@@ -1,3 +1,5 @@
+"""Which values travel with work, and how carriers are declared."""
+
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from datetime import timedelta
@@ -16,7 +18,7 @@ from django_actors.exceptions import InvalidPayload, MessageFailed, PayloadTooLa
 from django_actors.models import Delivery, Message
 from django_actors.signals import delivery_finished, message_finished
 from django_actors.testing import drain
-from tests.context.actors import CARRY, Witness, around, found, note_carrier
+from tests.context.actors import CARRY, Recorder, carried_values, found, note_carrier
 from tests.context.conftest import NOTHING, sender
 from tests.faults.workers import all_finished
 
@@ -24,8 +26,8 @@ pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("carrying")]
 
 STOPS = ["turn", "reminder", "message", "its report", "delivery", "delivery report"]
 SENDS = {
-    "call": Witness.ref("w").look,
-    "enqueue": Witness.ref("w").look.enqueue,
+    "call": Recorder.ref("w").look,
+    "enqueue": Recorder.ref("w").look.enqueue,
     "delivery": lambda: outbox.enqueue("context.look"),
 }
 
@@ -50,18 +52,18 @@ def drained():
 
 def test_values_reach_all_that_follows_from_a_send_also_after_a_retry(eventually):
     with sender("acme", {"user": [7]}) as expected:
-        Witness.ref("w").set_off.enqueue()
+        Recorder.ref("w").set_off.enqueue()
     eventually(drained)
 
-    assert Witness.ref("w").snapshot().seen == dict.fromkeys(STOPS, expected)
-    assert around() == NOTHING
+    assert Recorder.ref("w").snapshot().seen == dict.fromkeys(STOPS, expected)
+    assert carried_values() == NOTHING
 
 
 @pytest.mark.slow
 @pytest.mark.django_db(transaction=True)
 def test_they_reach_another_process_after_it_has_crashed(worker, eventually, tmp_path):
     with sender("acme", "n") as expected:
-        Witness.ref("w").set_off.enqueue(str(tmp_path))
+        Recorder.ref("w").set_off.enqueue(str(tmp_path))
     children = [worker(CARRY=CARRY)]
 
     def supervised():
@@ -72,12 +74,12 @@ def test_they_reach_another_process_after_it_has_crashed(worker, eventually, tmp
     eventually(supervised, 50, interval=0.1)
 
     assert len(children) == 3
-    assert Witness.ref("w").snapshot().seen == dict.fromkeys(STOPS, expected)
+    assert Recorder.ref("w").snapshot().seen == dict.fromkeys(STOPS, expected)
 
 
 def test_each_occurrence_of_a_reminder_has_the_values_that_it_was_set_with():
     with sender("acme") as expected:
-        Witness.ref("w").repeat()
+        Recorder.ref("w").repeat()
     for hours in 1, 2:
         with time_machine.travel(timezone.now() + timedelta(hours=hours, minutes=hours)):
             drain()
@@ -87,30 +89,30 @@ def test_each_occurrence_of_a_reminder_has_the_values_that_it_was_set_with():
 
 
 def test_the_report_of_cancelled_work_has_its_values():
-    witness = Witness.ref("w")
+    recorder = Recorder.ref("w")
     with sender("acme") as expected:
-        message = witness.look.using(reply_to=witness.answered).enqueue()
-        delivery = outbox.enqueue("context.look", reply_to=witness.delivered)
+        message = recorder.look.using(reply_to=recorder.answered).enqueue()
+        delivery = outbox.enqueue("context.look", reply_to=recorder.delivered)
     with sender(None, "support"):
         message.cancel()
         outbox.cancel(delivery.delivery_id)
     drain()
 
-    seen = witness.snapshot().seen
+    seen = recorder.snapshot().seen
     assert (seen["its report"], seen["delivery report"]) == (expected, expected)
 
 
 def test_a_caller_runs_earlier_mail_with_that_mails_values():
-    witness = Witness.ref("w")
+    recorder = Recorder.ref("w")
     with sender("acme", language="fr") as theirs:
-        earlier = witness.look.enqueue()
+        earlier = recorder.look.enqueue()
     with sender("bolt") as ours:
-        assert [witness.look(), witness.peek(), around()] == [ours] * 3
+        assert [recorder.look(), recorder.peek(), carried_values()] == [ours] * 3
     assert earlier.outcome().result == theirs
 
 
 def test_a_resent_key_keeps_the_first_sends_values():
-    look = Witness.ref("w").look.using(idempotency_key="k")
+    look = Recorder.ref("w").look.using(idempotency_key="k")
     with sender("acme", "first") as first:
         look.enqueue()
         delivery = outbox.enqueue("context.look", idempotency_key="k")
@@ -124,10 +126,10 @@ def test_a_resent_key_keeps_the_first_sends_values():
 @pytest.mark.django_db(transaction=True)
 def test_callbacks_and_receivers_have_the_values():
     def hear(**details):
-        found.append(around())
+        found.append(carried_values())
 
     with sender("acme") as expected:
-        Witness.ref("w").call_back.enqueue()
+        Recorder.ref("w").call_back.enqueue()
         outbox.enqueue("echo")
     for signal in message_finished, delivery_finished:
         signal.connect(hear)
@@ -139,14 +141,14 @@ def test_callbacks_and_receivers_have_the_values():
 
 def test_a_time_zone_with_no_name_travels_as_its_offset():
     with timezone.override(timezone.get_fixed_timezone(-210)):
-        sent = Witness.ref("w").look.enqueue()
+        sent = Recorder.ref("w").look.enqueue()
     drain()
     assert sent.outcome().result[3] == "-0330"
 
 
 def test_a_value_whose_carrier_this_process_lacks_is_ignored(actors_settings):
     with sender(None, "dropped"):
-        sent = Witness.ref("w").look.enqueue()
+        sent = Recorder.ref("w").look.enqueue()
         outbox.enqueue("context.look")
     actors_settings(CARRY=[])
     drain()
@@ -162,7 +164,7 @@ def test_a_claim_by_hand_shows_the_values():
 
 def test_restore_is_given_none_where_nothing_was_stored(actors_settings):
     given = []
-    sent = Witness.ref("w").look.enqueue()
+    sent = Recorder.ref("w").look.enqueue()
     actors_settings(CARRY=[Scripted(lambda value: nullcontext(given.append(value)))])
     drain()
     assert (given, sent.outcome().status) == ([None], "completed")
@@ -191,25 +193,25 @@ def failing_on_exit(value):
 def test_a_restore_that_fails_fails_the_attempt_and_keeps_none_of_it(
     actors_settings, restore, text
 ):
-    witness = Witness.ref("w")
+    recorder = Recorder.ref("w")
     actors_settings(CARRY=[Scripted(lambda value: restore(value) if value else nullcontext())])
-    failing = witness.look.using(max_attempts=1).enqueue("failed")
+    failing = recorder.look.using(max_attempts=1).enqueue("failed")
     delivery = outbox.enqueue("context.look")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Scripted, "capture", lambda self: None)
-        witness.look.enqueue("next")
+        recorder.look.enqueue("next")
     drain()
 
     delivery.refresh_from_db()
     assert text in failing.outcome().error.message
     assert text in delivery.error
-    assert list(witness.snapshot().seen) == ["next"]
+    assert list(recorder.snapshot().seen) == ["next"]
 
 
 def test_a_carrier_cannot_swallow_a_turns_failure(actors_settings):
     actors_settings(CARRY=[Scripted(lambda value: suppress(Exception))])
     with pytest.raises(MessageFailed, match="ValueError"):
-        Witness.ref("w").look(failures=1)
+        Recorder.ref("w").look(failures=1)
 
 
 @pytest.mark.parametrize("send", SENDS.values(), ids=SENDS)

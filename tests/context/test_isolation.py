@@ -12,7 +12,7 @@ from django_actors.exceptions import ActorBusy, CallTimeout, IdempotencyConflict
 from django_actors.models import Delivery, Message
 from django_actors.signals import delivery_finished, message_finished
 from django_actors.testing import drain, fake_channel
-from tests.context.actors import CARRY, Witness, around, found
+from tests.context.actors import CARRY, Recorder, carried_values, found
 from tests.context.conftest import NOTHING, sender
 from tests.faults.workers import finish
 
@@ -22,18 +22,18 @@ pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("carrying")]
 def test_with_no_carriers_nothing_is_inherited_or_left_behind(actors_settings):
     actors_settings(CARRY=[])
     with sender("acme") as ours:
-        Witness.ref("w").litter.enqueue()
-        after = Witness.ref("w").look.enqueue()
+        Recorder.ref("w").litter.enqueue()
+        after = Recorder.ref("w").look.enqueue()
         outbox.enqueue("context.look")
         outbox.enqueue("context.look")
         drain()
-        assert around() == ours
+        assert carried_values() == ours
     assert [after.outcome().result, *found] == [NOTHING] * 3
 
 
 @pytest.mark.parametrize("other", ["bolt", "Acme", "acme ", None, ["acme"]])
 def test_a_key_that_is_resent_for_another_tenant_conflicts(other):
-    look = Witness.ref("w").look.using(idempotency_key="k")
+    look = Recorder.ref("w").look.using(idempotency_key="k")
     sends = [look.enqueue, look, lambda: outbox.enqueue("context.look", idempotency_key="k")]
     for send in sends:
         with sender("acme"):
@@ -61,7 +61,7 @@ def test_digests_split_by_tenant_and_get_the_values_that_their_rows_share():
 @pytest.mark.parametrize("carry", [[], CARRY[1:]], ids=["no carriers", "other carriers"])
 def test_a_process_that_lacks_the_carrier_leaves_that_work_alone(actors_settings, carry):
     with sender("acme") as expected:
-        left = Witness.ref("w").look.enqueue()
+        left = Recorder.ref("w").look.enqueue()
         outbox.enqueue("context.look")
         outbox.enqueue("context.look", payload={}, digest_key="d")
     free = outbox.enqueue("echo", payload="free")
@@ -71,9 +71,9 @@ def test_a_process_that_lacks_the_carrier_leaves_that_work_alone(actors_settings
     assert drain() == 1
     assert Delivery.objects.claim(node_id="n") == []
     with pytest.raises(ActorBusy, match="carrier 'tenant'"), transaction.atomic():
-        Witness.ref("w").look.using(timeout=0.05)()
+        Recorder.ref("w").look.using(timeout=0.05)()
     with pytest.raises(CallTimeout, match="carrier 'tenant'"):
-        Witness.ref("w").look.using(timeout=0.05)()
+        Recorder.ref("w").look.using(timeout=0.05)()
     call_command("actors_doctor", stdout=(report := StringIO()))
     assert report.getvalue().count("lacks the isolating carrier 'tenant'") == 2
     assert list(Delivery.objects.exclude(claim_count=0)) == [free]
@@ -87,7 +87,7 @@ def test_a_process_that_lacks_the_carrier_leaves_that_work_alone(actors_settings
 @pytest.mark.django_db(transaction=True)
 def test_a_burst_worker_that_lacks_the_carrier_ends_and_charges_nothing(worker):
     with sender("acme"):
-        Witness.ref("w").look.enqueue()
+        Recorder.ref("w").look.enqueue()
         outbox.enqueue("context.look")
     child = worker("--burst")
 
@@ -102,10 +102,10 @@ def test_tenants_work_never_mixes_on_one_worker(worker):
     expected, names = {}, ["acme", "bolt", None]
     with transaction.atomic():
         for n in range(90):
-            name, witness = names[n % 3], Witness.ref(n % 2)
+            name, recorder = names[n % 3], Recorder.ref(n % 2)
             with sender(name, language=["de", "fr", "es"][n % 3]) as seen:
-                witness.litter.enqueue()
-                expected[witness.look.enqueue(failures=n % 20 // 19).request_id] = seen
+                recorder.litter.enqueue()
+                expected[recorder.look.enqueue(failures=n % 20 // 19).request_id] = seen
                 payload = {"n": n, "failures": n % 7 // 6}
                 key = "d" if n % 2 else None
                 sent = outbox.enqueue("context.look", payload=payload, digest_key=key)
@@ -122,9 +122,9 @@ def test_tenants_work_never_mixes_on_one_worker(worker):
 @pytest.mark.django_db(transaction=True)
 def test_a_receiver_never_has_the_values_of_whoever_ended_the_work():
     def hear(**details):
-        found.append(around())
+        found.append(carried_values())
 
-    message, delivery = Witness.ref("w").look.enqueue(), outbox.enqueue("echo")
+    message, delivery = Recorder.ref("w").look.enqueue(), outbox.enqueue("echo")
     for signal in message_finished, delivery_finished:
         signal.connect(hear)
     with sender("bolt"):

@@ -21,7 +21,7 @@ from django_actors.exceptions import (
 from django_actors.models import Delivery, Instance, Message
 from django_actors.tasks.framework import TaskResultDoesNotExist
 from django_actors.testing import drain
-from tests.context.actors import CARRY, Witness, note, tenant
+from tests.context.actors import CARRY, Recorder, note, tenant
 from tests.context.conftest import sender
 from tests.lookup.till import prune
 from tests.tasks.actors import echo
@@ -52,7 +52,7 @@ class Basket(Actor):
 
     @operation
     def notify(self, key: str) -> None:
-        Witness.ref("w").look.using(idempotency_key=key).enqueue()
+        Recorder.ref("w").look.using(idempotency_key=key).enqueue()
 
     @query(live=True)
     def contents(self) -> list[str]:
@@ -81,7 +81,7 @@ USES = {
     "resent call": lambda: BASKET.add.using(idempotency_key="k")("tea"),
     "enqueue": lambda: BASKET.add.enqueue("nails"),
     "resent enqueue": lambda: BASKET.add.using(idempotency_key="k").enqueue("tea"),
-    "reply_to": lambda: Witness.ref("w").look.using(reply_to=BASKET.heard).enqueue(),
+    "reply_to": lambda: Recorder.ref("w").look.using(reply_to=BASKET.heard).enqueue(),
     "query": BASKET.contents,
     "peek": BASKET.contents.peek,
     "watch": lambda: first_result(BASKET.contents.watch()),
@@ -213,15 +213,15 @@ def test_work_that_has_lost_its_values_to_an_erasure_stays_with_its_tenant():
 
 
 def test_a_cancelled_message_of_a_purged_sender_leaves_a_hash_with_its_tenant():
-    witness = Witness.ref("w")
+    recorder = Recorder.ref("w")
     with sender("acme"):
         BASKET.notify("k")
         BASKET.destroy(purge=True)
-        assert witness.find_by(idempotency_key="k", authorization_context=SYSTEM).cancel()
+        assert recorder.find_by(idempotency_key="k", authorization_context=SYSTEM).cancel()
         with pytest.raises(MessagePruned):
-            witness.look.using(idempotency_key="k")()
+            recorder.look.using(idempotency_key="k")()
     with sender("bolt"), pytest.raises(IdempotencyConflict):
-        witness.look.using(idempotency_key="k")()
+        recorder.look.using(idempotency_key="k")()
 
 
 def test_a_claim_by_hand_is_refused_inside_a_tenant():
@@ -264,18 +264,18 @@ def test_another_tenant_cannot_find_or_follow_a_message(sent_by):
 
 
 def test_on_a_shared_actor_each_tenants_keys_stay_its_own_also_once_pruned():
-    witness = Witness.ref("w")
-    look = witness.look.using(idempotency_key="k")
+    recorder = Recorder.ref("w")
+    look = recorder.look.using(idempotency_key="k")
     with sender("acme"):
         look()
     for _ in range(2):
         with sender("bolt"):
-            assert witness.find_by(idempotency_key="k") is None
+            assert recorder.find_by(idempotency_key="k") is None
             with pytest.raises(IdempotencyConflict):
                 look()
         prune()
     with sender("acme"), pytest.raises(MessagePruned):
-        witness.find_by(idempotency_key="k")
+        recorder.find_by(idempotency_key="k")
 
 
 def test_a_pruned_delivery_key_is_a_conflict_for_another_tenant_and_only_its_own_erases_it():

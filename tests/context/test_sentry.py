@@ -3,7 +3,7 @@ import json
 import pytest
 
 from django_actors import outbox
-from tests.context.actors import Witness
+from tests.context.actors import Recorder
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -31,9 +31,9 @@ WORKER = """
 
 
 def test_a_dead_message_and_a_dead_delivery_each_give_one_event_with_the_exception(spawn, settings):
-    Witness.ref("dead").look.using(max_attempts=2).enqueue(failures=2)
-    Witness.ref("recovers").look.enqueue(failures=1)
-    Witness.ref("rejects").refuse.enqueue()
+    Recorder.ref("dead").look.using(max_attempts=2).enqueue(failures=2)
+    Recorder.ref("recovers").look.enqueue(failures=1)
+    Recorder.ref("rejects").refuse.enqueue()
     for payload in {"fatal": True}, {"failures": 2}, {"failures": 1}:
         outbox.enqueue("context.look", payload=payload)
     apps = {"INSTALLED_APPS": [*settings.INSTALLED_APPS, "tests.context"]}

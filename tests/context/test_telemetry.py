@@ -21,15 +21,15 @@ from django_actors import outbox
 from django_actors.exceptions import MessageFailed, Rejected
 from django_actors.models import Delivery, Message
 from django_actors.testing import drain
-from tests.context.actors import Witness
+from tests.context.actors import Recorder
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
-TYPE = "context.Witness"
+TYPE = "context.Recorder"
 
 
 def post(request):
-    Witness.ref("a secret id").post.using(idempotency_key="k").enqueue()
+    Recorder.ref("a secret id").post.using(idempotency_key="k").enqueue()
     return HttpResponse()
 
 
@@ -95,11 +95,11 @@ def test_request_turn_delivery_and_report_are_one_trace(recorded, client):
 
 
 def test_each_attempt_has_a_span_that_names_its_error_and_no_value(recorded, eventually):
-    witness = Witness.ref("a secret id")
+    recorder = Recorder.ref("a secret id")
     with pytest.raises(MessageFailed):
-        witness.look("a secret label", failures=1)
+        recorder.look("a secret label", failures=1)
     with pytest.raises(Rejected):
-        witness.refuse()
+        recorder.refuse()
     outbox.enqueue("context.look", recipient="a secret", payload={"failures": 1, "a secret": 1})
     eventually(lambda: drain() and Delivery.objects.get().status == "success")
 
@@ -120,8 +120,8 @@ def test_each_attempt_has_a_span_that_names_its_error_and_no_value(recorded, eve
 
 
 def test_a_caller_that_runs_earlier_mail_keeps_it_out_of_its_own_trace(recorded):
-    Witness.ref("w").litter.enqueue()
-    Witness.ref("w").look()
+    Recorder.ref("w").litter.enqueue()
+    Recorder.ref("w").look()
 
     traces = {span.name: span.context.trace_id for span in recorded.spans()}
     assert traces[f"process {TYPE}.litter"] == traces[f"send {TYPE}.litter"]
@@ -130,7 +130,7 @@ def test_a_caller_that_runs_earlier_mail_keeps_it_out_of_its_own_trace(recorded)
 
 
 def test_a_repeating_reminder_and_a_digest_start_new_traces_with_links(recorded):
-    Witness.ref("w").repeat()
+    Recorder.ref("w").repeat()
     for _ in range(2):
         outbox.enqueue("context.look", payload={}, digest_key="d")
     with time_machine.travel(timezone.now() + timedelta(minutes=61)):
@@ -144,7 +144,7 @@ def test_a_repeating_reminder_and_a_digest_start_new_traces_with_links(recorded)
 
 def test_spans_and_metrics_have_what_the_messaging_conventions_require(recorded):
     with pytest.raises(MessageFailed):
-        Witness.ref("w").look(failures=1)
+        Recorder.ref("w").look(failures=1)
     for _ in range(2):
         outbox.enqueue("context.look", payload={}, digest_key="d")
     drain()
@@ -167,10 +167,10 @@ def test_spans_and_metrics_have_what_the_messaging_conventions_require(recorded)
 
 def test_the_wait_runs_from_being_due_and_a_worker_reports_the_backlog(recorded):
     with time_machine.travel(timezone.now() - timedelta(seconds=100)):
-        Witness.ref("w").look.using(run_after=60).enqueue()
+        Recorder.ref("w").look.using(run_after=60).enqueue()
         outbox.enqueue("context.look", run_after=60)
     call_command("actors_worker", "--burst", verbosity=0)
-    Witness.ref("w").look.enqueue()
+    Recorder.ref("w").look.enqueue()
     for _ in range(2):
         outbox.enqueue("context.look")
 
@@ -183,7 +183,7 @@ def test_the_wait_runs_from_being_due_and_a_worker_reports_the_backlog(recorded)
 def test_when_it_is_off_nothing_is_recorded_or_stored(recorded, actors_settings):
     actors_settings(TELEMETRY=False)
     with recorded.tracers.get_tracer("test").start_as_current_span("request"):
-        Witness.ref("w").post()
+        Recorder.ref("w").post()
     drain()
 
     assert [span.name for span in recorded.spans()] == ["request"]
@@ -192,7 +192,7 @@ def test_when_it_is_off_nothing_is_recorded_or_stored(recorded, actors_settings)
 
 def test_with_the_api_and_no_sdk_work_runs_as_usual(actors_settings):
     actors_settings(TELEMETRY=True)
-    Witness.ref("w").post()
+    Recorder.ref("w").post()
     assert drain() == 2
 
 

@@ -28,7 +28,6 @@ NOT_PUBLIC = {
     "ActorReference.actor_address",
     "ActorReference.actor_context",
     "ActorReference.actor_kind",
-    "django_actors.MessageReference.await",
     "django_actors.outbox.ClaimedDelivery.trace",
 }
 

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 from django.core import checks
 from django.db import connection
+from django.db.models.signals import post_delete, post_save
 from django.test.utils import CaptureQueriesContext
 from django.utils import translation
 
@@ -78,6 +79,26 @@ def test_one_that_is_no_longer_declared_stops_and_is_forgotten_after_a_month(wai
     assert (wait(days=30), Schedule.objects.count()) == (0, 2)
     wait(seconds=1)
     assert [row.name for row in Schedule.objects.all()] == ["new"]
+
+
+def test_a_schedules_row_is_written_and_deleted_without_model_signals(wait):
+    signalled = []
+
+    def receive(sender, **kwargs):
+        signalled.append(sender)
+
+    for signal in post_save, post_delete:
+        signal.connect(receive, sender=Schedule)
+    try:
+        schedule(echo, name="old", every="1h")(1)
+        assert (wait(), wait(hours=1)) == (0, 1)
+        deploy()
+        schedule(add, name="new", every="1h")(1)
+        wait(days=31)
+    finally:
+        for signal in post_save, post_delete:
+            signal.disconnect(receive, sender=Schedule)
+    assert ([row.name for row in Schedule.objects.all()], signalled) == (["new"], [])
 
 
 def test_no_hook_is_asked_and_the_options_hold(wait, actors_settings):
