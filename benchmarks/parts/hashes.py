@@ -15,7 +15,7 @@ from benchmarks.stage import expect
 from django_actors import outbox
 from django_actors.db import database
 from django_actors.models.key_hash import KeyHash
-from django_actors.operating.prune import expired
+from django_actors.operating.prune import expired_rows
 
 LIMIT = 1.05
 ACTORS = 10
@@ -58,8 +58,8 @@ def _fill(count):
     """Copy a hash that pruning has left, with digests in random order as real ones are."""
     sql = _SQL[connection.vendor]
     SENDS["a call"]("pattern")
-    for kind in expired(database(), older_than=timedelta()):
-        sum(kind.delete())
+    for group in expired_rows(database(), older_than=timedelta()):
+        sum(group.delete())
     pattern = KeyHash.objects.get().pk
     columns = [sql["uuid"].format("n"), sql["uuid"].format(f"n % {TARGETS}"), sql["time"]]
     for start in range(1, count, ROWS_IN_A_FILL):

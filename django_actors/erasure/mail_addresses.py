@@ -1,3 +1,14 @@
+"""Find an email address inside stored mail, and remove it from mail to other people.
+
+`erasure/deliveries.py` uses this when it erases a recipient that is an email address. Most mail is
+found through the indexed column `Delivery.mail_address`. That column holds `UNINDEXED` if a mail
+has several addresses, if its address is too long, or if the row is older than the column. Such
+mail has to be searched as text, and then parsed.
+
+A *copy* is a mail to somebody else that has the address in `cc`, `bcc` or `reply_to`. A copy is not
+deleted: it only loses the address. Every `address` parameter here is a normalised address.
+"""
+
 import re
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -8,21 +19,17 @@ from django.db.models import Q, QuerySet, TextField
 from django.db.models.functions import Cast, Lower
 
 from django_actors.codec import dumps
-from django_actors.db import Retrier
-from django_actors.db.sweeps import lock_all
+from django_actors.db import Database
+from django_actors.db.sweeps import lock_all_promptly
 from django_actors.deliveries.mail_addresses import ADDRESS_KEYS
-from django_actors.deliveries.store.changes import DeliveryStore
-from django_actors.erasure.reports import reports_on
-from django_actors.mailbox.store.messages import MessageStore
+from django_actors.deliveries.store.maintenance import rewrite_delivery
+from django_actors.erasure.messages import reports_on
+from django_actors.mailbox.store.maintenance import rewrite_message
 from django_actors.models import Delivery, Message
 from django_actors.models.delivery import UNINDEXED
 from django_actors.records import ERASED_TEXT
 from django_actors.registry import channels
-from django_actors.registry.recipients import (
-    addresses_in,
-    is_mail_channel,
-    normalised,
-)
+from django_actors.registry.recipients import addresses_in, is_mail_channel, normalised
 
 
 def unindexed_mail(rows: QuerySet[Delivery], address: str) -> QuerySet[Delivery]:
@@ -33,9 +40,9 @@ def unindexed_mail(rows: QuerySet[Delivery], address: str) -> QuerySet[Delivery]
     word = max(re.findall("[a-z0-9]*", address.rpartition("@")[0]), key=len)
     in_recipient = Q(to__contains=word) | Q(to__contains="\\") | Q(to__contains="=?")
     in_payload = Q(text__contains=word) | Q(text__contains="\\\\") | Q(text__contains="=?")
-    names = ["email", *filter(is_mail_channel, channels)]
-    mail = rows.filter(mail_address=UNINDEXED, channel__in=names)
-    # Not `icontains`, which on MySQL follows the column's binary collation.
+    mail_channels = ["email", *filter(is_mail_channel, channels)]
+    mail = rows.filter(mail_address=UNINDEXED, channel__in=mail_channels)
+    # `icontains` would not do: on MySQL it follows the column's case-sensitive collation.
     lowered = mail.alias(to=Lower("recipient"), text=Lower(Cast("payload", TextField())))
     # The payload is JSON text, in which a key looks like `"cc":`.
     has_address_key = reduce(or_, (Q(text__contains=f'"{key}":') for key in ADDRESS_KEYS))
@@ -43,16 +50,23 @@ def unindexed_mail(rows: QuerySet[Delivery], address: str) -> QuerySet[Delivery]
 
 
 def is_copied_to(row: Delivery, address: str) -> bool:
-    """Return True if the built-in mail has the normalised address in `cc`, `bcc` or `reply_to`."""
+    """Return True if the mail has the address in `cc`, `bcc` or `reply_to`.
+
+    Only the library's own email channel is known to keep addresses under those payload keys.
+    """
     is_built_in = row.channel in channels and channels[row.channel].sends_mail
     return is_built_in and _payload_without(row.payload, address) != row.payload
 
 
-def remove_copies(retrier: Retrier, ids: Sequence[int], address: str) -> int:
-    """Take the address out of locked mails and their reports. Return how many mails changed."""
-    db, count = retrier.db, 0
-    # One at a time, since each may hold a megabyte of attachments.
-    for row in (row for id_ in ids for row in Delivery.objects.on(db).filter(pk=id_)):
+def remove_copies(db: Database, ids: Sequence[int], address: str) -> int:
+    """Remove the address from locked mails and from the reports on them.
+
+    Return how many mails changed.
+    """
+    count = 0
+    # The mails are read one at a time, because each may hold a megabyte of attachments.
+    mails = (row for id_ in ids for row in Delivery.objects.on(db).filter(pk=id_))
+    for row in mails:
         payload = _payload_without(row.payload, address)
         if payload == row.payload:
             continue
@@ -60,16 +74,19 @@ def remove_copies(retrier: Retrier, ids: Sequence[int], address: str) -> int:
         outcome = _without_mentions({"result": row.result, "failures": row.failures}, address)
         columns = _as_json({"payload": payload, **outcome})
         columns["error"] = _without_mentions(row.error, address)
-        DeliveryStore(db).remove_address(row.pk, columns)
+        rewrite_delivery(db, row.pk, columns)
         reports = reports_on(db, [row.delivery_id])
-        lock_all(db.retrier(0), Message, list(reports.values_list("pk", flat=True)))
+        lock_all_promptly(db, Message, list(reports.values_list("pk", flat=True)))
         for report in reports:
-            MessageStore(db).remove_address(report.pk, _report_without(report, address))
+            rewrite_message(db, report.pk, _report_without(report, address))
     return count
 
 
 def _report_without(report: Message, address: str) -> dict[str, str | None]:
-    """Return the JSON columns of a report's message, with the address removed."""
+    """Return the JSON columns of a report, without the address.
+
+    A report is the message that tells a `reply_to` operation how the mail ended.
+    """
     # The message's first argument is the `DeliveryReport`, which is changed in place.
     delivery = next(iter(report.arguments.values()))
     delivery["payload"] = _payload_without(delivery["payload"], address)
@@ -83,24 +100,27 @@ def _as_json(columns: Mapping[str, Any]) -> dict[str, str | None]:
 
 
 def _payload_without(payload: Any, address: str) -> Any:
+    """Return a mail's payload without the address in `cc`, `bcc` and `reply_to`."""
     if not isinstance(payload, dict):
         return payload
     return payload | {
-        key: _without(payload[key], address) for key in ADDRESS_KEYS if key in payload
+        key: _addresses_without(payload[key], address) for key in ADDRESS_KEYS if key in payload
     }
 
 
-def _without(addresses: Any, address: str) -> Any:
+def _addresses_without(addresses: Any, address: str) -> Any:
     """Remove the address from a text of comma-separated addresses, or from a list of such texts."""
     if isinstance(addresses, list):
-        return [left for text in addresses if (left := _without(text, address)) or not text]
+        # An item is dropped if the removal leaves it empty. An item that was empty before stays.
+        changed = ((text, _addresses_without(text, address)) for text in addresses)
+        return [after for before, after in changed if after or not before]
     found = addresses_in(addresses) if isinstance(addresses, str) else []
     others = [str(each) for each in found if normalised(each) != address]
     return addresses if len(others) == len(found) else ", ".join(others)
 
 
 def _without_mentions(value: Any, address: str) -> Any:
-    """Replace the address wherever a JSON value quotes it, as a server's refusal does."""
+    """Replace the address wherever a JSON value quotes it, as a mail server's error may."""
     if isinstance(value, Mapping):
         return {
             _without_mentions(k, address): _without_mentions(v, address) for k, v in value.items()
@@ -108,6 +128,7 @@ def _without_mentions(value: Any, address: str) -> Any:
     if isinstance(value, list):
         return [_without_mentions(item, address) for item in value]
     if isinstance(value, str):
-        whole = rf"(?<![\w.+-]){re.escape(address)}(?![\w-]|\.\w)"
-        return re.sub(whole, ERASED_TEXT, value, flags=re.IGNORECASE)
+        # The lookarounds keep the pattern from matching a part of a longer address.
+        whole_address = rf"(?<![\w.+-]){re.escape(address)}(?![\w-]|\.\w)"
+        return re.sub(whole_address, ERASED_TEXT, value, flags=re.IGNORECASE)
     return value

@@ -1,4 +1,4 @@
-"""What the management commands share."""
+"""The base class of the `actors_*` management commands, and helpers for their input and output."""
 
 import argparse
 from collections.abc import Callable, Iterable, Iterator
@@ -15,17 +15,25 @@ from django.db import Error
 from django_actors.authorization import SHELL, authorize_administration
 from django_actors.db import Database, database
 from django_actors.exceptions import ActorError, InvalidPayload
-from django_actors.operating.schema import refusal
+from django_actors.operating.schema import refusal_of_command
 from django_actors.registry import ActorType, actor_types
 from django_actors.routing import require_served, routed_to, served, write_alias
 from django_actors.timing import clock
 
 
 class ActorsCommand(BaseCommand):
-    #: What the administration hook is asked. None if that depends on the arguments.
+    """A command that takes `--database`, is authorized, and reports errors without a traceback.
+
+    A subclass implements `run`, and not `handle`.
+    """
+
+    #: The action that the `AUTHORIZE_ADMINISTRATION` hook must allow before `run` is called. None
+    #: for a command that calls `authorize` itself.
     action: str | None = None
+    #: Whether the command refuses a database on which the library's migrations are not applied.
     needs_tables = True
-    #: Without `--database`, it goes through all of `DATABASES`, and not only to the router's.
+    #: Whether, without `--database`, the command runs on every database that holds the library's
+    #: tables. If not, it runs on the database that the router chooses.
     visits_all = False
 
     def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
@@ -34,20 +42,23 @@ class ActorsCommand(BaseCommand):
         return parser
 
     def add_database_argument(self, parser: CommandParser) -> None:
-        usual = "each that holds the tables" if self.visits_all else "the router's choice"
-        parser.add_argument("--database", metavar="ALIAS", help=f"by default, {usual}")
+        default = "each that holds the tables" if self.visits_all else "the router's choice"
+        parser.add_argument("--database", metavar="ALIAS", help=f"by default, {default}")
 
     def execute(self, *args: Any, **options: Any) -> Any:
-        return super().execute(*args, **_converted(self.create_parser("", ""), options))
+        return super().execute(*args, **_parsed_options(self.create_parser("", ""), options))
 
     def run(self, **options: Any) -> None:
+        """Do the command's work on one database, which `database()` returns meanwhile."""
         raise NotImplementedError
 
     def authorize(self, action: str, **subject: Any) -> None:
+        """Raise `Unauthorized` unless the administration hook allows the action from a shell."""
         authorize_administration(action, SHELL, write_alias(), **subject)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        # A JSON object describes one database.
+        """Call `run` for each chosen database. A failure on one does not stop the others."""
+        # With `--json` the output is a single object, which describes one database.
         everywhere = self.visits_all and not options.get("json")
         given = [] if options.get("database") is None else [options["database"]]
         aliases = databases_named(given or (served() if everywhere else [write_alias()]))
@@ -76,18 +87,23 @@ class ActorsCommand(BaseCommand):
 
 @contextmanager
 def explaining() -> Iterator[None]:
+    """Turn the library's exceptions into `CommandError`, which Django prints with no traceback."""
     try:
         yield
     except ActorError as error:
         raise CommandError(printable(error)) from error
 
 
-def require_usable(db: Database, judge: Callable[[Database], str | None] = refusal) -> None:
-    if why := db.retrying(lambda: judge(db)):
-        raise CommandError(why)
+def require_usable(
+    db: Database, find_refusal: Callable[[Database], str | None] = refusal_of_command
+) -> None:
+    """Raise `CommandError` if `find_refusal` returns a reason not to use the database."""
+    if reason := db.retrying(lambda: find_refusal(db)):
+        raise CommandError(reason)
 
 
 def databases_named(aliases: Iterable[str]) -> list[str]:
+    """Return the aliases without duplicates. Raise `CommandError` if one cannot hold actors."""
     try:
         return list(dict.fromkeys(require_served(alias.strip()) for alias in aliases))
     except ImproperlyConfigured as error:
@@ -95,19 +111,26 @@ def databases_named(aliases: Iterable[str]) -> list[str]:
 
 
 def printable(value: object) -> str:
-    """Users' text, with anything that a terminal would act on written as an escape."""
+    """Return the value as text, with control characters escaped.
+
+    Ids and errors can contain text from a project's users, which must not control the terminal.
+    """
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
 
 
 def actor_type_named(name: str) -> ActorType:
+    """Return the actor type that an operator named. Case is ignored if that leaves one match."""
     name = name.strip()
-    alike = [known for known in actor_types if known.lower() == name.lower()]
-    if name in actor_types or len(alike) == 1:
-        return actor_types[name if name in actor_types else alike[0]]
+    if name in actor_types:
+        return actor_types[name]
+    matches = [known for known in actor_types if known.lower() == name.lower()]
+    if len(matches) == 1:
+        return actor_types[matches[0]]
     raise CommandError(no_actor_type(name))
 
 
 def no_actor_type(name: str) -> str:
+    """Return the error text for an unknown actor type, which suggests a similar name."""
     by_lower_case = {known.lower(): known for known in actor_types}
     close = get_close_matches(name.lower(), by_lower_case, n=1)
     advice = f" Did you mean {by_lower_case[close[0]]}?" if close else ""
@@ -115,32 +138,33 @@ def no_actor_type(name: str) -> str:
 
 
 def duration(value: object) -> timedelta:
-    """The argparse type of an `AGE`: a timedelta, or text with a unit."""
+    """Parse an `AGE` option for argparse: text such as "7d", or a timedelta from `call_command`."""
     try:
         return clock.age(value, repr(value) if isinstance(value, str) else "The age")
     except InvalidPayload as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _converted(parser: CommandParser, options: dict[str, Any]) -> dict[str, Any]:
+def _parsed_options(parser: CommandParser, options: dict[str, Any]) -> dict[str, Any]:
     """Return the options as the parser would have made them from a command line.
 
-    `call_command` passes keywords on unparsed. Values that the parser has made already stay the
-    same. Django's own options are left alone.
+    `call_command` passes its keyword arguments to the command without parsing or checking them.
+    Parsing a value twice does not change it. Django's own options are left alone.
     """
-    djangos = {action.dest for action in BaseCommand().create_parser("", "")._actions}
+    django_options = {action.dest for action in BaseCommand().create_parser("", "")._actions}
     options = dict(options)
     for action in parser._actions:
-        if action.dest in options and action.dest not in djangos:
+        if action.dest in options and action.dest not in django_options:
             try:
-                options[action.dest] = _option(action, options[action.dest])
+                options[action.dest] = _parsed_option(action, options[action.dest])
             except argparse.ArgumentTypeError as error:
                 name = "/".join(action.option_strings) or action.metavar
                 raise CommandError(f"argument {name}: {error}", returncode=2) from None
     return options
 
 
-def _option(action: argparse.Action, value: object) -> object:
+def _parsed_option(action: argparse.Action, value: object) -> object:
+    """Check and convert the value of one option, which may be a flag or a list."""
     if value is None:
         return action.default
     if action.nargs == 0:
@@ -150,11 +174,12 @@ def _option(action: argparse.Action, value: object) -> object:
         return bool(value)
     if action.nargs == "*" or isinstance(action, argparse._AppendAction):
         many = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-        return [_value(action, each) for each in many]
-    return _value(action, value)
+        return [_parsed_value(action, each) for each in many]
+    return _parsed_value(action, value)
 
 
-def _value(action: argparse.Action, value: object) -> object:
+def _parsed_value(action: argparse.Action, value: object) -> object:
+    """Apply an option's `type` and `choices` to a single value."""
     convert: Any = action.type or str
     if convert is duration:
         return duration(value)

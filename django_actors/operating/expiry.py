@@ -1,141 +1,141 @@
-"""Destroy the actors that have stood idle for their class's `actor_expires_after`.
+"""Destroy the actors that have run no operation for their class's `actor_expires_after`.
 
-An index on `updated_at` would slow every turn. So the index has times that are no later:
-`created_at`, and then `seen_at`, which is what `updated_at` was when this last looked.
+`manage.py actors_prune` and the worker's maintenance thread call this. An actor expires only if it
+has no stored message, and no message or delivery is still to send it a report (`reply_to`).
+
+`Instance.updated_at` says when an actor last ran an operation, but an index on that column would
+slow every turn. So candidates are found through two indexed columns that are never later than
+`updated_at`: `created_at`, and `seen_at`. When a candidate turns out to have been active, expiry
+copies its `updated_at` to `seen_at`. The actor is then no candidate until `seen_at` is old enough.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any
+from itertools import chain
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from django_actors.db import Database
-from django_actors.db.inspection import inspector
-from django_actors.db.statements import SQL
-from django_actors.db.tables import INSTANCE
+from django_actors.db.sweeps import queryset_pages
 from django_actors.identifiers import Address
 from django_actors.mailbox.changes import announce_change
 from django_actors.mailbox.store import instances
+from django_actors.mailbox.store import maintenance as mailbox_store
 from django_actors.models import Delivery, Instance, Message
-from django_actors.models.key_hash import HASHES_AT_ONCE, delete_key_hashes
-from django_actors.models.pruned_key import delete_pruned_keys
 from django_actors.operating.prune import Expired
 from django_actors.registry import ActorType, actor_types
 from django_actors.timing import clock
 
-PAGE = 200
+#: How many candidates one statement reads, and one transaction destroys.
+PAGE_SIZE = 200
 
 
 @dataclass(frozen=True, slots=True)
-class Idle:
-    """The actors of one type that have run no operation since the cutoff."""
+class IdleActors:
+    """The actors of one type that have run no operation for `age`."""
 
     db: Database
-    kind: ActorType
+    actor_type: ActorType
     age: timedelta
 
     def count(self, pruned: Sequence[Expired]) -> int:
-        """Count the actors that `destroy` would take, once the expired rows were deleted."""
+        """Count the actors that `destroy` would delete, if the `pruned` rows were deleted first."""
         cutoff = clock.now_for_deleting(self.db) - self.age
-        return sum(len(self._due(ids, cutoff, pruned)) for ids in self._pages(cutoff))
+        return sum(len(self._expirable(ids, cutoff, pruned)) for ids in self._candidates(cutoff))
 
     def destroy(self) -> Iterator[int]:
-        """Gives how many went, for each page that it looked at."""
+        """Destroy the actors in short steps, and yield how many each step destroyed."""
         db, cutoff = self.db, clock.now_for_deleting(self.db) - self.age
-        for ids in self._pages(cutoff):
-            wanted = db.retrying(partial(self._due_or_active, ids, cutoff))
-            settle = partial(self._settle, wanted, cutoff)
-            while (count := db.retrier().commit(settle) if wanted else 0) is None:
+        for candidates in self._candidates(cutoff):
+            ids = db.retrying(partial(self._expirable_or_active, candidates, cutoff))
+            if not ids:
                 yield 0
+                continue
+            while True:
+                destroyed = db.retrier().commit(partial(self._lock_and_destroy, ids, cutoff))
+                yield destroyed or 0
                 db.yield_write_lock()
-            yield count
-            db.yield_write_lock()
+                if destroyed is not None:
+                    break
 
-    def _pages(self, cutoff: datetime) -> Iterator[list[int]]:
-        rows = Instance.objects.on(self.db).filter(
-            actor_type=self.kind.name, created_at__lte=cutoff
+    def _candidates(self, cutoff: datetime) -> Iterator[list[int]]:
+        """Yield pages of the ids of actors that may have been idle since `cutoff`."""
+        db = self.db
+        old = Instance.objects.on(db).filter(
+            actor_type=self.actor_type.name, created_at__lte=cutoff
         )
-        # MariaDB would sort by a column that IS NULL, and PostgreSQL would sort without it.
-        fixed = [] if inspector(self.db).is_null_fixes_a_column else ["seen_at"]
-        for some, key in (
-            (rows.filter(seen_at=None), ("created_at", "pk")),
-            (rows.filter(seen_at__lte=cutoff), ("seen_at", "created_at", "pk")),
+        never_seen, seen_long_ago = old.filter(seen_at=None), old.filter(seen_at__lte=cutoff)
+        for page in chain(
+            queryset_pages(db, never_seen, ["created_at", "pk"], PAGE_SIZE, null_column="seen_at"),
+            queryset_pages(db, seen_long_ago, ["seen_at", "created_at", "pk"], PAGE_SIZE),
         ):
-            rest = ordered = some.order_by(*dict.fromkeys([*fixed, *key])).values_list(*key)
-            while page := self.db.retrying(partial(_first, rest)):
-                yield [row[-1] for row in page]
-                rest = ordered.filter(_after(key, page[-1])) if len(page) == PAGE else rest.none()
+            yield [row.pk for row in page]
 
-    def _rows(self, ids: Sequence[int]) -> QuerySet[Instance, int]:
-        return (
-            Instance.objects.on(self.db)
-            .filter(pk__in=self.db.listed(ids))
-            .values_list("pk", flat=True)
-        )
+    def _rows(self, ids: Sequence[int]) -> QuerySet[Instance]:
+        return Instance.objects.on(self.db).filter(pk__in=self.db.listed(ids))
 
-    def _due(
+    def _expirable(
         self, ids: Sequence[int], cutoff: datetime, pruned: Sequence[Expired] = ()
     ) -> list[int]:
-        """In one statement, since an ack turns a report to come into a message."""
-        actor_type, actor_id = self.kind.name, OuterRef("actor_id")
-        # Dead work can be retried, and then reports again.
-        may_end = Q(finished_at=None) | Q(status="dead")
-        owed = may_end & Q(reply_type=actor_type, reply_id=actor_id)
-        messages = Message.objects.filter(*_not_among(pruned, Message))
-        deliveries = Delivery.objects.filter(*_not_among(pruned, Delivery))
-        return list(
-            self._rows(ids).filter(
-                ~Exists(messages.filter(actor_type=actor_type, actor_id=actor_id)),
-                ~Exists(messages.filter(owed)),
-                ~Exists(deliveries.filter(owed)),
-                updated_at__lte=cutoff,
-            )
+        """Return the ids of the actors that are idle, have no message, and await no report.
+
+        This must be one statement. An ack turns an awaited report into a message, so two statements
+        could see neither.
+        """
+        actor_type, actor_id = self.actor_type.name, OuterRef("actor_id")
+        # Dead work can be retried, and then sends another report.
+        may_still_report = Q(finished_at=None) | Q(status="dead")
+        owes_report = may_still_report & Q(reply_type=actor_type, reply_id=actor_id)
+        messages = Message.objects.filter(*_not_pruned(pruned, Message))
+        deliveries = Delivery.objects.filter(*_not_pruned(pruned, Delivery))
+        expirable = self._rows(ids).filter(
+            ~Exists(messages.filter(actor_type=actor_type, actor_id=actor_id)),
+            ~Exists(messages.filter(owes_report)),
+            ~Exists(deliveries.filter(owes_report)),
+            updated_at__lte=cutoff,
         )
+        return list(expirable.values_list("pk", flat=True))
 
     def _active(self, ids: Sequence[int], cutoff: datetime) -> list[int]:
-        return list(self._rows(ids).filter(updated_at__gt=cutoff))
+        """Return the ids of the actors that have run an operation since `cutoff`."""
+        return list(self._rows(ids).filter(updated_at__gt=cutoff).values_list("pk", flat=True))
 
-    def _due_or_active(self, ids: Sequence[int], cutoff: datetime) -> list[int]:
-        return self._due(ids, cutoff) + self._active(ids, cutoff)
+    def _expirable_or_active(self, ids: Sequence[int], cutoff: datetime) -> list[int]:
+        """Return the ids that `_lock_and_destroy` would change. No other actor needs locking."""
+        return self._expirable(ids, cutoff) + self._active(ids, cutoff)
 
-    def _settle(self, ids: Sequence[int], cutoff: datetime) -> int | None:
-        """Destroy the actors that are still due, and return how many.
+    def _lock_and_destroy(self, ids: Sequence[int], cutoff: datetime) -> int | None:
+        """Destroy the actors that are still expirable once locked, and return how many.
 
-        Return None, with no actor destroyed, if they have more key hashes than one transaction
-        deletes. No message is deleted: one that is being enqueued now starts the actor afresh.
+        Actors that are locked, or that a caller or a worker is about to run, are skipped. No
+        message is deleted, so a message that is being enqueued right now starts a new actor.
+
+        If the actors have more key hashes than one transaction should delete, this deletes only key
+        hashes and returns None. The caller must then call it again.
         """
         db = self.db
-        held = instances.lock_unwanted(db, ids)
-        db.update(INSTANCE, self._active(held, cutoff), {"seen_at": SQL("updated_at")})
-        due = self._due(held, cutoff)
-        addresses = self._rows(due).values_list(*Address._fields) if due else ()
-        if delete_key_hashes(db, [Address(*address) for address in addresses]) == HASHES_AT_ONCE:
+        locked = instances.lock_unwanted(db, ids)
+        mailbox_store.set_seen_at(db, self._active(locked, cutoff))
+        expirable = self._expirable(locked, cutoff)
+        if not expirable:
+            return 0
+        names = self._rows(expirable).values_list("actor_type", "actor_id")
+        deleted_hashes = mailbox_store.delete_some_key_hashes(db, [Address(*row) for row in names])
+        if deleted_hashes == mailbox_store.KEY_HASHES_AT_ONCE:
             return None
-        delete_pruned_keys(db, due)
-        if due and self.kind.is_live:
+        if self.actor_type.is_live:
             announce_change(db)
-        return db.delete(INSTANCE, due)
+        return mailbox_store.delete_instances(db, expirable)
 
 
-def _not_among(pruned: Sequence[Expired], model: type[Message | Delivery]) -> list[Q]:
-    return [~each.condition() for each in pruned if each.model is model]
+def _not_pruned(pruned: Sequence[Expired], model: type[Message | Delivery]) -> list[Q]:
+    """Return the filters that leave out the `pruned` rows of one model."""
+    return [~group.condition() for group in pruned if group.model is model]
 
 
-def _first(rows: QuerySet[Instance, Any]) -> list[Any]:
-    return list(rows[:PAGE])
-
-
-def _after(names: Sequence[str], values: Sequence[Any]) -> Q:
-    """Sorts after these values. Its first test alone bounds the stretch of the index."""
-    (name, *others), (value, *rest) = names, values
-    later = Q((f"{name}__gt", value))
-    return Q((f"{name}__gte", value)) & (later | _after(others, rest)) if others else later
-
-
-def idle(db: Database, names: Iterable[str]) -> list[Idle]:
-    """For those of these actor types that expire."""
-    kinds = (actor_types[name] for name in names)
-    return [Idle(db, kind, age) for kind in kinds if (age := kind.expires_after)]
+def idle(db: Database, type_names: Iterable[str]) -> list[IdleActors]:
+    """Return the `IdleActors` of each named actor type that sets `actor_expires_after`."""
+    named_types = (actor_types[name] for name in type_names)
+    return [IdleActors(db, each, each.expires_after) for each in named_types if each.expires_after]

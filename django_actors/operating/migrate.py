@@ -1,6 +1,8 @@
-"""Bring stored state to its actor's `state_version`, beside live traffic.
+"""Bring actors' stored state up to their class's `state_version`, for `manage.py actors_migrate`.
 
-Each actor commits under its own lock, so a run that is stopped simply has less to do next time.
+This has nothing to do with Django's schema migrations. A turn migrates its actor's state when it
+loads the state, and this module does the same for actors that run no turn. Each actor is saved in
+its own transaction, under its lock. So a run is safe beside live traffic, and can be stopped.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,109 +12,116 @@ from typing import NamedTuple
 from django.db.models import QuerySet
 
 from django_actors.db import Database
-from django_actors.db.tables import INSTANCE
+from django_actors.db.sweeps import queryset_pages, walk
 from django_actors.identifiers import Address
 from django_actors.mailbox.lifecycle import with_actor
 from django_actors.mailbox.state import State
+from django_actors.mailbox.store import maintenance as mailbox_store
 from django_actors.mailbox.store.rows import InstanceRow
 from django_actors.models import Instance
 from django_actors.records import ErrorInfo
 from django_actors.registry import ActorType
 
+#: How many actor ids one statement reads.
 BATCH = 500
 #: How many states one statement reads. Each may be as large as `MAX_STATE_BYTES`.
 STATES_AT_ONCE = 50
 
+_StoredState = tuple[Address, InstanceRow]
 
-class Migrated(NamedTuple):
+
+class StateResult(NamedTuple):
+    """How migrating or loading one actor's state ended. `error` is None for a success."""
+
     address: Address
     error: ErrorInfo | None
 
 
-def behind(db: Database, kind: ActorType) -> QuerySet[Instance]:
-    # Version 0 is a row that has no state yet.
-    versions = (1, kind.cls.state_version - 1)
-    return Instance.objects.on(db).filter(actor_type=kind.name, state_version__range=versions)
+def behind(db: Database, actor_type: ActorType) -> QuerySet[Instance]:
+    """Return the actors of a type whose stored state has an older version than the class."""
+    return Instance.objects.on(db).filter(
+        actor_type=actor_type.name, state_version__range=_older_versions(actor_type)
+    )
 
 
-def migrate(db: Database, kind: ActorType) -> Iterator[Migrated]:
-    for address in _addresses(db, kind):
-        yield _outcome(
-            db, address, partial(with_actor, db.retrier(), address, partial(_save, db, kind))
-        )
-        db.yield_write_lock()
+def migrate(db: Database, actor_type: ActorType) -> Iterator[StateResult]:
+    """Migrate and save each state that has an older version, and yield each result."""
+
+    def lock_and_save(address: Address) -> None:
+        with_actor(db.retrier(), address, partial(_migrate_and_save, db, actor_type))
+
+    for page in queryset_pages(db, behind(db, actor_type), ["actor_id"], BATCH):
+        for row in page:
+            address = Address(actor_type.name, row.actor_id)
+            yield _result_of(db, address, partial(lock_and_save, address))
+            db.yield_write_lock()
 
 
-def try_migrating(db: Database, kind: ActorType) -> Iterator[Migrated]:
-    """Migrate each state that is behind, and save nothing."""
-    for address, instance in _stored(db, kind, 1, kind.cls.state_version - 1):
-        yield _outcome(db, address, partial(_try_out, db, kind, instance))
+def dry_run_migrations(db: Database, actor_type: ActorType) -> Iterator[StateResult]:
+    """Like `migrate`, but lock no actor and save nothing."""
+
+    def migrate_and_roll_back(instance: InstanceRow) -> None:
+        _migrated_state(actor_type, instance)
+        # The project's migration code may have written to the database.
+        db.roll_back()
+
+    def in_transaction(instance: InstanceRow) -> None:
+        db.retrier().commit(partial(migrate_and_roll_back, instance))
+
+    for address, instance in _stored_states(db, actor_type, _older_versions(actor_type)):
+        yield _result_of(db, address, partial(in_transaction, instance))
 
 
-def unloadable(db: Database, kind: ActorType) -> Iterator[Migrated]:
-    """Yield each actor whose state is at the class's version, and yet fails to load."""
-    for address, instance in _stored(db, kind, kind.cls.state_version, kind.cls.state_version):
-        if (outcome := _outcome(db, address, State(kind, instance).load)).error:
-            yield outcome
+def unloadable(db: Database, actor_type: ActorType) -> Iterator[StateResult]:
+    """Yield each actor whose state has the class's version, and yet fails to load."""
+    version = actor_type.cls.state_version
+    for address, instance in _stored_states(db, actor_type, (version, version)):
+        result = _result_of(db, address, State(actor_type, instance).load)
+        if result.error:
+            yield result
 
 
-def _outcome(db: Database, address: Address, work: Callable[[], object]) -> Migrated:
+def _older_versions(actor_type: ActorType) -> tuple[int, int]:
+    """Return the first and last version that needs migrating. Version 0 means "no state yet"."""
+    return 1, actor_type.cls.state_version - 1
+
+
+def _stored_states(
+    db: Database, actor_type: ActorType, versions: tuple[int, int]
+) -> Iterator[_StoredState]:
+    """Yield the actors whose state has a version within `versions`, without locking them."""
+
+    def read_page(last: _StoredState | None) -> list[_StoredState]:
+        after_id = last[0].actor_id if last else ""
+        return mailbox_store.read_states(db, actor_type.name, versions, after_id, STATES_AT_ONCE)
+
+    for page in walk(db, read_page, STATES_AT_ONCE):
+        yield from page
+
+
+def _result_of(db: Database, address: Address, work: Callable[[], object]) -> StateResult:
+    """Run `work`, and return its failure as a result. Only a lost connection stops the run."""
     try:
         work()
     except Exception as failure:
         if db.is_lost_connection(failure):
             raise
-        return Migrated(address, ErrorInfo.of(failure))
-    return Migrated(address, None)
+        return StateResult(address, ErrorInfo.of(failure))
+    return StateResult(address, None)
 
 
-def _stored(
-    db: Database, kind: ActorType, oldest: int, newest: int
-) -> Iterator[tuple[Address, InstanceRow]]:
-    """Yield the states whose version is in a range, with no lock.
-
-    Every release has these columns, so this works before the library's own migrations are applied.
-    """
-    sql = (
-        f"SELECT actor_id, id, state, state_version FROM {INSTANCE} WHERE actor_type = %s "
-        "AND state_version BETWEEN %s AND %s AND actor_id > %s "
-        f"ORDER BY actor_id {db.first_rows(STATES_AT_ONCE)}"
-    )
-    last = ""
-    while page := db.retrying(partial(db.rows, sql, [kind.name, oldest, newest, last])):
-        for actor_id, *columns in page:
-            yield Address(kind.name, actor_id), InstanceRow(*columns)
-        last = page[-1][0]
-        db.yield_write_lock()
+def _migrate_and_save(db: Database, actor_type: ActorType, instance: InstanceRow) -> None:
+    if state := _migrated_state(actor_type, instance):
+        mailbox_store.rewrite_instance(db, instance.id, state.columns)
+    else:
+        # If the actor was destroyed, locking it has created an empty row, which must not stay.
+        db.roll_back()
 
 
-def _addresses(db: Database, kind: ActorType) -> Iterator[Address]:
-    ids, last = behind(db, kind).order_by("actor_id").values_list("actor_id", flat=True), ""
-    while batch := db.retrying(lambda: list(ids.filter(actor_id__gt=last)[:BATCH])):  # noqa: B023
-        yield from (Address(kind.name, actor_id) for actor_id in batch)
-        last = batch[-1]
-
-
-def _migrated(kind: ActorType, instance: InstanceRow) -> State | None:
-    """None if a turn or a destroy got there first."""
-    if instance.state is None or instance.state_version >= kind.cls.state_version:
+def _migrated_state(actor_type: ActorType, instance: InstanceRow) -> State | None:
+    """Return the migrated state, or None if the actor has been migrated or destroyed meanwhile."""
+    if instance.state is None or instance.state_version >= actor_type.cls.state_version:
         return None
-    state = State(kind, instance)
+    state = State(actor_type, instance)
     state.store(state.encode(state.load()))
     return state
-
-
-def _save(db: Database, kind: ActorType, instance: InstanceRow) -> None:
-    if state := _migrated(kind, instance):
-        db.update(INSTANCE, [instance.id], state.columns)
-    else:
-        db.roll_back()
-
-
-def _try_out(db: Database, kind: ActorType, instance: InstanceRow) -> None:
-    def run() -> None:
-        # In a transaction that is rolled back, in case a migration writes.
-        _migrated(kind, instance)
-        db.roll_back()
-
-    db.retrier().commit(run)

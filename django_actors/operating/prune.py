@@ -1,18 +1,25 @@
-"""Delete finished rows that are past their retention, in short transactions that lock no actor."""
+"""Delete finished messages and deliveries that are older than their retention settings allow.
 
-from collections.abc import Iterator
+`manage.py actors_prune` and the worker's maintenance thread call this. Each batch is one short
+transaction, which locks no actor and skips rows that are locked. A pruned row that had an
+idempotency key leaves a `KeyHash` row, so that the key cannot run again. Key hashes are pruned only
+if `KEY_RETENTION` is set.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.db.models import Q, QuerySet
 
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.db.statements import adapt
-from django_actors.db.tables import GATE
+from django_actors.db.statements import Rows
+from django_actors.db.sweeps import lock_free_raw, read_all
+from django_actors.deliveries.store import maintenance as delivery_store
 from django_actors.deliveries.store.changes import DeliveryStore
-from django_actors.mailbox.pruning import prune_messages
+from django_actors.mailbox.store import maintenance as mailbox_store
 from django_actors.models import Delivery, Message
 from django_actors.models.gate import Gate
 from django_actors.models.key_hash import KeyHash
@@ -20,9 +27,11 @@ from django_actors.records import DeliveryStatus, MessageStatus
 from django_actors.timing import clock
 from django_actors.timing.rates import LONGEST_PERIOD, nanoseconds
 
+#: How many rows one transaction deletes at most.
 BATCH = 500
 
-_KEPT_ALIKE: dict[type[Message | Delivery], tuple[str, ...]] = {
+#: The statuses of finished rows, without "dead", which has a retention setting of its own.
+_FINISHED_STATUSES: dict[type[Message | Delivery], tuple[str, ...]] = {
     Message: (MessageStatus.COMPLETED, MessageStatus.REJECTED, MessageStatus.CANCELLED),
     Delivery: (DeliveryStatus.SUCCESS, DeliveryStatus.SUPPRESSED),
 }
@@ -30,7 +39,7 @@ _KEPT_ALIKE: dict[type[Message | Delivery], tuple[str, ...]] = {
 
 @dataclass(frozen=True, slots=True)
 class Expired:
-    """The rows of one table and status that are due to go."""
+    """The rows of one table and one status that finished more than `age` ago."""
 
     db: Database
     model: type[Message | Delivery | KeyHash]
@@ -39,71 +48,86 @@ class Expired:
     age: timedelta
 
     def condition(self) -> Q:
-        is_old = Q(finished_at__lte=clock.now_for_deleting(self.db) - self.age)
+        """Return the filter that matches the rows."""
+        is_old = Q(finished_at__lte=self._cutoff())
         return is_old & Q(status=self.status) if self.status else is_old
 
     def rows(self) -> QuerySet[Any]:
         return self.model.objects.on(self.db).filter(self.condition())
 
-    def delete_batch(self) -> int:
-        db, table = self.db, self.model._meta.db_table
-        # With a plain LIMIT and old statistics, each batch would sort all that is left.
-        of_status, params = ("status = %s AND ", [str(self.status)]) if self.status else ("", [])
-        oldest = (
-            f"SELECT id, finished_at FROM {table} WHERE {of_status}finished_at <= %s "
-            f"ORDER BY finished_at {db.first_rows(BATCH)}"
-        )
-        params.append(adapt(clock.now_for_deleting(self.db) - self.age))
-        ended: dict[int, object] = dict(db.retrying(lambda: db.rows(oldest, params)))
-
-        def delete() -> int:
-            # Checked again under the lock: a dead row may have been retried, and even ended again.
-            locked = db.lock(table, [*ended], "id, finished_at", ("1 = 1", ()), wait=False)
-            unchanged = [id_ for id_, finished_at in locked if finished_at == ended[id_]]
-            if self.model is Message:
-                return prune_messages(db, unchanged)
-            if self.model is Delivery:
-                return DeliveryStore(db).delete(unchanged)
-            return db.delete(table, unchanged)
-
-        return db.retrier().commit(delete) if ended else 0
-
     def delete(self) -> Iterator[int]:
-        """Delete them all, giving each batch's size."""
+        """Delete the rows batch by batch, and yield the size of each batch."""
         while deleted := self.delete_batch():
             yield deleted
             if deleted < BATCH:
                 return
             self.db.yield_write_lock()
 
+    def delete_batch(self) -> int:
+        """Delete up to `BATCH` of the oldest rows, and return how many were deleted."""
+        db, cutoff = self.db, self._cutoff()
+        finished_at_by_id: dict[int, object] = dict(db.retrying(lambda: self._oldest(cutoff)))
 
-def prune_gates(db: Database) -> int:
-    """Delete some rows of fairness keys that no rate can remember any longer."""
-    forgotten = nanoseconds(clock.now_for_deleting(db) - LONGEST_PERIOD)
-    old = Gate.objects.on(db).filter(last_start__lt=forgotten).exclude(share=Gate.WHOLE_CHANNEL)
-    ids = db.retrying(lambda: list(old.values_list("pk", flat=True)[:BATCH]))
+        def lock_and_delete() -> int:
+            # Since it was read, a dead row may have been retried, and may even have finished again.
+            locked = lock_free_raw(db, self.model, list(finished_at_by_id), ["finished_at"])
+            unchanged = [
+                id_ for id_, finished_at in locked if finished_at == finished_at_by_id[id_]
+            ]
+            return self._delete_locked(unchanged)
 
-    def delete() -> int:
-        locked = db.lock(GATE, ids, "id", ("last_start < %s", [forgotten]), wait=False)
-        return db.delete(GATE, [id_ for (id_,) in locked])
+        return db.retrier().commit(lock_and_delete) if finished_at_by_id else 0
 
-    return db.retrier().commit(delete) if ids else 0
+    def _cutoff(self) -> datetime:
+        return clock.now_for_deleting(self.db) - self.age
+
+    def _oldest(self, cutoff: datetime) -> Rows:
+        if self.status is None:
+            return mailbox_store.oldest_key_hashes(self.db, cutoff, BATCH)
+        if self.model is Message:
+            return mailbox_store.oldest_finished_messages(self.db, self.status, cutoff, BATCH)
+        return delivery_store.oldest_finished_deliveries(self.db, self.status, cutoff, BATCH)
+
+    def _delete_locked(self, ids: Sequence[int]) -> int:
+        if self.model is Message:
+            return mailbox_store.prune_messages(self.db, ids)
+        if self.model is Delivery:
+            return DeliveryStore(self.db).delete(ids)
+        return mailbox_store.delete_key_hashes(self.db, ids)
 
 
-def expired(
+def expired_rows(
     db: Database, older_than: timedelta | None = None, *, include_dead: bool = False
 ) -> list[Expired]:
-    """`older_than` replaces the settings, but reaches dead rows only with `include_dead`.
+    """Return everything that can be pruned, as one `Expired` for each table and status.
 
-    It never applies to key hashes, since deleting one lets its key run again.
+    `older_than` replaces the retention settings, and with `include_dead` also `DEAD_RETENTION`. It
+    never applies to key hashes, because deleting a key hash lets its key run again.
     """
-    ages = {Message: settings.MESSAGE_RETENTION, Delivery: settings.DELIVERY_RETENTION}
-    found = []
-    for model, statuses in _KEPT_ALIKE.items():
-        age = ages[model] if older_than is None else older_than
-        found += [Expired(db, model, status, age) for status in statuses]
+    retention = {Message: settings.MESSAGE_RETENTION, Delivery: settings.DELIVERY_RETENTION}
+    groups = []
+    for model, statuses in _FINISHED_STATUSES.items():
+        age = retention[model] if older_than is None else older_than
+        groups += [Expired(db, model, status, age) for status in statuses]
         dead_age = age if include_dead and older_than is not None else settings.DEAD_RETENTION
-        found.append(Expired(db, model, MessageStatus.DEAD, dead_age))
+        # Messages and deliveries store this status as the same text.
+        groups.append(Expired(db, model, MessageStatus.DEAD, dead_age))
     if settings.KEY_RETENTION is not None:
-        found.append(Expired(db, KeyHash, None, settings.KEY_RETENTION))
-    return found
+        groups.append(Expired(db, KeyHash, None, settings.KEY_RETENTION))
+    return groups
+
+
+def prune_rate_limit_rows(db: Database) -> int:
+    """Delete up to `BATCH` unused rate-limit rows (model `Gate`), and return how many.
+
+    A channel with `rate_per_key` has one such row for each fairness key. A row whose last send is
+    longer ago than the longest period that a rate can have no longer limits anything.
+    """
+    cutoff = nanoseconds(clock.now_for_deleting(db) - LONGEST_PERIOD)
+    unused = Gate.objects.on(db).filter(last_start__lt=cutoff).exclude(share=Gate.WHOLE_CHANNEL)
+    ids = read_all(db, unused.values_list("pk", flat=True)[:BATCH])
+    if not ids:
+        return 0
+    return db.retrier().commit(
+        lambda: delivery_store.delete_unused_rate_limit_rows(db, ids, cutoff)
+    )

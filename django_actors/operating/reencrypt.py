@@ -1,159 +1,194 @@
-"""Bring every stored secret under the first key, beside live traffic.
+"""Encrypt every stored secret with the first key in `ENCRYPTION_KEYS`, so that old keys can go.
 
-Whatever copies a secret from one row to another renews it on the way (`sealed.copied`). So once
-every process writes with the first key, none under another can appear behind a sweep.
+`manage.py actors_migrate --reencrypt` calls `reencrypt_all`, which makes two passes over each of
+the instance, message and delivery tables. The first pass encrypts secrets that are stored in the
+clear (`clear_secrets.py`). The second re-encrypts secrets that another key encrypted.
+
+This is safe beside live traffic. Code that copies a secret from one row to another re-encrypts it
+on the way (`sealed.copied`). So once every process writes with the first key, no secret with an old
+key can appear in a row that a pass has already visited.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from django_actors.codec import sealed
-from django_actors.db import Busy, Database, texts
-from django_actors.db.statements import Rows, id_list
-from django_actors.db.tables import INSTANCE
-from django_actors.deliveries.store.changes import DeliveryStore
+from django_actors.db import Busy, Database
+from django_actors.db.statements import Rows
+from django_actors.db.sweeps import lock_free_raw, queryset_pages, read_raw, rows_containing
+from django_actors.deliveries.store.maintenance import rewrite_delivery
 from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import Address
 from django_actors.mailbox.lifecycle import with_actor
-from django_actors.mailbox.store.messages import MessageStore
+from django_actors.mailbox.store.maintenance import rewrite_instance, rewrite_message
 from django_actors.models import Delivery, Instance, Message
 from django_actors.operating import clear_secrets
 
-Table = type[Instance | Message | Delivery]
+ModelWithSecrets = type[Instance | Message | Delivery]
 
-COLUMNS: dict[Table, tuple[str, ...]] = {
+#: The JSON columns that can hold a secret.
+SECRET_COLUMNS: dict[ModelWithSecrets, tuple[str, ...]] = {
     Instance: ("state", "remembered_keys"),
     Message: ("arguments", "result", "reply_arguments"),
     Delivery: ("payload", "result", "reply_arguments"),
 }
-MOST_NAMED = 20
-#: Few, since each row may be large, and is decoded while it is locked.
+#: How many rows `Findings.problems` describes at most.
+MAX_PROBLEMS = 20
+#: How many rows the first pass takes at once. Each may be large, and is decoded while it is locked.
 _DECODED_AT_ONCE = 20
 
 
 @dataclass(slots=True)
 class Findings:
-    """Rows, for each table."""
+    """What one run of `reencrypt_all` found. Each counter holds a number of rows for each model."""
 
-    outdated: Counter[Table] = field(default_factory=Counter)
-    renewed: Counter[Table] = field(default_factory=Counter)
-    locked: Counter[Table] = field(default_factory=Counter)
-    unopened: Counter[Table] = field(default_factory=Counter)
-    #: The first of the rows that were locked or could not be opened, in words.
-    named: list[str] = field(default_factory=list)
+    #: Rows with a secret that was in the clear, or that another key than the first had encrypted.
+    outdated: Counter[ModelWithSecrets] = field(default_factory=Counter)
+    #: Outdated rows that are no longer outdated. A dry run leaves this empty.
+    reencrypted: Counter[ModelWithSecrets] = field(default_factory=Counter)
+    #: Outdated rows that other work kept locked.
+    locked: Counter[ModelWithSecrets] = field(default_factory=Counter)
+    #: Rows with a secret that none of the keys can decrypt.
+    undecryptable: Counter[ModelWithSecrets] = field(default_factory=Counter)
+    #: A sentence for each of the first rows that were locked or undecryptable.
+    problems: list[str] = field(default_factory=list)
 
 
-def sweep(db: Database, *, dry_run: bool) -> Findings:
-    """Go once through all that is stored by now."""
+class _Rewritten(NamedTuple):
+    #: The new text of each column that has to change.
+    changes: dict[str, str]
+    has_undecryptable_secret: bool = False
+
+
+def reencrypt_all(db: Database, *, dry_run: bool) -> Findings:
+    """Visit the rows that are stored now, and rewrite the outdated ones unless `dry_run` is set."""
     findings = Findings()
-    for model in COLUMNS:
-        _ClearSweep(db, model, findings).run(dry_run)
-        _Sweep(db, model, findings).run(dry_run)
+    for model, columns in SECRET_COLUMNS.items():
+        encrypt = partial(_encrypt_clear_secrets, model)
+        first_pass = _Pass(db, model, clear_secrets.COLUMNS[model], encrypt, findings)
+        first_pass.run(_rows_with_secret_hints(db, model), dry_run=dry_run)
+
+        second_pass = _Pass(db, model, columns, _encrypt_with_first_key, findings)
+        second_pass.run(rows_containing(db, model, columns, sealed.STORED), dry_run=dry_run)
+
+        if not dry_run:
+            findings.reencrypted[model] = findings.outdated[model] - findings.locked[model]
     return findings
 
 
-class _Sweep:
-    def __init__(self, db: Database, model: Table, findings: Findings) -> None:
-        self.db, self.model, self.findings = db, model, findings
-        self.table, self.columns = model._meta.db_table, COLUMNS[model]
+def _rows_with_secret_hints(db: Database, model: ModelWithSecrets) -> Iterator[Rows]:
+    """Yield batches of the rows whose type hints contain a secret, up to the newest row."""
+    rows = model.objects.on(db)
+    newest_id = db.retrying(rows.order_by("pk").values_list("pk", flat=True).last) or 0
+    candidates = rows.filter(clear_secrets.candidates(model), pk__lte=newest_id)
+    for page in queryset_pages(db, candidates, ["pk"], _DECODED_AT_ONCE):
+        yield read_raw(db, model, [row.pk for row in page], clear_secrets.COLUMNS[model])
 
-    def run(self, dry_run: bool) -> None:
+
+def _encrypt_clear_secrets(model: ModelWithSecrets, row: Mapping[str, Any]) -> _Rewritten:
+    return _Rewritten(clear_secrets.encrypted_columns(model, row))
+
+
+def _encrypt_with_first_key(row: Mapping[str, Any]) -> _Rewritten:
+    changes, undecryptable = {}, 0
+    for column, text in row.items():
+        new_text, failures = sealed.renew(text or "")
+        undecryptable += failures
+        if text and new_text != text:
+            changes[column] = new_text
+    return _Rewritten(changes, has_undecryptable_secret=undecryptable > 0)
+
+
+@dataclass(frozen=True, slots=True)
+class _Pass:
+    """One pass over one table, which adds what it finds to `findings`."""
+
+    db: Database
+    model: ModelWithSecrets
+    #: The columns that `rewrite` needs.
+    columns: Sequence[str]
+    #: Takes a row's stored values by column name, and works out the new texts.
+    rewrite: Callable[[Mapping[str, Any]], _Rewritten]
+    findings: Findings
+
+    def run(self, batches: Iterable[Rows], *, dry_run: bool) -> None:
+        """Rewrite the outdated rows. Each row in `batches` is an id, followed by `columns`."""
         db = self.db
-        for rows in self._batches():
-            ids = list(self._outdated(rows))
-            self.findings.outdated[self.model] += len(ids)
-            if ids and not dry_run:
-                for id_ in db.retrier().commit(partial(self._renew_free, ids)):
-                    self._wait_and_renew(id_)
+        for rows in batches:
+            outdated = self._outdated_ids(rows)
+            self.findings.outdated[self.model] += len(outdated)
+            if outdated and not dry_run:
+                skipped = db.retrier().commit(partial(self._rewrite_free_rows, outdated))
+                for id_ in skipped:
+                    self._wait_and_rewrite(id_)
                 db.yield_write_lock()
-        if not dry_run:
-            left = self.findings.locked[self.model]
-            self.findings.renewed[self.model] = self.findings.outdated[self.model] - left
 
-    def _batches(self) -> Iterator[Rows]:
-        return texts.containing(self.db, self.table, self.columns, sealed.STORED)
+    def _rewritten(self, values: Sequence[Any]) -> _Rewritten:
+        return self.rewrite(dict(zip(self.columns, values, strict=True)))
 
-    def _outdated(self, rows: Sequence[tuple[Any, ...]]) -> Iterator[int]:
-        for id_, *stored in rows:
-            changes, unopened = self._renewed(stored)
-            if unopened:
-                self._note(self.findings.unopened, id_, "has a secret that no key opens")
-            if changes:
-                yield id_
+    def _outdated_ids(self, rows: Rows) -> list[int]:
+        """Return the ids of the rows that need rewriting, and record the undecryptable rows."""
+        ids = []
+        for id_, *values in rows:
+            rewritten = self._rewritten(values)
+            if rewritten.has_undecryptable_secret:
+                self._record(self.findings.undecryptable, id_, "has a secret that no key opens")
+            if rewritten.changes:
+                ids.append(id_)
+        return ids
 
-    def _renewed(self, stored: Sequence[str | None]) -> tuple[dict[str, str], int]:
-        changes, unopened = {}, 0
-        for name, text in zip(self.columns, stored, strict=True):
-            renewed, count = sealed.renew(text or "")
-            unopened += count
-            if text and renewed != text:
-                changes[name] = renewed
-        return changes, unopened
+    def _rewrite_free_rows(self, ids: list[int]) -> list[int]:
+        """Lock and rewrite the rows. Return the ids of those that are locked elsewhere or deleted.
 
-    def _renew_free(self, ids: list[int]) -> list[int]:
-        """Gives those that are locked or gone. It waits for none, since it holds others."""
-        names = ", ".join(["id", *self.columns])
-        # Read again under the lock, so that nothing is undone that was written since.
-        rows = self.db.lock(self.table, ids, names, ("1 = 1", ()), wait=False)
-        for id_, *stored in rows:
-            if changes := self._renewed(stored)[0]:
-                self._write(id_, changes)
-        return sorted(set(ids) - {row[0] for row in rows})
+        This waits for no lock, because the rows that it has locked already would stay blocked.
+        """
+        skipped = set(ids)
+        # The rows are read again under the lock, so that no write since the first read is undone.
+        for id_, *values in lock_free_raw(self.db, self.model, ids, self.columns):
+            skipped.remove(id_)
+            if changes := self._rewritten(values).changes:
+                self._save(id_, changes)
+        return sorted(skipped)
 
-    def _write(self, id_: int, changes: dict[str, str]) -> None:
+    def _save(self, id_: int, changes: dict[str, str]) -> None:
         if self.model is Instance:
-            self.db.update(INSTANCE, [id_], changes)
+            rewrite_instance(self.db, id_, changes)
+        elif self.model is Message:
+            rewrite_message(self.db, id_, changes)
         else:
-            (MessageStore if self.model is Message else DeliveryStore)(self.db).reencrypt(
-                id_, changes
-            )
+            rewrite_delivery(self.db, id_, changes)
 
-    def _wait_and_renew(self, id_: int) -> None:
+    def _wait_and_rewrite(self, id_: int) -> None:
+        """Rewrite one row as soon as it is free, or record that it stayed locked."""
         db, row = self.db, self.model.objects.on(self.db).filter(pk=id_)
-        addresses = Instance.objects.on(db).filter(pk=id_).values_list("actor_type", "actor_id")
 
-        def renew(held: object = None) -> None:
-            if self._renew_free([id_]):
+        def rewrite() -> None:
+            if self._rewrite_free_rows([id_]):
                 if row.exists():
                     raise Busy
+                # If an actor was destroyed, locking it has created a new, empty row.
                 db.roll_back()
 
         try:
             if self.model is not Instance:
-                db.retrier().commit(renew)
-            elif address := db.retrying(addresses.first):
-                # In line, or a busy actor would never be found free.
-                with_actor(db.retrier(), Address(*address), renew)
+                db.retrier().commit(rewrite)
+                return
+            actor = Instance.objects.on(db).filter(pk=id_).values_list("actor_type", "actor_id")
+            if address := db.retrying(actor.first):
+                # `with_actor` queues with the actor's callers. Polling might never find a busy
+                # actor's row free.
+                with_actor(db.retrier(), Address(*address), lambda instance: rewrite())
         except ActorBusy:
-            self._note(self.findings.locked, id_, "stayed locked by other work")
+            self._record(self.findings.locked, id_, "stayed locked by other work")
 
-    def _note(self, counts: Counter[Table], id_: int, problem: str) -> None:
-        counts[self.model] += 1
-        if len(self.findings.named) < MOST_NAMED:
-            rows = self.model.objects.on(self.db).filter(pk=id_).defer(*COLUMNS[self.model])
+    def _record(self, counter: Counter[ModelWithSecrets], id_: int, problem: str) -> None:
+        """Count a row that has a problem, and describe it if it is one of the first."""
+        counter[self.model] += 1
+        if len(self.findings.problems) < MAX_PROBLEMS:
+            rows = self.model.objects.on(self.db).filter(pk=id_).defer(*SECRET_COLUMNS[self.model])
             row = self.db.retrying(rows.first)
             name = f"{row} ({row.request_id})" if isinstance(row, Message) else row or id_
-            self.findings.named.append(f"The {self.model._meta.model_name} {name} {problem}.")
-
-
-class _ClearSweep(_Sweep):
-    """Encrypts what is stored in the clear although its hint is a secret."""
-
-    def __init__(self, db: Database, model: Table, findings: Findings) -> None:
-        super().__init__(db, model, findings)
-        self.columns = clear_secrets.COLUMNS[model]
-
-    def _batches(self) -> Iterator[Rows]:
-        db, after = self.db, 0
-        pks = self.model.objects.on(db).order_by("pk").values_list("pk", flat=True)
-        pks = pks.filter(clear_secrets.candidates(self.model), pk__lte=db.retrying(pks.last) or 0)
-        read = f"SELECT id, {', '.join(self.columns)} FROM {self.table} WHERE id IN"
-        while ids := db.retrying(partial(list[int], pks.filter(pk__gt=after)[:_DECODED_AT_ONCE])):
-            after = ids[-1]
-            yield db.retrying(partial(db.rows, f"{read} ({id_list(ids)})"))
-
-    def _renewed(self, stored: Sequence[str | None]) -> tuple[dict[str, str], int]:
-        return clear_secrets.encrypted(self.model, dict(zip(self.columns, stored, strict=True))), 0
+            self.findings.problems.append(f"The {self.model._meta.model_name} {name} {problem}.")

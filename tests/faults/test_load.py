@@ -23,12 +23,12 @@ FULL_SIZE = bool(os.environ.get("ACTORS_TEST_FULL_SIZE"))
 
 pytestmark = pytest.mark.timeout(3600 if FULL_SIZE else 240)
 
-# As if its chores had been done before the lock was taken.
-BURST_WITHOUT_UPKEEP = """
+# A worker that acts as if its maintenance had finished before the lock was taken.
+BURST_WITHOUT_MAINTENANCE = """
     from django.core.management import call_command
-    from django_actors.worker.upkeep import UpkeepLoop
+    from django_actors.worker.maintenance import MaintenanceLoop
 
-    UpkeepLoop.idle = True
+    MaintenanceLoop.idle = True
     call_command("actors_worker", "--burst")
 """
 
@@ -57,7 +57,7 @@ def test_a_burst_that_finds_the_database_locked_does_not_take_it_for_empty(worke
             subject.write.enqueue(str(number))
     with closing(sqlite3.connect(connection.settings_dict["NAME"])) as other:
         other.execute("BEGIN IMMEDIATE")
-        child = workers.spawn.python(BURST_WITHOUT_UPKEEP, settings=with_subjects())
+        child = workers.spawn.python(BURST_WITHOUT_MAINTENANCE, settings=with_subjects())
         child.wait_for_output("started", PATIENCE)
         with pytest.raises(AssertionError, match="No exit"):
             child.wait(1)

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from django_actors.models import Delivery, Message
 from django_actors.testing import drain
 from tests.forgetting.actors import Desk, Letter, letters
 from tests.lifecycle.actors import turn
@@ -35,8 +34,3 @@ def live_a_life(person, text=MARK):
     person.refuse.using(reply_to=DESK.answered).enqueue(text)
     turn(person, partial(send_all_kinds, text=text))
     drain()
-
-
-def as_left_by_the_first_release():
-    for model in Message, Delivery:
-        model.objects.update(sender=None)

@@ -8,7 +8,7 @@ from django_actors.models import Delivery, Message
 from django_actors.testing import drain
 from tests.admin.scenes import confirm, links, page_of, url, words
 from tests.forgetting.actors import Desk, Person
-from tests.forgetting.scenes import DESK, MARK, as_left_by_the_first_release, live_a_life, write
+from tests.forgetting.scenes import DESK, MARK, live_a_life, write
 from tests.harness.markers import columns_holding
 from tests.lifecycle.actors import turn
 from tests.tasks.actors import echo
@@ -18,12 +18,10 @@ pytestmark = pytest.mark.django_db
 PURGE = url("instance/purge", type=Person.actor_type, id="p")
 
 
-@pytest.mark.parametrize("age", [lambda: None, as_left_by_the_first_release])
-def test_a_purge_is_confirmed_with_its_counts(admin_client, person, age):
+def test_a_purge_is_confirmed_with_its_counts(admin_client, person):
     live_a_life(person)
     live_a_life(Person.ref("other"), "kept")
     turn(person, lambda self: DESK.file.enqueue("waiting") and None)
-    age()
     asked = admin_client.get(PURGE)
     assert (
         "Its own messages: 7. Deliveries: 5, of which not yet ended: 1. Finished messages to other "
@@ -92,8 +90,7 @@ def test_an_erasure_counts_mail_by_its_address(admin_client):
     assert (Delivery.objects.count(), columns_holding(MARK)) == (1, set())
 
 
-@pytest.mark.parametrize("age", [lambda: None, as_left_by_the_first_release])
-def test_the_count_of_reports_is_the_number_that_change(admin_client, person, age):
+def test_the_count_of_reports_is_the_number_that_change(admin_client, person):
     def reports():
         rows = Message.objects.filter(origin="report").exclude(actor_type=Person.actor_type)
         return {row["id"]: row for row in rows.values()}
@@ -112,7 +109,6 @@ def test_the_count_of_reports_is_the_number_that_change(admin_client, person, ag
     live_a_life(person)
     turn(person, ask)
     Desk.ref("other").file("It runs the earlier mail, whose reports then wait.")
-    age()
     assert [counted_and_changed(), counted_and_changed()] == [(9, 9), (0, 0)]
     drain()
     assert (counted_and_changed(), columns_holding(MARK)) == ((0, 0), set())

@@ -19,7 +19,7 @@ from django_actors.models import Delivery, Instance, Message
 from django_actors.signals import message_finished
 from django_actors.testing import drain
 from tests.forgetting.actors import Desk, Person, heard
-from tests.forgetting.scenes import DESK, MARK, as_left_by_the_first_release, live_a_life, write
+from tests.forgetting.scenes import DESK, MARK, live_a_life, write
 from tests.harness.markers import columns_holding
 from tests.lifecycle.actors import scripts, turn
 from tests.lifecycle.gates import ROW_WAIT, Gate, forced
@@ -53,20 +53,11 @@ def test_it_reaches_what_outlived_the_rows_that_led_to_it(
     assert columns_holding(MARK) == set()
 
 
-def test_it_reaches_rows_of_the_first_release_through_the_messages_that_sent_them(person):
-    live_a_life(person)
-    as_left_by_the_first_release()
-    person.destroy(purge=True)
-    assert columns_holding(MARK) == set()
-
-
-@pytest.mark.parametrize("age", [lambda: None, as_left_by_the_first_release])
-def test_a_long_history_goes_whole(person, age):
+def test_a_long_history_goes_whole(person):
     live_a_life(person)
     finished_messages(250, days_ago=0)
     Message.objects.filter(operation="ring").update(actor_type=Person.actor_type, actor_id="p")
     turn(person, lambda self: [write() and None for _ in range(201)])
-    age()
     person.destroy(purge=True)
     assert (columns_holding(MARK), Message.objects.filter(actor_id="p").count()) == (set(), 0)
 

@@ -1,3 +1,5 @@
+"""`manage.py actors_doctor`: run the checks in `operating/doctor/`, and print their findings."""
+
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -12,13 +14,13 @@ class Command(ActorsCommand):
     help = "Check that this installation is sound. Exits 1, naming the fix, if it is not."
     needs_tables = False
     visits_all = True
-    # It reports them itself, and goes on.
+    # The doctor runs the system checks itself, so that a failure does not stop its other checks.
     requires_system_checks = ()
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--strict", action="store_true", help="exit 1 for warnings too")
 
-    # The admin translates the words that it shares with this, but scripts read these.
+    # Some texts are shared with the admin, which translates them. Scripts need them in English.
     @translation.override(None)
     def run(self, **options: Any) -> None:
         try:
@@ -29,13 +31,14 @@ class Command(ActorsCommand):
         for examination in examine():
             self._show(examination, quiet=not options["verbosity"])
             problems += examination.problems
-        errors = sum(problem.unsound for problem in problems)
+        errors = sum(1 for problem in problems if problem.unsound)
         summary = f"{errors} error(s) and {len(problems) - errors} warning(s)."
         if errors or (problems and options["strict"]):
             raise CommandError(summary)
         self.stdout.write(f"This installation is sound: {summary}")
 
     def _show(self, examination: Examination, *, quiet: bool) -> None:
+        """Print one check's result. With `quiet`, a check that passed prints nothing."""
         name = examination.name
         for problem in examination.problems:
             style = self.style.ERROR if problem.unsound else self.style.WARNING

@@ -1,3 +1,5 @@
+"""`manage.py actors_pause`: stop all workers from sending a channel's deliveries."""
+
 from typing import Any
 
 from django.core.management.base import CommandParser

@@ -1,3 +1,8 @@
+"""`manage.py actors_prune`: delete old finished work, and destroy idle actors.
+
+Workers do the same in the background. `operating/prune.py` and `operating/expiry.py` do the work.
+"""
+
 from collections import Counter
 from typing import Any
 
@@ -8,7 +13,7 @@ from django_actors.management.command import ActorsCommand, duration
 from django_actors.models import Delivery, Message
 from django_actors.models.key_hash import KeyHash
 from django_actors.operating.expiry import idle
-from django_actors.operating.prune import expired
+from django_actors.operating.prune import expired_rows
 from django_actors.registry import actor_types
 from django_actors.timing import clock
 
@@ -34,22 +39,24 @@ class Command(ActorsCommand):
         age = options["older_than"]
         if age is not None:
             age = clock.duration(age, "--older-than")
-        db, counts = database(), Counter[type]()
-        pruned = expired(db, age, include_dead=options["include_dead"])
-        for kind in pruned:
-            counts[kind.model] += kind.rows().count() if options["dry_run"] else sum(kind.delete())
+        db, dry_run = database(), options["dry_run"]
+
+        expired = expired_rows(db, age, include_dead=options["include_dead"])
+        counts = Counter[type]()
+        for group in expired:
+            counts[group.model] += group.rows().count() if dry_run else sum(group.delete())
+        verb = "Would delete" if dry_run else "Deleted"
         self.stdout.write(
-            f"{'Would delete' if options['dry_run'] else 'Deleted'} "
-            f"{counts[Message]:,} message(s) and {counts[Delivery]:,} delivery(ies)."
+            f"{verb} {counts[Message]:,} message(s) and {counts[Delivery]:,} delivery(ies)."
         )
         if counts[KeyHash]:
-            self.stdout.write(
-                f"{'Would delete' if options['dry_run'] else 'Deleted'} "
-                f"{counts[KeyHash]:,} key hash(es) past KEY_RETENTION."
-            )
+            self.stdout.write(f"{verb} {counts[KeyHash]:,} key hash(es) past KEY_RETENTION.")
+
+        # Expiry comes second, because an actor does not expire while it has a stored message.
+        verb = "Would destroy" if dry_run else "Destroyed"
         for actors in idle(db, sorted(actor_types)):
-            if count := actors.count(pruned) if options["dry_run"] else sum(actors.destroy()):
+            count = actors.count(expired) if dry_run else sum(actors.destroy())
+            if count:
                 self.stdout.write(
-                    f"{'Would destroy' if options['dry_run'] else 'Destroyed'} "
-                    f"{count:,} idle actor(s) of the type {actors.kind.name}."
+                    f"{verb} {count:,} idle actor(s) of the type {actors.actor_type.name}."
                 )

@@ -1,3 +1,5 @@
+"""`manage.py actors_resume`: undo `actors_pause` for a channel."""
+
 from typing import Any
 
 from django.core.management.base import CommandParser

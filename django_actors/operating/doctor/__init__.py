@@ -1,4 +1,11 @@
-"""Whether this installation is sound. It changes nothing, and needs no tables."""
+"""Run the checks of `manage.py actors_doctor`, which say whether an installation is sound.
+
+A problem is `unsound` if work could be lost, run twice or never run. Any other problem is a
+warning. The checks change nothing, and also run on a database that has no tables yet.
+
+`installation.py` checks the settings, the server and the tables. `work.py` looks for stored work
+that nothing will run. `round_trip.py` runs some work in a transaction that it rolls back.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,56 +17,63 @@ from django.db import Error
 from django_actors.db import Database, database
 from django_actors.db.inspection import Problem
 from django_actors.exceptions import ActorError
-from django_actors.operating.doctor import configuration, server, tables, work
+from django_actors.operating.doctor import installation, work
 from django_actors.operating.doctor.round_trip import round_trip
 
 __all__ = ["Examination", "Problem", "examine"]
 
 Check = Callable[[Database], Iterable[Problem]]
 
-#: These work even where the database is of a kind that the library refuses.
-_OF_SETTINGS = {
-    "settings": configuration.system_checks,
-    "hooks": configuration.hooks,
-    "routing": configuration.routing,
+#: The checks that take no database, by name. They run even if the database is not supported.
+_SETTINGS_CHECKS = {
+    "settings": installation.system_checks,
+    "hooks": installation.hooks,
+    "routing": installation.routing,
 }
-#: Each check's name, its function, and the checks that must have found nothing unsound.
-_OF_DATABASE: tuple[tuple[str, Check, tuple[str, ...]], ...] = (
-    ("connection", server.connection, ()),
-    ("engine", server.engine, ("connection",)),
-    ("transactions", server.transactions, ("connection",)),
-    ("server", server.limits_and_upkeep, ("connection",)),
-    ("clock", server.clock_skew, ("connection",)),
-    ("migrations", tables.migrations, ("connection", "routing")),
-    ("indexes", tables.indexes, ("migrations",)),
-    ("collations", tables.collations, ("migrations",)),
-    ("sequences", tables.sequences, ("migrations",)),
+#: Each check's name, its function, and its prerequisites. A check is skipped if a prerequisite
+#: found an unsound problem, or was skipped itself.
+_DATABASE_CHECKS: tuple[tuple[str, Check, tuple[str, ...]], ...] = (
+    ("connection", installation.connection, ()),
+    ("engine", installation.engine, ("connection",)),
+    ("transactions", installation.transactions, ("connection",)),
+    ("server", installation.server_limits, ("connection",)),
+    ("clock", installation.clock_skew, ("connection",)),
+    ("migrations", installation.migrations, ("connection", "routing")),
+    ("indexes", installation.indexes, ("migrations",)),
+    ("collations", installation.collations, ("migrations",)),
+    ("sequences", installation.sequences, ("migrations",)),
     ("code", work.missing_code, ("migrations",)),
     ("state", work.state_without_migration, ("migrations",)),
     ("workers", work.unserved, ("migrations",)),
     ("order", work.stalled_order_keys, ("migrations",)),
-    # Where transactions are unsound, its rollback could leave rows behind.
+    # If transactions are unsound, the round trip's rollback could leave rows behind.
     ("round trip", round_trip, ("settings", "migrations", "engine", "transactions")),
 )
 
 
 @dataclass(frozen=True, slots=True)
 class Examination:
-    """What one check found or, in `waits_for`, the check whose failure kept it from running."""
+    """The result of one check."""
 
     name: str
     problems: tuple[Problem, ...] = ()
+    #: If this check was skipped, the name of the check whose failure caused that.
     waits_for: str | None = None
 
 
 def examine() -> Iterator[Examination]:
+    """Run all checks in order, and yield the result of each."""
+    # For each check that failed or was skipped: the name of the failed check that is the cause.
     causes: dict[str, str] = {}
     checks: list[tuple[str, Callable[[], Iterable[Problem]], tuple[str, ...]]] = [
-        *((name, check, ()) for name, check in _OF_SETTINGS.items()),
-        *((name, partial(_on_database, check), needs) for name, check, needs in _OF_DATABASE),
+        *((name, check, ()) for name, check in _SETTINGS_CHECKS.items()),
+        *(
+            (name, partial(_on_database, check), prerequisites)
+            for name, check, prerequisites in _DATABASE_CHECKS
+        ),
     ]
-    for name, check, needs in checks:
-        if cause := next((causes[need] for need in needs if need in causes), None):
+    for name, check, prerequisites in checks:
+        if cause := next((causes[each] for each in prerequisites if each in causes), None):
             causes[name] = cause
             yield Examination(name, waits_for=cause)
             continue
@@ -70,10 +84,12 @@ def examine() -> Iterator[Examination]:
 
 
 def _on_database(check: Check) -> Iterable[Problem]:
+    """Run a check on the current database. `database()` may raise, which `_run` then reports."""
     return check(database())
 
 
 def _run(check: Callable[[], Iterable[Problem]]) -> tuple[Problem, ...]:
+    """Return a check's problems. A configuration or database error becomes a problem too."""
     try:
         return tuple(check())
     except ImproperlyConfigured as error:

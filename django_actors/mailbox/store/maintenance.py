@@ -1,0 +1,180 @@
+"""The statements with which erasure and the maintenance jobs change actors and messages.
+
+`erasure/` and `operating/` call these functions. None of them runs during a call or a turn. Unless
+its docstring says otherwise, a function that writes needs a transaction that has locked the rows.
+
+Three things keep track of an idempotency key after its message has been deleted:
+
+- A `KeyHash` row stops the key from running again.
+- The actor's `remembered_keys` column lists its latest keys, with their operations and arguments.
+- A `PrunedKey` row says which other actor sent a remembered key, so that a purge of the sender can
+  find those arguments.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from uuid import UUID
+
+from django_actors.db import Database
+from django_actors.db.statements import SQL, Columns, Rows, adapt
+from django_actors.db.tables import DROPPED_REPLY, INSTANCE, KEY_HASH, MESSAGE, PRUNED_KEY
+from django_actors.identifiers import Address
+from django_actors.mailbox.store.messages import MessageStore
+from django_actors.mailbox.store.rows import InstanceRow
+from django_actors.models import Instance
+from django_actors.models.key_hash import KeyHash, hash_message_keys
+from django_actors.models.pruned_key import PrunedKey
+
+#: How many rows one call of `delete_some_key_hashes` deletes at most.
+KEY_HASHES_AT_ONCE = 500
+#: The columns, besides arguments and outcome, that may hold or point to a person's data.
+_PERSONAL_COLUMNS = "fields_set", "carried", "reply_arguments", "sender", "concerns"
+
+
+# Messages
+
+
+def oldest_finished_messages(db: Database, status: str, cutoff: datetime, limit: int) -> Rows:
+    """Return `(id, finished_at)` for the oldest messages that had finished by `cutoff`."""
+    # With the ORM's plain LIMIT and old statistics, PostgreSQL would sort all matching rows.
+    return db.rows(
+        f"SELECT id, finished_at FROM {MESSAGE} WHERE status = %s AND finished_at <= %s "
+        f"ORDER BY finished_at {db.first_rows(limit)}",
+        [str(status), adapt(cutoff)],
+    )
+
+
+def prune_messages(db: Database, ids: Sequence[int]) -> int:
+    """Delete finished messages, keep track of their keys, and return how many were deleted.
+
+    The messages' actors need not be locked.
+    """
+    senders: dict[Address, dict[str, UUID]] = defaultdict(dict)
+    for row in hash_message_keys(db, ids):
+        if row.sender is not None:
+            senders[Address(row.actor_type, row.actor_id)][row.idempotency_key] = row.sender
+    for address, sender_by_key in senders.items():
+        _store_pruned_keys(db, address, sender_by_key)
+    return MessageStore(db).delete_without_trace(ids)
+
+
+def erase_message(db: Database, id_: int, remains: Columns, *, finished: bool) -> None:
+    """Overwrite a message's arguments and outcome with the `remains` that an erasure leaves.
+
+    An unfinished message keeps the personal columns, which it needs to run. The UPDATE that ends
+    the message clears them, because `remains` sets `erased_arguments`.
+    """
+    cleared = ["result_fields_set", *(_PERSONAL_COLUMNS if finished else ())]
+    db.update(MESSAGE, [id_], {**remains, **dict.fromkeys(cleared)})
+
+
+def rewrite_message(db: Database, id_: int, texts: Mapping[str, str | None]) -> None:
+    """Replace the stored JSON text of some columns, to re-encrypt or to remove an email address.
+
+    The message's actor need not be locked.
+    """
+    db.update(MESSAGE, [id_], texts)
+
+
+def drop_reply_to(db: Database, ids: Sequence[int]) -> None:
+    """Stop messages from sending a report when they end. Their `reply_to` actor is destroyed."""
+    db.update(MESSAGE, ids, DROPPED_REPLY)
+
+
+def reschedule_reminder(
+    db: Database, id_: int, due_at: datetime, schedule: str, now: datetime
+) -> None:
+    """Correct the times of a reminder that a wrong clock set. Its actor need not be locked."""
+    times = {"due_at": due_at, "queued_at": due_at, "created_at": now}
+    db.update(MESSAGE, [id_], {**times, "schedule": schedule})
+
+
+# Instances
+
+
+def read_states(
+    db: Database, actor_type: str, versions: tuple[int, int], after_actor_id: str, limit: int
+) -> list[tuple[Address, InstanceRow]]:
+    """Return a page of the actors whose `state_version` is within `versions`, without locking them.
+
+    Every release has the columns that this reads, so it works before `manage.py migrate` has run.
+    """
+    rows = db.rows(
+        f"SELECT actor_id, id, state, state_version FROM {INSTANCE} "
+        "WHERE actor_type = %s AND state_version BETWEEN %s AND %s AND actor_id > %s "
+        f"ORDER BY actor_id {db.first_rows(limit)}",
+        [actor_type, *versions, after_actor_id],
+    )
+    return [
+        (Address(actor_type, actor_id), InstanceRow(id_, state, version))
+        for actor_id, id_, state, version in rows
+    ]
+
+
+def rewrite_instance(db: Database, id_: int, columns: Columns) -> None:
+    """Replace an actor's state or remembered keys outside a turn. JSON is passed as text."""
+    db.update(INSTANCE, [id_], columns)
+
+
+def set_seen_at(db: Database, ids: Sequence[int]) -> None:
+    """Copy `updated_at` to the indexed `seen_at`, so that expiry skips these actors for a while."""
+    db.update(INSTANCE, ids, {"seen_at": SQL("updated_at")})
+
+
+def delete_instances(db: Database, ids: Sequence[int]) -> int:
+    """Delete actors' rows and their `PrunedKey` rows. Return how many actors were deleted."""
+    pruned_keys = PrunedKey.objects.on(db).filter(instance_id__in=ids)
+    delete_pruned_keys(db, list(pruned_keys.values_list("pk", flat=True)))
+    return db.delete(INSTANCE, ids)
+
+
+# Key hashes and pruned keys. These rows need no lock before they are deleted.
+
+
+def oldest_key_hashes(db: Database, cutoff: datetime, limit: int) -> Rows:
+    """Return `(id, finished_at)` for the oldest hashes of work that had finished by `cutoff`."""
+    return db.rows(
+        f"SELECT id, finished_at FROM {KEY_HASH} WHERE finished_at <= %s "
+        f"ORDER BY finished_at {db.first_rows(limit)}",
+        [adapt(cutoff)],
+    )
+
+
+def delete_key_hashes(db: Database, ids: Sequence[int]) -> int:
+    """Delete key hashes, of messages or of deliveries, which lets their keys run again."""
+    return db.delete(KEY_HASH, ids)
+
+
+def delete_some_key_hashes(db: Database, actors: Sequence[Address]) -> int:
+    """Delete up to `KEY_HASHES_AT_ONCE` hashes of keys sent to `actors`, and return how many."""
+    hashes = KeyHash.objects.on(db).filter(target__in=[address.digest for address in actors])
+    return delete_key_hashes(db, list(hashes.values_list("pk", flat=True)[:KEY_HASHES_AT_ONCE]))
+
+
+def delete_pruned_keys(db: Database, ids: Sequence[int]) -> int:
+    return db.delete(PRUNED_KEY, ids)
+
+
+def _store_pruned_keys(db: Database, address: Address, sender_by_key: Mapping[str, UUID]) -> None:
+    """Store a `PrunedKey` for each key in `sender_by_key` that the actor still remembers.
+
+    The actor's rows for keys that it has forgotten are deleted here, so that it never has more
+    `PrunedKey` rows than it can remember keys.
+    """
+    actor = Instance.objects.on(db).filter(**address._asdict())
+    for instance_id, entries in actor.values_list("pk", "remembered_keys"):
+        remembered = {entry["key"] for entry in entries}
+        stored = PrunedKey.objects.on(db).filter(instance_id=instance_id)
+        outdated = [
+            id_
+            for id_, key in stored.values_list("pk", "idempotency_key")
+            if key not in remembered or key in sender_by_key
+        ]
+        delete_pruned_keys(db, outdated)
+        new_rows = [
+            {"instance_id": instance_id, "idempotency_key": key, "sender": adapt(sender)}
+            for key, sender in sender_by_key.items()
+            if key in remembered
+        ]
+        db.insert_many(PRUNED_KEY, new_rows)
