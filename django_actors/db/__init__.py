@@ -1,4 +1,26 @@
-"""The only package that knows PostgreSQL from MySQL from SQLite."""
+"""Connections, transactions and SQL helpers that work alike on PostgreSQL, MySQL and SQLite.
+
+Start with `database()`, which returns a `Database`: a wrapper around the current thread's Django
+connection. Its methods run statements (`statements.py`) and transactions (`database.py`). What
+differs between databases is in a subclass (`postgresql/`, `mysql.py`, `sqlite.py`), so callers need
+not ask which database they are on. The SQL for messages and deliveries is not here, but in
+`mailbox/store/` and `deliveries/store/`.
+
+The rest of the package:
+
+- `retry.py` repeats work after a deadlock or a lost connection.
+- `aborts.py` makes sure that nobody carries on in a transaction that the server has rolled back.
+- `buffer.py` collects new rows inside `bulk()`, to insert many at a time.
+- `turn_scope.py` gives a turn (one run of an actor's operation) its savepoint, and `writes.py`
+  refuses writes that would not commit with the turn.
+- `execution_context.py` sets the context variables and tenant schemas for a project's code.
+- `connection_state.py` decides when a connection may be closed.
+- `fields.py` has the model fields and indexes, and `time_expressions.py` makes a project's queries
+  on the time fields come out right.
+- `migrating.py` and `migration_locks.py` keep migrations from blocking other work.
+- `ranges.py` and `sweeps.py` read and change large tables a part at a time.
+- `inspection/` asks a live server about its settings and health.
+"""
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
@@ -13,8 +35,9 @@ from django_actors.routing import require_served, write_alias
 __all__ = ["Busy", "Database", "Retrier", "database", "write_alias"]
 
 _VENDORS: dict[str, type[Database]] = {"postgresql": PostgreSQL, "mysql": MySQL, "sqlite": SQLite}
-#: What Django keeps on a connection and does not document, and the library reads or sets.
-_BOOKKEEPING = (
+#: The undocumented attributes of a Django connection that the library reads or sets. A Django that
+#: lacks one is refused, because a failed turn might then not be rolled back.
+_REQUIRED_ATTRIBUTES = (
     *("connection", "autocommit", "in_atomic_block", "commit_on_exit", "needs_rollback"),
     *("savepoint_ids", "savepoint_state", "run_on_commit", "execute_wrappers"),
     *("closed_in_transaction", "errors_occurred"),
@@ -22,22 +45,23 @@ _BOOKKEEPING = (
 
 
 def database(alias: str | None = None) -> Database:
-    """This thread's connection to the database that holds the library's tables.
+    """Return this thread's `Database` for the alias, by default the alias that routing chooses.
 
-    Only the ways in ask for it. Whatever they call is handed it.
+    Only entry points call this, such as a public function, a view or a worker's thread. They pass
+    the result down, so that all of one piece of work stays on one connection.
     """
     connection = connections[require_served(alias or write_alias())]
-    found: Database | None = vars(connection).get("actors_database")
-    if found is None:
+    db: Database | None = vars(connection).get("actors_database")
+    if db is None:
         if connection.vendor not in _VENDORS:
             raise ImproperlyConfigured(
                 f"django-actors runs on PostgreSQL, MySQL, MariaDB and SQLite, but the database "
                 f"{connection.alias!r} is {connection.display_name}."
             )
-        if missing := [name for name in _BOOKKEEPING if name not in vars(connection)]:
+        if missing := [name for name in _REQUIRED_ATTRIBUTES if name not in vars(connection)]:
             raise ImproperlyConfigured(
                 f"The connection {connection.alias!r} has no attribute {missing[0]!r}, without "
                 "which turns cannot be kept apart. Use a Django that django-actors supports."
             )
-        found = vars(connection)["actors_database"] = _VENDORS[connection.vendor](connection)
-    return found
+        db = vars(connection)["actors_database"] = _VENDORS[connection.vendor](connection)
+    return db

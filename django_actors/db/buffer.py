@@ -1,4 +1,8 @@
-"""New rows that wait, inside one transaction, to be inserted many at a time."""
+"""Collects the new messages and deliveries of a `bulk()` block, to insert many at a time.
+
+`bulk()` opens `buffering`. While that block is open, the stores add their new rows to the
+connection's `Buffer`, and send no INSERT for each row.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -8,34 +12,44 @@ from typing import Any
 from django.db import transaction
 
 from django_actors.db.database import Database
-from django_actors.db.statements import PLAIN, adapt
+from django_actors.db.statements import PLAIN_TYPES, adapt
 
+#: The buffer is written once it holds this many rows, or this many characters of text.
 MAX_ROWS = 1000
 MAX_CHARACTERS = 1024 * 1024
 
 
 class Buffer:
-    """It watches the connection's statements, and is written before any that could miss its rows.
+    """Rows that wait to be inserted in the open transaction.
 
-    So all that it holds is newer than every savepoint, and a rollback to any of them empties it.
+    The buffer is also a Django execute wrapper. It writes its rows before any statement that names
+    one of the library's tables, so that queries see them, and before any SAVEPOINT. So the waiting
+    rows are always newer than every savepoint, and a rollback to any savepoint discards them all.
     """
 
     def __init__(self, db: Database) -> None:
         self.db = db
-        self._empty()
+        self._clear()
 
-    def _empty(self) -> None:
+    def _clear(self) -> None:
         self._rows: dict[Any, list[dict[str, Any]]] = defaultdict(list)
         self._count = self._characters = 0
-        #: Those that have a row here.
+        #: The order groups that have a delivery in the buffer. An order group is the deliveries
+        #: that share an order key. The deliveries store uses this set to tell which new rows are
+        #: not first.
         self.convoys: set[int] = set()
 
     @staticmethod
     def of(db: Database) -> "Buffer | None":
-        """A turn makes its savepoint when it first uses the connection, which this counts as."""
+        """Return the connection's buffer, or None outside `bulk()`.
+
+        Reading `connection.connection` makes a running turn create its savepoint (see `TurnScope`).
+        If the turn fails, the rollback to that savepoint discards the rows that it buffered.
+        """
         return db.buffer if db.buffer and db.connection.connection else None
 
     def add(self, model: Any, columns: dict[str, Any]) -> None:
+        """Add a row of the model's table, and write the buffer if it is full."""
         self.db.connection.validate_no_broken_transaction()
         row, characters = {}, 0
         for name, value in columns.items():
@@ -43,7 +57,7 @@ class Buffer:
                 continue
             if type(value) is str:
                 characters += len(value)
-            row[name] = value if type(value) in PLAIN else adapt(value)
+            row[name] = value if type(value) in PLAIN_TYPES else adapt(value)
         self._characters += characters
         self._rows[model].append(row)
         self._count += 1
@@ -51,11 +65,13 @@ class Buffer:
             self.write()
 
     def write(self) -> None:
-        waiting = self._rows
-        self._empty()
-        # Their senders were told that they are stored, so nothing may commit without them.
+        """Insert all waiting rows, and notify the workers."""
+        rows_by_model = self._rows
+        self._clear()
+        # Each enqueue has already returned as a success. So if the INSERT fails, the transaction
+        # must not commit, even if the project catches the error.
         with transaction.mark_for_rollback_on_error(self.db.alias):
-            for model, rows in waiting.items():
+            for model, rows in rows_by_model.items():
                 self.db.insert_many(model._meta.db_table, _with_defaults(model, rows))
                 self.db.notify(model._meta.db_table)
 
@@ -63,16 +79,19 @@ class Buffer:
         if self._count:
             text = str(sql)
             if text.startswith("ROLLBACK TO"):
-                self._empty()
+                self._clear()
             elif text.startswith("SAVEPOINT") or "django_actors_" in text:
                 self.write()
         return execute(sql, *rest)
 
 
 def _with_defaults(model: Any, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For the columns that only some of them have."""
-    named = set[str]().union(*rows)
-    fields = (field for field in model._meta.concrete_fields if field.column in named)
+    """Fill in the database default of each column that only some of the rows have.
+
+    One INSERT names the same columns for all rows, so a missing value would be stored as NULL.
+    """
+    columns = set[str]().union(*rows)
+    fields = (field for field in model._meta.concrete_fields if field.column in columns)
     defaults = {
         field.column: getattr(field.db_default, "value", field.db_default)
         for field in fields
@@ -83,7 +102,10 @@ def _with_defaults(model: Any, rows: list[dict[str, Any]]) -> list[dict[str, Any
 
 @contextmanager
 def buffering(db: Database) -> Iterator[None]:
-    """A transaction with a buffer, or a savepoint that shares the one that is there."""
+    """Open a transaction with a buffer, and write the buffer before the block ends.
+
+    A nested block opens a savepoint, and shares the outer block's buffer.
+    """
     retrier = db.retrier()
     with ExitStack() as stack:
         retrier.run(lambda: stack.enter_context(db.transaction(retrier.remaining)))

@@ -1,4 +1,4 @@
-"""Whether a connection is in the middle of something that closing it would break."""
+"""Decides when a Django connection can be closed, for threads that outlive a request or a job."""
 
 from typing import Any
 from weakref import WeakSet
@@ -10,28 +10,35 @@ from django.dispatch import receiver
 
 
 @receiver(connection_created)
-def _count_iterators(connection: Any, **kwargs: Any) -> None:
-    """Django keeps no list of the cursors that `QuerySet.iterator()` is reading."""
+def _track_iterators(connection: Any, **kwargs: Any) -> None:
+    """Make a connection remember the cursors that `QuerySet.iterator()` is reading.
+
+    Django keeps no such list, and `is_in_use` needs one.
+    """
     if "actors_iterators" in vars(connection):
         return
     chunked_cursor = connection.chunked_cursor
     cursors = connection.actors_iterators = WeakSet[Any]()
 
-    def counted() -> Any:
+    def tracked_chunked_cursor() -> Any:
         cursors.add(cursor := chunked_cursor())
         return cursor
 
-    connection.chunked_cursor = counted
+    connection.chunked_cursor = tracked_chunked_cursor
 
 
 def is_in_use(connection: Any) -> bool:
+    """Whether closing the connection would break a transaction or a `QuerySet.iterator()`."""
     if connection.connection is None:
         return False
     return not connection.get_autocommit() or bool(vars(connection).get("actors_iterators"))
 
 
 def close_old_connections() -> None:
-    """Between jobs, do what Django does between requests, but keep healthy connections."""
+    """Do between jobs what Django does between requests, but ignore `CONN_MAX_AGE`.
+
+    A pooled connection goes back to its pool, a broken one is closed, and a healthy one is kept.
+    """
     if settings.DEBUG:
         reset_queries()
     for connection in connections.all(initialized_only=True):

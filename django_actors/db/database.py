@@ -1,4 +1,11 @@
-"""Actors' locks and transactions on one connection. Each vendor's module fills in the rest."""
+"""`Database`: transactions, error handling and notifications on one Django connection.
+
+`django_actors.db.database()` returns an instance of a subclass for PostgreSQL, MySQL or SQLite. The
+methods here are the defaults, and some do nothing because only one database needs them.
+
+The "caller's transaction" is a transaction that the project had open when it called the library.
+The library cannot retry that transaction. It can retry its "own", which it began itself.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from django.db import Error, transaction
 
 from django_actors.conf import settings
-from django_actors.db.aborts import Aborts, Guard
+from django_actors.db.aborts import AbortGuard, AbortTracker
 from django_actors.db.retry import Retrier
 from django_actors.db.statements import Rows, Statement, Statements
 from django_actors.db.tables import ACTOR, INSTANCE, MESSAGE
@@ -19,6 +26,9 @@ if TYPE_CHECKING:
     from django_actors.db.buffer import Buffer
 
 T = TypeVar("T")
+#: What a system check reports about a database: the check's id (such as "E004"), the problem in
+#: words that continue "The database 'default' ...", and the fix.
+CheckProblem = tuple[str, str, str]
 ITS_MESSAGES = "m.actor_type = i.actor_type AND m.actor_id = i.actor_id"
 
 
@@ -32,6 +42,11 @@ class Contention(NamedTuple):
 
 
 class Database(Statements, ABC):
+    """One thread's connection to a database with the library's tables.
+
+    The methods that build and run single statements are inherited from `Statements`.
+    """
+
     READY_MAIL = MESSAGE
     #: Whether anyone stands in line for the instance `i`.
     AWAITED = "0"
@@ -41,28 +56,34 @@ class Database(Statements, ABC):
         f"(SELECT m.id FROM {MESSAGE} m WHERE {ITS_MESSAGES} AND m.position >= 0 "
         "ORDER BY m.position, m.id LIMIT 1) IS NOT NULL"
     )
-    #: Whether commits wait for a standby, where they can. If so, `await_standby` does too.
+    #: An SQL condition that is true if commits wait for a synchronous standby. It is empty if the
+    #: database has no way to wait, and `await_standby` must then not be called.
     HAS_STANDBY = ""
+    #: The SQL function that measures a text column, in bytes where the database can.
     BYTE_LENGTH = "octet_length"
-    #: Whether a subquery finds its range of an index by the columns of each outer row.
+    #: Whether a correlated subquery can seek to a range of an index by the outer row's columns.
     seeks_by_outer_row = True
+    #: Whether a writer locks the whole database, and not single rows.
     has_single_writer = False
+    #: Whether a rollback to a savepoint releases the row locks that were taken after it.
     savepoints_release_locks = False
-    #: Whether the server runs further statements once it has undone a transaction.
+    #: Whether the server accepts further statements after it has rolled a transaction back.
     goes_on_after_abort = True
+    #: The longest pause between two attempts to get a lock, in seconds.
     longest_pause = 0.01
 
     def __init__(self, connection: Any) -> None:
         super().__init__(connection)
-        #: Set on a worker's connections: the server ends a transaction left idle this long.
+        #: The seconds after which the server ends an idle transaction. It is set on a worker's
+        #: connections, so that a frozen worker does not keep its locks.
         self.idle_limit: float | None = None
-        #: How long a retrier keeps trying, if not for `CALL_TIMEOUT`.
+        #: The seconds for which `retrier()` retries by default. None means `CALL_TIMEOUT`.
         self.patience: float | None = None
         self.contention: Contention | None = None
-        #: Set inside `bulk()`.
+        #: The rows that wait to be inserted, while a `bulk()` block is open.
         self.buffer: Buffer | None = None
-        self.aborts = Aborts(self)
-        self._vouched = self._in_own_transaction = False
+        self.aborts = AbortTracker(self)
+        self._replica_wait_requested = self._in_retryable_transaction = False
 
     # Actors
 
@@ -103,6 +124,7 @@ class Database(Statements, ABC):
 
     @property
     def in_transaction(self) -> bool:
+        """Whether a transaction is open, by `atomic()` or because autocommit is off."""
         connection = self.connection
         return bool(
             connection.in_atomic_block
@@ -112,95 +134,124 @@ class Database(Statements, ABC):
 
     @property
     def is_private(self) -> bool:
-        """Whether no other connection may be able to see this database."""
+        """Whether this is an in-memory SQLite database, which other connections may not see."""
         return False
 
     @contextmanager
     def transaction(
         self, wait: float | None = None, *first: Statement, can_retry: bool = True
     ) -> Iterator[list[Rows]]:
-        """A transaction that will write, or a savepoint in the caller's.
+        """Open a transaction that will write, or a savepoint if a transaction is open already.
 
-        `wait` bounds the wait for a lock on the whole database, where there is one. The `first`
-        statements share a round trip with its start, and it gives their rows. `can_retry` is false
-        around a block of the project's, which then uses no prepared statement.
+        `wait` is the most seconds to wait for SQLite's write lock. The `first` statements are sent
+        in the same round trip as BEGIN where possible, and the `with` block receives the rows of
+        each. Pass `can_retry=False` if the block cannot be run again. It then uses no prepared
+        statements, because a prepared statement can fail in ways that only a retry mends.
         """
-        outermost, in_block = not self.in_transaction, self.connection.in_atomic_block
-        atomic, guard = self._atomic(wait), Guard(self, in_callers=not outermost)
-        # The callbacks of a commit are no part of the transaction. A savepoint's clean-up is.
+        outermost, was_in_atomic_block = not self.in_transaction, self.connection.in_atomic_block
+        atomic, guard = self._atomic(wait), AbortGuard(self, in_callers_transaction=not outermost)
+        # Around a transaction, the guard must end before the COMMIT and its callbacks. Around a
+        # savepoint it ends last, so that it sees the statement that releases the savepoint.
         outer, inner = (atomic, guard) if outermost else (guard, atomic)
-        self._vouched &= not outermost
+        if outermost:
+            self._replica_wait_requested = False
         try:
-            with outer, inner, self._owning() if outermost and can_retry else nullcontext():
-                opening = self._opening() if outermost and (first or self.idle_limit) else []
+            with (
+                outer,
+                inner,
+                self._marked_retryable() if outermost and can_retry else nullcontext(),
+            ):
+                needs_opening = outermost and (first or self.idle_limit)
+                opening = self._opening_statements() if needs_opening else []
                 yield self.together(*opening, *first)[len(opening) :] if opening or first else []
-                vouch_again = outermost and self._vouched and self.connection.needs_rollback
+                # The commit was to wait for the standby, but a rollback waits for nothing.
+                must_wait_again = (
+                    outermost and self._replica_wait_requested and self.connection.needs_rollback
+                )
         finally:
-            # With autocommit off, Django stays in a block whose savepoint it could not make.
-            self.connection.in_atomic_block = in_block
-        if vouch_again:
+            # With autocommit off, Django leaves this flag set if it could not make its savepoint.
+            self.connection.in_atomic_block = was_in_atomic_block
+        if must_wait_again:
             self.wait_for_replica()
-        self._confirm_commit()
+        self._repeat_cancelled_standby_wait()
 
-    def _confirm_commit(self) -> None:
-        """Wait for the standby again, if a commit's own wait for it has been cancelled."""
+    def _repeat_cancelled_standby_wait(self) -> None:
+        """Wait for the standby, if the last commit's own wait for the standby was cancelled."""
 
     @contextmanager
-    def _owning(self) -> Iterator[None]:
-        """It ends before the commit's callbacks, which may begin transactions of the project's."""
-        self._in_own_transaction = True
+    def _marked_retryable(self) -> Iterator[None]:
+        """Note that the block runs in the library's own transaction, which can be retried.
+
+        The note is removed before the `on_commit` callbacks run, since they may begin transactions
+        of the project's.
+        """
+        self._in_retryable_transaction = True
         try:
             yield
         finally:
-            self._in_own_transaction = False
+            self._in_retryable_transaction = False
 
     def wait_for_replica(self) -> None:
-        """Call it before telling anyone that a row which was only read is stored.
+        """Wait until everything that this connection has read is on the synchronous standby.
 
-        The row may be visible here, and not yet where a failover would look for it. This waits
-        until it is or, in a transaction, has the commit wait.
+        Call this before reporting that a row is stored, if the row was only read and not written.
+        Another connection's commit can be visible before it is replicated, and a failover would
+        then lose the row. Inside a transaction, the waiting happens at the commit.
         """
-        # A transaction that rolls back waits for nothing, so `transaction` then asks again.
-        self._vouched = True
+        self._replica_wait_requested = True
         can_ask = self.HAS_STANDBY and not self.connection.needs_rollback
         if can_ask and self.rows(f"SELECT {self.HAS_STANDBY}")[0][0]:
             self.await_standby()
 
     def await_standby(self) -> None:
+        """Do the waiting for `wait_for_replica`. Call this only if `HAS_STANDBY` is true."""
         raise NotImplementedError
 
     def _atomic(self, wait: float | None) -> AbstractContextManager[None]:
+        """Return Django's `atomic()`. SQLite overrides this to take its write lock too."""
         return transaction.atomic(using=self.alias)
 
-    def _opening(self) -> list[Statement]:
-        """What a transaction of our own sends first."""
+    def _opening_statements(self) -> list[Statement]:
+        """Return the statements with which the library's own transactions begin."""
         return []
 
     def without_waiting_for_disk(self) -> list[Statement]:
-        """The start of a transaction that a crash of the server may undo without harm."""
+        """Return `first` statements for `transaction` that make its commit skip the disk flush.
+
+        Use them only for a transaction that a crash of the server may undo without harm.
+        """
         return []
 
     def limit_transaction(self, seconds: float) -> None:
-        """Give the open transaction another `idle_limit`."""
+        """Replace `idle_timeout` for the open transaction."""
 
     def roll_back(self) -> None:
         """Have the innermost `transaction` roll back when it ends."""
         self.connection.set_rollback(True)
 
     def writing(self, wait: float) -> AbstractContextManager[None]:
-        """The same bound, for a write that needs no transaction of its own."""
+        """Return a context manager to use in place of `transaction` around a single write.
+
+        The write needs no BEGIN or savepoint. But SQLite must still get its write lock within
+        `wait` seconds, and MySQL must still notice if the caller's transaction is rolled back.
+        """
         return nullcontext()
 
     def retrier(self, seconds: float | None = None) -> Retrier:
+        """Return a `Retrier` that gives up after these seconds, or after the default time-out."""
         return Retrier(
             self, (self.patience or settings.CALL_TIMEOUT) if seconds is None else seconds
         )
 
     def retrying(self, work: Callable[[], T]) -> T:
+        """Return the result of `work`, which is called again after each transient error."""
         return self.retrier().run(work)
 
     def recover(self, error: BaseException) -> bool:
-        """Make ready to try again, if the error is passing. The transaction must be our own."""
+        """Return whether work can be retried after this error, and close a broken connection.
+
+        Do not call this in the caller's transaction, which cannot be retried.
+        """
         if not self.is_transient(error):
             return False
         if self.is_lost_connection(error):
@@ -209,23 +260,25 @@ class Database(Statements, ABC):
         return True
 
     def is_transient(self, error: BaseException) -> bool:
+        """Whether the same work might succeed if it were tried again."""
         return isinstance(error, Error) and (
             self.is_lock_failure(error) or self.is_lost_connection(error)
         )
 
     @abstractmethod
     def is_lock_failure(self, error: BaseException) -> bool:
-        """A deadlock, or a wait for a lock that timed out."""
+        """Whether the error is a deadlock, or a wait for a lock that timed out."""
 
     @abstractmethod
     def is_lost_connection(self, error: BaseException) -> bool:
-        """The connection broke or could not be made."""
+        """Whether the error says that the connection broke, or could not be made."""
 
     def has_undone_transaction(self, error: BaseException) -> bool:
-        """Whether this error, just raised, took more than its own statement with it."""
+        """Whether the error just raised has ended the transaction, and not only its statement."""
         return True
 
     def require_unbroken(self, who: str = "The block") -> None:
+        """Raise if the open transaction can no longer commit. `who` begins the error's text."""
         if self.aborts.cause:
             raise self.aborts.cause
         if self.is_broken():
@@ -235,20 +288,27 @@ class Database(Statements, ABC):
             )
 
     def is_broken(self) -> bool:
+        """Whether an error has left the open transaction unable to commit."""
         return bool(self.connection.needs_rollback)
 
-    # Workers
+    # Workers and system checks
 
     def yield_write_lock(self) -> None:
-        """Called between the transactions of a long job, to let others in."""
+        """Let other writers in, on SQLite. Call this between the transactions of a long job."""
 
     def notify(self, table: str) -> None:
-        """Tell idle workers, after the commit, that the table has work. They also poll."""
+        """Tell idle workers, after the commit, that the table has new work.
+
+        Only PostgreSQL can notify. A notification may be lost or skipped, since workers also poll.
+        """
 
     def listen(self, wake: Callable[[str], None], stopping: Callable[[], bool]) -> None:
-        """Call `wake` with each hint's table until `stopping`. Returns at once if none come."""
+        """Call `wake` with the table's name for each notification, until `stopping()` is true.
+
+        Return at once if this connection cannot receive notifications.
+        """
         return
 
-    def settings_problems(self) -> list[tuple[str, str, str]]:
-        """(id, problem, fix) for each entry of `DATABASES` that works against the library."""
+    def settings_problems(self) -> list[CheckProblem]:
+        """Return the problems in this connection's entry in `DATABASES`. No query is run."""
         return []

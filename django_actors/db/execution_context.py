@@ -1,4 +1,10 @@
-"""What a project's code finds around it: context variables, and its connections' schemas."""
+"""Runs a project's code with chosen context variables and tenant schemas.
+
+An execution context is the ambient state that code can see: Python's context variables, and the
+django-tenants schema of each connection. One thread runs turns, sends and callbacks for many
+senders. So each of them runs in an execution context of its own, and what one sets, such as a
+tenant or a language, does not reach the next.
+"""
 
 import asyncio
 import threading
@@ -26,43 +32,52 @@ from django_actors.tenant_schemas import (
 T = TypeVar("T")
 
 
-class _PerThread(threading.local):
+class _ThreadState(threading.local):
+    """Holds each thread's template for `ExecutionContext.empty`."""
+
     def __init__(self) -> None:
-        # Django keeps cache clients in the context, so each new one would connect again.
-        self.blank = Context()
+        # Django keeps its cache clients in context variables. They are created here once, or else
+        # each copy of the context would connect to the caches again.
+        self.empty_context = Context()
         for alias in caches:
             with suppress(Exception):
-                self.blank.run(caches.__getitem__, alias)
+                self.empty_context.run(caches.__getitem__, alias)
 
 
-_thread = cache(_PerThread)
+#: Returns the one `_ThreadState`. It is created on first use, when the settings can be read.
+_thread_state = cache(_ThreadState)
 
 
 class ExecutionContext(NamedTuple):
+    """Context variables and tenant schemas, in which `run` calls a function."""
+
     context: Context
     schemas: Schemas
 
     @classmethod
     def clean(cls) -> "ExecutionContext":
-        context = _thread().blank.copy()
+        """Return a context with none of the project's variables set, on the public schema."""
+        context = _thread_state().empty_context.copy()
         if asyncio._get_running_loop():
-            # In a notebook, say. Django then keeps connections in the context.
+            # When an event loop is running, as in a notebook, Django keeps its connections in
+            # context variables. The new context must use the same connections.
             for connection in connections.all():
                 context.run(connections.__setitem__, connection.alias, connection)
         return cls(context, {})
 
     @classmethod
     def present(cls) -> "ExecutionContext":
+        """Return a copy of the calling code's context."""
         return cls(copy_context(), current_schemas() if aliases_with_schemas() else {})
 
     def on(self, alias: str) -> "ExecutionContext":
-        """The same, for code that belongs to work on that database."""
+        """Return a copy in which the library's calls are routed to the database with this alias."""
         context = self.context.copy()
         context.run(current_route.set, Route(alias))
         return ExecutionContext(context, self.schemas)
 
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        """The thread is as it was afterwards, whatever the work has set."""
+        """Call `work` in this context. Afterwards the thread has its earlier schemas again."""
         if not aliases_with_schemas():
             return self.context.run(work, *arguments)
         before = current_schemas()
@@ -73,32 +88,43 @@ class ExecutionContext(NamedTuple):
             switch_schemas(before)
 
     def for_commit(self) -> "ExecutionContext":
-        """Deferred triggers run at the commit, and must find the tables that their turn did."""
-        return ExecutionContext(
-            copy_context(), {a: (t, True) for a, (t, _) in self.schemas.items()}
-        )
+        """Return the context in which to commit a turn that ran in this context.
+
+        Deferred triggers run at the commit, and must find the tables of the turn's tenant. The
+        public schema is included, because it holds the library's tables.
+        """
+        with_public = {alias: (tenant, True) for alias, (tenant, _) in self.schemas.items()}
+        return ExecutionContext(copy_context(), with_public)
 
 
 class AfterCommit:
-    """An `on_commit` callback. It cannot undo the commit, so its failure is only logged."""
+    """An `on_commit` callback that runs `work` in an execution context, and logs its errors.
+
+    The commit cannot be undone, so an exception would only mislead the code that committed.
+    Interrupts and exceptions from signal handlers are still raised.
+    """
 
     def __init__(
-        self, around: ExecutionContext, work: Callable[..., object], *arguments: Any
+        self, execution_context: ExecutionContext, work: Callable[..., object], *arguments: Any
     ) -> None:
-        self.around, self.work, self.arguments = around, work, arguments
+        self.execution_context, self.work, self.arguments = execution_context, work, arguments
 
     def __call__(self) -> None:
         try:
-            self.around.run(self.work, *self.arguments)
+            self.execution_context.run(self.work, *self.arguments)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) or is_from_signal(error):
                 raise
-            masked = self.around.context.run(redaction.current).masked_error(error)
+            masked = self.execution_context.context.run(redaction.current).masked_error(error)
             logger.error("A callback raised after its transaction had committed.", exc_info=masked)
 
 
 def tell_receivers(values: Values, send: Callable[[], object]) -> None:
-    """They have what the work carried, unless it cannot be restored. They hear of it anyway."""
+    """Call `send`, which sends a Django signal, with the carried values restored.
+
+    Carried values are what a message or a delivery took along from its sender, such as the tenant.
+    If they cannot be restored, the signal is sent without them.
+    """
     with ExitStack() as stack:
         with suppress(Exception):
             stack.enter_context(restoring(values))

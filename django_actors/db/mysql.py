@@ -1,4 +1,7 @@
-"""MySQL and MariaDB."""
+"""The `Database` for MySQL and MariaDB, including clusters (Galera and group replication).
+
+The methods override those of `Statements` and `Database`, whose docstrings say what each is for.
+"""
 
 import hashlib
 import math
@@ -11,8 +14,8 @@ from typing import Any
 
 from django.db import Error, IntegrityError, InterfaceError
 
-from django_actors.db.aborts import Guard
-from django_actors.db.database import ITS_MESSAGES, Database
+from django_actors.db.aborts import AbortGuard
+from django_actors.db.database import ITS_MESSAGES, CheckProblem, Database
 from django_actors.db.retry import Busy
 from django_actors.db.statements import SQL, Rows, Statement
 from django_actors.db.tables import ACTOR, DELIVERY, GATE, INSTANCE, MESSAGE
@@ -20,24 +23,47 @@ from django_actors.identifiers import Address
 from django_actors.logs import worker_logger as logger
 
 _LONGEST_WAIT = 86_400
+
+# Error codes of the server and of its client library.
 _DUPLICATE = 1062
+#: A lock wait timed out, or NOWAIT found the row locked.
 _LOCK_NOT_FREE = {1205, 3572}
-# A deadlock rolls back the whole transaction, and so its savepoints "do not exist" (1305).
-# Galera reports a conflict with another node as one, and group replication as 3101.
-# MariaDB rolls back too (1020) when a row that it locks is newer than the statement's snapshot.
+#: Conflicts that roll back the whole transaction. 1213 is a deadlock, or on Galera a conflict with
+#: another node. 3101 is such a conflict in group replication. MariaDB reports 1020 when a row that
+#: it locks is newer than the statement's snapshot.
 _DEADLOCKS = {1020, 1213, 3101}
+#: A deadlock also removes the transaction's savepoints, and this error then follows it.
 _NO_SUCH_SAVEPOINT = 1305
-# InnoDB rolls all of it back for this too, but another try would fare no better.
+#: This error also rolls back the whole transaction, but a retry would fail in the same way.
 _TOO_MANY_LOCKS = 1206
-_LOST = {1040, 1053, 1158, 1159, 1160, 1161, 1927, 2002, 2003, 2005, 2006, 2013, 2026, 2055, 4031}
-# The server answers, but is not the one to write to now, and a new connection may find that one.
-# In order: out of its cluster; failed in a commit, which may yet stand (two); read-only (three);
-# in offline mode.
-_STEPPED_DOWN = {1047, 1180, 3100, 1792, 1836, 1874, 3032}
+_CONNECTION_LOST = {
+    1040,
+    1053,
+    1158,
+    1159,
+    1160,
+    1161,
+    1927,
+    2002,
+    2003,
+    2005,
+    2006,
+    2013,
+    2026,
+    2055,
+    4031,
+}
+#: The server answers but cannot take writes, and a new connection may reach a server that can. In
+#: order: it is out of its cluster; a commit failed that may yet take effect (two codes); it is
+#: read-only (three codes); it is in offline mode.
+_NOT_WRITABLE = {1047, 1180, 3100, 1792, 1836, 1874, 3032}
+#: A server option forbids the statement. Only the text tells whether the option is `read_only`.
 _PREVENTED_BY_OPTION = 1290
+#: The statement time-out has passed, on MariaDB and on MySQL.
 _TOOK_TOO_LONG = {1969, 3024}
-#: For each table, a column and a step by which it can be moved.
-_NUDGES = {
+#: For each table, a column that `touch_locked_rows` changes, and the amount that it adds and then
+#: subtracts.
+_COLUMNS_TO_TOUCH = {
     GATE: ("last_start", "1"),
     DELIVERY: ("claim_count", "1"),
     INSTANCE: ("created_at", "INTERVAL 1 SECOND"),
@@ -59,6 +85,7 @@ def _locks_and_reads(sql: str) -> bool:
 
 
 def _code(error: BaseException) -> Any:
+    """Return the numeric code of a MySQL error, which is the exception's first argument."""
     return error.args[0] if error.args else None
 
 
@@ -70,7 +97,8 @@ def _line(actor_type: str = "%s", actor_id: str = "%s") -> str:
 
 class MySQL(Database):
     NOW = "UTC_TIMESTAMP(6)"
-    # Where the ids are much of a small table, MySQL would scan it, and wait for every locked row.
+    # If the ids are a large share of a small table, MySQL would scan the table, and so wait for
+    # every locked row.
     BY_PRIMARY_KEY = " FORCE INDEX (PRIMARY)"
     READY_MAIL = f"{MESSAGE} FORCE INDEX (actors_message_ready)"
     AWAITED = f"IS_USED_LOCK({_line('i.actor_type', 'i.actor_id')}) IS NOT NULL"
@@ -80,23 +108,27 @@ class MySQL(Database):
         "ORDER BY m.actor_type DESC, m.actor_id DESC, m.position DESC LIMIT 1) IS NOT NULL"
     )
     seeks_by_outer_row = False
-    _limited: object = None
+    #: The driver's connection on which `set_idle_timeout` last ran, and the seconds that it set.
+    _session_timeout: object = None
 
     def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
-        return super().rows(self._locking_latest(sql), params)
+        return super().rows(self._without_snapshot_isolation(sql), params)
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> int:
-        return super().execute(self._locking_latest(sql), params)
+        return super().execute(self._without_snapshot_isolation(sql), params)
 
     def together(self, *statements: Statement) -> list[Rows]:
-        return super().together(*((self._locking_latest(sql), p) for sql, p in statements))
+        return super().together(
+            *((self._without_snapshot_isolation(sql), params) for sql, params in statements)
+        )
 
-    def _locking_latest(self, sql: str) -> str:
-        """Let a statement lock a row that has changed since the statement began.
+    def _without_snapshot_isolation(self, sql: str) -> str:
+        """Return the SQL in a form that may lock a row which changed after the statement began.
 
         With MariaDB's `innodb_snapshot_isolation`, a subquery takes a snapshot even at READ
-        COMMITTED, and locking a newer row undoes the whole transaction. That may be the caller's,
-        which cannot be retried. So the option is off for these statements, and for no others.
+        COMMITTED, and locking a newer row rolls back the whole transaction. That may be the
+        caller's transaction, which cannot be retried. So the option is turned off for each
+        statement that both locks rows and reads a table, and for no other statement.
         """
         if _locks_and_reads(sql) and self._has_snapshot_isolation:
             return f"SET STATEMENT innodb_snapshot_isolation = OFF FOR {sql}"
@@ -104,14 +136,15 @@ class MySQL(Database):
 
     @property
     def _has_snapshot_isolation(self) -> bool:
-        """Decided by the version, which Django already knows, so it costs no statement."""
+        """Whether the server has `innodb_snapshot_isolation`, judged by its version."""
         if not self.connection.mysql_is_mariadb:
             return False
         version = self.connection.mysql_version
         return bool(version >= _SNAPSHOT_ISOLATION_SINCE.get(version[:2], (11, 4, 2)))
 
-    def _deleting(self, table: str, ids: Sequence[int]) -> Statement:
-        # For a DELETE the hint alone is not enough: it scans the primary key instead.
+    def _delete_statement(self, table: str, ids: Sequence[int]) -> Statement:
+        # FORCE INDEX is not enough for a DELETE, which may still scan the whole primary key. A join
+        # from the list of ids makes it look up each row.
         listed = " UNION ALL ".join(f"SELECT {id_:d} AS id" for id_ in ids)
         return (
             f"DELETE t FROM ({listed}) listed "
@@ -119,9 +152,10 @@ class MySQL(Database):
         ), ()
 
     def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
-        # INSERT IGNORE would hide other errors too, and a failed statement harms no transaction.
+        # INSERT IGNORE would hide other errors too. Catching the error is safe, because on MySQL a
+        # failed statement does not end the transaction.
         try:
-            return super()._insert(self._locking_latest(sql), params, False)
+            return super()._insert(self._without_snapshot_isolation(sql), params, False)
         except IntegrityError as error:
             if unique and _code(error) == _DUPLICATE:
                 return None
@@ -132,9 +166,10 @@ class MySQL(Database):
         return any(on == "ON" for _, on in self.rows("SHOW VARIABLES LIKE 'wsrep\\_on'"))
 
     def touch_locked_rows(self, table: str, ids: Sequence[int]) -> None:
-        # Galera compares only what transactions have changed, and lets the first to commit win.
+        # Galera ignores other nodes' locks. It compares the rows that transactions have changed,
+        # and the first to commit wins. So each row is changed, and changed back.
         if ids and self.is_multi_primary:
-            column, step = _NUDGES[table]
+            column, step = _COLUMNS_TO_TOUCH[table]
             for sign in "+-":
                 self.update(table, ids, {column: SQL(f"{column} {sign} {step}")})
 
@@ -210,7 +245,9 @@ class MySQL(Database):
             self.aborts.clean_up("SET innodb_lock_wait_timeout = @django_actors_wait")
 
     def writing(self, wait: float) -> AbstractContextManager[None]:
-        return Guard(self, in_callers=True) if self.in_transaction else nullcontext()
+        return (
+            AbortGuard(self, in_callers_transaction=True) if self.in_transaction else nullcontext()
+        )
 
     def is_lock_failure(self, error: BaseException) -> bool:
         if _code(error) == _NO_SUCH_SAVEPOINT:
@@ -221,10 +258,13 @@ class MySQL(Database):
         code = _code(error)
         if code == _PREVENTED_BY_OPTION:
             return "read-only" in str(error).replace("_", "-")
-        return isinstance(error, InterfaceError) or code in _LOST or code in _STEPPED_DOWN
+        return (
+            isinstance(error, InterfaceError) or code in _CONNECTION_LOST or code in _NOT_WRITABLE
+        )
 
     def recover(self, error: BaseException) -> bool:
-        # While a cluster regroups, any statement of a worker's can outlast the worker's limit.
+        # While a cluster recovers from losing a node, any statement can outlast the time-out that a
+        # worker has set on its connection. The worker then retries.
         overran = self.idle_limit is not None and _code(error) in _TOOK_TOO_LONG
         if overran:
             logger.warning("A statement outlasted TURN_TIMEOUT on the database %r.", self.alias)
@@ -233,31 +273,34 @@ class MySQL(Database):
     def has_undone_transaction(self, error: BaseException) -> bool:
         return _code(error) in {*_DEADLOCKS, _TOO_MANY_LOCKS} or self.is_lost_connection(error)
 
-    def _opening(self) -> list[Statement]:
+    def _opening_statements(self) -> list[Statement]:
         if self.idle_limit is not None:
             self.limit_transaction(self.idle_limit)
         return []
 
     def limit_transaction(self, seconds: float) -> None:
-        # The limits belong to the session, so they are set only when they change.
+        # These time-outs outlast the transaction, so they are sent only when they change.
         limit = math.ceil(seconds)
-        if self._limited != (self.connection.connection, limit):
+        if self._session_timeout != (self.connection.connection, limit):
             if self.connection.mysql_is_mariadb:
                 self.execute(
                     f"SET idle_transaction_timeout = {limit}, max_statement_time = {limit}"
                 )
             else:
                 self.execute(f"SET wait_timeout = {limit}, max_execution_time = {limit * 1000}")
-            self._limited = self.connection.connection, limit
+            self._session_timeout = self.connection.connection, limit
 
-    def settings_problems(self) -> list[tuple[str, str, str]]:
+    def settings_problems(self) -> list[CheckProblem]:
         level = self.connection.settings_dict["OPTIONS"].get("isolation_level", "read committed")
         if str(level).lower() == "read committed":
             return []
         return [
             (
                 "E004",
-                "does not use READ COMMITTED, so a turn could miss earlier mail or block senders",
+                (
+                    "does not use READ COMMITTED, so a turn could miss earlier messages or block "
+                    "senders"
+                ),
                 'Remove OPTIONS["isolation_level"]: Django\'s default is the right one.',
             )
         ]

@@ -1,4 +1,9 @@
-"""Plain statements on one connection, in the forms that most databases take."""
+"""Builds and runs plain SQL on one connection. `Statements` is the base class of `Database`.
+
+The stores use these helpers where the ORM would be too slow, or cannot write the statement. The SQL
+here suits most databases, and the subclass for each database overrides what does not. Every table
+has an integer primary key named `id`.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -9,34 +14,42 @@ from uuid import UUID
 
 from django_actors.db.fields import read_time, stored_time
 
+#: SQL text, or a part of it such as a condition, with the parameters for its `%s` placeholders.
 Statement = tuple[str, Sequence[Any]]
+#: Values by column name.
 Columns = Mapping[str, Any]
+#: A text for each row, by the row's id.
 Texts = Mapping[int, str | None]
 Rows = Sequence[tuple[Any, ...]]
 
-#: These need no `adapt`, and sparing them the call is worth it for a whole row.
-PLAIN = str, int, bool
+#: The types that `adapt` returns unchanged. Code that adapts whole rows skips the call for these
+#: types, to save time.
+PLAIN_TYPES = str, int, bool
 
 
 class SQL:
-    """The value of a column in an UPDATE, as an expression."""
+    """An SQL expression with its parameters, to pass as a column's value in an UPDATE."""
 
     def __init__(self, text: str, *params: Any) -> None:
         self.text = text
         self.params = params
 
 
-#: The value of a column that an INSERT sets to NULL. None would leave it to the column's default.
+#: Pass this as a column's value to insert NULL. None leaves the column to its default.
 NULL = object()
 
 
 class Preparable(str):
-    """A statement that is sent often, and whose one plan suits all values. It may be prepared."""
+    """SQL text that PostgreSQL may run as a prepared statement.
+
+    Mark a statement so only if it is sent often, and one query plan suits all of its values.
+    """
 
     __slots__ = ()
 
 
 def adapt(value: Any) -> Any:
+    """Convert a Python value to a parameter, in the form that the library's columns store."""
     if isinstance(value, datetime):
         return stored_time(value)
     if isinstance(value, UUID):
@@ -45,38 +58,45 @@ def adapt(value: Any) -> Any:
 
 
 def as_uuid(stored: UUID | str) -> UUID:
+    """Convert a UUID column's value, which some drivers return as text."""
     return stored if isinstance(stored, UUID) else UUID(stored)
 
 
 def id_list(ids: Sequence[int]) -> str:
-    """Integers go into the SQL text itself, which has no limit on parameters and is faster."""
+    """Return the ids as SQL text. That is faster than parameters, whose number is also limited."""
     return ", ".join(map(str, map(int, ids)))
 
 
 def by_id_cases(numbers: Mapping[int, int]) -> SQL:
-    """A number for each row of an UPDATE."""
+    """Return an expression that sets a different number in each row of an UPDATE, by row id."""
     # Citus garbles the shorter `CASE id WHEN` in an UPDATE that also calls a function.
     cases = " ".join(f"WHEN id = {id_:d} THEN {n:d}" for id_, n in numbers.items())
     return SQL(f"CASE {cases} END")
 
 
 @lru_cache(maxsize=256)
-def insert_sql(table: str, names: tuple[str, ...]) -> str:
+def _insert_sql(table: str, names: tuple[str, ...]) -> str:
     values = ", ".join(["%s"] * len(names))
     return Preparable(f"INSERT INTO {table} ({', '.join(names)}) VALUES ({values})")
 
 
 @cache
-def _id_by(table: str, names: tuple[str, ...]) -> str:
+def _select_id_sql(table: str, names: tuple[str, ...]) -> str:
     return f"SELECT id FROM {table} WHERE {' AND '.join(f'{name} = %s' for name in names)}"
 
 
 class Statements:
+    """Methods that run SQL, and methods that return SQL for the caller to run."""
+
+    #: SQL for the database's current time, in UTC.
     NOW: str
+    #: The clauses that lock the selected rows. Both are empty on SQLite, which has no row locks.
     FOR_UPDATE = "FOR UPDATE"
     SKIP_LOCKED = "FOR UPDATE SKIP LOCKED"
+    #: Follows a table's name, where the planner must be told to use the primary key.
     BY_PRIMARY_KEY = ""
-    #: In one statement. MariaDB turns a list of a thousand into a join, which may scan the table.
+    #: The most ids in one statement. MariaDB turns a list of a thousand into a join, which may scan
+    #: the table.
     most_ids = 500
 
     def __init__(self, connection: Any) -> None:
@@ -87,21 +107,24 @@ class Statements:
         return self.connection.cursor()  # type: ignore[no-any-return]
 
     def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
+        """Run a statement, and return the rows that it selects."""
         with self._cursor() as cursor:
             cursor.execute(sql, params)
             return cursor.fetchall()  # type: ignore[no-any-return]
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> int:
+        """Run a statement, and return the number of rows that it affected."""
         with self._cursor() as cursor:
             cursor.execute(sql, params)
             return cursor.rowcount  # type: ignore[no-any-return]
 
     @property
     def sends_together(self) -> bool:
+        """Whether `execute_together` takes only one round trip on this connection."""
         return False
 
     def together(self, *statements: Statement) -> list[Rows]:
-        """Run them in order, in one round trip where the driver can, and give each one's rows."""
+        """Run statements in order, in one round trip if possible, and return the rows of each."""
         results = []
         with self.connection.cursor() as cursor:
             for sql, params in statements:
@@ -110,31 +133,44 @@ class Statements:
         return results
 
     def end_with(self, *statements: Statement) -> None:
-        """Run a transaction's last statements, which may take its COMMIT with them."""
+        """Run the last statements of a transaction. Nothing may be run in it afterwards.
+
+        On PostgreSQL the COMMIT is sent in the same round trip, unless the block is only a
+        savepoint.
+        """
         self.together(*statements)
 
     def end_with_insert(self, first: Sequence[Statement], table: str, columns: Columns) -> bool:
-        """The same, with a new row last. If that is a duplicate: False, and roll back."""
+        """Like `execute_last`: run the statements in `first`, and then insert a row.
+
+        Return False if the row violates a unique constraint. The caller must then roll back.
+        """
         self.together(*first)
         return self.insert(table, columns, unique=True) is not None
 
     def insert_at_once(
         self, table: str, columns: Columns, *, unless: Statement, undo_where: Statement
     ) -> int | None:
-        """In one round trip: insert unless that selects an id, then delete what matches.
+        """Try to insert a row with an idempotency key, in a single round trip.
 
-        Return the new row's id. None if no row is left, or if this connection cannot do it.
+        The row is not inserted if the query `unless` selects an id. After the INSERT, the rows that
+        meet the condition `undo_where` are deleted. Return the new row's id. Return None if no new
+        row remains, or if this connection cannot do it all in one round trip.
         """
         return None
 
     def insert(self, table: str, columns: Columns, *, unique: bool = False) -> int | None:
-        """Insert a row and give its id. With `unique`, a duplicate gives None and does no harm."""
+        """Insert a row, and return its id.
+
+        With `unique`, a duplicate returns None, and leaves the transaction usable.
+        """
         return self._insert(*self.inserting(table, columns), unique)
 
     def inserting(self, table: str, columns: Columns) -> Statement:
+        """Return the INSERT for one row. Columns whose value is None are left out."""
         given = {name: value for name, value in columns.items() if value is not None}
-        params = [value if type(value) in PLAIN else adapt(value) for value in given.values()]
-        return insert_sql(table, tuple(given)), params
+        params = [value if type(value) in PLAIN_TYPES else adapt(value) for value in given.values()]
+        return _insert_sql(table, tuple(given)), params
 
     def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
         with self.connection.cursor() as cursor:
@@ -142,25 +178,30 @@ class Statements:
             return cursor.lastrowid if cursor.rowcount else None
 
     def insert_many(self, table: str, rows: Sequence[Columns]) -> None:
-        """In this order. Their values must be adapted, and one that a row lacks is NULL."""
+        """Insert rows in the given order. Their values must have passed through `adapt`.
+
+        A column that only some rows have is NULL in the other rows.
+        """
         if names := tuple({name: None for row in rows for name in row}):
             with self.connection.cursor() as cursor:
-                cursor.executemany(*self._inserting_many(table, names, rows))
+                cursor.executemany(*self._insert_many_statement(table, names, rows))
 
-    def _inserting_many(
+    def _insert_many_statement(
         self, table: str, names: tuple[str, ...], rows: Sequence[Columns]
     ) -> Statement:
-        return insert_sql(table, names), [[*map(row.get, names)] for row in rows]
+        return _insert_sql(table, names), [[*map(row.get, names)] for row in rows]
 
     def update(
         self, table: str, ids: Sequence[int], columns: Columns, where: Statement | None = None
     ) -> int:
-        parts = self._in_parts(ids)
+        """Set columns in the rows that have these ids and meet `where`. Return their number."""
+        parts = self._split_ids(ids)
         return sum(self.execute(*self.updating(table, part, columns, where)) for part in parts)
 
     def updating(
         self, table: str, ids: Sequence[int], columns: Columns, where: Statement | None = None
     ) -> Statement:
+        """Return the UPDATE that `update` would run. A value of None sets its column to NULL."""
         assignments, params = [], list[Any]()
         for name, value in columns.items():
             if value is None:
@@ -171,16 +212,18 @@ class Statements:
             else:
                 assignments.append(f"{name} = %s")
                 params.append(adapt(value))
-        rows, more = self._by_id(ids, where)
-        sql = f"UPDATE {table}{self.BY_PRIMARY_KEY} SET {', '.join(assignments)} WHERE {rows}"
-        return sql, [*params, *more]
+        condition, condition_params = self._id_condition(ids, where)
+        target = f"{table}{self.BY_PRIMARY_KEY}"
+        sql = f"UPDATE {target} SET {', '.join(assignments)} WHERE {condition}"
+        return sql, [*params, *condition_params]
 
     def updating_each(
         self, table: str, columns: Columns, name: str, texts: Texts, only_if: str
     ) -> Statement:
-        """The same, for the rows with these ids, each of which also gets its own text.
+        """Return an UPDATE that sets `columns`, and a different text in each row's column `name`.
 
-        A row that does not meet the SQL condition `only_if` gets NULL instead of its text.
+        The ids of the rows are the keys of `texts`. A row that does not meet the SQL condition
+        `only_if` gets NULL in place of its text.
         """
         given = {id_: text for id_, text in texts.items() if text is not None}
         cases = " ".join(f"WHEN {id_:d} THEN %s" for id_ in given)
@@ -190,67 +233,82 @@ class Statements:
     def lock(
         self, table: str, ids: Sequence[int], columns: str, where: Statement, *, wait: bool = True
     ) -> Rows:
-        """Lock those of these rows that match, lowest id first, and wait for no other row."""
+        """Lock the rows that have these ids and meet `where`, and return their `columns`.
+
+        Rows are locked in order of id, to avoid deadlocks, and by primary key, so that no other row
+        is locked or waited for. With `wait=False`, rows that are locked elsewhere are skipped.
+        """
         found: list[tuple[Any, ...]] = []
         lock = self.FOR_UPDATE if wait else self.SKIP_LOCKED
-        for part in self._in_parts(sorted(ids)):
-            rows, params = self._by_id(part, where)
-            source = f"{table}{self.BY_PRIMARY_KEY} WHERE {rows}"
+        for part in self._split_ids(sorted(ids)):
+            condition, params = self._id_condition(part, where)
+            source = f"{table}{self.BY_PRIMARY_KEY} WHERE {condition}"
             found += self.rows(f"SELECT {columns} FROM {source} ORDER BY id {lock}", params)
         return found
 
-    def _in_parts(self, ids: Sequence[int]) -> list[Sequence[int]]:
+    def _split_ids(self, ids: Sequence[int]) -> list[Sequence[int]]:
         return [ids[start : start + self.most_ids] for start in range(0, len(ids), self.most_ids)]
 
-    def _by_id(self, ids: Sequence[int], where: Statement | None) -> Statement:
-        # One id is a parameter, so that the text repeats, and a driver parses it only once.
+    def _id_condition(self, ids: Sequence[int], where: Statement | None) -> Statement:
+        """Return the condition for the rows that have these ids and meet `where`."""
+        # A single id is sent as a parameter, so that the SQL text repeats and is parsed only once.
         sql, params = ("id = %s", ids) if len(ids) == 1 else self.among(ids)
         return (f"{sql} AND {where[0]}", [*params, *where[1]]) if where else (sql, params)
 
     def among(self, ids: Sequence[int]) -> Statement:
-        """A condition that is met through the primary key."""
+        """Return the condition `id IN (...)`, in a form for which the primary key is used."""
         return f"id IN ({id_list(ids)})", ()
 
     def listed(self, ids: Sequence[int]) -> Any:
-        """The same, for a `pk__in`."""
+        """Return a value for the ORM's `pk__in`, in a form for which the primary key is used."""
         return ids
 
     @property
     def is_multi_primary(self) -> bool:
-        """Whether other nodes take writes too, and see none of this node's locks."""
+        """Whether this is a node of a Galera cluster, whose other nodes do not see its locks."""
         return False
 
     def touch_locked_rows(self, table: str, ids: Sequence[int]) -> None:
-        """For rows that are locked and may not be changed: keep other nodes' writers off too."""
+        """Make this transaction's locks on these rows count on the other nodes of a cluster.
+
+        Call this for locked rows that the transaction relies on, but might not change.
+        """
 
     def delete(self, table: str, ids: Sequence[int]) -> int:
-        """Unlike `QuerySet.delete`, never loads the rows for a project's catch-all receivers."""
-        return self.execute(*self._deleting(table, ids)) if ids else 0
+        """Delete the rows with these ids, and return their number.
 
-    def _deleting(self, table: str, ids: Sequence[int]) -> Statement:
-        rows, params = self.among(ids)
-        return f"DELETE FROM {table} WHERE {rows}", params
+        `QuerySet.delete` would load every row if the project has a delete receiver for all models.
+        """
+        return self.execute(*self._delete_statement(table, ids)) if ids else 0
+
+    def _delete_statement(self, table: str, ids: Sequence[int]) -> Statement:
+        condition, params = self.among(ids)
+        return f"DELETE FROM {table} WHERE {condition}", params
 
     def now(self) -> datetime:
-        """The database's own clock."""
+        """Return the current time by the database's clock."""
         return read_time(self.rows(f"SELECT {self.NOW}")[0][0])
 
     def id_by(self, table: str, key: Columns) -> Statement:
-        """Selects the id of the row with these values, which are a unique index's, in its order."""
-        return _id_by(table, tuple(key)), [*key.values()]
+        """Return a query for the id of the row with these values.
+
+        `key` must have the columns of a unique index, in the order of that index. If no row
+        matches, the query selects either nothing or NULL.
+        """
+        return _select_id_sql(table, tuple(key)), [*key.values()]
 
     def close_cursor(self, cursor: Any) -> None:
-        """Close a named cursor of the driver's, whatever has become of it on the server."""
+        """Close a driver's server-side cursor, even if the server has already dropped it."""
         cursor.close()
 
     def one_of(self, texts: Sequence[str]) -> Statement:
-        """Follows a column, and matches any of thousands."""
+        """Return `IN (...)` or its equivalent, to follow a column. It suits thousands of texts."""
         return f"IN ({', '.join(['%s'] * len(texts))})", texts
 
     def by_index(self, table: str, index: str) -> str:
-        """The table, for a planner that must be told which index to read."""
+        """Return the table for a FROM clause, with FORCE INDEX where the planner needs it."""
         return table
 
     def first_rows(self, count: int) -> str:
-        """A LIMIT that is met by reading an index in order, whatever the statistics say."""
+        """Return a LIMIT clause that makes the planner prefer reading an index in order."""
         return f"LIMIT {count:d}"

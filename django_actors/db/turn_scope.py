@@ -1,4 +1,14 @@
-"""Keeps what one turn does to the connection apart from the transaction around it."""
+"""Lets one turn fail without harming the transaction that it runs in.
+
+A turn is one run of an actor's operation. Several turns may share a transaction, which may also be
+the calling project's. So a failed turn must undo its own writes and `on_commit` callbacks, and
+nothing else. `mailbox/turn.py` runs each turn in a `TurnScope`.
+
+Most turns run no query, so a turn's savepoint is created only when the turn first uses the
+connection. To notice that moment, the scope removes the `connection` attribute, which holds the
+driver's connection, from Django's connection object. The next read of the attribute reaches
+`_ConnectionOnFirstUse`.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,11 +22,11 @@ from django_actors.db.execution_context import AfterCommit, ExecutionContext
 from django_actors.db.savepoints import Savepoints
 
 
-class _FirstUse:
-    """Stands in for a wrapper's `connection` while a `TurnScope` has taken that attribute away.
+class _ConnectionOnFirstUse:
+    """A descriptor that opens the `TurnScope` when a turn first reads the driver's connection.
 
-    Every statement reaches the driver through it. An execute wrapper would miss COPY, callproc()
-    and code that uses the driver directly.
+    Every new cursor is made from `connection`. An execute wrapper would not do, because it misses
+    COPY, `callproc()` and code that uses the driver directly.
     """
 
     def __get__(self, wrapper: Any, owner: type) -> Any:
@@ -26,14 +36,17 @@ class _FirstUse:
         return wrapper.connection
 
 
-BaseDatabaseWrapper.connection = _FirstUse()
+# Python prefers an instance's attribute to this descriptor. So it has no effect on a connection
+# unless a `TurnScope` has removed that connection's attribute.
+BaseDatabaseWrapper.connection = _ConnectionOnFirstUse()
 
 
 class TurnScope:
-    """A savepoint that is only opened if the turn uses the connection, which most turns do not.
+    """A context manager around one turn, with a savepoint if the turn uses the connection.
 
-    It also drops the `on_commit` callbacks of a turn that fails, keeps those of a turn that
-    succeeds from raising into the code that commits, and closes the cursors that a turn leaves.
+    If the turn fails, its writes and its `on_commit` callbacks are dropped. If it succeeds, its
+    callbacks are wrapped so that they cannot raise into the code that commits. Either way, the
+    server-side cursors that the turn left open are closed.
     """
 
     def __init__(self, savepoints: Savepoints, carried: Carried) -> None:
@@ -44,42 +57,55 @@ class TurnScope:
 
     def __enter__(self) -> None:
         connection = self.db.connection
-        self.callbacks = len(connection.run_on_commit)
+        self._earlier_callback_count = len(connection.run_on_commit)
+        # Django's flag is cleared for the turn, so that it shows only the turn's own errors.
         self._earlier_errors, connection.errors_occurred = connection.errors_occurred, False
         self._driver = vars(connection).pop("connection")
         connection.actors_scope = self
-        self._unwatch = replace_method(connection, "validate_no_broken_transaction", self._on_use)
+        self._restore_validation = _replace_method(
+            connection, "validate_no_broken_transaction", self._open_and_validate
+        )
 
-    def _on_use(self) -> None:
-        """A cursor that was made before the turn already has the driver, but still calls this."""
+    def _open_and_validate(self) -> None:
+        """Open the scope when the turn uses a cursor that was made before the turn.
+
+        Such a cursor never reads the `connection` attribute. But it calls
+        `validate_no_broken_transaction` before each statement, which this method replaces.
+        """
         self.open()
         self.db.connection.validate_no_broken_transaction()
 
     def open(self) -> None:
+        """Create the turn's savepoint, and begin to track the turn's server-side cursors."""
         connection = self.db.connection
-        self._give_back()
+        self._stop_watching_for_use()
         create_cursor = connection.create_cursor
         cursors = self._cursors = ExitStack()
 
-        def tracked(name: str | None = None) -> Any:
+        def create_tracked_cursor(name: str | None = None) -> Any:
             cursor = create_cursor(name)
             if name:
-                # Left to the garbage collector, its CLOSE would fail in someone else's transaction.
+                # The garbage collector would close a server-side cursor later. That CLOSE could
+                # fail, and so break whichever transaction is open by then.
                 cursors.callback(connection.wrap_database_errors(self.db.close_cursor), cursor)
             return cursor
 
-        cursors.callback(replace_method(connection, "create_cursor", tracked))
+        cursors.callback(_replace_method(connection, "create_cursor", create_tracked_cursor))
         if connection.in_atomic_block:
-            self.savepoint = self.savepoints.make()
+            self.savepoint = self.savepoints.create()
 
-    def _give_back(self) -> None:
+    def _stop_watching_for_use(self) -> None:
+        """Undo what `__enter__` did to the connection in order to notice its first use."""
         attributes = vars(self.db.connection)
         if attributes.pop("actors_scope", None):
             attributes.setdefault("connection", self._driver)
-            self._unwatch()
+            self._restore_validation()
 
     def lost_transaction(self, error: BaseException) -> bool:
-        """Whether it is a passing error of this connection's, and not of another database's."""
+        """Whether the turn's error is a deadlock, a lost connection or another transient error.
+
+        An error counts only if this connection has had one. The turn may use other databases too.
+        """
         return self._had_errors and self.db.is_transient(error)
 
     def __exit__(
@@ -89,7 +115,7 @@ class TurnScope:
         traceback: TracebackType | None,
     ) -> None:
         connection = self.db.connection
-        self._give_back()
+        self._stop_watching_for_use()
         self._had_errors = connection.errors_occurred
         try:
             if self._cursors:
@@ -97,7 +123,7 @@ class TurnScope:
             if not connection.in_atomic_block:
                 return
             if error is None:
-                self._keep()
+                self._keep_changes()
             elif not (self.lost_transaction(error) or connection.closed_in_transaction):
                 # After a deadlock or a lost connection there may be no savepoint to go back to.
                 self._roll_back()
@@ -105,30 +131,35 @@ class TurnScope:
             self._had_errors = connection.errors_occurred
             connection.errors_occurred |= self._earlier_errors
 
-    def _keep(self) -> None:
+    def _keep_changes(self) -> None:
         connection = self.db.connection
         if self.savepoint:
-            self.savepoints.keep(self.savepoint)
-        if added := connection.run_on_commit[self.callbacks :]:
-            # They run in the turn's context, and not in that of whoever happens to commit.
-            around = ExecutionContext.present()
-            connection.run_on_commit[self.callbacks :] = [
-                (savepoints, self._after_commit(around, callback), robust)
+            self.savepoints.release(self.savepoint)
+        if added := connection.run_on_commit[self._earlier_callback_count :]:
+            # The callbacks run in the turn's context, not in that of the code that commits.
+            execution_context = ExecutionContext.present()
+            connection.run_on_commit[self._earlier_callback_count :] = [
+                (savepoints, self._wrap_callback(execution_context, callback), robust)
                 for savepoints, callback, robust in added
             ]
 
-    def _after_commit(
-        self, around: ExecutionContext, callback: Callable[[], object]
+    def _wrap_callback(
+        self, execution_context: ExecutionContext, callback: Callable[[], object]
     ) -> AfterCommit:
-        def restored() -> None:
+        """Make a callback run with the values that the message carried, such as its tenant."""
+
+        def with_carried_values() -> None:
             with restoring(self.carried.values):
                 callback()
 
-        return callback if isinstance(callback, AfterCommit) else AfterCommit(around, restored)
+        if isinstance(callback, AfterCommit):
+            # The library's own callbacks have their context already.
+            return callback
+        return AfterCommit(execution_context, with_carried_values)
 
     def _roll_back(self) -> None:
         connection = self.db.connection
-        del connection.run_on_commit[self.callbacks :]
+        del connection.run_on_commit[self._earlier_callback_count :]
         connection.needs_rollback = False
         if self.savepoint:
             try:
@@ -139,10 +170,13 @@ class TurnScope:
                 raise
 
 
-def replace_method(
+def _replace_method(
     connection: Any, method: str, replacement: Callable[..., Any]
 ) -> Callable[[], None]:
-    """Gives the function that undoes it. A debugging tool may have replaced the method already."""
+    """Replace a method on one connection, and return a function that undoes the change.
+
+    A debugging tool may have replaced the method already. Its replacement is then put back.
+    """
     attributes = vars(connection)
     before = attributes.get(method)
     attributes[method] = replacement

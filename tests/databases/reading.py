@@ -7,7 +7,7 @@ from tests.databases.test_aborts import sql
 
 
 def rows_read(work):
-    """It must be in a transaction."""
+    """Return how many rows `work` reads. Call this inside a transaction."""
     if sql("SELECT 1 FROM pg_extension WHERE extname = 'citus'"):
         pytest.skip("A Citus coordinator does not count the rows that a data node reads.")
 
@@ -22,7 +22,7 @@ def rows_read(work):
 
 
 def copy_row(model, copies=2000, **columns):
-    """The columns are SQL, in which `n` is the copy's number."""
+    """Copy the table's rows. `columns` are SQL expressions, in which `n` is the copy's number."""
     names = [field.column for field in model._meta.concrete_fields if not field.primary_key]
     values, table = [columns.get(name, name) for name in names], model._meta.db_table
     # Without the CTE, Citus 13.2 would insert nothing.

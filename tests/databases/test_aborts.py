@@ -272,7 +272,7 @@ def test_a_lookup_does_not_hide_that_its_hook_lost_the_transaction(actors_settin
 
 @pytest.mark.databases("sqlite")
 def test_no_database_error_is_suppressed_but_where_no_transaction_can_go_on():
-    """For a clean-up inside a transaction, use `Aborts.clean_up`."""
+    """For a clean-up inside a transaction, use `AbortTracker.clean_up`."""
     package, found = Path(django_actors.__file__).parent, Counter()
     broad = {"Error", "DatabaseError", "OperationalError", "Exception", "BaseException"}
     for path in package.rglob("*.py"):
@@ -285,11 +285,11 @@ def test_no_database_error_is_suppressed_but_where_no_transaction_can_go_on():
         # Closing a connection.
         "db/aborts.py": 1,
         "db/database.py": 1,
-        # A hint, outside any transaction.
+        # A notification, outside any transaction.
         "db/postgresql/__init__.py": 1,
         # Opening caches, and receivers after a commit.
         "db/execution_context.py": 2,
-        # Closing a mail connection.
+        # Closing an SMTP connection.
         "channels/email/transport.py": 1,
         # Copying an exception.
         "codec/redaction.py": 2,

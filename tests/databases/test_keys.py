@@ -22,7 +22,7 @@ PAY = TILL.pay.using(idempotency_key="k")
 
 @pytest.fixture
 def inserts_wait():
-    """An enqueue stops, in the middle of its INSERT, until the function that this gives is run."""
+    """Pause an enqueue in the middle of its INSERT, until the yielded function is called."""
     sql(
         "CREATE FUNCTION wait() RETURNS trigger LANGUAGE plpgsql AS "
         "'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NEW; END'; "

@@ -101,7 +101,7 @@ def test_an_uncommitted_resend_does_not_lock_the_original_message():
 
 
 @on_servers
-def test_an_uncommitted_enqueue_holds_up_neither_a_call_nor_committed_mail():
+def test_an_uncommitted_enqueue_holds_up_neither_a_call_nor_committed_messages():
     cart = Cart.ref("c")
     cart.add.enqueue("tea")
     with uncommitted(lambda: cart.add.enqueue("tea")) as held:
@@ -148,8 +148,8 @@ def test_a_call_waits_for_sqlites_writer_under_djangos_default_settings(inside):
 
 
 @pytest.mark.databases("mariadb", "mysql")
-def test_whoever_locks_an_actor_that_was_just_created_does_not_take_it_into_the_line(race):
-    """The first in line would wait for that row, and its holder for the first in line."""
+def test_whoever_locks_an_actor_that_was_just_created_lets_go_before_taking_the_wait_lock(race):
+    """Else the wait lock's holder and the row's holder would each wait for the other."""
     created, asking, committed = (threading.Event() for _ in range(3))
     message, statements = Journal.ref("j").write.enqueue("a"), []
 

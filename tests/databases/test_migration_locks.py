@@ -101,7 +101,7 @@ def test_going_backwards_does_too(later_migration):
     assert "later" not in columns("instance") | columns("message")
 
 
-def test_the_projects_own_lock_time_out_ends_the_tries(later_migration):
+def test_the_projects_own_lock_time_out_ends_the_retries(later_migration):
     def migrate_with_a_limit():
         sql(f"SET {'lock_wait_timeout' if connection.vendor == 'mysql' else 'lock_timeout'} = 1")
         before = lock_time_out()

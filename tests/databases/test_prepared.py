@@ -161,7 +161,7 @@ def look_up_and_enqueue(text):
 @pytest.mark.parametrize(
     "send",
     [*SENDS.values(), call_behind_earlier_mail, call_in_an_atomic_block, look_up_and_enqueue],
-    ids=[*SENDS, "earlier mail", "atomic", "lookup"],
+    ids=[*SENDS, "earlier message", "atomic", "lookup"],
 )
 def test_no_send_fails_when_a_column_is_widened(send):
     keep_busy(send)

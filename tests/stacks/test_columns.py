@@ -270,6 +270,30 @@ def test_without_use_tz_times_compare_with_those_of_the_projects_models(settings
         assert list(apart) == [timedelta(0)]
 
 
+@pytest.mark.databases("sqlite")
+def test_with_use_tz_djangos_classes_are_extended_only_for_the_databases_that_need_it(spawn):
+    # In a new process, because other tests turn USE_TZ off.
+    child = spawn.python(
+        """
+        from django.db.models import lookups
+        from django.db.models.expressions import TemporalSubtraction
+        from django.db.models.functions import Extract, TruncDay
+        from django.test import override_settings
+
+        def extended_for(cls):
+            vendors = "postgresql", "mysql", "sqlite"
+            methods = {vendor: getattr(cls, f"as_{vendor}", None) for vendor in vendors}
+            return [v for v, m in methods.items() if m and m.__module__.startswith("django_actors")]
+
+        assert extended_for(Extract) == extended_for(TruncDay) == ["postgresql"]
+        assert extended_for(lookups.Exact) == extended_for(TemporalSubtraction) == ["mysql"]
+        with override_settings(USE_TZ=False):
+            assert len(extended_for(Extract)) == len(extended_for(lookups.Exact)) == 3
+        """
+    )
+    assert child.wait() == 0
+
+
 @pytest.mark.parametrize("form", ["json", "jsonl", "xml"])
 def test_a_dump_loads_again(form, tmp_path):
     def everything():

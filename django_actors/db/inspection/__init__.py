@@ -1,4 +1,8 @@
-"""What operators ask of a database: its counts, its settings and its health."""
+"""Asks a live database server about its settings, its health and the library's tables.
+
+The system checks and `actors_doctor` use the answers to find what would break a guarantee.
+`inspector.py` has the interface, and each database has a subclass.
+"""
 
 from django_actors.db import Database
 from django_actors.db.inspection.inspector import Inspector, Problem
@@ -16,4 +20,5 @@ _VENDORS: dict[str, type[Inspector]] = {
 
 
 def inspector(db: Database) -> Inspector:
+    """Return the `Inspector` for this database's vendor."""
     return _VENDORS[db.connection.vendor](db)

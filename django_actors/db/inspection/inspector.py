@@ -1,42 +1,53 @@
-"""Facts that each vendor's module reads from the live server, whatever the settings claim."""
+"""The questions that the system checks and `actors_doctor` ask of a live database server.
+
+The answers come from the server itself, because its real configuration can differ from what
+Django's settings say. `tables` is always the names of the library's tables.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from django_actors.db.database import Database
+from django_actors.db.database import CheckProblem, Database
 
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """`unsound` if work can be lost, doubled or left undone. Otherwise it is a warning."""
+    """A finding of `actors_doctor`, and how to fix it.
+
+    If `unsound` is true, work can be lost, done twice or left undone, and the doctor reports an
+    error. Otherwise the doctor reports a warning.
+    """
 
     text: str
     fix: str
     unsound: bool = False
 
 
-def loses_commits(setting: str, fix: str, event: str = "a power cut") -> tuple[str, str, str]:
-    """The engine problem for a setting with which a commit can be reported, and then lost."""
+def loses_commits(setting: str, fix: str, event: str = "a power cut") -> CheckProblem:
+    """Return the warning W006, for a setting with which `event` can undo a reported commit."""
     return "W006", f"has {setting}, so {event} can lose work that was acknowledged", fix
 
 
 class Inspector(ABC):
-    #: If not, an ORDER BY must name a column that IS NULL tests, or the index's order goes unused.
+    """Reads facts from one database server. Each vendor has a subclass."""
+
+    #: Whether the planner treats `column IS NULL` like an equality when it reads an index in order.
+    #: If not, ORDER BY must name that column too, or the rows are sorted again.
     is_null_fixes_a_column = True
 
     def __init__(self, db: Database) -> None:
         self.db = db
 
     def indexes(self, table: str) -> dict[str, dict[str, Any]]:
-        """The table's indexes and constraints by name, as Django's introspection gives them."""
+        """Return the table's indexes and constraints by name, from Django's introspection."""
         connection = self.db.connection
         with connection.cursor() as cursor:
             return dict(connection.introspection.get_constraints(cursor, table))
 
     def unique_keys(self, table: str) -> list[set[str]]:
-        """The sets of columns that no two rows can share."""
+        """Return each set of columns that a complete unique index covers."""
         incomplete = self.incomplete_indexes(table)
         return [
             set(index["columns"])
@@ -45,31 +56,38 @@ class Inspector(ABC):
         ]
 
     def collations(self, table: str) -> Mapping[str, str | None]:
+        """Return the collation of each of the table's columns, by column name."""
         connection = self.db.connection
         with connection.cursor() as cursor:
             columns = connection.introspection.get_table_description(cursor, table)
         return {column.name: column.collation for column in columns}
 
-    def engine_problems(self, tables: Sequence[str]) -> Iterable[tuple[str, str, str]]:
-        """(check id, problem, fix) for what would break a guarantee, and raise no error."""
+    def engine_problems(self, tables: Sequence[str]) -> Iterable[CheckProblem]:
+        """Return what the system checks should report about the server and its storage.
+
+        These are products and settings that would break a guarantee without raising any error.
+        """
         return ()
 
     def sequence_problems(self, tables: Sequence[str]) -> Iterable[Problem]:
-        """What could give a later row a lower id. None, where the counter is part of the table."""
+        """Return what could give a new row a lower id than an older row has.
+
+        Only PostgreSQL keeps its id counters apart from the tables, and so can have such problems.
+        """
         return ()
 
     @abstractmethod
     def incomplete_indexes(self, table: str) -> set[str]:
-        """Those that leave out some rows, or part of a value."""
+        """Return the names of the indexes that leave out some rows, or cover part of a value."""
 
     @abstractmethod
     def collation_fix(self, table: str, field: Any) -> str:
-        """How to give the column the collation that its field asks for."""
+        """Return advice on how to give a column the collation that its model field declares."""
 
     @abstractmethod
     def transaction_problems(self, tables: Sequence[str]) -> Iterable[Problem]:
-        """What keeps a transaction from isolating, or from rolling back, as the library expects."""
+        """Return the settings that give transactions the wrong isolation, or prevent a rollback."""
 
     @abstractmethod
     def server_problems(self, tables: Sequence[str]) -> Iterable[Problem]:
-        """Limits and upkeep."""
+        """Return problems with the server's limits and maintenance."""

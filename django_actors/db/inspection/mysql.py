@@ -1,11 +1,13 @@
-"""MySQL and MariaDB."""
+"""The `Inspector` for MySQL and MariaDB. The base class says what each public method returns."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.db import Error
 
 from django_actors.conf import MIB, settings
+from django_actors.db.database import CheckProblem
 from django_actors.db.inspection.inspector import Inspector, Problem, loses_commits
 
 _THIS_TABLE = "table_schema = DATABASE() AND table_name = %s"
@@ -14,16 +16,17 @@ _ENGINE_VARIABLES = (
     *("innodb_flush_log_at_trx_commit", "innodb_flush_method", "innodb_doublewrite", "sync_binlog"),
     *("group_replication_group_name", "group_replication_single_primary_mode"),
 )
-#: The bits of `wsrep_sync_wait` for reads, for updates and deletes, and for inserts.
-_ALL_WAIT = 7
+#: The bits of Galera's `wsrep_sync_wait` that make reads, updates, deletes and inserts wait until
+#: the node has applied the other nodes' commits.
+_SYNC_WAIT_BITS = 7
 
 
 def _unsafe_for_commits(variables: dict[str, str]) -> Iterator[tuple[str, str]]:
-    """Each variable whose value can lose a commit, and a safe value for it.
+    """Yield the name of each variable whose value can lose a commit, with a safe value.
 
-    Galera is no exception, since one power cut can stop every node.
+    This applies to a Galera cluster too, since one power cut can stop every node.
     """
-    # MariaDB's 3 flushes more often than 1.
+    # 1 is safe, and so is MariaDB's 3, which flushes even more often.
     if variables.get("innodb_flush_log_at_trx_commit") in ("0", "2"):
         yield "innodb_flush_log_at_trx_commit", "1"
     # Recovery rolls back a transaction that is missing from the binary log.
@@ -31,7 +34,7 @@ def _unsafe_for_commits(variables: dict[str, str]) -> Iterator[tuple[str, str]]:
         yield "sync_binlog", "1"
     if variables.get("innodb_flush_method") in ("nosync", "littlesync"):
         yield "innodb_flush_method", "O_DIRECT"
-    # A page that was half written cannot be repaired.
+    # Without the doublewrite buffer, a page that was half written cannot be repaired.
     if variables.get("innodb_doublewrite") in ("OFF", "DETECT_ONLY"):
         yield "innodb_doublewrite", "ON"
 
@@ -65,13 +68,14 @@ class MySQLInspector(Inspector):
         level = self._variable("transaction_isolation", "tx_isolation").replace("-", " ")
         if level != "READ COMMITTED":
             yield Problem(
-                f"Transactions run at {level}, so a turn could miss earlier mail or block senders.",
+                f"Transactions run at {level}, so a turn could miss earlier messages or block "
+                "senders.",
                 'Remove OPTIONS["isolation_level"], and any init_command that sets a level: '
                 "Django's default is READ COMMITTED.",
                 unsound=True,
             )
 
-    def engine_problems(self, tables: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    def engine_problems(self, tables: Sequence[str]) -> Iterator[CheckProblem]:
         [(version,)] = self.db.rows("SELECT VERSION()")
         if "TiDB" in version:
             problem = "is TiDB, where SKIP LOCKED takes no lock, so turns would overlap"
@@ -102,9 +106,10 @@ class MySQLInspector(Inspector):
             problem = f"keeps {table} in {engine}, without InnoDB's transactions and row locks"
             yield "E014", problem, f"Run: ALTER TABLE {table} ENGINE=InnoDB"
 
-    def _cluster_problems(self, variables: dict[str, str]) -> Iterator[tuple[str, str, str]]:
+    def _cluster_problems(self, variables: dict[str, str]) -> Iterator[CheckProblem]:
+        """Yield the problems of a Galera node, or of a member of a replication group."""
         if variables.get("wsrep_on") == "ON":
-            if (waits := int(variables["wsrep_sync_wait"])) & _ALL_WAIT != _ALL_WAIT:
+            if (waits := int(variables["wsrep_sync_wait"])) & _SYNC_WAIT_BITS != _SYNC_WAIT_BITS:
                 yield (
                     "E012",
                     (
@@ -112,11 +117,12 @@ class MySQLInspector(Inspector):
                         "another node has committed, and messages can run out of order"
                     ),
                     (
-                        f"Set wsrep_sync_wait={_ALL_WAIT} in every node's options, or OPTIONS"
-                        f'["init_command"] to "SET wsrep_sync_wait={_ALL_WAIT}".'
+                        f"Set wsrep_sync_wait={_SYNC_WAIT_BITS} in every node's options, or OPTIONS"
+                        f'["init_command"] to "SET wsrep_sync_wait={_SYNC_WAIT_BITS}".'
                     ),
                 )
-            # Seen on 10.11: a savepoint that comes before a connection's first write is not noted.
+            # Without a binary log, Galera on MariaDB 10.11 was seen to ignore a savepoint that
+            # comes before a connection's first write.
             if variables.get("log_bin") == "OFF":
                 problem = (
                     "is a Galera node with no binary log, so what a failed turn rolls back to its "
@@ -126,7 +132,7 @@ class MySQLInspector(Inspector):
             if refusal := self._refusal_of_named_locks():
                 yield (
                     "E011",
-                    f"is a Galera node that refuses GET_LOCK, which callers wait in ({refusal})",
+                    f"is a Galera node that refuses GET_LOCK, which callers need ({refusal})",
                     "Use a current release of MariaDB, whose Galera allows it.",
                 )
         in_group = variables.get("group_replication_group_name")
@@ -141,6 +147,7 @@ class MySQLInspector(Inspector):
             )
 
     def _refusal_of_named_locks(self) -> str | None:
+        """Try GET_LOCK, and return the server's error text if it refuses the function."""
         try:
             self.db.execute(
                 "DO GET_LOCK(@django_actors := UUID(), 0), RELEASE_LOCK(@django_actors)"
@@ -153,25 +160,27 @@ class MySQLInspector(Inspector):
 
     def server_problems(self, tables: Sequence[str]) -> Iterator[Problem]:
         allowed = int(self._variable("max_allowed_packet"))
-        # One statement holds a state and its keys, or a message's arguments and its result.
+        # The largest statement holds either an actor's state and its remembered idempotency keys,
+        # or a message's arguments and its result.
         largest = max(
             settings.MAX_STATE_BYTES + settings.RETAINED_IDEMPOTENCY_BYTES,
             2 * settings.MAX_PAYLOAD_BYTES,
         )
-        # Escaping can double it.
+        # Escaping can double the size of a value.
         needed = 2 * largest + MIB
         if allowed < needed:
             yield Problem(
                 f"max_allowed_packet is {allowed:,} bytes, but values within the limits can need "
                 f"{needed:,}. The server drops a connection that sends more.",
-                f"Set max_allowed_packet={-(-needed // MIB)}M in the server's options, or lower "
-                "MAX_STATE_BYTES and MAX_PAYLOAD_BYTES.",
+                f"Set max_allowed_packet={math.ceil(needed / MIB)}M in the server's options, or "
+                "lower MAX_STATE_BYTES and MAX_PAYLOAD_BYTES.",
                 unsound=True,
             )
 
     def _variable(self, *spellings: str) -> str:
+        """Return the value of a variable whose name differs between servers."""
         return next(iter(self._variables(*spellings).values()))
 
     def _variables(self, *names: str) -> dict[str, str]:
-        """Those of them that this server has."""
+        """Return the session's values of these variables, leaving out any that the server lacks."""
         return dict(self.db.rows("SHOW SESSION VARIABLES WHERE Variable_name IN %s", [names]))

@@ -1,16 +1,24 @@
+"""The `Inspector` for PostgreSQL. The base class says what each public method returns.
+
+With the Citus extension, Django connects to a coordinator, and the library's tables may be on a
+data node that has settings of its own. Both servers are then inspected.
+"""
+
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from django.db import transaction
 
+from django_actors.db.database import CheckProblem
 from django_actors.db.inspection.inspector import Inspector, Problem, loses_commits
 from django_actors.db.postgresql import AT_THE_TABLES
 from django_actors.db.tables import INSTANCE, MESSAGE
 
-#: Fewer dead rows than this are normal between two runs of autovacuum.
+#: Up to this many dead rows in a table are normal between two runs of autovacuum.
 DEAD_ROWS = 50_000
-#: Counted in transactions and not in time, since each one leaves dead rows behind.
+#: An open transaction is reported once this many later transactions have begun. Its age is not
+#: counted in time, because the harm is the dead rows that the later transactions leave.
 HELD_TRANSACTIONS = 50_000
 #: Citus gives each data node its own range of ids, and the first range starts here.
 _DATA_NODE_IDS = 1 << 48
@@ -26,7 +34,11 @@ class PostgreSQLInspector(Inspector):
 
     @cached_property
     def _nodes(self) -> list[tuple[str, str]]:
-        """For each server that matters: words that name it, and a condition that asks it."""
+        """Return a pair for each server to inspect: the connected server, then any data node.
+
+        A pair has the words that name the server in a problem's text, and an SQL condition that
+        makes a query run on that server.
+        """
         nodes = [("", "true")]
         is_distributed = "SELECT 1 FROM pg_dist_partition WHERE logicalrelid = to_regclass(%s)"
         if self._has_citus and self.db.rows(f"{is_distributed} AND partmethod = 'n'", [INSTANCE]):
@@ -58,16 +70,14 @@ class PostgreSQLInspector(Inspector):
                 yield from self._sequence_problems(table, sequence, cache)
 
     def _sequence_problems(self, table: str, sequence: str, cache: int) -> Iterator[Problem]:
-        # In this order, no row that is inserted meanwhile can seem ahead of the sequence.
+        # The rows are read before the sequence, so that a row inserted in between cannot seem to be
+        # ahead of the sequence.
         rows = f"{table} WHERE id < {_DATA_NODE_IDS}" if self._has_citus else table
         [(highest,)] = self.db.rows(f"SELECT COALESCE(MAX(id), 0) FROM {rows}")
         if not self.db.rows("SELECT has_sequence_privilege(%s, 'SELECT')", [sequence])[0][0]:
             fix = f"Run, as its owner: GRANT SELECT ON {sequence} TO this user"
             yield Problem(f"The sequence of {table} cannot be read, and so was not checked.", fix)
-        elif (
-            highest
-            > self.db.rows(f"SELECT last_value - (NOT is_called)::int FROM {sequence}")[0][0]
-        ):
+        elif highest > self._last_id_drawn(sequence):
             yield Problem(
                 f"The sequence of {table} is behind its rows, as after a copy by logical "
                 "replication. New rows would clash with old ones, or run before them.",
@@ -82,9 +92,13 @@ class PostgreSQLInspector(Inspector):
                 unsound=True,
             )
 
-    def engine_problems(self, tables: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    def _last_id_drawn(self, sequence: str) -> int:
+        [(last_id,)] = self.db.rows(f"SELECT last_value - (NOT is_called)::int FROM {sequence}")
+        return int(last_id)
+
+    def engine_problems(self, tables: Sequence[str]) -> Iterator[CheckProblem]:
         if "CockroachDB" in self.db.rows("SELECT version()")[0][0]:
-            problem = "is CockroachDB, which lacks the advisory locks that callers wait in"
+            problem = "is CockroachDB, which lacks the advisory locks that callers need"
             yield "E011", problem, "Use PostgreSQL, MySQL or MariaDB for django_actors."
             return
         if self._has_citus:
@@ -99,7 +113,8 @@ class PostgreSQLInspector(Inspector):
         for node, condition in self._nodes:
             yield from self._durability_problems(node, condition)
 
-    def _durability_problems(self, node: str, condition: str) -> Iterator[tuple[str, str, str]]:
+    def _durability_problems(self, node: str, condition: str) -> Iterator[CheckProblem]:
+        """Yield the settings that can lose a commit, on one of the servers in `_nodes`."""
         settings = ", ".join(f"current_setting('{name}')" for name in _DURABILITY)
         [(standbys, commit, fsync, pages)] = self.db.rows(f"SELECT {settings} WHERE {condition}")
         if standbys:
@@ -112,7 +127,8 @@ class PostgreSQLInspector(Inspector):
                 fix = f"Set {name}=on in postgresql.conf{node}."
                 yield loses_commits(f"{name}=off{node}", fix)
 
-    def _standby_problems(self) -> Iterator[tuple[str, str, str]]:
+    def _standby_problems(self) -> Iterator[CheckProblem]:
+        """Yield a problem if this role may not call the function that `await_standby` uses."""
         for function, role in self.db.rows(
             "SELECT oid::regprocedure::text, quote_ident(current_user) FROM pg_proc "
             "WHERE proname = 'pg_logical_emit_message' AND proargtypes[2] = 'text'::regtype "
@@ -121,7 +137,7 @@ class PostgreSQLInspector(Inspector):
             problem = f"has a synchronous standby, but a retry needs {function} to wait for it"
             yield "E012", problem, f"Run: GRANT EXECUTE ON FUNCTION {function} TO {role}"
 
-    def _citus_problems(self, tables: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    def _citus_problems(self, tables: Sequence[str]) -> Iterator[CheckProblem]:
         if self.db.rows("SELECT 1 FROM pg_dist_local_group WHERE groupid <> 0"):
             yield (
                 "E012",
@@ -131,7 +147,7 @@ class PostgreSQLInspector(Inspector):
                 ),
                 "Connect to the coordinator.",
             )
-        # Tables in a distributed schema have the method 'n', for none.
+        # Tables in a distributed schema are not split, and have the partition method 'n', for none.
         for (table,) in self.db.rows(
             "SELECT relname FROM pg_dist_partition JOIN pg_class c ON c.oid = logicalrelid "
             "WHERE relname = ANY(%s) AND pg_table_is_visible(c.oid) AND partmethod <> 'n' "
@@ -142,19 +158,19 @@ class PostgreSQLInspector(Inspector):
             yield "E014", problem, f"Run: SELECT undistribute_table('{table}')"
 
     def transaction_problems(self, tables: Sequence[str]) -> Iterator[Problem]:
-        # The driver states its own level only when it begins a transaction.
+        # psycopg applies a configured isolation level only when it begins a transaction.
         with transaction.atomic(using=self.db.alias):
             [(level,)] = self.db.rows("SHOW transaction_isolation")
         if level not in ("read committed", "read uncommitted"):
             yield Problem(
-                f"Transactions run at {level.upper()}, so a turn could miss earlier mail.",
+                f"Transactions run at {level.upper()}, so a turn could miss earlier messages.",
                 'Remove OPTIONS["isolation_level"], and set default_transaction_isolation to '
                 "'read committed' for this database and role.",
                 unsound=True,
             )
 
     def server_problems(self, tables: Sequence[str]) -> Iterator[Problem]:
-        # Vacuum matters where the rows are.
+        # Vacuum matters on the server that holds the rows, which is the last of `_nodes`.
         node, condition = self._nodes[-1]
         for table in sorted(tables):
             stored = self._stored_as(table)
@@ -169,8 +185,9 @@ class PostgreSQLInspector(Inspector):
                     "poll.",
                     f"Make sure that autovacuum is on and keeps up. Run: VACUUM ANALYZE {table}",
                 )
-        # Every role may read these columns. It may not read when another's transaction began.
-        # Citus sends a function to the data node, but no view such as pg_stat_activity.
+        # Every role may read these columns, but not the start time of another role's transaction.
+        # The function is used because Citus does not send the view pg_stat_activity to the data
+        # node.
         for pid, age in self.db.rows(
             "SELECT pid, GREATEST(age(backend_xmin), age(backend_xid)) AS held "
             "FROM pg_stat_get_activity(NULL) WHERE (datid IS NULL OR datid = "
@@ -187,7 +204,7 @@ class PostgreSQLInspector(Inspector):
             )
 
     def _stored_as(self, table: str) -> str:
-        """The name of the table that holds the rows, which on Citus is a shard."""
+        """Return the name of the table that holds the rows, which on Citus is a shard."""
         shard = (
             "SELECT shard_name(logicalrelid, shardid) FROM pg_dist_shard "
             "WHERE logicalrelid = to_regclass(%s)"

@@ -1,9 +1,13 @@
+"""The `Inspector` for SQLite. The base class says what each public method returns."""
+
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from django_actors.db.database import CheckProblem
 from django_actors.db.inspection.inspector import Inspector, Problem, loses_commits
 
 _USE_WAL = 'Put "PRAGMA journal_mode=WAL" in OPTIONS["init_command"].'
+#: The values of `PRAGMA synchronous` with which a power cut can undo a commit, and their names.
 _UNSAFE_SYNCHRONOUS = {0: "OFF", 1: "NORMAL"}
 _SHORTEST_TIMEOUT_MS = 1000
 
@@ -14,7 +18,8 @@ class SQLiteInspector(Inspector):
         return {name for (name,) in rows}
 
     def collations(self, table: str) -> dict[str, str | None]:
-        # Django parses the CREATE TABLE, and loses the columns that a constraint names again.
+        # Django reads collations from the text of CREATE TABLE, and misses the collation of a
+        # column that a constraint names again. The indexes show those collations.
         indexed = self.db.rows(
             "SELECT part.name, part.coll FROM pragma_index_list(%s) whole, "
             "pragma_index_xinfo(whole.name) part WHERE upper(part.coll) <> 'BINARY'",
@@ -25,7 +30,7 @@ class SQLiteInspector(Inspector):
     def collation_fix(self, table: str, field: Any) -> str:
         return f"Rebuild {table} with no COLLATE on {field.column}: SQLite cannot alter a column."
 
-    def engine_problems(self, tables: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    def engine_problems(self, tables: Sequence[str]) -> Iterator[CheckProblem]:
         if self.db.is_private:
             return
         if level := _UNSAFE_SYNCHRONOUS.get(self._pragma("synchronous")):

@@ -1,7 +1,13 @@
-"""Prepared statements on PostgreSQL, which else spends longer planning a call than running it.
+"""Prepares the library's frequent statements, which PostgreSQL takes longer to plan than to run.
 
-They are in SQL, since the driver's own cannot share a round trip. A connection gets them only once
-it has proved busy, and never behind a pooler, which could send the next statement elsewhere.
+`round_trips.py` passes each statement that is marked `Preparable` through `PreparedStatements`.
+They are prepared with the SQL commands PREPARE and EXECUTE, because psycopg's own prepared
+statements cannot share a round trip with other statements.
+
+A connection prepares statements only after it has repeated them several times. It never does so
+behind a pooler such as PgBouncer, which could send the EXECUTE to another server connection.
+
+`driver` always means psycopg's connection, and `connection` Django's.
 """
 
 import hashlib
@@ -11,25 +17,34 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+#: Begins the name of each of the library's prepared statements.
 PREFIX = "django_actors_"
+#: libpq's transaction status for a connection with no open transaction.
 OUTSIDE_TRANSACTION = 0
-#: Once a statement has been sent as text this often, those that have been repeated are prepared.
-_WORTH_IT = 8
-_MOST = 100
-#: Seconds. A plan that was made for a small table must not outlive that for long.
+#: When one statement has been sent unprepared this many times, every statement that has been sent
+#: more than once is prepared.
+_USES_BEFORE_PREPARING = 8
+#: The most statements to count. With this many prepared, no further ones are counted.
+_MAX_STATEMENTS = 100
+#: The seconds for which prepared statements are used before they must be prepared again. A plan
+#: that was made for a small table becomes slow as the table grows.
 _LIFETIME = 10
 
 
 def is_behind_pooler(driver: Any) -> bool:
-    """A pooler invents the process id that it announces."""
+    """Whether the connection goes through a pooler, which announces a made-up process id."""
     [pid] = driver.execute("SELECT pg_backend_pid()").fetchone()
     return bool(pid != driver.info.backend_pid)
 
 
 @contextmanager
-def no_begin_from(driver: Any) -> Iterator[None]:
-    """Spares psycopg's round trip for a BEGIN. Its commit() ends a transaction whoever began it."""
-    # Left on, it has Django declare cursors WITH HOLD. The setter refuses in a transaction.
+def without_implicit_begin(driver: Any) -> Iterator[None]:
+    """Keep psycopg from sending its own BEGIN, which takes a round trip, inside the block.
+
+    If the block sends BEGIN itself, psycopg's `commit()` still ends that transaction.
+    """
+    # The public setter refuses inside a transaction, so the private attribute is set. It must be
+    # restored, or Django would declare its server-side cursors WITH HOLD.
     before, driver._autocommit = driver._autocommit, True
     try:
         yield
@@ -37,51 +52,68 @@ def no_begin_from(driver: Any) -> Iterator[None]:
         driver._autocommit = before
 
 
-class Prepared:
-    """Those of one of the driver's connections."""
+class PreparedStatements:
+    """The statements that one psycopg connection has prepared, and the counts that choose them."""
 
-    def __init__(self, *, is_on: bool) -> None:
-        self.is_on = is_on
-        self._calls: dict[str, str] = {}
-        self._as_text: Counter[str] = Counter()
+    def __init__(self, *, is_enabled: bool) -> None:
+        self.is_enabled = is_enabled
+        #: For the SQL of each prepared statement, the EXECUTE statement that replaces it.
+        self._execute_sql: dict[str, str] = {}
+        self._unprepared_uses: Counter[str] = Counter()
         self._expiry, self._is_due = 0.0, False
 
     def text_for(self, sql: str, connection: Any) -> str:
-        """What to send in its place, with the same parameters."""
-        if self._calls and time.monotonic() > self._expiry:
+        """Return an EXECUTE with the same parameters if `sql` is prepared, and otherwise `sql`.
+
+        This also counts the use, and prepares the frequent statements when that is due.
+        """
+        if self._execute_sql and time.monotonic() > self._expiry:
             self.forget()
-        if sql not in self._calls and len(self._calls) < _MOST:
-            if len(self._as_text) >= _MOST:
-                self._as_text.clear()
-            self._as_text[sql] += 1
-            self._is_due |= self._as_text[sql] >= _WORTH_IT
+        if sql not in self._execute_sql and len(self._execute_sql) < _MAX_STATEMENTS:
+            if len(self._unprepared_uses) >= _MAX_STATEMENTS:
+                self._unprepared_uses.clear()
+            self._unprepared_uses[sql] += 1
+            self._is_due |= self._unprepared_uses[sql] >= _USES_BEFORE_PREPARING
         if self._is_due and connection.connection.pgconn.transaction_status == OUTSIDE_TRANSACTION:
             with connection.wrap_database_errors:
                 self._prepare(connection.connection)
-        return self._calls.get(sql, sql)
+        return self._execute_sql.get(sql, sql)
 
     def forget(self) -> None:
-        """Send every statement as text again, until it has been prepared anew."""
-        self._calls = {}
+        """Send every statement unprepared, until it has been used often enough again."""
+        self._execute_sql = {}
 
     def _prepare(self, driver: Any) -> None:
-        """Outside any transaction, so that a failure harms none. It is then not tried again."""
-        wanted = [*self._calls, *(sql for sql, uses in self._as_text.items() if uses > 1)]
-        self._calls, self._as_text, self._is_due, self.is_on = {}, Counter(), False, False
-        with no_begin_from(driver):
+        """Replace the connection's prepared statements with those that are now frequent.
+
+        Call this outside any transaction, so that a failure cannot abort one. After a failure, or
+        behind a pooler, `is_enabled` stays false for the rest of the connection's life.
+        """
+        wanted = [
+            *self._execute_sql,
+            *(sql for sql, uses in self._unprepared_uses.items() if uses > 1),
+        ]
+        self._execute_sql, self._unprepared_uses = {}, Counter()
+        self._is_due = self.is_enabled = False
+        with without_implicit_begin(driver):
             if is_behind_pooler(driver):
                 return
-            ours = f"SELECT name FROM pg_prepared_statements WHERE starts_with(name, '{PREFIX}')"
-            steps, calls = [f"DEALLOCATE {name}" for (name,) in driver.execute(ours)], {}
+            existing = (
+                f"SELECT name FROM pg_prepared_statements WHERE starts_with(name, '{PREFIX}')"
+            )
+            steps = [f"DEALLOCATE {name}" for (name,) in driver.execute(existing)]
+            execute_sql = {}
             for sql in wanted:
-                name, count = _name(sql), sql.count("%s")
+                name, count = _statement_name(sql), sql.count("%s")
                 numbered = sql % tuple(f"${number + 1}" for number in range(count))
                 steps.append(f"PREPARE {name} AS {numbered}")
-                calls[sql] = f"EXECUTE {name}({', '.join(['%s'] * count)})".removesuffix("()")
+                arguments = f"({', '.join(['%s'] * count)})" if count else ""
+                execute_sql[sql] = f"EXECUTE {name}{arguments}"
             driver.execute("; ".join(steps))
-        self._calls, self._expiry, self.is_on = calls, time.monotonic() + _LIFETIME, True
+        self._execute_sql, self._expiry = execute_sql, time.monotonic() + _LIFETIME
+        self.is_enabled = True
 
 
-def _name(sql: str) -> str:
+def _statement_name(sql: str) -> str:
     verb, digest = sql.split(maxsplit=1)[0].lower(), hashlib.sha256(sql.encode()).hexdigest()
     return f"{PREFIX}{verb}_{digest[:16]}"

@@ -1,4 +1,13 @@
-"""How statements go to PostgreSQL: several in a round trip, prepared, and with a safe plan."""
+"""Sends statements to PostgreSQL in as few round trips as possible, and with predictable plans.
+
+Round trips and query planning are most of the time that a call to an actor takes. So
+`PostgreSQLStatements` joins statements into one string, BEGIN and COMMIT included, and has frequent
+statements prepared (`prepared.py`). Some statements are also written so that the planner uses the
+right index even if the table's statistics are stale.
+
+Citus is a PostgreSQL extension whose coordinator passes statements on to the data node that holds
+the tables. Comments say where a statement has an unusual form for its sake.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,45 +23,56 @@ from django_actors.db.database import Database
 from django_actors.db.postgresql.prepared import (
     OUTSIDE_TRANSACTION,
     PREFIX,
-    Prepared,
-    no_begin_from,
+    PreparedStatements,
+    without_implicit_begin,
 )
 from django_actors.db.statements import SQL, Columns, Preparable, Rows, Statement, Texts, id_list
 
+#: libpq's transaction status after a failed statement, when only a rollback is accepted.
 IN_ERROR = 3
-_PLAIN_CURSOR = vars(BaseDatabaseWrapper)["_cursor"]
+_DJANGOS_CURSOR_METHOD = vars(BaseDatabaseWrapper)["_cursor"]
+#: The SQLSTATE codes of a unique violation, and of an unknown prepared statement.
 _DUPLICATE, _NOT_PREPARED = "23505", "26000"
 _ISOLATION = "ISOLATION LEVEL READ COMMITTED"
 BEGIN = f"BEGIN {_ISOLATION}"
-#: An array whose length the planner cannot see. In an UPDATE or DELETE, Citus refuses the shorter
-#: form, a cast of a subquery.
-_HIDDEN_IDS = "ARRAY(SELECT unnest(%s::bigint[]))"
+#: An array of ids whose length the planner cannot see. The shorter form, a cast of a subquery, is
+#: refused by Citus in an UPDATE or DELETE.
+_OPAQUE_ID_ARRAY = "ARRAY(SELECT unnest(%s::bigint[]))"
 
 
 def sqlstate(error: BaseException) -> str | None:
+    """Return the SQLSTATE code behind one of Django's database errors, from psycopg 3 or 2."""
     cause = error.__cause__
     return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
 
 
-def _names_lost_statement(error: BaseException) -> bool:
+def _is_prepared_statement_missing(error: BaseException) -> bool:
+    """Whether the error says that one of the library's prepared statements does not exist."""
     return sqlstate(error) == _NOT_PREPARED and PREFIX in str(error)
 
 
 def _has_outdated_result(error: BaseException) -> bool:
     """Whether a column that a prepared statement returns has changed its type."""
-    # The state stands for any unsupported feature, and the text may be translated.
+    # The SQLSTATE stands for any unsupported feature, and the error's text may be translated. So
+    # the name of the server's function identifies the error.
     cause: Any = error.__cause__
     return sqlstate(error) == "0A000" and cause.diag.source_function == "RevalidateCachedQuery"
 
 
 def _rows_of(cursor: Any) -> Rows:
+    """Return the rows of the cursor's current result, which has none if it is not a query's."""
     return () if cursor.rownumber is None else cursor.fetchall()
 
 
 @cache
-def _id_by(table: str, names: tuple[str, ...]) -> str:
-    """An equality would let the planner take any index that it expects one row from, such as an
-    actor's mailbox, and walk through all that is there. This form suits only the unique one."""
+def _select_id_sql(table: str, names: tuple[str, ...]) -> str:
+    """Return a query that finds a row's id through the unique index on the columns `names`.
+
+    With plain equalities, the planner may choose any index from which it expects one row, such as
+    the index of an actor's messages, and then read many rows. A row comparison with ORDER BY suits
+    only the unique index. The query reads the first entry at or after the given values, and selects
+    NULL unless that entry matches them.
+    """
     given = [f"k.{name}" for name in names]
     same = " AND ".join(f"{name} = k.{name}" for name in names[1:])
     row = ", ".join(names)
@@ -63,15 +83,19 @@ def _id_by(table: str, names: tuple[str, ...]) -> str:
     return f"SELECT ({first}) FROM (VALUES ({', '.join(['%s::text'] * len(names))})) k({row})"
 
 
-class Sending(Database):
+class PostgreSQLStatements(Database):
+    """PostgreSQL's versions of the methods of `Statements`, whose docstrings describe them."""
+
     most_ids = 1000
-    _kept: Any = None
+    _reused_cursor: Any = None
 
     @property
     def sends_together(self) -> bool:
-        """Only psycopg 3, with Django's default client-side binding, gives several results.
+        """Whether several statements can be sent as one string, and each one's result read.
 
-        A project's execute wrapper may add statements of its own, or move between the results.
+        That needs psycopg 3 with client-side binding, which is Django's default. It also needs a
+        connection without execute wrappers, since a wrapper may add statements of its own or move
+        the cursor between the results.
         """
         driver = self.connection.connection
         binding_in_client = getattr(self.connection.Database, "ClientCursor", ())
@@ -83,12 +107,14 @@ class Sending(Database):
 
     def _texts_for(self, sqls: list[str]) -> list[str]:
         """Return the texts to send, which use prepared statements where that is safe."""
-        # If the project drops what is prepared, only a transaction of our own can be tried again.
+        # The project may drop prepared statements, with DISCARD ALL for example. The next EXECUTE
+        # then fails, so it is sent only where a retry is possible: never in the caller's
+        # transaction.
         if Preparable not in map(type, sqls) or (
-            not self._in_own_transaction and self.in_transaction
+            not self._in_retryable_transaction and self.in_transaction
         ):
             return sqls
-        if not (self._is_unwatched and (prepared := self._prepared()).is_on):
+        if not (self._is_unobserved and (prepared := self._prepared()).is_enabled):
             return sqls
         connection = self.connection
         return [
@@ -96,33 +122,47 @@ class Sending(Database):
         ]
 
     @property
-    def _is_unwatched(self) -> bool:
+    def _is_unobserved(self) -> bool:
+        """Whether statements can be sent together, and Django is not logging the queries.
+
+        A log should show each statement's real SQL, and needs Django's debug cursor.
+        """
         return self.sends_together and not self.connection.queries_logged
 
     def _cursor(self) -> AbstractContextManager[Any]:
-        """The same one again, unless a backend or a tool has its own way to make them."""
+        """Reuse one cursor, unless a backend or a debugging tool makes cursors in its own way."""
         connection = self.connection
         connection.close_if_health_check_failed()
-        is_plain = type(connection)._cursor is _PLAIN_CURSOR and "cursor" not in vars(connection)
-        if not (is_plain and self._is_unwatched):
+        is_plain = type(connection)._cursor is _DJANGOS_CURSOR_METHOD and "cursor" not in vars(
+            connection
+        )
+        if not (is_plain and self._is_unobserved):
             return super()._cursor()
-        if self._kept is None or self._kept.cursor.connection is not connection.connection:
-            self._kept = connection.cursor()
-        return nullcontext(self._kept)
+        if (
+            self._reused_cursor is None
+            or self._reused_cursor.cursor.connection is not connection.connection
+        ):
+            self._reused_cursor = connection.cursor()
+        return nullcontext(self._reused_cursor)
 
-    def _prepared(self) -> Prepared:
-        """It goes with the driver's connection, which a pool lends to one thread after another."""
-        kept = vars(self.connection.connection)
-        if "actors_prepared" not in kept:
+    def _prepared(self) -> PreparedStatements:
+        """Return the prepared statements of the psycopg connection that is in use.
+
+        They are stored on that connection, because a pool lends it to one thread after another. A
+        project turns them off by setting `OPTIONS["prepare_threshold"]` to None.
+        """
+        attributes = vars(self.connection.connection)
+        if "actors_prepared" not in attributes:
             threshold = self.connection.settings_dict["OPTIONS"].get("prepare_threshold", 0)
-            kept["actors_prepared"] = Prepared(is_on=threshold is not None)
-        return kept["actors_prepared"]  # type: ignore[no-any-return]
+            attributes["actors_prepared"] = PreparedStatements(is_enabled=threshold is not None)
+        return attributes["actors_prepared"]  # type: ignore[no-any-return]
 
     def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
         try:
             return super().rows(self._texts_for([sql])[0], params)
         except NotSupportedError as error:
-            # A transaction is aborted by now, so its owner has to try again.
+            # A prepared statement's result type may have changed. In a transaction the error has
+            # aborted everything, so the code that began the transaction has to retry.
             if self.in_transaction or not self.recover(error):
                 raise
         return super().rows(sql, params)
@@ -136,14 +176,16 @@ class Sending(Database):
         return self._send(statements)
 
     def _send(self, statements: Sequence[Statement]) -> list[Rows]:
+        """Send the statements as one string, and return the rows of each."""
         texts = self._texts_for([sql for sql, _ in statements])
         params = [value for _, values in statements for value in values]
         with self._cursor() as cursor:
             raw, begins = cursor.cursor, texts[0] == BEGIN
             if begins and raw.connection.pgconn.transaction_status != OUTSIDE_TRANSACTION:
-                # The backend ran a statement for the new cursor, as django-tenants' does.
+                # The backend began the transaction when it ran a statement for the new cursor, as
+                # django-tenants does. An empty SELECT takes BEGIN's place among the results.
                 texts, begins = ["SELECT", *texts[1:]], False
-            with no_begin_from(raw.connection) if begins else nullcontext():
+            with without_implicit_begin(raw.connection) if begins else nullcontext():
                 cursor.execute("; ".join(texts), params)
             results = [_rows_of(raw)]
             while raw.nextset():
@@ -151,16 +193,21 @@ class Sending(Database):
             return results
 
     def end_with(self, *statements: Statement) -> None:
-        # Django's own commit then finds nothing open, and goes on to run the callbacks.
+        # After this COMMIT, Django's own commit finds no open transaction, and so only runs the
+        # `on_commit` callbacks.
         outermost = self.connection.commit_on_exit and not self.connection.savepoint_ids
-        self.together(*statements, *[("COMMIT", ())] * (outermost and self.sends_together))
+        if outermost and self.sends_together:
+            statements = (*statements, ("COMMIT", ()))
+        self.together(*statements)
 
     def end_with_insert(self, first: Sequence[Statement], table: str, columns: Columns) -> bool:
-        # With ON CONFLICT, the COMMIT would have to wait for the answer.
+        # A duplicate must raise, which stops the COMMIT in the same round trip. With ON CONFLICT,
+        # the COMMIT could be sent only after the INSERT's answer.
         try:
             self.end_with(*first, self.inserting(table, columns))
         except IntegrityError as error:
-            # A deferred constraint of the project's can fail too. Citus adds to a table's name.
+            # The error may instead come from a deferred constraint on a table of the project's.
+            # Only the start of the name is compared, because Citus appends a shard's number.
             cause: Any = error.__cause__
             if sqlstate(error) == _DUPLICATE and str(cause.diag.table_name).startswith(table):
                 return False
@@ -170,43 +217,45 @@ class Sending(Database):
     def insert_at_once(
         self, table: str, columns: Columns, *, unless: Statement, undo_where: Statement
     ) -> int | None:
-        """Insert the row unless `unless` selects an id, then delete it if `undo_where` holds."""
         self.connection.ensure_connection()
         if not self.sends_together:
             return None
         insert, values = self.inserting(table, columns)
-        # ON CONFLICT alone would wait for whoever is changing the other row.
+        # ON CONFLICT alone would wait for any transaction that is changing the existing row. So the
+        # row is looked for first, in an INSERT ... SELECT.
         select = insert.replace("VALUES (", "SELECT ").removesuffix(")")
-        # Citus runs the CTE on the data node, and the rest on the coordinator, whose ids are in
-        # order. Without RETURNING it would count a row that ON CONFLICT has left out.
-        inserting = (
+        # Citus runs the CTE on the data node and the INSERT on the coordinator, which draws ids in
+        # order. Without RETURNING, Citus would count a row that ON CONFLICT has left out.
+        insert_if_new = (
             f"WITH original(id) AS MATERIALIZED (SELECT ({unless[0]})) {select} FROM original "
             "WHERE original.id IS NULL ON CONFLICT DO NOTHING RETURNING id"
         )
-        statements = [
-            *[(f"SET TRANSACTION {_ISOLATION}", ())] * (not self.in_transaction),
-            (Preparable(inserting), [*unless[1], *values]),
+        statements: list[Statement] = [
+            (Preparable(insert_if_new), [*unless[1], *values]),
             (Preparable(f"DELETE FROM {table} WHERE {undo_where[0]} RETURNING id"), undo_where[1]),
         ]
-        # Statements that are sent together are one transaction.
+        if not self.in_transaction:
+            # PostgreSQL runs the statements of one round trip as one transaction.
+            statements.insert(0, (f"SET TRANSACTION {_ISOLATION}", ()))
         *_, inserted, undone = self._send(statements)
         return inserted[0][0] if inserted and not undone else None
 
     def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
-        rows = self.rows(
-            Preparable(f"{sql} {'ON CONFLICT DO NOTHING ' * unique}RETURNING id"), params
-        )
+        on_conflict = "ON CONFLICT DO NOTHING " if unique else ""
+        rows = self.rows(Preparable(f"{sql} {on_conflict}RETURNING id"), params)
         return rows[0][0] if rows else None
 
-    def _inserting_many(
+    def _insert_many_statement(
         self, table: str, names: tuple[str, ...], rows: Sequence[Columns]
     ) -> Statement:
-        # One parameter, since the driver takes longer over each value than the server does.
+        # All rows go in one JSON parameter, because psycopg takes longer to convert separate values
+        # than the server takes to parse them.
         columns, source = ", ".join(names), f"json_populate_recordset(NULL::{table}, %s)"
         return f"INSERT INTO {table} ({columns}) SELECT {columns} FROM {source}", [[dumps(rows)]]
 
     def close_cursor(self, cursor: Any) -> None:
-        # A savepoint's rollback may have dropped it, and then the driver's CLOSE would fail.
+        # A rollback to a savepoint may have dropped the cursor, and psycopg's CLOSE would then
+        # abort the transaction. So a missing cursor is declared again before it is closed.
         driver = cursor.connection
         if not (cursor.closed or driver.closed or driver.info.transaction_status == IN_ERROR):
             with driver.cursor() as raw:
@@ -217,40 +266,40 @@ class Sending(Database):
         cursor.close()
 
     def among(self, ids: Sequence[int]) -> Statement:
-        # A planner that saw hundreds would scan any table of less than some 100,000 rows.
-        return f"id = ANY({_HIDDEN_IDS})", [f"{{{id_list(ids)}}}"]
+        # If the planner saw hundreds of ids, it would scan any table of under about 100,000 rows.
+        return f"id = ANY({_OPAQUE_ID_ARRAY})", [f"{{{id_list(ids)}}}"]
 
     def listed(self, ids: Sequence[int]) -> RawSQL:
-        return RawSQL(f"SELECT unnest({_HIDDEN_IDS})", self.among(ids)[1])
+        return RawSQL(f"SELECT unnest({_OPAQUE_ID_ARRAY})", self.among(ids)[1])
 
     def updating_each(
         self, table: str, columns: Columns, name: str, texts: Texts, only_if: str
     ) -> Statement:
-        # One parameter, so that the text is the same for any rows.
+        # The texts go in one JSON parameter, so that the SQL does not vary and can be prepared.
         each = SQL(
             f"CASE WHEN {only_if} THEN (SELECT %s::jsonb) ->> id::text END",
-            dumps({str(id_): t for id_, t in texts.items()}),
+            dumps({str(id_): text for id_, text in texts.items()}),
         )
         sql, params = self.updating(table, [*texts], {**columns, name: each})
         return Preparable(sql), params
 
     def id_by(self, table: str, key: Columns) -> Statement:
-        return _id_by(table, tuple(key)), [*key.values()]
+        return _select_id_sql(table, tuple(key)), [*key.values()]
 
     def one_of(self, texts: Sequence[str]) -> Statement:
         return "= ANY(ARRAY(SELECT json_array_elements_text(%s)))", [dumps(texts)]
 
     def first_rows(self, count: int) -> str:
-        # A planner that cannot see the number prefers the plan that starts quickest.
+        # The subquery hides the number, and the planner then prefers the plan that starts quickest.
         return f"LIMIT (SELECT {count:d})"
 
     def is_transient(self, error: BaseException) -> bool:
-        is_about_prepared = _names_lost_statement(error) or _has_outdated_result(error)
+        is_about_prepared = _is_prepared_statement_missing(error) or _has_outdated_result(error)
         return is_about_prepared or super().is_transient(error)
 
     def recover(self, error: BaseException) -> bool:
-        if _names_lost_statement(error) and self.connection.connection:
-            self._prepared().is_on = False
+        if _is_prepared_statement_missing(error) and self.connection.connection:
+            self._prepared().is_enabled = False
         elif _has_outdated_result(error) and self.connection.connection:
             self._prepared().forget()
         return super().recover(error)
