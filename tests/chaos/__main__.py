@@ -1,7 +1,7 @@
 """Move money while processes and the server fail, and check that nothing is lost or stalls.
 
 It exits with 1 if a check fails. The seed fixes the messages and the order of the faults, but not
-the moments at which they land.
+the moments at which they land. tests/chaos/__init__.py tells how a run works.
 """
 
 import argparse
@@ -15,13 +15,15 @@ from urllib.parse import quote
 import django
 from django.core.management import call_command
 
-from tests.chaos import rules
-from tests.chaos.breaks import BREAKS
+from tests.chaos import config
+from tests.chaos.broken import EFFECT_CHECK, PROCESSES_CHECK
+from tests.chaos.sabotages import SABOTAGES, hooks_without_effect
 from tests.harness import databases, environment
 from tests.harness.server import Unavailable
 from tests.harness.workspace import Workspace
 
-FAULTS = [
+#: The labels of the report's figures about faults, in order.
+FAULT_FIGURES = [
     "kills",
     "kills of workers",
     "freezes",
@@ -30,20 +32,22 @@ FAULTS = [
     "cuts",
     "connections cut",
     "server crashes",
-    "workers that wound down",
+    "workers that timed out",
     "  of which never frozen",
 ]
-SHOWN = 5
+#: The most violations of one check that the report shows.
+MOST_SHOWN = 5
 SERVERS = databases.SERVERS | databases.CLUSTERS
 
 
 def count(text):
+    """Parse an option's value: a number of zero or more, which may have commas."""
     if (number := int(text.replace(",", ""))) < 0:
         raise ValueError(text)
     return number
 
 
-def parse():
+def parse_options():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     add = parser.add_argument
     add("--database", choices=["sqlite", *SERVERS], default="sqlite")
@@ -57,17 +61,17 @@ def parse():
     add("--lead", type=count, default=25, help="the steps that a caller may be ahead of workers")
     add("--seed", type=int, default=1)
     add("--no-sync", action="store_true", help="do not have the server wait for the disk")
-    add("--break", dest="broken", choices=BREAKS, help="run a deliberately broken build")
+    add("--break", dest="sabotage", choices=SABOTAGES, help="run with this deliberate bug")
     add("--keep", type=Path, metavar="FOLDER", help="a new folder for the journals and logs")
     options = parser.parse_args()
-    served = options.database != "sqlite"
+    has_server = options.database != "sqlite"
     if options.messages < 100:
         parser.error("--messages must be at least 100")
     if options.batch < 10:
         parser.error("--batch must be at least 10")
     if not 0.1 <= options.side_share <= 1:
         parser.error("--side-share must be from 0.1 to 1")
-    if not served and (options.cuts or options.server_crashes):
+    if not has_server and (options.cuts or options.server_crashes):
         parser.error("SQLite has no server to crash and no connections to cut")
     if options.keep and options.keep.exists():
         parser.error(
@@ -80,21 +84,22 @@ def parse():
     if options.freezes is None:
         options.freezes = 2 + options.kills // 8
     if options.cuts is None:
-        options.cuts = options.freezes * served
+        options.cuts = options.freezes if has_server else 0
     if options.server_crashes is None:
-        options.server_crashes = int(served)
+        options.server_crashes = 1 if has_server else 0
     return options
 
 
-def set_up(url, folder, side_share):
+def set_up_django(url, folder, side_share):
+    """Set Django up in this process, which the children are forked from, and create the tables."""
     actors = {
-        "TURN_TIMEOUT": rules.TURN_TIMEOUT,
-        "CLAIM_TTL": rules.CLAIM_TTL,
+        "TURN_TIMEOUT": config.TURN_TIMEOUT,
+        "CLAIM_TTL": config.CLAIM_TTL,
         "RETRY_BACKOFF": 0.02,
         "POLL_INTERVAL": 0.1,
-        "CARRY": ["tests.chaos.senders.carrier"],
+        "CARRY": ["tests.chaos.carried_context.carrier"],
         "TELEMETRY": True,
-        "ENCRYPTION_KEYS": rules.KEYS,
+        "ENCRYPTION_KEYS": config.ENCRYPTION_KEYS,
     }
     apps = ["django.contrib.auth", "django.contrib.contenttypes", "django_actors", "tests.chaos"]
     tasks = {"default": {"BACKEND": "django_actors.tasks.Backend"}}
@@ -106,53 +111,63 @@ def set_up(url, folder, side_share):
 
 
 def run(options, server):
-    """The figures, and each check's findings."""
-    from tests.chaos.checker import PROPERTIES
-    from tests.chaos.conductor import Conductor, Stalled
+    """Make the run. Return its figures by label, and the list of violations of each check."""
+    # These modules use models, so they can only be imported once Django is set up.
+    from tests.chaos.checks import ALL_CHECKS
     from tests.chaos.evidence import Evidence
-    from tests.chaos.supervisor import Supervisor
+    from tests.chaos.faults import FaultInjector, Stalled
+    from tests.chaos.processes import Supervisor
 
-    began, used = time.monotonic(), sum(os.times()[:4])
-    with Supervisor(options, BREAKS.get(options.broken)) as supervisor:
-        conductor = Conductor(options, server, supervisor)
+    began, cpu_before = time.monotonic(), _cpu_seconds()
+    with Supervisor(options, SABOTAGES.get(options.sabotage)) as supervisor:
+        injector = FaultInjector(options, server, supervisor)
         try:
-            conductor.run()
+            injector.run()
         except Stalled as stalled:
-            supervisor.findings.append(str(stalled))
-    rested = time.monotonic()
+            supervisor.failures.append(str(stalled))
+    ended = time.monotonic()
     evidence = Evidence()
-    findings = {check.__name__.replace("_", " "): list(check(evidence)) for check in PROPERTIES}
-    findings["steady worker stays flat"] = list(conductor.vitals.findings())
-    findings["no process failed or stalled"] = supervisor.findings
-    if cluster := conductor.cluster:
-        findings["every node was in use"] = cluster.findings()
-    faults = conductor.counts + supervisor.counts
+    violations = {check.__name__.replace("_", " "): list(check(evidence)) for check in ALL_CHECKS}
+    violations["steady worker stays flat"] = list(injector.resources.violations())
+    violations[PROCESSES_CHECK] = supervisor.failures
+    if cluster_faults := injector.cluster_faults:
+        violations["every node was in use"] = cluster_faults.unused_nodes()
+    if options.sabotage:
+        violations[EFFECT_CHECK] = hooks_without_effect()
+    fault_counts = injector.counts + supervisor.counts
     figures = {
         "database": options.database,
         "seed": str(options.seed),
         "the side-loads' share of the time": f"{options.side_share:.0%}",
         **evidence.figures(),
-        **{name: faults[name] for name in FAULTS},
-        **(cluster.figures() if cluster else {}),
-        **conductor.vitals.figures(),
-        "seconds to run": round(rested - began),
-        "seconds to check": round(time.monotonic() - rested),
-        "CPU seconds, without the server's": round(sum(os.times()[:4]) - used),
+        **{label: fault_counts[label] for label in FAULT_FIGURES},
+        **(cluster_faults.figures() if cluster_faults else {}),
+        **injector.resources.figures(),
+        "seconds to run": round(ended - began),
+        "seconds to check": round(time.monotonic() - ended),
+        "CPU seconds, without the server's": round(_cpu_seconds() - cpu_before),
     }
-    return figures, findings
+    return figures, violations
 
 
-def report(figures, findings):
-    for name, value in figures.items():
-        yield f"{name:<34}{format(value, ',') if isinstance(value, int) else value:>22}"
+def _cpu_seconds():
+    """Return the CPU time of this process and of its children that have exited."""
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
+
+
+def report_lines(figures, violations):
+    """Yield the lines of the report, which `broken.py` and the tests parse."""
+    for label, value in figures.items():
+        yield f"{label:<34}{format(value, ',') if isinstance(value, int) else value:>22}"
     yield ""
-    for name, found in findings.items():
-        yield f"FAILED  {name} ({len(found):,})" if found else f"ok      {name}"
-        yield from (f"          {finding}" for finding in found[:SHOWN])
+    for check, found in violations.items():
+        yield f"FAILED  {check} ({len(found):,})" if found else f"ok      {check}"
+        yield from (f"          {violation}" for violation in found[:MOST_SHOWN])
 
 
 def main():
-    options = parse()
+    options = parse_options()
     with ExitStack() as stack:
         scratch = stack.enter_context(Workspace("chaos")).path.resolve()
         folder = (options.keep or scratch / "journals").absolute()
@@ -162,13 +177,13 @@ def main():
             url = f"sqlite:///{quote(str(scratch))}/bank.sqlite3?transaction_mode=IMMEDIATE"
             url += f"&init_command={quote('PRAGMA journal_mode=WAL')}"
         else:
-            # Never a server that the environment names: this one gets killed.
+            # The run kills its server, so it starts its own, whatever the environment names.
             server = SERVERS[options.database](durable=not options.no_sync)
             url = stack.enter_context(server).url
-        set_up(url, folder, options.side_share)
-        figures, findings = run(options, server)
-    sys.stdout.writelines(f"{line}\n" for line in report(figures, findings))
-    return int(any(findings.values()))
+        set_up_django(url, folder, options.side_share)
+        figures, violations = run(options, server)
+    sys.stdout.writelines(f"{line}\n" for line in report_lines(figures, violations))
+    return int(any(violations.values()))
 
 
 if __name__ == "__main__":

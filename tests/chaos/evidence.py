@@ -1,11 +1,14 @@
-"""What the journals say, and what the database holds once the run is at rest."""
+"""Gather what the chaos run's checks need: the journals, and the database after the wind-down.
+
+`__main__.py` builds one `Evidence` when every child has exited, and passes it to each check.
+`bank.py` describes the records in the callers' journals.
+"""
 
 import multiprocessing
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import accumulate
 from statistics import median
 from sys import intern
 from typing import NamedTuple
@@ -13,30 +16,34 @@ from typing import NamedTuple
 from django.db import connections
 
 from django_actors.models import Delivery, Message
-from tests.chaos import errands, journal, probes, rules, ticker
-from tests.chaos.actors import Account
-from tests.chaos.caller import described
+from tests.chaos import bank, config, journal, probes, scenarios, stored_data
+from tests.chaos.bank import Account
+from tests.chaos.message_scenarios import MessageScenarioEvidence
 from tests.chaos.models import Entry, Note
-from tests.chaos.shipments import Shipments
+from tests.chaos.ordered_deliveries import OrderedEvidence
 
-#: Records of a journal that a process looks up at a time.
-_CHUNK = 20
+#: The number of journal records that a helper process is given to look up at a time.
+_RECORDS_PER_TASK = 20
 
 
 @dataclass(slots=True)
 class Request:
-    """One message that a caller meant to send. There may be millions, so it keeps little."""
+    """One message that a caller meant to send. There may be millions, so few fields are kept."""
 
     key: str
     caller: str
     account: str
     operation: str
     amount: int
+    #: The payee, if the message is a payment.
     to: str | None
+    #: When the caller journalled its intent, on the monotonic clock.
     began_at: float
-    #: What `find_by` says now. The status is None if it finds nothing.
+    #: The status that `find_by` gives after the run, or None if it finds no message.
     status: str | None
+    #: The number of the account's turn that ran the message, from the stored outcome.
     turn: int | None
+    #: When the caller first had an answer, which promises that the message is stored.
     acknowledged_at: float | None = None
 
     @property
@@ -44,128 +51,163 @@ class Request:
         return self.status == "completed"
 
 
-class Receipt(NamedTuple):
-    """One send of a delivery. The receiver gives a token if it accepts."""
+class ReceiptSend(NamedTuple):
+    """One send of a payment's receipt."""
 
+    #: The delivery's `claim_count` at the time.
     claim: int
+    #: The random token that the channel returned, or None if the channel refused the send.
     token: str | None
+
+
+class KnownTurn(NamedTuple):
+    number: int
+    kind: str
+    key: str
 
 
 class Evidence:
     def __init__(self):
+        #: Each `Request` by its key.
         self.requests = {}
-        #: Where `find_by` differs from what a caller sent or was told.
+        #: A sentence for each case where `find_by` differs from what a caller sent or was told.
         self.disagreements = []
+        #: The callers' journal records by event, and their messages by kind of step.
         self.counts = Counter()
+        # Looking up every message is the slow part, so two processes share it. They must not
+        # inherit this process's connection.
         connections.close_all()
         with multiprocessing.get_context("fork").Pool(2) as pool:
-            for name in rules.CALLERS:
-                self._read_caller(name, pool.imap(_looked_up, journal.read(name), _CHUNK))
+            for name in config.CALLERS:
+                self._read_caller(name, pool.imap(_look_up, journal.read(name), _RECORDS_PER_TASK))
+        #: The payments that completed, by key.
         self.payments = {
             key: request
             for key, request in self.requests.items()
             if request.operation == "pay" and request.completed
         }
+        #: Each `ReceiptSend`, and the result of each ack, by delivery id.
         self.sends, self.acks = defaultdict(list), defaultdict(list)
-        for record in journal.read(rules.RECEIVER):
+        for record in journal.read(bank.RECEIPTS):
+            id_ = record["delivery_id"]
             if record["event"] == "sent":
-                self.sends[record["delivery_id"]].append(Receipt(record["claim"], record["token"]))
+                self.sends[id_].append(ReceiptSend(record["claim"], record["token"]))
             else:
-                self.acks[record["delivery_id"]].append(record["token"])
-        self.states = {name: Account.ref(name).snapshot() for name in rules.ACCOUNTS}
+                self.acks[id_].append(record["token"])
+        self.states = {name: Account.ref(name).snapshot() for name in config.ACCOUNTS}
         self.entries = list(Entry.objects.values_list(named=True).iterator())
         columns = "delivery_id", "payload", "status", "attempts", "claim_count", "result", "error"
-        receipts = Delivery.objects.filter(channel="chaos.receipt")
-        self.deliveries = list(receipts.values_list(*columns, named=True).iterator())
-        self.errands = errands.read()
-        self.chores = list(errands.journalled(rules.PORTER).values())
-        self.shipments = Shipments()
-        self.waits = probes.waits()
+        receipts = Delivery.objects.filter(channel=config.RECEIPT_CHANNEL)
+        self.receipts = list(receipts.values_list(*columns, named=True).iterator())
+        self.message_scenarios = MessageScenarioEvidence()
+        self.feature_scenarios = scenarios.read_runs(config.FEATURE_SCENARIOS)
+        self.ordered_deliveries = OrderedEvidence()
+        self.probe_waits = probes.waits()
         #: When the workers were told to stop, and when the last one had exited.
         self.stopped_at, self.exited_at = _time_of("stop"), _time_of("exited")
 
-    def _read_caller(self, name, records):
+    def _read_caller(self, caller, looked_up):
+        """Add a caller's requests, and compare each answer that it got with the stored message."""
         request_ids = {}
-        for record, findings in records:
+        for record, stored_messages in looked_up:
             self.counts[record["event"]] += 1
-            for message, found in zip(record.get("messages", ()), findings, strict=True):
-                self._add(name, record["at"], *message, found)
-                request_ids[message[2]["key"]] = found.get("request_id")
+            for message, stored in zip(record.get("messages", ()), stored_messages, strict=True):
+                request = self._add_request(caller, record["at"], *message, stored)
+                request_ids[request.key] = stored.get("request_id")
                 self.counts[record["how"]] += 1
             for key, answer in record.get("answers", {}).items():
                 request = self.requests[key]
                 request.acknowledged_at = request.acknowledged_at or record["at"]
-                found = {
+                stored = {
                     "request_id": request_ids[key],
                     "status": request.status,
                     "turn": request.turn,
                 }
-                if not answer.items() <= found.items():
-                    self._disagree(f"{key}: its caller was told {answer}", found)
-            if ticker.is_due():
-                ticker.say(f"{len(self.requests):,} looked up")
+                if not answer.items() <= stored.items():
+                    self._add_disagreement(f"{key}: its caller was told {answer}", stored)
+            if journal.is_status_line_due():
+                journal.write_status_line(f"{len(self.requests):,} looked up")
 
-    def _add(self, caller, at, account, operation, arguments, found):
-        key, amount, to = arguments["key"], arguments["amount"], arguments.get("to")
-        outcome = intern(found["status"]) if found else None, found.get("turn")
+    def _add_request(self, caller, began_at, account, operation, arguments, stored):
+        key = arguments["key"]
         self.requests[key] = Request(
-            key, caller, intern(account), intern(operation), amount, to, at, *outcome
+            key=key,
+            caller=caller,
+            account=intern(account),
+            operation=intern(operation),
+            amount=arguments["amount"],
+            to=arguments.get("to"),
+            began_at=began_at,
+            status=intern(stored["status"]) if stored else None,
+            turn=stored.get("turn"),
         )
-        if found and found["arguments"] != arguments:
-            self._disagree(f"{key} was sent as {arguments}", found)
+        if stored and stored["arguments"] != arguments:
+            self._add_disagreement(f"{key} was sent as {arguments}", stored)
+        return self.requests[key]
 
-    def _disagree(self, text, found):
-        self.disagreements.append(f"{text}, and find_by gives {found}.")
+    def _add_disagreement(self, text, stored):
+        self.disagreements.append(f"{text}, and find_by gives {stored}.")
 
-    def history(self, account):
-        """The number, kind and key of each turn that it is known to have taken, in order."""
+    def known_turns(self, account):
+        """Return each turn that the account is known to have committed, in order.
+
+        The callers' messages are known from their outcomes, and other turns from their `Entry`.
+        """
         requests = (r for r in self.requests.values() if r.account == account and r.completed)
         entries = (e for e in self.entries if e.account == account and e.kind != "pay")
-        turns = [(request.turn or 0, request.operation, request.key) for request in requests]
-        return sorted(turns + [(entry.turn, entry.kind, entry.key) for entry in entries])
+        turns = [KnownTurn(r.turn or 0, r.operation, r.key) for r in requests]
+        turns += [KnownTurn(entry.turn, entry.kind, entry.key) for entry in entries]
+        return sorted(turns)
 
-    def trails(self, account):
-        """What its trail was at first, and after each of those turns."""
-        turns = self.history(account)
-        return list(accumulate(turns, lambda t, turn: rules.extend_trail(t, *turn[1:]), initial=0))
+    def checksums(self, account):
+        """Return what the account's checksum should be at first, and after each known turn."""
+        checksums = [0]
+        for turn in self.known_turns(account):
+            checksums.append(bank.extend_checksum(checksums[-1], turn.kind, turn.key))
+        return checksums
+
+    def keys_of_feature_scenario(self, function):
+        """Return the key of each run of one of the scenarios in `feature_scenarios.py`."""
+        return [run.key for run in self.feature_scenarios if run.name == function.__name__]
 
     def figures(self):
-        sends = [sum(bool(send.token) for send in sends) for sends in self.sends.values()]
+        """Return the figures for the report, by label."""
+        accepted = [sum(1 for send in sends if send.token) for sends in self.sends.values()]
         requests = self.requests.values()
-        waits = [seconds for seconds in self.waits.values() if seconds is not None] or [0]
+        waits = [seconds for seconds in self.probe_waits.values() if seconds is not None] or [0]
+        bank_messages = Message.objects.filter(actor_type=Account.actor_type)
         return {
             "messages from callers": len(requests),
             "  of which calls": self.counts["call"] + self.counts["atomic call"],
             "  of which calls in a transaction": self.counts["atomic call"],
-            "  of which rejected": sum(r.status == "rejected" for r in requests),
-            "the bank's messages in all": Message.objects.filter(
-                actor_type=Account.actor_type
-            ).count(),
-            "deliveries": len(self.deliveries),
+            "  of which rejected": sum(1 for r in requests if r.status == "rejected"),
+            "the bank's messages in all": bank_messages.count(),
+            "deliveries": len(self.receipts),
             "ORM rows": len(self.entries),
             "resends when unsure": self.counts["unsure"],
             "resends after an answer": self.counts["repeat"],
-            "repeated sends of a delivery": sum(accepted - 1 for accepted in sends if accepted),
-            "errands": len(self.errands),
-            "the porter's errands": len(self.chores),
-            "re-encryptions": sum(1 for _ in journal.read("sweeps")),
-            "live results": sum(1 for _ in journal.read(rules.WATCHER)),
-            "parcels": len(self.shipments.planned),
-            "their sends": len(self.shipments.starts),
+            "repeated sends of a delivery": sum(sends - 1 for sends in accepted if sends),
+            "message scenarios": len(self.message_scenarios.runs),
+            "feature scenarios": len(self.feature_scenarios),
+            "re-encryptions": sum(1 for _ in journal.read(stored_data.REENCRYPTIONS)),
+            "live results": sum(1 for _ in journal.read(config.WATCHER)),
+            "ordered deliveries": len(self.ordered_deliveries.planned),
+            "their sends": len(self.ordered_deliveries.starts),
             "the schedule's occurrences": Note.objects.filter(kind="occurrence").count(),
-            "probes": len(self.waits),
+            "probes": len(self.probe_waits),
             "a probe's median wait, in ms": round(1000 * median(waits)),
             "its longest, in ms": round(1000 * max(waits)),
         }
 
 
 def _time_of(event):
-    """Return when the conductor noted the event, or the present if the run stalled before."""
-    times = (record["time"] for record in journal.read("faults") if record["event"] == event)
+    """Return when `faults.py` journalled the event, or the present if the run stalled before."""
+    times = (record["time"] for record in journal.read(journal.FAULTS, event))
     return datetime.fromtimestamp(next(times, time.time()), UTC)
 
 
-def _looked_up(record):
+def _look_up(record):
+    """Return a caller's journal record, with what `find_by` gives for each of its messages."""
     messages = record.get("messages", ())
     return record, [_find(account, arguments["key"]) for account, _, arguments in messages]
 
@@ -177,5 +219,5 @@ def _find(account, key):
     return {
         "request_id": str(row.request_id),
         "arguments": row.arguments,
-        **described(row.outcome()),
+        **bank.status_and_turn(row.outcome()),
     }

@@ -1,8 +1,16 @@
-"""Files that record what a process meant and saw, and that outlive its SIGKILL."""
+"""Journals: files in which the chaos run's processes record what they intend and observe.
+
+A journal has one JSON object on each line, and any number of processes may append to it. It is
+outside the database, so neither a SIGKILL nor a rollback can undo a record. The checks read the
+journals after the run, and a restarted child reads its own to find where it was.
+
+This module also writes the occasional line on stderr that shows how far a long run has got.
+"""
 
 import io
 import json
 import os
+import sys
 import time
 from contextlib import suppress
 from functools import cache
@@ -10,31 +18,48 @@ from pathlib import Path
 
 from django.conf import settings
 
-_BLOCK = 64 * 1024
+#: The journal of the faults, and of the outages that they caused.
+FAULTS = "faults"
+
+_BLOCK_BYTES = 64 * 1024
+_SECONDS_BETWEEN_STATUS_LINES = 30
+
+_began = _last_status = time.monotonic()
 
 
 def folder():
+    """Return the run's folder, which holds the journals, the logs and the flag files."""
     return Path(settings.CHAOS_FOLDER)
 
 
-def rest():
-    """Tell every process that the faults are over."""
-    (folder() / "resting").touch()
+def write(name, event, **fields):
+    """Append a record to a journal. Its `at` is on the monotonic clock, which processes share."""
+    record = {"event": event, "at": time.monotonic(), **fields}
+    # The newline comes first, so that a write that a kill cuts short spoils no later record.
+    os.write(_descriptor(name), f"\n{json.dumps(record)}".encode())
 
 
-def is_resting():
-    return (folder() / "resting").exists()
+def read(name, event=None):
+    """Yield a journal's records, oldest first. With `event`, yield only records of that event."""
+    with _open(name) as file:
+        yield from (record for record in _parse(file) if event in (None, record["event"]))
+
+
+def read_backwards(name):
+    """Yield a journal's records, newest first, without reading the whole file."""
+    with _open(name) as file:
+        end, partial_line = file.seek(0, os.SEEK_END), b""
+        while end:
+            start = file.seek(max(0, end - _BLOCK_BYTES))
+            # A journal starts with a newline, so no partial line is left after the last block.
+            partial_line, *lines = (file.read(end - start) + partial_line).split(b"\n")
+            yield from _parse(reversed(lines))
+            end = start
 
 
 @cache
 def _descriptor(name):
     return os.open(folder() / f"{name}.journal", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-
-
-def write(name, event, **fields):
-    # The newline comes first, so that a write torn by a kill spoils no later one.
-    record = {"event": event, "at": time.monotonic(), **fields}
-    os.write(_descriptor(name), f"\n{json.dumps(record)}".encode())
 
 
 def _open(name):
@@ -44,21 +69,17 @@ def _open(name):
 
 def _parse(lines):
     for line in lines:
+        # The line may be empty, or cut short by a kill.
         with suppress(json.JSONDecodeError):
             yield json.loads(line)
 
 
-def read(name):
-    with _open(name) as file:
-        yield from _parse(file)
+def is_status_line_due():
+    return time.monotonic() - _last_status >= _SECONDS_BETWEEN_STATUS_LINES
 
 
-def read_backwards(name):
-    with _open(name) as file:
-        end, cut = file.seek(0, os.SEEK_END), b""
-        while end:
-            start = file.seek(max(0, end - _BLOCK))
-            # A journal starts with a newline, so nothing is left over at the end.
-            cut, *lines = (file.read(end - start) + cut).split(b"\n")
-            yield from _parse(reversed(lines))
-            end = start
+def write_status_line(text):
+    global _last_status  # noqa: PLW0603
+    _last_status = time.monotonic()
+    sys.stderr.write(f"{(_last_status - _began) / 60:6.1f} min: {text}\n")
+    sys.stderr.flush()

@@ -1,31 +1,30 @@
+"""The chaos run's own tables. Their rows commit or roll back together with the library's work."""
+
 from django.db import models
 
 
 class Entry(models.Model):
-    """Written by a turn. It has no unique constraint, so that a turn done twice shows."""
+    """A row that an account's turn writes. Nothing is unique, so that a turn done twice shows."""
 
     account = models.CharField(max_length=16)
+    #: The turn's number among its account's turns.
     turn = models.IntegerField()
     kind = models.CharField(max_length=16)
+    #: The idempotency key of the caller's message that caused the turn.
     key = models.CharField(max_length=32)
     note = models.CharField(max_length=128)
 
 
 class Note(models.Model):
-    """The same, for the clerk's errands. `at` is on the journals' clock."""
+    """A record that something outside the bank has committed. Nothing is unique here either."""
 
     kind = models.CharField(max_length=16)
     key = models.CharField(max_length=32, db_index=True)
+    #: A time in seconds, whose meaning depends on the kind, or 0.
     at = models.FloatField()
 
 
-class Shipment(models.Model):
-    """Commits with its parcels, so that the shipper knows whether to enqueue them again."""
+class EnqueuedBatch(models.Model):
+    """Commits with a batch of deliveries, so that a restarted process does not enqueue it again."""
 
-    number = models.IntegerField(primary_key=True)
-
-
-class Batch(models.Model):
-    """The same, for the porter's campaigns."""
-
-    key = models.CharField(max_length=32, primary_key=True)
+    name = models.CharField(max_length=64, primary_key=True)

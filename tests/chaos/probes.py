@@ -1,7 +1,9 @@
-"""Liveness: work that no fault is aimed at must go on starting, whatever else is wrong.
+"""The chaos run's check of liveness: new work must keep starting, whatever else is wrong.
 
-The prober is never killed or frozen. It sends a message to a new actor and a delivery, over and
-over. It also keeps a few mills deep in slow mail, so that a fault always finds a backlog.
+The *prober* is a child process that is never killed or frozen. Five times a second it sends two
+*probes*: a message to a new actor, and a delivery. The journal records when each probe was sent and
+when it started. The prober also keeps some *backlogged* actors supplied with slow messages, so that
+the probes always compete with a backlog.
 """
 
 import time
@@ -13,75 +15,83 @@ from django.db import Error, connection, transaction
 from django_actors import Actor, operation, outbox
 from django_actors.exceptions import ActorBusy
 from django_actors.models import Message
-from tests.chaos import journal, rules, senders, shifts
+from tests.chaos import carried_context, config, coordination, journal
 
-EVERY = 0.2
-#: More than the workers have threads.
-MILLS = [f"m{number}" for number in range(8)]
-MILL_BACKLOG = 100
-MILL_TURN = 0.1
+SECONDS_BETWEEN_PROBES = 0.2
+#: The ids of the backlogged actors. There are more of them than the workers have threads.
+BACKLOGGED_IDS = [f"m{number}" for number in range(8)]
+#: The number of pending messages that each backlogged actor is topped up to.
+BACKLOG_LENGTH = 100
+SLOW_TURN_SECONDS = 0.1
 
 
-class Mill(Actor):
-    actor_type = "chaos.Mill"
+class Backlogged(Actor):
+    actor_type = config.BACKLOGGED_TYPE
 
     @operation
-    def grind(self) -> None:
-        if shifts.is_on() and not journal.is_resting():
-            time.sleep(MILL_TURN)
+    def work_slowly(self) -> None:
+        if coordination.is_side_load_time() and not coordination.is_winding_down():
+            time.sleep(SLOW_TURN_SECONDS)
 
 
 class Probe(Actor):
-    actor_type = "chaos.Probe"
+    actor_type = config.PROBE_TYPE
 
     @operation
     def start(self) -> None:
-        senders.expect(None, "probe")
-        journal.write(rules.PROBER, "started", probe=f"Message {self.actor_id}")
+        carried_context.expect_sender(None, "probe")
+        journal.write(config.PROBER, "started", probe=f"Message {self.actor_id}")
 
 
-@outbox.channel("chaos.probe", concurrency=1)
-def start(delivery):
-    senders.expect(None, "probe")
-    journal.write(rules.PROBER, "started", probe=f"Delivery {delivery.recipient}")
+@outbox.channel(config.PROBE_CHANNEL, concurrency=1)
+def send_probe(delivery):
+    carried_context.expect_sender(None, "probe")
+    journal.write(config.PROBER, "started", probe=f"Delivery {delivery.recipient}")
 
 
 def run():
+    """Send probes until the run winds down. This is the prober's main function."""
+    # SQLite gets no backlog, because there any slow turn holds up every writer.
+    wants_backlog = connection.vendor != "sqlite"
     for number in count():
-        if journal.is_resting():
+        if coordination.is_winding_down():
             return
         try:
-            # On SQLite any slow turn holds up every writer.
-            if number % 10 == 0 and connection.vendor != "sqlite" and shifts.is_on():
-                _fill_mills()
+            if number % 10 == 0 and wants_backlog and coordination.is_side_load_time():
+                _top_up_backlogs()
             Probe.ref(str(number)).start.enqueue()
-            journal.write(rules.PROBER, "sent", probe=f"Message {number}")
-            outbox.enqueue("chaos.probe", recipient=str(number))
-            journal.write(rules.PROBER, "sent", probe=f"Delivery {number}")
+            journal.write(config.PROBER, "sent", probe=f"Message {number}")
+            outbox.enqueue(config.PROBE_CHANNEL, recipient=str(number))
+            journal.write(config.PROBER, "sent", probe=f"Delivery {number}")
         except (Error, ActorBusy):
             connection.close()
-        time.sleep(EVERY)
+        time.sleep(SECONDS_BETWEEN_PROBES)
 
 
-def _fill_mills():
-    waiting = Message.objects.filter(actor_type=Mill.actor_type, status="pending")
-    for name in MILLS:
+def _top_up_backlogs():
+    pending = Message.objects.filter(actor_type=Backlogged.actor_type, status="pending")
+    for actor_id in BACKLOGGED_IDS:
         with transaction.atomic():
-            for _ in range(MILL_BACKLOG - waiting.filter(actor_id=name).count()):
-                Mill.ref(name).grind.enqueue()
+            for _ in range(BACKLOG_LENGTH - pending.filter(actor_id=actor_id).count()):
+                Backlogged.ref(actor_id).work_slowly.enqueue()
 
 
 def waits():
-    """The seconds that each probe waited while the database could be used. None is for ever."""
+    """Return the seconds that each probe waited to start, or None for one that has not started.
+
+    Outages, in which the database could commit nothing, do not count as waiting.
+    """
     times = defaultdict(dict)
-    for record in journal.read(rules.PROBER):
+    for record in journal.read(config.PROBER):
         times[record["event"]].setdefault(record["probe"], record["at"])
-    outages = [(r["since"], r["until"]) for r in journal.read("faults") if r["event"] == "outage"]
+    outages = [(r["since"], r["until"]) for r in journal.read(journal.FAULTS, "outage")]
 
     def waited(sent, started):
-        met = ((since, until) for since, until in outages if since < started and sent < until)
-        away = sum(min(until, started) - max(since, sent) for since, until in met)
-        return max(0, started - sent - away) if sent < started else 0
+        # A worker can start a probe before the prober has journalled that it was sent.
+        if started <= sent:
+            return 0
+        overlaps = (min(until, started) - max(since, sent) for since, until in outages)
+        return max(0, started - sent - sum(seconds for seconds in overlaps if seconds > 0))
 
     started = times["started"]
     return {
@@ -91,10 +101,10 @@ def waits():
 
 
 def other_work_starts_in_time(evidence):
-    if not evidence.waits:
+    if not evidence.probe_waits:
         yield "No probe was sent."
-    for probe, seconds in evidence.waits.items():
+    for probe, seconds in evidence.probe_waits.items():
         if seconds is None:
             yield f"{probe} never started."
-        elif seconds > rules.LONGEST_WAIT:
-            yield f"{probe} waited {seconds:.1f} s, and may wait {rules.LONGEST_WAIT}."
+        elif seconds > config.LONGEST_WAIT:
+            yield f"{probe} waited {seconds:.1f} s, and may wait {config.LONGEST_WAIT}."

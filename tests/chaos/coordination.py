@@ -1,0 +1,95 @@
+"""How the chaos run's parent process tells its children when to stop, to idle and to pause.
+
+The parent and the children use flag files in the run's folder, because a restarted child must see
+the flags too, and because the database may be down.
+
+A *pause point* is a place in the tests' own actors and channels that a signal from outside would
+seldom hit, such as just after a send. The parent arms a point. The next child to reach the point
+stops itself with SIGSTOP, and `faults.py` then kills that child or leaves it frozen for a while.
+"""
+
+import os
+import signal
+import time
+
+from django.conf import settings
+
+from tests.chaos import journal
+
+# Winding down
+
+
+def start_winding_down():
+    """Tell every child that the faults are over, and that it should start no new work."""
+    (journal.folder() / "winding-down").touch()
+
+
+def is_winding_down():
+    return (journal.folder() / "winding-down").exists()
+
+
+# The side-loads' share of the time. The side-loads and the backlogged actors of `probes.py` take
+# about one core, which slows the callers a lot on a small machine. So `--side-share` can limit
+# them to the first part of each minute.
+
+_PERIOD_SECONDS = 60
+_began = time.monotonic()
+
+
+def is_side_load_time():
+    return (time.monotonic() - _began) % _PERIOD_SECONDS < (
+        settings.CHAOS_SIDE_SHARE * _PERIOD_SECONDS
+    )
+
+
+def wait_for_side_load_time(at_least=0):
+    """Sleep for `at_least` seconds and until the side-loads may work, or until the wind-down."""
+    until = time.monotonic() + at_least
+    while not (time.monotonic() >= until and is_side_load_time()) and not is_winding_down():
+        time.sleep(0.1)
+
+
+# Pause points
+
+IN_TURN = "in-a-turn"
+SENT = "sent-but-not-acked"
+IN_CAPPED_SEND = "in-a-capped-send"
+SCHEDULING = "enqueueing-an-occurrence"
+COMMITTED = "committed-but-not-journalled"
+
+#: In a child that faults may hit, the child's process id. A worker's own subprocesses inherit the
+#: value but have other ids, so they never pause: the parent does not know them.
+pausable_pid = None
+
+
+def pause_point(point):
+    """In a child: stop this process if the point is armed, and disarm the point."""
+    if pausable_pid != os.getpid():
+        return
+    try:
+        # Only one process can win the rename.
+        _flag_of(point).rename(journal.folder() / f"paused.{os.getpid()}")
+    except FileNotFoundError:
+        return
+    signal.raise_signal(signal.SIGSTOP)
+
+
+def arm(point):
+    _flag_of(point).touch()
+
+
+def is_armed(point):
+    return _flag_of(point).exists()
+
+
+def disarm(point):
+    """Disarm the point, and return the id of the process that has reached it, or None."""
+    _flag_of(point).unlink(missing_ok=True)
+    for path in journal.folder().glob("paused.*"):
+        path.unlink()
+        return int(path.suffix[1:])
+    return None
+
+
+def _flag_of(point):
+    return journal.folder() / f"armed.{point}"

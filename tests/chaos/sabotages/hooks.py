@@ -1,0 +1,203 @@
+"""The registry of sabotages, and the hooks with which they change the library from outside.
+
+A hook changes SQL on its way to the driver, changes rows after a statement, replaces a public
+method, or receives a signal. No hook names anything private of the library.
+
+A hook stops matching when the library's SQL changes, and the run would then test a sound build.
+So each hook leaves a file in the run's folder when it is installed, and another when it has
+changed something. `hooks_without_effect` compares the files.
+
+The SQL hooks are Django's execute wrappers. While a connection has one, the library sends each
+statement to PostgreSQL alone and unprepared, so a hook sees whole statements on every database.
+"""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from django.apps import apps
+from django.db.backends.signals import connection_created
+
+from tests.chaos import journal
+
+INSTANCE = "django_actors_instance"
+MESSAGE = "django_actors_message"
+DELIVERY = "django_actors_delivery"
+
+_INSERT = re.compile(r"INSERT INTO (\w+) \(([^)]*)\) VALUES \([^)]*\)(.*)", re.DOTALL)
+
+
+class Sabotage(NamedTuple):
+    install: Callable[[], None]
+    #: The name of the check that must fail.
+    check: str
+    #: The options for a run that is long enough, and has enough faults, for the bug to show.
+    run_options: list[str]
+    #: The name of the only process to sabotage, or None for all.
+    only_in: str | None
+    #: True if the bug cannot show on SQLite, which has one writer at a time.
+    needs_server: bool
+
+
+SABOTAGES = {}
+
+
+def caught_by(check, *, messages=600, kills=0, freezes=0, only_in=None, needs_server=False):
+    """Register the decorated function as a sabotage, under its name with hyphens."""
+
+    def register(install):
+        options = [f"--messages={messages}", f"--kills={kills}", f"--freezes={freezes}"]
+        name = install.__name__.replace("_", "-")
+        SABOTAGES[name] = Sabotage(install, check, options, only_in, needs_server)
+        return install
+
+    return register
+
+
+def stored_rows(model_name, **filters):
+    """Return a queryset on one of the library's models."""
+    return apps.get_model("django_actors", model_name).objects.filter(**filters)
+
+
+class Statement(NamedTuple):
+    """An SQL statement with `%s` placeholders, and its parameters."""
+
+    sql: str
+    params: list
+
+    def matches(self, pattern):
+        return re.search(pattern, self.sql) is not None
+
+    def replace(self, pattern, text):
+        """Return the statement with text in place of the pattern, or None if nothing matches.
+
+        The parameters of placeholders inside the first match are dropped. A pattern that has
+        placeholders must therefore match only once.
+        """
+        match = re.search(pattern, self.sql)
+        if match is None:
+            return None
+        start = self.sql.count("%s", 0, match.start())
+        end = start + match[0].count("%s")
+        return Statement(re.sub(pattern, text, self.sql), self.params[:start] + self.params[end:])
+
+    def restricted_to(self, condition):
+        """Return the statement, which must end with its WHERE clause, with one more condition."""
+        return Statement(f"{self.sql} AND {condition}", self.params)
+
+    def row_for(self, table):
+        """Return the row that the statement inserts into the table, by column, or an empty dict."""
+        match = _INSERT.fullmatch(self.sql)
+        if match is None or match[1] != table:
+            return {}
+        return dict(zip(match[2].split(", "), self.params, strict=True))
+
+    def with_values(self, **values):
+        """Return this INSERT of one row with other values in some columns."""
+        table, _, ending = _INSERT.fullmatch(self.sql).groups()
+        row = self.row_for(table) | values
+        placeholders = ", ".join(["%s"] * len(row))
+        sql = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({placeholders}){ending}"
+        return Statement(sql, list(row.values()))
+
+
+def rewrite_statements(hook):
+    """Send `hook(statement)` in place of each statement for which the hook returns a `Statement`.
+
+    The effect only counts once the database has accepted the new statement. `executemany` is left
+    alone, because the form of its parameters depends on the database.
+    """
+    note_effect = _track(hook)
+
+    def wrapper(execute, sql, params, many, context):
+        changed = None if many else hook(Statement(str(sql), list(params or ())))
+        if changed is None:
+            return execute(sql, params, many, context)
+        result = execute(changed.sql, changed.params, many, context)
+        note_effect()
+        return result
+
+    _wrap_every_connection(wrapper)
+
+
+def after_statements(pattern, *, mentioning=""):
+    """Call the decorated `hook(statement)` after each statement that matches, in its transaction.
+
+    `mentioning` is text that the parameters must contain. The hook returns a true value if it has
+    changed something. Its own statements do not call it again.
+    """
+
+    def install(hook):
+        note_effect = _track(hook)
+        connections_in_hook = set()
+
+        def wrapper(execute, sql, params, many, context):
+            result = execute(sql, params, many, context)
+            statement, connection = Statement(str(sql), list(params or ())), context["connection"]
+            is_wanted = statement.matches(pattern) and mentioning in str(params)
+            if is_wanted and connection not in connections_in_hook:
+                connections_in_hook.add(connection)
+                try:
+                    if hook(statement):
+                        note_effect()
+                finally:
+                    connections_in_hook.remove(connection)
+            return result
+
+        _wrap_every_connection(wrapper)
+
+    return install
+
+
+def replace_method(owner, name):
+    """Replace a public method of a class by the decorated function.
+
+    The function gets `note_effect`, the original method, and then the method's own arguments. It
+    calls `note_effect()` whenever it departs from the original.
+    """
+
+    def install(hook):
+        note_effect, original = _track(hook), getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: hook(note_effect, original, *args, **kwargs))
+
+    return install
+
+
+def on_signal(signal):
+    """Call the decorated function, with no arguments, whenever the Django signal is sent."""
+
+    def install(hook):
+        note_effect = _track(hook)
+
+        def receiver(**kwargs):
+            hook()
+            note_effect()
+
+        signal.connect(receiver, weak=False)
+
+    return install
+
+
+def hooks_without_effect():
+    """Return a sentence for each hook that changed nothing in any process of the run."""
+    installed = {path.suffix[1:] for path in journal.folder().glob("hook-installed.*")}
+    effective = {path.suffix[1:] for path in journal.folder().glob("hook-took-effect.*")}
+    if not installed:
+        return ["No hook was installed."]
+    return [f"The hook {name} changed nothing." for name in sorted(installed - effective)]
+
+
+def _track(hook):
+    """Record that the hook is installed, and return the function that records its effect."""
+    (journal.folder() / f"hook-installed.{hook.__name__}").touch()
+    return (journal.folder() / f"hook-took-effect.{hook.__name__}").touch
+
+
+def _wrap_every_connection(wrapper):
+    def add_wrapper(connection, **kwargs):
+        # The signal comes again at each reconnection, perhaps inside an `execute_wrapper` block.
+        # That block removes the last wrapper when it ends, so this wrapper goes first.
+        if wrapper not in connection.execute_wrappers:
+            connection.execute_wrappers.insert(0, wrapper)
+
+    connection_created.connect(add_wrapper, weak=False)
