@@ -1,4 +1,4 @@
-"""Each status that an `OperationView` gives."""
+"""Each status that an `OperationView` returns."""
 
 from io import StringIO
 

@@ -25,7 +25,7 @@ def code(tmp_path):
 
 
 @pytest.fixture
-def watcher(spawn, with_probes, code):
+def reloader(spawn, with_probes, code):
     # It runs its own command line again, so it needs a real one.
     spawn.quick = False
     child = spawn(
@@ -39,11 +39,11 @@ def watcher(spawn, with_probes, code):
 
 
 @pytest.fixture
-def busy(watcher, tmp_path, eventually):
-    """A turn that goes on until `released` exists, and the processes that the watcher has."""
+def busy(reloader, tmp_path, eventually):
+    """A turn that goes on until `released` exists, and the processes that the reloader has."""
     sent = Probe.ref("p").linger.enqueue(str(tmp_path))
     eventually((tmp_path / "entered").exists)
-    return sent, psutil.Process(watcher.pid).children(recursive=True)
+    return sent, psutil.Process(reloader.pid).children(recursive=True)
 
 
 def have_ended(processes):
@@ -54,35 +54,35 @@ def have_ended(processes):
 
 
 def test_a_change_lets_work_finish_and_an_error_waits_for_the_next(
-    watcher, busy, code, tmp_path, eventually
+    reloader, busy, code, tmp_path, eventually
 ):
     sent, _ = busy
     new = code.with_name("new.py")
     new.write_text("def broken(:\n")
     code.write_text("from edited import new\n")
-    watcher.wait_for_output("changed. Restarting")
+    reloader.wait_for_output("changed. Restarting")
     (tmp_path / "released").touch()
 
-    watcher.wait_for_output("It starts again when a file changes")
-    assert "SyntaxError" in watcher.output
+    reloader.wait_for_output("It starts again when a file changes")
+    assert "SyntaxError" in reloader.output
     assert (sent.outcome().status, sent.outcome().attempts) == ("completed", 1)
 
     new.write_text("print('the new code runs')\n")
     later = Probe.ref("p").record.enqueue(1)
     eventually(lambda: later.outcome().status == "completed", 30)
-    assert "the new code runs" in watcher.output
+    assert "the new code runs" in reloader.output
     assert not Message.objects.filter(crashes__isnull=False).exists()
 
 
-def test_a_change_leaves_no_claim_to_expire(watcher, code, tmp_path, eventually):
+def test_a_change_leaves_no_claim_to_expire(reloader, code, tmp_path, eventually):
     for _ in range(10):
         outbox.enqueue("worker.held", payload=str(tmp_path))
     eventually((tmp_path / "entered").exists)
     code.write_text("CHANGED = True\n")
-    watcher.wait_for_output("changed. Restarting")
+    reloader.wait_for_output("changed. Restarting")
     (tmp_path / "released").touch()
 
-    eventually(lambda: watcher.output.count("started") == 2, 30)
+    eventually(lambda: reloader.output.count("started") == 2, 30)
     eventually(lambda: Delivery.objects.filter(status="success", attempts=1).count() == 10)
     assert (tmp_path / "entered").read_text() == "x" * 10
 
@@ -93,26 +93,26 @@ def test_a_change_leaves_no_claim_to_expire(watcher, code, tmp_path, eventually)
     ids=["ctrl-c", "sigterm", "sigkill"],
 )
 def test_a_signal_ends_every_process_once_the_turn_has_finished(
-    watcher, busy, tmp_path, eventually, send, number, exit_code
+    reloader, busy, tmp_path, eventually, send, number, exit_code
 ):
     sent, processes = busy
-    send(watcher.pid, number)
+    send(reloader.pid, number)
     # The worker has this long to exit early, which it must not.
     with pytest.raises(psutil.TimeoutExpired):
         processes[0].wait(0.8)
     (tmp_path / "released").touch()
 
-    assert watcher.wait() == exit_code
+    assert reloader.wait() == exit_code
     eventually(lambda: have_ended(processes))
     assert (sent.outcome().status, sent.outcome().attempts) == ("completed", 1)
-    assert "Traceback" not in watcher.output
+    assert "Traceback" not in reloader.output
 
 
-def test_a_second_signal_does_not_wait_for_the_turn(watcher, busy, eventually):
+def test_a_second_signal_does_not_wait_for_the_turn(reloader, busy, eventually):
     sent, processes = busy
-    watcher.send_signal(signal.SIGINT)
-    watcher.terminate()
-    assert watcher.wait() > 128
+    reloader.send_signal(signal.SIGINT)
+    reloader.terminate()
+    assert reloader.wait() > 128
     eventually(lambda: have_ended(processes))
     assert sent.outcome().status == "pending"
 
