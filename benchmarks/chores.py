@@ -1,4 +1,4 @@
-"""The long chores that `benchmarks.retention` times, and the rows that each works through."""
+"""The maintenance jobs that `benchmarks.retention` times, and the rows that each one needs."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -25,6 +25,9 @@ PERSON = Person.ref("p")
 
 
 class Chore(NamedTuple):
+    """One job: `fill(count)` stores its rows, and `is_done` checks what `run()` returned."""
+
+    #: The row count of the smaller run.
     rows: int
     fill: Callable
     run: Callable
@@ -51,7 +54,7 @@ def write(number):
 
 
 def live_a_life(count):
-    """Each turn leaves four rows: its own, a delivery, the report on that, and a keyed message."""
+    """Store `count` rows. A turn leaves its message, a delivery, a report and a keyed message."""
     numbers = iter(range(count))
 
     def send(self):
@@ -66,7 +69,7 @@ def live_a_life(count):
 
 
 def write_letters(count):
-    """Half are sent and reported, and half wait."""
+    """Store `count` deliveries, of which half are sent and reported, and half are pending."""
     for half in range(count // 2), range(count // 2, count):
         drain(max_turns=2 * count)
         with django_actors.bulk():
@@ -81,7 +84,7 @@ def sessions(ids, days_ago):
 
 
 def old_secrets(count):
-    """So many instances, messages and deliveries each, under a key that is no longer the first."""
+    """Store `count` instances, messages and deliveries each, encrypted with an old key."""
     settings.DJANGO_ACTORS["ENCRYPTION_KEYS"] = [OLD]
     for number in range(count):
         Safe.ref(number).put.using(idempotency_key="k")(SECRET)

@@ -1,4 +1,4 @@
-"""How the long chores grow: the time and memory for N rows, and for ten times as many.
+"""Measure the time and memory of each maintenance job, for N rows and for ten times as many.
 
 python -m benchmarks.retention --database postgres
 """
@@ -25,7 +25,7 @@ CALL_EVERY = 0.02
 
 @contextmanager
 def bystander():
-    """Gives the seconds that each call to an unrelated actor took meanwhile."""
+    """Keep calling an unrelated actor during the block. Yield a list of each call's seconds."""
     from tests.forgetting.actors import Desk
 
     waits, done = [], threading.Event()
@@ -57,6 +57,7 @@ def prepare(chore, count):
 
 
 def timed(chore, count):
+    """Run a job on `count` rows. Return its seconds, and those of the slowest unrelated call."""
     prepare(chore, count)
     with bystander() as waits:
         began = time.perf_counter()
@@ -68,7 +69,7 @@ def timed(chore, count):
 
 
 def peak_bytes(chore, count):
-    """Apart, since tracing slows Python several times over."""
+    """Return a job's peak memory. This is a separate run, because tracing slows Python a lot."""
     prepare(chore, count)
     tracemalloc.start()
     chore.run()

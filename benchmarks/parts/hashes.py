@@ -89,7 +89,10 @@ def _seconds(send, count):
 
 
 def _slowdown(stage, send):
-    """The tables take turns, since a machine's speed drifts within seconds."""
+    """Return how many times as long a send takes with the full table as with the empty one.
+
+    The two tables take turns, because a machine's speed drifts within seconds.
+    """
     # Until each actor remembers all the keys that it can, calls get slower by themselves.
     list(_seconds(send, 100 * ACTORS))
     full, empty = [], []

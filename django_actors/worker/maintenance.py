@@ -5,7 +5,7 @@ heartbeat, and takes turns at three jobs from `operating/`: pruning old rows, de
 (expiry), and repairing times that a wrong clock stored. Each step does little, so that the
 heartbeat stays on time and the worker can stop promptly.
 
-`listen` is the thread that receives PostgreSQL's notifications, and `backlog` feeds the metrics.
+`backlog` reads how much work is waiting, for the worker's metrics.
 """
 
 import time
@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from itertools import chain
 
-from django.db import Error
 from django.db.models import QuerySet
 from django.db.models.expressions import RawSQL
 
@@ -28,8 +27,7 @@ from django_actors.operating.status import status
 from django_actors.registry.channels import limits_of
 from django_actors.telemetry import Work
 from django_actors.timing import clock
-from django_actors.timing.backoff import Deadline
-from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
+from django_actors.worker.loop import Loop
 from django_actors.worker.thread_group import ThreadGroup
 
 #: The usual time between two rounds of each job, in seconds.
@@ -230,29 +228,3 @@ def backlog(alias: str) -> dict[Work, int]:
             db.connection.close()
     types: dict[Work, int] = {(queue.name, ""): queue.backlog.value for queue in found.actor_types}
     return types | {(queue.name,): queue.backlog.value for queue in found.channels}
-
-
-def listen(group: ThreadGroup, loops: Sequence[Loop]) -> None:
-    """Wake a loop whenever the database notifies that the loop's table has new work.
-
-    This returns when the worker stops, or at once on a database that has no notifications. The
-    loops also poll, so a failure here only makes them slower to react, and never stops the worker.
-    """
-
-    def wake(table: str) -> None:
-        for loop in loops:
-            if loop.table == table:
-                loop.wake()
-
-    while not group.stopping:
-        try:
-            database().listen(wake, lambda: group.stopping)
-        except Error:
-            deadline = Deadline(LONGEST_RECONNECT_WAIT)
-            while not group.stopping and deadline.pause(0.1):
-                pass
-        except Exception:
-            logger.exception("The worker cannot listen for notifications, so it only polls.")
-            return
-        else:
-            return

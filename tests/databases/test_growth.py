@@ -1,4 +1,4 @@
-"""A batch of a long chore reads its own rows, however many are left."""
+"""A batch of pruning reads only its own rows, however many rows are left to prune."""
 
 from datetime import timedelta
 

@@ -1,4 +1,4 @@
-"""A person, and the actors that hear of them. Spawned processes know them too."""
+"""An actor to purge, and the actors that it sends work to. Child processes import these too."""
 
 import time
 from pathlib import Path

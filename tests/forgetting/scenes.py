@@ -1,4 +1,4 @@
-"""A life that leaves a marker wherever an actor's data can go."""
+"""Work that stores the text `MARK` in every column that an actor's data can reach."""
 
 from functools import partial
 

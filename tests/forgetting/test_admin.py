@@ -1,3 +1,5 @@
+"""Purging an actor and erasing a recipient from the admin, with the counts that it shows first."""
+
 import re
 
 import pytest
@@ -108,7 +110,7 @@ def test_the_count_of_reports_is_the_number_that_change(admin_client, person):
 
     live_a_life(person)
     turn(person, ask)
-    Desk.ref("other").file("It runs the earlier mail, whose reports then wait.")
+    Desk.ref("other").file("It runs the pending messages, whose reports then wait.")
     assert [counted_and_changed(), counted_and_changed()] == [(9, 9), (0, 0)]
     drain()
     assert (counted_and_changed(), columns_holding(MARK)) == ((0, 0), set())

@@ -1,3 +1,5 @@
+"""`outbox.erase` deletes a recipient's deliveries, and empties the reports on them."""
+
 from contextvars import copy_context
 from functools import partial
 

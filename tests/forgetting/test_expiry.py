@@ -1,3 +1,5 @@
+"""An actor that has been idle for `actor_expires_after` is destroyed, unless it awaits work."""
+
 from datetime import timedelta
 from functools import partial
 
@@ -65,7 +67,7 @@ def dead_delivery():
 
 
 REASONS = {
-    "mail": SESSION.use.enqueue,
+    "pending": SESSION.use.enqueue,
     "scheduled": lambda: SESSION.use.using(run_after="1000d").enqueue(),
     "reminder": lambda: turn(SESSION, lambda self: self.remind(self.use, every="1000d")()),
     "delivery": lambda: outbox.enqueue("echo", reply_to=SESSION.posted),

@@ -1,3 +1,5 @@
+"""`destroy(purge=True)` also removes what the actor's turns sent."""
+
 from functools import partial
 
 import pytest
@@ -84,7 +86,7 @@ def test_a_key_that_it_sent_still_runs_only_once(person):
     assert DESK.snapshot().filed == filed
 
 
-def test_notes_of_pruned_keys_last_no_longer_than_the_keys(person, command, actors_settings):
+def test_pruned_key_rows_last_no_longer_than_the_remembered_keys(person, command, actors_settings):
     actors_settings(RETAINED_IDEMPOTENCY_KEYS=1)
     for key in "first-key", "second-key":
         turn(
@@ -202,6 +204,8 @@ def test_an_ack_that_comes_just_after_is_refused(race, person):
 
 
 def while_held(race, gate, hold, act):
+    """Run `act` while `hold` waits at the gate, and return both results."""
+
     def then():
         gate.wait_until_reached()
         try:
@@ -242,7 +246,7 @@ def test_a_report_that_had_yet_to_run_loses_its_bound_arguments_when_it_has(pers
         desk.file.using(reply_to=listener).enqueue("text")
 
     turn(person, send)
-    desk.file("it runs the earlier mail")
+    desk.file("it runs the pending messages")
     person.destroy(purge=True)
     assert columns_holding(MARK) == {"message.arguments"}
     drain()
