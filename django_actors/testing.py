@@ -1,7 +1,10 @@
-"""For a project's tests: run what a worker would, here, and keep deliveries from being sent."""
+"""Helpers for a project's tests, which have no worker.
+
+`drain` runs in the test's own thread what a worker would run: schedules, actors' turns, and
+deliveries. `fake_channel` records a channel's deliveries instead of sending them.
+"""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,11 +16,11 @@ from asgiref.sync import async_to_sync
 from django_actors.current_turn import refuse_inside_turn
 from django_actors.db import database
 from django_actors.deliveries.ack import Unsent, ack_many
-from django_actors.deliveries.claim import Claimer
+from django_actors.deliveries.claim import ClaimRequest, claim_ttl, claim_until_any
 from django_actors.deliveries.fairness import FairnessState
-from django_actors.deliveries.send import Send, claim_on, expiring_lanes_of, lanes_of
+from django_actors.deliveries.send import Send
 from django_actors.deliveries.store.changes import DeliveryStore
-from django_actors.deliveries.store.queues import Due
+from django_actors.deliveries.store.queues import Due, queues_to_expire, queues_to_send
 from django_actors.identifiers import Address
 from django_actors.mailbox.drain import drain_mailbox
 from django_actors.mailbox.scheduler import ActorScheduler
@@ -35,63 +38,67 @@ __all__ = ["drain", "fake_channel"]
 def drain(deliveries: bool = True, raise_errors: bool = False, max_turns: int = 10_000) -> int:
     """Run all that is due, and all that follows from it, in this thread. Works under `TestCase`.
 
-    Gives the number of turns and sends. With `raise_errors`, the first exception from a turn or a
-    channel is raised here, once its attempt is recorded; a rejection is an answer, and is not. If
-    work remains after `max_turns`, it raises `RuntimeError`. It ignores channels' rates. It
-    serves all of `DATABASES`, unless it is inside `on_database`.
+    Return the number of turns and sends. With `raise_errors`, the first exception from a turn or a
+    channel is raised here, once its attempt is recorded. A rejection is an answer, and is never
+    raised. If work remains after `max_turns`, raise `RuntimeError`. Channels' rates are ignored.
+    Every database that the library uses is drained, unless the call is inside `on_database`.
     """
     refuse_inside_turn("drain()")
     run = _Drain(raise_errors, max_turns)
     try:
-        run.everything(deliveries)
+        run.run_until_idle(deliveries)
     finally:
         run.end_snoozes()
     return run.count
 
 
 class _Drain:
+    """The state of one call of `drain`."""
+
     def __init__(self, raise_errors: bool, max_turns: int) -> None:
         self.databases = [database(alias) for alias in served()]
-        #: The one whose turn it is.
+        #: The database that is being drained.
         self.db = self.databases[0]
         self.raise_errors = raise_errors
         self.max_turns = max_turns
+        #: The number of turns and sends so far.
         self.count = 0
-        self.claimer = Claimer(
-            defaultdict(partial(FairnessState, repeatable=True)), obeys_rates=False
-        )
-        #: Those that lacked a key.
+        self.fairness = FairnessState(repeatable=True)
+        #: Deliveries that could not be sent, usually for want of an encryption key. They are
+        #: snoozed until the drain ends.
         self.unsent: list[ClaimedDelivery] = []
 
-    def everything(self, deliveries: bool) -> None:
+    def run_until_idle(self, deliveries: bool) -> None:
+        """Go round the databases until a whole round has run no turn and no send."""
         for db in self.databases:
             self.db = db
-            self.schedules()
+            self._enqueue_due_schedules()
         while True:
             before = self.count
             for db in self.databases:
                 self.db = db
-                self._round(deliveries)
+                self._run_round(deliveries)
             if self.count == before:
                 return
 
-    def _round(self, deliveries: bool) -> None:
+    def _run_round(self, deliveries: bool) -> None:
         while wake_due(self.db):
             pass
-        self.mailboxes()
+        self._run_mailboxes()
         if deliveries:
-            self.outbox()
-            # A claim that only ends expired rows counts for nothing, but may enqueue reports.
-            self.mailboxes()
+            self._send_deliveries()
+            # A claim that only ends expired rows adds nothing to `count`, so no further round may
+            # follow. But it may have enqueued reports.
+            self._run_mailboxes()
 
     def end_snoozes(self) -> None:
-        """So that the next drain, which may have their key, finds them due."""
+        """Make the unsent deliveries due again, since the next drain may have their key."""
         for db in self.databases:
-            if its := [record for record in self.unsent if record._database == db.alias]:
-                db.retrier().commit(partial(DeliveryStore(db).end_snooze, its, clock.now(db)))
+            if records := [record for record in self.unsent if record._database == db.alias]:
+                db.retrier().commit(partial(DeliveryStore(db).end_snooze, records, clock.now(db)))
 
-    def schedules(self) -> None:
-        """By the library's time, which a test can move."""
+    def _enqueue_due_schedules(self) -> None:
+        """Enqueue the schedules that are due by `clock.now`, which a test can move."""
         declared, now = schedules.complete(self.db.alias), clock.now(self.db)
         scheduler = Scheduler(declared, now)
         for name, due_at in scheduler.look(self.db, now).items() if declared else ():
@@ -103,31 +110,46 @@ class _Drain:
                     raise
                 log_failure(name)
 
-    def mailboxes(self) -> None:
-        rotation, seen = ActorScheduler(actor_types), set[Address]()
-        while found := self.db.retrying(lambda: rotation.step(self.db, 100, seen)):
+    def _run_mailboxes(self) -> None:
+        scheduler, seen = ActorScheduler(actor_types), set[Address]()
+        while found := self.db.retrying(lambda: scheduler.step(self.db, 100, seen)):
             seen.update(found)
             for address in found:
-                self._mailbox(address)
+                self._run_mailbox(address)
 
-    def _mailbox(self, address: Address) -> None:
+    def _run_mailbox(self, address: Address) -> None:
         def batch_limit() -> int:
+            # With `raise_errors`, no turn may run after the first turn that fails.
             return 1 if self.raise_errors else self.max_turns + 1 - self.count
 
         for attempt in drain_mailbox(self.db, address, batch_limit):
-            self._counted(None if attempt.rejection else attempt.exception)
+            self._count_attempt(None if attempt.rejection else attempt.exception)
 
-    def outbox(self) -> None:
-        db, lanes = self.db, lanes_of(channels.values()) + expiring_lanes_of(channels.values())
-        for lane in db.retrying(lambda: Due(db, clock.now(db)).lanes(lanes)):
-            channel = channels[lane.channel]
-            claim = claim_on(db, lane, "drain", 1, channel.timeout, self.claimer)
+    def _send_deliveries(self) -> None:
+        """Claim, send and ack what is due in each queue, one delivery or digest at a time."""
+        db, queues = (
+            self.db,
+            queues_to_send(channels.values()) + queues_to_expire(channels.values()),
+        )
+        for queue in db.retrying(lambda: Due(db, clock.now(db)).lanes(queues)):
+            channel = channels[queue.channel]
+            request = ClaimRequest(
+                node_id="drain",
+                limit=1,
+                ttl=claim_ttl(channel.timeout),
+                channels=[queue.channel],
+                fairness=self.fairness,
+                digests=queue.digested,
+                only_expired=queue.only_expired,
+                obeys_rates=False,
+            )
             asked_at = time.monotonic()
-            while claimed := claim.until_any():
+            while claimed := claim_until_any(db, request):
                 self._send(Send(channel, claimed, confirmed_at=asked_at))
                 asked_at = time.monotonic()
 
     def _send(self, send: Send) -> None:
+        """Run one send and ack it."""
         if self.db.in_transaction:
             # A worker's send has no transaction to break, so this one must not break the test's.
             with self.db.transaction():
@@ -137,17 +159,18 @@ class _Drain:
         else:
             send.run()
         if isinstance(send.verdict, Unsent):
-            # Out of this drain's way, however long it takes.
+            # A long snooze keeps this drain from claiming the rows again. `end_snoozes` undoes it.
             self.unsent += send.records
             ack_many(self.db, [(record, Unsent("1h")) for record in send.records])
             return
         ack_many(self.db, send.acks())
-        self._counted(send.error)
+        self._count_attempt(send.error)
         result = send.verdict.result if isinstance(send.verdict, Success) else None
         if self.raise_errors and result is not None:
+            # The ack has made the delivery dead if its result cannot be stored. This raises why.
             send.channel.conversion.encode_result(result)
 
-    def _counted(self, error: BaseException | None) -> None:
+    def _count_attempt(self, error: BaseException | None) -> None:
         self.count += 1
         if error is not None and self.raise_errors:
             raise error
@@ -160,7 +183,7 @@ class _Drain:
 
 @contextmanager
 def fake_channel(name: str, result: Any = None) -> Iterator[list[ClaimedDelivery]]:
-    """Record a channel's deliveries in the list that this gives, instead of sending them.
+    """Record a channel's deliveries in the list that this yields, instead of sending them.
 
     `result` stands for what the channel returns. It may be a verdict, an exception to raise, or a
     function of the delivery or digest. The channel's checks at `enqueue` still apply.
@@ -170,7 +193,8 @@ def fake_channel(name: str, result: Any = None) -> Iterator[list[ClaimedDelivery
 
     def record(item: ClaimedDelivery | Digest) -> Any:
         sent.extend(item.deliveries if isinstance(item, Digest) else [item])
-        if issubclass(result if isinstance(result, type) else type(result), BaseException):
+        result_class = result if isinstance(result, type) else type(result)
+        if issubclass(result_class, BaseException):
             raise result
         if not callable(result):
             return result

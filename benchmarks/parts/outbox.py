@@ -17,13 +17,15 @@ from django_actors import bulk, outbox
 from django_actors.deliveries.store import positions
 from django_actors.models import Delivery
 
+#: How many deliveries are timed as they pass a backlog.
 PROBES = 10
+#: The lowest ratio of two rates that counts as no slowdown.
 NOT_SLOWED = 0.9
 _TABLE = [Delivery._meta.db_table]
 
 
 def _send_all(fill, count, workers, channel="nothing"):
-    """The moments at which items 0 to `count` - 1 started, in their order."""
+    """Enqueue `count` deliveries, wait until all are sent, and return each one's start time."""
     stamps.clear()
     sent = Delivery.objects.filter(channel=channel, status="success", attempts=1)
     wanted = sent.count() + count
@@ -39,6 +41,7 @@ def _mean_rate(starts):
 
 
 def stuck_key(stage):
+    """Measure how much a long backlog behind one order key slows the rest of its channel."""
     behind, keys = stage.sized(100_000, least=1000), stage.sized(100, least=5)
     plain, ordered = stage.sized(10_000, least=500), keys * 20
     beside = f"beside a stuck order key with {behind:,} behind it"
@@ -67,14 +70,17 @@ def stuck_key(stage):
         return _mean_rate(starts)
 
     def against_twin(rate):
-        """The machine's pace drifts by more than the effect, so the two take turns."""
+        """Return the rates of the stuck channel and of a twin channel that has no stuck key.
+
+        The machine's speed drifts by more than the effect, so the two channels take turns.
+        """
         first, stuck, again, last = map(rate, ["twin", "nothing", "nothing", "twin"])
         return (stuck + again) / 2, (first + last) / 2
 
     pending = Delivery.objects.filter(status="pending", channel="nothing", digested=False)
     for _ in range(stage.repeats):
         with team(stage) as workers:
-            # Workers connect their threads and enlarge their claims during the first.
+            # A warm-up, in which workers connect their threads and enlarge their claims.
             for channel in "nothing", "twin":
                 _send_all(tables.fill_deliveries, plain // 5, workers, channel)
             tables.analyze(_TABLE)
@@ -82,8 +88,8 @@ def stuck_key(stage):
             outbox.enqueue("nothing", payload={"n": 0}, order_key="stuck", run_after="1d")
             tables.fill_deliveries(behind, order_key="stuck")
             at_once = plain_rate("nothing")
-            unsorted = pending.filter(track__gt=positions.HELD)
-            wait_until(lambda rows=unsorted: not rows.exists(), workers, pause=0.2)
+            new = pending.filter(track__gte=positions.FIRST_NEW)
+            wait_until(lambda rows=new: not rows.exists(), workers, pause=0.2)
             tables.analyze(_TABLE, vacuum=True)
             stuck, twin = against_twin(plain_rate)
             fresh.add_ratio(at_once, (before + twin) / 2)
@@ -94,6 +100,7 @@ def stuck_key(stage):
 
 
 def rates(stage):
+    """Measure how closely workers keep to a channel's rate while it has a backlog."""
     seconds, figures = stage.sized(4, least=2), []
     with team(stage) as workers:
         for channel, rate in RATES.items():
@@ -112,6 +119,7 @@ def rates(stage):
 
 
 def passing(stage):
+    """Measure how long a higher priority, or another fairness key, waits behind a backlog."""
     backlog = stage.sized(50_000, least=10_000)
     keys = stage.sized(5000, least=100)
     return [*_passing(stage, backlog, 1), *_passing(stage, backlog, keys)]
@@ -150,6 +158,7 @@ def _passing(stage, backlog, keys):
 
 
 def async_memory(stage):
+    """Measure a worker's memory while many async sends wait at the same time."""
     count = stage.sized(TOGETHER, least=100)
     figure = Figure("a worker's memory, async sends waiting", "MB", items=count, at_most=200)
     for _ in range(stage.repeats):

@@ -1,0 +1,69 @@
+"""The deliveries engine: an outbox for work that is slow or external, and is sent at least once.
+
+A *delivery* is a row that is inserted in the caller's transaction, and later handed to a function
+outside any transaction. That function and its options are the delivery's *channel*. The public API
+is `django_actors.outbox`.
+
+The life of a delivery
+
+    enqueue --> pending --claim--> in_flight --ack--> success | suppressed | dead
+                 |   ^              |  |  ^                                   |
+                 |   +- retry, -----+  +--+ taken over by a later claim,      |
+                 |   |  snooze, release     once this claim has expired       |
+                 |   +---------------- an operator's retry -------------------+
+                 +-- cancelled or expired --> suppressed if its channel never had it, else dead
+
+Read these in order:
+
+    enqueue   checks the arguments and inserts the row, or finds the row of an idempotency key
+    claim     takes due deliveries, in one short transaction
+    fairness  tells the claim which due deliveries are next
+    send      calls the channel's function, in no transaction, and takes its verdict
+    ack       stores the verdict, in another short transaction
+    store/    has all the SQL
+
+A worker (`worker.sends`, `worker.in_flight`) and `testing.drain` call claim, send and ack in turn.
+The other modules are called by those steps or by the public API, and call no earlier step:
+
+    ordering        makes a claim respect order keys, and wakes delayed deliveries
+    limits          a channel's `rate`, `rate_per_key` and `max_in_flight`
+    digests         locks all the deliveries of one digest
+    outcomes        what follows a failure or an end: the failure list, report, log and signal
+    manual_claim    `Delivery.objects.claim()`, for a project that sends deliveries itself
+    lifecycle       cancel, retry, pause and resume
+    interrupted     whether a running send has been asked to stop
+    wait            `outbox.wait()`
+    mail_addresses  indexes email by address, so that it can be erased
+
+Terms
+
+claim
+    The right to send some deliveries until an expiry, which the holder can extend. Its *credential*
+    is the holder's name, the time, and the row's count of claims. An ack must present it, so a
+    worker whose claim was taken over can write nothing.
+verdict, ack
+    A send's outcome (`Success`, `Retry`, `Snooze`, `Dead` or `Suppressed`), and storing it.
+report
+    A message to an actor's `reply_to` operation, enqueued in the transaction that ends a delivery.
+digest
+    Deliveries with one channel, recipient and digest key, which are claimed and sent together.
+delivery queue
+    A channel's single deliveries, or its digests.
+fairness key
+    Within one priority, claims serve the keys round robin, so that no key's backlog delays another.
+queue position (column `track`)
+    One number that sorts a queue's pending rows. It says whether a row is *ready* to be claimed
+    when due, *delayed* (it has a fairness key and may not be due), *blocked* behind its order key,
+    or *new* (it has an order key that no claim has checked yet).
+order group (column `convoy`)
+    The unfinished deliveries with one channel and order key. Only the group's *head* can be
+    claimed, and whatever ends the head *promotes* the next row. If that cannot be done at once, a
+    *pending promotion* (model `Vacancy`) leaves it to a later claim.
+rate-limit row (model `Gate`)
+    How much of its rate a channel or a fairness key has used. The row of the whole channel is also
+    the *channel lock*. A claim's *budget* is how many sends the limits still allow.
+
+Locks are taken in this order: the channel lock, deliveries, then messages (for reports). A claim
+skips whatever is locked. This package and `django_actors.mailbox` import nothing of each other,
+and meet only in `django_actors.reports`.
+"""

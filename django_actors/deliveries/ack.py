@@ -1,4 +1,13 @@
-"""End an attempt with its verdict, if the claim still holds. Or extend or give back a claim."""
+"""Store the verdicts of sends: the last of the three steps `claim`, `send` and ack.
+
+A verdict is what a send came to: `Success`, `Retry`, `Snooze`, `Dead` or `Suppressed`. An ack
+either ends the delivery or makes it pending again. This module also has the other things that the
+holder of a claim can do: extend the claim, confirm it, or give it back.
+
+Each `ClaimedDelivery` record carries its claim's credential: `claimed_by`, `claimed_at` and
+`claim_count`. Every write here names that credential, so nothing is written for a claim that has
+already been acked, or that has expired and been taken over.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -10,9 +19,7 @@ from django.db import Error
 
 from django_actors.codec.redaction import OpenedSecrets
 from django_actors.db import Database
-from django_actors.db.tables import DELIVERY
-from django_actors.deliveries import failures, outcomes
-from django_actors.deliveries.failures import error_text
+from django_actors.deliveries import outcomes
 from django_actors.deliveries.store.changes import DeliveryStore, Records
 from django_actors.exceptions import (
     AckError,
@@ -35,34 +42,40 @@ from django_actors.records import (
 from django_actors.registry.channels import backoff_of, conversion_of, retry_policy
 from django_actors.timing import clock
 
-Waits = Callable[[object, str, int], timedelta]
+#: Returns the wait before a retry, given what identifies the send, the channel and the attempts.
+_Backoff = Callable[[object, str, int], timedelta]
 
 
 class Unsent(Snooze):
-    """The library's own verdict on a delivery that its channel was never given."""
+    """The library's own verdict on a delivery that was never handed to its channel's function."""
 
 
-class _Ack(NamedTuple):
-    """What a verdict comes to. Rows with the same share one UPDATE."""
+class _Change(NamedTuple):
+    """The values that a verdict stores. Deliveries with equal changes share one UPDATE."""
 
     status: DeliveryStatus
     error: str | None = None
+    #: `result`, `result_fields_set` and `failures` are JSON text.
     result: str | None = None
-    retry_at: datetime | None = None
-    failures: str | None = None
-    unsent: bool = False
     result_fields_set: str | None = None
+    failures: str | None = None
+    #: When the delivery is due again, or None if it ends.
+    retry_at: datetime | None = None
+    is_unsent: bool = False
 
     @property
     def is_snooze(self) -> bool:
         return self.status is DeliveryStatus.PENDING and self.error is None
 
-    def interrupted(self) -> "_Ack":
-        error = "It was cancelled during an attempt that may have reached the receiver."
-        return _Ack(DeliveryStatus.DEAD, error, failures=self.failures)
+
+class _Ack(NamedTuple):
+    record: ClaimedDelivery
+    verdict: Verdict
+    change: _Change
 
 
-_PLAIN_SUCCESS = _Ack(DeliveryStatus.SUCCESS)
+_SUCCESS_WITH_NO_RESULT = _Change(DeliveryStatus.SUCCESS)
+_CANCELLED_IN_FLIGHT = "It was cancelled during an attempt that may have reached the receiver."
 
 
 def ack_many(
@@ -72,200 +85,222 @@ def ack_many(
     *,
     wait: bool = True,
 ) -> list[ClaimedDelivery]:
-    """End these attempts in one transaction. Gives back the records that were refused.
+    """Store the verdicts in one transaction, and return the records whose claim was lost.
 
-    Without `wait`, it also gives back those whose row another transaction has locked.
+    Without `wait`, also return the records whose row another transaction has locked.
     """
     now = now or clock.now(db)
-    pairs = [(claimed, _without_secrets(claimed, verdict)) for claimed, verdict in pairs]
-    records = [require_credential(claimed) for claimed, _ in pairs]
-    # A digest's rows share one wait. With a jitter each, the shortest would always win.
-    waits = cache(lambda _group, channel, attempts: backoff_of(channel, attempts))
-    acks = [_ack_for(claimed, verdict, now, waits) for claimed, verdict in pairs]
+    pairs = [(record, _without_secrets(record, verdict)) for record, verdict in pairs]
+    records = [require_credential(record) for record, _ in pairs]
+    # A digest's rows share one backoff. With a jitter for each row, the shortest would always win.
+    backoff = cache(lambda _send, channel, attempts: backoff_of(channel, attempts))
+    acks = [_Ack(r, verdict, _change_for(r, verdict, now, backoff)) for r, verdict in pairs]
 
-    retrier, written = db.retrier(), set[int]()
+    # Acks are identified by their index, since a caller may pass the same record twice.
+    retrier, written_by_any_try = db.retrier(), set[int]()
 
-    def has_landed(i: int) -> bool:
-        record = records[i]
-        claim = {"pk": record.id, "claim_count": record.claim_count, "claimed_by": None}
-        return i in written and retrier.has_committed(
-            Delivery, **claim, attempted_at=record.claimed_at
+    def was_committed_by_earlier_try(index: int) -> bool:
+        """A try that lost its connection may have committed, which makes the claim look lost."""
+        record = records[index]
+        return index in written_by_any_try and retrier.has_committed(
+            Delivery,
+            pk=record.id,
+            claim_count=record.claim_count,
+            claimed_by=None,
+            attempted_at=record.claimed_at,
         )
 
     def write() -> list[ClaimedDelivery]:
         refused = set(range(len(records)))
-        for indexes in _by_credential(records):
-            accepted = _write(db, {i: (*pairs[i], acks[i]) for i in indexes}, now, wait)
+        for indexes in _indexes_by_credential(records):
+            accepted = _write_acks(db, {index: acks[index] for index in indexes}, now, wait=wait)
             refused -= accepted
-            written.update(accepted)
-        return [records[i] for i in sorted(refused) if not has_landed(i)]
+            written_by_any_try.update(accepted)
+        return [records[i] for i in sorted(refused) if not was_committed_by_earlier_try(i)]
 
     return retrier.commit(write) if records else []
 
 
-def _without_secrets(claimed: ClaimedDelivery, verdict: Verdict) -> Verdict:
-    """Mask the payload's secrets, which are open if the project has claimed the delivery itself."""
+def _without_secrets(record: ClaimedDelivery, verdict: Verdict) -> Verdict:
+    """Mask the payload's secrets in a verdict. A project that claims by hand has them decrypted."""
     if not isinstance(verdict, Retry | Dead | Suppressed):
         return verdict
-    secrets, codecs = OpenedSecrets(), conversion_of(require_credential(claimed).channel).codecs
+    secrets, codecs = OpenedSecrets(), conversion_of(require_credential(record).channel).codecs
     if codecs and codecs.payload.has_secrets:
-        secrets.add(claimed.payload)
-    return failures.masked(verdict, secrets)
+        secrets.add(record.payload)
+    return outcomes.mask_secrets(verdict, secrets)
 
 
-def _write(
-    db: Database, acks: dict[int, tuple[ClaimedDelivery, Verdict, _Ack]], now: datetime, wait: bool
-) -> set[int]:
-    """Write those of one credential's acks that hold, and give their keys."""
-    outbox, accepted, announced = DeliveryStore(db), set(), {}
-    held = outbox.lock_held([claimed for claimed, _, _ in acks.values()], wait=wait)
-    alike: dict[_Ack, list[ClaimedDelivery]] = defaultdict(list)
-    watched = {status: outcomes.is_watched(status) for status in DeliveryStatus}
-    for key, (claimed, verdict, asked) in acks.items():
-        if claimed.id in held:
-            owes_report, is_interrupted = held.pop(claimed.id)
-            ack = asked.interrupted() if is_interrupted and asked.retry_at else asked
-            accepted.add(key)
-            alike[ack].append(claimed)
-            if (owes_report or watched[ack.status]) and not ack.retry_at:
-                announced[claimed.id] = getattr(verdict, "error", None)
-    for ack, records in alike.items():
-        if ack.retry_at is None:
-            written = outbox.finish(
-                records, ack.status, ack.error, ack.result, ack.failures, now, ack.result_fields_set
-            )
-        elif ack.is_snooze:
-            written = outbox.snooze(records, ack.retry_at, unsent=ack.unsent)
-        else:
-            written = outbox.postpone(records, ack.error, ack.failures, ack.retry_at)
-            outcomes.count_retries(db, records)
-        # SQLite locks no rows, so only the UPDATE's own test of the credential is sure.
-        if written != len(records):
-            raise lost(records[0])
-    for row in Delivery.objects.on(db).filter(pk__in=announced).order_by("pk") if announced else ():
-        outcomes.announce(db, row, now, announced[row.pk])
-    return accepted
-
-
-def _ack_for(claimed: ClaimedDelivery, verdict: Verdict, now: datetime, waits: Waits) -> _Ack:
+def _change_for(
+    record: ClaimedDelivery, verdict: Verdict, now: datetime, backoff: _Backoff
+) -> _Change:
     match verdict:
         case Success(result=None):
-            return _PLAIN_SUCCESS
+            return _SUCCESS_WITH_NO_RESULT
         case Success(result):
+            conversion = conversion_of(record.channel)
             try:
-                text = conversion_of(claimed.channel).encode_result(result)
+                text = conversion.encode_result(result)
             except (InvalidPayload, PayloadTooLarge) as error:
-                return _failed(claimed, error, now)
-            tree = conversion_of(claimed.channel).result_fields_set(result)
-            return _Ack(DeliveryStatus.SUCCESS, result=text, result_fields_set=tree)
+                return _dead(record, error, now)
+            fields_set = conversion.result_fields_set(result)
+            return _Change(DeliveryStatus.SUCCESS, result=text, result_fields_set=fields_set)
         case Suppressed(reason):
-            return _Ack(DeliveryStatus.SUPPRESSED, error_text(reason))
+            return _Change(DeliveryStatus.SUPPRESSED, outcomes.error_text(reason))
         case Dead(cause):
-            return _failed(claimed, cause, now)
+            return _dead(record, cause, now)
         case Retry():
-            return _retry(claimed, verdict, now, waits)
+            return _retry(record, verdict, now, backoff)
         case Snooze(after):
-            snooze = _Ack(DeliveryStatus.PENDING, unsent=isinstance(verdict, Unsent))
-            return _again(snooze, claimed, now + clock.duration(after, ""))
+            snooze = _Change(DeliveryStatus.PENDING, is_unsent=isinstance(verdict, Unsent))
+            return _due_again(snooze, record, now + clock.duration(after, ""))
     raise InvalidArguments(
         f"The verdict is {type(verdict).__name__}, "
         "expected Success, Retry, Snooze, Dead or Suppressed."
     )
 
 
-def _failed(claimed: ClaimedDelivery, cause: object, now: datetime) -> _Ack:
-    kept = failures.with_another(
-        claimed.failures, cause, claimed.claimed_by, claimed.claimed_at, now
+def _dead(record: ClaimedDelivery, cause: object, now: datetime) -> _Change:
+    failures = outcomes.with_failure(
+        record.failures, cause, record.claimed_by, record.claimed_at, now
     )
-    return _Ack(DeliveryStatus.DEAD, error_text(cause), failures=kept)
+    return _Change(DeliveryStatus.DEAD, outcomes.error_text(cause), failures=failures)
 
 
-def _retry(claimed: ClaimedDelivery, verdict: Retry, now: datetime, waits: Waits) -> _Ack:
-    attempts, failed = claimed.attempts + 1, _failed(claimed, verdict.error, now)
-    has_expired = claimed.expires_at and clock.utc(claimed.expires_at) <= now
-    if attempts >= retry_policy(claimed.channel).max_attempts or has_expired:
-        return failed
+def _retry(record: ClaimedDelivery, verdict: Retry, now: datetime, backoff: _Backoff) -> _Change:
+    """Schedule the next attempt, unless the delivery has no attempts left or has expired."""
+    attempts, dead = record.attempts + 1, _dead(record, verdict.error, now)
+    has_expired = record.expires_at and clock.utc(record.expires_at) <= now
+    if attempts >= retry_policy(record.channel).max_attempts or has_expired:
+        return dead
     if verdict.after is None:
-        wait = waits(claimed.digest_id or claimed.id, claimed.channel, attempts)
+        wait = backoff(record.digest_id or record.id, record.channel, attempts)
     else:
         wait = clock.duration(verdict.after, "after")
-    return _again(failed, claimed, now + wait)
+    return _due_again(dead, record, now + wait)
 
 
-def _again(ack: _Ack, claimed: ClaimedDelivery, at: datetime) -> _Ack:
-    at = min(at, clock.utc(claimed.expires_at or at))
-    return ack._replace(status=DeliveryStatus.PENDING, retry_at=at)
+def _due_again(change: _Change, record: ClaimedDelivery, due_at: datetime) -> _Change:
+    # Only a claim ends an expired row, so the row must come due no later than it expires.
+    due_at = min(due_at, clock.utc(record.expires_at or due_at))
+    return change._replace(status=DeliveryStatus.PENDING, retry_at=due_at)
+
+
+def _write_acks(db: Database, acks: dict[int, _Ack], now: datetime, *, wait: bool) -> set[int]:
+    """Lock and update the rows of one credential. Return the keys of the acks that were written."""
+    locked = DeliveryStore(db).lock_claimed([ack.record for ack in acks.values()], wait=wait)
+    has_observers = {status: outcomes.has_observers(status) for status in DeliveryStatus}
+    accepted: set[int] = set()
+    records_by_change: dict[_Change, list[ClaimedDelivery]] = defaultdict(list)
+    # The verdict's error, by primary key, for each row whose end must be announced.
+    to_announce: dict[int, object] = {}
+    for key, (record, verdict, wanted) in acks.items():
+        # The row is removed from `locked`, so that a second ack of the same record is refused.
+        if (row := locked.pop(record.id, None)) is None:
+            continue
+        change = wanted
+        if row.is_interrupted and wanted.retry_at:
+            change = _Change(DeliveryStatus.DEAD, _CANCELLED_IN_FLIGHT, failures=wanted.failures)
+        accepted.add(key)
+        records_by_change[change].append(record)
+        if not change.retry_at and (row.owes_report or has_observers[change.status]):
+            to_announce[record.id] = getattr(verdict, "error", None)
+    for change, records in records_by_change.items():
+        # SQLite locks no rows, so only the UPDATE's own test of the credential is certain.
+        if _write_change(db, records, change, now) != len(records):
+            raise lost(records[0])
+    if to_announce:
+        for ended in Delivery.objects.on(db).filter(pk__in=to_announce).order_by("pk"):
+            outcomes.announce(db, ended, now, to_announce[ended.pk])
+    return accepted
+
+
+def _write_change(db: Database, records: Records, change: _Change, now: datetime) -> int:
+    """Apply one change to locked rows, and return how many rows were updated."""
+    store, error, failures = DeliveryStore(db), change.error, change.failures
+    if change.retry_at is None:
+        return store.finish(
+            records, change.status, error, change.result, failures, now, change.result_fields_set
+        )
+    if change.is_snooze:
+        return store.snooze(records, change.retry_at, unsent=change.is_unsent)
+    count = store.postpone(records, error, failures, change.retry_at)
+    outcomes.count_retries(db, records)
+    return count
 
 
 def extend(db: Database, records: Records, ttl: timedelta, now: datetime | None = None) -> int:
-    """Keep claims alive for `ttl` from now. Gives how many still held."""
-    return _for_each_claim(
-        db, records, lambda held: DeliveryStore(db).extend(held, (now or db.now()) + ttl)
+    """Make claims expire `ttl` from now. Return how many of the rows still had their claim."""
+    return _commit_by_credential(
+        db, records, lambda group: DeliveryStore(db).extend(group, (now or db.now()) + ttl)
     )
 
 
-def extend_free(db: Database, records: Records, ttl: timedelta) -> list[ClaimedDelivery]:
-    """The same, with no wait for a lock. Gives back the locked ones whose claim still holds."""
-    free: set[int] = set()
+def extend_without_waiting(db: Database, records: Records, ttl: timedelta) -> list[ClaimedDelivery]:
+    """Extend the claims whose rows are not locked by another transaction.
 
-    def extend_some(held: Records) -> int:
-        locked = DeliveryStore(db).lock_held(held, wait=False)
-        free.update(locked)
-        records = [record for record in held if record.id in locked]
-        return DeliveryStore(db).extend(records, db.now() + ttl) if records else 0
+    Return the records that were skipped and still have their claim, for the caller to try again.
+    """
+    store, extended = DeliveryStore(db), set[int]()
 
-    _for_each_claim(db, records, extend_some)
-    return still_held(db, [record for record in records if record.id not in free])
+    def extend_group(group: Records) -> int:
+        locked = store.lock_claimed(group, wait=False)
+        extended.update(locked)
+        ours = [record for record in group if record.id in locked]
+        return store.extend(ours, db.now() + ttl) if ours else 0
+
+    _commit_by_credential(db, records, extend_group)
+    return still_claimed(db, [record for record in records if record.id not in extended])
 
 
-def still_held(db: Database, records: Records) -> list[ClaimedDelivery]:
+def still_claimed(db: Database, records: Records) -> list[ClaimedDelivery]:
+    """Return the records whose claim has not been acked or taken over. It takes no lock."""
+    if not records:
+        return []
     rows = Delivery.objects.on(db).filter(pk__in=[r.id for r in records], claimed_by__isnull=False)
-    claims = set(rows.values_list("pk", "claim_count")) if records else set()
+    claims = set(rows.values_list("pk", "claim_count"))
     return [record for record in records if (record.id, record.claim_count) in claims]
 
 
 def confirm(db: Database, records: Records) -> bool:
     """Return True if one claim's rows are free to lock, still claimed, and have the same payloads.
 
-    Any trouble gives False, so that the worker gives the claim back and spends no attempt.
+    A send that starts late asks this, because an erasure may have deleted or rewritten its rows.
+    A database error also returns False, so that the claim is given back and no attempt is counted.
     """
-
-    def look() -> bool:
-        held = DeliveryStore(db).lock_held(records, wait=False)
-        stored = dict(Delivery.objects.on(db).filter(pk__in=held).values_list("pk", "payload"))
-        if db.is_multi_primary:
-            db.touch_locked_rows(DELIVERY, [*held])
-        else:
-            # A commit may wait for a standby, for longer than the answer is of use.
-            db.roll_back()
-        return stored == {record.id: record.payload for record in records}
-
     try:
-        return db.retrier().commit(look)
+        stored = db.retrier().commit(lambda: DeliveryStore(db).probe_claimed(records))
     except (ActorBusy, Error):
         return False
+    return stored == {record.id: record.payload for record in records}
 
 
 def release(db: Database, records: Records) -> int:
-    """Give back claims on rows that were never handed to their channel."""
-    return _for_each_claim(db, records, DeliveryStore(db).release)
+    """Give back the claims on rows that were never handed to their channel's function."""
+    return _commit_by_credential(db, records, DeliveryStore(db).release)
 
 
-def _for_each_claim(db: Database, records: Records, change: Callable[[Records], int]) -> int:
-    claims = [[records[i] for i in indexes] for indexes in _by_credential(records)]
-    return db.retrier().commit(lambda: sum(map(change, claims)))
+def _commit_by_credential(db: Database, records: Records, update: Callable[[Records], int]) -> int:
+    """In one transaction, call `update` with each claim's records. Return the sum of its counts."""
+    groups = [[records[i] for i in indexes] for indexes in _indexes_by_credential(records)]
+    return db.retrier().commit(lambda: sum(map(update, groups)))
 
 
-def _by_credential(records: Sequence[ClaimedDelivery]) -> list[list[int]]:
-    """Indexes into `records`, in one order for every caller, so that batches cannot deadlock."""
+def _indexes_by_credential(records: Sequence[ClaimedDelivery]) -> list[list[int]]:
+    """Group the indexes of `records` by credential.
+
+    The groups and their rows are sorted, so that all callers lock rows in the same order and cannot
+    deadlock.
+    """
+    credentials = [(r.claimed_by, r.claimed_at, r.claim_count) for r in records]
     groups: dict[object, list[int]] = defaultdict(list)
-    keys = [(r.claimed_by, r.claimed_at, r.claim_count, r.id) for r in records]
-    for index in sorted(range(len(keys)), key=keys.__getitem__):
-        groups[keys[index][:-1]].append(index)
+    for index in sorted(range(len(records)), key=lambda i: (credentials[i], records[i].id)):
+        groups[credentials[index]].append(index)
     return list(groups.values())
 
 
 def require_credential(claimed: object) -> ClaimedDelivery:
+    """Return the argument if it is a claim's record. A `Delivery` or an id names no claim."""
     if not isinstance(claimed, ClaimedDelivery):
         raise AckError(
             f"{AckError.code}: got {type(claimed).__name__}, which names no claim. "
@@ -275,6 +310,7 @@ def require_credential(claimed: object) -> ClaimedDelivery:
 
 
 def lost(claimed: ClaimedDelivery) -> AckError:
+    """Return the error for an ack or an extension whose claim no longer holds."""
     return AckError(
         f"{AckError.code}: this claim on delivery {claimed.delivery_id} has been acked or taken "
         "over, or the row is gone. Nothing was written."

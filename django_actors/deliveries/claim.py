@@ -1,27 +1,36 @@
-"""Take due deliveries under a claim. `send` goes on from here, and `rota` says which are next."""
+"""Claim due deliveries: the first of the three steps claim, `send` and `ack`.
 
-import heapq
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+A claim marks deliveries as in flight, with the claimer's name and an expiry, so that nobody else
+sends them meanwhile. `claim` does this in one transaction:
+
+1. Read what each queue holds. A queue is one channel's single deliveries, or its digests.
+2. Prepare each queue: take the channel lock if limits or order keys need it, make rows ready
+   (`ordering`), and work out the budget that the limits leave (`limits`).
+3. Read candidates with no lock (`fairness`), lock them, and check them again. End the rows that
+   must not be sent, and write the claim to the rest.
+4. Store how much of its rates each channel has used.
+
+Workers, `testing.drain` and `Delivery.objects.claim()` (through `manual_claim`) all call it.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
-from itertools import islice, repeat
+from typing import NamedTuple
 from uuid import UUID
 
 from django_actors.codec import loads
-from django_actors.db import Database, ranges
+from django_actors.db import Database
 from django_actors.db.fields import read_time
-from django_actors.db.statements import Statement, as_uuid, id_list
-from django_actors.db.tables import DELIVERY, GATE
-from django_actors.deliveries import failures, ordering, outcomes
-from django_actors.deliveries.fairness import Candidate, Contest, FairnessState
-from django_actors.deliveries.limits import Allowance, lock_gate
-from django_actors.deliveries.store import positions
+from django_actors.deliveries import digests, ordering, outcomes
+from django_actors.deliveries.fairness import FairnessState, QueueSelector, next_candidates
+from django_actors.deliveries.limits import Budget
+from django_actors.deliveries.store import claims, positions, rate_limits
 from django_actors.deliveries.store.changes import DeliveryStore
-from django_actors.deliveries.store.queues import UNFINISHED, DeliveryQueue, Due, pause_of
-from django_actors.deliveries.store.rows import DeliveryRow
+from django_actors.deliveries.store.claims import Candidate, DeliveryRow, DigestGroup
+from django_actors.deliveries.store.queues import IN_FLIGHT, UNFINISHED, DeliveryQueue, Due
 from django_actors.exceptions import InvalidArguments, InvalidPayload
-from django_actors.identifiers import exact_id, stored_name
+from django_actors.identifiers import new_uuid
 from django_actors.models import Delivery
 from django_actors.records import ClaimedDelivery, DeliveryStatus
 from django_actors.registry.channels import Limits, limits_of
@@ -29,32 +38,306 @@ from django_actors.telemetry import telemetry
 from django_actors.timing import clock
 from django_actors.timing.backoff import Deadline
 
-MAX_CLAIM = 10_000
-SUSPECT_AFTER = 3
+#: A delivery is dead once this many of its claims in a row have expired with no ack.
 MAX_LOST_CLAIMS = 10
-#: A transaction looks no further once it has ended this many rows that must not be sent.
+#: A claim looks no further once it has ended this many rows, which keeps its transaction short.
 ENOUGH_ENDED = 200
-#: How long a claim by hand waits for another to leave a channel's gate.
-_GATE_WAIT = 1.0
-
-Choice = tuple[Candidate, Contest]
-
-
-def claim_ttl(value: object) -> timedelta:
-    ttl = clock.duration(value, "ttl")
-    if not ttl:
-        raise InvalidPayload("ttl must be more than zero.")
-    return ttl
+#: How many candidate rows a claim of digests reads at a time. Many may belong to one digest.
+_DIGEST_CANDIDATES = 200
+#: Seconds for which `claim_until_any` keeps trying while another claim holds a channel lock.
+_CHANNEL_LOCK_WAIT = 1.0
 
 
-def given_time(now: object) -> datetime | None:
-    if now is not None and not isinstance(now, datetime):
-        raise InvalidArguments(f"now is {type(now).__name__}, expected a datetime.")
-    return None if now is None else clock.moment(now, "now")
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ClaimRequest:
+    """What to claim, and for whom. The caller has validated the values."""
+
+    #: The claimer's name, which is stored in `claimed_by`.
+    node_id: str
+    #: The most sends to claim. A digest is one send. With 0, the queues are only prepared.
+    limit: int
+    #: How long the claim lasts unless it is extended.
+    ttl: timedelta
+    #: The channels' names, or None for every channel that has unfinished deliveries.
+    channels: Collection[str] | None
+    #: The claimer's place in each round robin over fairness keys. The claim updates it.
+    fairness: FairnessState
+    #: True to claim digests instead of single deliveries.
+    digests: bool = False
+    #: With `digests`: claim nothing, and only end the rows that are past their `expires_at`.
+    only_expired: bool = False
+    #: False to ignore `rate` and `rate_per_key`. `max_in_flight` always applies.
+    obeys_rates: bool = True
+    #: True if the channel is idle, so this claim may block a whole page of ordered rows.
+    is_channel_idle: bool = True
+    #: For tests: a time that replaces every clock.
+    now: datetime | None = None
+
+
+class ClaimResult(NamedTuple):
+    """What a claim took, and whether another claim could get more."""
+
+    #: In the order in which to send them. The deliveries of one digest are next to each other.
+    claimed: list[ClaimedDelivery]
+    #: How many rows were ended instead: cancelled, expired, or with too many lost claims.
+    ended: int = 0
+    #: True if more rows wait to be made ready, so another claim should follow at once.
+    has_more_ordering: bool = False
+    #: True if another claim held a channel lock that this claim needed.
+    was_lock_busy: bool = False
+    #: If a rate kept rows from being claimed: the seconds until another claim may get more.
+    retry_after: float | None = None
+
+
+class _Context(NamedTuple):
+    """The values that stay the same throughout one claim's transaction."""
+
+    db: Database
+    request: ClaimRequest
+    due: Due
+    claimed_at: datetime
+
+
+class _PreparedQueue(NamedTuple):
+    #: None if the channel has limits and its lock was busy, so that nothing may be claimed.
+    selector: QueueSelector | None
+    has_more_ordering: bool
+    was_lock_busy: bool
+
+
+def claim(db: Database, request: ClaimRequest) -> ClaimResult:
+    """Claim due deliveries in one transaction, which is repeated after a transient error."""
+    result, selectors = db.retrier().commit(lambda: _claim_in_transaction(db, request))
+    delays = [seconds for selector in selectors for seconds in selector.retry_delays()]
+    return result._replace(retry_after=min(delays, default=None))
+
+
+def claim_until_any(db: Database, request: ClaimRequest) -> list[ClaimedDelivery]:
+    """Repeat `claim` until it gets a delivery, or until nothing is left that could be claimed.
+
+    One claim may spend its transaction on ending or ordering rows, or find the channel lock busy.
+    A worker comes back later, but other callers take an empty list to mean that nothing is due.
+    """
+    deadline = Deadline(_CHANNEL_LOCK_WAIT)
+    while True:
+        result = claim(db, request)
+        if result.claimed or not request.limit:
+            return result.claimed
+        made_progress = result.ended or result.has_more_ordering
+        if not (made_progress or (result.was_lock_busy and deadline.pause(0.01))):
+            return []
+
+
+def _claim_in_transaction(
+    db: Database, request: ClaimRequest
+) -> tuple[ClaimResult, list[QueueSelector]]:
+    now = request.now or clock.now(db)
+    names = waiting_channels(db) if request.channels is None else sorted(request.channels)
+    queues = [DeliveryQueue(name, request.digests) for name in names]
+    database_time, summaries = claims.summarize(Due(db, now, request.now), queues)
+    if not (request.now or clock.is_settled(db, database_time, now)):
+        # The database's clock has just jumped, so due times and expiries cannot be trusted yet.
+        return ClaimResult([]), []
+    claimed_at = request.now or database_time
+    context = _Context(db, request, Due(db, now, claimed_at), claimed_at)
+
+    prepared = [
+        _prepare_queue(context, queue, summary)
+        for queue, summary in zip(queues, summaries, strict=True)
+        if (summary.highest_position is not None or summary.has_expired_claims)
+        and not summary.is_paused
+    ]
+    selectors = [each.selector for each in prepared if each.selector]
+
+    claimed: list[ClaimedDelivery] = []
+    if request.only_expired:
+        ended = sum(_end_expired_digests(context, name) for name in names)
+    elif request.digests:
+        claimed, ended = _claim_digests(context, selectors)
+    else:
+        claimed, ended = _claim_singles(context, selectors)
+
+    for selector in selectors:
+        if selector.budget:
+            selector.budget.save()
+    has_more_ordering = any(each.has_more_ordering for each in prepared)
+    was_lock_busy = any(each.was_lock_busy for each in prepared)
+    return ClaimResult(claimed, ended, has_more_ordering, was_lock_busy), selectors
+
+
+def _prepare_queue(
+    context: _Context, queue: DeliveryQueue, summary: claims.QueueSummary
+) -> _PreparedQueue:
+    """Make the queue's new and delayed rows ready, and work out the budget of its channel."""
+    db, request, now = context.db, context.request, context.due.now
+    limits = limits_of(queue.channel)
+    if not request.obeys_rates:
+        limits = Limits(max_in_flight=limits.max_in_flight)
+
+    # Delayed, blocked and new rows sort after all ready rows, so the highest position shows
+    # whether the queue has any. If it has none, no further statement is needed.
+    highest = summary.highest_position
+    if highest is None or positions.is_ready(highest):
+        state, must_order = claims.OrderingSummary(False, False, highest), False
+    else:
+        state = claims.summarize_ordering(db, queue, now)
+        must_order = positions.is_new(highest) or state.has_pending_promotions
+
+    needs_lock, has_more, budget = must_order or any(limits), False, None
+    lock = rate_limits.lock_channel(db, queue.channel) if needs_lock else None
+    if lock is None and any(limits):
+        return _PreparedQueue(None, has_more_ordering=False, was_lock_busy=True)
+    if lock and must_order:
+        rate_limits.touch_channel_lock(db, lock)
+        if state.has_pending_promotions:
+            ordering.carry_out_promotions(db, queue.channel)
+        has_more = ordering.order_new_rows(db, queue, is_channel_idle=request.is_channel_idle)
+        state = claims.summarize_ordering(db, queue, now)
+    if lock and any(limits):
+        budget = Budget(db, queue.channel, limits, lock, request.now or lock.locked_at)
+    if state.has_due_delayed_rows:
+        has_more |= ordering.wake_delayed_rows(db, queue, now)
+        state = claims.summarize_ordering(db, queue, now)
+
+    highest_ready, has_expired = state.highest_ready_position, summary.has_expired_claims
+    selector = QueueSelector(
+        context.due, queue, request.fairness, budget, highest_ready, has_expired
+    )
+    return _PreparedQueue(selector, has_more, was_lock_busy=needs_lock and lock is None)
+
+
+def _claim_singles(
+    context: _Context, selectors: Sequence[QueueSelector]
+) -> tuple[list[ClaimedDelivery], int]:
+    """Claim single deliveries. Return them, and the number of rows that were ended instead."""
+    claimed: list[ClaimedDelivery] = []
+    skipped_ids: list[int] = []
+    ended = 0
+    while (wanted := context.request.limit - len(claimed)) and ended < ENOUGH_ENDED:
+        chosen = _choose(context, selectors, wanted, skipped_ids)
+        locked = _lock_claimable(context, [candidate.id for candidate, _ in chosen])
+        sendable = {row.id: row for row in _end_unsendable(context, locked)}
+        ended += len(locked) - len(sendable)
+        rows = []
+        for candidate, selector in chosen:
+            selector.end_turn(candidate)
+            if candidate.id in sendable and selector.admit(candidate):
+                rows.append(sendable[candidate.id])
+            else:
+                skipped_ids.append(candidate.id)
+        claimed += _write_claim(context, rows, digest_id=None)
+        if len(rows) == len(chosen):
+            break
+    return claimed, ended
+
+
+def _claim_digests(
+    context: _Context, selectors: Sequence[QueueSelector]
+) -> tuple[list[ClaimedDelivery], int]:
+    """Claim whole digests, each in the place of its first candidate. Return as `_claim_singles`."""
+    claimed: list[ClaimedDelivery] = []
+    skipped: dict[DigestGroup, list[int]] = {}
+    wanted, ended = context.request.limit, 0
+    while wanted and ended < ENOUGH_ENDED:
+        skipped_ids = [id_ for ids in skipped.values() for id_ in ids]
+        # A group that fills a digest may have more rows than were read, so it is left out whole.
+        large = [group for group, ids in skipped.items() if len(ids) > claims.MAX_DIGEST_ROWS]
+        chosen = _choose(context, selectors, _DIGEST_CANDIDATES, skipped_ids, large)
+        if not chosen:
+            break
+        seen = set()
+        for candidate, selector in chosen:
+            if not wanted or ended >= ENOUGH_ENDED:
+                break
+            if (group := DigestGroup.of(candidate)) in seen:
+                continue
+            seen.add(group)
+            selector.end_turn(candidate)
+            ids = claims.digest_ids(context.db, group)
+            locked = digests.lock_all_or_none(context.due, group, ids)
+            sendable = _end_unsendable(context, locked)
+            ended += len(locked) - len(sendable)
+            rows = digests.rows_to_send(context.due, group, sendable)
+            if rows and selector.admit(candidate):
+                claimed += _write_claim(context, rows, group.digest_id or new_uuid())
+                wanted -= 1
+            else:
+                skipped[group] = [candidate.id, *ids]
+    return claimed, ended
+
+
+def _end_expired_digests(context: _Context, channel: str) -> int:
+    """End a channel's digest rows that are past their `expires_at`, and return their number."""
+    locked = _lock_claimable(context, claims.expired_digest_ids(context.due, channel, ENOUGH_ENDED))
+    return len(locked) - len(_end_unsendable(context, locked))
+
+
+def _choose(
+    context: _Context,
+    selectors: Sequence[QueueSelector],
+    count: int,
+    skipped_ids: Iterable[int],
+    skipped_groups: Iterable[DigestGroup] = (),
+) -> list[tuple[Candidate, QueueSelector]]:
+    """Return the next candidates, apart from the rows that this claim has tried and not got."""
+    condition = claims.candidate_condition(
+        context.due, skipped_ids, skipped_groups, waits_for_host_clock=not context.request.now
+    )
+    return next_candidates(selectors, count, condition)
+
+
+def _lock_claimable(context: _Context, ids: Sequence[int]) -> list[DeliveryRow]:
+    """Lock the rows that are free, and return the rows that are still due under the lock."""
+    return [row for row in claims.lock_rows(context.db, ids) if row.is_claimable(context.due)]
+
+
+def _end_unsendable(context: _Context, rows: Sequence[DeliveryRow]) -> list[DeliveryRow]:
+    """End the locked rows that must not be sent any more, and return the remaining rows."""
+    db, now = context.db, context.due.now
+    sendable, stored = [], Delivery.objects.on(db)
+    for row in rows:
+        if row.interrupted_at:
+            outcomes.end_unsent(db, stored.get(pk=row.id), "was cancelled", now)
+        elif row.expires_at and read_time(row.expires_at) <= now:
+            outcomes.end_unsent(db, stored.get(pk=row.id), "expired", now)
+        elif row.status == IN_FLIGHT and row.lost_claims + 1 >= MAX_LOST_CLAIMS:
+            error = f"Lost its claim {MAX_LOST_CLAIMS} times running."
+            outcomes.end(db, stored.get(pk=row.id), DeliveryStatus.DEAD, error, now)
+        else:
+            sendable.append(row)
+    return sendable
+
+
+def _write_claim(
+    context: _Context, rows: Sequence[DeliveryRow], digest_id: UUID | None
+) -> list[ClaimedDelivery]:
+    """Put locked rows in flight, and return the records that the claimer needs to ack them."""
+    db, node_id, claimed_at = context.db, context.request.node_id, context.claimed_at
+    expires_at = claimed_at + context.request.ttl
+    rows = [_record_lost_claim(context, row) if row.claimed_by else row for row in rows]
+    DeliveryStore(db).claim([row.id for row in rows], node_id, claimed_at, expires_at, digest_id)
+    recorder = telemetry()
+    if recorder.is_on:
+        for row in rows:
+            if not row.claim_count:
+                recorder.waited((row.channel,), read_time(row.next_attempt_at))
+    return claims.as_claimed(db, rows, node_id, claimed_at, expires_at, digest_id)
+
+
+def _record_lost_claim(context: _Context, row: DeliveryRow) -> DeliveryRow:
+    """Add the expired claim of a row that is being taken over to the row's list of failures."""
+    cause = "Its claim expired. The worker died, hung or lost the database."
+    earlier, started = loads(row.failures or "[]"), read_time(row.claimed_at)
+    failures = outcomes.with_failure(earlier, cause, row.claimed_by, started, context.due.now)
+    DeliveryStore(context.db).record_lost_claim(row.id, failures)
+    return row._replace(failures=failures)
 
 
 def waiting_channels(db: Database) -> list[str]:
-    """Every channel with unfinished rows: one step through the index each, however many rows."""
+    """Return the names of all channels with unfinished deliveries, declared here or not.
+
+    Each query jumps to the next name in the index. A DISTINCT would read the whole backlog.
+    """
     found: set[str] = set()
     for status in UNFINISHED:
         waiting = Delivery.objects.on(db).filter(status=status, next_attempt_at__isnull=False)
@@ -64,232 +347,16 @@ def waiting_channels(db: Database) -> list[str]:
     return sorted(found)
 
 
-@dataclass(frozen=True, slots=True)
-class Claimer:
-    """How the claims of a worker, of `drain` and of a project's own loop differ."""
-
-    #: By alias and lane.
-    rotas: dict[tuple[str, DeliveryQueue], FairnessState] = field(
-        default_factory=lambda: defaultdict(FairnessState)
-    )
-    obeys_rates: bool = True
+def claim_ttl(value: object) -> timedelta:
+    """Validate the `ttl` argument of a claim or of `outbox.extend`."""
+    ttl = clock.duration(value, "ttl")
+    if not ttl:
+        raise InvalidPayload("ttl must be more than zero.")
+    return ttl
 
 
-_BY_HAND = Claimer()
-
-
-class Claim:
-    """Up to `limit` single deliveries. `now` replaces every clock, for tests."""
-
-    digested = False
-    #: What `take` needs to know of each candidate.
-    columns: tuple[str, ...] = ()
-    #: Its channel has nothing better to do than to tidy up.
-    at_leisure = True
-
-    def __init__(
-        self,
-        db: Database,
-        node_id: object,
-        limit: object,
-        ttl: object,
-        channels: Iterable[str] | None,
-        now: object = None,
-        claimer: Claimer = _BY_HAND,
-    ) -> None:
-        if type(limit) is not int or not 0 <= limit <= MAX_CLAIM:
-            raise InvalidPayload(f"limit is {limit!r}, expected 0 to {MAX_CLAIM:,}.")
-        self.db, self.node_id, self.limit = db, exact_id(node_id, "node_id"), limit
-        self.ttl, self.given_time, self.claimer = claim_ttl(ttl), given_time(now), claimer
-        names = [channels] if isinstance(channels, str) else channels
-        self.channels = None if names is None else {stored_name(name, "channel") for name in names}
-
-    def once(self) -> list[ClaimedDelivery]:
-        """One transaction, for a worker, which has other channels to serve and claims to extend."""
-        return self.db.retrier().commit(self._run)
-
-    def until_any(self) -> list[ClaimedDelivery]:
-        """Rows that only had to be ended or sorted are no reason to say that nothing is due."""
-        patience = Deadline(_GATE_WAIT)
-        while not (claimed := self.once()) and self.limit:
-            if not (self.ended or self.has_more_aside or (self.shut_out and patience.pause(0.01))):
-                break
-        return claimed
-
-    @property
-    def wait(self) -> float | None:
-        """After a claim that a rate held back: the seconds until another may get more."""
-        return min((wait for contest in self.contests for wait in contest.waits()), default=None)
-
-    def _run(self) -> list[ClaimedDelivery]:
-        self.ended, self.has_more_aside, self.shut_out = 0, False, False
-        self.now = self.given_time or clock.now(self.db)
-        self.contests = list(self._open_contests())
-        claimed = self.take() if self.is_clock_settled else []
-        for contest in self.contests:
-            if contest.allowance:
-                contest.allowance.save()
-        return claimed
-
-    def _open_contests(self) -> Iterator[Contest]:
-        db, due = self.db, Due(self.db, self.now, self.given_time)
-        names = waiting_channels(db) if self.channels is None else sorted(self.channels)
-        lanes = [DeliveryQueue(name, self.digested) for name in names]
-        questions: list[Statement] = [(f"SELECT {db.NOW}", ())]
-        for lane in lanes:
-            expired = due.due(lane, DeliveryStatus.IN_FLIGHT.value).select("id")
-            questions += [pause_of(lane), positions.selecting_last(db, lane), expired]
-        answers = iter(ranges.values(db, dict(enumerate(questions))).values())
-        database_time = read_time(next(answers))
-        self.is_clock_settled = bool(self.given_time) or clock.is_settled(
-            db, database_time, self.now
-        )
-        if not self.is_clock_settled:
-            return
-        self.claim_time = self.given_time or database_time
-        self.due = due._replace(claim_time=self.claim_time)
-        for lane in lanes:
-            paused, last, expired = islice(answers, 3)
-            has_rows = last is not None or expired is not None
-            if has_rows and not paused and (contest := self._open(lane, last, bool(expired))):
-                yield contest
-
-    def _open(
-        self, lane: DeliveryQueue, last_track: int | None, has_expired: bool
-    ) -> Contest | None:
-        db, limits, allowance = self.db, limits_of(lane.channel), None
-        if not self.claimer.obeys_rates:
-            limits = Limits(max_in_flight=limits.max_in_flight)
-        has_unsorted, aside = (
-            (last_track or 0) > positions.HELD,
-            ordering.Aside(False, False, last_track),
-        )
-        if (last_track or 0) >= positions.ASLEEP:
-            aside = ordering.look_aside(db, lane, self.now)
-        if has_unsorted or aside.has_vacancies or any(limits):
-            gate = lock_gate(db, lane.channel)
-            self.shut_out |= gate is None
-            if gate and (has_unsorted or aside.has_vacancies):
-                db.touch_locked_rows(GATE, [gate[0]])
-                aside = self._sort(lane, aside)
-            if any(limits):
-                if gate is None:
-                    return None
-                now = self.given_time or gate[2]
-                allowance = Allowance(db, lane.channel, limits, gate[:2], now)
-        if aside.has_sleepers_due:
-            self.has_more_aside |= ordering.wake(db, lane, self.now)
-            aside = ordering.look_aside(db, lane, self.now)
-        rota = self.claimer.rotas[db.alias, lane]
-        return Contest(self.due, lane, rota, allowance, aside.last_track, has_expired, self.columns)
-
-    def _sort(self, lane: DeliveryQueue, aside: ordering.Aside) -> ordering.Aside:
-        if aside.has_vacancies:
-            ordering.fill_vacancies(self.db, lane.channel)
-        self.has_more_aside |= ordering.sort(self.db, lane, at_leisure=self.at_leisure)
-        return ordering.look_aside(self.db, lane, self.now)
-
-    def take(self) -> list[ClaimedDelivery]:
-        """Read candidates without locks, lock them, and check them again."""
-        claimed: list[ClaimedDelivery] = []
-        missed = [0]
-        while (wanted := self.limit - len(claimed)) and self.ended < ENOUGH_ENDED:
-            chosen = self.choose(wanted, (f"id NOT IN ({id_list(missed)})", ()))
-            locked = self.lock([candidate.id for candidate, _ in chosen])
-            alive = {row.id: row for row in self.end_hopeless([*filter(self.due.has, locked)])}
-            rows = []
-            for candidate, contest in chosen:
-                contest.passed(candidate)
-                if candidate.id in alive and contest.admit(candidate):
-                    rows.append(alive[candidate.id])
-                else:
-                    missed.append(candidate.id)
-            claimed += self.hold(rows)
-            if len(rows) == len(chosen):
-                break
-        return claimed
-
-    def choose(self, count: int, where: Statement) -> list[Choice]:
-        """Each channel keeps its own order. Between channels, the oldest goes first."""
-        if self.contests and not self.given_time:
-            ready, times = self.due.host_is_ready()
-            where = f"{where[0]} AND {ready}", [*where[1], *times]
-        offers = [zip(c.candidates(count, where), repeat(c), strict=False) for c in self.contests]
-        return list(islice(heapq.merge(*offers, key=lambda choice: choice[0][:2]), count))
-
-    def lock(self, ids: Sequence[int]) -> list[DeliveryRow]:
-        """The deliveries that are free."""
-        # By primary key alone: on MySQL a locking range read locks more than it returns.
-        columns = ", ".join(DeliveryRow._fields)
-        rows = self.db.lock(DELIVERY, ids, columns, ("1 = 1", ()), wait=False)
-        return [DeliveryRow._make(row) for row in rows]
-
-    def end_hopeless(self, rows: Sequence[DeliveryRow]) -> list[DeliveryRow]:
-        """End the rows that must not be sent again, and give the others."""
-        others, stored = [], Delivery.objects.on(self.db)
-        for row in rows:
-            if row.interrupted_at:
-                outcomes.end_unsent(self.db, stored.get(pk=row.id), "was cancelled", self.now)
-            elif row.expires_at and read_time(row.expires_at) <= self.now:
-                outcomes.end_unsent(self.db, stored.get(pk=row.id), "expired", self.now)
-            elif row.status == DeliveryStatus.IN_FLIGHT and row.lost_claims + 1 >= MAX_LOST_CLAIMS:
-                error = f"Lost its claim {MAX_LOST_CLAIMS} times running."
-                outcomes.end(self.db, stored.get(pk=row.id), DeliveryStatus.DEAD, error, self.now)
-            else:
-                others.append(row)
-        self.ended += len(rows) - len(others)
-        return others
-
-    def hold(
-        self, rows: Sequence[DeliveryRow], digest: UUID | None = None
-    ) -> list[ClaimedDelivery]:
-        outbox, at, until = DeliveryStore(self.db), self.claim_time, self.claim_time + self.ttl
-        rows = [self._taken_over(row) if row.claimed_by else row for row in rows]
-        outbox.claim([row.id for row in rows], self.node_id, at, until, digest)
-        recorder = telemetry()
-        for row in rows if recorder.is_on else ():
-            if not row.claim_count:
-                recorder.waited((row.channel,), read_time(row.next_attempt_at))
-        claimed_at, claim_expires_at = clock.for_project(at), clock.for_project(until)
-        return [
-            ClaimedDelivery(
-                id=row.id,
-                delivery_id=as_uuid(row.delivery_id),
-                channel=row.channel,
-                recipient=row.recipient,
-                payload=loads(row.payload),
-                idempotency_key=row.idempotency_key,
-                digest_key=row.digest_key,
-                digest_id=digest,
-                attempts=row.attempts,
-                created_at=clock.for_project(read_time(row.created_at)),
-                expires_at=row.expires_at and clock.for_project(read_time(row.expires_at)),
-                claimed_by=self.node_id,
-                claimed_at=claimed_at,
-                claim_expires_at=claim_expires_at,
-                claim_count=row.claim_count + 1,
-                carried=loads(row.carried) if row.carried else {},
-                trace=row.trace,
-                priority=row.priority,
-                order_key=row.order_key,
-                fairness_key=row.fairness_key,
-                failures=loads(row.failures) if row.failures else (),
-                _fields_set=row.fields_set and loads(row.fields_set),
-                _database=self.db.alias,
-            )
-            for row in rows
-        ]
-
-    def _taken_over(self, row: DeliveryRow) -> DeliveryRow:
-        cause = "Its claim expired. The worker died, hung or lost the database."
-        earlier, started = loads(row.failures or "[]"), read_time(row.claimed_at)
-        stored = failures.with_another(earlier, cause, row.claimed_by, started, self.now)
-        DeliveryStore(self.db).lose_claim(row.id, stored)
-        return row._replace(failures=stored)
-
-
-def suspects(db: Database, records: Sequence[ClaimedDelivery]) -> set[int]:
-    """The ids of those that have lost so many claims running that they may be killing workers."""
-    ids = [r.id for r in records if r.claim_count - r.attempts > SUSPECT_AFTER]
-    rows = Delivery.objects.on(db).filter(pk__in=ids, lost_claims__gte=SUSPECT_AFTER)
-    return set(rows.values_list("pk", flat=True)) if ids else set()
+def given_time(now: object) -> datetime | None:
+    """Validate the `now` argument with which a test replaces the clock, and convert it to UTC."""
+    if now is not None and not isinstance(now, datetime):
+        raise InvalidArguments(f"now is {type(now).__name__}, expected a datetime.")
+    return None if now is None else clock.moment(now, "now")

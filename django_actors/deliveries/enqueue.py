@@ -1,7 +1,14 @@
-"""Put a delivery in the outbox."""
+"""Enqueue a delivery: check the arguments, and insert a pending row in the caller's transaction.
+
+`outbox.enqueue`, a declared channel's `enqueue` and the task backend all end here. `claim` is the
+next step. A delivery with no idempotency key costs one INSERT. With a key, a repeated request must
+get the first delivery back, or `DeliveryPruned` if that row is gone and only a hash of its key is
+left. `content` is a dict of the new row's columns, and `carried` is what the project's carriers
+captured for the send, such as the tenant.
+"""
 
 from datetime import datetime
-from typing import Any, cast
+from typing import Any
 from uuid import UUID
 
 from django_actors import tenants
@@ -10,9 +17,10 @@ from django_actors.codec import loads
 from django_actors.conf import settings
 from django_actors.current_turn import current_turn
 from django_actors.db import Busy, Database
-from django_actors.db.statements import NULL, Preparable
-from django_actors.db.tables import DELIVERY, HASH_OF_KEY, REPLY_COLUMNS, reply_columns
+from django_actors.db.statements import NULL
+from django_actors.db.tables import REPLY_COLUMNS, reply_columns
 from django_actors.deliveries.mail_addresses import indexed_address
+from django_actors.deliveries.store import inserts
 from django_actors.deliveries.store.changes import DeliveryStore
 from django_actors.exceptions import (
     DeliveryPruned,
@@ -49,15 +57,15 @@ def enqueue(
     reply_to: ReplyTo | None = None,
     delivery_id: UUID | None = None,
 ) -> Delivery:
-    """Store the delivery, or give the one that its key already has.
+    """Store a delivery and return it, or return the delivery that its idempotency key already has.
 
     Only a new delivery gets `delivery_id`, so a caller that passes one can recognize a resend.
     """
     now, turn = clock.now(db), current_turn()
-    to = "" if recipient == "" else exact_id(recipient, "recipient")
-    text, fields_set = channel.conversion.encode_payload(payload)
+    recipient_id = "" if recipient == "" else exact_id(recipient, "recipient")
+    payload_text, fields_set = channel.conversion.encode_payload(payload)
     if channel.check:
-        channel.check(to, payload)
+        channel.check(recipient_id, payload)
     if digest_key is not None and channel.refuses_digests:
         raise InvalidPayload(f"Channel {channel.name!r} has no digests. Leave out digest_key.")
     if digest_key is not None and order_key is not None:
@@ -65,14 +73,15 @@ def enqueue(
             "order_key cannot be combined with digest_key: a digest's deliveries go together."
         )
     if reply_to:
-        _require_fitting_report(reply_to, text)
+        _require_readable_report(reply_to, payload_text)
     due_at = now if run_after is None else clock.moment(run_after, "run_after", db)
     content = {
         "delivery_id": delivery_id or new_uuid(),
         "channel": channel.name,
-        "recipient": to,
-        "mail_address": indexed_address(channel, to, payload) or NULL,
-        "payload": text,
+        "recipient": recipient_id,
+        # None would leave the column to its default, which is not NULL.
+        "mail_address": indexed_address(channel, recipient_id, payload) or NULL,
+        "payload": payload_text,
         "fields_set": fields_set,
         "expires_at": None if expires_at is None else clock.moment(expires_at, "expires_at", db),
         "idempotency_key": optional_id(idempotency_key, "idempotency_key"),
@@ -92,7 +101,8 @@ def enqueue(
         return _store(db, {**content, **carried._asdict()}, carried, due_at)
 
 
-def _require_fitting_report(reply_to: ReplyTo, payload: str) -> None:
+def _require_readable_report(reply_to: ReplyTo, payload: str) -> None:
+    """Refuse a payload that does not fit the type with which `reply_to` will read its report."""
     operation = find_operation(reply_to.actor_type, reply_to.operation)
     if operation and operation.report_codecs:
         try:
@@ -102,77 +112,82 @@ def _require_fitting_report(reply_to: ReplyTo, payload: str) -> None:
 
 
 def _store(db: Database, content: dict[str, Any], carried: Carried, due_at: datetime) -> Delivery:
-    keyed, outbox = content["idempotency_key"] is not None, DeliveryStore(db)
-    if db.buffer and not keyed:
-        return cast("Delivery", outbox.add(content, due_at, unique=False))
+    """Insert the delivery at most once, trying again after a transient database error."""
+    has_key = content["idempotency_key"] is not None
+    if db.buffer and not has_key:
+        # Inside `bulk()`, the row is only added to a buffer.
+        return inserts.add(db, content, due_at)
     retrier = db.retrier(settings.CALL_TIMEOUT)
 
-    def once() -> Delivery:
-        if keyed and not retrier.in_doubt and (row := outbox.add_with_new_key(content, due_at)):
+    def try_once() -> Delivery:
+        # The retrier is "in doubt" if an earlier try lost its connection, and may have committed.
+        may_use_shortcut = has_key and not retrier.in_doubt
+        if may_use_shortcut and (row := inserts.add_with_new_key(db, content, due_at)):
             return row
-        scope = db.transaction if keyed and not db.in_transaction else db.writing
+        scope = db.transaction if has_key and not db.in_transaction else db.writing
         with scope(retrier.remaining):
-            if keyed or retrier.in_doubt:
-                return _add_unless_taken(db, content, carried, due_at)
-            return cast("Delivery", outbox.add(content, due_at, unique=False))
+            if has_key or retrier.in_doubt:
+                return _find_or_add(db, content, carried, due_at)
+            return inserts.add(db, content, due_at)
 
-    return retrier.run(once)
+    return retrier.run(try_once)
 
 
-def _add_unless_taken(
+def _find_or_add(
     db: Database, content: dict[str, Any], carried: Carried, due_at: datetime
 ) -> Delivery:
-    if row := _stored(db, content, carried):
-        return row
-    row = DeliveryStore(db).add(content, due_at, unique=True)
-    if row and content["idempotency_key"] is not None and _has_hash(db, DeliveryKey.of(content)):
-        # Since the key was read, another sender's delivery has been sent and pruned.
-        DeliveryStore(db).erase([row])
-        row = None
-    if row := row or _stored(db, content, carried):
-        return row
+    """Return the delivery that is already stored for this request, or else insert it."""
+    # Reading comes first, because on MySQL a duplicate INSERT locks the existing row.
+    if original := _find_original(db, content, carried):
+        return original
+    if added := inserts.add_unless_duplicate(db, content, due_at):
+        has_key = content["idempotency_key"] is not None
+        if not (has_key and inserts.was_key_pruned(db, DeliveryKey.of(content))):
+            return added
+        # Since the first read, another caller's delivery with this key has been sent and pruned.
+        DeliveryStore(db).erase([added])
+    if original := _find_original(db, content, carried):
+        return original
     raise Busy("The key's delivery could not be read back.")
 
 
-def _has_hash(db: Database, key: DeliveryKey) -> bool:
-    return bool(db.rows(Preparable(HASH_OF_KEY), [key.digest.hex]))
+def _find_original(db: Database, content: dict[str, Any], carried: Carried) -> Delivery | None:
+    """Return the delivery that an earlier request with this key, or an earlier try, has stored.
 
-
-def _with_key(db: Database, key: DeliveryKey, carried: Carried) -> Delivery | None:
-    """Return the key's delivery, or raise `DeliveryPruned` if only its hash is left."""
-    delivery, params = db.id_by(DELIVERY, key._asdict())
-    while True:
-        [(id_, hash_id)] = db.rows(
-            Preparable(f"SELECT ({delivery}), ({HASH_OF_KEY})"), [*params, key.digest.hex]
-        )
-        if id_ is None and hash_id is None:
-            return None
-        # The row that was found may be deleted before it is read, and then the loop asks again.
-        if id_ is not None:
-            if row := Delivery.objects.on(db).filter(pk=id_).first():
-                return row
-        elif key_hash := KeyHash.objects.on(db).filter(pk=hash_id).first():
-            if key_hash.tenant:
-                tenants.require_same_sender(key_hash.tenant, carried, key.idempotency_key)
-            db.wait_for_replica()
-            raise DeliveryPruned(key.idempotency_key)
-
-
-def _stored(db: Database, content: dict[str, Any], carried: Carried) -> Delivery | None:
+    Raise if that delivery has another payload, another tenant or another `reply_to`.
+    """
     if content["idempotency_key"] is None:
         row = Delivery.objects.on(db).filter(delivery_id=content["delivery_id"]).first()
     else:
-        row = _with_key(db, DeliveryKey.of(content), carried)
-    if row and not conversion_of(row.channel).same_payload(row.payload, content["payload"]):
+        row = _find_by_key(db, DeliveryKey.of(content), carried)
+    if row is None:
+        return None
+    if not conversion_of(row.channel).same_payload(row.payload, content["payload"]):
         raise IdempotencyConflict(
             f"The idempotency key {row.idempotency_key!r} has been used on channel "
             f"{row.channel!r}, for this recipient, with another payload."
         )
-    if row:
-        tenants.require_same_sender(tenants.sender_of(row), carried, row.idempotency_key)
-        if row.idempotency_key is not None:
-            reply = [content[name] for name in REPLY_COLUMNS]
-            given = ReplyTo(*reply) if any(reply) else None
-            require_same_reply_to(row, given, row.idempotency_key)
-        db.wait_for_replica()
+    tenants.require_same_sender(tenants.sender_of(row), carried, row.idempotency_key)
+    if row.idempotency_key is not None:
+        reply = [content[name] for name in REPLY_COLUMNS]
+        require_same_reply_to(row, ReplyTo(*reply) if any(reply) else None, row.idempotency_key)
+    # The caller will take the row to be safely stored, but its commit may not be replicated yet.
+    db.wait_for_replica()
     return row
+
+
+def _find_by_key(db: Database, key: DeliveryKey, carried: Carried) -> Delivery | None:
+    """Return the key's delivery, or raise `DeliveryPruned` if only its hash is left."""
+    # A row that was found may be deleted before it is read, and then the loop asks again.
+    while True:
+        delivery_pk, hash_pk = inserts.find_key(db, key)
+        if delivery_pk is not None:
+            if row := Delivery.objects.on(db).filter(pk=delivery_pk).first():
+                return row
+        elif hash_pk is None:
+            return None
+        elif key_hash := KeyHash.objects.on(db).filter(pk=hash_pk).first():
+            if key_hash.tenant:
+                tenants.require_same_sender(key_hash.tenant, carried, key.idempotency_key)
+            db.wait_for_replica()
+            raise DeliveryPruned(key.idempotency_key)

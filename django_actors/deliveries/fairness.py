@@ -1,251 +1,323 @@
-"""Which due deliveries go next: the highest priority, whose fairness keys take turns."""
+"""Choose which due deliveries a claim tries next. Nothing here locks or changes a row.
+
+The highest priority goes first. Within a priority the fairness keys are served round robin, one
+delivery from each key in turn, and within a key the oldest delivery goes first.
+
+All ready deliveries with one priority and fairness key share a queue position, which is an indexed
+integer (`store.positions`). So in this module a key is known by its position, and the round robin
+is a walk up the index that wraps round at the end of the priority. Each process remembers where its
+walk stopped (`FairnessState`), and each claim carries on from there (`QueueSelector`).
+
+A "budget" is what the channel's rates and `max_in_flight` allow this claim (`limits.Budget`).
+"""
 
 import heapq
 import math
 import random
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import groupby, islice, zip_longest
-from operator import itemgetter
-from typing import Any, NamedTuple
+from operator import attrgetter
 
-from django_actors.db.fields import read_time
-from django_actors.db.statements import Rows, Statement
-from django_actors.deliveries.limits import Allowance
-from django_actors.deliveries.store import positions
+from django_actors.db.statements import Statement
+from django_actors.deliveries.limits import Budget
+from django_actors.deliveries.store import claims, positions
+from django_actors.deliveries.store.claims import Candidate
 from django_actors.deliveries.store.queues import DeliveryQueue, Due
-from django_actors.records import DeliveryStatus
 
-#: Each step to other keys is a statement. Past this many, those found take several rows each.
-STEPS = 16
-#: A worker has other things to do than to step past keys that are waiting for their rate.
-MOST_STEPS = 48
-_SMALLEST_PAGE = 20
-#: After a round in which every key had to wait, it rests for up to this many times as long.
-_REST = 20
+#: Each page of the walk costs a statement. After this many pages, a claim that has found enough
+#: rows stops looking for more keys, and takes several rows from each key that it has found.
+_ENOUGH_PAGES = 16
+#: A worker's claim stops after this many pages, even if every key so far was over its rate. The
+#: same thread has other channels to serve, and claims to extend.
+_MAX_PAGES_IN_WORKER = 48
+_MIN_PAGE_SIZE = 20
+#: After a whole round in which no key could start, a worker leaves the keys alone until a rate
+#: allows a start. The rest is capped at this many times the round's duration, but the cap is never
+#: less than a second.
+_REST_FACTOR = 20
 
-# While a round of the keys takes long, one that has just arrived need not wait for its end.
+#: Seconds after which a round counts as long. A key that has just got its first delivery, called a
+#: newcomer, is then served early, and need not wait for the walk to reach it.
 _LONG_ROUND = 0.2
-_LATEST_ARRIVALS = 50
-_NEWCOMERS = 4
-_MOST_REMEMBERED = 50_000
-
-
-class Candidate(NamedTuple):
-    due_at: datetime
-    id: int
-    track: int
-    #: The columns that the claim asked for.
-    more: tuple[Any, ...]
-    is_takeover: bool = False
-    #: Once it has been had, the next turn is the following key's.
-    ends_turn: bool = False
+#: Newcomers are looked for among this many of the rows that came due last.
+_LATEST_ROWS = 50
+_MAX_NEWCOMERS = 4
+#: A round that has served more keys than this forgets them, to bound its memory.
+_MAX_REMEMBERED_KEYS = 50_000
 
 
 @dataclass(slots=True)
-class Round:
-    """How far a process has got through the keys of one priority."""
+class _RoundRobin:
+    """How far this process has got through the keys of one priority in one queue.
 
-    last: int
-    began: float = field(default_factory=time.monotonic)
+    A round is one pass over all the keys. Times are readings of `time.monotonic()`.
+    """
+
+    #: The position at which the walk stopped. The next claim starts just after it.
+    cursor: int
+    round_began: float = field(default_factory=time.monotonic)
+    #: The positions that have been served in this round.
     served: set[int] = field(default_factory=set)
-    favoured_newcomers: bool = False
-    #: How far it has walked past keys that must wait for their rate, and since when.
-    walked: int = 0
-    walking_since: float = 0
-    #: When the first of those may start.
+    #: Flips with each claim, so that only every other claim looks for newcomers.
+    is_newcomers_turn: bool = False
+    #: How many positions the cursor has passed since it last found a key that could start.
+    skipped: int = 0
+    skipping_since: float = 0
+    #: The earliest time at which a rate lets one of the skipped keys start.
     next_start: float = math.inf
     rests_until: float = 0
 
-    def walk_past(self, track: int, wait: float | None) -> None:
-        now = time.monotonic()
-        if not self.walked:
-            self.walking_since, self.next_start = now, math.inf
-        self.next_start = min(self.next_start, math.inf if wait is None else now + wait)
-        self.walked += (track - self.last) % positions.SHARES
-        self.move_to(track)
-        if self.walked >= positions.SHARES:
-            rested = now + max(1, _REST * (now - self.walking_since))
-            self.walked, self.rests_until = 0, min(self.next_start, rested)
+    def move_to(self, position: int) -> None:
+        """Move the cursor to a key that has had its turn. Wrapping round begins a new round."""
+        if position <= self.cursor or len(self.served) > _MAX_REMEMBERED_KEYS:
+            self.round_began, self.served = time.monotonic(), set()
+        self.cursor = position
+        self.served.add(position)
 
-    def move_to(self, track: int) -> None:
-        if track <= self.last or len(self.served) > _MOST_REMEMBERED:
-            self.began, self.served = time.monotonic(), set()
-        self.last = track
-        self.served.add(track)
+    def skip_to(self, position: int, seconds_to_next_start: float | None) -> None:
+        """Move the cursor past keys that cannot start, and rest after a whole round of them."""
+        now = time.monotonic()
+        if not self.skipped:
+            self.skipping_since, self.next_start = now, math.inf
+        if seconds_to_next_start is not None:
+            self.next_start = min(self.next_start, now + seconds_to_next_start)
+        self.skipped += positions.distance(self.cursor, position)
+        self.move_to(position)
+        if self.skipped >= positions.POSITIONS_PER_PRIORITY:
+            longest_rest = max(1, _REST_FACTOR * (now - self.skipping_since))
+            self.skipped, self.rests_until = 0, min(self.next_start, now + longest_rest)
 
 
 class FairnessState:
-    """What a process remembers of one lane from claim to claim."""
+    """The round robins that a claimer keeps in memory from one claim to the next.
+
+    With `in_worker`, a claim bounds its walk and serves newcomers early. With `repeatable`, each
+    round robin begins at its first key, so that `testing.drain` always sends in the same order.
+    """
 
     def __init__(self, *, in_worker: bool = False, repeatable: bool = False) -> None:
         self.in_worker, self.repeatable = in_worker, repeatable
-        self._rounds: dict[int, Round] = {}
+        self._round_robins: dict[tuple[str, DeliveryQueue, int], _RoundRobin] = {}
 
-    def round(self, level: int) -> Round:
-        if level not in self._rounds:
-            # Processes that live for only a few claims must not all serve the same keys.
-            start = -1 if self.repeatable else random.randrange(positions.SHARES)
-            self._rounds[level] = Round(level + start)
-        return self._rounds[level]
+    def round_robin(self, alias: str, queue: DeliveryQueue, position: int) -> _RoundRobin:
+        """Return the round robin of the priority that a ready position belongs to."""
+        first = positions.first_of_priority(position)
+        key = alias, queue, first
+        if key not in self._round_robins:
+            # The start is random, or processes that live for only a few claims would all serve
+            # the same keys.
+            offset = -1 if self.repeatable else random.randrange(positions.POSITIONS_PER_PRIORITY)
+            self._round_robins[key] = _RoundRobin(cursor=first + offset)
+        return self._round_robins[key]
 
 
 @dataclass(slots=True)
-class Contest:
-    """One lane's due rows, in one claim. It reads them with no lock."""
+class QueueSelector:
+    """Finds the candidates of one queue, for one claim.
+
+    Several methods take a `condition` from `claims.candidate_condition`, which all rows must meet.
+    """
 
     due: Due
-    lane: DeliveryQueue
-    rota: FairnessState
-    allowance: Allowance | None
-    #: No competing row is on a later track. None if there is no such row.
-    last_track: int | None
+    queue: DeliveryQueue
+    fairness: FairnessState
+    #: None if the channel has no limits.
+    budget: Budget | None
+    #: The highest position that has a ready row, or None if no row is ready.
+    highest_position: int | None
     has_expired_claims: bool
-    columns: tuple[str, ...] = ()
-    #: In which it did not look at every key.
-    _unfinished: list[Round] = field(default_factory=list)
-    _where: Statement = ("", ())
+    #: The round robins in which this claim did not get to look at every key.
+    _cut_short: list[_RoundRobin] = field(default_factory=list)
 
-    def candidates(self, count: int, where: Statement) -> list[Candidate]:
-        """The next rows that meet the condition, in the order in which they should go."""
-        ours, params = self.due.has_carriers()
-        self._where = f"{ours} AND {where[0]}", [*params, *where[1]]
-        allowance = self.allowance
-        pending = self._pending(min(count, allowance.left()) if allowance else count)
-        if not self.has_expired_claims or (allowance and not allowance.left(takeovers=True)):
+    def candidates(self, count: int, condition: Statement) -> list[Candidate]:
+        """Return up to `count` pending rows and expired claims, in the order in which they go."""
+        budget = self.budget
+        pending = self._pending(min(count, budget.left()) if budget else count, condition)
+        if not self.has_expired_claims or (budget and not budget.left(takeovers=True)):
             return pending
-        return list(islice(heapq.merge(self._takeovers(), pending, key=_urgency), count))
+        merged = heapq.merge(self._takeovers(condition), pending, key=_by_priority_and_age)
+        return list(islice(merged, count))
+
+    def end_turn(self, candidate: Candidate) -> None:
+        """Move the round robin past a candidate's key, whether or not the claim got the row."""
+        if candidate.advances_round:
+            self._round_robin(candidate.position).move_to(candidate.position)
 
     def admit(self, candidate: Candidate) -> bool:
-        """Count it as a start, if the limits allow."""
-        allowance = self.allowance
-        return not allowance or allowance.take(candidate.track, is_takeover=candidate.is_takeover)
+        """Count the candidate against the budget, or return False if a limit forbids its start."""
+        budget = self.budget
+        return not budget or budget.take(candidate.position, is_takeover=candidate.is_takeover)
 
-    def passed(self, candidate: Candidate) -> None:
-        """It has had its turn, whatever came of that."""
-        if candidate.ends_turn:
-            self.rota.round(positions.level(candidate.track)).move_to(candidate.track)
-
-    def waits(self) -> Iterator[float]:
-        """For each rate that held rows back, the seconds until another claim may get more."""
-        if self.allowance and (wait := self.allowance.wait()) is not None:
-            yield wait
+    def retry_delays(self) -> Iterator[float]:
+        """Yield, for each reason why rows were left, the seconds until a claim may get them."""
+        if self.budget and (seconds := self.budget.seconds_to_next_start()) is not None:
+            yield seconds
         now = time.monotonic()
-        for round_ in self._unfinished:
-            yield round_.next_start - now if now < round_.rests_until else 0
+        for round_robin in self._cut_short:
+            yield round_robin.next_start - now if now < round_robin.rests_until else 0
 
-    def _takeovers(self) -> list[Candidate]:
-        expired = self.due.due(self.lane, DeliveryStatus.IN_FLIGHT.value)
-        columns = ", ".join(["next_attempt_at, id, priority, fairness_key", *self.columns])
-        rows = expired.narrowed(self._where[0], *self._where[1]).select(columns, 10_000)
-        found = [
-            Candidate(
-                read_time(due_at), id_, positions.of(priority, key), (*more,), is_takeover=True
-            )
-            for due_at, id_, priority, key, *more in self.due.db.rows(*rows)
-        ]
-        if allowance := self.allowance:
-            allowance.read_keys(candidate.track for candidate in found)
-            found = [candidate for candidate in found if allowance.left_for(candidate.track)]
-        return sorted(found, key=_urgency)
+    def _round_robin(self, position: int) -> _RoundRobin:
+        return self.fairness.round_robin(self.due.db.alias, self.queue, position)
 
-    def _pending(self, count: int) -> list[Candidate]:
+    def _takeovers(self, condition: Statement) -> list[Candidate]:
+        """Return the deliveries whose claim has expired, unless their key is over its rate."""
+        found = claims.takeover_candidates(self.due, self.queue, condition)
+        if budget := self.budget:
+            budget.load_keys(candidate.position for candidate in found)
+            found = [candidate for candidate in found if budget.left_for_key(candidate.position)]
+        return sorted(found, key=_by_priority_and_age)
+
+    def _pending(self, count: int, condition: Statement) -> list[Candidate]:
+        """Return up to `count` pending rows that are due, going down from the highest priority."""
         found: list[Candidate] = []
-        low, last = positions.FIRST, self.last_track
-        while last is not None and low <= last and (wanted := count - len(found)):
-            page = self._page(low, last, wanted)
+        low, highest = positions.FIRST, self.highest_position
+        while highest is not None and low <= highest and (wanted := count - len(found)):
+            page = self._read((low, highest), wanted, condition)
             if not page:
                 break
-            first = page[0][2]
-            level, low = positions.level(first), positions.level(first) + positions.SHARES
-            if first == last:
-                return found + [each for key in self._by_key(page) for each in key]
-            found += self._deal(level, (first, min(low - 1, last)), wanted)
+            first = page[0].position
+            if first == highest:
+                # Only one key is left, so no round robin is needed. This is the usual case.
+                return found + [row for rows in self._startable_by_key(page) for row in rows]
+            end_of_priority = positions.last_of_priority(first)
+            found += self._one_priority((first, min(end_of_priority, highest)), wanted, condition)
+            low = end_of_priority + 1
         return found
 
-    def _deal(self, level: int, span: tuple[int, int], count: int) -> list[Candidate]:
-        """A row of each key in turn, beginning after the key that went last."""
-        round_ = self.rota.round(level)
-        is_resting = time.monotonic() < round_.rests_until
-        early = self._newcomers(round_, span, is_resting=is_resting)[:count]
+    def _one_priority(
+        self, bounds: tuple[int, int], count: int, condition: Statement
+    ) -> list[Candidate]:
+        """Return a row of each key in turn, beginning after the key that was served last."""
+        round_robin = self._round_robin(bounds[0])
+        is_resting = time.monotonic() < round_robin.rests_until
+        newcomers = self._newcomers(round_robin, bounds, condition, is_resting=is_resting)[:count]
         if is_resting:
-            self._unfinished.append(round_)
-            return early
-        count -= len(early)
-        keys, rows, is_whole, reached = list[list[Candidate]](), 0, False, round_.last
-        taken = {candidate.track for candidate in early}
-        for steps, (page, reached) in enumerate(self._walk(round_.last, span, count), 1):  # noqa: B007
-            found = [key for key in self._by_key(page) if key[0].track not in taken]
-            keys += found
-            rows += sum(map(len, found))
-            if len(keys) >= count or (steps >= STEPS and rows >= count):
-                break
-            if self.rota.in_worker and steps >= MOST_STEPS:
-                self._unfinished.append(round_)
-                break
-        else:
-            is_whole = True
-        if keys or is_whole:
-            round_.walked = 0
-        else:
-            round_.walk_past(reached, self.allowance.wait() if self.allowance else None)
-        # Where keys are left unseen, the next claim goes on to those, and not round these again.
-        dealt = (
-            each._replace(ends_turn=is_whole or not turn)
-            for turn, one_of_each in enumerate(zip_longest(*keys))
-            for each in one_of_each
-            if each
-        )
-        return early + list(islice(dealt, count))
+            self._cut_short.append(round_robin)
+            return newcomers
+        count -= len(newcomers)
+        served_early = {candidate.position for candidate in newcomers}
 
-    def _walk(self, after: int, span: tuple[int, int], count: int) -> Iterator[tuple[Rows, int]]:
-        """Pages with the first rows of each key, once round. With each, the last track covered."""
-        size, (first, last) = max(count, _SMALLEST_PAGE), span
-        for low, high in (max(first, after + 1), last), (first, min(after, last)):
+        rows_by_key: list[list[Candidate]] = []
+        page_count, row_count, saw_all_keys, reached = 0, 0, False, round_robin.cursor
+        for page, last_position in self._walk(round_robin.cursor, bounds, count, condition):
+            page_count, reached = page_count + 1, last_position
+            for rows in self._startable_by_key(page):
+                if rows[0].position not in served_early:
+                    rows_by_key.append(rows)
+                    row_count += len(rows)
+            if len(rows_by_key) >= count or (page_count >= _ENOUGH_PAGES and row_count >= count):
+                break
+            if self.fairness.in_worker and page_count >= _MAX_PAGES_IN_WORKER:
+                self._cut_short.append(round_robin)
+                break
+        else:
+            saw_all_keys = True
+
+        if rows_by_key or saw_all_keys:
+            round_robin.skipped = 0
+        else:
+            round_robin.skip_to(
+                reached, self.budget.seconds_to_next_start() if self.budget else None
+            )
+        return newcomers + list(islice(_interleave(rows_by_key, saw_all_keys), count))
+
+    def _walk(
+        self, cursor: int, bounds: tuple[int, int], count: int, condition: Statement
+    ) -> Iterator[tuple[list[Candidate], int]]:
+        """Go once round a priority's keys, starting after `cursor`, and yield pages of rows.
+
+        Each page comes with the last position that it covers. A key has at most one page of rows,
+        however long its backlog is.
+        """
+        size, (first, last) = max(count, _MIN_PAGE_SIZE), bounds
+        for start, high in (max(first, cursor + 1), last), (first, min(cursor, last)):
+            low = start
             while count and low <= high:
-                page, reached = self._page(low, high, size), high
-                if len(page) == size:
-                    # The end of the page may have cut its last key short.
-                    reached = page[-1][2] - (page[0][2] != page[-1][2])
-                yield [row for row in page if row[2] <= reached], reached
-                low = reached + 1  # noqa: PLW2901
+                page = self._read((low, high), size, condition)
+                if len(page) < size:
+                    reached = high
+                elif page[0].position == page[-1].position:
+                    reached = page[-1].position
+                else:
+                    # The LIMIT may have cut the last key short, so the next page starts with it.
+                    reached = page[-1].position - 1
+                yield [row for row in page if row.position <= reached], reached
+                low = reached + 1
 
     def _newcomers(
-        self, round_: Round, span: tuple[int, int], *, is_resting: bool
+        self,
+        round_robin: _RoundRobin,
+        bounds: tuple[int, int],
+        condition: Statement,
+        *,
+        is_resting: bool,
     ) -> list[Candidate]:
-        """In every other claim, so that a stream of them cannot stop the round."""
-        round_.favoured_newcomers ^= True
-        is_long = time.monotonic() - round_.began > _LONG_ROUND and len(round_.served) > 2
-        if not (is_resting or (self.rota.in_worker and is_long and round_.favoured_newcomers)):
+        """Return the first row of a few keys that have just got work and not yet had a turn.
+
+        A resting round robin always looks for newcomers. A worker in a long round looks in every
+        other claim, so that a stream of new keys cannot stop the round.
+        """
+        round_robin.is_newcomers_turn = not round_robin.is_newcomers_turn
+        seconds = time.monotonic() - round_robin.round_began
+        is_long = seconds > _LONG_ROUND and len(round_robin.served) > 2
+        is_their_turn = self.fairness.in_worker and is_long and round_robin.is_newcomers_turn
+        if not (is_resting or is_their_turn):
             return []
-        due = self.due.due(self.lane, DeliveryStatus.PENDING.value)
-        latest = replace(due, order="next_attempt_at DESC, id DESC")
-        arrived = dict.fromkeys(self.due.db.rows(*latest.select("track", _LATEST_ARRIVALS)))
-        new = [t for (t,) in arrived if span[0] <= t <= span[1] and t not in round_.served]
-        if allowance := self.allowance:
-            allowance.read_keys(new)
-            new = [track for track in new if allowance.left_for(track)]
-        round_.served.update(() if is_resting else new[:_NEWCOMERS])
-        firsts = [row for track in new[:_NEWCOMERS] for row in self._page(track, track, 1)]
-        return [key[0] for key in self._by_key(firsts)]
+        low, high = bounds
+        latest = claims.latest_due_positions(self.due, self.queue, _LATEST_ROWS)
+        keys = [key for key in latest if low <= key <= high and key not in round_robin.served]
+        if budget := self.budget:
+            budget.load_keys(keys)
+            keys = [key for key in keys if budget.left_for_key(key)]
+        keys = keys[:_MAX_NEWCOMERS]
+        if not is_resting:
+            round_robin.served.update(keys)
+        first_rows = [row for key in keys for row in self._read((key, key), 1, condition)]
+        return [rows[0] for rows in self._startable_by_key(first_rows)]
 
-    def _page(self, low: int, high: int, size: int) -> Rows:
-        db, columns = self.due.db, ", ".join(["next_attempt_at, id, track", *self.columns])
-        return db.rows(*positions.selecting(db, self.lane, (low, high), columns, size, self._where))
+    def _read(self, bounds: tuple[int, int], limit: int, condition: Statement) -> list[Candidate]:
+        return claims.ready_candidates(self.due.db, self.queue, bounds, limit, condition)
 
-    def _by_key(self, page: Rows) -> Iterator[list[Candidate]]:
-        """For each key that has any, its rows that are due and that its rate allows."""
-        allowance, now = self.allowance, self.due.now
-        if allowance:
-            allowance.read_keys(row[2] for row in page)
-        for track, rows in groupby(page, itemgetter(2)):
-            allowed = islice(rows, allowance.left_for(track) if allowance else None)
-            found = (Candidate(read_time(row[0]), row[1], track, row[3:]) for row in allowed)
-            if due := [candidate for candidate in found if candidate.due_at <= now]:
-                yield due
+    def _startable_by_key(self, page: Sequence[Candidate]) -> Iterator[list[Candidate]]:
+        """Yield each key's rows that are due and within the key's rate. Yield no empty list."""
+        budget, now = self.budget, self.due.now
+        if budget:
+            budget.load_keys(row.position for row in page)
+        for position, rows in groupby(page, attrgetter("position")):
+            allowed = islice(rows, budget.left_for_key(position) if budget else None)
+            if startable := [row for row in allowed if row.due_at <= now]:
+                yield startable
 
 
-def _urgency(candidate: Candidate) -> tuple[int, datetime, int]:
-    return positions.level(candidate.track), candidate.due_at, candidate.id
+def next_candidates(
+    selectors: Sequence[QueueSelector], count: int, condition: Statement
+) -> list[tuple[Candidate, QueueSelector]]:
+    """Return the next `count` candidates of several queues, each with the selector of its queue.
+
+    Each queue keeps its own order. Between queues, the candidate that came due first goes first.
+    """
+    offers = [
+        [(candidate, selector) for candidate in selector.candidates(count, condition)]
+        for selector in selectors
+    ]
+    merged = heapq.merge(*offers, key=lambda offer: (offer[0].due_at, offer[0].id))
+    return list(islice(merged, count))
+
+
+def _interleave(rows_by_key: Sequence[list[Candidate]], saw_all_keys: bool) -> Iterator[Candidate]:
+    """Yield the first row of each key, then the second row of each key, and so on.
+
+    If the walk stopped early, only the first rows move the cursor. The next claim then goes on to
+    the keys that this claim did not see, instead of serving the same keys again.
+    """
+    for nth, rows in enumerate(zip_longest(*rows_by_key)):
+        for row in rows:
+            if row:
+                yield row._replace(advances_round=saw_all_keys or nth == 0)
+
+
+def _by_priority_and_age(candidate: Candidate) -> tuple[int, datetime, int]:
+    return positions.first_of_priority(candidate.position), candidate.due_at, candidate.id

@@ -1,4 +1,8 @@
-"""What is done to deliveries between their sends: cancel, retry, pause and resume."""
+"""What a project or an operator does to deliveries between sends: cancel, retry, pause and resume.
+
+`outbox.cancel`, the admin's actions and the management commands call these functions. Each runs in
+a transaction of its own, or in a savepoint of the caller's.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -6,11 +10,11 @@ from uuid import UUID
 
 from django_actors import tenants
 from django_actors.db import Database
-from django_actors.db.tables import DELIVERY, PAUSED_CHANNEL
 from django_actors.deliveries.outcomes import end_unsent
+from django_actors.deliveries.store import queues
 from django_actors.deliveries.store.changes import DeliveryStore
 from django_actors.identifiers import new_uuid
-from django_actors.models import Delivery, PausedChannel
+from django_actors.models import Delivery
 from django_actors.records import DeliveryStatus
 from django_actors.timing import clock
 
@@ -18,7 +22,10 @@ T = TypeVar("T")
 
 
 def cancel_delivery(db: Database, delivery_id: UUID, *, interrupt: bool = False) -> bool:
-    """True if it was pending or, with `interrupt`, in flight."""
+    """End a pending delivery or, with `interrupt`, ask a running send to stop.
+
+    Return False if there was nothing to cancel, or if the delivery is another tenant's.
+    """
     retrier, now, tenant = db.retrier(), clock.now(db), tenants.current()
 
     def cancel() -> bool:
@@ -29,9 +36,10 @@ def cancel_delivery(db: Database, delivery_id: UUID, *, interrupt: bool = False)
             DeliveryStore(db).interrupt(row, now)
             return True
         if row is None or row.status != DeliveryStatus.PENDING:
-            marks = ["finished_at", "interrupted_at"]
+            # An earlier try of this very call may have committed and then lost its connection.
             return any(
-                retrier.has_committed(Delivery, delivery_id=delivery_id, **{m: now}) for m in marks
+                retrier.has_committed(Delivery, delivery_id=delivery_id, **{column: now})
+                for column in ("finished_at", "interrupted_at")
             )
         end_unsent(db, row, "was cancelled", now)
         return True
@@ -40,30 +48,34 @@ def cancel_delivery(db: Database, delivery_id: UUID, *, interrupt: bool = False)
 
 
 def retry_delivery(db: Database, delivery_id: UUID) -> list[Delivery]:
-    """The rows that it put back: none unless it was dead, and more than one for a digest.
+    """Make a dead delivery pending again, together with the dead rows of its digest.
 
-    It is the same row, with its id and key. Asking again overrides an `expires_at` that has passed.
+    Return the rows that were changed, which are none if the delivery was not dead. Each row keeps
+    its id and its idempotency key, and loses an `expires_at` that has passed.
     """
-    rows = Delivery.objects.on(db)
+    rows, store = Delivery.objects.on(db), DeliveryStore(db)
 
     def retry() -> list[Delivery]:
-        asked = rows.filter(delivery_id=delivery_id).defer("payload").first()
-        if asked is None or asked.status != DeliveryStatus.DEAD:
+        delivery = rows.filter(delivery_id=delivery_id).defer("payload").first()
+        if delivery is None or delivery.status != DeliveryStatus.DEAD:
             return []
-        group = {row.pk: row for row in retried_with(db, asked) or [asked]}
-        dead = [id_ for (id_,) in db.lock(DELIVERY, [*group], "id", ("status = 'dead'", ()))]
-        digest = asked.digest_id
-        if digest and rows.filter(digest_id=digest, status=DeliveryStatus.SUCCESS).exists():
-            # The digest went on without these rows, and its receiver would drop them as a repeat.
-            digest = new_uuid()
-        DeliveryStore(db).revive(asked, dead, digest, clock.now(db))
-        return [group[id_] for id_ in sorted(dead)]
+        by_pk = {row.pk: row for row in retried_with(db, delivery) or [delivery]}
+        dead = store.lock_dead([*by_pk])
+        digest_id = delivery.digest_id
+        if digest_id and rows.filter(digest_id=digest_id, status=DeliveryStatus.SUCCESS).exists():
+            # The digest was sent without these rows, and its receiver would drop them as a repeat.
+            digest_id = new_uuid()
+        store.revive(delivery, dead, digest_id, clock.now(db))
+        return [by_pk[pk] for pk in sorted(dead)]
 
-    return _change(db, retry)
+    return _commit(db, retry)
 
 
 def retried_with(db: Database, delivery: Delivery) -> list[Delivery]:
-    """A digest goes back whole: a receiver would drop a second part under the same `digest_id`."""
+    """Return the rows that a retry of this delivery takes: itself, or its digest's dead rows.
+
+    A digest is retried whole, since a receiver would drop a second part with the same `digest_id`.
+    """
     if delivery.digest_id is None:
         return [delivery]
     dead = Delivery.objects.on(db).filter(digest_id=delivery.digest_id, status=DeliveryStatus.DEAD)
@@ -71,22 +83,21 @@ def retried_with(db: Database, delivery: Delivery) -> list[Delivery]:
 
 
 def pause_channel(db: Database, name: str) -> bool:
-    """True if it was not paused already. Its deliveries wait, and sends under way finish."""
-    columns = {"channel": name, "paused_at": clock.now(db)}
-    return bool(_change(db, lambda: db.insert(PAUSED_CHANNEL, columns, unique=True)))
+    """Stop new claims on a channel, but not running sends. Return False if already paused."""
+    now = clock.now(db)
+    return _commit(db, lambda: queues.pause(db, name, now))
 
 
 def resume_channel(db: Database, name: str) -> bool:
-    """True if it was paused."""
-    paused = PausedChannel.objects.on(db).filter(channel=name)
-
-    def resume() -> bool:
-        db.notify(DELIVERY)
-        return bool(db.delete(PAUSED_CHANNEL, list(paused.values_list("pk", flat=True))))
-
-    return _change(db, resume)
+    """Let a channel's deliveries be claimed again. Return False if the channel was not paused."""
+    return _commit(db, lambda: queues.resume(db, name))
 
 
-def _change(db: Database, change: Callable[[], T]) -> T:
+def _commit(db: Database, change: Callable[[], T]) -> T:
+    """Commit a change, and return its result.
+
+    If a try commits but loses its connection, the next try finds nothing left to do. The first
+    try's result is then returned.
+    """
     retrier = db.retrier()
     return retrier.commit(retrier.keeping_result(change))

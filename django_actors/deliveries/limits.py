@@ -1,130 +1,141 @@
-"""What a channel's rates and its cap leave for one claim, which holds the channel's gate."""
+"""A claim's budget: how many sends a channel's `rate`, `rate_per_key` and `max_in_flight` allow.
 
-import math
+The limits hold over all workers, so a claim makes a `Budget` only while it holds the channel lock,
+which is the channel's row among the rate-limit rows (`store.rate_limits`). The claim counts each
+send that it takes as a start, and saves the counts in its own transaction.
+
+Fairness keys are given as ready queue positions (`store.positions`), which contain a hash of the
+key. Moments are nanoseconds since 1970, as in `timing.rates`.
+"""
+
 from collections.abc import Iterable
 from datetime import datetime
 
 from django_actors.db import Database
-from django_actors.db.fields import read_time
-from django_actors.db.statements import adapt, by_id_cases, id_list
-from django_actors.db.tables import DELIVERY, GATE
-from django_actors.deliveries.store import positions
+from django_actors.db.statements import adapt
+from django_actors.db.tables import DELIVERY
+from django_actors.deliveries.store import positions, rate_limits
+from django_actors.deliveries.store.rate_limits import ChannelLock, RateLimitRow
 from django_actors.models.gate import Gate
 from django_actors.registry.channels import Limits
 from django_actors.timing.rates import Rate, nanoseconds
 
-#: A worker that freezes with a gate locked keeps it no longer than this many seconds.
-LONGEST_HOLD = 5
-_PLENTY = 1 << 30
-
-
-class Bucket:
-    """One row of the gates' table, under one rate."""
-
-    def __init__(self, rate: Rate, now: int, id_: int | None = None, last_start: int = 0) -> None:
-        self.rate, self.id, self.taken = rate, id_, 0
-        self.first = rate.next_start(last_start, now)
-        self.left = rate.starts_due(last_start, now)
-
-    def take(self) -> None:
-        self.left, self.taken = self.left - 1, self.taken + 1
-
-    @property
-    def next_start(self) -> int:
-        return self.first + self.taken * self.rate.interval
-
-    @property
-    def last_start(self) -> int:
-        return self.next_start - self.rate.interval
-
-
-def lock_gate(db: Database, channel: str) -> tuple[int, int, datetime] | None:
-    """Its id, its last start and the time. None if another claim has it."""
-    row = f"{GATE} WHERE channel = %s AND share = {Gate.WHOLE_CHANNEL:d}"
-    if db.idle_limit:
-        db.limit_transaction(min(db.idle_limit, LONGEST_HOLD))
-    locking = f"SELECT id, last_start, {db.NOW} FROM {row} {db.SKIP_LOCKED}"
-    found = db.rows(locking, [channel])
-    if not (found or db.rows(f"SELECT id FROM {row}", [channel])):
-        columns = {"channel": channel, "share": Gate.WHOLE_CHANNEL, "last_start": 0}
-        db.insert(GATE, columns, unique=True)
-        found = db.rows(locking, [channel])
-    return (found[0][0], found[0][1], read_time(found[0][2])) if found else None
+#: The number of sends that is allowed where no limit applies.
+_UNLIMITED = 1 << 30
 
 
 def sends_in_flight(db: Database, channel: str, claim_time: datetime) -> tuple[int, int]:
-    """All of them, and those whose claim is live. A digest is one."""
-    [(total, live)] = db.rows(
+    """Count a channel's sends in flight: all of them, and those whose claim has not expired.
+
+    A digest counts as one send.
+    """
+    # The LIMIT is never reached. With the ORDER BY, it makes the planner read the queue's index.
+    [(total, unexpired)] = db.rows(
         "SELECT COUNT(DISTINCT send), COUNT(DISTINCT CASE WHEN expires > %s THEN send END) FROM ("
         "SELECT COALESCE(digest_id, delivery_id) AS send, claim_expires_at AS expires "
         f"FROM {DELIVERY} WHERE status = 'in_flight' AND channel = %s "
         "AND next_attempt_at IS NOT NULL "
-        f"ORDER BY digested, next_attempt_at {db.first_rows(_PLENTY)}) sends",
+        f"ORDER BY digested, next_attempt_at {db.first_rows(1 << 30)}) sends",
         [adapt(claim_time), channel],
     )
-    return total, live
+    return total, unexpired
 
 
-class Allowance:
+class _RateCounter:
+    """Counts one claim's starts against the rate of a channel or of one fairness key.
+
+    A rate schedules starts at even intervals. A claim may take the starts whose time has come.
+    """
+
+    def __init__(self, rate: Rate, now: int, row: RateLimitRow) -> None:
+        self.rate, self.row_id = rate, row.id
+        self.first_start = rate.next_start(row.last_start, now)
+        self.left = rate.starts_due(row.last_start, now)
+        self.taken = 0
+
+    def take(self) -> None:
+        self.left -= 1
+        self.taken += 1
+
+    @property
+    def next_start(self) -> int:
+        return self.first_start + self.taken * self.rate.interval
+
+    def updated_row(self) -> RateLimitRow:
+        return RateLimitRow(self.row_id, last_start=self.next_start - self.rate.interval)
+
+
+class Budget:
+    """The sends that one claim may still take on one channel."""
+
     def __init__(
-        self, db: Database, channel: str, limits: Limits, gate: tuple[int, int], now: datetime
+        self, db: Database, channel: str, limits: Limits, lock: ChannelLock, now: datetime
     ) -> None:
-        self.db, self.channel, self.limits, self.now = db, channel, limits, nanoseconds(now)
-        self._whole = limits.rate and Bucket(limits.rate, self.now, *gate)
-        self._keys: dict[int, Bucket] = {}
-        self._gate_id, self._has_taken = gate[0], False
-        self._new_slots = self._slots = _PLENTY
+        self._db, self._channel, self._limits, self._lock = db, channel, limits, lock
+        self._now = nanoseconds(now)
+        own_row = RateLimitRow(lock.row_id, lock.last_start)
+        self._channel_rate = _RateCounter(limits.rate, self._now, own_row) if limits.rate else None
+        #: By the hash of the fairness key.
+        self._key_rates: dict[int, _RateCounter] = {}
+        self._has_taken = False
+        self._slots_for_pending = self._slots_for_takeovers = _UNLIMITED
         if limits.max_in_flight:
-            # An expired claim keeps its slot for whoever takes it over, as it may yet be extended.
-            total, live = sends_in_flight(db, channel, now)
-            self._new_slots = limits.max_in_flight - total
-            self._slots = limits.max_in_flight - live
+            # The holder of an expired claim may still be sending, and may yet extend the claim.
+            # So that claim's slot can be used only by taking the claim over.
+            total, unexpired = sends_in_flight(db, channel, now)
+            self._slots_for_pending = limits.max_in_flight - total
+            self._slots_for_takeovers = limits.max_in_flight - unexpired
 
     def left(self, *, takeovers: bool = False) -> int:
-        slots = self._slots if takeovers else self._new_slots
-        return max(0, min(slots, self._whole.left if self._whole else _PLENTY))
+        """Return how many pending sends, or takeovers, `rate` and `max_in_flight` still allow."""
+        slots = self._slots_for_takeovers if takeovers else self._slots_for_pending
+        return max(0, min(slots, self._channel_rate.left if self._channel_rate else _UNLIMITED))
 
-    def read_keys(self, on_tracks: Iterable[int]) -> None:
-        rate = self.limits.rate_per_key
-        if rate and (
-            shares := [*{track % positions.SHARES for track in on_tracks} - {*self._keys}]
-        ):
-            rows = f"{GATE} WHERE channel = %s AND share IN ({id_list(shares)})"
-            found = self.db.rows(f"SELECT share, id, last_start FROM {rows}", [self.channel])
-            stored = {share: row for share, *row in found}
-            self._keys |= {s: Bucket(rate, self.now, *stored.get(s, ())) for s in shares}
+    def load_keys(self, key_positions: Iterable[int]) -> None:
+        """Read the rate-limit rows of these fairness keys, if the channel has a `rate_per_key`."""
+        rate = self._limits.rate_per_key
+        if not rate:
+            return
+        unread = {positions.key_hash_in(each) for each in key_positions} - self._key_rates.keys()
+        if unread:
+            stored = rate_limits.rows_of_keys(self._db, self._channel, [*unread])
+            for key_hash in unread:
+                row = stored.get(key_hash, RateLimitRow())
+                self._key_rates[key_hash] = _RateCounter(rate, self._now, row)
 
-    def left_for(self, track: int) -> int:
-        """Of a key that has been read."""
-        return self._keys[track % positions.SHARES].left if self.limits.rate_per_key else _PLENTY
+    def left_for_key(self, position: int) -> int:
+        """Return how many sends `rate_per_key` still allows a key that `load_keys` has read."""
+        if not self._limits.rate_per_key:
+            return _UNLIMITED
+        return self._key_rates[positions.key_hash_in(position)].left
 
-    def take(self, track: int, *, is_takeover: bool) -> bool:
-        """Count one start, if it is allowed."""
-        if not (self.left(takeovers=is_takeover) and self.left_for(track)):
+    def take(self, position: int, *, is_takeover: bool) -> bool:
+        """Count one start and return True, or return False if a limit forbids it."""
+        if not (self.left(takeovers=is_takeover) and self.left_for_key(position)):
             return False
-        self._slots, self._new_slots = self._slots - 1, self._new_slots - (not is_takeover)
         self._has_taken = True
-        for bucket in self._whole, self._keys.get(track % positions.SHARES):
-            if bucket:
-                bucket.take()
+        self._slots_for_takeovers -= 1
+        if not is_takeover:
+            self._slots_for_pending -= 1
+        for counter in self._channel_rate, self._key_rates.get(positions.key_hash_in(position)):
+            if counter:
+                counter.take()
         return True
 
     def save(self) -> None:
+        """Store the starts that were taken."""
         if self._has_taken:
-            self.db.touch_locked_rows(GATE, [self._gate_id])
-        buckets = {Gate.WHOLE_CHANNEL: self._whole, **self._keys}
-        used = {share: bucket for share, bucket in buckets.items() if bucket and bucket.taken}
-        stored = {bucket.id: bucket.last_start for bucket in used.values() if bucket.id}
-        self.db.update(GATE, [*stored], {"last_start": by_id_cases(stored)})
-        new = [
-            {"channel": self.channel, "share": share, "last_start": bucket.last_start}
-            for share, bucket in used.items()
-            if not bucket.id
-        ]
-        self.db.insert_many(GATE, new)
+            rate_limits.touch_channel_lock(self._db, self._lock)
+        counters = {Gate.WHOLE_CHANNEL: self._channel_rate, **self._key_rates}
+        rows = {key: each.updated_row() for key, each in counters.items() if each and each.taken}
+        rate_limits.save(self._db, self._channel, rows)
 
-    def wait(self) -> float | None:
-        """Seconds until a rate that has been used up allows another start."""
-        buckets = [self._whole] if self._whole and not self._whole.left else self._keys.values()
-        soonest = min((b.next_start for b in buckets if not b.left), default=math.inf)
-        return None if soonest == math.inf else (soonest - self.now) / 1e9
+    def seconds_to_next_start(self) -> float | None:
+        """Return the wait until a used-up rate allows a start, or None if no rate is used up."""
+        if self._channel_rate and not self._channel_rate.left:
+            used_up = [self._channel_rate]
+        else:
+            used_up = [counter for counter in self._key_rates.values() if not counter.left]
+        if not used_up:
+            return None
+        return (min(counter.next_start for counter in used_up) - self._now) / 1e9

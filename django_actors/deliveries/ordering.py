@@ -1,108 +1,105 @@
-"""What a claim does first for the deliveries that are set aside: sort them, and wake them.
+"""Make pending deliveries ready to be claimed. A claim does this before it looks for candidates.
 
-An enqueue cannot tell whether it is the first with its order key, short of locking rows that acks
-need until the sender's transaction ends. So claims find out, one at a time, behind the gate.
+Order keys. The unfinished deliveries with one channel and order key are an order group. Only the
+first, the group's head, may be claimed, and its followers are blocked. An enqueue cannot tell
+whether its row is the first, unless it locks rows that acks need until the caller's transaction
+ends. So the row is inserted as "new", and a claim later promotes it to head or blocks it. That
+claim holds the channel lock (`store.rate_limits`), so no two claims do this work at once.
+
+Delayed rows. A delivery with a fairness key waits outside the ready part of the queue's index until
+it is due, and a claim then moves it there. `store.positions` explains why.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import NamedTuple
 
-from django_actors.db import Database, ranges
-from django_actors.db.fields import read_time
-from django_actors.db.tables import DELIVERY, VACANCY
-from django_actors.deliveries.store import order_groups, positions
+from django_actors.db import Database
+from django_actors.deliveries.store import claims, order_groups, positions
 from django_actors.deliveries.store.changes import DeliveryStore
-from django_actors.deliveries.store.queues import DeliveryQueue
-from django_actors.models.vacancy import Vacancy
-from django_actors.records import DeliveryStatus
+from django_actors.deliveries.store.queues import PENDING, DeliveryQueue
 
-_PAGE = 250
-_PAGES = 4
-_FEW = 20
-_MOST_WOKEN = 1000
-_ASLEEP = positions.ASLEEP, positions.ASLEEP
-
-
-class Aside(NamedTuple):
-    has_vacancies: bool
-    has_sleepers_due: bool
-    #: Of the rows that compete.
-    last_track: int | None
+#: How many new rows, or pending promotions, one statement reads.
+_PAGE_SIZE = 250
+#: How many pages of new rows one claim handles.
+_MAX_PAGES = 4
+#: How many rows a claim on a busy channel handles, of a page that one order group fills.
+_ROWS_WHILE_BUSY = 20
+#: How many delayed rows one claim makes ready.
+_MAX_WOKEN = 1000
 
 
-def look_aside(db: Database, lane: DeliveryQueue, now: datetime) -> Aside:
-    questions = [
-        (f"SELECT id FROM {VACANCY} WHERE channel = %s LIMIT 1", [lane.channel]),
-        positions.selecting(db, lane, _ASLEEP, "next_attempt_at"),
-        positions.selecting_last(db, lane, positions.ASLEEP - 1),
-    ]
-    vacancy, due_at, last = ranges.values(db, dict(enumerate(questions))).values()
-    return Aside(bool(vacancy), bool(due_at) and read_time(due_at) <= now, last)
+def order_new_rows(db: Database, queue: DeliveryQueue, *, is_channel_idle: bool) -> bool:
+    """Promote or block some of a queue's new rows. Return True if another claim should follow.
 
-
-def sort(db: Database, lane: DeliveryQueue, *, at_leisure: bool) -> bool:
-    """Have some unsorted rows lead or be held. True if it got on, and should go on at once.
-
-    Holding back the rest of a long key is not urgent, so only a claim `at_leisure` does much of it.
+    Blocking the many followers of one head lets nothing be sent sooner. So only a claim on an idle
+    channel blocks whole pages of one group, and only such a claim asks for another to go on.
     """
-    low, more = positions.HELD + 1, False
-    for _ in range(_PAGES):
-        rows = positions.page(db, lane, (low, positions.LAST), "id, convoy, track", _PAGE)
-        can_wait = not at_leisure and len(rows) == _PAGE and rows[0][1] == rows[-1][1]
-        unsorted = defaultdict(list)
-        for id_, convoy, _ in rows[: _FEW if can_wait else None]:
-            unsorted[convoy].append(id_)
-        got_on = bool(_settle(db, unsorted))
-        if len(rows) < _PAGE:
+    from_position, has_more = positions.FIRST_NEW, False
+    for _ in range(_MAX_PAGES):
+        page = claims.new_rows(db, queue, from_position, _PAGE_SIZE)
+        is_full = len(page) == _PAGE_SIZE
+        can_wait = not is_channel_idle and is_full and page[0].order_group == page[-1].order_group
+        ids_by_group = defaultdict(list)
+        for row in page[:_ROWS_WHILE_BUSY] if can_wait else page:
+            ids_by_group[row.order_group].append(row.id)
+        made_progress = bool(_put_in_order(db, ids_by_group))
+        if not is_full:
             break
-        # Past the rest of that key, so that a long one delays no other.
-        low, more = rows[-1][2] + 1, more or (got_on and not can_wait)
-    return more
+        has_more = has_more or (made_progress and not can_wait)
+        # The next page skips the rest of the last group, so that a long group delays no other.
+        from_position = page[-1].position + 1
+    return has_more
 
 
-def fill_vacancies(db: Database, channel: str) -> None:
-    open_ = Vacancy.objects.on(db).filter(channel=channel).values_list("pk", "convoy")
-    vacancies = dict(open_[:_PAGE])
-    settled = _settle(db, {convoy: [] for convoy in vacancies.values()})
-    db.delete(VACANCY, [id_ for id_, convoy in vacancies.items() if convoy in settled])
+def carry_out_promotions(db: Database, channel: str) -> None:
+    """Give a head to the groups that an ack or a cancel may have left without one.
+
+    Each such group has a pending promotion (model `Vacancy`), which stays until this succeeds.
+    """
+    group_by_id = order_groups.pending_promotions(db, channel, _PAGE_SIZE)
+    in_order = _put_in_order(db, {group: [] for group in group_by_id.values()})
+    done = [id_ for id_, group in group_by_id.items() if group in in_order]
+    order_groups.delete_pending_promotions(db, done)
 
 
-def _settle(db: Database, unsorted: Mapping[int, Sequence[int]]) -> set[int]:
-    """Give each convoy its leader, and hold these rows of it back. Gives those that it could."""
-    fronts = order_groups.fronts(db, unsorted)
-    ids = {id_ for some in (*unsorted.values(), *fronts.values()) for id_ in some if id_}
-    found = db.lock(DELIVERY, [*ids], "id, convoy, status", ("convoy IS NOT NULL", ()), wait=False)
-    leaders = {id_: status for id_, convoy, status in found if order_groups.leads(convoy)}
-    followers = {id_ for id_, convoy, _ in found if not order_groups.leads(convoy)}
-    leading, held, settled = list[int](), list[int](), set[int]()
-    for convoy, (leader, first) in fronts.items():
-        # Only under the leader's lock is its end sure to see those that are held for it.
-        if leader and leader not in leaders:
+def _put_in_order(db: Database, new_ids_by_group: Mapping[int, Sequence[int]]) -> set[int]:
+    """Make each group's first row its head, and block the given new rows behind that head.
+
+    Return the groups for which all of that was done. Locked rows are left for a later claim.
+    """
+    fronts = order_groups.fronts(db, new_ids_by_group)
+    ids = {id_ for some in (*new_ids_by_group.values(), *fronts.values()) for id_ in some if id_}
+    head_statuses, locked_followers = order_groups.lock_members(db, [*ids])
+    to_promote, to_block, in_order = list[int](), list[int](), set[int]()
+    for group, (head, first_follower) in fronts.items():
+        # Rows are blocked only under the head's lock. Otherwise the head's ack could miss them,
+        # and would then promote none of them.
+        if head and head not in head_statuses:
             continue
-        # An earlier one turns up if it is retried, or if its transaction committed late.
-        if first and (leader is None or first < leader):
-            if first not in followers or (leader and leaders[leader] != DeliveryStatus.PENDING):
+        # A follower is older than the head if an operator retried it, or if it committed late.
+        if first_follower and (head is None or first_follower < head):
+            is_head_in_flight = head and head_statuses[head] != PENDING
+            if first_follower not in locked_followers or is_head_in_flight:
                 continue
-            followers.remove(first)
-            leading.append(first)
-            held += [leader] if leader else []
-        held += followers.intersection(unsorted[convoy])
-        if all(id_ in followers or id_ == first for id_ in unsorted[convoy]):
-            settled.add(convoy)
-    outbox = DeliveryStore(db)
-    outbox.keep_leading([*leaders])
-    outbox.hold_back(held)
-    outbox.lead(leading)
-    return settled
+            locked_followers.remove(first_follower)
+            to_promote.append(first_follower)
+            if head:
+                to_block.append(head)
+        new_ids = new_ids_by_group[group]
+        to_block += locked_followers.intersection(new_ids)
+        if all(id_ in locked_followers or id_ == first_follower for id_ in new_ids):
+            in_order.add(group)
+    store = DeliveryStore(db)
+    store.touch_heads([*head_statuses])
+    store.block(to_block)
+    store.promote(to_promote)
+    return in_order
 
 
-def wake(db: Database, lane: DeliveryQueue, now: datetime) -> bool:
-    """Put some sleeping rows that are due on their tracks. True if there may be more."""
-    rows = positions.page(db, lane, _ASLEEP, "id, next_attempt_at", _MOST_WOKEN)
-    due = [id_ for id_, due_at in rows if read_time(due_at) <= now]
-    still = f"status = 'pending' AND track = {positions.ASLEEP:d}", ()
-    locked = db.lock(DELIVERY, due, "id, priority, fairness_key", still, wait=False)
-    DeliveryStore(db).wake({id_: positions.of(priority, key) for id_, priority, key in locked})
-    return len(due) == _MOST_WOKEN and bool(locked)
+def wake_delayed_rows(db: Database, queue: DeliveryQueue, now: datetime) -> bool:
+    """Make delayed rows that have come due ready. Return True if another claim should follow."""
+    ids = claims.due_delayed_ids(db, queue, now, _MAX_WOKEN)
+    position_by_id = claims.lock_delayed(db, ids)
+    DeliveryStore(db).make_ready(position_by_id)
+    return len(ids) == _MAX_WOKEN and bool(position_by_id)

@@ -1,63 +1,155 @@
-"""What follows when a delivery fails or ends, whether by an ack, a claim or a cancel."""
+"""What follows when a delivery fails or ends, whether through an ack, a claim or a cancel.
+
+A failure is logged, and added to the list in the row's `failures` column. An end is "announced":
+if the delivery has a `reply_to` operation, a report is enqueued for it in the same transaction, and
+after the commit come the log record, the metrics and the signal `delivery_finished`.
+"""
 
 import logging
+import traceback
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from django_actors.carried import Carried
-from django_actors.codec import masked
+from django_actors.codec import clean_text, dumps, masked
+from django_actors.codec.redaction import OpenedSecrets
 from django_actors.db import Database
 from django_actors.db.execution_context import AfterCommit, ExecutionContext, tell_receivers
-from django_actors.deliveries.failures import error_text
 from django_actors.deliveries.store.changes import DeliveryStore
 from django_actors.logs import logger
 from django_actors.models import Delivery
-from django_actors.records import ClaimedDelivery, DeliveryReport, DeliveryStatus
+from django_actors.records import (
+    MAX_ERROR_LENGTH,
+    ClaimedDelivery,
+    Dead,
+    DeliveryReport,
+    DeliveryStatus,
+    ErrorInfo,
+    Retry,
+    Suppressed,
+    Verdict,
+)
 from django_actors.registry.channels import conversion_of
 from django_actors.registry.recipients import erasure_form, form_digest
 from django_actors.reports import ERASED, Subject, enqueue_report
 from django_actors.signals import delivery_finished
 from django_actors.telemetry import telemetry
+from django_actors.timing import clock
+
+#: How many of its latest failures a delivery keeps.
+KEPT_FAILURES = 10
+#: How many characters of a traceback's end a stored failure keeps.
+MAX_TRACEBACK_LENGTH = 8_000
+
+
+# Failures
+
+
+def error_text(error: object) -> str:
+    """Return text that is safe to store for an exception, or for any value given as an error."""
+    if isinstance(error, BaseException):
+        return str(ErrorInfo.of(error))
+    try:
+        return clean_text(str(error), MAX_ERROR_LENGTH)
+    except Exception:
+        return f"({type(error).__name__}, whose __str__ failed)"
+
+
+def mask_secrets(verdict: Verdict, secrets: OpenedSecrets) -> Verdict:
+    """Return the verdict with none of the decrypted `secrets` in its error or reason."""
+    if secrets and isinstance(verdict, Retry | Dead):
+        if isinstance(verdict.error, BaseException):
+            return replace(verdict, error=secrets.masked_error(verdict.error))
+        return replace(verdict, error=secrets.masked_text(error_text(verdict.error)))
+    if secrets and isinstance(verdict, Suppressed):
+        return replace(verdict, reason=secrets.masked_text(error_text(verdict.reason)))
+    return verdict
+
+
+def with_failure(
+    earlier: Sequence[Mapping[str, Any]],
+    cause: object,
+    node_id: str,
+    started: datetime,
+    now: datetime,
+) -> str:
+    """Return the JSON for a delivery's `failures` column, with one more failure at its end."""
+    failure = {
+        "at": now.isoformat(),
+        "started_at": clock.utc(started).isoformat(),
+        "by": node_id,
+        "error": error_text(cause),
+        "exception": None,
+        "traceback": None,
+    }
+    if isinstance(cause, BaseException):
+        parts = (clean_text(part, MAX_ERROR_LENGTH) for part in traceback.format_exception(cause))
+        name = clean_text(f"{type(cause).__module__}.{type(cause).__qualname__}", 500)
+        failure.update(exception=name, traceback="".join(parts)[-MAX_TRACEBACK_LENGTH:])
+    return dumps([*earlier, failure][-KEPT_FAILURES:])
 
 
 def log_failure(claimed: ClaimedDelivery, cause: object, raised: BaseException | None) -> None:
-    about = _about(claimed, claimed.attempts + 1)
+    """Log a failed attempt. `raised` is the exception, if the channel's function raised one."""
+    extra = _log_fields(claimed, claimed.attempts + 1)
     text = "Delivery %s on channel %s failed on attempt %d: %r"
-    logger.warning(text, *about.values(), error_text(cause), exc_info=raised, extra=about)
+    logger.warning(text, *extra.values(), error_text(cause), exc_info=raised, extra=extra)
 
 
-def _about(row: Delivery | ClaimedDelivery, attempt: int) -> dict[str, object]:
+def _log_fields(row: Delivery | ClaimedDelivery, attempt: int) -> dict[str, object]:
     return {"delivery_id": str(row.delivery_id), "channel": row.channel, "attempt": attempt}
 
 
+def count_retries(db: Database, records: Sequence[ClaimedDelivery]) -> None:
+    """Add failed attempts that will be retried to the metrics, once the ack has committed."""
+    recorder = telemetry()
+    if not recorder.is_on:
+        return
+    for record in records:
+        call = recorder.committed, (record.channel,), DeliveryStatus.PENDING
+        db.connection.on_commit(AfterCommit(ExecutionContext.present(), *call))
+
+
+# Ends
+
+
+def end(db: Database, row: Delivery, status: DeliveryStatus, error: str, now: datetime) -> None:
+    """End a locked delivery without an ack, and announce its end."""
+    DeliveryStore(db).stop(row, status, error, now)
+    announce(db, row, now)
+
+
 def end_unsent(db: Database, row: Delivery, cause: str, now: datetime) -> None:
-    """Stop a locked row."""
-    end(db, row, *_unsent_ending(row, cause), now)
+    """End a locked delivery that must not be sent. `cause` completes "It ...", as in "expired"."""
+    status, error = _unsent_status_and_error(row, cause)
+    end(db, row, status, error, now)
 
 
-def _unsent_ending(row: Delivery, cause: str) -> tuple[DeliveryStatus, str]:
-    """Once its channel may have had it, nobody can say that it was not sent."""
+def _unsent_status_and_error(row: Delivery, cause: str) -> tuple[DeliveryStatus, str]:
+    """Return "suppressed" only if it is certain that the channel never had the delivery."""
     if row.claim_count > (row.unsent_claims or 0):
         error = f"It {cause} after an attempt that may have reached the receiver."
         return DeliveryStatus.DEAD, error
     return DeliveryStatus.SUPPRESSED, f"It {cause} before it was sent."
 
 
-def end(db: Database, row: Delivery, status: DeliveryStatus, error: str, now: datetime) -> None:
-    DeliveryStore(db).stop(row, status, error, now)
-    announce(db, row, now)
+def has_observers(status: str) -> bool:
+    """Return True if a signal receiver, the log or the metrics want to hear of such an end.
 
-
-def is_watched(status: str) -> bool:
-    """Whether `announce` has more to do for such an ending than send a report."""
-    is_logged = logger.isEnabledFor(_level(status))
+    If none does and no report is owed, an ack need not read the row back to announce it.
+    """
+    is_logged = logger.isEnabledFor(_log_level(status))
     return bool(delivery_finished.receivers) or is_logged or telemetry().is_on
 
 
 def announce(db: Database, row: Delivery, now: datetime, cause: object = None) -> None:
-    """Enqueue the report of a row that has just ended, and signal once that is committed."""
+    """Enqueue the report of a delivery that has just ended, and signal once that is committed.
+
+    `cause` is the verdict's error. If it is an exception, the log record gets its traceback.
+    """
     content = {"channel": row.channel, "result": row.result, "payload": row.payload}
     if row.fields_set:
         content["fields_set"] = row.fields_set
@@ -67,8 +159,8 @@ def announce(db: Database, row: Delivery, now: datetime, cause: object = None) -
 
 
 def announce_erased(db: Database, row: Delivery, now: datetime) -> None:
-    """The same for an unfinished row that is about to be deleted."""
-    status, row.error = _unsent_ending(row, "was erased")
+    """Announce the end of an unfinished delivery that is being erased, without its payload."""
+    status, row.error = _unsent_status_and_error(row, "was erased")
     row.status, row.result = status.value, None
     _announce(db, row, ERASED, now, None)
 
@@ -78,8 +170,9 @@ def _announce(
 ) -> None:
     if row.reply_to:
         report = {"delivery_id": str(row.delivery_id), "status": row.status, "error": row.error}
+        # A hash of the recipient lets a later erasure find the report after the row is pruned.
         concerns = form_digest(erasure_form(row.channel, row.recipient)) if row.recipient else None
-        about = Subject(
+        subject = Subject(
             row.delivery_id,
             row.sender,
             Carried.of(row),
@@ -87,39 +180,23 @@ def _announce(
             concerns,
             content is ERASED,
         )
-        enqueue_report(db, row.reply_to, about, {**report, **content}, now)
-    db.connection.on_commit(AfterCommit(ExecutionContext.clean().on(db.alias), _signal, row, cause))
+        enqueue_report(db, row.reply_to, subject, {**report, **content}, now)
+    context = ExecutionContext.clean().on(db.alias)
+    db.connection.on_commit(AfterCommit(context, _tell_observers, row, cause))
 
 
-def report_on(row: Delivery) -> DeliveryReport:
-    """For a row that has ended, with the types of its channel."""
-    conversion = conversion_of(row.channel)
-    result = row.result
-    if result is not None:
-        result = conversion.readable_result(result, row.result_fields_set)
-    payload = conversion.readable_payload(row.payload, row.fields_set)
-    return DeliveryReport(row.delivery_id, DeliveryStatus(row.status), result, row.error, payload)
-
-
-def count_retries(db: Database, records: Sequence[ClaimedDelivery]) -> None:
-    recorder = telemetry()
-    for record in records if recorder.is_on else ():
-        counted = recorder.committed, (record.channel,), DeliveryStatus.PENDING
-        db.connection.on_commit(AfterCommit(ExecutionContext.present(), *counted))
-
-
-def _level(status: str) -> int:
+def _log_level(status: str) -> int:
     return logging.ERROR if status == DeliveryStatus.DEAD else logging.DEBUG
 
 
-def _signal(row: Delivery, cause: object) -> None:
+def _tell_observers(row: Delivery, cause: object) -> None:
     telemetry().committed((row.channel,), row.status)
     logger.log(
-        _level(row.status),
+        _log_level(row.status),
         "Delivery %s on channel %s ended %s.",
         *(row.delivery_id, row.channel, row.status),
         exc_info=cause if isinstance(cause, BaseException) else None,
-        extra=_about(row, row.attempts),
+        extra=_log_fields(row, row.attempts),
     )
     if delivery_finished.receivers:
         send = partial(
@@ -133,3 +210,13 @@ def _signal(row: Delivery, cause: object) -> None:
             error=row.error,
         )
         tell_receivers(row.carried or {}, send)
+
+
+def report_on(row: Delivery) -> DeliveryReport:
+    """Return the report of an ended delivery, with payload and result in the channel's types."""
+    conversion = conversion_of(row.channel)
+    result = row.result
+    if result is not None:
+        result = conversion.readable_result(result, row.result_fields_set)
+    payload = conversion.readable_payload(row.payload, row.fields_set)
+    return DeliveryReport(row.delivery_id, DeliveryStatus(row.status), result, row.error, payload)

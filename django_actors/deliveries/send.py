@@ -1,4 +1,14 @@
-"""Hand claimed deliveries to their channel, and take its verdict. `ack` goes on from here."""
+"""Call a channel's function: the second of the three steps `claim`, send and `ack`.
+
+A `Send` restores the context that its deliveries carry, such as the tenant, decodes their payloads,
+and calls the function outside any transaction. It turns the function's result or exception into a
+verdict (`Success`, `Retry`, ...), which the worker or `testing.drain` then passes to `ack`.
+
+No send may start after `outbox.erase` has erased its delivery. A claim saw its rows under their
+locks, and an erasure holds the locks of rows in flight for `START_WITHIN` before it changes them.
+So a send is safe to start for that long. A send that is later must first "confirm" its claim, which
+means locking the rows again and finding them unchanged.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +16,9 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -17,126 +27,144 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django_actors.carried import Values, restoring, shared
 from django_actors.codec import dumps, redaction
 from django_actors.conf import settings
-from django_actors.db import Database, database
+from django_actors.db import database
 from django_actors.db.execution_context import ExecutionContext
-from django_actors.deliveries import failures, outcomes
+from django_actors.deliveries import outcomes
 from django_actors.deliveries.ack import Unsent, confirm
-from django_actors.deliveries.claim import Claim, Claimer
-from django_actors.deliveries.digests import DigestClaim, DigestExpiry
-from django_actors.deliveries.opening import opened
 from django_actors.deliveries.store.changes import Records
-from django_actors.deliveries.store.queues import DeliveryQueue
-from django_actors.exceptions import InvalidPayload, NonRetryableError, PayloadTooLarge
+from django_actors.exceptions import (
+    InvalidPayload,
+    NonRetryableError,
+    PayloadTooLarge,
+    SecretUnavailable,
+)
+from django_actors.logs import logger
 from django_actors.records import ClaimedDelivery, Dead, Digest, Retry, Success, Verdict
-from django_actors.registry.channels import Channel
+from django_actors.registry.channels import Channel, conversion_of
 from django_actors.routing import Route, current_route, routed_to
 from django_actors.telemetry import telemetry
 
-#: A send may start this long after its worker asked for the rows' locks, in a claim or to confirm
-#: one. `erase` holds those locks for as long, so no delay lets a send start after `erase` returns.
+#: Seconds within which a send may start, counted from when its worker asked for the rows' locks.
 START_WITHIN = 1.0
 #: How often a send confirms its claim, if each answer comes too late, before it is given back.
-_CONFIRMATIONS = 3
+_MAX_CONFIRMATIONS = 3
+#: Seconds for which a delivery is put off if this process lacks the key to decrypt its secrets.
+#: The wait is short, since another process may have the key.
+_MISSING_KEY_WAIT = 1
 
 
-def lanes_of(channels: Collection[Channel]) -> list[DeliveryQueue]:
-    """A process that lacks a channel's digest function leaves its digests for one that has it."""
-    singles = [DeliveryQueue(channel.name, False) for channel in channels]
-    return singles + [
-        DeliveryQueue(channel.name, True) for channel in channels if channel.send_digest
-    ]
+def group_by_send(claimed: Records) -> list[list[ClaimedDelivery]]:
+    """Split a claim's records into sends: one for each single delivery, and one for each digest."""
+    groups = groupby(claimed, lambda record: record.digest_id or record.id)
+    return [list(records) for _, records in groups]
 
 
-def expiring_lanes_of(channels: Collection[Channel]) -> list[DeliveryQueue]:
-    """Such digests still expire."""
-    lacking = [c for c in channels if not (c.send_digest or c.refuses_digests)]
-    return [DeliveryQueue(channel.name, True, only_expired=True) for channel in lacking]
+def decode_payloads(records: Records, decode: Callable[[Any, Any], Any]) -> Records | Unsent:
+    """Return one send's records with their payloads in the channel's type.
 
-
-def claim_on(
-    db: Database, lane: DeliveryQueue, node_id: str, limit: int, ttl: float, claimer: Claimer
-) -> Claim:
-    kind = DigestExpiry if lane.only_expired else DigestClaim if lane.digested else Claim
-    return kind(db, node_id, limit, ttl, [lane.channel], claimer=claimer)
+    If this process lacks an encryption key that the payloads or the result need, return the verdict
+    that leaves the whole send for later.
+    """
+    first = records[0]
+    try:
+        conversion_of(first.channel).require_key_for_result()
+        return [replace(r, payload=decode(r.payload, r._fields_set)) for r in records]
+    except SecretUnavailable as error:
+        logger.warning(
+            "Delivery %s on channel %s waits. %s", first.delivery_id, first.channel, error
+        )
+        return Unsent(_MISSING_KEY_WAIT)
 
 
 @dataclass(eq=False, slots=True)
 class Send:
-    """One call of a channel's function: a single delivery, or a whole digest."""
+    """One call of a channel's function, for a single delivery or for a whole digest."""
 
     channel: Channel
     records: Records
-    #: On the monotonic clock. If it began later, it could break its channel's rate.
+    #: The `time.monotonic()` after which a worker gives the claim back instead of starting.
     start_by: float = math.inf
-    #: On the monotonic clock: when the locks were last asked for, and the rows found unerased.
+    #: The `time.monotonic()` just before the claim, or the latest confirmation, locked the rows.
     confirmed_at: float = math.inf
+    #: Set by `run` or `arun`.
     verdict: Verdict = field(init=False)
+    #: The exception that the send raised, if any, with secrets masked.
     error: BaseException | None = None
-    #: With what the deliveries carry, for the log of a failure.
-    _around: ExecutionContext | None = None
+    #: The context with the carried values restored, in which a failure is logged.
+    _context: ExecutionContext | None = None
+    #: The task that awaits an async channel's function, while that function runs.
     _task: asyncio.Task[Any] | None = None
-
-    @classmethod
-    def for_each(
-        cls, channel: Channel, claimed: Records, start_by: float, asked_at: float
-    ) -> list[Send]:
-        groups = groupby(claimed, lambda record: record.digest_id or record.id)
-        return [cls(channel, list(records), start_by, asked_at) for _, records in groups]
+    _confirmations: int = 0
+    #: True once the claim could not be confirmed in time, so that the send must not start.
+    _is_given_up: bool = False
 
     def run(self) -> None:
-        ExecutionContext.clean().run(self._attempt)
+        """Send in this thread, and set `verdict`. It inherits none of the caller's context."""
+        ExecutionContext.clean().run(self._run)
 
-    def _attempt(self) -> None:
+    def _run(self) -> None:
         current_route.set(Route(self.records[0]._database))
-        with self._judging(), restoring(self._carried()):
-            self._around = ExecutionContext.present()
-            if records := self._typed():
-                send = async_to_sync(self._awaited) if self.channel.is_async else self._called
-                self._answer(send(records))
+        with self._recording_attempt(), restoring(self._carried_values()):
+            self._context = ExecutionContext.present()
+            if records := self._decoded_records():
+                call = async_to_sync(self._call_async) if self.channel.is_async else self._call_sync
+                self._set_verdict(call(records))
 
     async def arun(self) -> None:
-        """For an async channel, in a task of its own."""
-        with routed_to(self.records[0]._database), self._judging(), restoring(self._carried()):
-            self._around = ExecutionContext.present()
-            if records := self._typed():
-                self._answer(await self._awaited(records))
+        """Send on an async channel, and set `verdict`. It must have an asyncio task to itself."""
+        alias = self.records[0]._database
+        with routed_to(alias), self._recording_attempt(), restoring(self._carried_values()):
+            self._context = ExecutionContext.present()
+            if records := self._decoded_records():
+                self._set_verdict(await self._call_async(records))
 
     def cancel(self) -> None:
-        """From any thread. Only an async send can be cancelled."""
+        """Cancel a running async send, from any thread. A sync send cannot be cancelled."""
         if task := self._task:
+            # The task's event loop may have been closed meanwhile.
             with suppress(RuntimeError):
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
-    def _called(self, records: Records) -> object:
-        confirmations = 0
-        while not self._is_confirmed():
-            confirmations += 1
-            if confirmations > _CONFIRMATIONS or not self._confirm():
-                return Unsent(0)
-        return self._hand_over(records)
+    def acks(self) -> list[tuple[ClaimedDelivery, Verdict]]:
+        """Return each record with the send's verdict, as `ack_many` takes them."""
+        return [(record, self.verdict) for record in self.records]
 
-    def _is_confirmed(self) -> bool:
-        # After its claim's expiry or its time-out, a row may no longer be in flight for `erase`.
-        allowed = min(START_WITHIN, settings.CLAIM_TTL, self.channel.timeout)
-        return time.monotonic() < self.confirmed_at + allowed
+    def _carried_values(self) -> Values:
+        """Return what the delivery carries, or what all the deliveries of a digest agree on."""
+        first, *others = self.records
+        return shared([record.carried for record in self.records]) if others else first.carried
 
-    def _confirm(self) -> bool:
-        """Ask the database whether the rows are still claimed, and unchanged by any erasure."""
-        asked_at = time.monotonic()
-        if is_held := confirm(database(self.records[0]._database), self.records):
-            self.confirmed_at = asked_at
-        return is_held
+    def _decoded_records(self) -> Records | None:
+        """Return the records for the function. If they must wait, set `verdict` and return None."""
+        conversion, records = self.channel.conversion, self.records
+        codecs = conversion.codecs
+        decoded = decode_payloads(records, conversion.decode_payload) if codecs else records
+        if isinstance(decoded, Unsent):
+            self.verdict = decoded
+            return None
+        # The masking of errors must know the secrets, and also which text the enqueuer chose.
+        secrets = redaction.current()
+        for stored, record in zip(records, decoded, strict=True):
+            if codecs and codecs.payload.has_secrets:
+                secrets.add([record.recipient, record.payload])
+            else:
+                secrets.add_json(dumps([stored.recipient, stored.payload]))
+        return decoded
 
-    async def _awaited(self, records: Records) -> object:
-        confirmations = 0
-        while not self._is_confirmed():
-            confirmations += 1
-            if confirmations > _CONFIRMATIONS or not await sync_to_async(self._confirm)():
-                return Unsent(0)
+    def _call_sync(self, records: Records) -> object:
+        while self._needs_confirmation():
+            self._confirm()
+        return Unsent(0) if self._is_given_up else self._call_function(records)
+
+    async def _call_async(self, records: Records) -> object:
+        while self._needs_confirmation():
+            await sync_to_async(self._confirm)()
+        if self._is_given_up:
+            return Unsent(0)
         self._task = asyncio.current_task()
         try:
             async with asyncio.timeout(self.channel.timeout) as limit:
-                return await self._hand_over(records)
+                return await self._call_function(records)
         except TimeoutError as error:
             if limit.expired():
                 raise TimeoutError(self.channel.too_late) from error
@@ -144,39 +172,40 @@ class Send:
         finally:
             self._task = None
 
-    def _typed(self) -> Records | None:
-        """None if they must wait, which is then the verdict."""
-        conversion, records = self.channel.conversion, self.records
-        typed = opened(records, conversion.decode_payload) if conversion.codecs else records
-        if isinstance(typed, Unsent):
-            self.verdict = typed
-            return None
-        self._note_input(typed)
-        return typed
+    def _needs_confirmation(self) -> bool:
+        """Return True if `_confirm` must run next, or False if the send may start or is given up.
 
-    def _note_input(self, typed: Records) -> None:
-        """Note the text that whoever enqueued the deliveries may have chosen."""
-        secrets, codecs = redaction.current(), self.channel.conversion.codecs
-        for stored, record in zip(self.records, typed, strict=True):
-            if codecs and codecs.payload.has_secrets:
-                secrets.add([record.recipient, record.payload])
-            else:
-                secrets.add_json(dumps([stored.recipient, stored.payload]))
+        A confirmation can itself be slow, so the caller asks again after each one.
+        """
+        # Once the claim has expired or the send has timed out, the row may no longer be in flight,
+        # and an erasure would not wait for it.
+        allowed = min(START_WITHIN, settings.CLAIM_TTL, self.channel.timeout)
+        if self._is_given_up or time.monotonic() < self.confirmed_at + allowed:
+            return False
+        self._is_given_up = self._confirmations >= _MAX_CONFIRMATIONS
+        return not self._is_given_up
 
-    def _hand_over(self, records: Records) -> Any:
+    def _confirm(self) -> None:
+        """Ask the database whether the rows are still claimed and unchanged. If not, give up."""
+        self._confirmations += 1
+        asked_at = time.monotonic()
+        if confirm(database(self.records[0]._database), self.records):
+            self.confirmed_at = asked_at
+        else:
+            self._is_given_up = True
+
+    def _call_function(self, records: Records) -> Any:
         channel, first = self.channel, records[0]
         if first.digest_id and channel.send_digest:
             return channel.send_digest(Digest(first.digest_id, first.recipient, tuple(records)))
         return channel.send(first)
 
-    def _carried(self) -> Values:
-        first, *others = self.records
-        return shared([record.carried for record in self.records]) if others else first.carried
-
-    def _answer(self, result: object) -> None:
-        verdict = result if isinstance(result, Verdict) else Success(result)
+    def _set_verdict(self, returned: object) -> None:
+        """Take what the function returned as the verdict, or else as the result of a `Success`."""
+        verdict = returned if isinstance(returned, Verdict) else Success(returned)
         if isinstance(verdict, Success) and verdict.result is not None and redaction.current():
-            # The ack would refuse the result too, but does not know which secrets to mask.
+            # The ack would refuse a result that cannot be stored too, but the ack does not know
+            # which secrets to mask in the error.
             try:
                 self.channel.conversion.encode_result(verdict.result)
             except (InvalidPayload, PayloadTooLarge) as error:
@@ -184,19 +213,20 @@ class Send:
         self.verdict = verdict
 
     @contextmanager
-    def _judging(self) -> Iterator[None]:
-        """Makes a verdict of the block's failure, and records the attempt."""
+    def _recording_attempt(self) -> Iterator[None]:
+        """Trace the block, turn its exception into a verdict, mask secrets, and log a failure."""
         first = self.records[0]
         traces = [record.trace for record in self.records]
-        # A digest can go on with only one trace, so it has links to all.
+        # A span has only one parent, so a digest's span links to each delivery's trace instead.
         parent, links = (None, traces) if len(traces) > 1 else (first.trace, [])
         work, id_ = (self.channel.name,), first.digest_id or first.delivery_id
-        with telemetry().processing(work, id_, first.attempts + 1, parent, links) as fail:
+        with telemetry().processing(work, id_, first.attempts + 1, parent, links) as mark_failed:
             secrets = redaction.OpenedSecrets()
             try:
                 with secrets:
                     yield
             except BaseException as error:
+                # Ctrl-C reaches only the main thread. Elsewhere the function itself has raised it.
                 in_main_thread = threading.current_thread() is threading.main_thread()
                 if isinstance(error, KeyboardInterrupt) and in_main_thread:
                     raise
@@ -204,12 +234,9 @@ class Send:
                 is_final = isinstance(error, NonRetryableError)
                 self.verdict = Dead(masked) if is_final else Retry(masked)
             else:
-                self.verdict = failures.masked(self.verdict, secrets)
+                self.verdict = outcomes.mask_secrets(self.verdict, secrets)
             if isinstance(verdict := self.verdict, Retry | Dead):
                 cause = verdict.error if isinstance(verdict.error, BaseException) else verdict
-                fail(type(cause).__qualname__)
-                around = self._around or ExecutionContext.present()
-                around.run(outcomes.log_failure, first, verdict.error, self.error)
-
-    def acks(self) -> list[tuple[ClaimedDelivery, Verdict]]:
-        return [(record, self.verdict) for record in self.records]
+                mark_failed(type(cause).__qualname__)
+                context = self._context or ExecutionContext.present()
+                context.run(outcomes.log_failure, first, verdict.error, self.error)

@@ -1,4 +1,9 @@
-"""The sends that a worker holds claims for: it runs them, keeps them alive, and acks them."""
+"""The sends that a worker has claimed: run them, extend their claims, and ack them.
+
+Each channel has a pool that runs its sends, in threads or on the event loop. A pool only appends a
+send to `finished`, or to `unstarted` if it is too late to start. Everything else, including every
+ack and extension, is done in batches by the one thread that runs `sends.SendLoop`.
+"""
 
 import time
 from collections import deque
@@ -8,8 +13,12 @@ from typing import Any
 from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.db.connection_state import close_old_connections
-from django_actors.deliveries.ack import ack_many, extend_free, release, still_held
-from django_actors.deliveries.interrupted import Interrupted, heard, interrupted_claims
+from django_actors.deliveries.ack import ack_many, extend_without_waiting, release, still_claimed
+from django_actors.deliveries.interrupted import (
+    InterruptedClaims,
+    interrupted_claims,
+    known_to_workers,
+)
 from django_actors.deliveries.send import Send
 from django_actors.logs import worker_logger as logger
 from django_actors.records import ClaimedDelivery, Retry, Verdict
@@ -21,40 +30,56 @@ from django_actors.worker.event_loop import AsyncPool, EventLoop
 from django_actors.worker.pool import Pool
 from django_actors.worker.thread_group import ThreadGroup
 
-MOST_AHEAD = 1000
-#: An async send that has been cancelled gets this long to wind up.
-_WINDING_UP = 1.0
-#: While any send has run this long, the worker asks this often whether it should stop.
-_ASK_EVERY = 0.7
+#: The most sends that a worker claims for one channel beyond the channel's `concurrency`.
+MAX_CLAIMED_AHEAD = 1000
+#: Seconds that an async send gets to clean up, after it has been cancelled at its time-out.
+_CLEAN_UP_TIME = 1.0
+#: Seconds between checks for interrupted sends. Only sends that have run this long cause a check.
+_INTERRUPT_POLL_INTERVAL = 0.7
 
 
 class InFlight:
+    """The claims that one worker holds on one database, and the pools that run their sends."""
+
     def __init__(
         self, group: ThreadGroup, channels: Sequence[Channel], on_idle: Callable[[], None]
     ) -> None:
         self.group = group
         events = EventLoop(group)
         self.pools = {channel: self._pool(channel, events, on_idle) for channel in channels}
+        #: Sends that have a verdict, and wait for their ack.
         self.finished: deque[Send] = deque()
-        #: To be given back.
+        #: Sends that will not start, and wait for their claims to be given back.
         self.unstarted: deque[Send] = deque()
         #: Sends that passed their time-out. They are acked, but their threads cannot be stopped.
         self.abandoned: set[Send] = set()
-        self.interrupted: Interrupted = set()
-        heard[group.alias, group.name] = self.interrupted
-        self._extended_at = self._asked_at = 0.0
-        self._passed_over: list[ClaimedDelivery] = []
-        group.at_work.append(self._is_sending)
+        self.interrupted: InterruptedClaims = set()
+        known_to_workers[group.alias, group.name] = self.interrupted
+        self._extended_at = self._polled_interrupts_at = 0.0
+        #: Claims that could not be extended, because another transaction had locked their rows.
+        self._not_extended: list[ClaimedDelivery] = []
+        group.at_work.append(self._has_send_within_timeout)
 
     def _pool(self, channel: Channel, events: EventLoop, on_idle: Callable[[], None]) -> Pool[Send]:
         name, size = f"channel-{channel.name}", channel.concurrency
-        options: dict[str, Any] = {"most_ahead": MOST_AHEAD, "keep_connections": 1}
+        options: dict[str, Any] = {"most_ahead": MAX_CLAIMED_AHEAD, "keep_connections": 1}
         options |= {"on_idle": on_idle, "may_start": self._may_start}
-        # django-tenants keeps a send's schema on its connection, which no two may then share.
+        # django-tenants keeps the current schema on the connection. Sends on the event loop share
+        # a connection, so with django-tenants async sends get threads too.
         if channel.is_async and not aliases_with_schemas():
             return AsyncPool(events, name, self._asend, size=size, **options)
         size = min(size, MAX_THREADS)
         return Pool(self.group, name, self._send, size=size, **options)
+
+    # Called by the pools
+
+    def _may_start(self, send: Send) -> bool:
+        """Return False, and have the claim given back, if the send is too late or was cancelled."""
+        is_late = time.monotonic() > send.start_by
+        if is_late or (self.interrupted and any(record.interrupted() for record in send.records)):
+            self.unstarted.append(send)
+            return False
+        return True
 
     def _send(self, send: Send) -> None:
         send.run()
@@ -65,39 +90,44 @@ class InFlight:
         await send.arun()
         self.finished.append(send)
 
-    def _may_start(self, send: Send) -> bool:
-        if time.monotonic() > send.start_by or (self.interrupted and self._is_interrupted(send)):
-            self.unstarted.append(send)
-            return False
-        return True
+    # Called by the thread group
 
-    def _is_interrupted(self, send: Send) -> bool:
-        return any(record.interrupted() for record in send.records)
+    def _has_send_within_timeout(self) -> bool:
+        """Return True if a send is running that a stopping worker should wait for."""
+        return any(
+            len(pool.running_for(0)) > len(pool.running_for(channel.timeout))
+            for channel, pool in self.pools.items()
+        )
 
-    def _is_sending(self) -> bool:
-        pools = self.pools.items()
-        return any(len(p.running_for(0)) > len(p.running_for(c.timeout)) for c, p in pools)
+    # Called by the loop
 
     def is_busy(self) -> bool:
-        return bool(self.held()) if self.abandoned else any(map(len, self.pools.values()))
+        """Return True if any send is queued or running, apart from abandoned sends."""
+        return bool(self.active_sends()) if self.abandoned else any(map(len, self.pools.values()))
 
-    def held(self) -> list[Send]:
-        sends = self._jobs()
+    def active_sends(self) -> list[Send]:
+        """Return the sends that are queued or running, apart from abandoned sends."""
+        sends = self._sends_in_pools()
+        # An abandoned send is forgotten once it has returned and been taken from `finished`.
         self.abandoned &= {*sends, *self.finished.copy()}
         return [send for send in sends if send not in self.abandoned]
 
-    def _jobs(self) -> list[Send]:
+    def _sends_in_pools(self) -> list[Send]:
         return [send for pool in self.pools.values() for send in pool.jobs()]
 
     def ack_finished(self, db: Database) -> list[Send]:
-        """A project's open transaction may have a row locked. Only that row's ack waits for it."""
+        """Ack the finished sends, and return the sends that are now done with.
+
+        A project's open transaction may have locked a row. That row stays in `finished` for a later
+        step, and delays no other ack. If the ack raises, all the sends stay in `finished`.
+        """
         finished = list(self.finished.copy())
         pairs = [pair for send in finished if send not in self.abandoned for pair in send.acks()]
         locked = self._ack(db, pairs) if pairs else set()
         acked = []
         for send in finished:
-            if left := locked and [record for record in send.records if record.id in locked]:
-                send.records = left
+            if remaining := locked and [record for record in send.records if record.id in locked]:
+                send.records = remaining
                 self.finished.append(send)
             else:
                 acked.append(send)
@@ -105,22 +135,26 @@ class InFlight:
         return acked
 
     def _ack(self, db: Database, pairs: list[tuple[ClaimedDelivery, Verdict]]) -> set[int]:
-        """Gives the ids of those that are locked, and must be acked later."""
+        """Ack, and return the primary keys of the rows that were locked and must be acked later."""
         refused = ack_many(db, pairs, wait=self.group.stopping)
-        locked = {record.id for record in still_held(db, refused)} if refused else set()
-        for claimed in refused:
-            if claimed.id not in locked:
+        locked = {record.id for record in still_claimed(db, refused)}
+        for record in refused:
+            if record.id not in locked:
                 text = "The claim on delivery %s was lost before its ack."
-                logger.warning(text, claimed.delivery_id)
+                logger.warning(text, record.delivery_id)
         return locked
 
     def abandon_overdue(self, db: Database) -> None:
+        """Ack each send that has passed its channel's time-out as a failed attempt.
+
+        Stop the worker if such sends have blocked a channel's whole pool for `TURN_TIMEOUT` more.
+        """
         for channel, pool in self.pools.items():
-            late = pool.running_for(channel.timeout + _WINDING_UP * channel.is_async)
+            late = pool.running_for(channel.timeout + (_CLEAN_UP_TIME if channel.is_async else 0))
             if overdue := [send for send in late if send not in self.abandoned]:
                 locked = self._ack(db, [(r, Retry(channel.too_late)) for r in records_of(overdue)])
                 self.abandoned.update(
-                    s for s in overdue if locked.isdisjoint(r.id for r in s.records)
+                    send for send in overdue if locked.isdisjoint(r.id for r in send.records)
                 )
                 self.group.work_ended()
             if pool.is_stuck(channel.timeout + settings.TURN_TIMEOUT):
@@ -129,42 +163,59 @@ class InFlight:
                     f"{what} of the channel {channel.name!r} is stuck in a send.", by_stuck_job=True
                 )
 
-    def give_back(self, db: Database, waited: float) -> list[Send]:
+    def give_back_unstarted(self, db: Database, seconds: float) -> list[Send]:
+        """Release and return the sends that may not start, or have been queued for `seconds`."""
         for pool in self.pools.values():
-            self.unstarted.extend(pool.withdraw(waited))
+            self.unstarted.extend(pool.withdraw(seconds))
         if unstarted := list(self.unstarted.copy()):
             release(db, records_of(unstarted))
+        # The sends are removed only now, so that the next step tries again if the release raises.
         for _ in unstarted:
             self.unstarted.popleft()
         return unstarted
 
-    def keep_alive(self, db: Database, *, busy: bool) -> None:
+    def extend_claims(self, db: Database, *, is_busy: bool) -> None:
+        """Extend the claims of all sends that are not yet acked, three times per `CLAIM_TTL`."""
         now = time.monotonic()
-        if not (busy or self.finished):
-            self._extended_at, self._passed_over = now, []
+        if not (is_busy or self.finished):
+            self._extended_at, self._not_extended = now, []
             return
-        # Those that were locked are tried at every step, so as to come before a takeover.
         is_time = now - self._extended_at >= settings.CLAIM_TTL / 3
-        due = records_of([*self.held(), *self.finished.copy()]) if is_time else self._passed_over
-        if due:
-            self._passed_over = extend_free(
-                db, due, clock.duration(settings.CLAIM_TTL, "CLAIM_TTL")
-            )
+        if is_time:
+            records = records_of([*self.active_sends(), *self.finished.copy()])
+        else:
+            # Rows that were locked are tried at every step, to get ahead of a takeover.
+            records = self._not_extended
+        if records:
+            ttl = clock.duration(settings.CLAIM_TTL, "CLAIM_TTL")
+            self._not_extended = extend_without_waiting(db, records, ttl)
         if is_time:
             self._extended_at = now
 
-    def hear_interrupts(self, db: Database) -> None:
+    def poll_interrupts(self, db: Database) -> None:
+        """Find the sends that `outbox.cancel` has asked to stop, and cancel the async sends.
+
+        A sync send has to notice by itself, through `ClaimedDelivery.interrupted()`.
+        """
         now = time.monotonic()
-        if now - self._asked_at < _ASK_EVERY:
+        if now - self._polled_interrupts_at < _INTERRUPT_POLL_INTERVAL:
             return
-        self._asked_at = now
-        slow = [c.name for c, pool in self.pools.items() if pool.running_for(_ASK_EVERY)]
-        new = interrupted_claims(db, slow) - self.interrupted if slow else set()
+        self._polled_interrupts_at = now
+        slow_channels = [
+            channel.name
+            for channel, pool in self.pools.items()
+            if pool.running_for(_INTERRUPT_POLL_INTERVAL)
+        ]
+        new = interrupted_claims(db, slow_channels) - self.interrupted if slow_channels else set()
         if new or self.interrupted:
-            sends = {(r.id, r.claim_count): send for send in self._jobs() for r in send.records}
+            send_by_claim = {
+                (record.id, record.claim_count): send
+                for send in self._sends_in_pools()
+                for record in send.records
+            }
             self.interrupted.update(new)
-            self.interrupted.intersection_update(sends)
-            for send in {sends[claim] for claim in new & sends.keys()}:
+            self.interrupted.intersection_update(send_by_claim)
+            for send in {send_by_claim[claim] for claim in new & send_by_claim.keys()}:
                 send.cancel()
 
 

@@ -6,12 +6,12 @@ from django.utils import timezone
 
 from django_actors import outbox
 from django_actors.registry import channels
-from tests.outbox.lanes import Lane
+from tests.outbox.queues import QueueDriver
 
 
 @pytest.fixture(params=["claim", "claim_digest"])
-def lane(request):
-    return Lane(request.param)
+def queue(request):
+    return QueueDriver(request.param)
 
 
 @pytest.fixture

@@ -14,15 +14,15 @@ from django_actors.models import Delivery
 from django_actors.signals import delivery_finished
 from tests.harness.workspace import PROJECT_ROOT
 from tests.outbox import actors  # noqa: F401
-from tests.outbox.lanes import DAY, HOUR, TICK, TTL, columns, stored
+from tests.outbox.queues import DAY, HOUR, TICK, TTL, columns, stored
 
 pytestmark = pytest.mark.django_db
 
 
 @pytest.fixture
-def claimed(lane, t0):
-    lane.enqueue()
-    return lane.claim(t0)[0]
+def claimed(queue, t0):
+    queue.enqueue()
+    return queue.claim(t0)[0]
 
 
 def test_a_listed_row_or_a_bare_id_is_refused_before_any_query(claimed, django_assert_num_queries):
@@ -76,10 +76,10 @@ def test_mypy_rejects_a_row_or_an_id_and_accepts_the_round_trip(tmp_path):
     assert [int(line.split(":")[1]) for line in errors] == expected, run.stdout + run.stderr
 
 
-def test_a_vanished_row_is_refused_and_its_successor_is_untouched(lane, t0, claimed):
+def test_a_vanished_row_is_refused_and_its_successor_is_untouched(queue, t0, claimed):
     Delivery.objects.all().delete()
-    lane.enqueue()
-    [successor] = lane.claim(t0)
+    queue.enqueue()
+    [successor] = queue.claim(t0)
     with pytest.raises(AckError) as refusal:
         outbox.ack(claimed, outbox.Dead("gone"), now=t0)
     assert refusal.value.code == "DELIVERY_NOT_ELIGIBLE"
@@ -98,39 +98,39 @@ def test_a_vanished_row_is_refused_and_its_successor_is_untouched(lane, t0, clai
     ],
 )
 def test_an_ack_adds_one_attempt_and_clears_the_claim(
-    lane, t0, claimed, verdict, status, result, error
+    queue, t0, claimed, verdict, status, result, error
 ):
     outbox.ack(claimed, verdict, now=t0)
     row = stored(claimed)
     assert (row.status, row.result, row.error, row.attempts) == (status, result, error, 1)
     assert (row.claimed_by, row.claimed_at, row.claim_expires_at) == (None, None, None)
-    assert len(lane.claim(t0 + DAY)) == (status == "pending")
+    assert len(queue.claim(t0 + DAY)) == (status == "pending")
 
 
-def test_results_come_back_exactly(lane, t0):
+def test_results_come_back_exactly(queue, t0):
     results = [False, 0, "", [], {}, "null", 1.0, 10**30, {"z": 1e-7, "a": "😀'%s\\"}]
     for _ in results:
-        lane.enqueue()
-    records = lane.claim(t0)
+        queue.enqueue()
+    records = queue.claim(t0)
     assert outbox.ack_many(zip(records, map(outbox.Success, results), strict=True), now=t0) == []
     assert repr([stored(record).result for record in records]) == repr(results)
 
 
-def test_an_unstorable_result_is_dead_and_is_not_sent_again(lane, t0):
+def test_an_unstorable_result_is_dead_and_is_not_sent_again(queue, t0):
     cycle = []
     cycle.append(cycle)
     results = [object(), Decimal(1), float("nan"), "\0", "\ud800", {1: 2}, cycle, "x" * 2**20]
     results += [10**5000, b"x", {"\ud800": object()}]
     for _ in range(len(results) + 1):
-        lane.enqueue()
-    *records, healthy = lane.claim(t0, limit=100)
+        queue.enqueue()
+    *records, healthy = queue.claim(t0, limit=100)
     pairs = zip([*records, healthy], map(outbox.Success, [*results, "ok"]), strict=True)
     assert outbox.ack_many(pairs, now=t0) == []
     for row in map(stored, records):
         assert (row.status, row.result, row.attempts) == ("dead", None, 1)
         assert "result" in row.error
     assert stored(healthy).result == "ok"
-    assert lane.claim(t0 + DAY) == []
+    assert queue.claim(t0 + DAY) == []
 
 
 def test_an_error_that_cannot_be_printed_loses_no_ack(t0, claimed):
@@ -157,20 +157,20 @@ def test_a_record_given_twice_to_ack_many_lands_once(t0, claimed):
     assert (stored(claimed).status, stored(claimed).attempts) == ("success", 1)
 
 
-def test_a_retry_is_due_exactly_after_its_delay_and_success_clears_its_error(lane, t0, claimed):
+def test_a_retry_is_due_exactly_after_its_delay_and_success_clears_its_error(queue, t0, claimed):
     outbox.ack(claimed, outbox.Retry("busy", after=HOUR), now=t0)
-    assert lane.claim(t0 + HOUR - TICK) == []
-    [again] = lane.claim(t0 + HOUR)
+    assert queue.claim(t0 + HOUR - TICK) == []
+    [again] = queue.claim(t0 + HOUR)
     assert (again.delivery_id, again.attempts) == (claimed.delivery_id, 1)
     outbox.ack(again, outbox.Success(), now=t0 + HOUR)
     assert (stored(again).error, stored(again).attempts) == (None, 2)
 
 
-def fail_until_dead(lane, now, channel):
+def fail_until_dead(queue, now, channel):
     """Gives the seconds between the attempts."""
-    delivery, waits = lane.enqueue(channel), []
+    delivery, waits = queue.enqueue(channel), []
     for _ in range(100):
-        [claimed] = lane.claim(now)
+        [claimed] = queue.claim(now)
         outbox.ack(claimed, outbox.Retry("down"), now=now)
         row = stored(delivery)
         if row.status != "pending":
@@ -181,26 +181,26 @@ def fail_until_dead(lane, now, channel):
     return waits
 
 
-def test_the_default_backoff_grows_is_capped_and_jittered_and_lasts_about_a_day(lane, t0):
-    waits = fail_until_dead(lane, t0, "echo")
+def test_the_default_backoff_grows_is_capped_and_jittered_and_lasts_about_a_day(queue, t0):
+    waits = fail_until_dead(queue, t0, "echo")
     assert 0.7 * DAY < timedelta(seconds=sum(waits)) < 1.5 * DAY
     assert waits[0] < waits[2] < waits[4] < waits[6]
     assert waits[-1] < 1.5 * waits[-3]
-    assert waits != fail_until_dead(lane, t0, "echo")
+    assert waits != fail_until_dead(queue, t0, "echo")
 
 
-def test_max_attempts_and_backoff_are_the_channels_own(lane, t0):
-    first, second = fail_until_dead(lane, t0, "outbox.thrice")
+def test_max_attempts_and_backoff_are_the_channels_own(queue, t0):
+    first, second = fail_until_dead(queue, t0, "outbox.thrice")
     assert 50 <= first <= 100 < second <= 200
 
 
-def test_backoff_may_be_a_function_of_the_attempts(lane, t0):
-    assert fail_until_dead(lane, t0, "outbox.linear")[:3] == [7, 14, 21]
+def test_backoff_may_be_a_function_of_the_attempts(queue, t0):
+    assert fail_until_dead(queue, t0, "outbox.linear")[:3] == [7, 14, 21]
 
 
-def test_a_backoff_function_that_raises_loses_no_ack(lane, t0):
-    lane.enqueue("outbox.bad-backoff")
-    [claimed] = lane.claim(t0)
+def test_a_backoff_function_that_raises_loses_no_ack(queue, t0):
+    queue.enqueue("outbox.bad-backoff")
+    [claimed] = queue.claim(t0)
     outbox.ack(claimed, outbox.Retry("down"), now=t0)
     assert stored(claimed).status == "pending"
     assert stored(claimed).next_attempt_at > t0

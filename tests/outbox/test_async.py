@@ -9,7 +9,7 @@ import django_actors
 from django_actors import outbox, testing
 from django_actors.exceptions import InvalidPayload
 from django_actors.models import Delivery
-from tests.outbox.lanes import stored
+from tests.outbox.queues import stored
 from tests.testapp.models import Note
 
 pytestmark = pytest.mark.django_db

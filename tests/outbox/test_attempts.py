@@ -15,19 +15,19 @@ from django.utils import timezone
 from django_actors import Actor, operation, outbox, testing
 from django_actors.exceptions import CallInsideTurn, DeliveryGone, InvalidPayload, MessageFailed
 from django_actors.models import Delivery
-from tests.outbox.lanes import HOUR, TICK, TTL, Lane, stored, take
+from tests.outbox.queues import HOUR, TICK, TTL, QueueDriver, stored, take
 from tests.outbox.test_order import retry
 from tests.outbox.test_worker import Gates
 
 pytestmark = pytest.mark.django_db
 
 
-def test_a_snooze_costs_no_attempt_and_is_no_failure(lane, t0):
-    delivery = lane.enqueue("outbox.thrice")
+def test_a_snooze_costs_no_attempt_and_is_no_failure(queue, t0):
+    delivery = queue.enqueue("outbox.thrice")
     for n in range(5):
-        [claimed] = lane.claim(t0 + n * HOUR)
+        [claimed] = queue.claim(t0 + n * HOUR)
         outbox.ack(claimed, outbox.Snooze("1h"), now=t0 + n * HOUR)
-        assert lane.claim(t0 + (n + 1) * HOUR - TICK) == []
+        assert queue.claim(t0 + (n + 1) * HOUR - TICK) == []
     row = stored(delivery)
     assert (row.status, row.attempts, row.error, row.failures) == ("pending", 0, None, None)
 
@@ -81,9 +81,9 @@ def test_a_lost_claim_is_among_the_failures(t0):
         (outbox.Suppressed("stopped"), "suppressed"),
     ],
 )
-def test_an_interrupted_send_is_dead_unless_it_answers_otherwise(lane, t0, verdict, status):
-    delivery = lane.enqueue()
-    [claimed] = lane.claim(t0)
+def test_an_interrupted_send_is_dead_unless_it_answers_otherwise(queue, t0, verdict, status):
+    delivery = queue.enqueue()
+    [claimed] = queue.claim(t0)
     assert not outbox.cancel(delivery.delivery_id)
     assert not claimed.interrupted()
     assert outbox.cancel(delivery.delivery_id, interrupt=True)
@@ -134,10 +134,10 @@ def test_a_workers_claim_is_plain_data_too(worker):
 def test_one_that_was_claimed_ahead_and_given_back_is_suppressed_by_a_cancel(
     worker, tmp_path, eventually
 ):
-    gates, lane = Gates(tmp_path), Lane("claim")
+    gates, queue = Gates(tmp_path), QueueDriver("claim")
     for _ in range(30):
-        gates.enqueue(lane, gate=None)
-    slow = [gates.enqueue(lane) for _ in range(20)]
+        gates.enqueue(queue, gate=None)
+    slow = [gates.enqueue(queue) for _ in range(20)]
     worker()
     given_back = eventually(Delivery.objects.filter(status="pending", claim_count__gt=0).last)
     assert gates.starts(given_back) == [0]
@@ -213,7 +213,7 @@ def test_an_open_transaction_that_interrupts_a_send_holds_up_no_other_ack(
     worker, tmp_path, eventually
 ):
     gates = Gates(tmp_path)
-    held, other = (gates.enqueue(Lane("claim")) for _ in range(2))
+    held, other = (gates.enqueue(QueueDriver("claim")) for _ in range(2))
     worker(CLAIM_TTL=1)
     eventually(lambda: gates.starts(held, other) == [1, 1])
     with transaction.atomic():
@@ -229,10 +229,10 @@ def test_an_open_transaction_that_interrupts_a_send_holds_up_no_other_ack(
 
 @pytest.mark.databases("postgres", "mariadb", "mysql")
 def test_nor_does_one_that_has_a_send_locked_as_it_times_out(worker, tmp_path, eventually):
-    gates, lane = Gates(tmp_path), Lane("claim")
+    gates, queue = Gates(tmp_path), QueueDriver("claim")
     worker().wait_for_output("started")
-    slow = gates.enqueue(lane, gate="never", channel="outbox.impatient")
-    other = gates.enqueue(lane)
+    slow = gates.enqueue(queue, gate="never", channel="outbox.impatient")
+    other = gates.enqueue(queue)
     with transaction.atomic():
         eventually(lambda: gates.starts(slow, other) == [1, 1])
         Delivery.objects.select_for_update().get(pk=slow.pk)

@@ -5,13 +5,13 @@ import pytest
 from django_actors import outbox, testing
 from django_actors.exceptions import InvalidPayload, NonRetryableError, UnknownChannel
 from tests.outbox.actors import Script
-from tests.outbox.lanes import stored
+from tests.outbox.queues import stored
 
 pytestmark = pytest.mark.django_db
 
 
 @pytest.fixture
-def send(lane, monkeypatch):
+def send(queue, monkeypatch):
     """Sends one delivery through a channel that returns or raises `outcome`, and gives its row."""
 
     def send(outcome):
@@ -21,7 +21,7 @@ def send(lane, monkeypatch):
             return outcome
 
         monkeypatch.setattr(Script, "act", act)
-        delivery = lane.enqueue("outbox.scripted")
+        delivery = queue.enqueue("outbox.scripted")
         testing.drain()
         return stored(delivery)
 

@@ -5,11 +5,11 @@ import pytest
 from django_actors import outbox, testing
 from django_actors.models import Delivery
 from tests.outbox import actors  # noqa: F401
-from tests.outbox.lanes import DAY, HOUR, TICK, TTL, Lane, ids, stored
+from tests.outbox.queues import DAY, HOUR, TICK, TTL, QueueDriver, ids, stored
 
 pytestmark = pytest.mark.django_db
 
-claim_digest = Lane("claim_digest").claim
+claim_digest = QueueDriver("claim_digest").claim
 
 
 def rows(count, channel="echo", digest_key="daily", **options):
@@ -25,9 +25,9 @@ def digests(records):
 
 def test_each_claim_takes_only_its_own_kind(t0):
     grouped, single = rows(2), outbox.enqueue("echo")
-    assert ids(Lane("claim").claim(t0)) == ids([single])
+    assert ids(QueueDriver("claim").claim(t0)) == ids([single])
     assert ids(claim_digest(t0 + 2 * TTL)) == ids(grouped)
-    assert ids(Lane("claim").claim(t0 + 4 * TTL)) == ids([single])
+    assert ids(QueueDriver("claim").claim(t0 + 4 * TTL)) == ids([single])
 
 
 def test_channel_recipient_and_exact_key_make_a_digest_and_limit_counts_digests(t0):

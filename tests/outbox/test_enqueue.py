@@ -18,7 +18,7 @@ from django_actors.exceptions import (
 )
 from django_actors.models import Delivery
 from tests.outbox.actors import Listener
-from tests.outbox.lanes import columns, ids, stored
+from tests.outbox.queues import columns, ids, stored
 
 pytestmark = pytest.mark.django_db
 
@@ -34,11 +34,11 @@ def test_aenqueue_stores_a_delivery():
     assert stored(async_to_sync(outbox.aenqueue)("echo", payload=1)).payload == 1
 
 
-def test_payloads_reach_the_claim_exactly(lane, t0):
+def test_payloads_reach_the_claim_exactly(queue, t0):
     payloads = [None, "null", '{"a": 1}', False, 1.0, 10**30, {"z": 0.1, "a": ["😀", None]}]
     for payload in payloads:
-        lane.enqueue(payload=payload)
-    assert repr([claimed.payload for claimed in lane.claim(t0)]) == repr(payloads)
+        queue.enqueue(payload=payload)
+    assert repr([claimed.payload for claimed in queue.claim(t0)]) == repr(payloads)
 
 
 def test_enqueue_joins_the_callers_transaction():
@@ -108,12 +108,12 @@ def test_a_payload_has_a_size_limit(actors_settings):
     assert stored(outbox.enqueue("echo", payload="x" * 90)).payload == "x" * 90
 
 
-def test_the_same_key_gives_the_same_row_even_once_it_is_sent(lane, t0):
-    first = lane.enqueue(payload={"a": 1, "b": 2}, idempotency_key=42)
-    outbox.ack(lane.claim(t0)[0], outbox.Success("sent"), now=t0)
-    again = lane.enqueue(payload={"b": 2, "a": 1}, idempotency_key="42")
+def test_the_same_key_gives_the_same_row_even_once_it_is_sent(queue, t0):
+    first = queue.enqueue(payload={"a": 1, "b": 2}, idempotency_key=42)
+    outbox.ack(queue.claim(t0)[0], outbox.Success("sent"), now=t0)
+    again = queue.enqueue(payload={"b": 2, "a": 1}, idempotency_key="42")
     assert (again.delivery_id, again.status, again.result) == (first.delivery_id, "success", "sent")
-    assert lane.claim(t0) == []
+    assert queue.claim(t0) == []
 
 
 @pytest.mark.parametrize("other", [{"n": 2}, {"n": True}, {"n": "1"}, None])

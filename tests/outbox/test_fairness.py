@@ -9,7 +9,7 @@ from django_actors import outbox, testing
 from django_actors.exceptions import InvalidPayload
 from django_actors.models import Delivery, Message
 from tests.outbox.actors import Listener
-from tests.outbox.lanes import HOUR, TTL, payloads, succeed, take
+from tests.outbox.queues import HOUR, TTL, payloads, succeed, take
 
 pytestmark = pytest.mark.django_db
 
@@ -25,10 +25,10 @@ def keys(claimed):
 
 
 @pytest.mark.parametrize("limit", [1, 2, 10])
-def test_a_higher_priority_goes_first_and_then_the_oldest(lane, t0, limit):
+def test_a_higher_priority_goes_first_and_then_the_oldest(queue, t0, limit):
     for n, priority in enumerate([0, -100, 100, 0, 7, 7]):
-        lane.enqueue(payload=n, priority=priority)
-    sent = [record for _ in range(6) for record in lane.claim(t0, limit=limit)]
+        queue.enqueue(payload=n, priority=priority)
+    sent = [record for _ in range(6) for record in queue.claim(t0, limit=limit)]
     assert payloads(sent) == [2, 4, 5, 0, 3, 1]
     assert [record.priority for record in sent] == [100, 7, 7, 0, 0, -100]
 
@@ -57,11 +57,11 @@ def test_a_retry_and_a_lost_claim_keep_their_priority(t0):
 
 
 @pytest.mark.parametrize("limit", [1, 2, 3, 12])
-def test_keys_take_turns_and_each_keeps_its_own_order(lane, t0, limit):
+def test_keys_take_turns_and_each_keeps_its_own_order(queue, t0, limit):
     for key in "", "a", "b":
         for n in range(25 if key == "a" else 4):
-            lane.enqueue(payload=n, fairness_key=key)
-    sent = [record for _ in range(12 // limit) for record in lane.claim(t0, limit=limit)]
+            queue.enqueue(payload=n, fairness_key=key)
+    sent = [record for _ in range(12 // limit) for record in queue.claim(t0, limit=limit)]
     for turn in range(4):
         assert sorted(keys(sent[3 * turn :][:3])) == ["", "a", "b"]
         assert payloads(sent[3 * turn :][:3]) == [turn] * 3

@@ -13,7 +13,7 @@ from django_actors import channels, outbox, testing
 from django_actors.exceptions import InvalidPayload
 from django_actors.models import Delivery
 from django_actors.registry import get_channel
-from tests.outbox.lanes import HOUR, TICK, TTL, Lane, payloads, succeed, take
+from tests.outbox.queues import HOUR, TICK, TTL, QueueDriver, payloads, succeed, take
 from tests.outbox.test_worker import Gates
 
 pytestmark = pytest.mark.django_db
@@ -30,12 +30,12 @@ def work(now, limit=100):
     return take(now, limit, "work")
 
 
-def test_starts_are_spread_evenly_and_waiting_costs_no_attempt(declare, lane, t0):
+def test_starts_are_spread_evenly_and_waiting_costs_no_attempt(declare, queue, t0):
     declare(rate="10/s")
     for _ in range(3):
-        lane.enqueue("work")
+        queue.enqueue("work")
     moments = [t0, t0 + SECOND / 10 - TICK, t0 + SECOND / 10, t0 + 30 * SECOND]
-    assert [len(lane.claim(moment)) for moment in moments] == [1, 0, 1, 1]
+    assert [len(queue.claim(moment)) for moment in moments] == [1, 0, 1, 1]
     assert set(Delivery.objects.values_list("attempts", "claim_count")) == {(0, 1)}
 
 
@@ -93,23 +93,23 @@ def test_a_new_rate_applies_at_once(declare, t0):
     assert len(work(t0 + SECOND)) == 1
 
 
-def test_live_claims_never_pass_the_cap_and_an_expired_one_leaks_no_slot(declare, lane, t0):
+def test_live_claims_never_pass_the_cap_and_an_expired_one_leaks_no_slot(declare, queue, t0):
     declare(max_in_flight=2)
     for n in range(5):
-        lane.enqueue("work", payload=n)
-    claimed = lane.claim(t0)
-    assert (payloads(claimed), lane.claim(t0)) == ([0, 1], [])
+        queue.enqueue("work", payload=n)
+    claimed = queue.claim(t0)
+    assert (payloads(claimed), queue.claim(t0)) == ([0, 1], [])
     succeed(claimed[:1], t0)
-    assert payloads(lane.claim(t0)) == [2]
-    assert succeed(lane.claim(t0 + TTL), t0) == [1, 2]
-    assert payloads(lane.claim(t0 + TTL)) == [3, 4]
+    assert payloads(queue.claim(t0)) == [2]
+    assert succeed(queue.claim(t0 + TTL), t0) == [1, 2]
+    assert payloads(queue.claim(t0 + TTL)) == [3, 4]
 
 
 def test_a_digest_takes_one_slot_which_it_shares_with_single_deliveries(declare, t0):
     declare(max_in_flight=2)
     enqueue(3, digest_key="d")
     enqueue(3)
-    assert len(Lane("claim_digest").claim(t0)) == 3
+    assert len(QueueDriver("claim_digest").claim(t0)) == 3
     assert len(work(t0)) == 1
 
 
@@ -128,7 +128,7 @@ def test_a_claim_that_stalls_at_one_channels_gate_holds_up_no_other(declare, rac
     outbox.enqueue("echo")
     with transaction.atomic():
         work(t0, 0)
-        [claimed] = race(lambda: Lane("claim").claim(t0))
+        [claimed] = race(lambda: QueueDriver("claim").claim(t0))
     assert [record.channel for record in claimed] == ["echo"]
 
 
@@ -185,7 +185,7 @@ def test_a_copy_of_a_built_in_channel_has_its_checks_and_limits_of_its_own(decla
 
 def test_workers_share_a_cap_and_a_killed_one_leaks_no_slot(worker, tmp_path, eventually):
     gates = Gates(tmp_path)
-    rows = [gates.enqueue(Lane("claim"), channel="outbox.capped") for _ in range(5)]
+    rows = [gates.enqueue(QueueDriver("claim"), channel="outbox.capped") for _ in range(5)]
     first = worker(CLAIM_TTL=1)
     eventually(lambda: sum(gates.starts(*rows)) == 2)
     second = worker(CLAIM_TTL=1)

@@ -13,7 +13,7 @@ import django_actors
 from django_actors import outbox, testing
 from django_actors.exceptions import InvalidPayload
 from django_actors.models import Delivery
-from tests.outbox.lanes import DAY, HOUR, TTL, payloads, stored, succeed, take
+from tests.outbox.queues import DAY, HOUR, TTL, payloads, stored, succeed, take
 
 pytestmark = pytest.mark.django_db
 

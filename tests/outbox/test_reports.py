@@ -18,7 +18,7 @@ from django_actors.exceptions import (
 )
 from django_actors.models import Delivery, Message
 from tests.outbox.actors import Clerk, Listener, heard
-from tests.outbox.lanes import DAY, HOUR, TTL, stored
+from tests.outbox.queues import DAY, HOUR, TTL, stored
 
 pytestmark = pytest.mark.django_db
 
@@ -40,11 +40,11 @@ def reports():
         (outbox.Suppressed("opted out"), ("suppressed", None, "opted out")),
     ],
 )
-def test_the_ack_that_ends_a_delivery_reports_once(lane, t0, verdict, fields):
-    delivery = lane.enqueue(payload={"n": 1}, reply_to=listener.delivered)
-    [lost] = lane.claim(t0)
-    outbox.ack(lane.claim(t0 + HOUR)[0], outbox.Retry("busy"), now=t0 + HOUR)
-    [claimed] = lane.claim(t0 + DAY)
+def test_the_ack_that_ends_a_delivery_reports_once(queue, t0, verdict, fields):
+    delivery = queue.enqueue(payload={"n": 1}, reply_to=listener.delivered)
+    [lost] = queue.claim(t0)
+    outbox.ack(queue.claim(t0 + HOUR)[0], outbox.Retry("busy"), now=t0 + HOUR)
+    [claimed] = queue.claim(t0 + DAY)
     assert not Message.objects.exists()
     assert outbox.ack_many([(lost, verdict), (claimed, verdict)], now=t0 + DAY) == [lost]
     assert outbox.ack_many([(claimed, verdict)], now=t0 + DAY) == [claimed]
@@ -52,36 +52,36 @@ def test_the_ack_that_ends_a_delivery_reports_once(lane, t0, verdict, fields):
     assert listener.snapshot().reports == 1
 
 
-def cancel(lane, t0, delivery):
+def cancel(queue, t0, delivery):
     outbox.cancel(delivery.delivery_id)
 
 
-def cancel_after_a_retry(lane, t0, delivery):
-    outbox.ack(lane.claim(t0)[0], outbox.Retry("busy"), now=t0)
+def cancel_after_a_retry(queue, t0, delivery):
+    outbox.ack(queue.claim(t0)[0], outbox.Retry("busy"), now=t0)
     outbox.cancel(delivery.delivery_id)
 
 
-def expire(lane, t0, delivery):
-    lane.claim(t0 + 2 * DAY)
+def expire(queue, t0, delivery):
+    queue.claim(t0 + 2 * DAY)
 
 
-def expire_in_flight(lane, t0, delivery):
-    lane.claim(t0)
-    lane.claim(t0 + 2 * DAY)
+def expire_in_flight(queue, t0, delivery):
+    queue.claim(t0)
+    queue.claim(t0 + 2 * DAY)
 
 
-def lose_ten_claims(lane, t0, delivery):
+def lose_ten_claims(queue, t0, delivery):
     for n in range(11):
-        lane.claim(t0 + 2 * n * TTL)
+        queue.claim(t0 + 2 * n * TTL)
 
 
-def use_up_attempts(lane, t0, delivery):
+def use_up_attempts(queue, t0, delivery):
     for _ in range(3):
-        outbox.ack(lane.claim(t0)[0], outbox.Retry("busy", after=0), now=t0)
+        outbox.ack(queue.claim(t0)[0], outbox.Retry("busy", after=0), now=t0)
 
 
-def return_nonsense(lane, t0, delivery):
-    outbox.ack(lane.claim(t0)[0], outbox.Success(object()), now=t0)
+def return_nonsense(queue, t0, delivery):
+    outbox.ack(queue.claim(t0)[0], outbox.Success(object()), now=t0)
 
 
 @pytest.mark.parametrize(
@@ -96,29 +96,29 @@ def return_nonsense(lane, t0, delivery):
         (return_nonsense, "dead"),
     ],
 )
-def test_every_other_ending_of_a_delivery_reports_once(lane, t0, end, status):
-    delivery = lane.enqueue("outbox.thrice", expires_at=t0 + DAY, reply_to=listener.delivered)
-    end(lane, t0, delivery)
-    assert (outbox.cancel(delivery.delivery_id), lane.claim(t0 + 3 * DAY)) == (False, [])
+def test_every_other_ending_of_a_delivery_reports_once(queue, t0, end, status):
+    delivery = queue.enqueue("outbox.thrice", expires_at=t0 + DAY, reply_to=listener.delivered)
+    end(queue, t0, delivery)
+    assert (outbox.cancel(delivery.delivery_id), queue.claim(t0 + 3 * DAY)) == (False, [])
     [report] = reports()
     assert (report.delivery_id, report.status) == (delivery.delivery_id, status)
     assert report.error
     assert report.error == stored(delivery).error
 
 
-def test_a_dead_delivery_that_is_retried_reports_again_and_refuses_its_old_record(lane, t0):
-    delivery = lane.enqueue(reply_to=listener.delivered)
-    [old] = lane.claim(t0)
+def test_a_dead_delivery_that_is_retried_reports_again_and_refuses_its_old_record(queue, t0):
+    delivery = queue.enqueue(reply_to=listener.delivered)
+    [old] = queue.claim(t0)
     outbox.ack(old, outbox.Dead("gone"), now=t0)
     call_command("actors_retry", str(delivery.delivery_id), stdout=StringIO())
-    [new] = lane.claim(t0)
+    [new] = queue.claim(t0)
     assert outbox.ack_many([(old, outbox.Dead("late")), (new, outbox.Success())], now=t0) == [old]
     assert [report.status for report in reports()] == ["dead", "success"]
 
 
-def test_a_report_rolls_back_with_its_ack(lane, t0):
-    lane.enqueue(reply_to=listener.delivered)
-    [claimed] = lane.claim(t0)
+def test_a_report_rolls_back_with_its_ack(queue, t0):
+    queue.enqueue(reply_to=listener.delivered)
+    [claimed] = queue.claim(t0)
     with transaction.atomic():
         outbox.ack(claimed, outbox.Success(), now=t0)
         assert Message.objects.count() == 1

@@ -9,7 +9,7 @@ from django_actors import outbox, testing
 from django_actors.exceptions import UnknownChannel
 from django_actors.models import Delivery, Message
 from tests.outbox.actors import Clerk, Listener, heard
-from tests.outbox.lanes import DAY, HOUR, ids, stored
+from tests.outbox.queues import DAY, HOUR, ids, stored
 from tests.testapp.models import Note
 
 
@@ -51,8 +51,8 @@ class TestUnderPytest(InAnyKindOfTest):
         testing.drain(deliveries=False)
         assert Delivery.objects.get().status == "pending"
 
-    def test_only_what_is_due_runs_and_time_travel_makes_it_due(self, lane):
-        delivery = lane.enqueue(run_after=HOUR)
+    def test_only_what_is_due_runs_and_time_travel_makes_it_due(self, queue):
+        delivery = queue.enqueue(run_after=HOUR)
         message = Clerk.ref("c").price.using(run_after=HOUR).enqueue()
         testing.drain()
         assert (stored(delivery).status, message.outcome().status) == ("pending", "scheduled")
@@ -60,8 +60,8 @@ class TestUnderPytest(InAnyKindOfTest):
             testing.drain()
         assert (stored(delivery).status, message.outcome().status) == ("success", "completed")
 
-    def test_the_report_of_a_delivery_that_expires_is_run_too(self, lane):
-        lane.enqueue(expires_at=timezone.now() - HOUR, reply_to=Listener.ref("l").delivered)
+    def test_the_report_of_a_delivery_that_expires_is_run_too(self, queue):
+        queue.enqueue(expires_at=timezone.now() - HOUR, reply_to=Listener.ref("l").delivered)
         testing.drain()
         assert Listener.ref("l").snapshot().reports == 1
 
@@ -70,8 +70,8 @@ class TestUnderPytest(InAnyKindOfTest):
         testing.drain()
         assert message.outcome().error.message == "broken"
 
-    def test_raise_errors_raises_a_channels_error_once_it_is_recorded(self, lane):
-        delivery = lane.enqueue()
+    def test_raise_errors_raises_a_channels_error_once_it_is_recorded(self, queue):
+        delivery = queue.enqueue()
         with (
             testing.fake_channel("echo", result=OSError("down")),
             pytest.raises(OSError, match="down"),
@@ -109,28 +109,28 @@ class TestUnderPytest(InAnyKindOfTest):
         ):
             testing.drain(max_turns=5)
 
-    def test_a_fake_records_instead_of_sending_and_ends_with_its_block(self, lane):
-        faked, other = lane.enqueue("outbox.note", payload="fake"), lane.enqueue()
+    def test_a_fake_records_instead_of_sending_and_ends_with_its_block(self, queue):
+        faked, other = queue.enqueue("outbox.note", payload="fake"), queue.enqueue()
         with testing.fake_channel("outbox.note") as sent:
             testing.drain()
         with pytest.raises(KeyError), testing.fake_channel("outbox.note"):
             raise KeyError
-        lane.enqueue("outbox.note", payload="real")
+        queue.enqueue("outbox.note", payload="real")
         testing.drain()
         assert ids(sent) == ids([faked])
         assert (stored(faked).status, stored(other).status) == ("success", "success")
         assert Note.objects.get().text == "real"
 
-    def test_a_fake_may_give_a_verdict_and_keeps_the_channels_options(self, lane):
-        delivery = lane.enqueue("outbox.thrice")
+    def test_a_fake_may_give_a_verdict_and_keeps_the_channels_options(self, queue):
+        delivery = queue.enqueue("outbox.thrice")
         with testing.fake_channel("outbox.thrice", result=outbox.Retry("no", after=0)) as sent:
             testing.drain()
         assert ids(sent) == ids([delivery] * 3)
         assert stored(delivery).status == "dead"
 
-    def test_a_fake_may_raise_an_exception_or_its_class(self, lane):
+    def test_a_fake_may_raise_an_exception_or_its_class(self, queue):
         for error in ConnectionError, ConnectionError("down"):
-            delivery = lane.enqueue()
+            delivery = queue.enqueue()
             with testing.fake_channel(delivery.channel, result=error):
                 testing.drain()
             assert (stored(delivery).status, stored(delivery).attempts) == ("pending", 1)

@@ -16,7 +16,7 @@ from django_actors import SYSTEM, Actor, MessageReport, operation, outbox, testi
 from django_actors.exceptions import IdempotencyConflict, InvalidPayload, Unauthorized
 from django_actors.models import Delivery, Message
 from tests.outbox.actors import Clerk
-from tests.outbox.lanes import stored, take
+from tests.outbox.queues import stored, take
 
 pytestmark = pytest.mark.django_db
 

@@ -7,9 +7,9 @@ import pytest
 from django_actors import outbox
 from django_actors.models import Delivery
 from tests.outbox.actors import Listener
-from tests.outbox.lanes import Lane, stored
+from tests.outbox.queues import QueueDriver, stored
 
-singles, digests = Lane("claim"), Lane("claim_digest")
+singles, digests = QueueDriver("claim"), QueueDriver("claim_digest")
 
 
 class Gates:
@@ -18,8 +18,8 @@ class Gates:
     def __init__(self, folder):
         self.folder = folder
 
-    def enqueue(self, lane, gate="gate", channel="outbox.gated", **options):
-        return lane.enqueue(channel, payload={"folder": str(self.folder), "gate": gate}, **options)
+    def enqueue(self, queue, gate="gate", channel="outbox.gated", **options):
+        return queue.enqueue(channel, payload={"folder": str(self.folder), "gate": gate}, **options)
 
     def open(self):
         (self.folder / "gate").touch()
@@ -44,7 +44,7 @@ def sent_once(*deliveries):
 def test_sends_overlap_up_to_concurrency_in_no_transaction_and_starve_nothing(
     worker, gates, eventually
 ):
-    slow = [gates.enqueue(lane) for lane in [singles, digests] * 4]
+    slow = [gates.enqueue(queue) for queue in [singles, digests] * 4]
     worker()
     eventually(lambda: sum(gates.starts(*slow)) >= 3, 30)
     Listener.ref("l").send.enqueue()
@@ -82,7 +82,7 @@ def test_a_slow_sends_claim_is_kept_alive_also_while_the_worker_stops(worker, ga
 def test_a_send_past_the_timeout_costs_one_attempt_and_its_late_result_is_dropped(
     worker, gates, eventually
 ):
-    hung = [gates.enqueue(lane, channel="outbox.impatient") for lane in (singles, digests)]
+    hung = [gates.enqueue(queue, channel="outbox.impatient") for queue in (singles, digests)]
     child = worker()
     eventually(lambda: states(*hung) == [("pending", 1)] * 2, 30)
     assert "within 1 s" in stored(hung[0]).error
@@ -96,10 +96,10 @@ def test_a_send_past_the_timeout_costs_one_attempt_and_its_late_result_is_droppe
 
 
 def test_one_hung_send_among_ten_holds_up_none_and_alone_is_sent_again_after_a_kill(
-    worker, gates, eventually, lane
+    worker, gates, eventually, queue
 ):
-    hung = gates.enqueue(lane)
-    nine = [gates.enqueue(lane, gate=None) for _ in range(9)]
+    hung = gates.enqueue(queue)
+    nine = [gates.enqueue(queue, gate=None) for _ in range(9)]
     doomed = worker(CLAIM_TTL=2)
     eventually(lambda: sent_once(*nine) and gates.starts(hung) == [1], 30)
     doomed.kill()
@@ -114,7 +114,7 @@ def test_one_hung_send_among_ten_holds_up_none_and_alone_is_sent_again_after_a_k
 
 
 def test_two_workers_send_each_delivery_once_and_a_failure_fails_alone(worker, gates):
-    made = [gates.enqueue(lane, gate=None) for lane in [singles, digests] * 20]
+    made = [gates.enqueue(queue, gate=None) for queue in [singles, digests] * 20]
     for text in "same", "same", "other":
         outbox.enqueue("outbox.note", payload=text)
     children = [worker("--burst"), worker("--burst")]

@@ -21,14 +21,14 @@ def narrow(delivery):
 
 @pytest.fixture
 def slow_rounds(monkeypatch):
-    """As when the thread that claims has many busy channels, on a distant database."""
-    keep_alive = InFlight.keep_alive
+    """Slow each step of the thread that claims, as many channels or a distant database would."""
+    extend_claims = InFlight.extend_claims
 
     def slowly(*arguments, **options):
         time.sleep(0.2)
-        keep_alive(*arguments, **options)
+        extend_claims(*arguments, **options)
 
-    monkeypatch.setattr(InFlight, "keep_alive", slowly)
+    monkeypatch.setattr(InFlight, "extend_claims", slowly)
 
 
 def sizes_of_claims(count, seconds):

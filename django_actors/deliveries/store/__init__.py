@@ -1,0 +1,28 @@
+"""All the SQL of the deliveries engine. Only this package writes to the table of deliveries.
+
+A function here runs in its caller's transaction. What to do, and in which order, is decided by the
+modules of `django_actors.deliveries`, whose docstring defines the terms used here. Where databases
+need different statements, this package makes the choice, so that its callers never have to.
+
+Two columns pack several facts into one number, and each has one module that does the arithmetic:
+
+    positions     the column `track`: a pending delivery's queue position
+    order_groups  the column `convoy`: a delivery's order group, and whether it is the group's head
+
+The statements, in the order in which a delivery meets them:
+
+    inserts       insert a delivery, and look up an idempotency key
+    queues        which deliveries are due, a worker's poll, and pausing a channel
+    claims        what a claim reads and locks
+    rate_limits   lock, read and write the rate-limit rows
+    changes       `DeliveryStore`: each step from one status or queue position to the next
+
+Off that path:
+
+    counts        counts and lists for the status report and the admin
+    blocked       which deliveries wait behind an order key, for the status report and the doctor
+    maintenance   the changes that erasure, re-encryption and clock repair make
+
+Many reads are shaped so that the database must walk one index in order and stop at a LIMIT. Their
+cost then does not depend on the size of a backlog, or on the planner's statistics.
+"""

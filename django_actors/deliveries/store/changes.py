@@ -1,164 +1,175 @@
-"""Every change to a delivery. Nothing else writes to that table.
+"""The changes that move a stored delivery from one status or queue position to the next.
 
-A change that takes rows or ids needs them locked. One that takes claimed records states their
-credential, which they must share, and so does nothing once that claim is lost.
+A method that takes ids or `Delivery` objects expects the caller to have locked those rows.
+
+A method that takes `ClaimedDelivery` records needs no lock. It names the claim's credential
+(`claimed_by`, `claimed_at` and `claim_count`) in its WHERE clause, so it changes nothing once the
+claim has been acked or taken over. The records of one call must all have the same credential.
+
+`positions` explains the column `track`, and `order_groups` explains `convoy`, heads and followers.
 """
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
-from django.db.models.base import ModelState
-
-from django_actors.codec import loads
 from django_actors.db import Database
-from django_actors.db.buffer import Buffer
-from django_actors.db.statements import NULL, SQL, Statement, adapt, by_id_cases
-from django_actors.db.tables import DELIVERY, DROPPED_REPLY, HASH_OF_KEY, VACANCY
+from django_actors.db.statements import SQL, Statement, adapt, by_id_cases
+from django_actors.db.tables import DELIVERY, DROPPED_REPLY
 from django_actors.deliveries.store import order_groups, positions
-from django_actors.identifiers import DeliveryKey
+from django_actors.deliveries.store.queues import IN_FLIGHT, PENDING
 from django_actors.models.delivery import Delivery
 from django_actors.models.key_hash import hash_delivery_keys
 from django_actors.records import ClaimedDelivery, DeliveryStatus
-from django_actors.timing import clock
 
 Records = Sequence[ClaimedDelivery]
 
-_PENDING = {"status": DeliveryStatus.PENDING.value}
-_AGAIN = {**_PENDING, "track": positions.COMPETING}
-_UNCLAIMED = {"claimed_by": None, "claimed_at": None, "claim_expires_at": None}
-_CLAIM_OVER = {**_UNCLAIMED, "lost_claims": 0}
-# In this order, since MySQL lets each assignment see those before it.
-_ANSWERED = {"attempted_by": SQL("claimed_by"), "attempted_at": SQL("claimed_at"), **_CLAIM_OVER}
-_ATTEMPTED = {**_ANSWERED, "attempts": SQL("attempts + 1")}
-_UNSENT = {"unsent_claims": SQL("COALESCE(unsent_claims, 0) + 1")}
-_LEADING = {"convoy": SQL("convoy - 1"), "track": positions.COMPETING}
-_JSON = "payload", "fields_set", "carried", "reply_arguments"
-_BLANK = dict.fromkeys(field.attname for field in Delivery._meta.concrete_fields) | {
-    "attempts": 0,
-    "claim_count": 0,
-    "lost_claims": 0,
-}
+# Sets of column assignments that several UPDATEs share.
+_REQUEUE = {"status": PENDING, "track": positions.READY_OR_DELAYED}
+_CLEAR_CLAIM = {"claimed_by": None, "claimed_at": None, "claim_expires_at": None}
+_END_CLAIM = {**_CLEAR_CLAIM, "lost_claims": 0}
+# The claim is copied before it is cleared, since on MySQL an assignment sees the earlier ones.
+_RECORD_ACK = {"attempted_by": SQL("claimed_by"), "attempted_at": SQL("claimed_at"), **_END_CLAIM}
+_RECORD_ATTEMPT = {**_RECORD_ACK, "attempts": SQL("attempts + 1")}
+_GIVE_BACK = {**_CLEAR_CLAIM, "unsent_claims": SQL("COALESCE(unsent_claims, 0) + 1")}
+
+
+class LockedClaim(NamedTuple):
+    """What an ack needs to know of a delivery that may have changed since it was claimed."""
+
+    #: True if the delivery has a `reply_to` operation, which gets a report when the delivery ends.
+    owes_report: bool
+    #: True if the delivery was cancelled with `interrupt=True` while it was in flight.
+    is_interrupted: bool
 
 
 class DeliveryStore:
+    """The UPDATEs and DELETEs of deliveries on one database."""
+
     def __init__(self, db: Database) -> None:
         self.db = db
 
-    def add(self, content: dict[str, Any], due_at: datetime, *, unique: bool) -> Delivery | None:
-        """Store a pending delivery. With `unique`, None if its key or its id has a row already."""
-        buffer = None if unique else Buffer.of(self.db)
-        columns = _new(content, due_at, buffer)
-        if buffer:
-            buffer.add(Delivery, columns)
-            return self._as_row(None, columns)
-        return self._added(self.db.insert(DELIVERY, columns, unique=unique), columns)
+    # Queue positions and order groups
 
-    def add_with_new_key(self, content: dict[str, Any], due_at: datetime) -> Delivery | None:
-        """Store a keyed delivery in one round trip.
+    def make_ready(self, position_by_id: Mapping[int, int]) -> None:
+        """Move delayed rows to their ready positions."""
+        self.db.update(DELIVERY, [*position_by_id], {"track": by_id_cases(position_by_id)})
 
-        Return None, with nothing stored, if the key has a delivery or a hash, or if this connection
-        needs several round trips.
+    def promote(self, ids: Sequence[int]) -> None:
+        """Make each row the head of its order group. It must be the first of a headless group."""
+        columns = {"convoy": order_groups.AS_HEAD, "track": positions.READY_OR_DELAYED}
+        self.db.update(DELIVERY, ids, columns)
+
+    def block(self, ids: Sequence[int]) -> None:
+        """Make rows wait behind the heads of their groups. The caller has locked the heads too."""
+        columns = {"convoy": order_groups.AS_FOLLOWER, "track": positions.HELD}
+        self.db.update(DELIVERY, ids, columns)
+
+    def touch_heads(self, ids: Sequence[int]) -> None:
+        """On Galera, touch the head rows, so that a concurrent ack conflicts with this transaction.
+
+        An ack on another node does not see this node's locks, and would miss the rows that are
+        being blocked behind its head. On other databases this sends no statement.
         """
-        db, columns, key = self.db, _new(content, due_at, None), DeliveryKey.of(content)
-        # Looked at last, since until the INSERT another sender's could be sent and pruned.
-        was_pruned = (
-            f"delivery_id = %s AND EXISTS ({HASH_OF_KEY})",
-            [content["delivery_id"].hex, key.digest.hex],
-        )
-        original = db.id_by(DELIVERY, key._asdict())
-        id_ = db.insert_at_once(DELIVERY, columns, unless=original, undo_where=was_pruned)
-        return self._added(id_, columns)
-
-    def _added(self, id_: int | None, columns: dict[str, Any]) -> Delivery | None:
-        if id_ is None:
-            return None
-        self.db.notify(DELIVERY)
-        return self._as_row(id_, columns)
-
-    def _as_row(self, id_: int | None, columns: dict[str, Any]) -> Delivery:
-        values = {**_BLANK, **columns, "id": id_}
-        if values["mail_address"] is NULL:
-            values["mail_address"] = None
-        for name in _JSON:
-            values[name] = values[name] and loads(values[name])
-        for name in "created_at", "next_attempt_at", "expires_at":
-            values[name] = values[name] and clock.for_project(values[name])
-        # As unpickling makes one. The constructor would take a fifth of a bulk enqueue's time.
-        row, state = Delivery.__new__(Delivery), ModelState()
-        state.adding, state.db = False, self.db.alias
-        vars(row).update(values, _state=state)
-        return row
-
-    # Waiting
-
-    def wake(self, onto: Mapping[int, int]) -> None:
-        """Put sleeping rows on these tracks."""
-        self.db.update(DELIVERY, [*onto], {"track": by_id_cases(onto)})
-
-    def lead(self, ids: Sequence[int]) -> None:
-        """Each is the first of its convoy, which has no leader."""
-        self.db.update(DELIVERY, ids, _LEADING)
-
-    def keep_leading(self, ids: Sequence[int]) -> None:
-        """Others count on these, so on no node may they end unseen before the commit."""
         self.db.touch_locked_rows(DELIVERY, ids)
 
-    def hold_back(self, ids: Sequence[int]) -> None:
-        """The leaders of their convoys are locked too."""
-        self.db.update(DELIVERY, ids, {"convoy": SQL("convoy | 1"), "track": positions.HELD})
+    def _promote_next(self, channel_by_group: Mapping[int, str], *, head_left: bool) -> None:
+        """See that each of these order groups, which has just lost a row, gets a head.
 
-    def _pass_on(self, channels: Mapping[int, str], *, led: bool) -> None:
-        """A row of each of these convoys has ended. It waits for no lock, so that no ack does."""
-        fronts = order_groups.fronts(self.db, channels)
-        first = {front.follower: number for number, front in fronts.items() if front.follower}
-        following = "convoy IS NOT NULL", ()
-        free = self.db.lock(DELIVERY, [*first] if led else [], "id", following, wait=False)
-        self.lead([id_ for (id_,) in free])
-        vacant = [first[id_] for id_ in first.keys() - {id_ for (id_,) in free}]
-        self.db.insert_many(VACANCY, [{"channel": channels[n], "convoy": n} for n in vacant])
-        if first:
+        If the row was the head, the first follower is promoted here, unless it is locked: an ack
+        must not wait. In every other case a group that has followers gets a pending promotion,
+        which leaves the decision to a later claim.
+        """
+        fronts = order_groups.fronts(self.db, channel_by_group)
+        group_by_follower = {front.follower: n for n, front in fronts.items() if front.follower}
+        promoted = order_groups.lock_followers(self.db, [*group_by_follower]) if head_left else []
+        self.promote(promoted)
+        left_over = [group_by_follower[id_] for id_ in group_by_follower.keys() - set(promoted)]
+        order_groups.add_pending_promotions(self.db, {n: channel_by_group[n] for n in left_over})
+        if group_by_follower:
             self.db.notify(DELIVERY)
 
-    # Claiming
+    def _leave_order_groups(self, rows: Sequence[Delivery]) -> None:
+        """Keep the order groups going after these rows were stopped or deleted with no ack.
 
-    def lose_claim(self, id_: int, failures: str) -> None:
+        Nothing waits for a blocked row. But rows can wait for a new row that is not yet a head,
+        since `bulk()` inserts a group's later rows as blocked.
+        """
+        lost_head, lost_new_row = dict[int, str](), dict[int, str]()
+        for row in rows:
+            if row.convoy and row.track != positions.HELD:
+                groups = lost_head if order_groups.is_head(row.convoy) else lost_new_row
+                groups[order_groups.number_in(row.convoy)] = row.channel
+        self._promote_next(lost_head, head_left=True)
+        self._promote_next(lost_new_row, head_left=False)
+
+    # Taking a claim
+
+    def record_lost_claim(self, id_: int, failures: str) -> None:
+        """Count an expired claim that is about to be taken over, and store the failure list."""
         columns = {"lost_claims": SQL("lost_claims + 1"), "failures": failures}
         self.db.update(DELIVERY, [id_], columns)
 
     def claim(
-        self, ids: Sequence[int], by: str, at: datetime, until: datetime, digest: UUID | None
+        self, ids: Sequence[int], node_id: str, at: datetime, until: datetime, digest: UUID | None
     ) -> None:
-        """Put pending rows in flight, and take over those that are. It seals a digest."""
-        credential = {"claimed_by": by, "claimed_at": at, "claim_count": SQL("claim_count + 1")}
-        columns = {"status": DeliveryStatus.IN_FLIGHT.value, "claim_expires_at": until}
-        self.db.update(DELIVERY, ids, {**credential, **columns, "digest_id": digest})
+        """Put rows in flight under a new credential. Storing a digest's id seals that digest."""
+        columns = {
+            "claimed_by": node_id,
+            "claimed_at": at,
+            "claim_count": SQL("claim_count + 1"),
+            "status": IN_FLIGHT,
+            "claim_expires_at": until,
+            "digest_id": digest,
+        }
+        self.db.update(DELIVERY, ids, columns)
 
-    # Under a claim. Each gives how many of the claims held.
+    # Under a claim. A method that returns a number returns how many rows still had the claim.
 
-    def lock_held(self, records: Records, *, wait: bool) -> dict[int, tuple[bool, bool]]:
-        """Lock those whose claim holds. For each id: is a report owed, and was it interrupted?"""
+    def lock_claimed(self, records: Records, *, wait: bool) -> dict[int, LockedClaim]:
+        """Lock the rows that still have this claim. Without `wait`, skip rows that are locked."""
         ids, columns = [record.id for record in records], "id, reply_id, interrupted_at"
-        rows = self.db.lock(DELIVERY, ids, columns, _credential(records[0]), wait=wait)
-        return {id_: (reply is not None, stop is not None) for id_, reply, stop in rows}
+        rows = self.db.lock(DELIVERY, ids, columns, _has_credential(records[0]), wait=wait)
+        return {
+            id_: LockedClaim(reply_id is not None, interrupted_at is not None)
+            for id_, reply_id, interrupted_at in rows
+        }
+
+    def probe_claimed(self, records: Records) -> dict[int, Any]:
+        """Return the payloads, by id, of the rows that still have this claim and are not locked.
+
+        Call it in a transaction of its own, because it may mark that transaction for rollback.
+        """
+        db, locked = self.db, self.lock_claimed(records, wait=False)
+        payloads = dict(Delivery.objects.on(db).filter(pk__in=locked).values_list("pk", "payload"))
+        if db.is_multi_primary:
+            # Only a committed write conflicts with an erasure that runs on another node.
+            db.touch_locked_rows(DELIVERY, [*locked])
+        else:
+            # A commit may wait for a standby, for longer than the answer is of use.
+            db.roll_back()
+        return payloads
 
     def extend(self, records: Records, until: datetime) -> int:
-        return self._update_held(records, {"claim_expires_at": until})
+        """Move the claim's expiry."""
+        return self._update_claimed(records, {"claim_expires_at": until})
 
     def release(self, records: Records) -> int:
-        """They were never handed to their channel, so it costs no attempt."""
-        return self._update_held(records, {**_PENDING, **_UNCLAIMED, **_UNSENT})
+        """Give back rows that were never handed to their channel. This counts no attempt."""
+        return self._update_claimed(records, {"status": PENDING, **_GIVE_BACK})
 
     def snooze(self, records: Records, until: datetime, *, unsent: bool) -> int:
-        over = {**_UNCLAIMED, **_UNSENT} if unsent else _ANSWERED
-        return self._update_held(records, {**_AGAIN, "next_attempt_at": until, **over})
+        """Make rows due later, and count no attempt. `unsent` means the channel never saw them."""
+        claim = _GIVE_BACK if unsent else _RECORD_ACK
+        return self._update_claimed(records, {**_REQUEUE, "next_attempt_at": until, **claim})
 
     def postpone(
         self, records: Records, error: str | None, failures: str | None, until: datetime
     ) -> int:
-        again = {**_AGAIN, "error": error, "failures": failures, "next_attempt_at": until}
-        return self._update_held(records, {**again, **_ATTEMPTED})
+        """Count a failed attempt, and make the rows due again at `until`."""
+        failure = {"error": error, "failures": failures, "next_attempt_at": until}
+        return self._update_claimed(records, {**_REQUEUE, **failure, **_RECORD_ATTEMPT})
 
     def finish(
         self,
@@ -170,21 +181,24 @@ class DeliveryStore:
         now: datetime,
         result_fields_set: str | None,
     ) -> int:
-        columns = {**_ended(status, error, now), "result": result, **_ATTEMPTED}
+        """Count the attempt, end the rows, and promote the next delivery of each order key."""
+        columns = {**_ended(status, error, now), "result": result, **_RECORD_ATTEMPT}
         if result_fields_set:
             columns["result_fields_set"] = result_fields_set
-        held = self._update_held(
-            records, {**columns, "failures": failures} if failures else columns
-        )
-        ordered = {
-            order_groups.of(r.channel, r.order_key): r.channel for r in records if r.order_key
+        if failures:
+            columns["failures"] = failures
+        count = self._update_claimed(records, columns)
+        channel_by_group = {
+            order_groups.number_of(record.channel, record.order_key): record.channel
+            for record in records
+            if record.order_key
         }
-        self._pass_on(ordered, led=True)
-        return held
+        self._promote_next(channel_by_group, head_left=True)
+        return count
 
-    def _update_held(self, records: Records, columns: dict[str, Any]) -> int:
+    def _update_claimed(self, records: Records, columns: dict[str, Any]) -> int:
         ids = [record.id for record in records]
-        return self.db.update(DELIVERY, ids, columns, where=_credential(records[0]))
+        return self.db.update(DELIVERY, ids, columns, where=_has_credential(records[0]))
 
     # With no claim
 
@@ -193,10 +207,10 @@ class DeliveryStore:
         self.db.update(DELIVERY, [id_], columns)
 
     def end_snooze(self, records: Records, now: datetime) -> None:
-        """For those that nobody has claimed since."""
+        """Make snoozed rows due at once, unless they have been claimed again since `records`."""
         for record in records:
-            same = "status = 'pending' AND claim_count = %s", [record.claim_count]
-            self.db.update(DELIVERY, [record.id], {"next_attempt_at": now}, where=same)
+            unchanged = "status = 'pending' AND claim_count = %s", [record.claim_count]
+            self.db.update(DELIVERY, [record.id], {"next_attempt_at": now}, where=unchanged)
 
     def reschedule(self, row: Delivery, due_at: datetime, now: datetime) -> None:
         """Correct a wait that a wrong clock had dated, and the stamp that the wait counts from."""
@@ -208,30 +222,31 @@ class DeliveryStore:
         self.db.update(DELIVERY, [id_], {"claim_expires_at": until})
 
     def interrupt(self, row: Delivery, now: datetime) -> None:
+        """Ask a running send to stop. A repeated request keeps the time of the first."""
         self.db.update(DELIVERY, [row.pk], {"interrupted_at": row.interrupted_at or now})
 
     def stop(self, row: Delivery, status: DeliveryStatus, error: str, now: datetime) -> None:
-        """End it with no further attempt."""
-        self.db.update(DELIVERY, [row.pk], {**_ended(status, error, now), **_CLAIM_OVER})
+        """End a delivery with no further attempt. It also sets `row.status` and `row.error`."""
+        self.db.update(DELIVERY, [row.pk], {**_ended(status, error, now), **_END_CLAIM})
         row.status, row.error = status.value, error
-        self._leave_convoys([row])
+        self._leave_order_groups([row])
 
-    def _leave_convoys(self, rows: Sequence[Delivery]) -> None:
-        # Those that were enqueued with an unsorted one counted on its being sorted.
-        left = {r.convoy: r.channel for r in rows if r.convoy and r.track != positions.HELD}
-        for led in True, False:
-            self._pass_on(
-                {n | 1: c for n, c in left.items() if order_groups.leads(n) == led}, led=led
-            )
+    def lock_dead(self, ids: Sequence[int]) -> list[int]:
+        """Lock the rows that are still dead, waiting if need be, and return their ids."""
+        return [id_ for (id_,) in self.db.lock(DELIVERY, ids, "id", ("status = 'dead'", ()))]
 
-    def revive(
-        self, like: Delivery, ids: Sequence[int], digest: UUID | None, now: datetime
-    ) -> None:
-        """Make dead rows due, with their attempts back and with no expiry that has passed."""
-        afresh = dict.fromkeys(["error", "finished_at", "interrupted_at"])
-        columns = {**_AGAIN, **afresh, "attempts": 0, "digest_id": digest, "next_attempt_at": now}
-        if like.order_key:
-            columns |= _joining(like.channel, like.order_key, like.priority or 0)
+    def revive(self, row: Delivery, ids: Sequence[int], digest: UUID | None, now: datetime) -> None:
+        """Make dead rows due, with no attempts counted. An `expires_at` that has passed is dropped.
+
+        `ids` are those of `row` alone, or of its digest. A row with an order key joins its group
+        again as a new row.
+        """
+        cleared = dict.fromkeys(["error", "finished_at", "interrupted_at"])
+        columns = {**_REQUEUE, **cleared, "attempts": 0, "digest_id": digest}
+        columns["next_attempt_at"] = now
+        if row.order_key:
+            group = order_groups.number_of(row.channel, row.order_key)
+            columns |= {"convoy": group, "track": positions.new_position(row.priority or 0, group)}
         self.db.update(DELIVERY, ids, columns)
         self.db.update(DELIVERY, ids, {"expires_at": None}, ("expires_at <= %s", [adapt(now)]))
         self.db.notify(DELIVERY)
@@ -247,48 +262,29 @@ class DeliveryStore:
         self.db.update(DELIVERY, [id_], columns)
 
     def erase(self, rows: Sequence[Delivery]) -> int:
-        """Delete them, finished or not. Their keys are new again."""
+        """Delete deliveries, finished or not. Their idempotency keys can then be used again."""
         count = self.db.delete(DELIVERY, [row.pk for row in rows])
-        self._leave_convoys(rows)
+        self._leave_order_groups(rows)
         return count
 
     def delete(self, ids: Sequence[int]) -> int:
-        """Delete finished deliveries, and leave a hash of each one's key."""
+        """Prune finished deliveries. A hash of each idempotency key stays, to refuse a resend."""
         hash_delivery_keys(self.db, ids)
         return self.db.delete(DELIVERY, ids)
 
 
-def _new(content: Mapping[str, Any], due_at: datetime, buffer: Buffer | None) -> dict[str, Any]:
-    # A claim is what ends an expired row, so it comes due no later than that.
-    due_at = min(due_at, content["expires_at"] or due_at)
-    columns = {**content, **_PENDING, "next_attempt_at": due_at}
-    return columns | _first_place(columns, buffer)
-
-
-def _first_place(new: Mapping[str, Any], buffer: Buffer | None) -> dict[str, int]:
-    if new["order_key"] is None:
-        is_asleep = new["fairness_key"] and new["next_attempt_at"] > new["created_at"]
-        track = positions.of(new["priority"], new["fairness_key"])
-        return {"track": positions.ASLEEP if is_asleep else track}
-    place = _joining(new["channel"], new["order_key"], new["priority"])
-    if buffer:
-        # It commits together with the one ahead of it, whose end will therefore see it.
-        if place["convoy"] in buffer.convoys:
-            place["track"] = positions.HELD
-        buffer.convoys.add(place["convoy"])
-    return place
-
-
-def _joining(channel: str, order_key: str, priority: int) -> dict[str, int]:
-    convoy = order_groups.of(channel, order_key)
-    return {"convoy": convoy, "track": positions.unsorted(priority, convoy)}
-
-
-def _credential(claim: ClaimedDelivery) -> Statement:
-    given = [claim.claimed_by, adapt(claim.claimed_at), claim.claim_count]
-    return "claimed_by = %s AND claimed_at = %s AND claim_count = %s", given
+def _has_credential(record: ClaimedDelivery) -> Statement:
+    """Return the condition that a row is still under the record's claim."""
+    credential = [record.claimed_by, adapt(record.claimed_at), record.claim_count]
+    return "claimed_by = %s AND claimed_at = %s AND claim_count = %s", credential
 
 
 def _ended(status: str, error: str | None, now: datetime) -> dict[str, Any]:
-    waiting = {"next_attempt_at": None, "convoy": None}
-    return {"status": str(status), "error": error, "finished_at": now, **waiting}
+    """Return the columns of a delivery that has ended, and so left its queue and order group."""
+    return {
+        "status": str(status),
+        "error": error,
+        "finished_at": now,
+        "next_attempt_at": None,
+        "convoy": None,
+    }

@@ -1,8 +1,23 @@
-"""Where a pending delivery stands, as one number that an index sorts.
+"""A pending delivery's queue position: the number in the column `track`, and the index on it.
 
-Those that compete have a track for each priority and fairness key, the highest priority first, and
-so a claim can step from one key to the next however many rows lie between. With neither it is 0,
-which is also what a row gets from an earlier release. The others are set aside, beyond them all.
+The position packs a delivery's state, priority and fairness key into one integer, so that one index
+(`actors_delivery_track`) sorts a queue in the order in which claims read it. From low to high:
+
+    state    position                              meaning
+    ready    -priority * 2**52 + hash of the key   A claim may take the delivery once it is due.
+    delayed  2**60                                 It has a fairness key, and may not be due yet.
+    blocked  2**60 + 1                             An earlier delivery with its order key is
+                                                   unfinished.
+    new      2**61 - priority * 2**52              It has an order key, and no claim has checked yet
+             + hash of the order group             whether it is the first with that key.
+
+So the highest priority sorts first, and all ready deliveries with one priority and fairness key
+share a position. A claim can step from one key to the next however many rows each key has. With no
+priority and no key the position is 0, which is also the column's default.
+
+The delayed state keeps fairness keys that have nothing due out of the ready range, where each of
+those keys would cost every claim a step. `deliveries.ordering` moves rows out of the delayed and
+new states. These numbers are stored, so they must never change.
 """
 
 from __future__ import annotations
@@ -19,72 +34,116 @@ from django_actors.identifiers import MAX_PRIORITY
 if TYPE_CHECKING:
     from django_actors.deliveries.store.queues import DeliveryQueue
 
-SHARES = 1 << 52
-FIRST = -MAX_PRIORITY * SHARES
-#: It has a fairness key, and may not be due. Keys with nothing due would each cost claims a step.
+#: How many positions each priority has: one for each possible hash of a fairness key.
+POSITIONS_PER_PRIORITY = 1 << 52
+#: The lowest possible position.
+FIRST = -MAX_PRIORITY * POSITIONS_PER_PRIORITY
+#: The position of every delayed delivery.
 ASLEEP = 1 << 60
-#: It waits for an earlier delivery with its order key.
+#: The position of every blocked delivery.
 HELD = ASLEEP + 1
-#: Added to a track: it has an order key, and no claim has yet looked whether it is the first.
-UNSORTED = 1 << 61
-LAST = 2 * UNSORTED
+_NEW_BASE = 1 << 61
+#: No position is higher than this.
+LAST = 2 * _NEW_BASE
+#: The bounds of the ready positions and of the new positions, which `FIRST` and `LAST` complete.
+LAST_READY, FIRST_NEW = ASLEEP - 1, HELD + 1
 
-#: For a row that competes again. The next claim wakes one with a key, once it is due.
-COMPETING = SQL(f"CASE WHEN fairness_key = '' THEN priority * {-SHARES} ELSE {ASLEEP} END")
+#: For an UPDATE that lets a row be claimed again. SQL cannot hash a fairness key, so a row that has
+#: one becomes delayed, and the first claim after the row is due computes its ready position.
+READY_OR_DELAYED = SQL(
+    f"CASE WHEN fairness_key = '' THEN priority * {-POSITIONS_PER_PRIORITY} ELSE {ASLEEP} END"
+)
 
 
-def hashed(text: str) -> int:
-    """60 bits."""
+def hash_60_bits(text: str) -> int:
+    """Return a hash that is the same in every process and release."""
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest()) >> 4
 
 
+def hash_fairness_key(fairness_key: str) -> int:
+    """Return the part of a ready position that stands for the key. The empty key has 0."""
+    return hash_60_bits(fairness_key) % POSITIONS_PER_PRIORITY if fairness_key else 0
+
+
 def of(priority: int, fairness_key: str) -> int:
-    return -priority * SHARES + (hashed(fairness_key) % SHARES if fairness_key else 0)
+    """Return the position of a ready delivery."""
+    return -priority * POSITIONS_PER_PRIORITY + hash_fairness_key(fairness_key)
 
 
-def unsorted(priority: int, convoy: int) -> int:
-    return UNSORTED - priority * SHARES + convoy % SHARES
+def new_position(priority: int, order_group: int) -> int:
+    """Return the position of a new delivery. One group's rows of one priority stand together."""
+    return _NEW_BASE - priority * POSITIONS_PER_PRIORITY + order_group % POSITIONS_PER_PRIORITY
 
 
-def level(track: int) -> int:
-    """The first track of its priority."""
-    return track - track % SHARES
+def is_ready(position: int) -> bool:
+    return position <= LAST_READY
 
 
-def rows(db: Database, lane: DeliveryQueue, low: int, high: int) -> Range:
-    # With no word on the time, which would let a planner take the index that ignores tracks.
+def is_new(position: int) -> bool:
+    return position >= FIRST_NEW
+
+
+def is_ready_or_delayed(position: int) -> bool:
+    """Return True unless an order key keeps the delivery from being claimed."""
+    return position <= ASLEEP
+
+
+def key_hash_in(position: int) -> int:
+    """Return the hash of the fairness key that a ready position contains."""
+    return position % POSITIONS_PER_PRIORITY
+
+
+def first_of_priority(position: int) -> int:
+    """Return the lowest position with the same priority as this ready position."""
+    return position - key_hash_in(position)
+
+
+def last_of_priority(position: int) -> int:
+    """Return the highest position with the same priority as this ready position."""
+    return first_of_priority(position) + POSITIONS_PER_PRIORITY - 1
+
+
+def distance(start: int, end: int) -> int:
+    """Return how far `end` lies after `start` in one priority, wrapping round at its end."""
+    return (end - start) % POSITIONS_PER_PRIORITY
+
+
+def rows(db: Database, queue: DeliveryQueue, low: int, high: int) -> Range:
+    """Return the index range of the queue's pending rows from position `low` to `high`."""
+    # A condition on the due time would let a planner choose the index that has no positions.
     source = db.by_index(DELIVERY, "actors_delivery_track")
-    # Open bounds, since MariaDB sorts every row of a range whose two ends are equal.
+    # The bounds are exclusive, since MariaDB sorts every row of a range whose two ends are equal.
     where = "status = 'pending' AND channel = %s AND digested = %s AND track > %s AND track < %s"
-    params = lane.channel, lane.digested, low - 1, high + 1
+    params = queue.channel, queue.digested, low - 1, high + 1
     return Range(source, "track, next_attempt_at, id", where, params)
-
-
-def _between(db: Database, lane: DeliveryQueue, low: int, high: int) -> Statement:
-    found = rows(db, lane, low, high)
-    return f"{found.table} WHERE {found.where}", found.params
 
 
 def selecting(
     db: Database,
-    lane: DeliveryQueue,
-    tracks: tuple[int, int],
+    queue: DeliveryQueue,
+    bounds: tuple[int, int],
     columns: str,
     limit: int = 1,
     where: Statement = ("1 = 1", ()),
 ) -> Statement:
-    """The first rows of these tracks and of those between, each track's oldest first."""
-    source, params = _between(db, lane, *tracks)
-    order = f"ORDER BY track, next_attempt_at, id {db.first_rows(limit)}"
-    return f"SELECT {columns} FROM {source} AND {where[0]} {order}", [*params, *where[1]]
+    """Return a SELECT of the first rows within the inclusive bounds, by position and due time."""
+    found, (condition, params) = rows(db, queue, *bounds), where
+    sql = (
+        f"SELECT {columns} FROM {found.table} WHERE {found.where} AND {condition} "
+        f"ORDER BY track, next_attempt_at, id {db.first_rows(limit)}"
+    )
+    return sql, [*found.params, *params]
 
 
 def page(
-    db: Database, lane: DeliveryQueue, tracks: tuple[int, int], columns: str, limit: int
+    db: Database, queue: DeliveryQueue, bounds: tuple[int, int], columns: str, limit: int
 ) -> Rows:
-    return db.rows(*selecting(db, lane, tracks, columns, limit))
+    """Read the first rows within the inclusive bounds, by position and due time."""
+    return db.rows(*selecting(db, queue, bounds, columns, limit))
 
 
-def selecting_last(db: Database, lane: DeliveryQueue, high: int = LAST) -> Statement:
-    source, params = _between(db, lane, FIRST, high)
-    return f"SELECT track FROM {source} ORDER BY track DESC LIMIT 1", params
+def select_highest(db: Database, queue: DeliveryQueue, up_to: int = LAST) -> Statement:
+    """Return a SELECT of the highest position, no higher than `up_to`, that has a pending row."""
+    found = rows(db, queue, FIRST, up_to)
+    sql = f"SELECT track FROM {found.table} WHERE {found.where} ORDER BY track DESC LIMIT 1"
+    return sql, found.params

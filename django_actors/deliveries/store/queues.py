@@ -1,92 +1,104 @@
-"""Where deliveries wait, and when one is due."""
+"""Delivery queues: which of a queue's deliveries are due, and whether its channel is paused.
 
-from collections.abc import Sequence
+Each channel has two queues: its single deliveries and its digests. The ranges here walk the index
+`actors_delivery_queue`, which sorts a queue by due time and ignores priority and order keys. So a
+delivery that counts as due here may still be blocked by its order key or by a limit. A worker's
+poll, a claim and the status report all take their definition of "due" from the class `Due`.
+"""
+
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from itertools import chain
 from typing import NamedTuple
 
 from django_actors.carried import HASH_LENGTH, active_carriers
 from django_actors.db.database import Database
-from django_actors.db.fields import read_time
 from django_actors.db.ranges import Range
 from django_actors.db.statements import SQL, Statement, adapt
 from django_actors.db.tables import DELIVERY, PAUSED_CHANNEL
-from django_actors.deliveries.store.positions import ASLEEP
-from django_actors.deliveries.store.rows import DeliveryRow
+from django_actors.models import PausedChannel
 from django_actors.records import DeliveryStatus
+from django_actors.registry import Channel
 from django_actors.timing import clock
 
-UNFINISHED = DeliveryStatus.PENDING.value, DeliveryStatus.IN_FLIGHT.value
-_IN_ORDER = "next_attempt_at, id"
+PENDING, IN_FLIGHT = DeliveryStatus.PENDING.value, DeliveryStatus.IN_FLIGHT.value
+#: The statuses of a delivery that has not ended.
+UNFINISHED = PENDING, IN_FLIGHT
+_BY_DUE_TIME = "next_attempt_at, id"
 
 
 class DeliveryQueue(NamedTuple):
     """A channel's single deliveries, or its digests."""
 
     channel: str
+    #: True for the deliveries that have a digest key.
     digested: bool
-    #: Of these, only the pending ones that are past their `expires_at`.
+    #: True to see only the deliveries that are past their `expires_at`. See `queues_to_expire`.
     only_expired: bool = False
 
     def rows(self, status: str) -> Range:
+        """Return the index range of the queue's rows with an unfinished status, by due time."""
         where = "status = %s AND channel = %s AND digested = %s AND next_attempt_at IS NOT NULL"
-        return Range(DELIVERY, _IN_ORDER, where, (status, *self[:2]))
+        return Range(DELIVERY, _BY_DUE_TIME, where, (status, self.channel, self.digested))
 
 
-def pause_of(lane: DeliveryQueue) -> Statement:
-    return f"SELECT id FROM {PAUSED_CHANNEL} WHERE channel = %s", [lane.channel]
+def queues_to_send(channels: Collection[Channel]) -> list[DeliveryQueue]:
+    """Return the queues that this process can send. Digests need the channel's digest function."""
+    singles = [DeliveryQueue(channel.name, False) for channel in channels]
+    digests = [DeliveryQueue(channel.name, True) for channel in channels if channel.send_digest]
+    return singles + digests
+
+
+def queues_to_expire(channels: Collection[Channel]) -> list[DeliveryQueue]:
+    """Return the digest queues that this process cannot send, but whose expired rows it ends.
+
+    The digests themselves are left for a process that has the channel's digest function.
+    """
+    return [
+        DeliveryQueue(channel.name, True, only_expired=True)
+        for channel in channels
+        if not (channel.send_digest or channel.refuses_digests)
+    ]
 
 
 class Due(NamedTuple):
-    """A pending delivery is due at its next attempt, and one in flight once its claim expires."""
+    """The test of whether a delivery is due at one moment, as SQL.
+
+    A pending delivery is due at its `next_attempt_at`. A delivery in flight is due once its claim
+    has expired, since another claim may then take it over.
+    """
 
     db: Database
+    #: What `next_attempt_at` and `expires_at` are compared with.
     now: datetime
-    #: Hosts' clocks differ, so claims go by the database's. By default, as each statement finds it.
+    #: What a claim's expiry is compared with. Hosts' clocks differ, so it should be read from the
+    #: database's clock. With None, each statement reads that clock itself.
     claim_time: datetime | None = None
 
-    def _test(self, status: str, operator: str = "<=") -> Statement:
-        if status == DeliveryStatus.PENDING:
+    def _comparison(self, status: str, operator: str) -> Statement:
+        if status == PENDING:
             return f"next_attempt_at {operator} %s", [adapt(self.now)]
         if self.claim_time is None:
             return f"claim_expires_at {operator} {self.db.NOW}", []
         return f"claim_expires_at {operator} %s", [adapt(self.claim_time)]
 
-    def _rows(self, lane: DeliveryQueue, status: str, operator: str) -> Range:
-        sql, params = self._test(status, operator)
-        return lane.rows(status).narrowed(sql, *params)
+    def due(self, queue: DeliveryQueue, status: str) -> Range:
+        """Return the index range of the queue's rows that have this status and are due."""
+        condition, params = self._comparison(status, "<=")
+        rows = queue.rows(status).narrowed(condition, *params)
+        return rows.narrowed("expires_at <= %s", self.now) if queue.only_expired else rows
 
-    def due(self, lane: DeliveryQueue, status: str) -> Range:
-        rows = self._rows(lane, status, "<=")
-        return rows.narrowed("expires_at <= %s", self.now) if lane.only_expired else rows
+    def not_yet(self, queue: DeliveryQueue, status: str) -> Range:
+        """Return the index range of the queue's rows that have this status and are not due."""
+        condition, params = self._comparison(status, ">")
+        return queue.rows(status).narrowed(condition, *params)
 
-    def rows(self, lane: DeliveryQueue) -> list[Range]:
-        return [self.due(lane, status) for status in UNFINISHED]
-
-    def not_yet(self, lane: DeliveryQueue, status: str) -> Range:
-        return self._rows(lane, status, ">")
-
-    def has(self, row: DeliveryRow) -> bool:
-        """The same test, for a row that has been read. It needs a `claim_time`."""
-        if row.status == DeliveryStatus.PENDING:
-            return row.track <= ASLEEP and read_time(row.next_attempt_at) <= self.now
-        expiry = row.claim_expires_at
-        return bool(expiry and self.claim_time and read_time(expiry) <= self.claim_time)
-
-    @staticmethod
-    def has_carriers() -> Statement:
-        """Whether this process has a row's isolating carriers."""
-        names = [f"[{carrier.name}]" for carrier in active_carriers()]
-        others = f"SUBSTR(isolated_by, {HASH_LENGTH + 1})"
-        for _ in names:
-            others = f"REPLACE({others}, %s, '')"
-        return f"(isolated_by IS NULL OR {others} = '')" if names else "isolated_by IS NULL", names
-
-    def host_is_ready(self) -> Statement:
+    def host_clock_condition(self) -> Statement:
         """Return a condition that leaves out rows which are due only by the database's clock.
 
-        `clock.for_waking` says why. A row does not wait for the host's clock if the row has no
-        `run_after`, has been claimed before, or could expire meanwhile.
+        A channel's function may compare its `run_after` with `timezone.now()`, and must find that
+        the time has passed. A row does not wait for the host's clock if the row has no `run_after`,
+        has been claimed before, or could expire meanwhile.
         """
         host_time = clock.for_waking(self.now)
         if host_time == self.now:
@@ -98,36 +110,75 @@ class Due(NamedTuple):
         longest_wait = self.now - host_time
         return f"NOT ({waits})", [*map(adapt, (host_time, self.now, self.now + longest_wait))]
 
-    def lanes(self, lanes: Sequence[DeliveryQueue]) -> list[DeliveryQueue]:
-        """Those that may have something to claim, in one statement."""
-        if self.db.seeks_by_outer_row:
-            # Planned once, however many lanes there are.
-            first, params = self._first_due(SQL("column2"), SQL("column3"), SQL("column4"))
-            listed = ", ".join(f"({number:d}, %s, %s, %s)" for number in range(len(lanes)))
-            sql = f"SELECT ({first}) FROM (VALUES {listed}) lanes ORDER BY column1"
-            found = [id_ for (id_,) in self.db.rows(sql, [*params, *chain(*lanes)])]
-        else:
-            each = [self._first_due(*(SQL("%s", value) for value in lane)) for lane in lanes]
-            sql = f"SELECT {', '.join(first for first, _ in each)}"
-            found = [*self.db.rows(sql, [value for _, params in each for value in params])[0]]
-        return [lane for lane, id_ in zip(lanes, found, strict=True) if id_ is not None]
+    def lanes(self, queues: Sequence[DeliveryQueue]) -> list[DeliveryQueue]:
+        """Return the queues that have a due row and are not paused, in one statement.
 
-    def _first_due(self, channel: SQL, digested: SQL, only_expired: SQL) -> Statement:
-        """An expression for the id of a due row of one lane, unless its channel is paused."""
-        ours, names = self.has_carriers()
-        ready, times = self.host_is_ready()
-        lane = (
-            f"channel = {channel.text} AND digested = {digested.text} "
-            f"AND (NOT {only_expired.text} OR expires_at <= %s) AND {ours} AND {ready}"
-        )
+        This is a worker's poll. It ignores order keys and limits, so a claim may still get nothing.
+        """
+        if self.db.seeks_by_outer_row:
+            # A correlated subquery is planned once, however many queues there are.
+            first, params = self._first_due_id(SQL("column2"), SQL("column3"), SQL("column4"))
+            listed = ", ".join(f"({number:d}, %s, %s, %s)" for number in range(len(queues)))
+            sql = f"SELECT ({first}) FROM (VALUES {listed}) queues ORDER BY column1"
+            ids = [id_ for (id_,) in self.db.rows(sql, [*params, *chain(*queues)])]
+        else:
+            each = [self._first_due_id(*(SQL("%s", field) for field in queue)) for queue in queues]
+            sql = f"SELECT {', '.join(first for first, _ in each)}"
+            ids = [*self.db.rows(sql, [value for _, params in each for value in params])[0]]
+        return [queue for queue, id_ in zip(queues, ids, strict=True) if id_ is not None]
+
+    def _first_due_id(self, channel: SQL, digested: SQL, only_expired: SQL) -> Statement:
+        """Return an expression for the id of a due row of one queue, or NULL if it is paused.
+
+        The arguments are the fields of a `DeliveryQueue`, as SQL expressions.
+        """
+        has_carriers, names = carriers_condition()
+        is_due_on_host, times = self.host_clock_condition()
+        source = self.db.by_index(DELIVERY, "actors_delivery_queue")
         values = *channel.params, *digested.params, *only_expired.params, self.now, *names, *times
-        firsts = []
-        for status in UNFINISHED:
-            test, params = self._test(status)
-            where = f"status = '{status}' AND {lane} AND next_attempt_at IS NOT NULL AND {test}"
-            source = self.db.by_index(DELIVERY, "actors_delivery_queue")
-            firsts.append(Range(source, _IN_ORDER, where, (*values, *params)).select("id"))
-        paused = f"SELECT id FROM {PAUSED_CHANNEL} WHERE channel = {channel.text}"
-        first = f"COALESCE({', '.join(f'({sql})' for sql, _ in firsts)})"
-        params = [*channel.params, *(value for _, values in firsts for value in values)]
-        return f"CASE WHEN ({paused}) IS NULL THEN {first} END", params
+
+        def select_first(status: str) -> Statement:
+            is_due, due_params = self._comparison(status, "<=")
+            where = (
+                f"status = '{status}' AND channel = {channel.text} AND digested = {digested.text} "
+                f"AND (NOT {only_expired.text} OR expires_at <= %s) "
+                f"AND {has_carriers} AND {is_due_on_host} "
+                f"AND next_attempt_at IS NOT NULL AND {is_due}"
+            )
+            return Range(source, _BY_DUE_TIME, where, (*values, *due_params)).select("id")
+
+        pending, pending_params = select_first(PENDING)
+        in_flight, in_flight_params = select_first(IN_FLIGHT)
+        sql = (
+            f"CASE WHEN (SELECT id FROM {PAUSED_CHANNEL} WHERE channel = {channel.text}) IS NULL "
+            f"THEN COALESCE(({pending}), ({in_flight})) END"
+        )
+        return sql, [*channel.params, *pending_params, *in_flight_params]
+
+
+def carriers_condition() -> Statement:
+    """Return a condition for the rows whose isolating carriers are all set up in this process.
+
+    A carrier restores a value, such as the tenant, around a send. A process that lacks a row's
+    isolating carrier must leave the row alone. `isolated_by` holds a hash and then each carrier's
+    name in brackets, so the condition removes the known names and requires that nothing is left.
+    """
+    names = [f"[{carrier.name}]" for carrier in active_carriers()]
+    if not names:
+        return "isolated_by IS NULL", names
+    unknown_names = f"SUBSTR(isolated_by, {HASH_LENGTH + 1})"
+    for _ in names:
+        unknown_names = f"REPLACE({unknown_names}, %s, '')"
+    return f"(isolated_by IS NULL OR {unknown_names} = '')", names
+
+
+def pause(db: Database, channel: str, now: datetime) -> bool:
+    """Mark a channel as paused. Return False if it already was."""
+    return bool(db.insert(PAUSED_CHANNEL, {"channel": channel, "paused_at": now}, unique=True))
+
+
+def resume(db: Database, channel: str) -> bool:
+    """End a channel's pause and notify the workers. Return False if it was not paused."""
+    db.notify(DELIVERY)
+    ids = PausedChannel.objects.on(db).filter(channel=channel).values_list("pk", flat=True)
+    return bool(db.delete(PAUSED_CHANNEL, list(ids)))

@@ -1,10 +1,13 @@
-"""Send, run, claim and ack for real, in a transaction that is then rolled back.
+"""The doctor's end-to-end check: run two messages and one delivery on the real database.
 
-Signals, log records and wake-ups all wait for a commit, so none is sent.
+It finds a database that changes what the library stores, for example through its character set or
+a trigger. Everything happens in a transaction that is then rolled back. Signals, log records and
+notifications all wait for a commit, so none is sent.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from django_actors.codec import dumps
 from django_actors.conf import settings
@@ -12,7 +15,8 @@ from django_actors.db import Database
 from django_actors.db.inspection import Problem
 from django_actors.deliveries import enqueue as outbox
 from django_actors.deliveries.ack import ack_many
-from django_actors.deliveries.claim import Claim
+from django_actors.deliveries.claim import ClaimRequest, claim
+from django_actors.deliveries.fairness import FairnessState
 from django_actors.identifiers import Address, new_uuid
 from django_actors.mailbox.call import call
 from django_actors.mailbox.enqueue import enqueue
@@ -24,14 +28,15 @@ from django_actors.records import Success
 from django_actors.registry import ActorType, Channel, Operation, actor_types
 from django_actors.registry.options import Options
 
-# An accent, a character outside the BMP and a trailing space: what a database may not keep.
+#: Text that a badly configured database changes: an accent, an emoji and a trailing space.
 _TEXT = "\u00e1\U0001f3ad "
+#: The name of the probe's actor type, of its channel, and of its claimer.
 _NAME = "django_actors.doctor"
-_NOTHING = "SELECT 1", ()
+_HARMLESS_STATEMENT = "SELECT 1", ()
 
 
 class _Probe:
-    """Not an `Actor`, since defining one would register it for good."""
+    """The actor that the check calls. A real `Actor` subclass would stay registered for good."""
 
     state_version = max_attempts = 1
     max_mailbox_length = None
@@ -46,20 +51,22 @@ class _Probe:
 
 
 def round_trip(db: Database) -> Iterator[Problem]:
+    """Yield a problem for each value that does not read back as it was stored."""
     address, retrier = Address(_NAME, f"{new_uuid().hex}{_TEXT}"), db.retrier()
 
     def attempt() -> list[str]:
-        # A transaction's start and end travel with other statements, as in a call.
-        with db.transaction(retrier.remaining, _NOTHING):
-            db.end_with(_NOTHING)
+        # A call may send BEGIN and COMMIT in one round trip with other statements. The probe below
+        # never commits, so that is tried here.
+        with db.transaction(retrier.remaining, _HARMLESS_STATEMENT):
+            db.end_with(_HARMLESS_STATEMENT)
         with instances.holding(db, address, retrier.remaining, Only.IDLE):
-            wrong = [*_messages(db, address), *_delivery(db)]
+            differences = [*_check_messages(db, address), *_check_delivery(db)]
             db.roll_back()
-        return wrong
+        return differences
 
-    with _probe_type():
-        wrong = retrier.run(attempt)
-    for text in wrong:
+    with _registered_probe():
+        differences = retrier.run(attempt)
+    for text in differences:
         yield Problem(
             text,
             "Use UTF-8 for the database and its connection (utf8mb4 on MySQL), and remove any "
@@ -69,7 +76,8 @@ def round_trip(db: Database) -> Iterator[Problem]:
 
 
 @contextmanager
-def _probe_type() -> Iterator[None]:
+def _registered_probe() -> Iterator[None]:
+    """Register the probe as an actor type while the block runs."""
     hear = Operation(_NAME, "hear", _Probe.hear, is_query=False, options=Options())
     actor_types[_NAME] = ActorType(_Probe, _NAME, {"heard": ""}, {"hear": hear})  # type: ignore[arg-type]
     try:
@@ -78,8 +86,8 @@ def _probe_type() -> Iterator[None]:
         del actor_types[_NAME]
 
 
-def _messages(db: Database, address: Address) -> Iterator[str]:
-    """The call has to run the enqueued message first."""
+def _check_messages(db: Database, address: Address) -> Iterator[str]:
+    """Enqueue one message, and make a call that has to run it first. Yield what differs."""
     timeout, id_ = settings.CALL_TIMEOUT, address.actor_id
     arguments = dumps({"text": _TEXT})
     enqueue(db, MessageRow(new_uuid(), address, "hear", arguments, _TEXT), timeout)
@@ -94,9 +102,13 @@ def _messages(db: Database, address: Address) -> Iterator[str]:
         yield f"An actor's state was stored, but came back as {states!r}."
 
 
-def _delivery(db: Database) -> Iterator[str]:
+def _check_delivery(db: Database) -> Iterator[str]:
+    """Enqueue, claim and ack one delivery. Yield what differs."""
     delivery = outbox.enqueue(db, Channel(_NAME, str), recipient=_TEXT, payload=_TEXT)
-    claimed = Claim(db, _NAME, 1, 60, [_NAME]).once()
+    request = ClaimRequest(
+        node_id=_NAME, limit=1, ttl=timedelta(minutes=1), channels=[_NAME], fairness=FairnessState()
+    )
+    claimed = claim(db, request).claimed
     ack_many(db, [(record, Success(record.payload)) for record in claimed])
     sent = Delivery.objects.on(db).filter(pk=delivery.pk)
     if (stored := list(sent.values_list("status", "result"))) != [("success", _TEXT)]:

@@ -12,12 +12,12 @@ HOUR = timedelta(hours=1)
 DAY = timedelta(days=1)
 
 
-class Lane:
+class QueueDriver:
     def __init__(self, method):
         self.method = method
 
     def enqueue(self, channel="echo", **options):
-        """In the digest lane, each row is a digest of its own."""
+        """In the digest queue, each row is a digest of its own."""
         if self.method == "claim_digest":
             options.setdefault("digest_key", uuid4())
         return outbox.enqueue(channel, **options)
@@ -41,7 +41,7 @@ def ids(deliveries):
 
 def take(now, limit=100, channel="echo", **options):
     """Claim single deliveries."""
-    return Lane("claim").claim(now, limit=limit, channels=[channel], **options)
+    return QueueDriver("claim").claim(now, limit=limit, channels=[channel], **options)
 
 
 def payloads(deliveries):

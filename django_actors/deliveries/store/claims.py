@@ -1,0 +1,328 @@
+"""The statements with which a claim finds deliveries and locks them. None of them changes a row.
+
+A claim first reads candidates with no lock, then locks the chosen rows by primary key, and then
+checks each locked row again. A locking read of an index range would save a statement, but on MySQL
+it locks more rows than it returns. `positions` explains "ready", "delayed" and "new".
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from datetime import datetime
+from itertools import islice
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from django_actors.codec import loads
+from django_actors.db import Database, ranges
+from django_actors.db.fields import read_time
+from django_actors.db.ranges import Range
+from django_actors.db.statements import Statement, adapt, as_uuid, id_list
+from django_actors.db.tables import DELIVERY, PAUSED_CHANNEL, VACANCY
+from django_actors.deliveries.store import positions
+from django_actors.deliveries.store.queues import (
+    IN_FLIGHT,
+    PENDING,
+    UNFINISHED,
+    DeliveryQueue,
+    Due,
+    carriers_condition,
+)
+from django_actors.records import ClaimedDelivery
+from django_actors.timing import clock
+
+#: The most deliveries that one digest holds. Further deliveries go into a later digest.
+MAX_DIGEST_ROWS = 500
+#: The most expired claims of one queue that a claim reads at a time.
+_MAX_EXPIRED_CLAIMS = 10_000
+_DELAYED_BOUNDS = positions.ASLEEP, positions.ASLEEP
+
+
+# What a queue holds
+
+
+class QueueSummary(NamedTuple):
+    """What a claim needs to know of a queue before it reads any of the queue's rows."""
+
+    is_paused: bool
+    #: The highest queue position that has a pending row, or None if no row is pending.
+    highest_position: int | None
+    has_expired_claims: bool
+
+
+def summarize(due: Due, queues: Sequence[DeliveryQueue]) -> tuple[datetime, list[QueueSummary]]:
+    """Return the database's time and a summary of each queue, read together in one SELECT."""
+    db = due.db
+    selects: list[Statement] = [(f"SELECT {db.NOW}", ())]
+    for queue in queues:
+        selects += [
+            (f"SELECT id FROM {PAUSED_CHANNEL} WHERE channel = %s", [queue.channel]),
+            positions.select_highest(db, queue),
+            due.due(queue, IN_FLIGHT).select("id"),
+        ]
+    values = iter(ranges.values(db, dict(enumerate(selects))).values())
+    database_time, summaries = read_time(next(values)), []
+    for _ in queues:
+        pause_id, highest_position, expired_id = islice(values, 3)
+        summaries.append(QueueSummary(bool(pause_id), highest_position, bool(expired_id)))
+    return database_time, summaries
+
+
+class OrderingSummary(NamedTuple):
+    """The work that `deliveries.ordering` has on a queue, and how far its ready rows reach."""
+
+    has_pending_promotions: bool
+    has_due_delayed_rows: bool
+    #: The highest queue position that has a ready row, or None if no row is ready.
+    highest_ready_position: int | None
+
+
+def summarize_ordering(db: Database, queue: DeliveryQueue, now: datetime) -> OrderingSummary:
+    selects = [
+        (f"SELECT id FROM {VACANCY} WHERE channel = %s LIMIT 1", [queue.channel]),
+        positions.selecting(db, queue, _DELAYED_BOUNDS, "next_attempt_at"),
+        positions.select_highest(db, queue, positions.LAST_READY),
+    ]
+    promotion_id, first_due_at, highest = ranges.values(db, dict(enumerate(selects))).values()
+    has_due_delayed_rows = bool(first_due_at) and read_time(first_due_at) <= now
+    return OrderingSummary(bool(promotion_id), has_due_delayed_rows, highest)
+
+
+# Rows that are not ready yet
+
+
+class NewRow(NamedTuple):
+    """A delivery with an order key that no claim has yet made a head or blocked."""
+
+    id: int
+    order_group: int
+    position: int
+
+
+def new_rows(db: Database, queue: DeliveryQueue, from_position: int, limit: int) -> list[NewRow]:
+    bounds = from_position, positions.LAST
+    return [NewRow(*row) for row in positions.page(db, queue, bounds, "id, convoy, track", limit)]
+
+
+def due_delayed_ids(db: Database, queue: DeliveryQueue, now: datetime, limit: int) -> list[int]:
+    rows = positions.page(db, queue, _DELAYED_BOUNDS, "id, next_attempt_at", limit)
+    return [id_ for id_, due_at in rows if read_time(due_at) <= now]
+
+
+def lock_delayed(db: Database, ids: Sequence[int]) -> dict[int, int]:
+    """Lock the rows that are free and still delayed. Return each id with its ready position."""
+    is_delayed = f"status = 'pending' AND track = {positions.ASLEEP:d}", ()
+    rows = db.lock(DELIVERY, ids, "id, priority, fairness_key", is_delayed, wait=False)
+    return {id_: positions.of(priority, fairness_key) for id_, priority, fairness_key in rows}
+
+
+# Candidates
+
+
+class Candidate(NamedTuple):
+    """A delivery that a claim may take. It was read with no lock, so it may have changed since."""
+
+    due_at: datetime
+    id: int
+    #: The ready queue position, which stands for the delivery's priority and fairness key.
+    position: int
+    #: In a queue of digests, the stored values of the fields of `DigestGroup`. Otherwise empty.
+    digest_columns: Sequence[Any]
+    #: True if the delivery is in flight under a claim that has expired.
+    is_takeover: bool = False
+    #: True if the round robin moves on to the next fairness key after this delivery.
+    advances_round: bool = False
+
+
+class DigestGroup(NamedTuple):
+    """What the deliveries of one digest have in common. The fields are named after columns."""
+
+    channel: str
+    recipient: str
+    digest_key: str
+    #: Keeps the deliveries of different tenants, or other isolating values, in different digests.
+    isolated_by: str | None
+    #: None until the first claim seals the digest, which fixes the deliveries that it can hold.
+    digest_id: UUID | None
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "DigestGroup":
+        channel, recipient, digest_key, isolated_by, digest_id = candidate.digest_columns
+        return cls(channel, recipient, digest_key, isolated_by, optional_uuid(digest_id))
+
+    def rows(self) -> Range:
+        """Return the index range of the group's unfinished rows, whether due or not."""
+        if self.digest_id:
+            where = "digest_id IS NOT NULL AND digest_id = %s AND status IN (%s, %s)"
+            return Range(DELIVERY, "next_attempt_at, id", where, (self.digest_id, *UNFINISHED))
+        where = (
+            "channel = %s AND recipient = %s AND digest_key = %s AND digest_id IS NULL "
+            "AND status = 'pending' AND COALESCE(isolated_by, '') = %s"
+        )
+        params = self.channel, self.recipient, self.digest_key, self.isolated_by or ""
+        return Range(DELIVERY, "next_attempt_at, id", where, params)
+
+
+def optional_uuid(stored: Any) -> UUID | None:
+    return as_uuid(stored) if stored else None
+
+
+def digest_ids(db: Database, group: DigestGroup) -> list[int]:
+    """Return the ids of the rows that make up a group's next digest, lowest first."""
+    return sorted(id_ for (id_,) in db.rows(*group.rows().select("id", MAX_DIGEST_ROWS)))
+
+
+def candidate_condition(
+    due: Due,
+    skipped_ids: Iterable[int],
+    skipped_groups: Iterable[DigestGroup],
+    *,
+    waits_for_host_clock: bool,
+) -> Statement:
+    """Return the condition for rows that this process may send and this claim has not skipped."""
+    has_carriers, names = carriers_condition()
+    # No row has the id 0, which only keeps the list from being empty.
+    conditions, params = [has_carriers, f"id NOT IN ({id_list([0, *skipped_ids])})"], [*names]
+    for group in skipped_groups:
+        rows = group.rows()
+        conditions.append(f"NOT ({rows.where})")
+        params += map(adapt, rows.params)
+    if waits_for_host_clock:
+        is_due_on_host, times = due.host_clock_condition()
+        conditions.append(is_due_on_host)
+        params += times
+    return " AND ".join(conditions), params
+
+
+def _candidate_columns(queue: DeliveryQueue, columns: str) -> str:
+    return ", ".join([columns, *DigestGroup._fields]) if queue.digested else columns
+
+
+def ready_candidates(
+    db: Database, queue: DeliveryQueue, bounds: tuple[int, int], limit: int, condition: Statement
+) -> list[Candidate]:
+    """Read the first ready rows within the bounds, by position. Some may not be due yet."""
+    columns = _candidate_columns(queue, "next_attempt_at, id, track")
+    rows = db.rows(*positions.selecting(db, queue, bounds, columns, limit, condition))
+    return [
+        Candidate(read_time(due_at), id_, position, digest_columns)
+        for due_at, id_, position, *digest_columns in rows
+    ]
+
+
+def takeover_candidates(due: Due, queue: DeliveryQueue, condition: Statement) -> list[Candidate]:
+    """Read the queue's deliveries whose claim has expired."""
+    columns = _candidate_columns(queue, "next_attempt_at, id, priority, fairness_key")
+    sql, params = condition
+    select = due.due(queue, IN_FLIGHT).narrowed(sql, *params).select(columns, _MAX_EXPIRED_CLAIMS)
+    return [
+        Candidate(read_time(due_at), id_, positions.of(priority, key), digest, is_takeover=True)
+        for due_at, id_, priority, key, *digest in due.db.rows(*select)
+    ]
+
+
+def latest_due_positions(due: Due, queue: DeliveryQueue, limit: int) -> list[int]:
+    """Return the distinct positions of the `limit` rows that came due last, the latest first."""
+    latest = replace(due.due(queue, PENDING), order="next_attempt_at DESC, id DESC")
+    rows = due.db.rows(*latest.select("track", limit))
+    return list(dict.fromkeys(position for (position,) in rows))
+
+
+def expired_digest_ids(due: Due, channel: str, limit: int) -> list[int]:
+    """Return the ids of a channel's pending digest rows that are past their `expires_at`."""
+    expired = due.due(DeliveryQueue(channel, True, only_expired=True), PENDING)
+    return [id_ for (id_,) in due.db.rows(*expired.select("id", limit))]
+
+
+# Locked rows
+
+
+class DeliveryRow(NamedTuple):
+    """The columns of a delivery that a claim has locked, as the driver returns them.
+
+    JSON is still text. Times and UUIDs are `Any`, since their type depends on the driver.
+    """
+
+    id: int
+    delivery_id: Any
+    channel: str
+    recipient: str
+    payload: str
+    fields_set: str | None
+    idempotency_key: str | None
+    digest_key: str | None
+    digest_id: Any
+    priority: int
+    order_key: str | None
+    fairness_key: str
+    track: int
+    status: str
+    attempts: int
+    failures: str | None
+    created_at: Any
+    next_attempt_at: Any
+    expires_at: Any
+    interrupted_at: Any
+    claimed_by: Any
+    claimed_at: Any
+    claim_expires_at: Any
+    claim_count: int
+    lost_claims: int
+    carried: str | None
+    trace: str | None
+
+    def is_claimable(self, due: Due) -> bool:
+        """Return True if the row is due and no order key blocks it. `due` needs a `claim_time`."""
+        if self.status == PENDING:
+            is_unblocked = positions.is_ready_or_delayed(self.track)
+            return is_unblocked and read_time(self.next_attempt_at) <= due.now
+        expiry = self.claim_expires_at
+        return bool(expiry and due.claim_time and read_time(expiry) <= due.claim_time)
+
+
+_ROW_COLUMNS = ", ".join(DeliveryRow._fields)
+
+
+def lock_rows(db: Database, ids: Sequence[int]) -> list[DeliveryRow]:
+    """Lock and read these deliveries, lowest id first, skipping rows that are locked elsewhere."""
+    rows = db.lock(DELIVERY, ids, _ROW_COLUMNS, ("1 = 1", ()), wait=False)
+    return [DeliveryRow._make(row) for row in rows]
+
+
+def as_claimed(
+    db: Database,
+    rows: Sequence[DeliveryRow],
+    node_id: str,
+    claimed_at: datetime,
+    claim_expires_at: datetime,
+    digest_id: UUID | None,
+) -> list[ClaimedDelivery]:
+    """Return the public records of rows that were read just before this claim was written."""
+    claimed_at, claim_expires_at = map(clock.for_project, (claimed_at, claim_expires_at))
+    return [
+        ClaimedDelivery(
+            id=row.id,
+            delivery_id=as_uuid(row.delivery_id),
+            channel=row.channel,
+            recipient=row.recipient,
+            payload=loads(row.payload),
+            idempotency_key=row.idempotency_key,
+            digest_key=row.digest_key,
+            digest_id=digest_id,
+            attempts=row.attempts,
+            created_at=clock.for_project(read_time(row.created_at)),
+            expires_at=row.expires_at and clock.for_project(read_time(row.expires_at)),
+            claimed_by=node_id,
+            claimed_at=claimed_at,
+            claim_expires_at=claim_expires_at,
+            claim_count=row.claim_count + 1,
+            carried=loads(row.carried) if row.carried else {},
+            trace=row.trace,
+            priority=row.priority,
+            order_key=row.order_key,
+            fairness_key=row.fairness_key,
+            failures=loads(row.failures) if row.failures else (),
+            _fields_set=row.fields_set and loads(row.fields_set),
+            _database=db.alias,
+        )
+        for row in rows
+    ]

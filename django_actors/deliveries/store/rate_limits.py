@@ -1,0 +1,85 @@
+"""The statements on rate-limit rows (model `Gate`), which `deliveries.limits` computes with.
+
+A channel has one row for itself, and one for each fairness key that `rate_per_key` has counted.
+The column `share` holds the key's hash, or `Gate.WHOLE_CHANNEL`. `last_start` is when the latest
+send was scheduled to start, in nanoseconds since 1970.
+
+The channel's own row is also the channel lock. A claim takes that lock if the channel has limits,
+or if the claim has to put order groups in order, so that only one claim at a time does either.
+"""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from django_actors.db import Database
+from django_actors.db.fields import read_time
+from django_actors.db.statements import by_id_cases, id_list
+from django_actors.db.tables import GATE
+from django_actors.models.gate import Gate
+
+#: Seconds for which a frozen worker can keep a channel lock, before the server ends its session.
+LONGEST_CHANNEL_LOCK = 5
+
+
+class RateLimitRow(NamedTuple):
+    """A stored rate-limit row. The defaults stand for a fairness key that has no row yet."""
+
+    id: int | None = None
+    last_start: int = 0
+
+
+class ChannelLock(NamedTuple):
+    """A channel's own rate-limit row, which the current transaction has locked."""
+
+    row_id: int
+    last_start: int
+    #: The database's time in the statement that took the lock.
+    locked_at: datetime
+
+
+def lock_channel(db: Database, channel: str) -> ChannelLock | None:
+    """Lock the channel's own row, creating it if need be. Return None if another claim has it."""
+    if db.idle_limit:
+        db.limit_transaction(min(db.idle_limit, LONGEST_CHANNEL_LOCK))
+    its_row = f"channel = %s AND share = {Gate.WHOLE_CHANNEL:d}"
+    lock = f"SELECT id, last_start, {db.NOW} FROM {GATE} WHERE {its_row} {db.SKIP_LOCKED}"
+    found = db.rows(lock, [channel])
+    if not found and not db.rows(f"SELECT id FROM {GATE} WHERE {its_row}", [channel]):
+        columns = {"channel": channel, "share": Gate.WHOLE_CHANNEL, "last_start": 0}
+        db.insert(GATE, columns, unique=True)
+        found = db.rows(lock, [channel])
+    if not found:
+        return None
+    [(row_id, last_start, locked_at)] = found
+    return ChannelLock(row_id, last_start, read_time(locked_at))
+
+
+def touch_channel_lock(db: Database, lock: ChannelLock) -> None:
+    """On Galera, write the locked row, so that a claim on another node conflicts with this one.
+
+    Galera's nodes do not see each other's locks. On other databases this sends no statement.
+    """
+    db.touch_locked_rows(GATE, [lock.row_id])
+
+
+def rows_of_keys(db: Database, channel: str, key_hashes: Sequence[int]) -> dict[int, RateLimitRow]:
+    """Return the rows that exist for these fairness keys, by the key's hash."""
+    rows = db.rows(
+        f"SELECT share, id, last_start FROM {GATE} "
+        f"WHERE channel = %s AND share IN ({id_list(key_hashes)})",
+        [channel],
+    )
+    return {key_hash: RateLimitRow(id_, last_start) for key_hash, id_, last_start in rows}
+
+
+def save(db: Database, channel: str, rows: Mapping[int, RateLimitRow]) -> None:
+    """Update the rows that have an id, and insert the rest. `rows` is keyed by `share`."""
+    last_starts = {row.id: row.last_start for row in rows.values() if row.id}
+    db.update(GATE, [*last_starts], {"last_start": by_id_cases(last_starts)})
+    new = [
+        {"channel": channel, "share": share, "last_start": row.last_start}
+        for share, row in rows.items()
+        if not row.id
+    ]
+    db.insert_many(GATE, new)
