@@ -32,9 +32,9 @@ _ABANDONED_AFTER = _RENEW_AFTER * 3
 def next_run(declared: Declaration, row: Schedule, since: datetime) -> datetime | None:
     """Return when the schedule is next due, for a process that has declared it from `since` on.
 
-    If the row has the same timing as the declaration, the row has the answer. During a deploy, old
-    and new workers may declare different timings. A timing that is not the row's also counts from
-    the last run, but owes no occurrence for the time before `since`.
+    Normally that is the row's `next_run_at`. During a deploy, this process may declare another
+    timing (interval or cron expression) than the row holds. The next run is then this timing's
+    first after the last run, but never before `since`: a new timing has missed nothing.
     """
     timing = declared.timing_from(clock.utc(row.created_at))
     if loads(timing.stored()) == row.timing:
@@ -69,9 +69,8 @@ class Scheduler:
         if missing or outdated:
             db.retrier().commit(lambda: self._create_rows(db, missing, now))
             self._not_yet_written -= {*missing}
-            self._not_yet_written -= db.retrier().commit(
-                lambda: self._refresh_rows(db, outdated, now)
-            )
+            refreshed = db.retrier().commit(lambda: self._refresh_rows(db, outdated, now))
+            self._not_yet_written -= refreshed
             rows = _read_rows(db)
         known = [rows[name] for name in self.declared if name in rows]
         return {row.name: due_at for row in known if (due_at := self._next_run(row, now))}
@@ -121,9 +120,8 @@ class Scheduler:
             return clock.utc(row.declared_at) < self._forget_before
         timing = loads(declared.timing_from(clock.utc(row.created_at)).stored())
         agrees = (row.runs, row.timing) == (declared.runs, timing)
-        return row.name in self._not_yet_written or age > (
-            _RENEW_AFTER if agrees else _ABANDONED_AFTER
-        )
+        longest_age = _RENEW_AFTER if agrees else _ABANDONED_AFTER
+        return row.name in self._not_yet_written or age > longest_age
 
     def _create_rows(self, db: Database, names: Collection[str], now: datetime) -> None:
         """Insert a row for each schedule, unless another worker has just done so."""
