@@ -23,17 +23,20 @@ Read these in order:
     store/    has all the SQL
 
 A worker (`worker.sends`, `worker.in_flight`) and `testing.drain` call claim, send and ack in turn.
-The other modules are called by those steps or by the public API, and call no earlier step:
+These modules help the steps, and never call back into them:
 
     ordering        makes a claim respect order keys, and wakes delayed deliveries
     limits          a channel's `rate`, `rate_per_key` and `max_in_flight`
     digests         locks all the deliveries of one digest
     outcomes        what follows a failure or an end: the failure list, report, log and signal
+    mail_addresses  indexes email by address, so that it can be erased
+
+These modules serve the rest of the public API:
+
     manual_claim    `Delivery.objects.claim()`, for a project that sends deliveries itself
     lifecycle       cancel, retry, pause and resume
     interrupted     whether a running send has been asked to stop
     wait            `outbox.wait()`
-    mail_addresses  indexes email by address, so that it can be erased
 
 Terms
 

@@ -234,7 +234,10 @@ def _claim_singles(
 def _claim_digests(
     context: _Context, selectors: Sequence[QueueSelector]
 ) -> tuple[list[ClaimedDelivery], int]:
-    """Claim whole digests, each in the place of its first candidate. Return as `_claim_singles`."""
+    """Claim whole digests. Return their deliveries, and the number of rows that were ended instead.
+
+    A digest takes its place in the order from the first of its rows to come up as a candidate.
+    """
     claimed: list[ClaimedDelivery] = []
     skipped: dict[DigestGroup, list[int]] = {}
     wanted, ended = context.request.limit, 0

@@ -142,7 +142,8 @@ class Send:
         if isinstance(decoded, Unsent):
             self.verdict = decoded
             return None
-        # The masking of errors must know the secrets, and also which text the enqueuer chose.
+        # Note the send's input. Its secrets are masked in an error. Its other text never is, since
+        # a mask would show whoever chose that text that it equals a secret.
         secrets = redaction.current()
         for stored, record in zip(records, decoded, strict=True):
             if codecs and codecs.payload.has_secrets:

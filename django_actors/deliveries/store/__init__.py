@@ -19,8 +19,7 @@ The statements, in the order in which a delivery meets them:
 
 Off that path:
 
-    counts        counts and lists for the status report and the admin
-    blocked       which deliveries wait behind an order key, for the status report and the doctor
+    monitoring    counts and lists for the status report, the admin and the doctor
     maintenance   the changes that erasure, re-encryption and clock repair make
 
 Many reads are shaped so that the database must walk one index in order and stop at a LIMIT. Their

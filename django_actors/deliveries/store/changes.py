@@ -238,8 +238,8 @@ class DeliveryStore:
     def revive(self, row: Delivery, ids: Sequence[int], digest: UUID | None, now: datetime) -> None:
         """Make dead rows due, with no attempts counted. An `expires_at` that has passed is dropped.
 
-        `ids` are those of `row` alone, or of its digest. A row with an order key joins its group
-        again as a new row.
+        `ids` has the primary key of `row`, or the primary keys of its digest's dead rows. A row
+        with an order key joins its order group again as a new row.
         """
         cleared = dict.fromkeys(["error", "finished_at", "interrupted_at"])
         columns = {**_REQUEUE, **cleared, "attempts": 0, "digest_id": digest}

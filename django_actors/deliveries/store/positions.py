@@ -45,8 +45,10 @@ HELD = ASLEEP + 1
 _NEW_BASE = 1 << 61
 #: No position is higher than this.
 LAST = 2 * _NEW_BASE
-#: The bounds of the ready positions and of the new positions, which `FIRST` and `LAST` complete.
-LAST_READY, FIRST_NEW = ASLEEP - 1, HELD + 1
+#: The ready positions run from `FIRST` to this position.
+LAST_READY = ASLEEP - 1
+#: The new positions run from this position to `LAST`.
+FIRST_NEW = HELD + 1
 
 #: For an UPDATE that lets a row be claimed again. SQL cannot hash a fairness key, so a row that has
 #: one becomes delayed, and the first claim after the row is due computes its ready position.

@@ -159,9 +159,10 @@ class Due(NamedTuple):
 def carriers_condition() -> Statement:
     """Return a condition for the rows whose isolating carriers are all set up in this process.
 
-    A carrier restores a value, such as the tenant, around a send. A process that lacks a row's
-    isolating carrier must leave the row alone. `isolated_by` holds a hash and then each carrier's
-    name in brackets, so the condition removes the known names and requires that nothing is left.
+    A carrier captures a value at the enqueue and restores it around the send. An isolating carrier
+    has a value that keeps work apart, such as the tenant, so a process that lacks the carrier must
+    leave the row alone. `isolated_by` holds a hash and then each such carrier's name in brackets.
+    The condition removes the known names and requires that nothing is left.
     """
     names = [f"[{carrier.name}]" for carrier in active_carriers()]
     if not names:
