@@ -15,6 +15,7 @@ from tests.chaos import config, journal
 from tests.chaos.sabotages.hooks import (
     DELIVERY,
     MESSAGE,
+    Statement,
     after_statements,
     caught_by,
     rewrite_statements,
@@ -25,15 +26,19 @@ from tests.chaos.sabotages.hooks import (
 _COUNTING_SENDS = rf"COUNT\(DISTINCT.* FROM {DELIVERY} .*status = 'in_flight'"
 
 
-@caught_by("each delivery sent and acked once", messages=3000, freezes=7)
+@caught_by("each delivery sent and acked once", messages=3000, freezes=8)
 def ack_without_credential():
-    """Accept an ack from a worker whose claim another worker has taken over."""
+    """Let a worker finish a receipt even after another worker has taken its claim over."""
+    credential = "claimed_by = %s AND claimed_at = %s AND claim_count = %s"
+    weakened = f"(channel = '{config.RECEIPT_CHANNEL}' OR {credential})"
 
     @rewrite_statements
-    def drop_the_credential(statement):
-        return statement.replace(
-            "claimed_by = %s AND claimed_at = %s AND claim_count = %s", "1 = 1"
-        )
+    def ignore_the_credential(statement):
+        # Other changes keep the credential. A stale one could make a finished row pending with no
+        # due time, which crashes the workers before the check has anything to find.
+        if credential in statement.sql and statement.matches("^SELECT |finished_at = "):
+            return Statement(statement.sql.replace(credential, weakened), statement.params)
+        return None
 
 
 @caught_by("each delivery sent and acked once")

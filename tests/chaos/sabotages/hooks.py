@@ -65,6 +65,11 @@ class Statement(NamedTuple):
     sql: str
     params: list
 
+    @classmethod
+    def unquoted(cls, sql, params):
+        """Return the statement with no quotes on names, so that one pattern fits the ORM's too."""
+        return cls(re.sub('["`]', "", str(sql)), list(params or ()))
+
     def matches(self, pattern):
         return re.search(pattern, self.sql) is not None
 
@@ -110,7 +115,7 @@ def rewrite_statements(hook):
     note_effect = _track(hook)
 
     def wrapper(execute, sql, params, many, context):
-        changed = None if many else hook(Statement(str(sql), list(params or ())))
+        changed = None if many else hook(Statement.unquoted(sql, params))
         if changed is None:
             return execute(sql, params, many, context)
         result = execute(changed.sql, changed.params, many, context)
@@ -133,7 +138,7 @@ def after_statements(pattern, *, mentioning=""):
 
         def wrapper(execute, sql, params, many, context):
             result = execute(sql, params, many, context)
-            statement, connection = Statement(str(sql), list(params or ())), context["connection"]
+            statement, connection = Statement.unquoted(sql, params), context["connection"]
             is_wanted = statement.matches(pattern) and mentioning in str(params)
             if is_wanted and connection not in connections_in_hook:
                 connections_in_hook.add(connection)

@@ -161,7 +161,7 @@ def expiry_takes_the_waiting():
 
     @rewrite_statements
     def find_no_waiting_work(statement):
-        if statement.matches(rf"FROM .{INSTANCE}. WHERE .*NOT EXISTS.*updated_at"):
+        if statement.matches(rf"FROM {INSTANCE} WHERE .*NOT EXISTS.*updated_at"):
             return statement.replace(r"(?<= U0 WHERE )", "1 = 0 AND ")
         return None
 
