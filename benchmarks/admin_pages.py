@@ -122,6 +122,7 @@ def fill(connection, count):
 
 
 def insert(connection, table, columns, count):
+    """Insert `count` rows in one statement. Each column is SQL in which `n` numbers the row."""
     digit = " UNION ALL ".join(f"SELECT {number} AS d" for number in range(10))
     places = range(len(str(count - 1)))
     total = " + ".join(f"d{place}.d * {10**place}" for place in places)
@@ -146,6 +147,7 @@ class Router:
 
 
 def seconds(client, path, alias):
+    """Return how long one page takes to load from the database `alias`."""
     Router.alias = alias
     began = time.perf_counter()
     response = client.get(ROOT + path)
@@ -155,6 +157,7 @@ def seconds(client, path, alias):
 
 
 def compare(count):
+    """Fill both databases, and print each page's time on each and the ratio of the times."""
     from django.contrib.auth.models import User
     from django.test import Client
 
@@ -172,6 +175,7 @@ def compare(count):
 
 @contextlib.contextmanager
 def two_databases(kind):
+    """Set Django up with two empty databases of this kind, and drop them afterwards."""
     with databases.provide(kind) as url, contextlib.ExitStack() as cleanup:
         given, entries = environment.database(url), {}
         for alias in SIZES:

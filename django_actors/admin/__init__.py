@@ -1,8 +1,19 @@
-"""The admin pages. Django imports this package only where the admin is installed."""
+"""The library's admin pages. Django imports this package only if the admin is installed.
+
+The pages edit nothing. They show rows, and offer actions such as retry and cancel.
+
+    overview                          the counts of waiting and dead work, and the workers
+    messages, deliveries, instances   each model's list, and the page of one row
+    pages, work                       the base classes of those pages
+    changelist, advice                the filters and the search of a list
+    actions, confirmation, history    what an operator can change, and the log of the changes
+    access                            the permissions, the database and the tenant of a request
+    display, related                  values and tables as HTML
+"""
 
 from django.contrib import admin
 
-from django_actors.admin import recent_actions
+from django_actors.admin import history
 from django_actors.admin.deliveries import DeliveryAdmin
 from django_actors.admin.instances import InstanceAdmin
 from django_actors.admin.messages import MessageAdmin
@@ -13,7 +24,7 @@ __all__ = ["register"]
 
 
 def register(site: admin.AdminSite) -> None:
-    """Add the pages to an admin site, unless it has them. The default site has them already."""
+    """Add the library's pages to an admin site. The default site has them already."""
     pages = {
         Overview: OverviewAdmin,
         Message: MessageAdmin,
@@ -26,4 +37,4 @@ def register(site: admin.AdminSite) -> None:
 
 
 register(admin.site)
-recent_actions.filter_on_every_site()
+history.filter_recent_actions()

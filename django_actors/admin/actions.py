@@ -1,21 +1,31 @@
-"""Everything that an operator can change, and the words for it."""
+"""The changes that an operator can make in the admin, each with its texts and its permission.
+
+An `Action` only describes a change. `admin.confirmation` checks the permission, asks the operator
+to confirm, calls the action's `perform` and writes the log.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django.contrib.admin.models import CHANGE, DELETION
 from django.db.models import Model
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from django_actors.db import Database, database
 from django_actors.deliveries import lifecycle as deliveries
 from django_actors.erasure import destroy
+from django_actors.erasure.deliveries import Addressed, erase, erase_recipient
+from django_actors.erasure.purge import purge_actor, reach
 from django_actors.mailbox import lifecycle as messages
-from django_actors.models import Message
+from django_actors.models import Delivery, Instance, Message
 from django_actors.records import UNFINISHED, DeliveryStatus, MessageStatus
+from django_actors.registry.queues import PREFIX
+from django_actors.registry.recipients import erasure_form
 
 if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise
@@ -23,35 +33,45 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Action:
-    #: What the hook is asked, and the codename of the permission.
+    """One kind of change, such as retrying a message. Each function takes the selected row."""
+
+    #: The action that the administration hook is asked about, and the permission's codename.
     name: str
+    #: The text of the button.
     label: StrOrPromise
+    #: The explanation on the confirmation page.
     consequence: StrOrPromise
+    #: The start of the message about the rows that were changed, and the text of the log entry.
     done: StrOrPromise
+    #: The start of the message about the rows for which there was nothing to do.
     not_done: StrOrPromise
-    #: Gives whether it changed the row or, if it can reach others, all the rows that it changed.
+    #: Makes the change. It returns whether the row was changed, or a list of all changed rows.
     perform: Callable[[Database, Any], int | Sequence[Model]]
-    #: Only decides what is offered. The service decides again, under its lock.
+    #: Whether to offer the action for a row. `perform` checks again, once it has locked the row.
     applies: Callable[[Any], bool] = lambda row: True
+    #: A note to show beside a row on the confirmation page.
     warning: Callable[[Any], StrOrPromise | None] = lambda row: None
+    #: The `action_flag` of the log entry.
     log_flag: int = CHANGE
-    #: For one that shares another's permission.
-    own_verb: str = ""
-    #: It makes its own transactions, so it may stop half done.
-    in_steps: bool = False
-    #: The title of its confirmation, if the rows' names would not do.
+    #: The `verb` of an action that has the same `name` as another action.
+    verb_override: str = ""
+    #: Whether `perform` commits transactions of its own, and so may stop when half done.
+    commits_in_steps: bool = False
+    #: The title of the confirmation page. By default, the title names the action and the rows.
     question: StrOrPromise = ""
-    #: Of the ticked rows that give the same, only one is acted on.
+    #: What the action is really about. Of selected rows with an equal target, one row is acted on.
     target: Callable[[Any], object] = lambda row: row.pk
-    #: What else it changes, which the hook must allow too.
-    others: Callable[[Any], Sequence[Model]] = lambda row: ()
+    #: Unsaved rows that stand for whatever else is changed. The user must be allowed those too.
+    also_affects: Callable[[Any], Sequence[Model]] = lambda row: ()
 
     @property
     def verb(self) -> str:
-        return self.own_verb or self.name.partition("_")[0]
+        """The action's name in URLs and forms, such as "retry"."""
+        return self.verb_override or self.name.partition("_")[0]
 
     @property
     def is_final(self) -> bool:
+        """Whether the action cannot be undone, which its button's colour shows."""
         return self.verb in ("cancel", "interrupt", "destroy", "purge", "erase")
 
 
@@ -69,10 +89,12 @@ RETRY_MESSAGE = Action(
 )
 
 
-def _what_becomes_of_its_reminder(row: Message) -> StrOrPromise | None:
+def _reminder_warning(row: Message) -> StrOrPromise | None:
+    """Return what cancelling a message does to its reminder, if it belongs to a reminder."""
     if row.reminder is None:
         return None
-    # A retried occurrence has no schedule: the series went on without it when it died.
+    # When an occurrence of a repeating reminder dies, the schedule passes to the next occurrence.
+    # So a retried occurrence has no schedule, and cancelling it leaves the reminder running.
     others = Message.objects.of(database(), row.address).filter(reminder=row.reminder)
     if row.schedule is None and others.exclude(pk=row.pk).exclude(status="dead").exists():
         return _("This occurrence was retried. Cancelling it does not end its reminder.")
@@ -87,7 +109,7 @@ CANCEL_MESSAGE = Action(
     _("Already finished, so not cancelled"),
     messages.cancel_message,
     applies=lambda row: row.status in UNFINISHED,
-    warning=_what_becomes_of_its_reminder,
+    warning=_reminder_warning,
 )
 
 RETRY_DELIVERY = Action(
@@ -130,7 +152,7 @@ INTERRUPT_DELIVERY = Action(
         and deliveries.cancel_delivery(db, row.delivery_id, interrupt=True)
     ),
     applies=lambda row: row.status == DeliveryStatus.IN_FLIGHT,
-    own_verb="interrupt",
+    verb_override="interrupt",
 )
 
 DESTROY_INSTANCE = Action(
@@ -162,4 +184,121 @@ RESUME_CHANNEL = Action(
     _("Resumed"),
     _("Not paused"),
     lambda db, row: deliveries.resume_channel(db, row.channel),
+)
+
+
+def _purge_warning(row: Instance) -> str:
+    """Return a sentence with the numbers of rows that purging the actor would change."""
+    words = gettext(
+        "Its own messages: {own:,}. Deliveries: {deliveries:,}, of which not yet ended: "
+        "{unended:,}. Finished messages to other actors: {finished:,}. Reports to empty: "
+        "{reports:,}. Unfinished messages to other actors, which run and are then "
+        "erased: {unfinished:,}."
+    )
+    return words.format(**reach(database(), row.address)._asdict())
+
+
+def _is_task(row: Delivery) -> bool:
+    """Return whether a delivery is a task, in which case only that one row is erased.
+
+    A task's `recipient` is the path of its function, which the tasks of all customers share.
+    """
+    return str(row.channel).startswith(PREFIX)
+
+
+class _ErasureCounts(NamedTuple):
+    """The numbers of deliveries that erasing a recipient would change, by channel."""
+
+    deleted: Counter[str]
+    #: The deleted deliveries that have not finished.
+    unended: Counter[str]
+    #: Emails to other people, from whose cc or bcc the address would be removed.
+    copies: Counter[str]
+
+
+def _erasure_counts(row: Delivery) -> _ErasureCounts:
+    counts = _ErasureCounts(Counter(), Counter(), Counter())
+    if not row.recipient or _is_task(row):
+        return counts
+    db = database()
+    addressed = Addressed(db, row.recipient)
+    for ids in addressed.deliveries():
+        found = Delivery.objects.on(db).filter(pk__in=ids)
+        for id_, channel, finished_at in found.values_list("pk", "channel", "finished_at"):
+            if id_ in addressed.copies:
+                counts.copies[channel] += 1
+            else:
+                counts.deleted[channel] += 1
+                if finished_at is None:
+                    counts.unended[channel] += 1
+    return counts
+
+
+def _erasure_warning(row: Delivery) -> str:
+    """Return a sentence with the numbers of rows that erasing the recipient would change."""
+    if _is_task(row):
+        return gettext("A task has no recipient, so only this task is erased.")
+    deleted, unended, copies = _erasure_counts(row)
+    words = gettext("Deliveries: {all:,} ({each}), of which not yet ended: {unended:,}.")
+    if copies:
+        words += " " + gettext("Mails to others that lose this address as a copy: {copies:,}.")
+    return words.format(
+        all=deleted.total(),
+        each=", ".join(f"{name}: {count:,}" for name, count in sorted(deleted.items())),
+        unended=unended.total(),
+        copies=copies.total(),
+    )
+
+
+def _channels_erased_on(row: Delivery) -> list[Delivery]:
+    """Return an unsaved delivery for each channel that an erasure would change."""
+    counts = _erasure_counts(row)
+    return [Delivery(channel=name) for name in counts.deleted + counts.copies]
+
+
+def _erasure_target(row: Delivery) -> object:
+    """Return the normalised recipient, so that each recipient in a selection is erased once."""
+    return row if _is_task(row) or not row.recipient else erasure_form(row.channel, row.recipient)
+
+
+def _erase(db: Database, row: Delivery) -> int:
+    """Erase the delivery's recipient, or only this task. Return how many rows were changed."""
+    if _is_task(row):
+        return erase(db, Delivery.objects.on(db).filter(pk=row.pk))
+    return erase_recipient(db, row.recipient) if row.recipient else 0
+
+
+PURGE_INSTANCE = Action(
+    "purge_instance",
+    _("Purge"),
+    _(
+        "This destroys the actor for good. It also deletes the deliveries and the finished "
+        "messages that it sent, and empties the reports that repeat its data. What has not been "
+        "sent never will be."
+    ),
+    _("Purged"),
+    _("Nothing to purge"),
+    lambda db, row: purge_actor(db, row.address),
+    warning=_purge_warning,
+    log_flag=DELETION,
+    commits_in_steps=True,
+)
+ERASE_DELIVERY = Action(
+    "erase_delivery",
+    _("Erase recipient"),
+    _(
+        "This deletes every delivery to the same recipient for good, on all channels, and empties "
+        "the reports on them. What has not been sent never will be. Of tasks, it deletes only "
+        "those that are listed."
+    ),
+    _("Erased"),
+    _("No recipient, so not erased"),
+    _erase,
+    applies=lambda row: bool(row.recipient),
+    warning=_erasure_warning,
+    log_flag=DELETION,
+    commits_in_steps=True,
+    question=_("Erase each recipient or task below?"),
+    target=_erasure_target,
+    also_affects=_channels_erased_on,
 )

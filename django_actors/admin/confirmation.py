@@ -1,4 +1,7 @@
-"""The one way in which the admin changes anything: ask the hook, confirm, act and log."""
+"""Carry out an `Action`: check the permission, ask for confirmation, make the change and log it.
+
+Every change that the admin makes goes through `confirm`.
+"""
 
 from __future__ import annotations
 
@@ -20,17 +23,20 @@ from django_actors.exceptions import ActorBusy
 from django_actors.timing.backoff import Deadline
 
 if TYPE_CHECKING:
-    from django_actors.admin.pages import Page
+    from django_actors.admin.pages import ReadOnlyAdmin
 
+#: The most rows that one action takes.
 MAX_SELECTED = 100
-#: Each busy actor costs `CALL_TIMEOUT`, and a web server would not wait for a hundred of them.
+#: After this many seconds, the remaining rows are reported as busy. Waiting for one busy actor can
+#: take `CALL_TIMEOUT`, and a web server would not wait that long for each of a hundred rows.
 MAX_SECONDS = 15
 
-_NAMED = 3
+#: A message to the user names this many rows at most. More rows are only counted.
+_MAX_NAMED = 3
 
 
 def confirm(
-    page: Page,
+    page: ReadOnlyAdmin,
     access: Access,
     action: Action,
     rows: Sequence[Model],
@@ -39,9 +45,18 @@ def confirm(
     then: str = "",
     fields: Sequence[tuple[str, str]] = (),
 ) -> HttpResponse:
-    """`fields` repeat a list's own POST, which only asks: as in Django, `post` confirms it."""
-    request, rows = access.request, list({action.target(row): row for row in rows}.values())
-    others = [other for row in rows for other in action.others(row)]
+    """Show the page that confirms an action on the rows or, once confirmed, carry the action out.
+
+    `back` is the URL to return to. `then` replaces that URL after the action, for a row whose page
+    will be gone.
+
+    `fields` are given for an action that was chosen in a list. The list's own POST only asks for
+    the confirmation page, whose form repeats those fields and adds `post`, as Django's delete
+    action does.
+    """
+    request = access.request
+    rows = list({action.target(row): row for row in rows}.values())
+    others = [other for row in rows for other in action.also_affects(row)]
     if access.visible(others) != others or not all(
         access.may(action.name, row) for row in [*rows, *others]
     ):
@@ -69,6 +84,7 @@ def confirm(
 
 
 def _perform_all(request: HttpRequest, action: Action, rows: Sequence[Model]) -> None:
+    """Act on each row in its own transaction, and tell the user what happened to the rows."""
     done, unchanged, busy = list[Model](), list[Model](), list[Model]()
     db, deadline = database(), Deadline(MAX_SECONDS)
     for row in rows:
@@ -79,18 +95,18 @@ def _perform_all(request: HttpRequest, action: Action, rows: Sequence[Model]) ->
             continue
         try:
             perform = partial(_perform, db, request, action, row)
-            changed = perform() if action.in_steps else db.retrier().commit(perform)
+            changed = perform() if action.commits_in_steps else db.retrier().commit(perform)
         except ActorBusy:
             busy.append(row)
         else:
             done += changed
             if not changed:
                 unchanged.append(row)
-    # One that had to wait may have gone with a later one of its digest.
+    # A delivery that was busy may since have been retried, with a later delivery of its digest.
     busy = [row for row in busy if row not in done]
     stopped = (
         _("Busy, so not finished (try again)")
-        if action.in_steps
+        if action.commits_in_steps
         else _("Busy, so not changed (try again)")
     )
     for level, words, some in (
@@ -103,7 +119,11 @@ def _perform_all(request: HttpRequest, action: Action, rows: Sequence[Model]) ->
 
 
 def _perform(db: Database, request: HttpRequest, action: Action, row: Model) -> Sequence[Model]:
-    """In one transaction, the entry precedes the commit, so no change goes unlogged."""
+    """Act on one row, log the change, and return the rows that were changed.
+
+    Unless the action commits in steps, this runs inside the change's transaction. The entry is then
+    written before the change commits, so no change goes unlogged, whichever database has the log.
+    """
     outcome = action.perform(db, row)
     changed = outcome if isinstance(outcome, Sequence) else [row] if outcome else []
     history.record(request.user, action, changed)
@@ -111,6 +131,6 @@ def _perform(db: Database, request: HttpRequest, action: Action, row: Model) -> 
 
 
 def _names(rows: Sequence[Model]) -> str:
-    if len(rows) > _NAMED:
+    if len(rows) > _MAX_NAMED:
         return f"{len(rows)} {rows[0]._meta.verbose_name_plural}"
     return ", ".join(display.shortened(str(row), 150) for row in rows)

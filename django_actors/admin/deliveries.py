@@ -1,6 +1,11 @@
-"""Deliveries: the list, and the page of one."""
+"""The admin's list of deliveries, and the page of one delivery.
 
-from collections.abc import Iterable, Sequence
+A delivery is one item in the outbox: something that a channel sends outside any transaction. The
+page of a pending delivery also explains why the delivery has not been sent.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -10,17 +15,23 @@ from django.utils.html import format_html
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.admin import actions, advice, display, related, waiting
+from django_actors.admin import actions, advice, display, history, related
 from django_actors.admin.access import Access
-from django_actors.admin.filters import ChannelChoice, FinishedChoice, StatusChoice, exactly
-from django_actors.admin.forgetting import ERASE_DELIVERY
+from django_actors.admin.actions import ERASE_DELIVERY
+from django_actors.admin.changelist import (
+    ChannelFilter,
+    FinishedFilter,
+    StatusFilter,
+    column_filter,
+)
 from django_actors.admin.work import WorkAdmin
 from django_actors.db import database
-from django_actors.models import Delivery
-from django_actors.operating import search
+from django_actors.models import Delivery, PausedChannel
+from django_actors.operating import search, status
 from django_actors.operating.criteria import Criteria
 from django_actors.records import DeliveryStatus
 from django_actors.registry import channels
+from django_actors.timing import clock
 
 _SUMMARIES = {
     DeliveryStatus.PENDING.value: _("It is waiting for its next attempt."),
@@ -32,20 +43,20 @@ _SUMMARIES = {
 
 
 class DeliveryAdmin(WorkAdmin):
-    retrying = actions.RETRY_DELIVERY
-    cancelling = actions.CANCEL_DELIVERY
-    row_actions = (retrying, cancelling, actions.INTERRUPT_DELIVERY, ERASE_DELIVERY)
+    retry_action = actions.RETRY_DELIVERY
+    cancel_action = actions.CANCEL_DELIVERY
+    row_actions = (retry_action, cancel_action, actions.INTERRUPT_DELIVERY, ERASE_DELIVERY)
     actions = (*WorkAdmin.actions, "erase")
     public_id = "delivery_id"
     large_columns = ("payload", "result", "error", "failures")
     list_columns = related.DELIVERY_COLUMNS
     list_display = ("delivery", "state", "attempts", "created", "finished")
     list_filter = (
-        StatusChoice,
-        exactly("recipient", _("recipient")),
-        exactly("order_key", _("order key")),
-        FinishedChoice,
-        ChannelChoice,
+        StatusFilter,
+        column_filter("recipient", _("recipient")),
+        column_filter("order_key", _("order key")),
+        FinishedFilter,
+        ChannelFilter,
     )
     search_fields = ("delivery_id", "sent_by", "recipient", "idempotency_key", "digest_key")
     search_help_text = _(
@@ -53,10 +64,10 @@ class DeliveryAdmin(WorkAdmin):
         "or the request id that sent it."
     )
 
-    def find(self, criteria: Criteria, groups: Sequence[str]) -> search.Found:
-        return search.find_deliveries(database(), criteria, groups)
+    def find(self, criteria: Criteria, all_names: Sequence[str]) -> search.Found:
+        return search.find_deliveries(database(), criteria, all_names)
 
-    def advice(self, access: Access, results: advice.Results) -> Iterable[object]:
+    def advice(self, access: Access, results: advice.SearchResults) -> Iterable[object]:
         return advice.on_deliveries(access, results)
 
     def has_erase_permission(self, request: HttpRequest) -> bool:
@@ -66,11 +77,11 @@ class DeliveryAdmin(WorkAdmin):
         description=_("Erase the recipients of selected deliveries"), permissions=["erase"]
     )
     def erase(self, request: HttpRequest, queryset: Any) -> HttpResponse | None:
-        return self.act_on_ticked(request, ERASE_DELIVERY)
+        return self.act_on_selected(request, ERASE_DELIVERY)
 
     @admin.display(description=_("delivery"))
     def delivery(self, row: Delivery) -> object:
-        return related.over_its_id(_destination(row), row.delivery_id)
+        return related.name_above_id(_destination(row), row.delivery_id)
 
     def describe(self, access: Access, row: Delivery) -> object:
         link = access.link(row, related.uuid(row.delivery_id))
@@ -86,7 +97,7 @@ class DeliveryAdmin(WorkAdmin):
         return {
             **self.header(access, row),
             "summary": _summary(row),
-            "reasons": list(waiting.reasons(access, row)) if is_pending else [],
+            "reasons": list(_waiting_reasons(access, row)) if is_pending else [],
             "has_no_code": row.channel not in channels,
             "outcome": display.facts(
                 (_("Reason") if is_suppressed else _("Last error"), display.text_block(row.error)),
@@ -142,9 +153,58 @@ def _summary(row: Delivery) -> object:
 
 
 def _failure(stored: dict[str, Any]) -> dict[str, object]:
+    """Return the template's context for one entry of `Delivery.failures`."""
     return {
         "at": display.moment_and_age(datetime.fromisoformat(stored["at"])),
         "by": display.exact(stored["by"]),
         "error": display.shortened(stored["error"], 1_000),
         "traceback": display.text_block(stored["traceback"]),
     }
+
+
+def _waiting_reasons(access: Access, row: Delivery) -> Iterator[object]:
+    """Yield a sentence, as HTML, for each reason why a pending delivery has not been sent."""
+    if pause := PausedChannel.objects.filter(channel=row.channel).first():
+        yield format_html("{} {}", gettext("Its channel is paused."), history.who_paused(pause))
+    if row.digested and row.channel in channels and not channels[row.channel].send_digest:
+        yield gettext(
+            "It is part of a digest, and this process has no digest function for its channel. "
+            "Only a worker that has one can send it."
+        )
+    if head := _blocking_head(row):
+        link = access.link(head, related.uuid(head.delivery_id))
+        words = gettext("It waits for the first delivery with its order key:")
+        yield format_html("{} {} {}", words, link, related.status(head))
+    if clock.utc(row.next_attempt_at) > clock.now():
+        yield format_html("{} {}", _why_not_due(row), display.moment_and_age(row.next_attempt_at))
+    elif not head:
+        yield from status.limits_reached(database(), row.channel, Counter([row.fairness_key or ""]))
+
+
+def _blocking_head(row: Delivery) -> Delivery | None:
+    """Return the delivery with the same order key that must finish before this one, if any.
+
+    The unfinished deliveries of one channel and order key are an order group. Only its head, the
+    first delivery, may be sent.
+    """
+    if row.convoy is None:
+        return None
+    # A group's number is odd, and its head stores the even number below in `convoy`.
+    group = row.convoy | 1
+    head = status.order_group_heads(database(), [group]).get(group)
+    return None if head == row else head
+
+
+def _why_not_due(row: Delivery) -> str:
+    """Return the start of a sentence that ends with the time of the delivery's next attempt."""
+    if row.next_attempt_at == row.expires_at:
+        return gettext("It is not due before it expires, at")
+    # A snooze is not recorded as such. It shows as a last attempt for which no failure is stored.
+    failed = {datetime.fromisoformat(failure["started_at"]) for failure in row.failures or ()}
+    if row.attempted_at and clock.utc(row.attempted_at) not in failed:
+        return gettext("Its channel snoozed it until")
+    return (
+        gettext("Its last attempt failed. The next is due at")
+        if row.attempts
+        else gettext("It is due at")
+    )

@@ -1,109 +1,131 @@
-"""Who changed what, and when: Django's admin log. An entry names a row, and copies none of it."""
+"""Write and read the library's entries in Django's admin log: who changed which row, and when.
 
+An entry names its row, and copies none of the row's data. One log may serve several databases, each
+of which may belong to a different tenant. The columns of an entry are used as follows:
+
+    object_id        identifies the row among all databases; see `_object_id`
+    change_message   a sentence, such as "Paused."; or, if the log serves several databases, JSON
+                     with the database's alias: {"database": "eu", "text": "Paused."}
+    object_repr      the text that "Recent actions" shows, such as "email · Pause · eu"
+
+Who may see an entry is decided by its content type, `object_id` and `change_message`, and never by
+`object_repr`. `erasure.admin_log` removes a purged actor's id from `object_repr`, so the two
+modules must agree on that text's format.
+"""
+
+import json
+import re
 from collections.abc import Sequence
+from functools import wraps
 from hashlib import sha256
 from typing import Any
 
+from django.contrib.admin import AdminSite
 from django.contrib.admin.models import LogEntry
 from django.contrib.contenttypes.models import ContentType
 from django.db import DEFAULT_DB_ALIAS
-from django.db.models import Model, Q
+from django.db.models import Model, Q, QuerySet
+from django.http import HttpRequest
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
-from django_actors.admin import display, tenants
+from django_actors.admin import display
+from django_actors.admin.access import tenant_database, tenant_shares_tables
 from django_actors.admin.actions import Action
-from django_actors.admin.related import Table
+from django_actors.admin.display import Table
 from django_actors.conf import settings
 from django_actors.erasure.admin_log import SEPARATOR, purged_name
 from django_actors.models import Delivery, Instance, Message, PausedChannel
 from django_actors.routing import write_alias
 from django_actors.timing import clock
 
+#: The most entries that a row's history shows.
 MAX_ENTRIES = 100
 
-_LONGEST_NAME = 200
+#: The `max_length` of `LogEntry.object_repr`.
+_MAX_REPR_LENGTH = 200
+#: How a `change_message` in JSON starts. The alias follows, so that a query can match the alias.
+_JSON_START = '{"database": '
 
 
 def record(user: Any, action: Action, rows: Sequence[Model]) -> None:
-    alias = _database()
-    # "Recent actions" shows only the name, so the name also says what was done, and where.
+    """Add an entry to the log for each row that an action has changed."""
+    alias = _database_to_log()
+    # "Recent actions" shows only `object_repr`, so that text also says what was done, and where.
     ending = "".join(f"{SEPARATOR}{part}" for part in (action.label, alias) if part)
-
-    def entry(row: Model) -> LogEntry:
-        # The entry outlives the row, and a message's name does not say which one it was.
-        request_id = f" {row.request_id}" if isinstance(row, Message) else ""
+    for row in rows:
         name = str(row)
         if isinstance(row, Instance) and action.verb == "purge":
             name = purged_name(row.actor_type)
-        return LogEntry(
+        # The entry outlives the row, and `str()` of a message does not say which message it was.
+        text = f"{action.done} {row.request_id}." if isinstance(row, Message) else f"{action.done}."
+        # Entries are saved one by one, because a project may audit the log through its signals.
+        LogEntry(
             user_id=user.pk,
             content_type_id=ContentType.objects.get_for_model(row).pk,
             object_id=_object_id(row, alias),
-            object_repr=display.shortened(name, _LONGEST_NAME - len(ending)) + ending,
+            object_repr=display.shortened(name, _MAX_REPR_LENGTH - len(ending)) + ending,
             action_flag=action.log_flag,
-            change_message=f"{action.done}{request_id}.",
-        )
-
-    # One by one, for the projects that audit the log through its signals.
-    for row in rows:
-        entry(row).save()
+            change_message=json.dumps({"database": alias, "text": text}) if alias else text,
+        ).save()
 
 
-def _goes_by_name(row: Model) -> bool:
-    """An actor or a channel is the same one when its row is deleted, and when it has a new one."""
-    return isinstance(row, Instance | PausedChannel)
-
-
-def made_on(alias: str) -> Q:
-    """Match the entries about one of several databases."""
-    return Q(object_repr__endswith=f"{SEPARATOR}{alias}")
-
-
-def _database() -> str | None:
-    """Return the page's database, or None if the log serves no other database."""
-    return write_alias() if settings.DATABASES or tenants.own_database() else None
-
-
-def _scope(alias: str | None) -> str:
-    """One log serves all databases, and each has its own row 7 and its own cart "c1"."""
-    return "" if alias in (None, DEFAULT_DB_ALIAS) else f"{alias}:"
+def _database_to_log() -> str | None:
+    """Return the alias of the page's database, or None if the log serves no other database."""
+    return write_alias() if settings.DATABASES or tenant_database() else None
 
 
 def _object_id(row: Model, alias: str | None) -> str:
-    if alias and isinstance(row, Message | Delivery):
-        # Django's "Recent actions" links to this id, and names no database.
-        return str(row.request_id if isinstance(row, Message) else row.delivery_id)
-    if _goes_by_name(row):
-        # A digest, since the log's collation may take two names for one.
-        return sha256(f"{_scope(alias)}{row}".encode()).hexdigest()
-    return str(row.pk)
+    """Return the `object_id` of a row's entries. `alias` is the result of `_database_to_log`."""
+    if isinstance(row, Message | Delivery):
+        # Several databases may each have a row with this primary key, and the link in "Recent
+        # actions" names no database. The public id is a UUID, so it cannot open the wrong row.
+        public_id = row.request_id if isinstance(row, Message) else row.delivery_id
+        return str(public_id if alias else row.pk)
+    # An actor or a paused channel keeps its history when its row is deleted and created again, so
+    # its name identifies it. The name is hashed, because the log's collation may ignore case.
+    prefix = "" if alias in (None, DEFAULT_DB_ALIAS) else f"{alias}:"
+    return sha256(f"{prefix}{row}".encode()).hexdigest()
 
 
-def _earlier(row: Model) -> Q:
-    """Entries from a time with one database."""
-    if _goes_by_name(row):
-        # Release 0.1 left only the name to go by, beside a row's number or nothing.
-        return Q(object_repr=str(row)) & ~Q(object_id__regex="^[0-9a-f]{64}$")
-    return Q(object_id=str(row.pk))
+def _logged_for_database(alias: str) -> Q:
+    """Return a condition for the entries whose `change_message` records this database."""
+    # `startswith` would ignore case on SQLite.
+    return Q(change_message__regex="^" + re.escape(f"{_JSON_START}{json.dumps(alias)},"))
 
 
 def entries(row: Model, limit: int = MAX_ENTRIES) -> list[LogEntry]:
-    """The latest first."""
-    alias = _database()
-    id_, name, opts = _object_id(row, alias or DEFAULT_DB_ALIAS), str(row), row._meta
-    about = Q(object_id=id_) if _scope(alias) else Q(object_id=id_) | _earlier(row)
+    """Return the entries about a row of the page's database, the latest first."""
+    alias = _database_to_log()
+    if alias not in (None, DEFAULT_DB_ALIAS):
+        about_row = Q(object_id=_object_id(row, alias))
+    elif not tenant_database():
+        # Entries from a time when the project had a single database belong to the default database.
+        about_row = Q(object_id__in=[_object_id(row, None), _object_id(row, DEFAULT_DB_ALIAS)])
+    else:
+        # Release 0.2 logged every database that a router chose as if it were the only database. So
+        # a tenant is shown only the entries that are provably about the tenant's own database.
+        about_row = Q(object_id=_object_id(row, DEFAULT_DB_ALIAS))
+        if not isinstance(row, Message | Delivery):
+            about_row &= _logged_for_database(DEFAULT_DB_ALIAS)
     log = LogEntry.objects.filter(
-        about, content_type__app_label=opts.app_label, content_type__model=opts.model_name
+        about_row,
+        content_type__app_label=row._meta.app_label,
+        content_type__model=row._meta.model_name,
     )
-    latest = log.select_related("user").order_by("-action_time", "-pk")[: MAX_ENTRIES + 1]
-    ids = {id_} if _goes_by_name(row) else {id_, str(row.pk)}
-    return [each for each in latest if each.object_id in ids or name == each.object_repr][:limit]
+    return list(log.select_related("user").order_by("-action_time", "-pk")[:limit])
+
+
+def what_was_done(entry: LogEntry) -> str:
+    """Return the sentence in an entry's `change_message`, whichever of the two forms it has."""
+    if entry.change_message.startswith(_JSON_START):
+        return str(json.loads(entry.change_message)["text"])
+    return entry.get_change_message()
 
 
 def table(title: str, found: Sequence[LogEntry]) -> Table:
     rows = [
-        (display.moment_and_age(each.action_time), _who(each), each.get_change_message())
+        (display.moment_and_age(each.action_time), _who(each), what_was_done(each))
         for each in found
     ]
     return Table(title, [_("When"), _("Who"), _("What")], rows, len(found) == MAX_ENTRIES)
@@ -115,8 +137,9 @@ def who_and_when(entry: LogEntry) -> object:
 
 
 def who_paused(pause: PausedChannel) -> object:
-    # An entry from before this pause is about another one.
-    for entry in entries(pause, 1):
+    """Return HTML that says who paused a channel and when. Commands and code log no entry."""
+    for entry in entries(pause, limit=1):
+        # An entry that is older than this pause is about an earlier pause.
         if clock.utc(entry.action_time) >= clock.utc(pause.paused_at):
             return who_and_when(entry)
     when = display.moment_and_age(pause.paused_at)
@@ -125,3 +148,28 @@ def who_paused(pause: PausedChannel) -> object:
 
 def _who(entry: LogEntry) -> object:
     return format_html("<bdi>{}</bdi>", entry.user.get_username())
+
+
+def filter_recent_actions() -> None:
+    """Patch Django's `AdminSite.get_log_entries`, to keep other tenants out of "Recent actions".
+
+    Every admin site lists entries from the whole log, even a tenants' site that lacks the library's
+    pages. So the patch goes on the base class, and not on the sites that `register` is given.
+    """
+    unfiltered = AdminSite.get_log_entries
+
+    @wraps(unfiltered)
+    def get_log_entries(site: AdminSite, request: HttpRequest) -> QuerySet[LogEntry]:
+        return _without_other_tenants(unfiltered(site, request))
+
+    AdminSite.get_log_entries = get_log_entries  # type: ignore[method-assign,assignment]
+
+
+def _without_other_tenants(log: QuerySet[LogEntry]) -> QuerySet[LogEntry]:
+    """Leave out the library's entries that the current request's tenant, if any, must not see."""
+    of_this_library = Q(content_type__app_label="django_actors")
+    if tenant_shares_tables():
+        return log.exclude(of_this_library)
+    if alias := tenant_database():
+        return log.exclude(of_this_library & ~_logged_for_database(alias))
+    return log

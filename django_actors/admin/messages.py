@@ -1,4 +1,8 @@
-"""Messages: the list, and the page that says what happened to one."""
+"""The admin's list of messages, and the page that shows what happened to one message.
+
+A message is one request to an actor. Its row also stores the outcome: a result, a rejection or an
+error.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,7 +14,12 @@ from django.utils.translation import gettext_lazy as _
 
 from django_actors.admin import actions, advice, display, related
 from django_actors.admin.access import Access
-from django_actors.admin.filters import FinishedChoice, StatusChoice, TypeChoice, exactly
+from django_actors.admin.changelist import (
+    ActorTypeFilter,
+    FinishedFilter,
+    StatusFilter,
+    column_filter,
+)
 from django_actors.admin.work import WorkAdmin
 from django_actors.db import database
 from django_actors.models import Delivery, Message
@@ -21,34 +30,34 @@ from django_actors.registry import find_operation
 
 
 class MessageAdmin(WorkAdmin):
-    retrying = actions.RETRY_MESSAGE
-    cancelling = actions.CANCEL_MESSAGE
-    row_actions = (retrying, cancelling)
+    retry_action = actions.RETRY_MESSAGE
+    cancel_action = actions.CANCEL_MESSAGE
+    row_actions = (retry_action, cancel_action)
     public_id = "request_id"
     large_columns = ("arguments", "result", "error", "rejection")
     list_columns = related.MESSAGE_COLUMNS
     list_display = ("message", "state", "attempts", "created", "finished")
     list_filter = (
-        StatusChoice,
-        exactly("actor_id", _("actor id")),
-        exactly("operation", _("operation")),
-        FinishedChoice,
-        TypeChoice,
+        StatusFilter,
+        column_filter("actor_id", _("actor id")),
+        column_filter("operation", _("operation")),
+        FinishedFilter,
+        ActorTypeFilter,
     )
     search_fields = ("request_id", "idempotency_key", "actor_id")
     search_help_text = _("A whole request id, idempotency key or actor id.")
 
-    def find(self, criteria: Criteria, groups: Sequence[str]) -> search.Found:
-        return search.find_messages(database(), criteria, groups)
+    def find(self, criteria: Criteria, all_names: Sequence[str]) -> search.Found:
+        return search.find_messages(database(), criteria, all_names)
 
-    def advice(self, access: Access, results: advice.Results) -> Iterable[object]:
+    def advice(self, access: Access, results: advice.SearchResults) -> Iterable[object]:
         return advice.on_messages(access, results)
 
     @admin.display(description=_("message"))
     def message(self, row: Message) -> object:
         actor_id = display.exact(row.actor_id, display.MAX_IN_TABLE)
         name = format_html("{} {} · {}", row.actor_type, actor_id, row.operation)
-        return related.over_its_id(name, row.request_id)
+        return related.name_above_id(name, row.request_id)
 
     def describe(self, access: Access, row: Message) -> object:
         link = access.link(row, related.uuid(row.request_id))
@@ -66,7 +75,7 @@ class MessageAdmin(WorkAdmin):
             "headline": _headline(row),
             "outcome": display.facts(
                 (_("Result"), display.json_block(row.result) if is_completed else None),
-                (_("Details"), _unless_none(rejection.get("details"))),
+                (_("Details"), _optional_json(rejection.get("details"))),
                 (_("Traceback"), display.text_block(error.get("traceback"))),
             ),
             "timings": display.facts(
@@ -103,6 +112,7 @@ class MessageAdmin(WorkAdmin):
         }
 
 
+#: By `is_query` and `is_call`.
 _KINDS = {
     (False, False): _("Enqueued message"),
     (False, True): _("Called message"),
@@ -129,6 +139,7 @@ def _summary(row: Message) -> object:
 
 
 def _headline(row: Message) -> tuple[str, str] | None:
+    """Return the name and the text of a message's rejection or error, if it has either."""
     if row.rejection:
         name, text = row.rejection["code"], row.rejection["message"]
     elif row.error:
@@ -138,5 +149,5 @@ def _headline(row: Message) -> tuple[str, str] | None:
     return display.shortened(name, 200), display.shortened(text, MAX_ERROR_LENGTH)
 
 
-def _unless_none(value: Any) -> object:
+def _optional_json(value: Any) -> object:
     return None if value is None else display.json_block(value)

@@ -1,5 +1,14 @@
-"""The overview: what waits, what died and who is working. Channels are paused from here."""
+"""The admin's overview page: what is waiting, what has died and which workers are running.
 
+The figures come from `operating.status`. Each count links to the list of the rows that it counted,
+and the page leaves out the actor types and channels that the user may not view. Channels are paused
+and resumed from this page.
+
+The `_*_row` functions return the template's context for one row of a table. Their `url` argument
+builds the URL of a list that is already filtered to that row's actor type, channel or task.
+"""
+
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -10,33 +19,35 @@ from django.db import models
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
 from django.utils.html import format_html
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from django_actors.admin import display, history, related
 from django_actors.admin.access import Access
 from django_actors.admin.actions import PAUSE_CHANNEL, RESUME_CHANNEL, Action
-from django_actors.admin.chart import chart
 from django_actors.admin.confirmation import confirm
-from django_actors.admin.figures import ListUrl, figure
-from django_actors.admin.pages import Page
-from django_actors.admin.schedules import schedule_table
+from django_actors.admin.display import ListUrl, Table, bar_chart, linked_count
+from django_actors.admin.pages import ReadOnlyAdmin
 from django_actors.db import database
 from django_actors.exceptions import UnknownChannel
 from django_actors.identifiers import MAX_NAME_LENGTH
-from django_actors.models import Delivery, PausedChannel
+from django_actors.models import Delivery, Message, PausedChannel
 from django_actors.operating import status
+from django_actors.operating.schedules import ScheduleStatus, schedules
+from django_actors.operating.status import ChannelFigures
 
-#: Lower than the shell's, since a page is opened often and shows many counts.
+#: The number of rows after which a count stops. It is lower than in `actors_status`, because the
+#: page is opened often and shows many counts.
 MAX_COUNTED = 1_000
 
 
 class Overview(models.Model):
-    """Only an entry in the admin's menu, which lists nothing but models."""
+    """A model without a table. The admin's menu lists only models, so the overview needs one."""
 
     id = models.AutoField(primary_key=True)
 
     class Meta:
-        # A registry of its own hides it from migrations, permissions and `dumpdata`.
+        # A separate app registry hides this model from migrations, permissions and `dumpdata`.
         apps = Apps()
         app_label = "django_actors"
         managed = False
@@ -46,7 +57,7 @@ class Overview(models.Model):
         return str(self._meta.verbose_name)
 
 
-class OverviewAdmin(Page):
+class OverviewAdmin(ReadOnlyAdmin):
     def get_urls(self) -> list[URLPattern]:
         return [
             self.route("", self.changelist_view, "changelist"),
@@ -59,34 +70,40 @@ class OverviewAdmin(Page):
         return access.may("view_message") or access.may("view_delivery")
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        """Show the overview, which takes the place of this model's list."""
         if not self.has_view_permission(request):
             raise PermissionDenied
         access = self.access(request)
         db = database()
-        now, buckets = status.status(db, MAX_COUNTED), status.throughput(db, cap=MAX_COUNTED)
+        figures, intervals = status.status(db, MAX_COUNTED), status.throughput(db, cap=MAX_COUNTED)
         context: dict[str, Any] = {
             "title": _("Overview"),
-            "workers": now.workers,
+            "workers": figures.workers,
             "charts": [],
-            "tables": [schedule_table(access, now.channels), _workers(access, now)],
+            "tables": [_schedule_table(access, figures.channels), _worker_table(access, figures)],
         }
         if access.may("view_message"):
-            context |= _of_messages(access, now)
+            context |= _message_context(access, figures)
             url = partial(access.url, "message_changelist")
             context["charts"] += [
-                chart(_("Messages done"), buckets, lambda b: b.messages, url, "done"),
-                chart(_("Messages that died"), buckets, lambda b: b.dead_messages, url, "dead"),
+                bar_chart(_("Messages done"), intervals, lambda b: b.messages, url, "done"),
+                bar_chart(
+                    _("Messages that died"), intervals, lambda b: b.dead_messages, url, "dead"
+                ),
             ]
         if access.may("view_delivery"):
-            context |= _of_deliveries(access, now)
+            context |= _delivery_context(access, figures)
             url = partial(access.url, "delivery_changelist")
             context["charts"] += [
-                chart(_("Deliveries done"), buckets, lambda b: b.deliveries, url, "done"),
-                chart(_("Deliveries that died"), buckets, lambda b: b.dead_deliveries, url, "dead"),
+                bar_chart(_("Deliveries done"), intervals, lambda b: b.deliveries, url, "done"),
+                bar_chart(
+                    _("Deliveries that died"), intervals, lambda b: b.dead_deliveries, url, "dead"
+                ),
             ]
         return self.render(request, "overview", context)
 
     def channel_view(self, action: Action, request: HttpRequest) -> HttpResponse:
+        """Confirm and carry out the pausing or resuming of the channel in the query string."""
         access, typed = self.access(request), request.GET.get("channel", "")
         if not access.may("view_delivery"):
             raise PermissionDenied
@@ -101,59 +118,65 @@ class OverviewAdmin(Page):
         return confirm(self, access, action, [PausedChannel(channel=name)], back=back)
 
 
-def _of_messages(access: Access, now: status.Status) -> dict[str, Any]:
+def _message_context(access: Access, figures: status.Status) -> dict[str, Any]:
+    """Return the context for the parts of the page that are about messages."""
     url = partial(access.url, "message_changelist")
-    queues = [queue for queue in now.actor_types if access.may_view_type(queue.name)]
+    queues = [queue for queue in figures.actor_types if access.may_view_type(queue.name)]
     return {
         "messages_url": url(),
         "dead_messages_url": url(status="dead"),
         "dead_messages": sum((queue.dead for queue in queues), status.Count()),
-        "stranded": [
-            _stranded(some, url)
-            for some in now.unrunnable
-            if access.may_view_type(some.actor_type, some.operation)
+        "unrunnable": [
+            _unrunnable_notice(unrunnable, url)
+            for unrunnable in figures.unrunnable
+            if access.may_view_type(unrunnable.actor_type, unrunnable.operation)
         ],
-        "actor_types": [_queue(queue, partial(url, actor_type=queue.name)) for queue in queues],
+        "actor_types": [_queue_row(queue, partial(url, actor_type=queue.name)) for queue in queues],
     }
 
 
-def _stranded(some: status.Stranded, url: ListUrl) -> dict[str, object]:
-    rows = url(actor_type=some.actor_type, operation=some.operation, status="unfinished")
-    return {"some": some, "count": figure(some.count, rows)}
+def _unrunnable_notice(unrunnable: status.UnrunnableMessages, url: ListUrl) -> dict[str, object]:
+    rows = url(
+        actor_type=unrunnable.actor_type, operation=unrunnable.operation, status="unfinished"
+    )
+    return {"messages": unrunnable, "count": linked_count(unrunnable.count, rows)}
 
 
-def _of_deliveries(access: Access, now: status.Status) -> dict[str, Any]:
+def _delivery_context(access: Access, figures: status.Status) -> dict[str, Any]:
+    """Return the context for the parts of the page that are about deliveries."""
     url = partial(access.url, "delivery_changelist")
-    db, queues = database(), [q for q in now.channels if access.may_view_channel(q.name)]
+    db, queues = database(), [q for q in figures.channels if access.may_view_channel(q.name)]
     return {
         "deliveries_url": url(),
         "dead_deliveries_url": url(status="dead"),
         "dead_deliveries": sum((queue.dead for queue in queues), status.Count()),
-        "channels": [_channel(access, q, partial(url, channel=q.name)) for q in queues],
+        "channels": [_channel_row(access, q, partial(url, channel=q.name)) for q in queues],
         "waits": [
-            _wait(access, reason, partial(url, channel=reason.channel))
-            for reason in status.waits(db, queues, MAX_COUNTED)
+            _reason_row(access, reason, partial(url, channel=reason.channel))
+            for reason in status.waiting_reasons(db, queues, MAX_COUNTED)
         ],
         "tasks": [
-            _task(task, partial(url, channel=task.channel, recipient=task.function))
+            _task_row(task, partial(url, channel=task.channel, recipient=task.function))
             for task in status.task_functions(db, queues, MAX_COUNTED)
         ],
     }
 
 
-def _queue(queue: status.Queue, url: ListUrl) -> dict[str, Any]:
+def _queue_row(queue: status.QueueFigures, url: ListUrl) -> dict[str, Any]:
     cells = [
-        figure(queue.backlog, url(status="backlog")),
+        linked_count(queue.backlog, url(status="backlog")),
         "-" if queue.oldest_wait is None else status.in_words(queue.oldest_wait),
-        figure(queue.scheduled, url(status="not_due")),
-        figure(queue.retrying, url(status="retrying"), alarming=True),
-        figure(queue.dead, url(status="dead"), alarming=True),
+        linked_count(queue.scheduled, url(status="not_due")),
+        linked_count(queue.retrying, url(status="retrying"), alarming=True),
+        linked_count(queue.dead, url(status="dead"), alarming=True),
     ]
     return {"queue": queue, "url": url(), "cells": cells}
 
 
-def _channel(access: Access, queue: status.ChannelQueue, url: ListUrl) -> dict[str, object]:
-    row = _queue(queue, url) | {"in_flight": figure(queue.in_flight, url(status="claimed"))}
+def _channel_row(access: Access, queue: status.ChannelFigures, url: ListUrl) -> dict[str, object]:
+    row = _queue_row(queue, url) | {
+        "in_flight": linked_count(queue.in_flight, url(status="claimed"))
+    }
     action = RESUME_CHANNEL if queue.paused_at else PAUSE_CHANNEL
     if access.may(action.name, PausedChannel(channel=queue.name)):
         confirming = access.url(f"overview_{action.verb}", channel=queue.name)
@@ -164,11 +187,11 @@ def _channel(access: Access, queue: status.ChannelQueue, url: ListUrl) -> dict[s
     return row
 
 
-def _wait(access: Access, reason: status.Reason, url: ListUrl) -> dict[str, object]:
+def _reason_row(access: Access, reason: status.Reason, url: ListUrl) -> dict[str, object]:
     heads = [
         {
             "head": head,
-            "held": figure(head.held, url(status="held", order_key=head.order_key)),
+            "held": linked_count(head.held, url(status="held", order_key=head.order_key)),
             "url": access.url("delivery_change", head.delivery_id),
             "key": display.exact(head.order_key, display.MAX_IN_TABLE),
             "status": related.status(Delivery(status=head.status)),
@@ -177,21 +200,24 @@ def _wait(access: Access, reason: status.Reason, url: ListUrl) -> dict[str, obje
     ]
     words: object = reason
     if isinstance(reason, status.HeldInOrder | status.BetweenAttempts):
-        stage = "held" if isinstance(reason, status.HeldInOrder) else "put_off"
+        status_filter = "held" if isinstance(reason, status.HeldInOrder) else "put_off"
+        # The number in the reason's translated sentence becomes a link.
         before, _count, after = str(reason).partition(str(reason.count))
-        words = format_html("{}{}{}", before, figure(reason.count, url(status=stage)), after)
+        words = format_html(
+            "{}{}{}", before, linked_count(reason.count, url(status=status_filter)), after
+        )
     return {"reason": reason, "words": words, "url": url(status="pending"), "heads": heads}
 
 
-def _task(task: status.TaskFunction, url: ListUrl) -> dict[str, object]:
+def _task_row(task: status.TaskFigures, url: ListUrl) -> dict[str, object]:
     cells = [
-        figure(getattr(task, name), url(status=name), alarming=name == "dead")
+        linked_count(getattr(task, name), url(status=name), alarming=name == "dead")
         for name in ("pending", "in_flight", "success", "dead")
     ]
     return {"task": task, "function": display.dotted(task.function), "url": url(), "cells": cells}
 
 
-def _workers(access: Access, now: status.Status) -> related.Table:
+def _worker_table(access: Access, figures: status.Status) -> display.Table:
     may_view_type, may_view_channel = cache(access.may_view_type), cache(access.may_view_channel)
     rows = [
         (
@@ -201,7 +227,48 @@ def _workers(access: Access, now: status.Status) -> related.Table:
             display.shortened(", ".join(filter(may_view_type, worker.actor_types)), 120) or None,
             display.shortened(", ".join(filter(may_view_channel, worker.channels)), 120) or None,
         )
-        for worker in now.workers
+        for worker in figures.workers
     ]
     headings = _("Name"), _("Last heartbeat"), _("Started"), _("Actor types"), _("Channels")
-    return related.Table(str(_("Live workers")), [*map(str, headings)], rows)
+    return display.Table(str(_("Live workers")), [*map(str, headings)], rows)
+
+
+def _schedule_table(access: Access, queues: Sequence[ChannelFigures]) -> Table:
+    """Return the table of the schedules whose messages or tasks the user may view."""
+    # A schedule does not say which queue its task goes to, so the user must be allowed every queue.
+    may_view_tasks = access.may("view_delivery") and all(
+        access.may_view_channel(queue.name) for queue in queues if queue.holds_tasks
+    )
+
+    def url_if_allowed(schedule: ScheduleStatus) -> str | None:
+        """Return the URL of the list of a schedule's runs, or None to hide the schedule."""
+        if schedule.operation is None:
+            url = access.url("delivery_changelist", recipient=schedule.runs)
+            return url if may_view_tasks else None
+        address, operation = schedule.operation
+        row = Message(**address._asdict(), operation=operation)
+        url = access.url("message_changelist", **address._asdict(), operation=operation)
+        return url if access.may("view_message") and access.may_view(row) else None
+
+    unserved = display.badge("paused", gettext("No live worker has it"))
+    rows = [
+        (
+            format_html("{} {}", display.exact(each.name), "" if each.live else unserved),
+            format_html('<a href="{}">{}</a>', url, display.dotted(each.runs))
+            if url
+            else each.runs,
+            each.when,
+            display.moment_and_age(each.last_run_at),
+            display.moment_and_age(each.next_run_at),
+        )
+        for each in schedules(database())
+        if (url := url_if_allowed(each)) is not None
+    ]
+    headings = (
+        gettext("Name"),
+        gettext("Runs"),
+        gettext("When"),
+        gettext("Last run"),
+        gettext("Next run"),
+    )
+    return Table(gettext("Schedules"), headings, rows)

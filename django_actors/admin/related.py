@@ -1,7 +1,10 @@
-"""Other rows on a row's page: a few of them, and only those that the user may view."""
+"""Show the rows that are related to a message, a delivery or an actor, on that row's page.
+
+Examples are the messages that a message sent, and the rest of a delivery's digest. A table shows
+only a few rows, and only rows that the user may view.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from uuid import UUID
 
 from django.db.models import QuerySet
@@ -10,11 +13,14 @@ from django.utils.translation import gettext as _
 
 from django_actors.admin import display
 from django_actors.admin.access import Access
+from django_actors.admin.display import Table
 from django_actors.identifiers import Address
 from django_actors.models import Delivery, Message
 
+#: The most rows that a table of related rows shows.
 MAX_RELATED = 20
 
+#: The columns that lists and tables load. The JSON columns can hold megabytes, and are left out.
 MESSAGE_COLUMNS = (
     *("request_id", "actor_type", "actor_id", "operation", "status", "attempts"),
     *("created_at", "finished_at", "position", "due_at", "reminder"),
@@ -24,21 +30,8 @@ DELIVERY_COLUMNS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Table:
-    title: str
-    headings: Sequence[str]
-    rows: Sequence[Sequence[object]]
-    is_cut_short: bool = False
-
-    @property
-    def labelled_rows(self) -> list[list[tuple[str, object]]]:
-        """Pair each cell with its heading, which a narrow screen shows beside the cell."""
-        return [list(zip(self.headings, row, strict=True)) for row in self.rows]
-
-
 def first(messages: QuerySet[Message], *columns: str) -> list[Message]:
-    """One more than is shown, which tells whether there are more."""
+    """Load one more message than a table shows, which tells whether the table is cut short."""
     return list(messages.only(*MESSAGE_COLUMNS, *columns)[: MAX_RELATED + 1])
 
 
@@ -74,12 +67,17 @@ def delivery_table(access: Access, title: str, deliveries: QuerySet[Delivery]) -
 
 
 def messages_sent_by(access: Access, title: str, sender: UUID) -> Table:
+    """Return the table of the messages whose `sent_by` is this request id or delivery id."""
     found = first(Message.objects.filter(sent_by=sender))
     return message_table(access, title, sorted(found, key=lambda row: row.pk))
 
 
 def sender(access: Access, sent_by: UUID | None) -> object:
-    """A message or, for a report, perhaps a delivery."""
+    """Return a link to the row that a `sent_by` column names.
+
+    That row is a message, or it is a delivery if the sent message is the report of that delivery's
+    outcome.
+    """
     if sent_by is None:
         return None
     row = (
@@ -93,6 +91,7 @@ def sender(access: Access, sent_by: UUID | None) -> object:
 
 
 def reply_to(access: Access, row: Message | Delivery) -> list[tuple[object, object]]:
+    """Return (label, value) pairs for the operation that will be told the row's outcome."""
     if row.reply_to is None:
         return []
     actor = access.actor(Address(row.reply_to.actor_type, row.reply_to.actor_id))
@@ -104,6 +103,10 @@ def reply_to(access: Access, row: Message | Delivery) -> list[tuple[object, obje
 
 
 def carried(row: Message | Delivery) -> list[tuple[object, object]]:
+    """Return (label, value) pairs for the sender's context that is stored with the row.
+
+    `trace` is a W3C `traceparent` header, whose second part is the trace id.
+    """
     return [
         (_("Carried"), display.json_block(row.carried) if row.carried else None),
         (_("Trace"), display.exact(row.trace and row.trace.split("-")[1])),
@@ -111,11 +114,12 @@ def carried(row: Message | Delivery) -> list[tuple[object, object]]:
 
 
 def status(row: Message | Delivery) -> object:
+    """Return a row's status as a coloured badge."""
     return display.badge(row.status, row.get_status_display())
 
 
-def over_its_id(name: object, id_: UUID) -> object:
-    """In one column of a list, which has no room for more."""
+def name_above_id(name: object, id_: UUID) -> object:
+    """Return a name with its UUID on a second line, to fit both in one column of a list."""
     return format_html("{} <br>{}", name, uuid(id_))
 
 

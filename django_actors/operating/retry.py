@@ -1,4 +1,8 @@
-"""Choosing dead work to put back."""
+"""Select dead messages and deliveries for `actors_retry`, and retry them.
+
+Work is *dead* when it has failed and will not be attempted again by itself. The retry itself
+belongs to the `lifecycle` module of each engine.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -14,32 +18,41 @@ from django_actors.models import Delivery, Message
 from django_actors.records import MessageStatus
 from django_actors.timing import clock
 
+#: How many dead rows are loaded at a time.
 BATCH = 200
 
 Work = Message | Delivery
 
 
-def with_id(db: Database, id_: UUID) -> Work | None:
+def find_by_public_id(db: Database, id_: UUID) -> Work | None:
+    """Return the message with this request id, or else the delivery with this delivery id."""
     return (
         Message.objects.on(db).filter(request_id=id_).first()
         or Delivery.objects.on(db).filter(delivery_id=id_).first()
     )
 
 
-def dead(
+def find_dead(
     db: Database, filters: Mapping[type[Work], Mapping[str, str]], since: timedelta | None = None
 ) -> Iterator[Work]:
-    """In the order sent. It leaves out calls, whose callers were told that they failed."""
-    # Up to now, so that what dies again meanwhile is not retried again.
+    """Yield the dead rows that match the filters, in the order in which they were sent.
+
+    `filters` has the models to search, each with the values that its columns must have. `since`
+    keeps only the work that died at most that long ago.
+
+    Calls are left out, because their callers were told that they failed. So are messages whose
+    arguments have been erased.
+    """
+    # Work that dies after this moment is left out, so a row that fails again is not retried twice.
     now = clock.now(db)
-    kinds: dict[type[Work], QuerySet[Any]] = {
+    retriable: dict[type[Work], QuerySet[Any]] = {
         Message: Message.objects.on(db)
         .filter(is_call=False, erased_arguments=None)
         .defer("arguments"),
         Delivery: Delivery.objects.on(db).defer("payload"),
     }
     for model, columns in filters.items():
-        rows = kinds[model].filter(**columns, status=MessageStatus.DEAD, finished_at__lte=now)
+        rows = retriable[model].filter(**columns, status=MessageStatus.DEAD, finished_at__lte=now)
         if since is not None:
             rows = rows.filter(finished_at__gte=now - since)
         ids = list(rows.order_by("pk").values_list("pk", flat=True))
@@ -47,8 +60,8 @@ def dead(
             yield from rows.filter(pk__in=ids[start : start + BATCH]).order_by("pk")
 
 
-def groups(db: Database, rows: Iterable[Work]) -> Iterator[Sequence[Work]]:
-    """What goes back together: one row, or the dead rows of one digest."""
+def retried_together(db: Database, rows: Iterable[Work]) -> Iterator[Sequence[Work]]:
+    """Yield the groups that one retry covers: a single row, or all dead rows of one digest."""
     digests = set()
     for row in rows:
         if isinstance(row, Message) or row.digest_id is None:
@@ -58,7 +71,8 @@ def groups(db: Database, rows: Iterable[Work]) -> Iterator[Sequence[Work]]:
             yield retried_with(db, row) or [row]
 
 
-def put_back(db: Database, row: Work) -> bool:
+def retry_row(db: Database, row: Work) -> bool:
+    """Retry a dead row, with the rest of its digest. Return False if nothing was retried."""
     if isinstance(row, Message):
         return retry_message(db, row)
     return bool(retry_delivery(db, row.delivery_id))

@@ -1,5 +1,11 @@
-"""The schedules that this process or a live worker declares, for operators."""
+"""List the schedules, with their last and next runs, for the admin and for `actors_status`.
 
+A schedule is listed if the code in this process declares it, or if a live worker does. Workers
+record what they declare in the `Schedule` table.
+"""
+
+import ast
+import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -7,6 +13,7 @@ from django.utils.translation import gettext, ngettext
 
 from django_actors.codec import dumps
 from django_actors.db import Database
+from django_actors.identifiers import Address
 from django_actors.models import Schedule
 from django_actors.models.workers import LIVE_SECONDS
 from django_actors.registry.schedules import Declaration, complete
@@ -14,23 +21,44 @@ from django_actors.schedules.scheduler import next_run
 from django_actors.timing import clock
 from django_actors.timing.schedules import Cron, Every, from_stored
 
+#: The stored form of an operation in `Schedule.runs`: the actor type, the `repr()` of the actor id
+#: in parentheses, and the operation's name. A task's dotted path has no parentheses.
+_OPERATION = re.compile(r"""(.+?)\(('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\)\.(\w+)""")
+
 
 @dataclass(frozen=True, slots=True)
 class ScheduleStatus:
-    """Times are in UTC. A next run in the past is owed: no worker runs, or its enqueue fails."""
+    """One schedule, as an operator sees it. Times are in UTC.
+
+    A next run in the past is overdue: either no worker is running, or enqueuing the run fails.
+    """
 
     name: str
-    #: The operation or the task.
+    #: An operation, as in `Billing('all').renew`, or the dotted path of a task's function.
     runs: str
     timing: Every | Cron
     last_run_at: datetime | None
     next_run_at: datetime | None
-    #: Whether a live worker declares it. If so, the rest is that worker's word.
+    #: Whether a live worker declares the schedule. If so, the other fields are what that worker
+    #: stored, which may differ from the code in this process.
     live: bool
 
     @property
     def when(self) -> str:
+        """The timing in words, such as `every 5 minutes`."""
         return timing_in_words(self.timing)
+
+    @property
+    def operation(self) -> tuple[Address, str] | None:
+        """The actor and the operation that the schedule runs, or None if it runs a task.
+
+        Another process may have declared the schedule, and its row stores only the text `runs`.
+        """
+        match = _OPERATION.fullmatch(self.runs)
+        if match is None:
+            return None
+        actor_type, quoted_id, operation = match.groups()
+        return Address(actor_type, ast.literal_eval(quoted_id)), operation
 
 
 def timing_in_words(timing: Every | Cron) -> str:
@@ -57,6 +85,7 @@ def timing_in_words(timing: Every | Cron) -> str:
 
 
 def schedules(db: Database) -> list[ScheduleStatus]:
+    """Return the schedules by name. A live worker's declaration overrides this process's."""
     now, rows = db.retrying(lambda: (db.now(), {r.name: r for r in Schedule.objects.on(db)}))
     found = {
         name: _declared_here(each, rows.get(name), now) for name, each in complete(db.alias).items()
@@ -70,7 +99,7 @@ def schedules(db: Database) -> list[ScheduleStatus]:
 
 
 def _declared_here(declared: Declaration, row: Schedule | None, now: datetime) -> ScheduleStatus:
-    """As it would stand if a worker with this code started now."""
+    """Return the status that a schedule would have if a worker with this code started now."""
     last = _utc(row.last_run_at) if row else None
     following = next_run(declared, row, now) if row else declared.timing_from(now).next_after(now)
     return ScheduleStatus(

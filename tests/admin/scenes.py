@@ -1,4 +1,4 @@
-"""Work in each state, and ways to read a page."""
+"""Helpers for the admin's tests: create work in each status, and read a page."""
 
 from html import unescape
 from html.parser import HTMLParser
@@ -62,6 +62,7 @@ def pending(actor_id="d1", text="hello", key=None):
 
 
 def ran(name, actor_id="d1", text="hello", key=None):
+    """Run an operation of the test actor, and return its finished message."""
     reference = getattr(Desk.ref(actor_id), name).using(idempotency_key=key).enqueue(text)
     drain()
     return row_of(reference)
@@ -97,18 +98,20 @@ def actor_page(actor_id="d1", actor_type="AdminDesk"):
 
 
 def words(response):
+    """Return a page's visible text, with runs of white space reduced to one space."""
     assert response.status_code == 200
     return " ".join(unescape(strip_tags(response.text)).split())
 
 
 def listed(client, model, **query):
+    """Return the rows on the first page of a model's list."""
     response = client.get(url(model, **query))
     assert response.status_code == 200
     return list(response.context["cl"].result_list)
 
 
 def elements(response):
-    """(tag, attributes) of each element."""
+    """Return the tag and the attributes of each HTML element on a page."""
     found = []
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))

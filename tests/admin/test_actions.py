@@ -30,7 +30,7 @@ def status_of(model):
     return lambda: model.objects.get().status
 
 
-#: For each action: what prepares it and gives its URL, what it changes, and to what.
+#: For each action: a function that prepares it and returns its URL, what it changes, and to what.
 ACTIONS = {
     "retry_message": (lambda: url("message/retry", id=dead().pk), status_of(Message), "pending"),
     "cancel_message": (

@@ -35,7 +35,7 @@ def task_row(result):
 
 
 def task_figures(client, function):
-    """Give the overview's pending, in flight, succeeded and dead for one function."""
+    """Return the overview's pending, in flight, succeeded and dead for one function."""
     rows = client.get(url("overview")).context["tasks"]
     [cells] = [row["cells"] for row in rows if row["task"].function == function]
     return " ".join(map(strip_tags, cells))
@@ -114,7 +114,7 @@ def test_the_dead_total_leaves_out_what_the_hook_hides(admin_client, actors_sett
 
 
 def test_the_command_counts_each_channel_too(tasks, monkeypatch):
-    monkeypatch.setattr("django_actors.operating.status.CAP", 5)
+    monkeypatch.setattr("django_actors.operating.status.COUNT_CAP", 5)
     tasks.add.enqueue(1, "x"), drain()
     copy(dead_delivery(), 8)
     call_command("actors_status", "--json", stdout=(output := io.StringIO()))

@@ -1,14 +1,20 @@
 """What the admin says that a change will do, and has done, and who made it."""
 
+from importlib import import_module
+from types import SimpleNamespace
+
 import pytest
 import time_machine
+from django.apps import apps
 from django.contrib.admin.models import DELETION, LogEntry
 from django.contrib.contenttypes.models import ContentType
 from django.core.management import call_command
+from django.db import connection
+from django.db.migrations.loader import MigrationLoader
 
-from django_actors import Actor, operation, outbox
+from django_actors import Actor, on_database, operation, outbox
 from django_actors.exceptions import NonRetryableError
-from django_actors.models import Delivery, Instance, Message
+from django_actors.models import Delivery, Instance, Message, PausedChannel
 from django_actors.testing import drain
 from django_actors.timing import clock
 from tests.admin import scenes
@@ -107,17 +113,83 @@ def test_a_destroyed_actor_says_who_destroyed_it_and_when(staff, start):
     assert "None is stored" not in words(client.get(actor_page(one)))
 
 
-def test_a_destroy_that_an_earlier_release_logged_is_shown(admin_client, admin_user):
-    LogEntry.objects.create(
-        user=admin_user,
-        content_type=ContentType.objects.get_for_model(Instance),
-        object_id="7",
-        object_repr="AdminDesk('d1')",
+def log_as_release_0_1(user, row, object_id, text):
+    return LogEntry.objects.create(
+        user=user,
+        content_type=ContentType.objects.get_for_model(row),
+        object_id=object_id,
+        object_repr=str(row),
         action_flag=DELETION,
-        change_message="Destroyed.",
+        change_message=text,
     )
+
+
+def migrate_the_log():
+    migration = import_module("django_actors.migrations.0007_admin_log").Migration
+    [rewrite] = migration.operations
+    state = MigrationLoader(None).project_state()
+    rewrite.database_forwards("django_actors", SimpleNamespace(connection=connection), state, state)
+
+
+def test_entries_of_release_0_1_are_shown_once_migrated(admin_client, admin_user, monkeypatch):
+    monkeypatch.setattr("django_actors.migrations.0007_admin_log._ENTRIES_IN_A_BATCH", 1)
+    call_command("actors_pause", NAME)
+    log_as_release_0_1(admin_user, PausedChannel(channel=NAME), None, "Paused.")
+    log_as_release_0_1(
+        admin_user, Instance(actor_type="AdminDesk", actor_id="d1"), "7", "Destroyed."
+    )
+    migrate_the_log()
     assert "Destroyed. By admin" in words(admin_client.get(actor_page("d1")))
     assert "By admin" not in words(admin_client.get(actor_page("D1")))
+    assert "By admin" in words(admin_client.get(url("overview")))
+
+
+def test_migrating_the_log_changes_no_other_entry(admin_client, admin_user):
+    row = dead()
+    log_as_release_0_1(admin_user, row, row.pk, "Retried.")
+    log_as_release_0_1(admin_user, admin_user, admin_user.pk, "Deleted.")
+    admin_client.post(url("overview/pause", channel=NAME))
+    before = list(LogEntry.objects.order_by("pk").values())
+    migrate_the_log()
+    assert list(LogEntry.objects.order_by("pk").values()) == before
+
+
+@pytest.mark.parametrize("absent", ["app", "table"])
+def test_migrating_the_log_does_nothing_without_a_log(admin_user, monkeypatch, absent):
+    entry = log_as_release_0_1(admin_user, PausedChannel(channel=NAME), "7", "Paused.")
+    with monkeypatch.context() as patch:
+        if absent == "app":
+            patch.setattr(apps, "is_installed", lambda name: name != "django.contrib.admin")
+        else:
+            patch.setattr(connection.introspection, "table_names", list)
+        migrate_the_log()
+    entry.refresh_from_db()
+    assert entry.object_id == "7"
+
+
+def test_a_tenant_is_not_shown_an_entry_that_records_no_database(admin_client, admin_user):
+    """Release 0.2 wrote such entries for whichever database a router chose."""
+    row = dead()
+    admin_client.post(url("message/retry", id=row.pk))
+    ran("note", "d2")
+    admin_client.post(url("instance/destroy", type="AdminDesk", id="d2"), follow=True)
+    # A display text that looks as if it named the tenant's database must not be believed.
+    LogEntry.objects.update(object_repr="Secret · Destroy · default")
+    pages = {
+        "/admin/": "Secret",
+        actor_page("d2"): "By admin",
+        url(f"message/{row.pk}/history"): "Retried",
+    }
+
+    def shown():
+        return {text in words(admin_client.get(page)) for page, text in pages.items()}
+
+    assert shown() == {True}
+    with on_database("default"):
+        assert shown() == {False}
+        admin_client.post(url("instance/destroy", type="AdminDesk", id="d1"), follow=True)
+        assert "Destroyed. By admin" in words(admin_client.get(actor_page("d1")))
+        assert "AdminDesk('d1') · Destroy · default" in words(admin_client.get("/admin/"))
 
 
 def test_recent_actions_tell_the_changes_to_one_row_apart(admin_client):

@@ -1,5 +1,6 @@
 import pytest
 
+from django_actors.db import database
 from django_actors.models import Delivery
 from django_actors.operating import search
 from tests.actors.connections import statements
@@ -78,8 +79,8 @@ def test_a_long_list_is_paged_and_says_where_it_stops(admin_client, monkeypatch)
 def test_a_list_by_status_reads_no_more_than_it_can_show(admin_client, model):
     with statements() as seen:
         listed(admin_client, model, status="dead")
-    assert f"LIMIT {search.MAX_LISTED + 1}" in " ".join(seen)
-    assert f"LIMIT {search.MAX_EXAMINED + 1}" not in " ".join(seen)
+    assert database().first_rows(search.MAX_LISTED + 1) in " ".join(seen)
+    assert database().first_rows(search.MAX_EXAMINED + 1) not in " ".join(seen)
 
 
 def test_a_quiet_actor_type_is_found_under_a_busy_one(admin_client, monkeypatch):

@@ -27,7 +27,7 @@ urlpatterns = [path("admin/", admin.site.urls), path("ops/", custom_site.urls)]
 
 
 def busy_day(text="hello"):
-    """Makes something of every kind, and gives every page."""
+    """Store a row of every kind, and return the URL of every page."""
     for name in "note", "file", "refuse", "forward", "plan":
         ran(name, text, text, key=f"{name}{text}")
     delivery = scenes.dead_delivery(text, recipient=text, idempotency_key=text, payload=[text])

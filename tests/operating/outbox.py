@@ -1,4 +1,7 @@
-"""A channel whose deliveries are claimed by hand, and tasks. A conftest imports the fixtures."""
+"""Fixtures for a channel whose deliveries the test claims itself, and for tasks.
+
+A `conftest.py` must import the fixtures.
+"""
 
 import pytest
 
@@ -13,7 +16,10 @@ NAME = "provider"
 
 @pytest.fixture
 def provider(monkeypatch):
-    """Registers the channel, with these options. It has no digest function."""
+    """Register the channel, and return a function that registers it again with options.
+
+    The channel has no digest function.
+    """
 
     def register(**options):
         channel = Channel(NAME, lambda delivery: None).with_options(**options)

@@ -110,7 +110,7 @@ class TestFigures:
         testing.drain()
         found = [
             (b.start.minute, b.messages.value, b.deliveries.value, b.dead.value)
-            for b in throughput(database(), buckets=3)
+            for b in throughput(database(), intervals=3)
         ]
         assert found == [(5, 0, 0, 0), (10, 1, 0, 1), (15, 0, 1, 0)]
 
@@ -120,8 +120,8 @@ class TestFigures:
             frozen.shift(MINUTE / 2)
             Cart.ref("a").add("tea")
         capped, whole = (throughput(database(), cap=cap)[-1].messages for cap in (3, 10))
-        assert (str(capped), capped.value + capped.beyond) == ("3+", 9)
-        assert (str(whole), whole.beyond) == ("9", 0)
+        assert (str(capped), capped.value + capped.estimated_rest) == ("3+", 9)
+        assert (str(whole), whole.estimated_rest) == ("9", 0)
 
     def test_more_rows_types_and_channels_need_no_more_queries(self):
         def queries():
@@ -151,9 +151,9 @@ class TestUnrunnable:
     )
     def test_a_message_whose_code_is_gone_is_listed(self, columns, reason):
         rows.message(**columns)
-        [stranded] = status(database()).unrunnable
-        assert reason in stranded.reason
-        assert stranded.count == Count(1)
+        [unrunnable] = status(database()).unrunnable
+        assert reason in unrunnable.reason
+        assert unrunnable.count == Count(1)
 
     def test_so_is_one_whose_state_is_from_newer_code(self):
         Cart.ref("c").add("tea")

@@ -9,7 +9,7 @@ from django.utils import timezone
 from django_actors import outbox, schedule, testing
 from django_actors.db import database
 from django_actors.models import Delivery
-from django_actors.operating.status import status, task_functions, waits
+from django_actors.operating.status import status, task_functions, waiting_reasons
 from tests.operating.outbox import NAME, claim, send
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("provider")]
@@ -87,7 +87,7 @@ def test_held_deliveries_are_counted_behind_their_heads(waiting, command):
     assert (found["count"], heads) == (3, [(str(long.delivery_id), 2), (str(short.delivery_id), 1)])
     output = command("actors_status").output
     assert f"'\\x1b[2Jlong': 2 behind {long.delivery_id} (in flight" in output
-    [capped] = waits(database(), status(database()).channels, cap=2)
+    [capped] = waiting_reasons(database(), status(database()).channels, cap=2)
     assert str(capped.count) == "2+"
 
 
@@ -151,10 +151,10 @@ def test_the_doctor_says_why_a_digest_with_no_function_is_pending(provider, doct
 
 
 def test_the_doctor_names_an_order_key_with_no_leader_and_its_fix_works(doctor, waiting):
-    leader, first = send(order_key="k"), send(order_key="k")
+    head, first = send(order_key="k"), send(order_key="k")
     claim()
     assert doctor().passed("order")
-    Delivery.objects.filter(pk=leader.pk).delete()
+    Delivery.objects.filter(pk=head.pk).delete()
     assert (claim(), waiting()) == ([], {})
     [finding] = doctor().found("error", "order")
     assert "order key 'k'" in finding

@@ -1,6 +1,7 @@
 """Commands and the admin."""
 
 import json
+from hashlib import sha256
 
 import pytest
 from django.contrib.admin.models import CHANGE, LogEntry
@@ -148,11 +149,12 @@ def test_a_recent_action_never_opens_another_databases_row(admin_client):
 
 def test_history_from_before_there_were_several_stays_with_the_default(admin_client, admin_user):
     on_each(Tenant.ref("t").note)
-    for row in Instance.objects.get(), Message.objects.get():
+    actor, message = Instance.objects.get(), Message.objects.get()
+    for row, object_id in (actor, sha256(str(actor).encode()).hexdigest()), (message, message.pk):
         LogEntry.objects.create(
             user=admin_user,
             content_type=ContentType.objects.get_for_model(row),
-            object_id=row.pk,
+            object_id=object_id,
             object_repr=str(row),
             action_flag=CHANGE,
             change_message="Long ago.",

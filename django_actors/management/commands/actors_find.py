@@ -1,3 +1,9 @@
+"""`manage.py actors_find`: print one message's outcome, found by request id or idempotency key.
+
+A finished message is deleted, or *pruned*, after the retention time. Its key is still known to have
+been used, and the command reports that with an exit code of its own.
+"""
+
 import json
 from itertools import product
 from types import SimpleNamespace
@@ -15,14 +21,14 @@ from django_actors.exceptions import MessagePruned
 from django_actors.identifiers import Address, exact_id
 from django_actors.management.command import ActorsCommand, no_actor_type, printable
 from django_actors.models import Message
-from django_actors.operating.criteria import is_storable
-from django_actors.operating.pasted import pasted_uuid, readings
+from django_actors.operating.criteria import is_storable, pasted_uuid, readings
 from django_actors.operating.pruned import pruned_at
 from django_actors.registry import actor_types
 
+#: Exit codes.
 PRUNED, NOT_FOUND = 3, 4
 
-_NOT_FOUND = (
+_NOT_FOUND_TEXT = (
     "No such message was found. One that was pruned is known only by its key, while its actor "
     "remembers that."
 )
@@ -47,8 +53,8 @@ class Command(ActorsCommand):
         if is_pruned:
             address, key = selector["reference"].actor_address, options["key"]
             if options["json"]:
-                said = {"status": "pruned", "idempotency_key": key, **address._asdict()}
-                self.stdout.write(json.dumps(said))
+                answer = {"status": "pruned", "idempotency_key": key, **address._asdict()}
+                self.stdout.write(json.dumps(answer))
             words = (
                 f"The key {key!r} was used on {address}. Its message was pruned, so the outcome is "
                 "unknown. The key will not run again."
@@ -57,7 +63,9 @@ class Command(ActorsCommand):
         if message is None:
             if options["json"]:
                 self.stdout.write(json.dumps({"status": "not_found"}))
-            raise CommandError(f"{_NOT_FOUND}{_advice(options, context)}", returncode=NOT_FOUND)
+            raise CommandError(
+                f"{_NOT_FOUND_TEXT}{_advice(options, context)}", returncode=NOT_FOUND
+            )
         facts = _facts(message)
         if options["json"]:
             self.stdout.write(json.dumps(facts, cls=DjangoJSONEncoder))
@@ -70,6 +78,7 @@ class Command(ActorsCommand):
 
 
 def _selector(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the keyword arguments for `Message.objects.find_by` that the options stand for."""
     given = [options[name] is not None for name in ("type", "id", "key")]
     if options["request_id"] is not None and not any(given):
         typed = options["request_id"]
@@ -77,12 +86,12 @@ def _selector(options: dict[str, Any]) -> dict[str, Any]:
     if options["request_id"] is not None or not all(given):
         raise CommandError("Give a REQUEST_ID, or all of --type, --id and --key.", returncode=2)
     address = Address(exact_id(options["type"].strip(), "--type"), exact_id(options["id"], "--id"))
-    # Not a real reference, because this process need not have the actor's class.
+    # A stand-in for an actor reference, because this process need not have the actor's class.
     return {"idempotency_key": options["key"], "reference": SimpleNamespace(actor_address=address)}
 
 
 def _look_up(selector: dict[str, Any], context: Any) -> tuple[Message | None, bool]:
-    """Return the message, and whether the message was pruned."""
+    """Return the message or None, and whether there was a message that has been pruned."""
     try:
         message = Message.objects.find_by(**selector, authorization_context=context)
     except MessagePruned:
@@ -91,7 +100,11 @@ def _look_up(selector: dict[str, Any], context: Any) -> tuple[Message | None, bo
 
 
 def _was_used(selector: dict[str, Any]) -> bool:
-    """`find_by` keeps quiet about a key whose arguments are gone, since a hook needs them."""
+    """Return whether the key belonged to a pruned message, without any authorization.
+
+    `find_by` does not report a pruned message whose arguments are no longer stored, because the
+    project's authorization hook needs the arguments to decide.
+    """
     key = selector.get("idempotency_key", "")
     return is_storable(key) and bool(
         pruned_at(database(), selector["reference"].actor_address, key)
@@ -99,6 +112,7 @@ def _was_used(selector: dict[str, Any]) -> bool:
 
 
 def _advice(options: dict[str, Any], context: Any) -> str:
+    """Return advice for a key that was not found: a likely spelling, or an unknown actor type."""
     if options["type"] is None:
         return ""
     # Only a suggestion: a script that asks about the key "a." must not get the outcome of "a".
@@ -117,6 +131,7 @@ def _user(name: str) -> Any:
 
 
 def _facts(message: Message) -> dict[str, Any]:
+    """Return the fields to print, with any secret in the result masked."""
     error = message.error
     return {
         "request_id": message.request_id,

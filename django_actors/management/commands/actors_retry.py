@@ -1,3 +1,9 @@
+"""`manage.py actors_retry`: retry dead messages and deliveries, chosen by id or by filters.
+
+`operating.retry` selects and retries the rows. This module checks the options and the permissions,
+and prints the result.
+"""
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,12 +15,13 @@ from django_actors.identifiers import exact_id
 from django_actors.management.command import ActorsCommand, actor_type_named, duration, printable
 from django_actors.models import Delivery, Message
 from django_actors.operating import retry
-from django_actors.operating.pasted import pasted_uuid
+from django_actors.operating.criteria import pasted_uuid
 from django_actors.operating.retry import Work
 from django_actors.records import MessageStatus
 from django_actors.registry import get_channel
 from django_actors.timing import clock
 
+#: The command's filter options, and the column that each option is compared with.
 _MESSAGE_FILTERS = {"type": "actor_type", "id": "actor_id", "operation": "operation"}
 _DELIVERY_FILTERS = {"channel": "channel", "recipient": "recipient"}
 
@@ -49,9 +56,9 @@ class Command(ActorsCommand):
         db = database()
         rows = self._filtered(db, options) if filtered else self._named(db, options["ids"])
         count = busy = 0
-        for group in retry.groups(db, rows):
+        for group in retry.retried_together(db, rows):
             try:
-                if not (options["dry_run"] or retry.put_back(db, group[0])):
+                if not (options["dry_run"] or retry.retry_row(db, group[0])):
                     continue
             except ActorBusy as error:
                 busy += len(group)
@@ -66,11 +73,11 @@ class Command(ActorsCommand):
             raise CommandError(f"{busy:,} could not be locked, and stay dead. Run this again.")
 
     def _named(self, db: Database, ids: list[Any]) -> list[Work]:
-        """All of them or, if one is wrong, none."""
+        """Return the dead rows with these ids. If any id is wrong, fail before retrying any row."""
         rows: dict[object, Work] = {}
         for given in ids:
             id_ = pasted_uuid(given, "ID")
-            row = id_ and retry.with_id(db, id_)
+            row = id_ and retry.find_by_public_id(db, id_)
             if not row:
                 raise CommandError(
                     f"No message or delivery has the id {given!r}. None was retried."
@@ -84,6 +91,10 @@ class Command(ActorsCommand):
         return list(rows.values())
 
     def _filtered(self, db: Database, options: dict[str, Any]) -> Iterator[Work]:
+        """Return the dead rows that the filter options select.
+
+        A filter on messages leaves out all deliveries, and the other way round.
+        """
         options = {**options, **_known_names(options["type"], options["channel"])}
         of_messages = _conditions(_MESSAGE_FILTERS, options)
         of_deliveries = _conditions(_DELIVERY_FILTERS, options)
@@ -98,14 +109,20 @@ class Command(ActorsCommand):
                 self._authorize_for(model)
                 filters[model] = own
         since = options["since"]
-        return retry.dead(db, filters, None if since is None else clock.duration(since, "--since"))
+        return retry.find_dead(
+            db, filters, None if since is None else clock.duration(since, "--since")
+        )
 
     def _authorize_for(self, model: type[Work]) -> None:
         self.authorize(f"retry_{model._meta.model_name}")
 
 
 def _known_names(actor_type: str | None, channel: str | None) -> dict[str, str]:
-    """A misspelt name would match nothing, unseen. A stored one may have its code elsewhere."""
+    """Return the checked values of `--type` and `--channel`, or fail for an unknown name.
+
+    A misspelt name would silently match nothing. A name that has dead rows is accepted even if this
+    process lacks its code, because a worker may have the code.
+    """
     names = {}
     dead = {"status": MessageStatus.DEAD}
     if actor_type is not None:
@@ -118,6 +135,7 @@ def _known_names(actor_type: str | None, channel: str | None) -> dict[str, str]:
 
 
 def _conditions(filters: dict[str, str], options: dict[str, Any]) -> dict[str, str]:
+    """Return the value that each column must have, for the filter options that were given."""
     return {
         column: exact_id(options[name], f"--{name}")
         for name, column in filters.items()

@@ -1,3 +1,9 @@
+"""`manage.py actors_status`: print the figures of `operating.status`, as tables or as JSON.
+
+With `--check` or any threshold option, the command fails if a figure is past its threshold, so that
+monitoring can run it.
+"""
+
 import argparse
 import json
 import re
@@ -14,11 +20,13 @@ from django_actors.db import Database, database
 from django_actors.management.command import ActorsCommand, duration, printable
 from django_actors.operating import status as service
 from django_actors.operating.schedules import ScheduleStatus, schedules
-from django_actors.operating.status import Bucket, Count, Queue, Status, in_words
+from django_actors.operating.status import Count, QueueFigures, Status, ThroughputInterval, in_words
 from django_actors.timing import clock
 
+#: The largest number that a threshold option accepts.
 MAX_THRESHOLD = 10_000_000
 
+#: The thresholds of --check, by option. None means that there is no threshold.
 _DEFAULTS = {
     "max_wait": "5m",
     "max_backlog": None,
@@ -29,7 +37,8 @@ _DEFAULTS = {
 }
 
 
-def _number(text: str) -> int:
+def _threshold(text: str) -> int:
+    """Parse a threshold option, which may be written as `1000`, `1,000` or `1_000`."""
     if re.fullmatch(r"[0-9]{1,9}|[0-9]{1,3}([,_][0-9]{3}){1,2}", text.strip()):
         number = int(text.replace(",", ""))
         if number <= MAX_THRESHOLD:
@@ -57,28 +66,33 @@ class Command(ActorsCommand):
             default = _DEFAULTS[name]
             group.add_argument(
                 f"--{name.replace('_', '-')}",
-                type=duration if isinstance(default, str) else _number,
+                type=duration if isinstance(default, str) else _threshold,
                 metavar="AGE" if isinstance(default, str) else "N",
                 help=text if default is None else f"{text} (default {default})",
             )
 
-    # The admin translates the words that it shares with this, but scripts read these.
+    # Some texts are shared with the admin and are translatable. The command always prints English,
+    # because scripts read its output.
     @translation.override(None)
     def run(self, **options: Any) -> None:
         given = {name: options[name] for name in _DEFAULTS if options[name] is not None}
         limits = _DEFAULTS | given
-        # A count that stopped short of its threshold could never be over it.
         db = database()
-        found = service.status(db, cap=max(service.CAP, given.get("max_backlog", 0) + 1))
-        buckets = service.throughput(db)
+        # Count past the threshold, or the backlog could never be found to exceed it.
+        found = service.status(db, cap=max(service.COUNT_CAP, given.get("max_backlog", 0) + 1))
+        intervals = service.throughput(db)
         checking = options["check"] or bool(given)
-        over = [*_queues_over(found, limits), *_totals_over(found, limits)] if checking else []
+        over = (
+            [*_queue_violations(found, limits), *_total_violations(found, limits)]
+            if checking
+            else []
+        )
         if options["json"]:
             verdict = {"over": over} if checking else {}
-            more = {"throughput": _plain(buckets), **_plain(_details(db, found))}
-            self.stdout.write(json.dumps(_plain(found) | more | verdict))
+            more = {"throughput": _for_json(intervals), **_for_json(_details(db, found))}
+            self.stdout.write(json.dumps(_for_json(found) | more | verdict))
         elif options["verbosity"]:
-            for line in _report(found, _details(db, found), buckets):
+            for line in _report_lines(found, _details(db, found), intervals):
                 self.stdout.write(line)
         if over:
             raise CommandError("\n".join(map(printable, over)))
@@ -86,22 +100,30 @@ class Command(ActorsCommand):
 
 @dataclass(frozen=True, slots=True)
 class _Details:
-    """What no threshold needs, so a silent check does not read it."""
+    """The parts of the report that no threshold needs. A check that prints nothing skips them."""
 
     waiting: tuple[service.Reason, ...]
-    tasks: tuple[service.TaskFunction, ...]
+    tasks: tuple[service.TaskFigures, ...]
     schedules: tuple[ScheduleStatus, ...]
 
 
 def _details(db: Database, found: Status) -> _Details:
-    waiting, tasks = service.waits(db, found.channels), service.task_functions(db, found.channels)
+    waiting, tasks = (
+        service.waiting_reasons(db, found.channels),
+        service.task_functions(db, found.channels),
+    )
     return _Details(waiting, tasks, tuple(schedules(db)))
 
 
-def _queues_over(found: Status, limits: dict[str, Any]) -> Iterator[str]:
+def _queue_violations(found: Status, limits: dict[str, Any]) -> Iterator[str]:
+    """Yield a sentence for each actor type or channel that is past a threshold."""
     longest, most = clock.duration(limits["max_wait"], "--max-wait"), limits["max_backlog"]
-    labelled: list[tuple[str, Queue]] = [(f"Actor type {q.name}", q) for q in found.actor_types]
-    labelled += [(f"Channel {q.name}{' (paused)' * bool(q.paused_at)}", q) for q in found.channels]
+    labelled: list[tuple[str, QueueFigures]] = [
+        (f"Actor type {q.name}", q) for q in found.actor_types
+    ]
+    for channel in found.channels:
+        note = " (paused)" if channel.paused_at else ""
+        labelled.append((f"Channel {channel.name}{note}", channel))
     for label, queue in labelled:
         if queue.oldest_wait is not None and queue.oldest_wait > longest:
             waited = in_words(queue.oldest_wait)
@@ -110,33 +132,38 @@ def _queues_over(found: Status, limits: dict[str, Any]) -> Iterator[str]:
             yield f"{label}: the backlog is {queue.backlog}, over --max-backlog {most:,}."
 
 
-def _totals_over(found: Status, limits: dict[str, Any]) -> Iterator[str]:
+def _total_violations(found: Status, limits: dict[str, Any]) -> Iterator[str]:
+    """Yield a sentence if dead work, unrunnable messages or workers are past a threshold."""
     age, most = clock.duration(limits["dead_within"], "--dead-within"), limits["max_dead"]
-    dead = service.dead_within(database(), age, cap=max(service.CAP, most + 1))
+    dead = service.dead_within(database(), age, cap=max(service.COUNT_CAP, most + 1))
     if dead.value > most:
         yield f"{dead} ended dead in the last {in_words(age)}, over --max-dead {most:,}."
-    stranded, most = sum((s.count for s in found.unrunnable), Count()), limits["max_unrunnable"]
-    # A sample cannot show that there are no more than that.
-    if stranded.value > most or (stranded and stranded.capped):
-        yield f"{stranded} message(s) cannot run here, over --max-unrunnable {most:,}."
+    unrunnable, most = sum((s.count for s in found.unrunnable), Count()), limits["max_unrunnable"]
+    # A capped count comes from a sample, so the true number may be over any threshold.
+    if unrunnable.value > most or (unrunnable and unrunnable.capped):
+        yield f"{unrunnable} message(s) cannot run here, over --max-unrunnable {most:,}."
     if len(found.workers) < limits["min_workers"]:
         yield f"{len(found.workers)} live worker(s), under --min-workers {limits['min_workers']:,}."
 
 
-def _plain(value: Any) -> Any:
-    """For JSON. A count is a number, and its record's `capped` lists those that mean "at least"."""
+def _for_json(value: Any) -> Any:
+    """Convert a record of the status to values that `json.dumps` accepts.
+
+    A `Count` becomes a number. A record with counts gets the key `capped`, which lists the counts
+    that mean "at least this many". A length of time becomes seconds.
+    """
     if isinstance(value, Count):
         return value.value
     if isinstance(value, ScheduleStatus):
         names = "name", "runs", "when", "last_run_at", "next_run_at", "live"
-        return {name: _plain(getattr(value, name)) for name in names}
+        return {name: _for_json(getattr(value, name)) for name in names}
     if is_dataclass(value):
         named = {field.name: getattr(value, field.name) for field in fields(value)}
         counts = {name: count for name, count in named.items() if isinstance(count, Count)}
         capped = {"capped": [name for name in counts if counts[name].capped]} if counts else {}
-        return {name: _plain(part) for name, part in named.items()} | capped
+        return {name: _for_json(part) for name, part in named.items()} | capped
     if isinstance(value, tuple):
-        return [_plain(part) for part in value]
+        return [_for_json(part) for part in value]
     if isinstance(value, UUID):
         return str(value)
     if isinstance(value, datetime):
@@ -144,50 +171,61 @@ def _plain(value: Any) -> Any:
     return round(value.total_seconds(), 3) if isinstance(value, timedelta) else value
 
 
-def _report(found: Status, details: _Details, buckets: Sequence[Bucket]) -> Iterator[str]:
-    def row(queue: Queue, *more: object, paused: bool = False) -> list[object]:
+def _report_lines(
+    found: Status, details: _Details, intervals: Sequence[ThroughputInterval]
+) -> Iterator[str]:
+    """Yield the lines of the report that is printed without `--json`."""
+
+    def row(queue: QueueFigures, *more: object, paused: bool = False) -> list[object]:
         wait = "-" if queue.oldest_wait is None else in_words(queue.oldest_wait)
-        name = f"{queue.name}{' (paused)' * paused}{' (not defined here)' * (not queue.defined)}"
+        name = f"{queue.name} (paused)" if paused else queue.name
+        if not queue.defined:
+            name += " (not defined here)"
         return [name, queue.backlog, wait, queue.scheduled, queue.dead, *more, queue.retrying]
 
     figures = ["backlog", "oldest wait", "scheduled", "dead"]
-    yield from _table(
+    yield from _table_lines(
         ["Actor type", *figures, "retrying"], [row(queue) for queue in found.actor_types]
     )
-    yield from _table(
+    yield from _table_lines(
         ["Channel", *figures, "in flight", "retrying"],
         [row(queue, queue.in_flight, paused=bool(queue.paused_at)) for queue in found.channels],
     )
     if details.waiting:
-        yield from ["Why deliveries wait", *map(printable, _reasons(details.waiting)), ""]
-    yield from _table(
+        yield from ["Why deliveries wait", *map(printable, _reason_lines(details.waiting)), ""]
+    yield from _table_lines(
         ["Task", "pending", "in flight", "succeeded", "dead"],
         [
             [f"{t.function} ({t.channel})", t.pending, t.in_flight, t.success, t.dead]
             for t in details.tasks
         ],
     )
-    yield from _table(
+    yield from _table_lines(
         ["Schedule", "runs", "when", "next run"],
         [
-            [s.name + " (no live worker)" * (not s.live), s.runs, s.when, _moment(s.next_run_at)]
+            [
+                s.name if s.live else f"{s.name} (no live worker)",
+                s.runs,
+                s.when,
+                _moment(s.next_run_at),
+            ]
             for s in details.schedules
         ],
     )
-    yield from _table(
+    yield from _table_lines(
         ["Cannot run here", "messages"],
         [[f"{s.actor_type}.{s.operation}: {s.reason}", s.count] for s in found.unrunnable],
     )
-    yield from _table(
+    yield from _table_lines(
         ["Live worker", "last heartbeat"],
         [[worker.name, f"{in_words(worker.heartbeat_age)} ago"] for worker in found.workers],
     )
     if not found.workers:
         yield "No live worker."
     yield f"Dead: {found.dead_messages} message(s) and {found.dead_deliveries} delivery(ies)."
-    messages = sum((bucket.messages for bucket in buckets), Count())
-    deliveries = sum((bucket.deliveries for bucket in buckets), Count())
-    since = f"{clock.utc(buckets[0].start):%H:%M} UTC"
+    messages = sum((interval.messages for interval in intervals), Count())
+    deliveries = sum((interval.deliveries for interval in intervals), Count())
+    since = f"{clock.utc(intervals[0].start):%H:%M} UTC"
     yield f"Done since {since}: {messages} message(s) and {deliveries} delivery(ies)."
 
 
@@ -195,7 +233,7 @@ def _moment(when: datetime | None) -> str:
     return f"{clock.utc(when):%Y-%m-%d %H:%M:%S} UTC" if when else "-"
 
 
-def _reasons(reasons: Sequence[service.Reason]) -> Iterator[str]:
+def _reason_lines(reasons: Sequence[service.Reason]) -> Iterator[str]:
     for reason in reasons:
         yield f"{reason.channel}: {reason}"
         for head in reason.heads if isinstance(reason, service.HeldInOrder) else ():
@@ -203,7 +241,8 @@ def _reasons(reasons: Sequence[service.Reason]) -> Iterator[str]:
             yield f"  {head.order_key!r}: {head.held} behind {head.delivery_id} ({state})"
 
 
-def _table(heading: Sequence[object], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+def _table_lines(heading: Sequence[object], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    """Yield the lines of a table with aligned columns, or nothing if it has no rows."""
     if not rows:
         return
     cells = [[printable(cell) for cell in row] for row in (heading, *rows)]

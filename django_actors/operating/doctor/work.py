@@ -1,4 +1,8 @@
-"""Stored work that nothing will run."""
+"""The checks of `actors_doctor` that look for stored work which nothing will run.
+
+Each public function is one check, and yields a `Problem` for each finding. A problem is a warning,
+unless it is marked `unsound`, which makes the command fail.
+"""
 
 import shlex
 from collections.abc import Iterator
@@ -7,39 +11,45 @@ from datetime import timedelta
 from django_actors.carried import lacking
 from django_actors.db import Database
 from django_actors.db.inspection import Problem
-from django_actors.deliveries.store import blocked, counts, order_groups
-from django_actors.deliveries.store.queues import DeliveryQueue
-from django_actors.mailbox.store import counts as message_counts
+from django_actors.deliveries.store import monitoring as delivery_store
+from django_actors.deliveries.store import order_groups
+from django_actors.mailbox.store import monitoring as message_store
 from django_actors.models import Delivery
 from django_actors.operating.migrate import behind
-from django_actors.operating.status import CAP, Queue, in_words, status
-from django_actors.operating.status.figures import total_of
-from django_actors.operating.status.stranded import SAMPLE
+from django_actors.operating.status import COUNT_CAP, QueueFigures, in_words, status
+from django_actors.operating.status.figures import SAMPLE_SIZE, total_of
 from django_actors.registry import actor_types, channels
 
-#: Until then, a worker may only be restarting, or be one that cron starts with --burst.
+#: Due work with no live worker is a warning until it has waited this long, and then a failure. In
+#: a shorter wait the worker may only be restarting, or cron may be about to start it with --burst.
 ABANDONED_AFTER = timedelta(minutes=5)
-#: For each channel, how many order keys without a leader are looked into.
-MOST_STALLED = 20
-_IMPORT_IT = "A worker knows only the actors that an installed app's actors.py defines or imports."
+#: The most order groups without a head that are examined on each channel.
+MAX_HEADLESS_GROUPS = 20
+_IMPORT_ADVICE = (
+    "A worker knows only the actors that an installed app's actors.py defines or imports."
+)
 
 
 def missing_code(db: Database) -> Iterator[Problem]:
-    """Only warnings: another process, or the next release, may have the code."""
+    """Report stored actors, messages and deliveries for which this process lacks the code.
+
+    These problems are only warnings, because another process or the next release may have the code.
+    """
     found = status(db)
-    for name in message_counts.instance_types(db, actor_types):
+    for name in message_store.types_with_instances(db, actor_types):
         if name not in actor_types:
             yield Problem(
                 f"Instances of the actor type {name!r} are stored, but no code here defines it.",
-                f"{_IMPORT_IT} If the class was renamed, give it actor_type = {name!r}. If it is "
-                "gone for good, destroy the instances in the admin.",
+                f"{_IMPORT_ADVICE} If the class was renamed, give it actor_type = {name!r}. If it "
+                "is gone for good, destroy the instances in the admin.",
             )
-    for stranded in found.unrunnable:
+    for messages in found.unrunnable:
+        advice = "" if messages.actor_type in actor_types else f" {_IMPORT_ADVICE}"
         yield Problem(
-            f"{stranded.count} message(s) for {stranded.actor_type}.{stranded.operation} cannot "
-            f"run here: {stranded.reason}.",
+            f"{messages.count} message(s) for {messages.actor_type}.{messages.operation} cannot "
+            f"run here: {messages.reason}.",
             "Run a worker that has that code, or cancel them in the admin. They hold back the "
-            f"mail behind them.{f' {_IMPORT_IT}' * (stranded.actor_type not in actor_types)}",
+            f"messages behind them.{advice}",
         )
     for channel in found.channels:
         unfinished = channel.backlog + channel.scheduled + channel.in_flight
@@ -60,36 +70,42 @@ def missing_code(db: Database) -> Iterator[Problem]:
 
 
 def _without_digest_function(db: Database, channel: str) -> Iterator[Problem]:
+    """Report deliveries with a digest key on a channel that cannot send digests."""
     if channels[channel].send_digest:
         return
-    [(count,)] = db.rows(*DeliveryQueue(channel, True).rows("pending").count(CAP))
-    if count:
+    if count := delivery_store.count_pending_for_digests(db, channel, COUNT_CAP):
         yield Problem(
-            f"{total_of([count], CAP)} delivery(ies) on the channel {channel!r} have a digest_key, "
-            "but no code here gives that channel a digest function. They stay pending until a "
-            "worker has one, or they expire.",
+            f"{total_of([count], COUNT_CAP)} delivery(ies) on the channel {channel!r} have a "
+            "digest_key, but no code here gives that channel a digest function. They stay pending "
+            "until a worker has one, or they expire.",
             "Register one with the channel's .digest decorator, or cancel them in the admin.",
         )
 
 
 def _lacking_carrier(db: Database, channel: str) -> str | None:
-    lanes = [DeliveryQueue(channel, digested).rows("pending") for digested in (False, True)]
-    found = {value for rows in lanes for (value,) in db.rows(*rows.select("isolated_by", SAMPLE))}
+    """Return the reason if a channel's deliveries need a carrier that this process lacks.
+
+    A carrier restores part of the sender's context, such as its tenant, around a send.
+    """
+    found = delivery_store.sample_isolated_by(db, channel, SAMPLE_SIZE)
     return next(filter(None, map(lacking, found)), None)
 
 
 def state_without_migration(db: Database) -> Iterator[Problem]:
-    for kind in actor_types.values():
-        if kind.lacks_migration and behind(db, kind).exists():
+    """Report actor types that have state of an older version, but no `migrate_state()`."""
+    for actor_type in actor_types.values():
+        if actor_type.lacks_migration and behind(db, actor_type).exists():
             yield Problem(
-                f"{kind.name} has stored state from before state_version {kind.cls.state_version}, "
-                "but no migrate_state(), so every turn of those actors fails.",
+                f"{actor_type.name} has stored state from before state_version "
+                f"{actor_type.cls.state_version}, but no migrate_state(), so every turn of those "
+                "actors fails.",
                 "Define migrate_state(), and try it with: manage.py actors_migrate --dry-run",
                 unsound=True,
             )
 
 
 def unserved(db: Database) -> Iterator[Problem]:
+    """Report paused channels, and due work that no live worker serves."""
     found = status(db)
     for queue in found.actor_types:
         if not any(queue.name in worker.actor_types for worker in found.workers):
@@ -105,10 +121,22 @@ def unserved(db: Database) -> Iterator[Problem]:
 
 
 def stalled_order_keys(db: Database) -> Iterator[Problem]:
+    """Report order groups whose deliveries will never be sent.
+
+    An order group is the unfinished deliveries of one channel and order key. Only its head may be
+    sent, and finishing the head unblocks the next delivery. A group whose head was deleted or
+    changed by hand stays blocked.
+    """
     rows = Delivery.objects.on(db).values_list("delivery_id", "order_key")
-    for channel, held in blocked.held(db, counts.delivery_channels(db, channels), CAP).items():
-        leaderless = [n for n, front in order_groups.fronts(db, held).items() if not front.leader]
-        firsts = [blocked.first_if_stalled(db, channel, n, CAP) for n in leaderless[:MOST_STALLED]]
+    names = delivery_store.channels_with_unfinished_deliveries(db, channels)
+    blocked = delivery_store.count_blocked_by_order_group(db, names, COUNT_CAP)
+    for channel, groups in blocked.items():
+        fronts = order_groups.fronts(db, groups)
+        headless = [group for group, (head_id, _next_id) in fronts.items() if not head_id]
+        firsts = [
+            delivery_store.first_id_if_stalled(db, channel, group, COUNT_CAP)
+            for group in headless[:MAX_HEADLESS_GROUPS]
+        ]
         for delivery_id, key in rows.filter(pk__in=filter(None, firsts)).order_by("pk"):
             yield Problem(
                 f"Deliveries with the order key {key!r} on the channel {channel!r} are held, but "
@@ -119,7 +147,8 @@ def stalled_order_keys(db: Database) -> Iterator[Problem]:
             )
 
 
-def _without_worker(queue: Queue, what: str) -> Iterator[Problem]:
+def _without_worker(queue: QueueFigures, what: str) -> Iterator[Problem]:
+    """Report the backlog, if any, of an actor type or a channel that no worker serves."""
     if queue.oldest_wait is not None:
         yield Problem(
             f"{queue.backlog} {what} {queue.name!r} are due, the oldest for "

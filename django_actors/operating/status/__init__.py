@@ -1,88 +1,61 @@
-"""What is waiting, what died and who is working, at a cost that does not grow with the tables."""
+"""Report what is waiting, what has died and which workers are running.
 
-from datetime import datetime, timedelta
+`actors_status`, `actors_doctor`, the admin's overview and the worker's metrics all read their
+figures from this package. Every count stops at a *cap*, so the cost does not grow with the tables.
 
-from django_actors.db import Database
-from django_actors.models import Worker
-from django_actors.models.workers import live_at
+    figures   `Count`, the records that a status consists of, and ages as text
+    queues    the figures of each actor type and channel, and the recent throughput
+    waiting   why deliveries are waiting
+    tasks     the figures of each task function
+"""
+
 from django_actors.operating.status.figures import (
-    CAP,
-    Bucket,
-    ChannelQueue,
+    COUNT_CAP,
+    ChannelFigures,
     Count,
-    LiveWorker,
-    Queue,
+    QueueFigures,
     Status,
-    Stranded,
-    TaskFunction,
+    TaskFigures,
+    ThroughputInterval,
+    UnrunnableMessages,
     ago,
     from_now,
     in_words,
 )
-from django_actors.operating.status.limits import limits_reached
-from django_actors.operating.status.queues import actor_queues, channel_named, channel_queues
-from django_actors.operating.status.reasons import BetweenAttempts, HeldInOrder, Reason
-from django_actors.operating.status.recent import dead_within, throughput
-from django_actors.operating.status.stranded import find_stranded
+from django_actors.operating.status.queues import channel_named, dead_within, status, throughput
 from django_actors.operating.status.tasks import task_functions
-from django_actors.operating.status.waits import heads, held_in_order, waits
-from django_actors.timing import clock
+from django_actors.operating.status.waiting import (
+    BetweenAttempts,
+    HeldInOrder,
+    Reason,
+    held_in_order,
+    limits_reached,
+    order_group_heads,
+    waiting_reasons,
+)
 
 __all__ = [
-    "CAP",
+    "COUNT_CAP",
     "BetweenAttempts",
-    "Bucket",
-    "ChannelQueue",
+    "ChannelFigures",
     "Count",
     "HeldInOrder",
-    "LiveWorker",
-    "Queue",
+    "QueueFigures",
     "Reason",
     "Status",
-    "Stranded",
-    "TaskFunction",
+    "TaskFigures",
+    "ThroughputInterval",
+    "UnrunnableMessages",
     "ago",
     "channel_named",
     "dead_within",
     "from_now",
-    "heads",
     "held_in_order",
     "in_words",
     "limits_reached",
+    "order_group_heads",
     "status",
     "task_functions",
     "throughput",
-    "waits",
+    "waiting_reasons",
 ]
-
-
-MAX_WORKERS = 1_000
-
-
-def status(db: Database, cap: int = CAP) -> Status:
-    """Every actor type and channel that is defined here, paused, or has unfinished or dead work."""
-    now, database_now = clock.now(db), db.now()
-    types, channels = actor_queues(db, now, cap), channel_queues(db, now, database_now, cap)
-    return Status(
-        actor_types=types,
-        channels=channels,
-        dead_messages=sum((queue.dead for queue in types), Count()),
-        dead_deliveries=sum((queue.dead for queue in channels), Count()),
-        unrunnable=tuple(find_stranded(db, types)),
-        workers=_live_workers(db, database_now),
-    )
-
-
-def _live_workers(db: Database, now: datetime) -> tuple[LiveWorker, ...]:
-    live = Worker.objects.on(db).filter(live_at(now))
-    return tuple(
-        LiveWorker(
-            worker.name,
-            tuple(worker.actor_types),
-            tuple(worker.channels),
-            worker.started_at,
-            worker.heartbeat_at,
-            max(now - clock.utc(worker.heartbeat_at), timedelta(0)),
-        )
-        for worker in live.order_by("name")[:MAX_WORKERS]
-    )

@@ -1,57 +1,57 @@
-"""The records that a status is made of."""
+"""The records that a status consists of, and functions that write an age as text.
+
+`actors_status --json` prints the fields of these records under their own names, so the field names
+are public.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from itertools import dropwhile, islice
 
 from django.utils.translation import gettext as _
 
 from django_actors.registry.queues import PREFIX, is_queue
 from django_actors.timing import clock
 
-CAP = 10_000
+#: The number of rows after which a count stops, unless the caller gives another `cap`.
+COUNT_CAP = 10_000
+#: How many rows are read where the rows themselves are examined, and not only counted.
+SAMPLE_SIZE = 1_000
 
 
 @dataclass(frozen=True, slots=True)
 class Count:
-    """`capped` means "at least": counting stopped early. As text, `12` or `10,000+`."""
+    """A number of rows, from a count that may have stopped at a limit.
+
+    If `capped` is true, the number means "at least this many". As text, a count is `12` or
+    `10,000+`.
+    """
 
     value: int = 0
     capped: bool = False
-    #: An estimate of how many were not counted, where one can be made.
-    beyond: float = field(default=0, compare=False)
+    #: An estimate of the rows beyond the cap. Only `throughput` makes one, for the admin's charts.
+    estimated_rest: float = field(default=0, compare=False)
 
     def __add__(self, other: Count) -> Count:
         capped = self.capped or other.capped
-        return Count(self.value + other.value, capped, self.beyond + other.beyond)
+        return Count(self.value + other.value, capped, self.estimated_rest + other.estimated_rest)
 
     def __bool__(self) -> bool:
         return bool(self.value)
 
     def __str__(self) -> str:
-        return f"{self.value:,}{'+' * self.capped}"
+        return f"{self.value:,}+" if self.capped else f"{self.value:,}"
 
 
 def total_of(numbers: Iterable[int], cap: int) -> Count:
-    return sum((Count(number, number >= cap) for number in numbers), Count())
-
-
-class Tally:
-    """Counts by name among the first `cap` rows. Past them, any name may have more."""
-
-    def __init__(self, found: Mapping[str, tuple[int, int]], cap: int) -> None:
-        self.names = {name: count for name, (count, _id) in found.items()}
-        self.total = total_of([sum(self.names.values())], cap)
-
-    def of(self, name: str) -> Count:
-        return Count(self.names.get(name, 0), self.total.capped)
+    """Add up the results of several counts, each of which stopped at `cap` rows."""
+    return sum((Count(number, capped=number >= cap) for number in numbers), Count())
 
 
 def in_words(age: timedelta) -> str:
-    """Its two largest units, such as `3h 5m`."""
+    """Return a length of time in its two largest units, such as `3h 5m`."""
     # Translators: a number of seconds, as short as it can be written. The next three are alike.
     seconds = _("%(number)ss")
     if age < timedelta(seconds=1):
@@ -63,50 +63,57 @@ def in_words(age: timedelta) -> str:
         (_("%(number)sm"), age.seconds // 60 % 60),
         (seconds, age.seconds % 60),
     ]
-    units = dropwhile(lambda part: not part[1], parts)
-    return " ".join(unit % {"number": number} for unit, number in islice(units, 2) if number)
+    largest = next(index for index, (_unit, number) in enumerate(parts) if number)
+    shown = parts[largest : largest + 2]
+    return " ".join(unit % {"number": number} for unit, number in shown if number)
 
 
 def ago(age: timedelta) -> str:
+    """Return an age as `3h 5m ago`, or a negative age as `in 3h 5m`."""
     words = _("%(time)s ago") if age >= timedelta(0) else _("in %(time)s")
     return words % {"time": in_words(abs(age))}
 
 
 def from_now(when: datetime) -> str:
+    """Return a moment as `3h 5m ago` or as `in 3h 5m`."""
     return ago(clock.now() - clock.utc(when))
 
 
 @dataclass(frozen=True, slots=True)
-class Queue:
-    """An actor type or a channel. `backlog` is due and unfinished; `scheduled` is not yet due.
-
-    `retrying` has failed and is unfinished, so each of those is in another figure as well.
-    """
+class QueueFigures:
+    """The figures of one actor type's messages, or of one channel's deliveries."""
 
     name: str
+    #: Whether this process has the code of the actor type or the channel.
     defined: bool
+    #: Work that is due, and has not finished.
     backlog: Count
+    #: Work that is not yet due.
     scheduled: Count
+    #: How long the oldest work in the backlog has been due. None if there is no backlog.
     oldest_wait: timedelta | None
     dead: Count
+    #: Unfinished work that has failed before. Each such row is counted in another field as well.
     retrying: Count
 
 
 @dataclass(frozen=True, slots=True)
-class ChannelQueue(Queue):
-    """`in_flight` is held under a claim. A delivery whose claim has expired is backlog again."""
+class ChannelFigures(QueueFigures):
+    """The figures of one channel's deliveries."""
 
+    #: Deliveries under a live claim. A delivery whose claim has expired counts as backlog.
     in_flight: Count
     paused_at: datetime | None
 
     @property
     def holds_tasks(self) -> bool:
+        """Whether the channel is a task queue. Without the channel's code, its name decides."""
         return is_queue(self.name) if self.defined else self.name.startswith(PREFIX)
 
 
 @dataclass(frozen=True, slots=True)
-class TaskFunction:
-    """One function's stored tasks on one queue's channel, by their status."""
+class TaskFigures:
+    """The numbers of one function's stored tasks on one task queue's channel, by status."""
 
     function: str
     channel: str
@@ -117,8 +124,8 @@ class TaskFunction:
 
 
 @dataclass(frozen=True, slots=True)
-class Stranded:
-    """Unfinished messages that no code in this process can run."""
+class UnrunnableMessages:
+    """The unfinished messages for one operation that the code in this process cannot run."""
 
     actor_type: str
     operation: str
@@ -128,6 +135,8 @@ class Stranded:
 
 @dataclass(frozen=True, slots=True)
 class LiveWorker:
+    """A worker with a recent heartbeat, and the actor types and channels that it serves."""
+
     name: str
     actor_types: tuple[str, ...]
     channels: tuple[str, ...]
@@ -137,13 +146,16 @@ class LiveWorker:
 
 
 @dataclass(frozen=True, slots=True)
-class Bucket:
-    """What finished from `start` until `end`. Dead work is counted apart from the rest."""
+class ThroughputInterval:
+    """The work that finished from `start` until just before `end`."""
 
     start: datetime
     end: datetime
+    #: Completed and rejected messages.
     messages: Count
+    #: Sent and suppressed deliveries.
     deliveries: Count
+    #: The sum of the next two fields.
     dead: Count
     dead_messages: Count
     dead_deliveries: Count
@@ -151,9 +163,11 @@ class Bucket:
 
 @dataclass(frozen=True, slots=True)
 class Status:
-    actor_types: tuple[Queue, ...]
-    channels: tuple[ChannelQueue, ...]
+    """The state of one database's work, as `status()` returns it."""
+
+    actor_types: tuple[QueueFigures, ...]
+    channels: tuple[ChannelFigures, ...]
     dead_messages: Count
     dead_deliveries: Count
-    unrunnable: tuple[Stranded, ...]
+    unrunnable: tuple[UnrunnableMessages, ...]
     workers: tuple[LiveWorker, ...]

@@ -1,105 +1,297 @@
-"""Backlog and oldest wait, for each actor type and each channel."""
+"""Count the work of each actor type and each channel, and the work that has finished lately.
 
-from collections.abc import Iterator, Mapping
+Most figures count a *status filter*, which is a named set of rows such as "backlog". The stores
+define each filter as a list of index ranges, and the admin's lists read the same ranges. Counting
+stops after `cap` rows of each range, and the resulting `Count` then means "at least this many".
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from typing import Any
 
+from django.db.models import OuterRef, Subquery
+from django.utils.translation import gettext
+
+from django_actors.carried import lacking
 from django_actors.db import Database, ranges
 from django_actors.db.fields import read_time
-from django_actors.db.statements import Statement
-from django_actors.deliveries.store import counts
+from django_actors.db.ranges import FilteredRange
+from django_actors.deliveries.store import monitoring as delivery_store
 from django_actors.deliveries.store.queues import Due
-from django_actors.mailbox.store import counts as message_counts
-from django_actors.models import PausedChannel
-from django_actors.operating.status import stages
+from django_actors.mailbox.store import monitoring as message_store
+from django_actors.models import Instance, Message, PausedChannel, Worker
+from django_actors.models.workers import live_at
 from django_actors.operating.status.figures import (
-    ChannelQueue,
+    COUNT_CAP,
+    SAMPLE_SIZE,
+    ChannelFigures,
     Count,
-    Queue,
+    LiveWorker,
+    QueueFigures,
+    Status,
+    ThroughputInterval,
+    UnrunnableMessages,
     total_of,
 )
-from django_actors.operating.status.stages import Stages
 from django_actors.registry import actor_types, channels, get_channel
+from django_actors.timing import clock
 
-#: The stage that each figure counts.
-_OF_ANY_QUEUE = {"backlog": "backlog", "scheduled": "not_due", "retrying": "retrying"}
-_OF_A_CHANNEL = {**_OF_ANY_QUEUE, "in_flight": "claimed"}
+#: The most live workers that a status lists.
+MAX_WORKERS = 1_000
 
-#: For each of a queue's figures, the queries whose answers make it up.
-_Questions = Mapping[str, list[Statement]]
+#: The fields of `QueueFigures` and `ChannelFigures`, and the status filter that each field counts.
+_ACTOR_TYPE_FILTERS = {"backlog": "backlog", "scheduled": "not_due", "retrying": "retrying"}
+_CHANNEL_FILTERS = {**_ACTOR_TYPE_FILTERS, "in_flight": "claimed"}
 
 
-def actor_queues(db: Database, now: datetime, cap: int) -> tuple[Queue, ...]:
-    def figures(name: str) -> _Questions:
-        return _questions(stages.of_actor_type(name, now), _OF_ANY_QUEUE, "queued_at", cap)
+def status(db: Database, cap: int = COUNT_CAP) -> Status:
+    """Return the figures of the actor types and the channels, and the live workers.
 
-    dead = message_counts.dead_by_actor_type(db, cap)
-    names = message_counts.message_types(db, {*actor_types, *dead})
-    return tuple(
-        Queue(
-            name,
-            name in actor_types,
-            oldest_wait=wait,
-            dead=total_of([dead.get(name, 0)], cap),
-            **found,
-        )
-        for name, wait, found in _ask(db, {name: figures(name) for name in names}, now, cap)
+    An actor type or a channel is included if this process defines it, if it is paused, or if it has
+    unfinished or dead work.
+    """
+    # Claims and heartbeats are always timed by the database's clock, also in a project's tests.
+    now, database_now = clock.now(db), db.now()
+    of_types = _actor_type_figures(db, now, cap)
+    of_channels = _channel_figures(db, Due(db, now, database_now), cap)
+    return Status(
+        actor_types=of_types,
+        channels=of_channels,
+        dead_messages=sum((queue.dead for queue in of_types), Count()),
+        dead_deliveries=sum((queue.dead for queue in of_channels), Count()),
+        unrunnable=_unrunnable_messages(db, of_types),
+        workers=_live_workers(db, database_now),
     )
-
-
-def channel_queues(
-    db: Database, now: datetime, claim_time: datetime, cap: int
-) -> tuple[ChannelQueue, ...]:
-    def figures(name: str) -> _Questions:
-        found = stages.of_channel(name, Due(db, now, claim_time))
-        return _questions(found, _OF_A_CHANNEL, "next_attempt_at", cap)
-
-    paused = dict(PausedChannel.objects.on(db).values_list("channel", "paused_at"))
-    dead = counts.dead_by_channel(db, cap)
-    names = counts.delivery_channels(db, {*channels, *paused, *dead})
-    return tuple(
-        ChannelQueue(
-            name,
-            name in channels,
-            oldest_wait=wait,
-            dead=total_of([dead.get(name, 0)], cap),
-            paused_at=paused.get(name),
-            **found,
-        )
-        for name, wait, found in _ask(db, {name: figures(name) for name in names}, now, cap)
-    )
-
-
-def _questions(found: Stages, figures: Mapping[str, str], since: str, cap: int) -> _Questions:
-    counted = {name: [each.count(cap) for each in found[stage]] for name, stage in figures.items()}
-    return counted | {"since": [each.rows.select(since) for each in found["backlog"]]}
-
-
-def _ask(
-    db: Database, questions: Mapping[str, _Questions], now: datetime, cap: int
-) -> Iterator[tuple[str, timedelta | None, dict[str, Count]]]:
-    flat = {
-        (name, figure, number): query
-        for name, figures in questions.items()
-        for figure, queries in figures.items()
-        for number, query in enumerate(queries)
-    }
-    found = ranges.values(db, flat)
-    for name, figures in questions.items():
-        answers = {f: [found[name, f, n] for n in range(len(q))] for f, q in figures.items()}
-        since = min(map(read_time, filter(None, answers.pop("since"))), default=None)
-        wait = None if since is None else max(now - since, timedelta(0))
-        totals = {figure: total_of(numbers, cap) for figure, numbers in answers.items()}
-        # They were looked for only among the rows that the other figures counted.
-        capped = any(total.capped for total in totals.values())
-        yield name, wait, totals | {"retrying": replace(totals["retrying"], capped=capped)}
 
 
 def channel_named(db: Database, typed: str) -> str:
-    """The channel that an operator means: defined here, paused, or with unfinished deliveries."""
+    """Return the name of the channel that an operator typed, or raise `UnknownChannel`.
+
+    The channel must be defined in this process, be paused, or have unfinished deliveries. Letter
+    case and surrounding spaces are ignored if that leaves exactly one match.
+    """
     paused = PausedChannel.objects.on(db).values_list("channel", flat=True)
-    known = counts.delivery_channels(db, {*channels, *paused})
+    known = delivery_store.channels_with_unfinished_deliveries(db, {*channels, *paused})
     if typed in known:
         return typed
     alike = [name for name in known if name.lower() == typed.strip().lower()]
     return alike[0] if len(alike) == 1 else get_channel(typed).name
+
+
+def _actor_type_figures(db: Database, now: datetime, cap: int) -> tuple[QueueFigures, ...]:
+    dead = message_store.count_dead_by_actor_type(db, cap)
+    names = message_store.types_with_unfinished_messages(db, {*actor_types, *dead})
+    filters = {
+        name: {
+            field: message_store.status_filter(filter_name, now, name)
+            for field, filter_name in _ACTOR_TYPE_FILTERS.items()
+        }
+        for name in names
+    }
+    return tuple(
+        QueueFigures(name, name in actor_types, dead=total_of([dead.get(name, 0)], cap), **fields)
+        for name, fields in _count_filters(db, filters, "queued_at", now, cap).items()
+    )
+
+
+def _channel_figures(db: Database, due: Due, cap: int) -> tuple[ChannelFigures, ...]:
+    paused = dict(PausedChannel.objects.on(db).values_list("channel", "paused_at"))
+    dead = delivery_store.count_dead_by_channel(db, cap)
+    names = delivery_store.channels_with_unfinished_deliveries(db, {*channels, *paused, *dead})
+    filters = {
+        name: {
+            field: delivery_store.status_filter(filter_name, due, name)
+            for field, filter_name in _CHANNEL_FILTERS.items()
+        }
+        for name in names
+    }
+    return tuple(
+        ChannelFigures(
+            name,
+            name in channels,
+            dead=total_of([dead.get(name, 0)], cap),
+            paused_at=paused.get(name),
+            **fields,
+        )
+        for name, fields in _count_filters(db, filters, "next_attempt_at", due.now, cap).items()
+    )
+
+
+def _count_filters(
+    db: Database,
+    filters: Mapping[str, Mapping[str, Sequence[FilteredRange]]],
+    due_column: str,
+    now: datetime,
+    cap: int,
+) -> dict[str, dict[str, Any]]:
+    """Count the status filters of many actor types or channels, in a single statement.
+
+    `filters` has each queue's filters, by the name of the field that they are counted for. The
+    result has each queue's counts under those names, and its `oldest_wait`. `due_column` says since
+    when a row has been due, and the ranges of the backlog must be sorted by that column.
+    """
+    queries = {}
+    for name, by_field in filters.items():
+        for field, status_filter in by_field.items():
+            queries[name, field] = [each.count(cap) for each in status_filter]
+        queries[name, "due_since"] = [each.rows.select(due_column) for each in by_field["backlog"]]
+    found = ranges.value_lists(db, queries)
+
+    figures = {}
+    for name, by_field in filters.items():
+        counts = {field: total_of(found[name, field], cap) for field in by_field}
+        # Retrying rows were looked for only among the rows that the other fields counted.
+        is_any_capped = any(count.capped for count in counts.values())
+        counts["retrying"] = replace(counts["retrying"], capped=is_any_capped)
+        due_since = [read_time(stored) for stored in found[name, "due_since"] if stored]
+        oldest_wait = max(now - min(due_since), timedelta(0)) if due_since else None
+        figures[name] = {**counts, "oldest_wait": oldest_wait}
+    return figures
+
+
+def _live_workers(db: Database, now: datetime) -> tuple[LiveWorker, ...]:
+    live = Worker.objects.on(db).filter(live_at(now))
+    return tuple(
+        LiveWorker(
+            worker.name,
+            tuple(worker.actor_types),
+            tuple(worker.channels),
+            worker.started_at,
+            worker.heartbeat_at,
+            max(now - clock.utc(worker.heartbeat_at), timedelta(0)),
+        )
+        for worker in live.order_by("name")[:MAX_WORKERS]
+    )
+
+
+# Messages that cannot run
+
+
+def _unrunnable_messages(
+    db: Database, queues: Iterable[QueueFigures]
+) -> tuple[UnrunnableMessages, ...]:
+    """Return the operations with unfinished messages that the code in this process cannot run.
+
+    Only the oldest message of each operation and status is examined, because a message from before
+    a deploy is the most likely not to fit the new code.
+    """
+    types = [queue.name for queue in queues if queue.backlog or queue.scheduled]
+    samples = message_store.tally_unfinished_operations(db, types, SAMPLE_SIZE)
+    counts: dict[tuple[str, str], Count] = {}
+    oldest_ids = []
+    for (actor_type, _status), operations in samples.items():
+        is_sample_full = sum(tally.rows for tally in operations.values()) >= SAMPLE_SIZE
+        for operation, tally in operations.items():
+            key = actor_type, operation
+            counts[key] = counts.get(key, Count()) + Count(tally.rows, capped=is_sample_full)
+            oldest_ids.append(tally.lowest_id)
+
+    instance = Instance.objects.on(db).filter(
+        actor_type=OuterRef("actor_type"), actor_id=OuterRef("actor_id")
+    )
+    oldest = (
+        Message.objects.on(db)
+        .filter(pk__in=oldest_ids)
+        .annotate(version=Subquery(instance.values("state_version")))
+        .values_list("actor_type", "operation", "arguments", "version", "isolated_by")
+    )
+    unrunnable = {}
+    for actor_type, operation, arguments, version, isolated_by in oldest:
+        key = actor_type, operation
+        if reason := _why_undefined(*key):
+            unrunnable[key] = UnrunnableMessages(*key, counts[key], reason)
+        elif reason := lacking(isolated_by) or _why_incompatible(*key, arguments, version or 0):
+            # This reason is about one message. The operation's other messages may be able to run.
+            at_least_one = Count(1, capped=counts[key] != Count(1))
+            unrunnable[key] = UnrunnableMessages(*key, at_least_one, reason)
+    return tuple(unrunnable[key] for key in sorted(unrunnable))
+
+
+def _why_undefined(actor_type: str, operation: str) -> str | None:
+    """Return the reason if this process lacks the actor type or the operation."""
+    if actor_type not in actor_types:
+        return gettext("no such actor type")
+    return None if operation in actor_types[actor_type].operations else gettext("no such operation")
+
+
+def _why_incompatible(
+    actor_type: str, operation_name: str, arguments: Collection[str], state_version: int
+) -> str | None:
+    """Return the reason if an actor's stored state or a message's arguments do not fit the code."""
+    definition = actor_types[actor_type]
+    operation = definition.operations[operation_name]
+    if state_version > definition.cls.state_version:
+        words = gettext("state is stored at version %(stored)d, but the code is at %(code)d")
+        return words % {"stored": state_version, "code": definition.cls.state_version}
+    required = set(operation.names) - set(operation.defaults)
+    # The library itself supplies the arguments of an operation that receives a report.
+    if operation.report_type or required <= set(arguments) <= set(operation.names):
+        return None
+    return gettext("the stored arguments do not fit the operation's parameters")
+
+
+# Work that has finished lately
+
+
+def throughput(
+    db: Database, intervals: int = 12, width: timedelta = timedelta(minutes=5), cap: int = COUNT_CAP
+) -> tuple[ThroughputInterval, ...]:
+    """Count the work that finished in each of the latest intervals, oldest interval first.
+
+    An interval starts on a multiple of `width`, so the last interval has not ended yet.
+    """
+    now = clock.now(db)
+    last_start = now - (now - datetime(1970, 1, 1, tzinfo=UTC)) % width
+    starts = [last_start - width * back for back in reversed(range(intervals))]
+    queries = {}
+    for start in starts:
+        end = start + width
+        ranges_by_field = {
+            "messages": message_store.finished_between("done", start, end),
+            "deliveries": delivery_store.finished_between("done", start, end),
+            "dead_messages": message_store.finished_between("dead", start, end),
+            "dead_deliveries": delivery_store.finished_between("dead", start, end),
+        }
+        for field, parts in ranges_by_field.items():
+            queries[start, field, "count"] = [rows.count(cap) for rows in parts]
+            queries[start, field, "capped_at"] = [
+                rows.select("finished_at", offset=cap - 1) for rows in parts
+            ]
+    found = ranges.value_lists(db, queries)
+
+    def count(start: datetime, field: str) -> Count:
+        total, elapsed = Count(), min(width, now - start)
+        numbers, capped_times = found[start, field, "count"], found[start, field, "capped_at"]
+        for number, capped_at in zip(numbers, capped_times, strict=True):
+            if capped_at is None:
+                total += Count(number)
+            else:
+                # Assume that the rest of the interval went at the pace of the counted part.
+                counted = max(read_time(capped_at) - start, timedelta(seconds=1))
+                rest = number * max(0, elapsed / counted - 1)
+                total += Count(number, capped=True, estimated_rest=rest)
+        return total
+
+    return tuple(
+        ThroughputInterval(
+            clock.for_project(start),
+            clock.for_project(start + width),
+            messages=count(start, "messages"),
+            deliveries=count(start, "deliveries"),
+            dead=count(start, "dead_messages") + count(start, "dead_deliveries"),
+            dead_messages=count(start, "dead_messages"),
+            dead_deliveries=count(start, "dead_deliveries"),
+        )
+        for start in starts
+    )
+
+
+def dead_within(db: Database, age: timedelta, cap: int = COUNT_CAP) -> Count:
+    """Count the messages and deliveries that died at most `age` ago, and are still dead."""
+    start = clock.now(db) - age
+    queries = {
+        "messages": message_store.dead_since(start).count(cap),
+        "deliveries": delivery_store.dead_since(start).count(cap),
+    }
+    return total_of(ranges.values(db, queries).values(), cap)

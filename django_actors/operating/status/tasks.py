@@ -1,7 +1,9 @@
-"""Count tasks by function. A task is a delivery whose recipient is its function's path.
+"""Count the stored tasks of each task function, for the admin and for `actors_status`.
 
-Only dead tasks have an index by function. The other statuses are counted in two samples: the first
-rows of each queue, and the newest rows of each function, which no other function can crowd out.
+A task is a delivery on a task queue's channel, whose recipient is its function's dotted path. Only
+dead tasks have an index by status and function. The other statuses are counted in two samples. The
+first sample is the start of each queue. If a queue has more tasks than that, one busy function may
+have filled the sample, so each function's newest tasks are read as well.
 """
 
 from collections import Counter
@@ -9,26 +11,28 @@ from collections.abc import Collection, Sequence
 
 from django.apps import apps
 
-from django_actors.db import Database, ranges
-from django_actors.db.ranges import Range
-from django_actors.db.tables import DELIVERY
-from django_actors.deliveries.store import counts
-from django_actors.deliveries.store.queues import UNFINISHED, DeliveryQueue
-from django_actors.operating.status.figures import CAP, ChannelQueue, Count, TaskFunction, total_of
-
-#: How many of one function's newest tasks are read.
-OWN_SAMPLE = 1_000
+from django_actors.db import Database
+from django_actors.deliveries.store import monitoring
+from django_actors.deliveries.store.queues import UNFINISHED
+from django_actors.operating.status.figures import (
+    COUNT_CAP,
+    SAMPLE_SIZE,
+    ChannelFigures,
+    Count,
+    TaskFigures,
+    total_of,
+)
 
 #: Numbers of tasks, by function, channel and status.
 _Sample = Counter[tuple[str, ...]]
 
+#: The statuses that are counted in samples. Each is also a field of `TaskFigures`.
 _SAMPLED = *UNFINISHED, "success"
-_COLUMNS = "recipient, channel, status"
 
 
 def task_functions(
-    db: Database, queues: Sequence[ChannelQueue], cap: int = CAP
-) -> tuple[TaskFunction, ...]:
+    db: Database, queues: Sequence[ChannelFigures], cap: int = COUNT_CAP
+) -> tuple[TaskFigures, ...]:
     """Return the figures of each function that has stored tasks on one of the task queues."""
     names = [queue.name for queue in queues if queue.holds_tasks]
     if not names:
@@ -36,16 +40,17 @@ def task_functions(
     dead = {
         (function, name): number
         for name in names
-        for function, number in counts.dead_by_recipient(db, name, cap).items()
+        for function, number in monitoring.count_dead_by_recipient(db, name, cap).items()
     }
     found, cut_short = _sample_queues(db, names, cap)
     fully_read = set[str]()
     if cut_short:
-        functions = _all_functions(db, {key[0] for key in (*found, *dead)})
-        own, fully_read = _sample_functions(db, functions, min(cap, OWN_SAMPLE))
+        functions = _all_functions(db, {function for function, *_rest in (*found, *dead)})
+        own, fully_read = _sample_functions(db, functions, min(cap, SAMPLE_SIZE))
+        # For a Counter, `|` keeps the larger of two numbers. The two samples may share rows.
         found |= own
 
-    def figures(function: str, name: str) -> TaskFunction:
+    def figures(function: str, name: str) -> TaskFigures:
         sampled = {
             status: Count(
                 found[function, name, status],
@@ -54,44 +59,58 @@ def task_functions(
             for status in _SAMPLED
         }
         died = total_of([dead.get((function, name), 0)], cap)
-        return TaskFunction(function, name, **sampled, dead=died)
+        return TaskFigures(function, name, **sampled, dead=died)
 
-    seen = {key[:2] for key in found if key[1] in names and key[2] in _SAMPLED}
+    seen = {
+        (function, name) for function, name, status in found if name in names and status in _SAMPLED
+    }
     return tuple(figures(*key) for key in sorted({*seen, *dead}))
 
 
 def _sample_queues(
     db: Database, names: Sequence[str], cap: int
 ) -> tuple[_Sample, set[tuple[str, str]]]:
-    """Return the sample, and the (channel, status) pairs that may have rows beyond the sample."""
-    parts: list[tuple[Range, str, Sequence[str]]] = [
-        (DeliveryQueue(name, False).rows(status), status, [name])
-        for name in names
-        for status in UNFINISHED
-    ]
-    parts.append((ranges.ended(DELIVERY, "success"), "success", names))
+    """Count the first `cap` tasks of each status on the named channels.
+
+    Also return the (channel, status) pairs that may have more tasks than were read.
+    """
     found, cut_short = _Sample(), set[tuple[str, str]]()
-    for rows, status, channels in parts:
-        sample = ranges.count_first(db, rows, _COLUMNS, cap)
-        found.update({key: number for key, number in sample.items() if key[1] in channels})
-        if sum(sample.values()) >= cap:
-            cut_short |= {(name, status) for name in channels}
+    for name in names:
+        for status in UNFINISHED:
+            sample = monitoring.sample_unfinished(db, name, status, cap)
+            found.update(sample)
+            if sum(sample.values()) >= cap:
+                cut_short.add((name, status))
+    # No index has successful deliveries by channel, so all channels share one sample.
+    successes = monitoring.sample_successes(db, cap)
+    for (function, name, status), number in successes.items():
+        if name in names:
+            found[function, name, status] += number
+    if sum(successes.values()) >= cap:
+        cut_short |= {(name, "success") for name in names}
     return found, cut_short
 
 
 def _all_functions(db: Database, seen: Collection[str]) -> list[str]:
-    """Add the functions that the samples missed, by looking under each likely top-level package."""
+    """Return the functions in `seen`, and any other function that has stored tasks.
+
+    The index by recipient also holds every email address and URL. So only the top-level packages of
+    the installed apps, and of the functions in `seen`, are searched.
+    """
     paths = *seen, *(app.name for app in apps.get_app_configs())
-    return counts.recipients_under(db, {path.partition(".")[0] for path in paths}, seen)
+    return monitoring.recipients_under(db, {path.partition(".")[0] for path in paths}, seen)
 
 
 def _sample_functions(
     db: Database, functions: Sequence[str], limit: int
 ) -> tuple[_Sample, set[str]]:
-    """Return the sample, and the functions that have no rows beyond the sample."""
+    """Count the newest `limit` tasks of each function.
+
+    Also return the functions whose tasks were all read, so that their counts are exact.
+    """
     found, fully_read = _Sample(), set[str]()
     for function in functions:
-        own = ranges.count_first(db, counts.sent_to(db, function), _COLUMNS, limit)
+        own = monitoring.sample_recipient(db, function, limit)
         found.update(own)
         if sum(own.values()) < limit:
             fully_read.add(function)
