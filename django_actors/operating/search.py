@@ -72,7 +72,7 @@ def find_messages(db: Database, criteria: Criteria, all_types: Sequence[str]) ->
     status_filter = None
     if criteria.status or criteria.finished:
         status_filter = message_store.status_filter(
-            criteria.status, clock.now(db), actor_type, all_types, criteria.finished
+            db, criteria.status, clock.now(db), actor_type, all_types, criteria.finished
         )
 
     def sent_to(*actor_ids: str) -> list[QuerySet[Message]]:

@@ -32,6 +32,7 @@ _IS_DEAD = "status = 'dead'"
 
 
 def status_filter(
+    db: Database,
     name: str | None,
     now: datetime,
     actor_type: str | None,
@@ -62,7 +63,9 @@ def status_filter(
         where = f"{_IS_DEAD} AND actor_type = %s"
         return [FilteredRange(Range(MESSAGE, "finished_at DESC, id DESC", where, (actor_type,)))]
     elif name in _FINISHED:
-        finished = [replace(_finished(name), order="finished_at DESC, id DESC")]
+        # Left to choose, MariaDB may read the index of dead messages by type, and sort all of them.
+        source = db.by_index(MESSAGE, "actors_message_status")
+        finished = [replace(_finished(name), table=source, order="finished_at DESC, id DESC")]
     elif name in _UNFINISHED:
         return [FilteredRange(_unfinished(name, actor_type))]
     else:

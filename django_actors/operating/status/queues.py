@@ -84,7 +84,7 @@ def _actor_type_figures(db: Database, now: datetime, cap: int) -> tuple[QueueFig
     names = message_store.types_with_unfinished_messages(db, {*actor_types, *dead})
     filters = {
         name: {
-            field: message_store.status_filter(filter_name, now, name)
+            field: message_store.status_filter(db, filter_name, now, name)
             for field, filter_name in _ACTOR_TYPE_FILTERS.items()
         }
         for name in names
