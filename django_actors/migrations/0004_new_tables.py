@@ -1,11 +1,11 @@
+"""Adds the tables for key hashes and for the logouts of signed-cookie sessions."""
+
 from django.db import migrations, models
 
 from django_actors.db.fields import ExactCharField, ExactJSONField, SparseIndex, UTCDateTimeField
 
 
 class Migration(migrations.Migration):
-    """Adds the tables for key hashes and for the logouts of signed-cookie sessions."""
-
     dependencies = [
         ("django_actors", "0003_columns_and_indexes"),
     ]

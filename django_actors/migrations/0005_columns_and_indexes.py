@@ -1,3 +1,8 @@
+"""Adds nullable columns, defaults and indexes, while release 0.2's web processes go on writing.
+
+No step rewrites a table. Each step commits by itself, and can be run again after an interruption.
+"""
+
 from django.db import migrations, models
 
 from django_actors.db.fields import (
@@ -7,15 +12,10 @@ from django_actors.db.fields import (
     ExactTextField,
     SparseIndex,
 )
-from django_actors.db.migrating import AddFieldOnce, AddIndexOnline
+from django_actors.db.migrating import AddFieldOnce, AddIndexOnline, SetDefaultInPlace
 
 
 class Migration(migrations.Migration):
-    """Adds nullable columns and indexes, while release 0.2 can go on writing.
-
-    Each step commits by itself, and can be run again.
-    """
-
     atomic = False
 
     dependencies = [
@@ -59,6 +59,31 @@ class Migration(migrations.Migration):
             model_name="message",
             name="result_fields_set",
             field=ExactJSONField(null=True, verbose_name="fields set in the result"),
+        ),
+        # Release 0.2 leaves these two counts out of its INSERTs, so from here on they start at 0.
+        # The next migration fills them in for the rows that exist.
+        SetDefaultInPlace(
+            model_name="delivery",
+            name="unsent_claims",
+            field=models.BigIntegerField(
+                db_default=models.Value(0), null=True, verbose_name="claims given back"
+            ),
+        ),
+        SetDefaultInPlace(
+            model_name="instance",
+            name="revision",
+            field=models.BigIntegerField(
+                db_default=models.Value(0), null=True, verbose_name="revision"
+            ),
+        ),
+        # This default stops new NULLs only once 0.2 has gone, because 0.2's `bulk()` inserts an
+        # explicit NULL for priority 0. So the existing NULLs are left for a later release to fill.
+        SetDefaultInPlace(
+            model_name="message",
+            name="priority",
+            field=models.SmallIntegerField(
+                db_default=models.Value(0), null=True, verbose_name="priority"
+            ),
         ),
         AddIndexOnline(
             model_name="delivery",

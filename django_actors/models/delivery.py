@@ -1,6 +1,14 @@
+"""The tables of the deliveries engine, which is the outbox. `django_actors.deliveries` writes them.
+
+A channel is a named function that sends deliveries. A worker claims a delivery, which reserves the
+row for a limited time, calls the channel, and then acks: it stores the channel's answer. A digest
+is several deliveries that are sent as one. A report is a message that tells an actor how a delivery
+ended. An erasure (`outbox.erase`) deletes all deliveries to one recipient.
+"""
+
 from collections.abc import Iterable
 from datetime import datetime, timedelta
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
@@ -16,14 +24,14 @@ from django_actors.db.fields import (
     UTCDateTimeField,
 )
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH
-from django_actors.models.managers import PrimaryManager
-from django_actors.models.reporting import Reporting
+from django_actors.models.reporting import PrimaryManager, Reporting
 from django_actors.records import ClaimedDelivery, DeliveryStatus
 from django_actors.templating import alters_data
 from django_actors.timing import clock
 
-#: The `mail_address` of a row whose addresses `erase` must read from its recipient and payload: a
-#: mail with copies, or any row that release 0.1 or 0.2 stored. It is the column's default.
+#: A `Delivery.mail_address` that tells an erasure to search the row's recipient and payload. An
+#: email with several addresses has this value. So does every row that a release before 0.3
+#: inserted, because the value is the column's default.
 UNINDEXED = "*"
 
 
@@ -38,11 +46,12 @@ class DeliveryManager(PrimaryManager["Delivery"]):
         now: datetime | None = None,
         channels: Iterable[str] | None = None,
     ) -> list[ClaimedDelivery]:
-        """Take due deliveries, and those whose claim has expired, in the order of a worker.
+        """Claim deliveries that are due or whose claim has expired, in the order a worker would.
 
-        No two callers get one row. It keeps to the limits that this process has declared for each
-        channel, and counts as a start. `now` is for tests, and replaces every clock in this call.
+        No two callers get the same row. The claim obeys the limits that this process has declared
+        for each channel, and uses up their rates. `now` is for tests, and replaces every clock.
         """
+        # Imported here, because the deliveries engine imports these models.
         from django_actors.deliveries.manual_claim import claim_manually
 
         return claim_manually(database(self._db), node_id, limit, ttl, channels, now, digests=False)
@@ -56,70 +65,101 @@ class DeliveryManager(PrimaryManager["Delivery"]):
         now: datetime | None = None,
         channels: Iterable[str] | None = None,
     ) -> list[ClaimedDelivery]:
-        """Like `claim`, for whole digests. `limit` counts digests; the list is flat."""
+        """Like `claim`, for whole digests. `limit` counts digests, and the list is flat."""
         from django_actors.deliveries.manual_claim import claim_manually
 
         return claim_manually(database(self._db), node_id, limit, ttl, channels, now, digests=True)
 
 
 class Delivery(Reporting):
-    """Something slow or external, sent outside any transaction, at least once."""
+    """Something slow or external to do, such as an email or a task, and later its outcome.
 
+    A delivery is sent outside any transaction, at least once.
+    """
+
+    # The id by which a project refers to the delivery. Receivers deduplicate on it.
     delivery_id = models.UUIDField(_("delivery id"), unique=True)
     channel = ExactCharField(_("channel"), max_length=MAX_NAME_LENGTH)
     recipient = ExactCharField(_("recipient"), max_length=MAX_ID_LENGTH, blank=True)
-    # For `erase`: a mail's normalised address, `UNINDEXED`, or NULL on other channels.
+    # For an email, the recipient's normalised address, by which an erasure finds the row, or
+    # `UNINDEXED`. NULL on other channels.
     mail_address = ExactCharField(
         _("mail address"), max_length=MAX_ID_LENGTH, null=True, db_default=models.Value(UNINDEXED)
     )
     payload = ExactJSONField(_("payload"))
-    # Of the pydantic models in a typed payload. `codec.fields_set` explains it.
+    # Which fields were explicitly set in the pydantic models of a typed payload. See
+    # `codec.fields_set`.
     fields_set = ExactJSONField(_("fields set"), null=True)
+    # Unique for each channel and recipient. Enqueuing the key again returns this delivery.
     idempotency_key = ExactCharField(_("idempotency key"), max_length=MAX_ID_LENGTH, null=True)
     created_at = UTCDateTimeField(_("created at"))
+    # After this time, the delivery is ended instead of being sent.
     expires_at = UTCDateTimeField(_("expires at"), null=True)
 
+    # Deliveries with the same channel, recipient and digest key are sent as one digest.
     digest_key = ExactCharField(_("digest key"), max_length=MAX_ID_LENGTH, null=True)
-    # Whether it has a digest key, in a form that can lead an index.
+    # Whether `digest_key` is set. As a boolean, it can split a channel's index into two queues.
     digested = models.BooleanField(_("in a digest"), default=False)
-    # Given by the first claim, which seals the digest.
+    # Set by a digest's first claim. From then on, no other delivery joins that digest.
     digest_id = models.UUIDField(_("digest id"), null=True)
 
-    # Those with a default are never NULL. That they may be, and `Value`, spare SQLite a table copy.
+    # A higher priority is claimed first. This column, `fairness_key`, `track` and `unsent_claims`
+    # have database defaults. They allow NULL only because SQLite would otherwise have copied the
+    # table to add them.
     priority = models.SmallIntegerField(_("priority"), null=True, db_default=models.Value(0))
+    # Within one priority, claims serve the fairness keys in rotation. Empty for no key.
     fairness_key = ExactCharField(
         _("fairness key"), max_length=MAX_ID_LENGTH, null=True, db_default=models.Value("")
     )
+    # Deliveries with the same channel and order key are sent one at a time, in order.
     order_key = ExactCharField(_("order key"), max_length=MAX_ID_LENGTH, null=True)
-    # Where it stands while it is pending. `db.tracks` explains the numbers.
+    # The queue position of a pending delivery, as one number that an index can sort. For a delivery
+    # that is ready, the number encodes the priority and a hash of the fairness key, and is 0 with
+    # neither. Numbers from `1 << 60` up mean delayed (it has a fairness key and may not be due),
+    # blocked (behind an earlier delivery with its order key) or new (it has an order key, and no
+    # claim has yet checked whether it is first). `deliveries.store` defines the numbers.
     track = models.BigIntegerField(_("track"), null=True, db_default=models.Value(0))
-    # Set while one with an order key is unfinished. `db.convoys` explains the numbers.
+    # The number of the delivery's order group, which is the unfinished deliveries with its channel
+    # and order key. The number is an odd hash of those two. The group's head, which alone may be
+    # sent, has that number minus 1. NULL without an order key, and once the delivery has finished.
     convoy = models.BigIntegerField(_("convoy"), null=True)
 
     status = models.CharField(_("status"), max_length=16, choices=DeliveryStatus)
-    # NULL once it has finished.
+    # When the delivery is due. Kept while it is in flight, and NULL once it has finished.
     next_attempt_at = UTCDateTimeField(_("next attempt at"), null=True)
+    # How many attempts have been acked. A snooze and a lost claim do not count.
     attempts = models.IntegerField(_("attempts"), default=0, db_default=0)
 
+    # The current claim: the worker or node that holds it, since when, and until when. After
+    # `claim_expires_at`, another worker may take the delivery over. All NULL unless it is in
+    # flight.
     claimed_by = ExactCharField(_("claimed by"), max_length=MAX_ID_LENGTH, null=True)
     claimed_at = UTCDateTimeField(_("claimed at"), null=True)
     claim_expires_at = UTCDateTimeField(_("claim expires at"), null=True)
-    # Never resets, since two claims can share node and instant.
+    # How many claims there have ever been. An ack must match this count, because two claims can
+    # have the same `claimed_by` and `claimed_at`. So not even a retry resets it.
     claim_count = models.BigIntegerField(_("claims"), default=0, db_default=0)
+    # How many claims in a row expired with no ack. Too many make the delivery dead.
     lost_claims = models.SmallIntegerField(_("claims lost in a row"), default=0, db_default=0)
-    # Claims that a worker gave back before the channel saw them. NULL stands for 0.
-    unsent_claims = models.BigIntegerField(_("claims given back"), null=True)
-    # When its running send was asked to stop.
+    # How many claims were given back before the channel was called. If that is all of them, a
+    # cancelled or expired delivery is known not to have been sent. NULL only in successful or
+    # suppressed deliveries from before release 0.3, where nothing reads it.
+    unsent_claims = models.BigIntegerField(
+        _("claims given back"), null=True, db_default=models.Value(0)
+    )
+    # When `cancel(interrupt=True)` asked the running send to stop.
     interrupted_at = UTCDateTimeField(_("interrupted at"), null=True)
-    # The claim under which the last acked attempt was made.
+    # The `claimed_by` and `claimed_at` of the last claim that the channel answered.
     attempted_by = ExactCharField(_("last attempted by"), max_length=MAX_ID_LENGTH, null=True)
     attempted_at = UTCDateTimeField(_("last attempted at"), null=True)
 
-    # The last ten, oldest first. `deliveries.failures` has their keys.
+    # The last ten failed attempts, oldest first. The API reference lists the keys of each.
     failures = ExactJSONField(_("failures"), null=True)
+    # What the channel returned for a successful delivery.
     result = ExactJSONField(_("result"), null=True)
     # Like `fields_set`, for the result.
     result_fields_set = ExactJSONField(_("fields set in the result"), null=True)
+    # Why the latest attempt failed, or why the delivery is dead or suppressed.
     error = ExactTextField(_("error"), null=True)
     finished_at = UTCDateTimeField(_("finished at"), null=True)
 
@@ -141,35 +181,45 @@ class Delivery(Reporting):
             ),
         )
         indexes = (
+            # A channel's unfinished deliveries, in the order in which they are due.
             SparseIndex(
                 fields=["status", "channel", "digested", "next_attempt_at", "id"],
                 present="next_attempt_at",
                 name="actors_delivery_queue",
             ),
+            # A channel's pending deliveries, by queue position.
             PendingIndex(
                 fields=["status", "channel", "digested", "track", "next_attempt_at", "id"],
                 name="actors_delivery_track",
             ),
+            # An order group's head, followed by its other deliveries in order.
             SparseIndex(fields=["convoy", "id"], present="convoy", name="actors_delivery_convoy"),
+            # For pruning, and for operators' lists of finished deliveries.
             SparseIndex(
                 fields=["status", "finished_at"], present="finished_at", name="actors_delivery_end"
             ),
+            # The dead deliveries of each channel and recipient.
             DeadIndex(fields=["status", "channel", "recipient", "id"], name="actors_delivery_dead"),
+            # For operators who search by order key, which includes finished deliveries.
             SparseIndex(
                 fields=["order_key", "id"], present="order_key", name="actors_delivery_order"
             ),
+            # For gathering the deliveries of a new digest.
             SparseIndex(
                 fields=["digest_key", "channel", "recipient", "status", "next_attempt_at"],
                 present="digest_key",
                 name="actors_delivery_group",
             ),
+            # The next four find what a turn sent, or what an erasure or a purge must reach.
             models.Index(fields=["recipient", "id"], name="actors_delivery_recipient"),
             SparseIndex(
                 fields=["mail_address", "id"], present="mail_address", name="actors_delivery_mail"
             ),
             SparseIndex(fields=["sent_by"], present="sent_by", name="actors_delivery_sender"),
             SparseIndex(fields=["sender", "id"], present="sender", name="actors_delivery_from"),
+            # The deliveries of a digest that has been claimed before.
             SparseIndex(fields=["digest_id"], present="digest_id", name="actors_delivery_digest"),
+            # The deliveries that owe a report to one actor.
             SparseIndex(
                 fields=["reply_type", "reply_id"], present="reply_id", name="actors_delivery_reply"
             ),
@@ -177,3 +227,26 @@ class Delivery(Reporting):
 
     def __str__(self) -> str:
         return f"{self.channel} {self.delivery_id}"
+
+
+class PausedChannel(models.Model):
+    """A channel that an operator has paused. While the row exists, no delivery on it is claimed."""
+
+    channel = ExactCharField(_("channel"), max_length=MAX_NAME_LENGTH, unique=True)
+    paused_at = UTCDateTimeField(_("paused at"))
+
+    objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
+
+    class Meta:
+        # Not "paused channel": the admin's log shows this name for a resume as well.
+        verbose_name = _("channel")
+        verbose_name_plural = _("channels")
+        base_manager_name = "objects"
+        default_permissions = ()
+        permissions = (
+            ("pause_channel", "Can pause channel"),
+            ("resume_channel", "Can resume channel"),
+        )
+
+    def __str__(self) -> str:
+        return str(self.channel)

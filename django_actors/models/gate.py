@@ -1,3 +1,5 @@
+"""The table of rate limits, for channels that send deliveries."""
+
 from typing import ClassVar, Self
 
 from django.db import models
@@ -5,21 +7,24 @@ from django.utils.translation import gettext_lazy as _
 
 from django_actors.db.fields import ExactCharField
 from django_actors.identifiers import MAX_NAME_LENGTH
-from django_actors.models.managers import PrimaryManager
+from django_actors.models.reporting import PrimaryManager
 
 
 class Gate(models.Model):
-    """What a channel, or one of its fairness keys, has used of its rate.
+    """A rate-limit row: how much of its rate a channel, or one of its fairness keys, has used.
 
-    Claimers that must take turns, for a limit or for order, lock the row of the whole channel.
+    The row for the whole channel is also a lock. A claim takes that lock if claims on the channel
+    must run one at a time: to keep a rate or a cap, or to sort deliveries that have an order key.
     """
 
+    # The value of `share` in the row for the channel as a whole.
     WHOLE_CHANNEL = -1
 
     channel = ExactCharField(_("channel"), max_length=MAX_NAME_LENGTH)
-    # A hash of the fairness key, or WHOLE_CHANNEL.
+    # Whose rate the row is for: a hash of a fairness key, or `WHOLE_CHANNEL`.
     share = models.BigIntegerField(_("share"))
-    # When the latest start was due, in nanoseconds since 1970.
+    # When the latest send was due to start under the rate, in nanoseconds since 1970, or 0 if none
+    # has started. The number of sends that may start now is worked out from this time.
     last_start = models.BigIntegerField(_("last start"))
 
     objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()

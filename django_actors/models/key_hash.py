@@ -1,7 +1,8 @@
 """The hashes that keep an idempotency key from running again once its row has been deleted.
 
-A hash is stored in the transaction that deletes the row. So any one statement sees either the row
-or the hash of a key that has been used.
+Both engines use this table: the row is a message or a delivery. The hash is stored in the
+transaction that deletes the row. So for a key that has been used, any one statement sees either the
+row or the hash.
 """
 
 from collections.abc import Sequence
@@ -15,32 +16,34 @@ from django.utils.translation import gettext_lazy as _
 from django_actors import tenants
 from django_actors.db import Database
 from django_actors.db.fields import ExactCharField, ExactJSONField, SparseIndex, UTCDateTimeField
-from django_actors.db.tables import KEY_HASH
 from django_actors.identifiers import MAX_NAME_LENGTH, Address, DeliveryKey
 from django_actors.models.delivery import Delivery
-from django_actors.models.managers import PrimaryManager
 from django_actors.models.message import Message
+from django_actors.models.reporting import PrimaryManager
 from django_actors.registry.recipients import erasure_form, form_digest
 from django_actors.timing import clock
 
+#: The most hashes that one transaction deletes when actors are destroyed.
 HASHES_AT_ONCE = 500
 _COMMON_COLUMNS = "idempotency_key", "finished_at", "carried", "isolated_by"
 
 
 class KeyHash(models.Model):
-    """Records that an idempotency key has been used, without its text or its arguments."""
+    """Records that an idempotency key has been used, without the key's text or its arguments."""
 
     # The hash of the key, together with its actor or with its channel and recipient.
     digest = models.UUIDField(_("digest"))
-    # The digest of the actor or of the recipient, by which `destroy` and `erase` find the row.
+    # A hash of the actor or of the recipient, by which `destroy` and `erase` find the row.
     target = models.UUIDField(_("target"))
+    # When the message or delivery finished. The setting `KEY_RETENTION` counts from this time.
     finished_at = UTCDateTimeField(_("finished at"))
     # The tenant that sent the work, if there was one and it is known.
     tenant = ExactJSONField(_("tenant"), null=True)
-    # For a message whose key was sent over HTTP, a digest of the user that the key belongs to.
+    # For a message whose key was sent over HTTP, a hash of the user that the key belongs to.
     key_owner = models.UUIDField(_("key owner"), null=True)
-    # These two are only for a delivery: `erase` can keep to a channel, and a purge goes by sender.
+    # For a delivery, its channel, since `erase` can be limited to one channel.
     channel = ExactCharField(_("channel"), max_length=MAX_NAME_LENGTH, null=True)
+    # For a delivery that an actor sent, the hash of that actor, by which a purge finds the row.
     sender = models.UUIDField(_("sender"), null=True)
 
     objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
@@ -64,7 +67,7 @@ class KeyHash(models.Model):
 def hash_message_keys(db: Database, ids: Sequence[int]) -> list[Any]:
     """Store a hash for each of these locked messages that has a key.
 
-    Return those messages, as named tuples that have their address, key and sender.
+    Return the keyed messages, as named tuples that have their address, key and sender.
     """
     if not ids:
         return []
@@ -90,23 +93,18 @@ def hash_delivery_keys(db: Database, ids: Sequence[int]) -> None:
     KeyHash.objects.on(db).bulk_create(hashes, ignore_conflicts=True)
 
 
-def delete_key_hashes(db: Database, actors: Sequence[Address]) -> int:
-    """Delete up to `HASHES_AT_ONCE` of these actors' hashes, and return how many."""
-    rows = KeyHash.objects.on(db).filter(target__in=[address.digest for address in actors])
-    ids = list(rows.values_list("pk", flat=True)[:HASHES_AT_ONCE])
-    return db.delete(KEY_HASH, ids)
-
-
 def _keyed_rows(
     db: Database, model: type[Message | Delivery], ids: Sequence[int], *columns: str
 ) -> list[Any]:
-    # Filtered in Python. A condition on the key could make the database scan the index of keys.
+    """Return named tuples of these columns, for the rows among `ids` that have a key."""
+    # The filter is in Python, since in SQL it could make the database scan the index of all keys.
     rows = model.objects.on(db).filter(pk__in=db.listed(ids))
     found = rows.values_list(*_COMMON_COLUMNS, *columns, named=True)
     return [row for row in found if row.idempotency_key is not None]
 
 
 def _hash_of(row: Any, digest: UUID, target: UUID, now: datetime, **columns: Any) -> KeyHash:
+    """Return an unsaved hash for the key of a message or delivery."""
     return KeyHash(
         digest=digest,
         target=target,

@@ -1,23 +1,26 @@
+"""The table that tells which actor sent an idempotency key whose message has been pruned."""
+
 from typing import ClassVar, Self
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.db import Database
 from django_actors.db.fields import ExactCharField
-from django_actors.db.tables import PRUNED_KEY
 from django_actors.identifiers import MAX_ID_LENGTH
-from django_actors.models.managers import PrimaryManager
+from django_actors.models.reporting import PrimaryManager
 
 
 class PrunedKey(models.Model):
-    """Whose turn sent a key whose message is pruned, and which its actor still remembers.
+    """Records which actor sent an idempotency key, once the key's message has been pruned.
 
-    It is how a purge of the sender finds the key and its arguments without reading every actor.
+    The receiving actor still has the key and its arguments in `Instance.remembered_keys`. With this
+    table, a purge of the sender can find and remove that entry without reading every actor.
     """
 
+    # The primary key of the receiving actor's `Instance`.
     instance_id = models.BigIntegerField(_("instance"))
     idempotency_key = ExactCharField(_("idempotency key"), max_length=MAX_ID_LENGTH)
+    # The deleted message's `sender`: a hash of the actor whose turn sent the key.
     sender = models.UUIDField(_("sender"))
 
     objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
@@ -34,8 +37,3 @@ class PrunedKey(models.Model):
 
     def __str__(self) -> str:
         return str(self.idempotency_key)
-
-
-def delete_pruned_keys(db: Database, instance_ids: list[int]) -> None:
-    rows = PrunedKey.objects.on(db).filter(instance_id__in=instance_ids)
-    db.delete(PRUNED_KEY, list(rows.values_list("pk", flat=True)))

@@ -1,3 +1,5 @@
+"""The table of pending promotions, for deliveries that have an order key."""
+
 from typing import ClassVar, Self
 
 from django.db import models
@@ -5,16 +7,20 @@ from django.utils.translation import gettext_lazy as _
 
 from django_actors.db.fields import ExactCharField
 from django_actors.identifiers import MAX_NAME_LENGTH
-from django_actors.models.managers import PrimaryManager
+from django_actors.models.reporting import PrimaryManager
 
 
 class Vacancy(models.Model):
-    """A convoy that may need a leader, which the next claim on its channel gives it.
+    """A pending promotion: a note that an order group may have been left without a head.
 
-    It is left by whoever could only have appointed one by waiting for another's transaction.
+    An order group is the unfinished deliveries of one channel and order key. Only its head may be
+    sent, and the transaction that ends the head normally promotes the next delivery. If that
+    delivery is locked, the transaction stores this note instead of waiting. A later claim on the
+    channel then promotes the delivery, and deletes the note.
     """
 
     channel = ExactCharField(_("channel"), max_length=MAX_NAME_LENGTH)
+    # The order group's number, as in `Delivery.convoy`.
     convoy = models.BigIntegerField(_("convoy"))
 
     objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()

@@ -1,4 +1,4 @@
-"""What operators and workers tell each other."""
+"""The small tables that belong to neither the mailbox engine nor the deliveries engine."""
 
 from datetime import datetime, timedelta
 from typing import ClassVar, Self
@@ -6,26 +6,36 @@ from typing import ClassVar, Self
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from django_actors.db.fields import ExactCharField, ExactJSONField, UTCDateTimeField
-from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH
-from django_actors.models.managers import PrimaryManager
+from django_actors.db.fields import ExactCharField, ExactJSONField, ExactTextField, UTCDateTimeField
+from django_actors.identifiers import MAX_ID_LENGTH
+from django_actors.models.reporting import PrimaryManager
 
+#: Seconds between a worker's heartbeats.
 HEARTBEAT_SECONDS = 5
+#: A worker counts as alive for this many seconds after its latest heartbeat.
 LIVE_SECONDS = 30
 
 
 def live_at(now: datetime) -> models.Q:
-    """Select the live workers. A heartbeat far in the future was written under a wrong clock."""
+    """Return a filter for the workers that are alive at `now`.
+
+    A heartbeat far in the future does not count, because it was written under a wrong clock.
+    """
     window = timedelta(seconds=LIVE_SECONDS)
     return models.Q(heartbeat_at__range=(now - window, now + window))
 
 
 class Worker(models.Model):
-    """A worker's heartbeat, on the database's clock. No guarantee depends on it."""
+    """A worker process and its latest heartbeat.
+
+    Operators use the table to see which workers are alive. No guarantee depends on it.
+    """
 
     name = ExactCharField(_("name"), max_length=MAX_ID_LENGTH, unique=True)
+    # The names of the actor types and of the channels that the worker serves.
     actor_types = ExactJSONField(_("actor types"), default=list)
     channels = ExactJSONField(_("channels"), default=list)
+    # Both times are read from the database's clock.
     started_at = UTCDateTimeField(_("started at"))
     heartbeat_at = UTCDateTimeField(_("last heartbeat"))
 
@@ -41,24 +51,33 @@ class Worker(models.Model):
         return str(self.name)
 
 
-class PausedChannel(models.Model):
-    """While this row exists, nothing is claimed from the channel."""
+class Schedule(models.Model):
+    """The progress of a recurring job that `django_actors.schedule()` declares.
 
-    channel = ExactCharField(_("channel"), max_length=MAX_NAME_LENGTH, unique=True)
-    paused_at = UTCDateTimeField(_("paused at"))
+    What the job runs, and when, is defined by the declaring code and not by this row. A worker
+    updates the row in the transaction that enqueues an occurrence, so none is enqueued twice.
+    """
+
+    name = ExactCharField(_("name"), max_length=MAX_ID_LENGTH, unique=True)
+    # When a worker first saw the schedule. No earlier occurrence is run.
+    created_at = UTCDateTimeField(_("created at"))
+    # When an occurrence was last enqueued, or NULL before the first.
+    last_run_at = UTCDateTimeField(_("last run at"), null=True)
+
+    # The rest is a copy of the declaration, for operators: a description of what the job runs, its
+    # interval or cron expression, its next occurrence, and when a worker last confirmed the copy.
+    runs = ExactTextField(_("runs"))
+    timing = ExactJSONField(_("timing"))
+    next_run_at = UTCDateTimeField(_("next run at"), null=True)
+    declared_at = UTCDateTimeField(_("declared at"))
 
     objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
 
     class Meta:
-        # The admin's "Recent actions" shows this name under a resume too.
-        verbose_name = _("channel")
-        verbose_name_plural = _("channels")
+        verbose_name = _("schedule")
+        verbose_name_plural = _("schedules")
         base_manager_name = "objects"
         default_permissions = ()
-        permissions = (
-            ("pause_channel", "Can pause channel"),
-            ("resume_channel", "Can resume channel"),
-        )
 
     def __str__(self) -> str:
-        return str(self.channel)
+        return str(self.name)

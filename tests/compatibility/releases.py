@@ -17,14 +17,23 @@ def names():
     return sorted(path.name for path in FOLDER.iterdir() if path.is_dir())
 
 
-def surface(release):
-    return json.loads((FOLDER / release / "surface.json").read_text(encoding="utf-8"))
+def latest():
+    return names()[-1]
+
+
+def surface():
+    """Return the names that the latest release's manual shows, with the facts about each."""
+    return json.loads((FOLDER / latest() / "surface.json").read_text(encoding="utf-8"))
 
 
 class Recording:
-    """One release on one database. A release after 0.1 has a second set of rows, `features`."""
+    """One release on one database.
+
+    `rows` chooses a set of rows. Releases after 0.1 have two more sets, `features` and `rare`.
+    """
 
     def __init__(self, release, database, rows="."):
+        self.release = release
         self.folder = FOLDER / release / database
         self.rows = Path(rows)
 
@@ -35,7 +44,7 @@ class Recording:
 
     @contextlib.contextmanager
     def as_left(self):
-        """Work on the database that it left. Gives the URL."""
+        """Work on the database as the release left it. Yields the database's URL."""
         with scratch.database() as url:
             self._execute("schema.sql")
             self._execute(self.rows / "rows.sql")
@@ -48,6 +57,7 @@ class Recording:
             yield url
 
     def replay_writes(self):
+        """Run the SQL that the release's web processes sent. Only the latest release has it."""
         self._execute("writes.sql")
 
     def _execute(self, file):

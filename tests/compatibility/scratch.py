@@ -13,7 +13,7 @@ from tests.harness import environment
 
 @contextlib.contextmanager
 def database():
-    """Gives its URL, for child processes."""
+    """Yield the new database's URL, for child processes."""
     url = urlsplit(os.environ[environment.DATABASE_URL])
     with _file() if connection.vendor == "sqlite" else _on_server() as name:
         usual = connection.settings_dict["NAME"]

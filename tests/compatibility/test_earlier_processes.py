@@ -1,15 +1,21 @@
-"""During a deploy, a release's web processes go on writing to the migrated tables."""
+"""During a deploy, the latest release's web processes go on writing to the migrated tables."""
 
 import pytest
 from django.db import DatabaseError, connection, migrations, models
 from django.db.migrations.loader import MigrationLoader
 
-from django_actors.models import PausedChannel
+from django_actors.models import Delivery, Instance, PausedChannel
 from django_actors.testing import drain
 from tests.compatibility import expected, releases
 from tests.compatibility.actors import Logbook
 
 pytestmark = pytest.mark.databases(*releases.DATABASES)
+
+
+@pytest.fixture
+def recording(request, django_db_blocker):
+    with django_db_blocker.unblock():
+        yield releases.Recording(releases.latest(), request.config.getoption("database"))
 
 
 @pytest.fixture
@@ -38,7 +44,7 @@ def test_their_statements_succeed_and_what_they_leave_gets_done(recording, upgra
     lines = {name: each for name, each in expected.LINES.items() if name != "owed"}
     assert expected.lines() == lines | {
         "web": [
-            *["first call", "call", "keyed call", "earlier mail", "call behind it", "atomic"],
+            *["first call", "call", "keyed call", "earlier message", "call behind it", "atomic"],
             *["enqueued", "reminder", "scheduled"],
         ],
         "web forwarding": ["completed: 1"],
@@ -53,6 +59,12 @@ def test_their_statements_succeed_and_what_they_leave_gets_done(recording, upgra
     assert deliveries["put off"] == ("pending", 1, None)
     assert deliveries["withdrawn"] == ("suppressed", 0, None)
     assert deliveries["queued"] == ("success", 1, "sent")
+
+
+def test_the_counts_that_they_leave_out_start_at_zero(recording, upgraded):
+    recording.replay_writes()
+    assert Instance.objects.get(actor_id="web").revision == 0
+    assert Delivery.objects.get(idempotency_key="queued").unsent_claims == 0
 
 
 def test_a_new_column_with_only_a_python_default_would_stop_them(recording, upgraded):

@@ -15,5 +15,5 @@ def files_in(folder):
 
 def test_it_gives_every_file_that_the_latest_release_has(tmp_path):
     record("sqlite", PROJECT_ROOT, tmp_path, "sqlite")
-    latest = releases.FOLDER / releases.names()[-1]
+    latest = releases.FOLDER / releases.latest()
     assert files_in(tmp_path / "sqlite") >= files_in(latest / "sqlite")

@@ -47,6 +47,11 @@ def test_no_row_is_lost_or_added():
     assert "Logbook" in Worker.objects.get(name="worker-1").actor_types
 
 
+def test_a_workers_heartbeat_keeps_its_channels(recording):
+    later_workers = Worker.objects.filter(name="worker-3").values_list("channels", flat=True)
+    assert list(later_workers) == ([] if recording.release == "0.1" else [["courier"]])
+
+
 @pytest.mark.parametrize(
     ("key", "status", "attempts", "detail"),
     [

@@ -50,12 +50,12 @@ def test_all_work_is_done_once_and_in_order(message, clock):
 
 
 @pytest.mark.parametrize(
-    ("actor_id", "mail"),
+    ("actor_id", "pending"),
     [("new", ["first", "second"]), ("rejoined", ["ahead", "rejoined", "behind"])],
 )
-def test_a_call_goes_behind_the_stored_mail(actor_id, mail):
+def test_a_call_goes_behind_the_stored_messages(actor_id, pending):
     Logbook.ref(actor_id).note("today")
-    assert expected.lines()[actor_id] == [*mail, "today"]
+    assert expected.lines()[actor_id] == [*pending, "today"]
 
 
 def test_reminders_keep_their_rhythm_and_time_zone(clock):

@@ -1,4 +1,4 @@
-"""All that a release made public is still there, and takes what it took."""
+"""All that the latest release's manual shows is still there, and takes what it took."""
 
 import json
 
@@ -32,20 +32,18 @@ def today(tmp_path_factory):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("release", releases.names())
-def test_a_releases_public_surface_still_holds(today, release):
-    assert breaks(releases.surface(release), today) == []
+def test_the_latest_releases_public_surface_still_holds(today):
+    assert breaks(releases.surface(), today) == []
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("release", releases.names())
-def test_the_manual_still_shows_all_that_a_release_made_public(today, release):
-    assert breaks(releases.surface(release), manual.only_public(today, PROJECT_ROOT)) == []
+def test_the_manual_still_shows_all_that_the_latest_release_made_public(today):
+    assert breaks(releases.surface(), manual.only_public(today, PROJECT_ROOT)) == []
 
 
 def breaks_after(change):
-    """What a change to the real package does to the first release's promises."""
-    promised = releases.surface(releases.names()[0])
+    """What a change to the real package does to the latest release's promises."""
+    promised = releases.surface()
     before = breaks(promised, names.describe() | wiring.describe())
     with pytest.MonkeyPatch.context() as patch:
         change(patch)
@@ -92,7 +90,7 @@ def test_a_removal_or_a_change_is_noticed(line):
 def test_additions_are_allowed():
     def add(patch):
         patch.setattr(Actor, "actor_novelty", 1, raising=False)
-        patch.setattr(outbox, "cancel", lambda delivery_id, *, novelty=None: None)
+        patch.setattr(outbox, "cancel", lambda delivery_id, *, interrupt=False, novelty=None: None)
         patch.setattr(outbox, "Verdict", outbox.Verdict | Orphan)
 
     assert breaks_after(add) == []

@@ -12,7 +12,7 @@ from tests.compatibility.values import PLAIN
 
 
 def stage():
-    """Gives the id of each delivery that has a key, and the claims that were never acked."""
+    """Return the id of each delivery that has a key, and the claims that were never acked."""
     # In this order, since a claim would take whatever a later step leaves waiting.
     acked()
     claims = in_flight()

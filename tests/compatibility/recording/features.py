@@ -16,7 +16,7 @@ from tests.compatibility.office import Desk, Form, divide
 
 
 def stage():
-    """Gives the id of each task."""
+    """Return the id of each task."""
     with office.configured():
         # In this order, since `drain` would run whatever a later step leaves waiting.
         sent_long_ago()
@@ -58,16 +58,16 @@ def claim(channel):
 def order_keys():
     """One key's first delivery waits for a retry, another's has gone, and a third is unseen."""
 
-    def convoy(key):
+    def order_group(key):
         return [outbox.enqueue("conveyor", payload=f"{key} {n}", order_key=key) for n in (1, 2, 3)]
 
-    convoy("stuck")
-    gone, _, _ = convoy("cancelled")
+    order_group("stuck")
+    gone, _, _ = order_group("cancelled")
     for claimed in claim("conveyor"):
         outbox.ack(claimed, outbox.Retry("busy", after="1h"))
     claim("conveyor")
     outbox.cancel(gone.delivery_id)
-    convoy("new")
+    order_group("new")
 
 
 def priorities():

@@ -12,9 +12,8 @@ import django_actors
 from django_actors.models import Worker
 from tests.compatibility import scratch, surface
 from tests.compatibility.actors import RECORDED_AT
-from tests.compatibility.recording import deliveries, dump, features, messages, writes
+from tests.compatibility.recording import deliveries, dump, messages, writes
 from tests.compatibility.surface import manual
-from tests.harness.workspace import PROJECT_ROOT
 
 
 def main(source, folder, part):
@@ -25,13 +24,13 @@ def main(source, folder, part):
         public = manual.only_public(surface.describe(source), source)
         files = {"surface.json": _json_lines(public)}
     else:
-        files = {f"{part}/{name}": text for name, text in _database(source).items()}
+        files = {f"{part}/{name}": text for name, text in _database().items()}
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
 
 
-def _database(source):
+def _database():
     with scratch.database() as url, time_machine.travel(RECORDED_AT, tick=False):
         schema = dump.schema()
         held = messages.stage(url) | deliveries.stage()
@@ -42,22 +41,26 @@ def _database(source):
             "writes.sql": writes.capture(),
         }
         workers = list(Worker.objects.order_by("pk").values_list("name", flat=True))
-    files |= _features()
-    return {name: _scrubbed(text, source, workers) for name, text in files.items()}
+    # Imported here, since their project's secrets would add a warning to the surface's checks.
+    from tests.compatibility.recording import features, rare
+
+    files |= _further_rows("features", features) | _further_rows("rare", rare)
+    return {name: _scrubbed(text, workers) for name, text in files.items()}
 
 
-def _features():
+def _further_rows(name, scenes):
+    """Run more scenes on a database of their own, and return the files for the folder `name`."""
     with scratch.database(), time_machine.travel(RECORDED_AT, tick=False):
         dump.schema()
-        held = features.stage()
-        return {"features/rows.sql": dump.rows(), "features/held.json": _json_lines(held)}
+        held = scenes.stage()
+        return {f"{name}/rows.sql": dump.rows(), f"{name}/held.json": _json_lines(held)}
 
 
-def _scrubbed(text, source, workers):
-    """Without this machine: its name is in workers' names, and its paths in tracebacks."""
+def _scrubbed(text, workers):
+    """Remove this machine's name from workers' names, and its folders from tracebacks."""
     for number, name in enumerate(workers, 1):
         text = text.replace(name, f"worker-{number}")
-    for root in source, PROJECT_ROOT, sys.prefix, sys.base_prefix:
+    for root in sorted(filter(None, sys.path), key=len, reverse=True):
         text = text.replace(f'"{root}/', '"')
     if found := re.search(r'File \\*"/[^"]*|[\w.-]+:\d+:[0-9a-f]{8}\b', text):
         sys.exit(f"The recording still names this machine: {found[0]}")

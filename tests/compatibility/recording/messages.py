@@ -19,7 +19,7 @@ from tests.harness.concurrency import eventually
 
 
 def stage(url):
-    """Gives the request id of each message that has a key."""
+    """Return the request id of each message that has a key."""
     # In this order, since `drain` and a worker would run whatever a later step leaves waiting.
     pruned()
     finished()
@@ -71,7 +71,7 @@ def blocked():
 
 
 def crashed(url):
-    """The first worker leaves a mark. The second finds it, and dies of the first suspect."""
+    """One worker leaves a start marker. A second finds it, and dies of the first suspect."""
     book = Logbook.ref("suspected")
     with Spawner(url) as spawn:
         first = worker.start(spawn, RECORDED_AT, "--only=messages")
@@ -80,14 +80,18 @@ def crashed(url):
             key(book.fatal, "suspect").enqueue("suspect")
             book.note.enqueue("bystander")
         assert first.wait() == -signal.SIGKILL, first.report()
-        mark = Instance.objects.values("started_by", "started_at").get(actor_id="suspected")
+        marker = Instance.objects.values("started_by", "started_at").get(actor_id="suspected")
         second = worker.start(spawn, RECORDED_AT, "--only=messages")
         assert second.wait() == -signal.SIGKILL, second.report()
-    # A mark that no worker has found yet. A real one would not have outlived the second worker.
+        # A third worker leaves a heartbeat that names a channel.
+        third = worker.start(spawn, RECORDED_AT, "--only=deliveries", "--channel=courier")
+        eventually(lambda: Worker.objects.count() == 3, timeout=60)
+        third.kill()
+    # A marker that no worker has found yet. A real one would not have outlived the second worker.
     marked = Logbook.ref("marked")
     marked.note("before")
     marked.fatal.enqueue("interrupted")
-    Instance.objects.filter(actor_id="marked").update(**mark)
+    Instance.objects.filter(actor_id="marked").update(**marker)
 
 
 def waiting():

@@ -42,8 +42,8 @@ def calls_that_end_badly():
         book.flaky.using(idempotency_key="dead")("dead")
 
 
-def call_behind_waiting_mail():
-    book.note.enqueue("earlier mail")
+def call_behind_a_pending_message():
+    book.note.enqueue("earlier message")
     book.note("call behind it")
 
 
@@ -126,7 +126,7 @@ ACTIONS = [
     call,
     call_with_a_key_and_a_report,
     calls_that_end_badly,
-    call_behind_waiting_mail,
+    call_behind_a_pending_message,
     call_in_a_transaction,
     reminders,
     turns_that_send,

@@ -25,10 +25,16 @@ def _value(text):
 
 
 def only_public(described, root):
-    """Without the members and constructors that the API reference does not show."""
+    """Return `described` without the names and constructors that the manual does not show."""
     entries, kept = api.entries(root), {}
+    pages = "".join(page.read_text(encoding="utf-8") for page in (root / "docs").rglob("*.md"))
     for name, facts in described.items():
-        if " " in name or entries.get(name) is not None:
+        kind, *words = name.split()
+        if kind in ("command", "permission", "route", "template"):
+            shown = words[0] if "argument" in words else words[-1].rpartition("/")[2]
+            if shown in pages:
+                kept[name] = facts
+        elif words or entries.get(name) is not None:
             kept[name] = facts
         elif name in entries:
             kept[name] = {key: facts[key] for key in facts if key not in ("parameters", "async")}
