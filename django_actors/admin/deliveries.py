@@ -26,6 +26,7 @@ from django_actors.admin.changelist import (
 )
 from django_actors.admin.work import WorkAdmin
 from django_actors.db import database
+from django_actors.deliveries.store import order_groups
 from django_actors.models import Delivery, PausedChannel
 from django_actors.operating import search, status
 from django_actors.operating.criteria import Criteria
@@ -189,8 +190,8 @@ def _blocking_head(row: Delivery) -> Delivery | None:
     """
     if row.convoy is None:
         return None
-    # A group's number is odd, and its head stores the even number below in `convoy`.
-    group = row.convoy | 1
+    # The column `convoy` identifies an unfinished delivery's order group.
+    group = order_groups.number_in(row.convoy)
     head = status.order_group_heads(database(), [group]).get(group)
     return None if head == row else head
 
