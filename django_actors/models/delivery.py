@@ -106,7 +106,9 @@ class Delivery(Reporting):
     # A higher priority is claimed first. This column, `fairness_key`, `track` and `unsent_claims`
     # have database defaults. They allow NULL only because SQLite would otherwise have copied the
     # table to add them.
-    priority = models.SmallIntegerField(_("priority"), null=True, db_default=models.Value(0))
+    priority: int = models.SmallIntegerField(  # type: ignore[assignment]
+        _("priority"), null=True, db_default=models.Value(0)
+    )
     # Within one priority, claims serve the fairness keys in rotation. Empty for no key.
     fairness_key = ExactCharField(
         _("fairness key"), max_length=MAX_ID_LENGTH, null=True, db_default=models.Value("")
@@ -144,7 +146,7 @@ class Delivery(Reporting):
     # How many claims were given back before the channel was called. If that is all of them, a
     # cancelled or expired delivery is known not to have been sent. NULL only in successful or
     # suppressed deliveries from before release 0.3, where nothing reads it.
-    unsent_claims = models.BigIntegerField(
+    unsent_claims: int = models.BigIntegerField(  # type: ignore[assignment]
         _("claims given back"), null=True, db_default=models.Value(0)
     )
     # When `cancel(interrupt=True)` asked the running send to stop.
