@@ -7,7 +7,7 @@ from benchmarks import stamps
 from benchmarks.app.actors import Counter
 from django_actors import outbox
 from django_actors.models import Delivery, Instance, Message, Worker
-from django_actors.models.gate import Gate
+from django_actors.models.deliveries import Gate
 from django_actors.models.key_hash import KeyHash
 
 OURS = [model._meta.db_table for model in (Message, Instance, Delivery, Gate, KeyHash, Worker)]

@@ -16,13 +16,13 @@ class DjangoActorsConfig(AppConfig):
         # Importing `checks` registers the system checks, and importing `connection_state`
         # connects its signal receivers.
         from django_actors import channels, checks  # noqa: F401
-        from django_actors.db import connection_state, stray_writes  # noqa: F401
+        from django_actors.db import connection_state, writes  # noqa: F401
         from django_actors.db.migration_locks import limit_lock_waits
         from django_actors.http import cookie_logins
-        from django_actors.registry.queues import register_task_queues
+        from django_actors.registry.channels import register_task_queues
 
         pre_migrate.connect(limit_lock_waits, sender=self)
-        stray_writes.install()
+        writes.install()
         user_logged_in.connect(cookie_logins.on_login)
         user_logged_out.connect(cookie_logins.on_logout)
         channels.register_built_in()

@@ -19,6 +19,7 @@ from django_actors.carriers import Carrier
 from django_actors.codec import dumps, encode_plain, loads, same
 from django_actors.conf import KIB, settings
 from django_actors.exceptions import PayloadTooLarge
+from django_actors.telemetry import Work, telemetry
 from django_actors.tenant_schemas import aliases_with_schemas, public_schema_name, schema_carrier
 
 #: The most that all carried values of one message or delivery may take as JSON.
@@ -95,17 +96,17 @@ def _names_a_tenant(carrier: Carrier, value: Any) -> bool:
     return carrier.isolates and value is not None and not is_public
 
 
-def isolating(isolated_by: str | None) -> list[str]:
+def isolating_names(isolated_by: str | None) -> list[str]:
     """Return the names of the carriers that an `isolated_by` column lists."""
     return re.findall(r"\[(.+?)\]", isolated_by) if isolated_by else []
 
 
-def lacking(isolated_by: str | None) -> str | None:
+def missing_carrier_reason(isolated_by: str | None) -> str | None:
     """Return why this process cannot run work with this `isolated_by`, or None if it can.
 
     The reason is a phrase for an error or a log, and names the isolating carrier that is missing.
     """
-    for name in isolating(isolated_by):
+    for name in isolating_names(isolated_by):
         if all(carrier.name != name for carrier in active_carriers()):
             if name == schema_carrier.name:
                 return "no database uses django-tenants' backend, which a tenant's work needs"
@@ -113,7 +114,7 @@ def lacking(isolated_by: str | None) -> str | None:
     return None
 
 
-def shared(all_values: Sequence[Values]) -> Values:
+def common_values(all_values: Sequence[Values]) -> Values:
     """Return the values that are equal in all the deliveries of a digest, which are sent as one."""
     first, *others = all_values
     return {n: v for n, v in first.items() if all(same(v, other.get(n)) for other in others)}
@@ -145,3 +146,27 @@ def _restoring(carriers: Iterable[Carrier], values: Values) -> Iterator[None]:
     if failure is not None:
         # A carrier's context manager suppressed the exception. Failed work must not count as done.
         raise failure
+
+
+_CARRYING_NOTHING = nullcontext(NOTHING)
+
+
+def sending(work: Work) -> AbstractContextManager[Carried]:
+    """Return the context manager to put around the send of a message or a delivery.
+
+    It yields the `Carried` to store with the work, and with telemetry it opens the send's span.
+    `work` names the operation or the channel for that span.
+    """
+    # A generator's context manager is slow, so a project that uses neither feature gets none.
+    return (
+        _capturing_and_tracing(work)
+        if active_carriers() or settings.TELEMETRY
+        else _CARRYING_NOTHING
+    )
+
+
+@contextmanager
+def _capturing_and_tracing(work: Work) -> Iterator[Carried]:
+    carried = capture()
+    with telemetry().sending(work) as trace:
+        yield carried._replace(trace=trace)

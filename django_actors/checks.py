@@ -23,7 +23,7 @@ from django_actors.models import Message
 from django_actors.operating.schema import engine_messages
 from django_actors.registry import ActorType, actor_types, channels
 from django_actors.registry.schedules import declarations
-from django_actors.routing import served
+from django_actors.routing import served_aliases
 
 
 def _problem(id_: str, text: str, hint: str | None = None, obj: Any = None) -> checks.CheckMessage:
@@ -56,7 +56,7 @@ def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
 def check_database(**kwargs: Any) -> list[checks.CheckMessage]:
     """Report databases that the library cannot use as `DATABASES` and the routers set them up."""
     try:
-        aliases = conf.settings.DATABASES or served()
+        aliases = conf.settings.DATABASES or served_aliases()
     except (ImproperlyConfigured, AttributeError):
         # `check_settings` reports the malformed setting.
         return []
@@ -87,7 +87,7 @@ def check_engines(
     if not databases:
         return []
     try:
-        aliases = conf.settings.DATABASES or served()
+        aliases = conf.settings.DATABASES or served_aliases()
         to_check = [database(alias) for alias in aliases if alias in databases]
     except (ImproperlyConfigured, AttributeError):
         # `check_settings` or `check_database` reports the mistake.

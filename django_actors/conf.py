@@ -200,7 +200,7 @@ settings = Settings()
 NAMES = tuple(name for name in vars(Settings) if name.isupper())
 
 
-def seconds_of(timeout: clock.Duration | None) -> float:
+def call_timeout(timeout: clock.Duration | None) -> float:
     """Return a caller's `timeout` argument in seconds, with `CALL_TIMEOUT` as the default."""
     if timeout is None:
         return settings.CALL_TIMEOUT

@@ -34,7 +34,7 @@ class Turn:
     operation: Operation
     #: How many earlier turns of this actor will commit together with this one. Their messages are
     #: still pending in the database, but must not count towards `max_mailbox_length`.
-    ended_before: int = 0
+    earlier_turns: int = 0
     has_ended: bool = False
     #: Whether it has cancelled or moved a reminder that was already among the pending messages.
     changed_reminders: bool = False

@@ -248,7 +248,7 @@ class ClaimedDelivery(Generic[Payload_co]):
         """Whether `outbox.cancel(..., interrupt=True)` has asked this send to stop."""
         # This imports from a higher layer. A callback in a field would avoid that, but projects
         # copy, pickle and serialize the record.
-        from django_actors.deliveries.interrupted import is_interrupted
+        from django_actors.deliveries.lifecycle import is_interrupted
 
         return is_interrupted(self)
 

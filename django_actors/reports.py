@@ -25,7 +25,7 @@ from django_actors.exceptions import IdempotencyConflict, UndecodableValue
 from django_actors.identifiers import Address, new_uuid
 from django_actors.mailbox.store.messages import MessageStore
 from django_actors.mailbox.store.rows import MessageRow
-from django_actors.models.reporting import Reporting
+from django_actors.models.base import Reporting
 from django_actors.records import (
     ERASED_TEXT,
     DeliveryReport,
@@ -40,10 +40,10 @@ from django_actors.records import (
 from django_actors.registry import Operation, Unrunnable, find_operation, typed_result
 
 #: Takes the place of the payload and the result in a report on an erased delivery.
-ERASED = {"payload": None, "result": None, "erased": True}
+ERASED_CONTENT = {"payload": None, "result": None, "erased": True}
 
 
-class Subject(NamedTuple):
+class ReportSubject(NamedTuple):
     """What a report inherits from the message or delivery that it is about."""
 
     #: The message's request id, or the delivery's id.
@@ -62,14 +62,14 @@ class Subject(NamedTuple):
 
 
 def enqueue_report(
-    db: Database, reply_to: ReplyTo, subject: Subject, report: dict[str, Any], now: datetime
+    db: Database, reply_to: ReplyTo, subject: ReportSubject, report: dict[str, Any], now: datetime
 ) -> None:
     """Store the report as a message to the `reply_to` operation, in the current transaction."""
     # `ReplyTo.arguments` explains the binding. An operation with only one parameter has none.
     binding = loads(reply_to.arguments) if reply_to.arguments else {}
     report_argument = {binding.get("report", "report"): report}
     # Secrets that are copied to a new row are encrypted under the newest key.
-    arguments = sealed.copied(dumps({**report_argument, **binding.get("bound", {})}))
+    arguments = sealed.for_copying(dumps({**report_argument, **binding.get("bound", {})}))
     address = Address(reply_to.actor_type, reply_to.actor_id)
     message = MessageRow(new_uuid(), address, reply_to.operation, arguments)
     message.origin = Origin.REPORT.value
@@ -83,11 +83,11 @@ def enqueue_report(
     MessageStore(db).add(message, now)
 
 
-def emptied(report: Mapping[str, Any]) -> dict[str, Any]:
+def emptied_report(report: Mapping[str, Any]) -> dict[str, Any]:
     """Return what an erasure leaves of a stored report: how the work ended."""
     if "delivery_id" in report:
         kept = {name: report[name] for name in ("delivery_id", "status")}
-        return {**kept, **ERASED, "error": report["error"] and ERASED_TEXT}
+        return {**kept, **ERASED_CONTENT, "error": report["error"] and ERASED_TEXT}
     # `result_fields_set` goes too, because it holds the keys of the result's dicts, which are data.
     kept = {name: value for name, value in report.items() if name != "result_fields_set"}
     return {**kept, "outcome": report["outcome"] | emptied_outcome(report["outcome"])}

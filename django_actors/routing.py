@@ -129,7 +129,7 @@ def staying_on(alias: str) -> AbstractContextManager[None]:
     return routed_to(alias, outer.scope if outer else RoutingScope.LIBRARY)
 
 
-def chosen(scope: RoutingScope = RoutingScope.LIBRARY) -> str | None:
+def routed_alias(scope: RoutingScope = RoutingScope.LIBRARY) -> str | None:
     """Return the current route's alias, or None unless there is a route of at least this scope."""
     route = current_route.get()
     if route is None or route.scope < scope:
@@ -164,7 +164,7 @@ def write_alias() -> str:
     return router.db_for_write(apps.all_models["django_actors"]["message"])
 
 
-def served() -> tuple[str, ...]:
+def served_aliases() -> tuple[str, ...]:
     """Return the aliases that a worker, a command or a check should cover.
 
     They are those in `DJANGO_ACTORS["DATABASES"]`. Inside a route, or without that setting, the

@@ -9,7 +9,7 @@ mapping, and may use everything.
 from collections.abc import Mapping
 from typing import Any
 
-from django_actors.carried import Carried, Values, active_carriers, capture, isolating
+from django_actors.carried import Carried, Values, active_carriers, capture, isolating_names
 from django_actors.codec import same
 from django_actors.exceptions import IdempotencyConflict
 from django_actors.tenant_schemas import schema_carrier
@@ -49,7 +49,7 @@ def _with_schema(values: Values, isolated_by: str | None) -> Tenant:
 
 def _isolating_values(values: Values, isolated_by: str | None) -> Tenant:
     # An erased report has lost its values. Its actor's tenant then decides who may see it.
-    return {name: values[name] for name in isolating(isolated_by) if name in values}
+    return {name: values[name] for name in isolating_names(isolated_by) if name in values}
 
 
 def differ(one: Tenant, other: Tenant | None) -> bool:

@@ -28,7 +28,7 @@ from django_actors.mailbox.timers import wake_due
 from django_actors.records import ClaimedDelivery, Digest, Success
 from django_actors.registry import actor_types, channels, get_channel, schedules
 from django_actors.registry.channels import is_async
-from django_actors.routing import served
+from django_actors.routing import served_aliases
 from django_actors.schedules.scheduler import Scheduler, log_failure
 from django_actors.timing import clock
 
@@ -56,7 +56,7 @@ class _Drain:
     """The state of one call of `drain`."""
 
     def __init__(self, raise_errors: bool, max_turns: int) -> None:
-        self.databases = [database(alias) for alias in served()]
+        self.databases = [database(alias) for alias in served_aliases()]
         #: The database that is being drained.
         self.db = self.databases[0]
         self.raise_errors = raise_errors
@@ -99,9 +99,9 @@ class _Drain:
 
     def _enqueue_due_schedules(self) -> None:
         """Enqueue the schedules that are due by `clock.now`, which a test can move."""
-        declared, now = schedules.complete(self.db.alias), clock.now(self.db)
+        declared, now = schedules.runnable_schedules(self.db.alias), clock.now(self.db)
         scheduler = Scheduler(declared, now)
-        for name, due_at in scheduler.look(self.db, now).items() if declared else ():
+        for name, due_at in scheduler.refresh(self.db, now).items() if declared else ():
             try:
                 if due_at <= now:
                     scheduler.enqueue(self.db, name, now)
@@ -112,7 +112,7 @@ class _Drain:
 
     def _run_mailboxes(self) -> None:
         scheduler, seen = ActorScheduler(actor_types), set[Address]()
-        while found := self.db.retrying(lambda: scheduler.step(self.db, 100, seen)):
+        while found := self.db.retrying(lambda: scheduler.next_actors(self.db, 100, seen)):
             seen.update(found)
             for address in found:
                 self._run_mailbox(address)
@@ -131,7 +131,7 @@ class _Drain:
             self.db,
             queues_to_send(channels.values()) + queues_to_expire(channels.values()),
         )
-        for queue in db.retrying(lambda: Due(db, clock.now(db)).lanes(queues)):
+        for queue in db.retrying(lambda: Due(db, clock.now(db)).queues_with_due_rows(queues)):
             channel = channels[queue.channel]
             request = ClaimRequest(
                 node_id="drain",

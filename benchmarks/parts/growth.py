@@ -79,10 +79,12 @@ class Probes:
         db, counter = database(), Counter.ref(f"a{random.randrange(ROWS)}")
         counter.touch.enqueue()
         seconds, taken = _timed(
-            lambda: start_markers.reserve(db, ActorScheduler(actor_types).step(db, CLAIM), "bench")
+            lambda: start_markers.mark_actors(
+                db, ActorScheduler(actor_types).next_actors(db, CLAIM), "bench"
+            )
         )
         expect("Marked actors", len(taken.marks), 1)
-        start_markers.release(db, [counter.actor_address], "bench")
+        start_markers.unmark_actors(db, [counter.actor_address], "bench")
         counter.touch()
         return seconds
 
@@ -90,9 +92,9 @@ class Probes:
         db, lanes = database(), [DeliveryQueue("nothing", False)]
         seconds, found = _timed(
             lambda: (
-                polls.mail_outlook(db)[0],
-                ActorScheduler(actor_types).step(db, CLAIM),
-                Due(db, clock.now()).lanes(lanes),
+                polls.ready_and_next_due(db)[0],
+                ActorScheduler(actor_types).next_actors(db, CLAIM),
+                Due(db, clock.now()).queues_with_due_rows(lanes),
             )
         )
         expect("Work that the poll found", any(found), False)

@@ -95,7 +95,7 @@ def _an_actor_each(stage, site, count):
         *_delays(stage, "an actor each, commit to client", count, commits, to_a_client),
         *_in_a_browser(stage, site, count, commits),
     ]
-    expect("The streams are still open", site.gauge("followers") >= count, True)
+    expect("The streams are still open", site.gauge("subscriptions") >= count, True)
     most = [site.gauge("most_connections")]
     return [Figure("streams: most connections", "", items=count, at_most=5, values=most), *figures]
 
@@ -133,13 +133,13 @@ def _waits(stage, site, count):
     expect("The enqueues' status", site.get(f"/enqueue/{count}").status(), 200)
     for n in range(count):
         site.get(f"/wait/{n}")
-    site.wait_for(followers=count)
+    site.wait_for(subscriptions=count)
     held = Figure("waiting `await_` calls: connections", "", items=count)
     for _ in range(stage.repeats):
         held.values.append(site.gauge("connections"))
     queries = _idle_queries(stage, site, "waiting `await_` calls: queries", count)
     site.close()
-    site.wait_for(followers=0)
+    site.wait_for(subscriptions=0)
     return [held, queries]
 
 

@@ -23,12 +23,13 @@ from uuid import UUID
 from asgiref.sync import sync_to_async
 
 from django_actors import tenants
-from django_actors.actors.message_reference import MessageReference, returned
-from django_actors.actors.watching import Peek, results
+from django_actors.actors.message_reference import MessageReference, result_or_raise
+from django_actors.actors.watching import Peek, watch_results
 from django_actors.authorization import SYSTEM, AuthorizationRequest, authorize, hook_for
+from django_actors.carried import sending
 from django_actors.codec import dumps, loads
 from django_actors.codec.sealed import mask
-from django_actors.conf import seconds_of
+from django_actors.conf import call_timeout
 from django_actors.current_turn import current_turn, refuse_inside_turn
 from django_actors.db import Database, database
 from django_actors.exceptions import InvalidArguments, Unauthorized
@@ -41,7 +42,6 @@ from django_actors.mailbox.wait import CallResult
 from django_actors.records import DeliveryReport, MessageReport, Origin, ReplyTo
 from django_actors.registry import Operation, find_operation
 from django_actors.registry.operations import Arguments
-from django_actors.sending import sending
 from django_actors.templating import alters_data
 from django_actors.timing import clock
 
@@ -101,7 +101,7 @@ class OperationHandle(Generic[P, R]):
 
         Return its result, or raise if it was rejected, failed or timed out.
         """
-        return returned(*self._target.call(args, kwargs))  # type: ignore[no-any-return]
+        return result_or_raise(*self._target.call(args, kwargs))  # type: ignore[no-any-return]
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> MessageReference[R]:
         """Store a message for a worker to run, as part of the current transaction or turn."""
@@ -114,7 +114,7 @@ class OperationHandle(Generic[P, R]):
 
     def watch(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[R, None]:
         """Yield a live query's present result, and then each result that differs from the last."""
-        return results(Peek(self._target, args, kwargs))
+        return watch_results(Peek(self._target, args, kwargs))
 
     async def apeek(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return await sync_to_async(self.peek)(*args, **kwargs)
@@ -145,7 +145,7 @@ class Target(NamedTuple):
     key_owner: UUID | None = None
 
     def call(self, args: Args, kwargs: Kwargs) -> tuple[MessageReference[Any], CallResult]:
-        """Check and authorize a call, and run it. `returned` turns the answer into a result."""
+        """Check and authorize a call, and run it. `result_or_raise` reads the answer."""
         refuse_inside_turn(self)
         if self.run_after is not None:
             raise InvalidArguments(f"{self}: a call runs now. With run_after, use .enqueue().")
@@ -159,7 +159,7 @@ class Target(NamedTuple):
         message.reply_to = reply_target(self.reply_to, MessageReport, db.alias)
         with sending(message.work) as carried:
             message.carried = carried
-            result = call(db, message, seconds_of(self.timeout))
+            result = call(db, message, call_timeout(self.timeout))
         return self.reference(db, result.request_id), result
 
     def enqueue(self, args: Args, kwargs: Kwargs) -> MessageReference[Any]:
@@ -179,7 +179,7 @@ class Target(NamedTuple):
             message.due_at = due_at if due_at > clock.now(db) else None
         with sending(message.work) as carried:
             message.carried = carried
-            request_id = enqueue(db, message, seconds_of(self.timeout))
+            request_id = enqueue(db, message, call_timeout(self.timeout))
         return self.reference(db, request_id)
 
     def new_message(self, address: Address, arguments: Arguments) -> MessageRow:

@@ -6,17 +6,20 @@ again, with the stored arguments. A lookup that is refused returns None, as does
 nothing, so a stranger cannot tell whether the message exists.
 
 A *context* is the caller's `authorization_context`, such as a user. `tenants.py` defines a tenant.
+
+HTTP clients choose their own idempotency keys. A message that came over HTTP therefore stores a
+hash of its key's *owner*, so that another user with the same key does not get the first's result.
 """
 
 from contextlib import ExitStack
 from copy import deepcopy
 from typing import Any
-from uuid import UUID
+from uuid import UUID, uuid5
 
 from django.db import connections, transaction
+from django.db.models import Model
 
 from django_actors import tenants
-from django_actors.actors.key_owners import digest_if_user
 from django_actors.authorization import (
     SYSTEM,
     UNSET,
@@ -28,13 +31,14 @@ from django_actors.authorization import (
 from django_actors.codec import masked
 from django_actors.db import Database
 from django_actors.exceptions import InvalidArguments, InvalidPayload, MessagePruned, Unauthorized
-from django_actors.identifiers import Address, exact_id, parse_uuid
+from django_actors.identifiers import Address, Id, exact_id, parse_uuid
 from django_actors.logs import logger
 from django_actors.mailbox import ownership
-from django_actors.mailbox.idempotency import by_key
+from django_actors.mailbox.idempotency import read_key_history
 from django_actors.models import Message
 from django_actors.records import Origin
 from django_actors.registry import find_operation
+from django_actors.tenant_schemas import aliases_with_schemas, schema_carrier
 from django_actors.tenants import Tenant
 
 
@@ -116,7 +120,7 @@ def _find_by_key(
     except InvalidPayload:
         # The key has the right type but could not have been stored, so it finds nothing.
         return None
-    history = db.retrying(lambda: by_key(db, address, key))
+    history = db.retrying(lambda: read_key_history(db, address, key))
     if history.belongs_to_another(owner):
         return None
     remembered, sender = history.entry, history.hash.tenant if history.hash else None
@@ -191,3 +195,39 @@ def authorize_stored(message: Message, action: str, context: Any) -> None:
             "internal, was sent by a turn, or has no code in this process."
         )
     authorize(hook_for(message.is_query), _authorization_request(message, action, context))
+
+
+#: The namespace of owners' digests. They are stored, so it must never change.
+_OWNER_NAMESPACE = UUID("0c8f6e0a-3b1d-4c57-9d42-7a5e91b3c6f2")
+
+
+def owner_digest(owner: Model | Id | None) -> UUID | None:
+    """Return the hash that is stored for the owner of an idempotency key that came over HTTP.
+
+    The owner is a user, another model instance or an id. None stands for no owner.
+    """
+    given: object = owner
+    if isinstance(given, Model):
+        # The table is hashed and not the model, so that a proxy model is the same owner.
+        return _digest(given._meta.db_table, str(given.pk))
+    if isinstance(given, Id):
+        return _digest(str(given))
+    if given is not None:
+        raise TypeError(
+            f"get_key_owner() gave {type(given).__name__}, expected a model instance, a str, an "
+            "int, a UUID or None."
+        )
+    return None
+
+
+def _digest(*identity: str) -> UUID:
+    # Under django-tenants each schema can have a table of users, with the same ids.
+    schema = schema_carrier.capture() if aliases_with_schemas() else ""
+    return uuid5(_OWNER_NAMESPACE, ascii((schema, *identity)))
+
+
+def digest_if_user(context: object) -> UUID | None:
+    """Return the digest of an authorization context that is a user, and None for any other."""
+    if isinstance(context, Model) and getattr(context, "is_authenticated", False):
+        return owner_digest(context)
+    return None

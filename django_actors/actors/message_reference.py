@@ -16,7 +16,7 @@ from asgiref.sync import sync_to_async
 from django_actors import tenants
 from django_actors.actors import lookup
 from django_actors.authorization import UNSET
-from django_actors.conf import seconds_of
+from django_actors.conf import call_timeout
 from django_actors.current_turn import refuse_inside_turn
 from django_actors.db import Database, database
 from django_actors.exceptions import (
@@ -31,7 +31,7 @@ from django_actors.identifiers import Address, Id
 from django_actors.live.waiter import AsyncWaiter
 from django_actors.live.waiting import await_message
 from django_actors.mailbox.lifecycle import cancel_message, retry_message
-from django_actors.mailbox.wait import CallResult, gone, wait_for
+from django_actors.mailbox.wait import CallResult, gone_error, wait_for_message
 from django_actors.models import Message
 from django_actors.records import UNFINISHED, MessageStatus, Outcome
 from django_actors.templating import alters_data
@@ -74,11 +74,13 @@ class MessageReference(Generic[R_co]):
         Like a call it needs no worker, since it runs the actor's pending messages when it can.
         """
         refuse_inside_turn(self)
-        db, seconds = database(self.actor_database), seconds_of(timeout)
+        db, seconds = database(self.actor_database), call_timeout(timeout)
         message = self._fetch_authorized(db, "read")
         if message.status not in UNFINISHED:
-            return returned(self, CallResult(self.request_id, message.outcome()))
-        return returned(self, wait_for(db.retrier(seconds), self._address, self.request_id))
+            return result_or_raise(self, CallResult(self.request_id, message.outcome()))
+        return result_or_raise(
+            self, wait_for_message(db.retrier(seconds), self._address, self.request_id)
+        )
 
     def cancel(self) -> bool:
         """Cancel the message. Return True if it had not run."""
@@ -101,20 +103,20 @@ class MessageReference(Generic[R_co]):
         Between its checks it holds no thread and no connection, and its task can be cancelled.
         """
         refuse_inside_turn(self)
-        deadline = Deadline(seconds_of(timeout))
+        deadline = Deadline(call_timeout(timeout))
         waiter, message = await sync_to_async(self._begin_to_wait)()
         if message.status not in UNFINISHED:
-            return returned(self, CallResult(self.request_id, message.outcome()))
+            return result_or_raise(self, CallResult(self.request_id, message.outcome()))
         address, request_id = self._address, self.request_id
-        if waiter.is_private:
+        if waiter.uses_callers_thread:
             # The caller's connection is in use, as inside a transaction, and another connection
             # might not see the message. So the wait blocks the caller's sync thread.
             result = await waiter.run(
-                lambda db: wait_for(db.retrier(deadline.seconds), address, request_id)
+                lambda db: wait_for_message(db.retrier(deadline.seconds), address, request_id)
             )
         else:
             result = await await_message(waiter, address, request_id, message.status, deadline)
-        return returned(self, result)
+        return result_or_raise(self, result)
 
     def _begin_to_wait(self) -> tuple[AsyncWaiter, Message]:
         """Read and authorize the message, and return it with the waiter that `await_` will use.
@@ -126,7 +128,7 @@ class MessageReference(Generic[R_co]):
         message = waiter.read(db, partial(self._fetch, tenants.current()))
         lookup.authorize_stored(message, "read", self._context)
         if message.status in UNFINISHED:
-            waiter.sit_down()
+            waiter.close_callers_connections()
         return waiter, message
 
     async def acancel(self) -> bool:
@@ -143,7 +145,7 @@ class MessageReference(Generic[R_co]):
         """Read the message's row. Raise if it has been deleted, or is another tenant's."""
         message = lookup.by_request_id(db, self.request_id)
         if message is None:
-            raise gone(db, self._address, self.request_id)
+            raise gone_error(db, self._address, self.request_id)
         lookup.require_own_tenant(db, tenant, message)
         return message
 
@@ -154,7 +156,7 @@ class MessageReference(Generic[R_co]):
         return message
 
 
-def returned(reference: MessageReference[R], call: CallResult) -> R:
+def result_or_raise(reference: MessageReference[R], call: CallResult) -> R:
     """Return the operation's result, or raise the exception that stands for another outcome."""
     outcome = call.outcome
     if outcome is None:

@@ -26,7 +26,7 @@ from django_actors.actors.handles import OperationHandle, Target
 from django_actors.db.writes import watching_writes
 from django_actors.exceptions import QueryMutatedState
 from django_actors.registry import find_operation
-from django_actors.registry.options import Options
+from django_actors.registry.operations import OperationOptions
 from django_actors.timing.clock import Duration
 
 P = ParamSpec("P")
@@ -82,7 +82,9 @@ class Declared(Generic[P, R]):
     #: its class is complete was wrapped by another decorator, and `definition.py` refuses that.
     unplaced: ClassVar["WeakSet[Declared[..., Any]]"] = WeakSet()
 
-    def __init__(self, function: Callable[..., R], *, is_query: bool, options: Options) -> None:
+    def __init__(
+        self, function: Callable[..., R], *, is_query: bool, options: OperationOptions
+    ) -> None:
         if not isinstance(function, FunctionType):
             raise TypeError(f"@operation and @query go on a plain method, not on {function!r}.")
         self.function = function
@@ -142,7 +144,7 @@ def operation(
     `max_attempts` replaces the class's, `backoff` the setting `RETRY_BACKOFF`, and `turn_timeout`
     the setting `TURN_TIMEOUT`. These three and `priority` also apply to the operation's reminders.
     """
-    options = Options.checked(internal, priority, max_attempts, backoff, turn_timeout)
+    options = OperationOptions.checked(internal, priority, max_attempts, backoff, turn_timeout)
     if function is None:
         return lambda function: Declared(function, is_query=False, options=options)
     return Declared(function, is_query=False, options=options)
@@ -158,5 +160,7 @@ def query(function: Any = None, /, *, live: bool = False) -> Any:
     The result of a `live` query can also be followed with `.watch()`.
     """
     if function is None:
-        return lambda function: Declared(function, is_query=True, options=Options(live=live))
-    return Declared(function, is_query=True, options=Options(live=live))
+        return lambda function: Declared(
+            function, is_query=True, options=OperationOptions(live=live)
+        )
+    return Declared(function, is_query=True, options=OperationOptions(live=live))

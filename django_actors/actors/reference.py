@@ -20,7 +20,7 @@ from django_actors import tenants
 from django_actors.actors.handles import OperationHandle, Target
 from django_actors.actors.message_reference import MessageReference, find_by
 from django_actors.authorization import SYSTEM, UNSET, AuthorizationRequest, authorize
-from django_actors.conf import seconds_of
+from django_actors.conf import call_timeout
 from django_actors.current_turn import refuse_inside_turn
 from django_actors.db import Database, database
 from django_actors.db.buffer import buffering
@@ -29,12 +29,12 @@ from django_actors.erasure.purge import purge_actor
 from django_actors.exceptions import InvalidArguments, UndecodableValue
 from django_actors.identifiers import Address, Id, exact_id
 from django_actors.mailbox import ownership
-from django_actors.mailbox.lifecycle import holding_all
+from django_actors.mailbox.lifecycle import lock_actors
 from django_actors.mailbox.state import State
 from django_actors.mailbox.store import instances
 from django_actors.mailbox.store.rows import InstanceRow
 from django_actors.registry import ActorType, Unrunnable
-from django_actors.routing import RoutingScope, chosen, staying_on, write_alias
+from django_actors.routing import RoutingScope, routed_alias, staying_on, write_alias
 from django_actors.templating import alters_data
 from django_actors.timing import clock
 
@@ -57,7 +57,7 @@ class ActorReference:
         self.actor_address = Address(kind.name, exact_id(actor_id, f"{kind.name}: the actor id"))
         self.actor_context = context
         #: The alias to which `on_database` has tied the reference. If None, each use is routed.
-        self.actor_database = chosen(RoutingScope.REFERENCES)
+        self.actor_database = routed_alias(RoutingScope.REFERENCES)
 
     def __repr__(self) -> str:
         return f"{self.actor_type}.ref({self.actor_id!r})"
@@ -189,7 +189,7 @@ def atomic(*actors: type[Actor], timeout: clock.Duration | None = None) -> Itera
             f"{alias!r} and {other_aliases[0]!r}."
         )
     addresses = [each.actor_address for each in references]
-    with staying_on(alias), holding_all(database(alias), addresses, seconds_of(timeout)):
+    with staying_on(alias), lock_actors(database(alias), addresses, call_timeout(timeout)):
         yield
 
 

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from django_actors.actors.message_reference import returned
+from django_actors.actors.message_reference import result_or_raise
+from django_actors.carried import sending
 from django_actors.codec import dumps, sealed
 from django_actors.current_turn import refuse_inside_turn
 from django_actors.db import Database, database, write_alias
@@ -24,13 +25,12 @@ from django_actors.db.execution_context import ExecutionContext
 from django_actors.exceptions import InvalidArguments, SecretUnavailable, UndecodableValue
 from django_actors.live.hub import Subscription
 from django_actors.live.waiter import AsyncWaiter
-from django_actors.mailbox.peek import peek
+from django_actors.mailbox.call import peek
 from django_actors.mailbox.store import versions
 from django_actors.mailbox.store.versions import Version
 from django_actors.mailbox.wait import CallResult
 from django_actors.registry import Unrunnable
-from django_actors.routing import chosen
-from django_actors.sending import sending
+from django_actors.routing import routed_alias
 
 if TYPE_CHECKING:
     from django_actors.actors.handles import Args, Kwargs, Target
@@ -75,7 +75,7 @@ class Peek:
 
         With `wait_for_replica`, the state that was read is one that no failover can undo.
         """
-        instance, version = versions.read_actor(db, self.address, vouched=wait_for_replica)
+        instance, version = versions.read_actor(db, self.address, replicated=wait_for_replica)
         message = self.target.new_message(self.address, self.arguments)
         # The message is never stored, so nothing could retry it.
         message.max_attempts = 1
@@ -91,7 +91,7 @@ class Peek:
             raise UndecodableValue(f"{error}.") from None
         if was_authorized:
             self.target.authorize(db, message)
-        result = returned(self.target.reference(db, message.request_id), call)
+        result = result_or_raise(self.target.reference(db, message.request_id), call)
         return PeekResult(version, result, dumps(call.stored_result))
 
 
@@ -137,20 +137,20 @@ class QueryWatcher(Generic[T]):
         """Call `run_query` after the subscription has reported a change, and return its result."""
         # This run deals with the change reported so far. One that is reported during the run must
         # wake the subscription again, unless the run has read that very version.
-        subscription.saw(subscription.latest)
+        subscription.mark_seen(subscription.latest)
         updates = await waiter.run_with_retries(self.run_query)
-        subscription.saw(self.version)
+        subscription.mark_seen(self.version)
         return updates
 
 
-def results(query: Peek) -> AsyncGenerator[Any, None]:
+def watch_results(query: Peek) -> AsyncGenerator[Any, None]:
     """Return the generator for `watch()`: it yields the query's result, then each new result."""
     refuse_inside_turn(f"a change of {query.address}")
     watcher = QueryWatcher(query, lambda peeked: peeked.result)
     # The context and the database are captured now, and not at the first iteration. A streaming
     # response is read only after the view has returned, and its middleware has reset both.
-    callers_context = ExecutionContext.present()
-    explicit_alias = query.target.bound.actor_database or chosen()
+    callers_context = ExecutionContext.current()
+    explicit_alias = query.target.bound.actor_database or routed_alias()
     alias = explicit_alias or write_alias()
     is_from_async_code = asyncio._get_running_loop() is not None
 
@@ -162,10 +162,10 @@ def results(query: Peek) -> AsyncGenerator[Any, None]:
         """
         context = callers_context
         if is_from_async_code:
-            context = context._replace(schemas=ExecutionContext.present().schemas)
+            context = context._replace(schemas=ExecutionContext.current().schemas)
         db = database() if is_from_async_code and may_ask_router_again else database(alias)
         waiter = AsyncWaiter(db, context)
-        waiter.sit_down()
+        waiter.close_callers_connections()
         return waiter
 
     async def generate() -> AsyncGenerator[Any, None]:
@@ -174,11 +174,11 @@ def results(query: Peek) -> AsyncGenerator[Any, None]:
         may_ask_router_again = not explicit_alias and write_alias() == alias
         waiter = await sync_to_async(create_waiter)(may_ask_router_again=may_ask_router_again)
         updates = await waiter.run_with_retries(watcher.run_query)
-        with waiter.following(query.address, watcher.version) as subscription:
+        with waiter.subscribe(query.address, watcher.version) as subscription:
             while True:
                 for result in updates:
                     yield result
-                await subscription.changed()
+                await subscription.wait_for_change()
                 updates = await watcher.rerun_query(waiter, subscription)
 
     return generate()

@@ -19,12 +19,12 @@ from django.utils.translation import gettext_lazy as _
 from django_actors.db import Database, database
 from django_actors.deliveries import lifecycle as deliveries
 from django_actors.erasure import destroy
-from django_actors.erasure.deliveries import Addressed, erase, erase_recipient
-from django_actors.erasure.purge import purge_actor, reach
+from django_actors.erasure.deliveries import RecipientSearch, erase_deliveries, erase_recipient
+from django_actors.erasure.purge import count_purge, purge_actor
 from django_actors.mailbox import lifecycle as messages
 from django_actors.models import Delivery, Instance, Message
 from django_actors.records import UNFINISHED, DeliveryStatus, MessageStatus
-from django_actors.registry.queues import PREFIX
+from django_actors.registry.channels import TASK_CHANNEL_PREFIX
 from django_actors.registry.recipients import erasure_form
 
 if TYPE_CHECKING:
@@ -195,7 +195,7 @@ def _purge_warning(row: Instance) -> str:
         "{reports:,}. Unfinished messages to other actors, which run and are then "
         "erased: {unfinished:,}."
     )
-    return words.format(**reach(database(), row.address)._asdict())
+    return words.format(**count_purge(database(), row.address)._asdict())
 
 
 def _is_task(row: Delivery) -> bool:
@@ -203,7 +203,7 @@ def _is_task(row: Delivery) -> bool:
 
     A task's `recipient` is the path of its function, which the tasks of all customers share.
     """
-    return str(row.channel).startswith(PREFIX)
+    return str(row.channel).startswith(TASK_CHANNEL_PREFIX)
 
 
 class _ErasureCounts(NamedTuple):
@@ -221,7 +221,7 @@ def _erasure_counts(row: Delivery) -> _ErasureCounts:
     if not row.recipient or _is_task(row):
         return counts
     db = database()
-    addressed = Addressed(db, row.recipient)
+    addressed = RecipientSearch(db, row.recipient)
     for ids in addressed.deliveries():
         found = Delivery.objects.on(db).filter(pk__in=ids)
         for id_, channel, finished_at in found.values_list("pk", "channel", "finished_at"):
@@ -264,7 +264,7 @@ def _erasure_target(row: Delivery) -> object:
 def _erase(db: Database, row: Delivery) -> int:
     """Erase the delivery's recipient, or only this task. Return how many rows were changed."""
     if _is_task(row):
-        return erase(db, Delivery.objects.on(db).filter(pk=row.pk))
+        return erase_deliveries(db, Delivery.objects.on(db).filter(pk=row.pk))
     return erase_recipient(db, row.recipient) if row.recipient else 0
 
 

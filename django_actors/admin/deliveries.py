@@ -179,7 +179,7 @@ def _waiting_reasons(access: Access, row: Delivery) -> Iterator[object]:
     if clock.utc(row.next_attempt_at) > clock.now():
         yield format_html("{} {}", _why_not_due(row), display.moment_and_age(row.next_attempt_at))
     elif not head:
-        yield from status.limits_reached(database(), row.channel, Counter([row.fairness_key or ""]))
+        yield from status.limits_reached(database(), row.channel, Counter([row.fairness_key]))
 
 
 def _blocking_head(row: Delivery) -> Delivery | None:

@@ -174,7 +174,7 @@ def _mailbox(messages: QuerySet[Message]) -> list[Message]:
     ordered = messages.order_by("position", "id")
     parts = ordered.filter(position=pending.BY_ID), ordered.filter(position__gt=pending.BY_ID)
     front = [row for part in parts for row in related.first(part)]
-    return sorted(front, key=lambda row: pending.place((row.pk, row.position)))
+    return sorted(front, key=lambda row: pending.sort_key(row.pk, row.position))
 
 
 def _message_table(access: Access, title: str, messages: Sequence[Message]) -> Table:

@@ -242,12 +242,11 @@ def _schedule_table(access: Access, queues: Sequence[ChannelFigures]) -> Table:
 
     def url_if_allowed(schedule: ScheduleStatus) -> str | None:
         """Return the URL of the list of a schedule's runs, or None to hide the schedule."""
-        if schedule.operation is None:
-            url = access.url("delivery_changelist", recipient=schedule.runs)
+        if "task" in schedule.target:
+            url = access.url("delivery_changelist", recipient=schedule.target["task"])
             return url if may_view_tasks else None
-        address, operation = schedule.operation
-        row = Message(**address._asdict(), operation=operation)
-        url = access.url("message_changelist", **address._asdict(), operation=operation)
+        row = Message(**schedule.target)
+        url = access.url("message_changelist", **schedule.target)
         return url if access.may("view_message") and access.may_view(row) else None
 
     unserved = display.badge("paused", gettext("No live worker has it"))

@@ -1,7 +1,7 @@
 """Read the JSON body of an HTTP request as an operation's arguments, by their type hints.
 
-`http/body.py` calls this module. Unlike stored JSON, a client's JSON may be malformed or designed
-to be expensive to parse, so its depth and the length of its numbers are limited.
+`http/parsing.py` calls this module. Unlike stored JSON, a client's JSON may be malformed or
+designed to be expensive to parse, so its depth and the length of its numbers are limited.
 """
 
 import json

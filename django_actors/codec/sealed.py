@@ -85,7 +85,7 @@ def renew(text: str) -> tuple[str, int]:
     return _SECRET.sub(renewed, text), unopened
 
 
-def copied(text: str) -> str:
+def for_copying(text: str) -> str:
     """Return JSON text that is about to be copied to another row, re-encrypted if possible.
 
     `actors_migrate --reencrypt` may have passed the destination row already, and would then miss a
@@ -97,7 +97,7 @@ def copied(text: str) -> str:
     return text
 
 
-def set_aside(text: str) -> tuple[str, Callable[[str], str]]:
+def with_placeholders(text: str) -> tuple[str, Callable[[str], str]]:
     """Replace each secret in JSON text by an ordinary string, as a placeholder.
 
     Return the new text, and a function that restores the secrets in text derived from it. A

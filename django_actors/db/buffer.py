@@ -37,7 +37,7 @@ class Buffer:
         #: The order groups that have a delivery in the buffer. An order group is the deliveries
         #: that share an order key. The deliveries store uses this set to tell which new rows are
         #: not first.
-        self.convoys: set[int] = set()
+        self.order_groups: set[int] = set()
 
     @staticmethod
     def of(db: Database) -> "Buffer | None":

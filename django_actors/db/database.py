@@ -8,10 +8,9 @@ The library cannot retry that transaction. It can retry its "own", which it bega
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from django.db import Error, transaction
 
@@ -19,8 +18,6 @@ from django_actors.conf import settings
 from django_actors.db.aborts import AbortGuard, AbortTracker
 from django_actors.db.retry import Retrier
 from django_actors.db.statements import Rows, Statement, Statements
-from django_actors.db.tables import ACTOR, INSTANCE, MESSAGE
-from django_actors.identifiers import Address
 
 if TYPE_CHECKING:
     from django_actors.db.buffer import Buffer
@@ -29,16 +26,6 @@ T = TypeVar("T")
 #: What a system check reports about a database: the check's id (such as "E004"), the problem in
 #: words that continue "The database 'default' ...", and the fix.
 CheckProblem = tuple[str, str, str]
-ITS_MESSAGES = "m.actor_type = i.actor_type AND m.actor_id = i.actor_id"
-
-
-class Contention(NamedTuple):
-    """An actor that a connection took while others wanted it."""
-
-    address: Address
-    since: float
-    #: Django's `run_on_commit` of that time, which tells the transaction from later ones.
-    callbacks: object
 
 
 class Database(Statements, ABC):
@@ -47,15 +34,6 @@ class Database(Statements, ABC):
     The methods that build and run single statements are inherited from `Statements`.
     """
 
-    READY_MAIL = MESSAGE
-    #: Whether anyone stands in line for the instance `i`.
-    AWAITED = "0"
-    #: Whether the instance `i` has mail. With ORDER BY, no statistics can make a scan of the whole
-    #: table look cheaper than the index.
-    ANY_MAIL = (
-        f"(SELECT m.id FROM {MESSAGE} m WHERE {ITS_MESSAGES} AND m.position >= 0 "
-        "ORDER BY m.position, m.id LIMIT 1) IS NOT NULL"
-    )
     #: An SQL condition that is true if commits wait for a synchronous standby. It is empty if the
     #: database has no way to wait, and `await_standby` must then not be called.
     HAS_STANDBY = ""
@@ -70,55 +48,19 @@ class Database(Statements, ABC):
     #: Whether the server accepts further statements after it has rolled a transaction back.
     goes_on_after_abort = True
     #: The longest pause between two attempts to get a lock, in seconds.
-    longest_pause = 0.01
+    longest_retry_pause = 0.01
 
     def __init__(self, connection: Any) -> None:
         super().__init__(connection)
         #: The seconds after which the server ends an idle transaction. It is set on a worker's
         #: connections, so that a frozen worker does not keep its locks.
-        self.idle_limit: float | None = None
+        self.idle_timeout: float | None = None
         #: The seconds for which `retrier()` retries by default. None means `CALL_TIMEOUT`.
-        self.patience: float | None = None
-        self.contention: Contention | None = None
+        self.retry_timeout: float | None = None
         #: The rows that wait to be inserted, while a `bulk()` block is open.
         self.buffer: Buffer | None = None
         self.aborts = AbortTracker(self)
         self._replica_wait_requested = self._in_retryable_transaction = False
-
-    # Actors
-
-    def ready_after(self, rank: int, actor_type: str, actor_id: str) -> Statement:
-        """The ready messages that sort after these values, in a form that uses their index."""
-        later = "ready IS NOT NULL AND (ready, actor_type, actor_id) > (%s, %s, %s)"
-        return f"{MESSAGE} WHERE {later}", [rank, actor_type, actor_id]
-
-    def message_with(self, address: Address, key: str) -> Statement:
-        actor_type, actor_id = address
-        columns = {"idempotency_key": key, "actor_type": actor_type, "actor_id": actor_id}
-        return self.id_by(MESSAGE, columns)
-
-    def instance_if(self, condition: str) -> str:
-        """Selects an actor's instance `i`, and locks nothing unless it meets the condition."""
-        return f"{ACTOR} AND {condition}"
-
-    def in_line(
-        self, address: Address, seconds: float, *then: Statement
-    ) -> AbstractContextManager[list[Rows]]:
-        """Be first in the actor's line, and give the rows of `then`. Raises `Busy` if too late."""
-        return nullcontext(self.together(*then))
-
-    def is_awaited(self, address: Address) -> bool:
-        named = "(SELECT %s AS actor_type, %s AS actor_id) i"
-        return bool(self.rows(f"SELECT {self.AWAITED} FROM {named}", address)[0][0])
-
-    def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
-        """Insert, and so lock, empty instances. Leaves out those that exist, and never waits."""
-        created = {address: self._create_instance(address, now) for address in addresses}
-        return {address: id_ for address, id_ in created.items() if id_ is not None}
-
-    def _create_instance(self, address: Address, now: datetime) -> int | None:
-        columns = {"remembered_keys": "[]", "created_at": now, "updated_at": now}
-        return self.insert(INSTANCE, {**address._asdict(), **columns}, unique=True)
 
     # Transactions
 
@@ -133,7 +75,7 @@ class Database(Statements, ABC):
         )
 
     @property
-    def is_private(self) -> bool:
+    def is_in_memory(self) -> bool:
         """Whether this is an in-memory SQLite database, which other connections may not see."""
         return False
 
@@ -161,9 +103,13 @@ class Database(Statements, ABC):
                 inner,
                 self._marked_retryable() if outermost and can_retry else nullcontext(),
             ):
-                needs_opening = outermost and (first or self.idle_limit)
+                needs_opening = outermost and (first or self.idle_timeout)
                 opening = self._opening_statements() if needs_opening else []
-                yield self.together(*opening, *first)[len(opening) :] if opening or first else []
+                yield (
+                    self.execute_together(*opening, *first)[len(opening) :]
+                    if opening or first
+                    else []
+                )
                 # The commit was to wait for the standby, but a rollback waits for nothing.
                 must_wait_again = (
                     outermost and self._replica_wait_requested and self.connection.needs_rollback
@@ -222,14 +168,14 @@ class Database(Statements, ABC):
         """
         return []
 
-    def limit_transaction(self, seconds: float) -> None:
+    def set_idle_timeout(self, seconds: float) -> None:
         """Replace `idle_timeout` for the open transaction."""
 
     def roll_back(self) -> None:
         """Have the innermost `transaction` roll back when it ends."""
         self.connection.set_rollback(True)
 
-    def writing(self, wait: float) -> AbstractContextManager[None]:
+    def single_write(self, wait: float) -> AbstractContextManager[None]:
         """Return a context manager to use in place of `transaction` around a single write.
 
         The write needs no BEGIN or savepoint. But SQLite must still get its write lock within
@@ -240,7 +186,7 @@ class Database(Statements, ABC):
     def retrier(self, seconds: float | None = None) -> Retrier:
         """Return a `Retrier` that gives up after these seconds, or after the default time-out."""
         return Retrier(
-            self, (self.patience or settings.CALL_TIMEOUT) if seconds is None else seconds
+            self, (self.retry_timeout or settings.CALL_TIMEOUT) if seconds is None else seconds
         )
 
     def retrying(self, work: Callable[[], T]) -> T:

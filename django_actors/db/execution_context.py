@@ -55,7 +55,7 @@ class ExecutionContext(NamedTuple):
     schemas: Schemas
 
     @classmethod
-    def clean(cls) -> "ExecutionContext":
+    def empty(cls) -> "ExecutionContext":
         """Return a context with none of the project's variables set, on the public schema."""
         context = _thread_state().empty_context.copy()
         if asyncio._get_running_loop():
@@ -66,11 +66,11 @@ class ExecutionContext(NamedTuple):
         return cls(context, {})
 
     @classmethod
-    def present(cls) -> "ExecutionContext":
+    def current(cls) -> "ExecutionContext":
         """Return a copy of the calling code's context."""
         return cls(copy_context(), current_schemas() if aliases_with_schemas() else {})
 
-    def on(self, alias: str) -> "ExecutionContext":
+    def on_database(self, alias: str) -> "ExecutionContext":
         """Return a copy in which the library's calls are routed to the database with this alias."""
         context = self.context.copy()
         context.run(current_route.set, Route(alias))
@@ -119,7 +119,7 @@ class AfterCommit:
             logger.error("A callback raised after its transaction had committed.", exc_info=masked)
 
 
-def tell_receivers(values: Values, send: Callable[[], object]) -> None:
+def send_with_carried_values(values: Values, send: Callable[[], object]) -> None:
     """Call `send`, which sends a Django signal, with the carried values restored.
 
     Carried values are what a message or a delivery took along from its sender, such as the tenant.

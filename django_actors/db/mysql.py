@@ -3,26 +3,20 @@
 The methods override those of `Statements` and `Database`, whose docstrings say what each is for.
 """
 
-import hashlib
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from datetime import datetime
-from functools import cache, cached_property, lru_cache
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, lru_cache
 from typing import Any
 
-from django.db import Error, IntegrityError, InterfaceError
+from django.db import IntegrityError, InterfaceError
 
 from django_actors.db.aborts import AbortGuard
-from django_actors.db.database import ITS_MESSAGES, CheckProblem, Database
-from django_actors.db.retry import Busy
+from django_actors.db.database import CheckProblem, Database
 from django_actors.db.statements import SQL, Rows, Statement
-from django_actors.db.tables import ACTOR, DELIVERY, GATE, INSTANCE, MESSAGE
-from django_actors.identifiers import Address
+from django_actors.db.tables import DELIVERY, GATE, INSTANCE
 from django_actors.logs import worker_logger as logger
-
-_LONGEST_WAIT = 86_400
 
 # Error codes of the server and of its client library.
 _DUPLICATE = 1062
@@ -89,24 +83,11 @@ def _code(error: BaseException) -> Any:
     return error.args[0] if error.args else None
 
 
-def _line(actor_type: str = "%s", actor_id: str = "%s") -> str:
-    """The name of an actor's line. Names belong to the whole server, and are short."""
-    parts = ", ".join(f"HEX({part})" for part in ("DATABASE()", actor_type, actor_id))
-    return f"SHA2(CONCAT_WS(' ', {parts}), 256)"
-
-
 class MySQL(Database):
     NOW = "UTC_TIMESTAMP(6)"
     # If the ids are a large share of a small table, MySQL would scan the table, and so wait for
     # every locked row.
     BY_PRIMARY_KEY = " FORCE INDEX (PRIMARY)"
-    READY_MAIL = f"{MESSAGE} FORCE INDEX (actors_message_ready)"
-    AWAITED = f"IS_USED_LOCK({_line('i.actor_type', 'i.actor_id')}) IS NOT NULL"
-    # A correlated subquery cannot seek past finished messages' NULLs, so it starts at the end.
-    ANY_MAIL = (
-        f"(SELECT m.position FROM {MESSAGE} m WHERE {ITS_MESSAGES} "
-        "ORDER BY m.actor_type DESC, m.actor_id DESC, m.position DESC LIMIT 1) IS NOT NULL"
-    )
     seeks_by_outer_row = False
     #: The driver's connection on which `set_idle_timeout` last ran, and the seconds that it set.
     _session_timeout: object = None
@@ -117,8 +98,8 @@ class MySQL(Database):
     def execute(self, sql: str, params: Sequence[Any] = ()) -> int:
         return super().execute(self._without_snapshot_isolation(sql), params)
 
-    def together(self, *statements: Statement) -> list[Rows]:
-        return super().together(
+    def execute_together(self, *statements: Statement) -> list[Rows]:
+        return super().execute_together(
             *((self._without_snapshot_isolation(sql), params) for sql, params in statements)
         )
 
@@ -176,75 +157,7 @@ class MySQL(Database):
     def by_index(self, table: str, index: str) -> str:
         return f"{table} FORCE INDEX ({index})"
 
-    def ready_after(self, rank: int, actor_type: str, actor_id: str) -> Statement:
-        later_actor = "actor_type > %s OR (actor_type = %s AND actor_id > %s)"
-        later = f"ready > %s OR (ready = %s AND ({later_actor}))"
-        return f"{self.READY_MAIL} WHERE {later}", [rank, rank, actor_type, actor_type, actor_id]
-
-    def instance_if(self, condition: str) -> str:
-        # A subquery, which takes no lock: a row lock here outlives the rollback of its savepoint.
-        return f"id = (SELECT id FROM {INSTANCE} i WHERE {ACTOR} AND {condition})"
-
-    @contextmanager
-    def in_line(self, address: Address, seconds: float, *then: Statement) -> Iterator[list[Rows]]:
-        """The lock is the session's, and no hook sees a caller's rollback. So it is held no longer
-        than the block, and two in line cannot deadlock either."""
-        try:
-            limit = min(seconds, _LONGEST_WAIT)
-            if not self.rows(f"SELECT GET_LOCK({_line()}, %s)", [*address, limit])[0][0]:
-                raise Busy(f"{address} stayed locked by other work.")
-            yield self.together(*then)
-        finally:
-            self.aborts.clean_up(f"DO RELEASE_LOCK({_line()})", address)
-
-    def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
-        with ExitStack() as stack:
-            wait_least = cache(lambda: stack.enter_context(self._waiting_least()))
-            ids = {address: self._create_alone(address, now, wait_least) for address in addresses}
-        return {address: id_ for address, id_ in ids.items() if id_ is not None}
-
-    def _create_alone(
-        self, address: Address, now: datetime, wait_least: Callable[[], None]
-    ) -> int | None:
-        # An INSERT waits for another's uncommitted INSERT of the same actor. NOWAIT finds such a
-        # row without waiting, and the named lock keeps one from appearing between the two steps.
-        identity = repr((self.connection.settings_dict["NAME"], *address))
-        name = hashlib.sha256(identity.encode()).hexdigest()
-        absent = f"NOT EXISTS (SELECT id FROM {INSTANCE} WHERE {ACTOR})"
-        if not self.rows(f"SELECT IF({absent}, GET_LOCK(%s, 0), 0)", [*address, name])[0][0]:
-            return None
-        try:
-            exists = self.rows(
-                f"SELECT id FROM {INSTANCE} WHERE actor_type = %s AND actor_id = %s "
-                "FOR UPDATE NOWAIT",
-                address,
-            )
-            if exists:
-                # That has locked the row, which must not be held while standing in its line.
-                raise Busy(f"{address} has just been created by other work.")
-            # Whoever inserts over a deleted row that is not yet purged also locks the gap by it.
-            wait_least()
-            return self._create_instance(address, now)
-        except Error as error:
-            if _code(error) in _LOCK_NOT_FREE:
-                return None
-            raise
-        finally:
-            self.aborts.clean_up("DO RELEASE_LOCK(%s)", [name])
-
-    @contextmanager
-    def _waiting_least(self) -> Iterator[None]:
-        least = 0 if self.connection.mysql_is_mariadb else 1
-        self.execute(
-            "SET @django_actors_wait = @@innodb_lock_wait_timeout, "
-            f"innodb_lock_wait_timeout = {least}"
-        )
-        try:
-            yield
-        finally:
-            self.aborts.clean_up("SET innodb_lock_wait_timeout = @django_actors_wait")
-
-    def writing(self, wait: float) -> AbstractContextManager[None]:
+    def single_write(self, wait: float) -> AbstractContextManager[None]:
         return (
             AbortGuard(self, in_callers_transaction=True) if self.in_transaction else nullcontext()
         )
@@ -265,7 +178,7 @@ class MySQL(Database):
     def recover(self, error: BaseException) -> bool:
         # While a cluster recovers from losing a node, any statement can outlast the time-out that a
         # worker has set on its connection. The worker then retries.
-        overran = self.idle_limit is not None and _code(error) in _TOOK_TOO_LONG
+        overran = self.idle_timeout is not None and _code(error) in _TOOK_TOO_LONG
         if overran:
             logger.warning("A statement outlasted TURN_TIMEOUT on the database %r.", self.alias)
         return overran or super().recover(error)
@@ -274,11 +187,11 @@ class MySQL(Database):
         return _code(error) in {*_DEADLOCKS, _TOO_MANY_LOCKS} or self.is_lost_connection(error)
 
     def _opening_statements(self) -> list[Statement]:
-        if self.idle_limit is not None:
-            self.limit_transaction(self.idle_limit)
+        if self.idle_timeout is not None:
+            self.set_idle_timeout(self.idle_timeout)
         return []
 
-    def limit_transaction(self, seconds: float) -> None:
+    def set_idle_timeout(self, seconds: float) -> None:
         # These time-outs outlast the transaction, so they are sent only when they change.
         limit = math.ceil(seconds)
         if self._session_timeout != (self.connection.connection, limit):

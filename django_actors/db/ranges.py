@@ -62,7 +62,7 @@ class Range:
         A burst of new rows arrives faster than the database updates its statistics.
         """
         source = f"{self.table} WHERE {self.where} ORDER BY {self.order}"
-        sql = f"SELECT {columns} FROM {source} {db.first_rows(limit)}"
+        sql = f"SELECT {columns} FROM {source} {db.limit_clause(limit)}"
         return sql, [adapt(value) for value in self.params]
 
     def count(self, cap: int) -> Statement:

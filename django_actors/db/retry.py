@@ -116,7 +116,7 @@ class Retrier(Deadline):
                 if not self.recover(error):
                     raise
                 is_lost = error is self._connection_error
-                if self.pause(_LONGEST_RECONNECT_PAUSE if is_lost else self.db.longest_pause):
+                if self.pause(_LONGEST_RECONNECT_PAUSE if is_lost else self.db.longest_retry_pause):
                     continue
                 if self._connection_error:
                     raise self._connection_error from self._connection_error.__cause__

@@ -29,11 +29,11 @@ class SQLite(Database):
     FOR_UPDATE = SKIP_LOCKED = ""
     BYTE_LENGTH = "length"
     has_single_writer = True
-    longest_pause = 0.002
+    longest_retry_pause = 0.002
     _last_gap = 0.0
 
     @property
-    def is_private(self) -> bool:
+    def is_in_memory(self) -> bool:
         return bool(self.connection.is_in_memory_db())
 
     @contextmanager
@@ -45,7 +45,7 @@ class SQLite(Database):
             yield
 
     @contextmanager
-    def writing(self, wait: float) -> Iterator[None]:
+    def single_write(self, wait: float) -> Iterator[None]:
         with self._with_busy_timeout(wait):
             if self.in_transaction:
                 self._take_write_lock()

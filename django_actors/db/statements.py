@@ -21,6 +21,8 @@ Columns = Mapping[str, Any]
 #: A text for each row, by the row's id.
 Texts = Mapping[int, str | None]
 Rows = Sequence[tuple[Any, ...]]
+#: A statement with no effect, for testing the round trips of a transaction.
+DO_NOTHING: Statement = "SELECT 1", ()
 
 #: The types that `adapt` returns unchanged. Code that adapts whole rows skips the call for these
 #: types, to save time.
@@ -97,7 +99,7 @@ class Statements:
     BY_PRIMARY_KEY = ""
     #: The most ids in one statement. MariaDB turns a list of a thousand into a join, which may scan
     #: the table.
-    most_ids = 500
+    max_ids_per_statement = 500
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
@@ -119,11 +121,11 @@ class Statements:
             return cursor.rowcount  # type: ignore[no-any-return]
 
     @property
-    def sends_together(self) -> bool:
+    def can_execute_together(self) -> bool:
         """Whether `execute_together` takes only one round trip on this connection."""
         return False
 
-    def together(self, *statements: Statement) -> list[Rows]:
+    def execute_together(self, *statements: Statement) -> list[Rows]:
         """Run statements in order, in one round trip if possible, and return the rows of each."""
         results = []
         with self.connection.cursor() as cursor:
@@ -132,23 +134,25 @@ class Statements:
                 results.append(cursor.fetchall() if cursor.description else ())
         return results
 
-    def end_with(self, *statements: Statement) -> None:
+    def execute_last(self, *statements: Statement) -> None:
         """Run the last statements of a transaction. Nothing may be run in it afterwards.
 
         On PostgreSQL the COMMIT is sent in the same round trip, unless the block is only a
         savepoint.
         """
-        self.together(*statements)
+        self.execute_together(*statements)
 
-    def end_with_insert(self, first: Sequence[Statement], table: str, columns: Columns) -> bool:
+    def execute_last_with_insert(
+        self, first: Sequence[Statement], table: str, columns: Columns
+    ) -> bool:
         """Like `execute_last`: run the statements in `first`, and then insert a row.
 
         Return False if the row violates a unique constraint. The caller must then roll back.
         """
-        self.together(*first)
+        self.execute_together(*first)
         return self.insert(table, columns, unique=True) is not None
 
-    def insert_at_once(
+    def insert_in_one_round_trip(
         self, table: str, columns: Columns, *, unless: Statement, undo_where: Statement
     ) -> int | None:
         """Try to insert a row with an idempotency key, in a single round trip.
@@ -164,9 +168,9 @@ class Statements:
 
         With `unique`, a duplicate returns None, and leaves the transaction usable.
         """
-        return self._insert(*self.inserting(table, columns), unique)
+        return self._insert(*self.insert_statement(table, columns), unique)
 
-    def inserting(self, table: str, columns: Columns) -> Statement:
+    def insert_statement(self, table: str, columns: Columns) -> Statement:
         """Return the INSERT for one row. Columns whose value is None are left out."""
         given = {name: value for name, value in columns.items() if value is not None}
         params = [value if type(value) in PLAIN_TYPES else adapt(value) for value in given.values()]
@@ -196,9 +200,11 @@ class Statements:
     ) -> int:
         """Set columns in the rows that have these ids and meet `where`. Return their number."""
         parts = self._split_ids(ids)
-        return sum(self.execute(*self.updating(table, part, columns, where)) for part in parts)
+        return sum(
+            self.execute(*self.update_statement(table, part, columns, where)) for part in parts
+        )
 
-    def updating(
+    def update_statement(
         self, table: str, ids: Sequence[int], columns: Columns, where: Statement | None = None
     ) -> Statement:
         """Return the UPDATE that `update` would run. A value of None sets its column to NULL."""
@@ -217,7 +223,7 @@ class Statements:
         sql = f"UPDATE {target} SET {', '.join(assignments)} WHERE {condition}"
         return sql, [*params, *condition_params]
 
-    def updating_each(
+    def update_each_statement(
         self, table: str, columns: Columns, name: str, texts: Texts, only_if: str
     ) -> Statement:
         """Return an UPDATE that sets `columns`, and a different text in each row's column `name`.
@@ -228,7 +234,7 @@ class Statements:
         given = {id_: text for id_, text in texts.items() if text is not None}
         cases = " ".join(f"WHEN {id_:d} THEN %s" for id_ in given)
         each = SQL(f"CASE WHEN {only_if} THEN CASE id {cases} END END", *given.values())
-        return self.updating(table, [*texts], {**columns, name: each if given else None})
+        return self.update_statement(table, [*texts], {**columns, name: each if given else None})
 
     def lock(
         self, table: str, ids: Sequence[int], columns: str, where: Statement, *, wait: bool = True
@@ -247,19 +253,22 @@ class Statements:
         return found
 
     def _split_ids(self, ids: Sequence[int]) -> list[Sequence[int]]:
-        return [ids[start : start + self.most_ids] for start in range(0, len(ids), self.most_ids)]
+        return [
+            ids[start : start + self.max_ids_per_statement]
+            for start in range(0, len(ids), self.max_ids_per_statement)
+        ]
 
     def _id_condition(self, ids: Sequence[int], where: Statement | None) -> Statement:
         """Return the condition for the rows that have these ids and meet `where`."""
         # A single id is sent as a parameter, so that the SQL text repeats and is parsed only once.
-        sql, params = ("id = %s", ids) if len(ids) == 1 else self.among(ids)
+        sql, params = ("id = %s", ids) if len(ids) == 1 else self.id_in(ids)
         return (f"{sql} AND {where[0]}", [*params, *where[1]]) if where else (sql, params)
 
-    def among(self, ids: Sequence[int]) -> Statement:
+    def id_in(self, ids: Sequence[int]) -> Statement:
         """Return the condition `id IN (...)`, in a form for which the primary key is used."""
         return f"id IN ({id_list(ids)})", ()
 
-    def listed(self, ids: Sequence[int]) -> Any:
+    def for_pk_in(self, ids: Sequence[int]) -> Any:
         """Return a value for the ORM's `pk__in`, in a form for which the primary key is used."""
         return ids
 
@@ -282,14 +291,14 @@ class Statements:
         return self.execute(*self._delete_statement(table, ids)) if ids else 0
 
     def _delete_statement(self, table: str, ids: Sequence[int]) -> Statement:
-        condition, params = self.among(ids)
+        condition, params = self.id_in(ids)
         return f"DELETE FROM {table} WHERE {condition}", params
 
     def now(self) -> datetime:
         """Return the current time by the database's clock."""
         return read_time(self.rows(f"SELECT {self.NOW}")[0][0])
 
-    def id_by(self, table: str, key: Columns) -> Statement:
+    def select_id_statement(self, table: str, key: Columns) -> Statement:
         """Return a query for the id of the row with these values.
 
         `key` must have the columns of a unique index, in the order of that index. If no row
@@ -301,7 +310,7 @@ class Statements:
         """Close a driver's server-side cursor, even if the server has already dropped it."""
         cursor.close()
 
-    def one_of(self, texts: Sequence[str]) -> Statement:
+    def in_clause(self, texts: Sequence[str]) -> Statement:
         """Return `IN (...)` or its equivalent, to follow a column. It suits thousands of texts."""
         return f"IN ({', '.join(['%s'] * len(texts))})", texts
 
@@ -309,6 +318,6 @@ class Statements:
         """Return the table for a FROM clause, with FORCE INDEX where the planner needs it."""
         return table
 
-    def first_rows(self, count: int) -> str:
+    def limit_clause(self, count: int) -> str:
         """Return a LIMIT clause that makes the planner prefer reading an index in order."""
         return f"LIMIT {count:d}"

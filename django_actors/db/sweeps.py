@@ -78,7 +78,7 @@ def queryset_pages(
     ordering = list(order_by)
     # PostgreSQL uses the index's order only if ORDER BY names the NULL column. MariaDB is the
     # opposite: it would then sort the rows.
-    if null_column and not inspector(db).is_null_fixes_a_column:
+    if null_column and not inspector(db).treats_is_null_as_equality:
         ordering.insert(0, f"-{null_column}" if order_by[0].startswith("-") else null_column)
     ordered = rows.order_by(*ordering).values_list(*columns, named=True)
 
@@ -153,7 +153,7 @@ def rows_containing(
     # one statement might have to read the whole table to fill its page.
     select_sizes = (
         f"SELECT id, CASE WHEN {matches} THEN {size} ELSE 0 END FROM {table} "
-        f"WHERE id > %s ORDER BY id {db.first_rows(_SEARCHED_AT_ONCE)}"
+        f"WHERE id > %s ORDER BY id {db.limit_clause(_SEARCHED_AT_ONCE)}"
     )
     [(newest_id,)] = db.retrying(partial(db.rows, f"SELECT MAX(id) FROM {table}"))
 
@@ -207,7 +207,7 @@ def lock_all(retrier: Retrier, model: Any, ids: Sequence[int]) -> None:
         ids = list(model.objects.on(db).filter(pk__in=not_locked).values_list("pk", flat=True))
         if not ids:
             return
-        if not deadline.pause(db.longest_pause):
+        if not deadline.pause(db.longest_retry_pause):
             raise Busy(f"A {model._meta.model_name} stayed locked by other work.")
 
 

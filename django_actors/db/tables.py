@@ -17,7 +17,6 @@ KEY_HASH = "django_actors_keyhash"
 PAUSED_CHANNEL = "django_actors_pausedchannel"
 
 
-ACTOR = "actor_type = %s AND actor_id = %s"
 #: Selects the hash that is kept for an idempotency key after its message or delivery is deleted.
 #: The parameter is the key's digest.
 HASH_OF_KEY = f"SELECT id FROM {KEY_HASH} WHERE digest = %s"

@@ -18,8 +18,68 @@ from typing import Any
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_actors.carried import Carried, restoring
+from django_actors.db.database import Database
 from django_actors.db.execution_context import AfterCommit, ExecutionContext
-from django_actors.db.savepoints import Savepoints
+from django_actors.db.statements import Statement
+
+_SPARE_NAME = "django_actors_turn"
+
+
+class Savepoints:
+    """Creates and releases the savepoints of one transaction's turns, in few round trips.
+
+    With `lazy`, on a connection that can send several statements at once, SAVEPOINT and RELEASE can
+    travel with other statements. The code that commits must then send `release_statements()` first.
+    """
+
+    def __init__(self, db: Database, *, lazy: bool = False) -> None:
+        self.db, self.lazy = db, lazy and db.can_execute_together
+        #: Whether any turn has asked for a savepoint.
+        self.were_used = False
+        #: The name of a savepoint that was created in advance, and that no write has followed.
+        self._spare: str | None = None
+        #: The oldest savepoint that is still to be released. Its release covers all later ones.
+        self._outermost: str | None = None
+
+    def spare_statements(self) -> list[Statement]:
+        """Return statements that create a spare savepoint, for the first turn to use.
+
+        Send them together with the statement that locks the actor. If anything is written before
+        that turn begins, call `discard_spare`.
+        """
+        if not self.lazy:
+            return []
+        self._spare = self._outermost = _SPARE_NAME
+        return [(f"SAVEPOINT {_SPARE_NAME}", ())]
+
+    def discard_spare(self) -> None:
+        """Forget the spare savepoint, because a rollback to it would undo more than one turn."""
+        self._spare = None
+
+    def create(self) -> str:
+        """Return the name of a savepoint for a turn: the spare savepoint, or else a new one."""
+        spare, self._spare, self.were_used = self._spare, None, True
+        if spare:
+            self._outermost = None
+        return spare or self.db.connection.savepoint()
+
+    def release(self, name: str) -> None:
+        """Release the savepoint of a turn that succeeded: now or, if `lazy`, before the commit."""
+        if self.lazy:
+            self._outermost = self._outermost or name
+        else:
+            self.db.connection.savepoint_commit(name)
+
+    def release_statements(self) -> list[Statement]:
+        """Return the statements that release the remaining savepoints, to send before the commit.
+
+        COMMIT alone would release them. But RELEASE fails if a turn has ended the transaction with
+        SQL of its own, which would otherwise go unnoticed.
+        """
+        name = self._outermost
+        if not name:
+            return []
+        return [(f"RELEASE SAVEPOINT {self.db.connection.ops.quote_name(name)}", ())]
 
 
 class _ConnectionOnFirstUse:
@@ -137,7 +197,7 @@ class TurnScope:
             self.savepoints.release(self.savepoint)
         if added := connection.run_on_commit[self._earlier_callback_count :]:
             # The callbacks run in the turn's context, not in that of the code that commits.
-            execution_context = ExecutionContext.present()
+            execution_context = ExecutionContext.current()
             connection.run_on_commit[self._earlier_callback_count :] = [
                 (savepoints, self._wrap_callback(execution_context, callback), robust)
                 for savepoints, callback, robust in added

@@ -21,6 +21,7 @@ from typing import Any
 from django.conf import settings as django_settings
 from django.core.cache.backends.db import BaseDatabaseCache
 from django.db import connections
+from django.db.backends.signals import connection_created
 from django.utils.encoding import force_str
 from django.utils.module_loading import import_string
 
@@ -162,3 +163,10 @@ def _refuse_write(turn: Turn, alias: str) -> None:
         "not. Write from the turn's own code, or run async code with asgiref.sync.async_to_sync "
         "instead of asyncio.run."
     )
+
+
+def install() -> None:
+    """Guard every connection: those that are open, and each later one."""
+    connection_created.connect(guard_connection)
+    for connection in connections.all(initialized_only=True):
+        guard_connection(connection)

@@ -34,8 +34,7 @@ These modules help the steps, and never call back into them:
 These modules serve the rest of the public API:
 
     manual_claim    `Delivery.objects.claim()`, for a project that sends deliveries itself
-    lifecycle       cancel, retry, pause and resume
-    interrupted     whether a running send has been asked to stop
+    lifecycle       cancel, retry, pause and resume, and whether a send has been asked to stop
     wait            `outbox.wait()`
 
 Terms

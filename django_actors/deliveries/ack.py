@@ -39,7 +39,7 @@ from django_actors.records import (
     Suppressed,
     Verdict,
 )
-from django_actors.registry.channels import backoff_of, conversion_of, retry_policy
+from django_actors.registry.channels import backoff_of, conversion_of, options_of_channel
 from django_actors.timing import clock
 
 #: Returns the wait before a retry, given what identifies the send, the channel and the attempts.
@@ -171,7 +171,7 @@ def _retry(record: ClaimedDelivery, verdict: Retry, now: datetime, backoff: _Bac
     """Schedule the next attempt, unless the delivery has no attempts left or has expired."""
     attempts, dead = record.attempts + 1, _dead(record, verdict.error, now)
     has_expired = record.expires_at and clock.utc(record.expires_at) <= now
-    if attempts >= retry_policy(record.channel).max_attempts or has_expired:
+    if attempts >= options_of_channel(record.channel).max_attempts or has_expired:
         return dead
     if verdict.after is None:
         wait = backoff(record.digest_id or record.id, record.channel, attempts)

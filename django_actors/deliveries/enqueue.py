@@ -12,7 +12,7 @@ from typing import Any
 from uuid import UUID
 
 from django_actors import tenants
-from django_actors.carried import Carried
+from django_actors.carried import Carried, sending
 from django_actors.codec import loads
 from django_actors.conf import settings
 from django_actors.current_turn import current_turn
@@ -37,7 +37,6 @@ from django_actors.records import ReplyTo
 from django_actors.registry import Channel, find_operation
 from django_actors.registry.channels import conversion_of
 from django_actors.reports import require_same_reply_to
-from django_actors.sending import sending
 from django_actors.timing import clock
 
 
@@ -124,7 +123,7 @@ def _store(db: Database, content: dict[str, Any], carried: Carried, due_at: date
         may_use_shortcut = has_key and not retrier.in_doubt
         if may_use_shortcut and (row := inserts.add_with_new_key(db, content, due_at)):
             return row
-        scope = db.transaction if has_key and not db.in_transaction else db.writing
+        scope = db.transaction if has_key and not db.in_transaction else db.single_write
         with scope(retrier.remaining):
             if has_key or retrier.in_doubt:
                 return _find_or_add(db, content, carried, due_at)

@@ -1,21 +1,25 @@
 """What a project or an operator does to deliveries between sends: cancel, retry, pause and resume.
 
-`outbox.cancel`, the admin's actions and the management commands call these functions. Each runs in
+`outbox.cancel`, the admin's actions and the management commands make these changes. Each runs in
 a transaction of its own, or in a savepoint of the caller's.
+
+Cancelling a running send only sets `interrupted_at` on its row. The channel's function finds out by
+calling `ClaimedDelivery.interrupted()`, which ends in `is_interrupted`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 from uuid import UUID
+from weakref import WeakValueDictionary
 
 from django_actors import tenants
-from django_actors.db import Database
+from django_actors.db import Database, database
 from django_actors.deliveries.outcomes import end_unsent
 from django_actors.deliveries.store import queues
 from django_actors.deliveries.store.changes import DeliveryStore
 from django_actors.identifiers import new_uuid
 from django_actors.models import Delivery
-from django_actors.records import DeliveryStatus
+from django_actors.records import ClaimedDelivery, DeliveryStatus
 from django_actors.timing import clock
 
 T = TypeVar("T")
@@ -101,3 +105,27 @@ def _commit(db: Database, change: Callable[[], T]) -> T:
     """
     retrier = db.retrier()
     return retrier.commit(retrier.keeping_result(change))
+
+
+#: The primary key and `claim_count` of each delivery whose send has been asked to stop.
+InterruptedClaims = set[tuple[int, int]]
+#: The interrupted claims that each worker in this process has found by polling, by database alias
+#: and worker name. A worker's sends look here, and so need no query of their own.
+known_to_workers: WeakValueDictionary[tuple[str, str], InterruptedClaims] = WeakValueDictionary()
+
+
+def is_interrupted(claimed: ClaimedDelivery) -> bool:
+    """Return True if the send of a claimed delivery has been asked to stop."""
+    known = known_to_workers.get((claimed._database, claimed.claimed_by))
+    if known is not None:
+        return (claimed.id, claimed.claim_count) in known
+    rows = Delivery.objects.on(database(claimed._database))
+    return rows.filter(pk=claimed.id, interrupted_at__isnull=False).exists()
+
+
+def interrupted_claims(db: Database, channels: Collection[str]) -> InterruptedClaims:
+    """Return the claims on these channels whose sends have been asked to stop."""
+    in_flight = Delivery.objects.on(db).filter(
+        status=DeliveryStatus.IN_FLIGHT, channel__in=channels, next_attempt_at__isnull=False
+    )
+    return set(in_flight.filter(interrupted_at__isnull=False).values_list("pk", "claim_count"))

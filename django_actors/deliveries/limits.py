@@ -12,33 +12,14 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from django_actors.db import Database
-from django_actors.db.statements import adapt
-from django_actors.db.tables import DELIVERY
 from django_actors.deliveries.store import positions, rate_limits
-from django_actors.deliveries.store.rate_limits import ChannelLock, RateLimitRow
-from django_actors.models.gate import Gate
+from django_actors.deliveries.store.rate_limits import ChannelLock, RateLimitRow, sends_in_flight
+from django_actors.models.deliveries import Gate
 from django_actors.registry.channels import Limits
 from django_actors.timing.rates import Rate, nanoseconds
 
 #: The number of sends that is allowed where no limit applies.
 _UNLIMITED = 1 << 30
-
-
-def sends_in_flight(db: Database, channel: str, claim_time: datetime) -> tuple[int, int]:
-    """Count a channel's sends in flight: all of them, and those whose claim has not expired.
-
-    A digest counts as one send.
-    """
-    # The LIMIT is never reached. With the ORDER BY, it makes the planner read the queue's index.
-    [(total, unexpired)] = db.rows(
-        "SELECT COUNT(DISTINCT send), COUNT(DISTINCT CASE WHEN expires > %s THEN send END) FROM ("
-        "SELECT COALESCE(digest_id, delivery_id) AS send, claim_expires_at AS expires "
-        f"FROM {DELIVERY} WHERE status = 'in_flight' AND channel = %s "
-        "AND next_attempt_at IS NOT NULL "
-        f"ORDER BY digested, next_attempt_at {db.first_rows(1 << 30)}) sends",
-        [adapt(claim_time), channel],
-    )
-    return total, unexpired
 
 
 class _RateCounter:

@@ -10,7 +10,7 @@ erasure must search the recipient and the payload of those rows.
 from typing import Any
 
 from django_actors.identifiers import MAX_ID_LENGTH
-from django_actors.models.delivery import UNINDEXED
+from django_actors.models.deliveries import UNINDEXED
 from django_actors.registry import Channel
 from django_actors.registry.recipients import (
     addresses_in,

@@ -17,7 +17,11 @@ from django_actors.carried import Carried
 from django_actors.codec import clean_text, dumps, masked
 from django_actors.codec.redaction import OpenedSecrets
 from django_actors.db import Database
-from django_actors.db.execution_context import AfterCommit, ExecutionContext, tell_receivers
+from django_actors.db.execution_context import (
+    AfterCommit,
+    ExecutionContext,
+    send_with_carried_values,
+)
 from django_actors.deliveries.store.changes import DeliveryStore
 from django_actors.logs import logger
 from django_actors.models import Delivery
@@ -34,7 +38,7 @@ from django_actors.records import (
 )
 from django_actors.registry.channels import conversion_of
 from django_actors.registry.recipients import erasure_form, form_digest
-from django_actors.reports import ERASED, Subject, enqueue_report
+from django_actors.reports import ERASED_CONTENT, ReportSubject, enqueue_report
 from django_actors.signals import delivery_finished
 from django_actors.telemetry import telemetry
 from django_actors.timing import clock
@@ -110,7 +114,7 @@ def count_retries(db: Database, records: Sequence[ClaimedDelivery]) -> None:
         return
     for record in records:
         call = recorder.committed, (record.channel,), DeliveryStatus.PENDING
-        db.connection.on_commit(AfterCommit(ExecutionContext.present(), *call))
+        db.connection.on_commit(AfterCommit(ExecutionContext.current(), *call))
 
 
 # Ends
@@ -130,7 +134,7 @@ def end_unsent(db: Database, row: Delivery, cause: str, now: datetime) -> None:
 
 def _unsent_status_and_error(row: Delivery, cause: str) -> tuple[DeliveryStatus, str]:
     """Return "suppressed" only if it is certain that the channel never had the delivery."""
-    if row.claim_count > (row.unsent_claims or 0):
+    if row.claim_count > row.unsent_claims:
         error = f"It {cause} after an attempt that may have reached the receiver."
         return DeliveryStatus.DEAD, error
     return DeliveryStatus.SUPPRESSED, f"It {cause} before it was sent."
@@ -162,7 +166,7 @@ def announce_erased(db: Database, row: Delivery, now: datetime) -> None:
     """Announce the end of an unfinished delivery that is being erased, without its payload."""
     status, row.error = _unsent_status_and_error(row, "was erased")
     row.status, row.result = status.value, None
-    _announce(db, row, ERASED, now, None)
+    _announce(db, row, ERASED_CONTENT, now, None)
 
 
 def _announce(
@@ -172,16 +176,16 @@ def _announce(
         report = {"delivery_id": str(row.delivery_id), "status": row.status, "error": row.error}
         # A hash of the recipient lets a later erasure find the report after the row is pruned.
         concerns = form_digest(erasure_form(row.channel, row.recipient)) if row.recipient else None
-        subject = Subject(
+        subject = ReportSubject(
             row.delivery_id,
             row.sender,
             Carried.of(row),
-            row.priority or 0,
+            row.priority,
             concerns,
-            content is ERASED,
+            content is ERASED_CONTENT,
         )
         enqueue_report(db, row.reply_to, subject, {**report, **content}, now)
-    context = ExecutionContext.clean().on(db.alias)
+    context = ExecutionContext.empty().on_database(db.alias)
     db.connection.on_commit(AfterCommit(context, _tell_observers, row, cause))
 
 
@@ -209,7 +213,7 @@ def _tell_observers(row: Delivery, cause: object) -> None:
             result=masked(row.result),
             error=row.error,
         )
-        tell_receivers(row.carried or {}, send)
+        send_with_carried_values(row.carried or {}, send)
 
 
 def report_on(row: Delivery) -> DeliveryReport:

@@ -24,7 +24,7 @@ from typing import Any
 
 from asgiref.sync import async_to_sync, sync_to_async
 
-from django_actors.carried import Values, restoring, shared
+from django_actors.carried import Values, common_values, restoring
 from django_actors.codec import dumps, redaction
 from django_actors.conf import settings
 from django_actors.db import database
@@ -100,12 +100,12 @@ class Send:
 
     def run(self) -> None:
         """Send in this thread, and set `verdict`. It inherits none of the caller's context."""
-        ExecutionContext.clean().run(self._run)
+        ExecutionContext.empty().run(self._run)
 
     def _run(self) -> None:
         current_route.set(Route(self.records[0]._database))
         with self._recording_attempt(), restoring(self._carried_values()):
-            self._context = ExecutionContext.present()
+            self._context = ExecutionContext.current()
             if records := self._decoded_records():
                 call = async_to_sync(self._call_async) if self.channel.is_async else self._call_sync
                 self._set_verdict(call(records))
@@ -114,7 +114,7 @@ class Send:
         """Send on an async channel, and set `verdict`. It must have an asyncio task to itself."""
         alias = self.records[0]._database
         with routed_to(alias), self._recording_attempt(), restoring(self._carried_values()):
-            self._context = ExecutionContext.present()
+            self._context = ExecutionContext.current()
             if records := self._decoded_records():
                 self._set_verdict(await self._call_async(records))
 
@@ -132,7 +132,9 @@ class Send:
     def _carried_values(self) -> Values:
         """Return what the delivery carries, or what all the deliveries of a digest agree on."""
         first, *others = self.records
-        return shared([record.carried for record in self.records]) if others else first.carried
+        return (
+            common_values([record.carried for record in self.records]) if others else first.carried
+        )
 
     def _decoded_records(self) -> Records | None:
         """Return the records for the function. If they must wait, set `verdict` and return None."""
@@ -168,7 +170,7 @@ class Send:
                 return await self._call_function(records)
         except TimeoutError as error:
             if limit.expired():
-                raise TimeoutError(self.channel.too_late) from error
+                raise TimeoutError(self.channel.timeout_error) from error
             raise
         finally:
             self._task = None
@@ -239,5 +241,5 @@ class Send:
             if isinstance(verdict := self.verdict, Retry | Dead):
                 cause = verdict.error if isinstance(verdict.error, BaseException) else verdict
                 mark_failed(type(cause).__qualname__)
-                context = self._context or ExecutionContext.present()
+                context = self._context or ExecutionContext.current()
                 context.run(outcomes.log_failure, first, verdict.error, self.error)

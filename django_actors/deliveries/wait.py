@@ -1,3 +1,9 @@
+"""Waits until a delivery has ended, for `outbox.wait` and its async twin.
+
+It only polls the delivery's row. Unlike a message, a delivery is never run by its waiter: a worker
+must send it.
+"""
+
 import asyncio
 from uuid import UUID
 
@@ -5,7 +11,7 @@ from asgiref.sync import sync_to_async
 from django.db.models import Q
 
 from django_actors import tenants
-from django_actors.conf import seconds_of
+from django_actors.conf import call_timeout
 from django_actors.current_turn import refuse_inside_turn
 from django_actors.db import database
 from django_actors.deliveries.outcomes import report_on
@@ -16,29 +22,38 @@ from django_actors.records import DeliveryReport
 from django_actors.timing import clock
 from django_actors.timing.backoff import Deadline
 
+#: The most seconds between two checks.
 _LONGEST_PAUSE = 0.1
 
 
 class Wait:
+    """One wait for one delivery. Call `run` or `arun`, which return the delivery's report."""
+
     def __init__(self, delivery_id: UUID | str, timeout: clock.Duration | None) -> None:
         refuse_inside_turn("a delivery")
         self.id, self.given = parse_uuid(delivery_id, "delivery_id"), str(delivery_id)[:100]
-        self.deadline = Deadline(seconds_of(timeout))
+        self.deadline = Deadline(call_timeout(timeout))
+        #: The database of the first check, which later checks keep to.
         self.alias: str | None = None
 
     def run(self) -> DeliveryReport:
-        while not (report := self._look()):
+        while not (report := self._check()):
             self.deadline.pause(_LONGEST_PAUSE)
         return report
 
     async def arun(self) -> DeliveryReport:
         while True:
-            if report := await sync_to_async(self._look)():
+            if report := await sync_to_async(self._check)():
                 return report
             await asyncio.sleep(self.deadline.next_pause(_LONGEST_PAUSE))
 
-    def _look(self) -> DeliveryReport | None:
-        db, is_last = database(self.alias), not self.deadline.remaining
+    def _check(self) -> DeliveryReport | None:
+        """Return the report if the delivery has ended, and otherwise None.
+
+        Raises `DeliveryGone` if the caller can see no such row, and `TimeoutError` once the time is
+        up.
+        """
+        db, is_last_check = database(self.alias), not self.deadline.remaining
         self.alias = db.alias
         rows = Delivery.objects.on(db).filter(Q(delivery_id=self.id))
         found = db.retrying(rows.only("finished_at", "carried", "isolated_by").first)
@@ -50,10 +65,10 @@ class Wait:
         row = db.retrying(rows.first) if found.finished_at else None
         if row and row.finished_at:
             return report_on(row)
-        if is_last:
-            unseen = " A worker cannot see what this open transaction has enqueued."
+        if is_last_check:
+            hint = " A worker cannot see what this open transaction has enqueued."
             raise TimeoutError(
                 f"Delivery {self.id} has not ended within {self.deadline.seconds:g} s, and goes "
-                f"on.{unseen * db.in_transaction}"
+                f"on.{hint if db.in_transaction else ''}"
             )
         return None

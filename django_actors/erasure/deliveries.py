@@ -1,6 +1,7 @@
 """Erase deliveries, sent or not, together with their key hashes and the data in their reports.
 
-`outbox.erase()` and the admin call `erase_recipient`. A purge calls `erase` and `erase_key_hashes`.
+`outbox.erase()` and the admin call `erase_recipient`. A purge calls `erase_deliveries` and
+`erase_key_hashes`.
 
 A *report* is the message that tells a `reply_to` operation how a delivery ended, and it repeats the
 delivery's payload. A *key hash* is the `KeyHash` row that pruning leaves of a delivery's
@@ -48,7 +49,7 @@ def erase_recipient(db: Database, recipient: object, channel: object = None) -> 
     Return how many deliveries were deleted, plus how many mails to other people lost the address
     from their `cc`, `bcc` or `reply_to`.
     """
-    search = Addressed(db, recipient, channel)
+    search = RecipientSearch(db, recipient, channel)
 
     def erase_chunk(db: Database, ids: Sequence[int]) -> int:
         copies = search.copies.intersection(ids)
@@ -69,7 +70,7 @@ def erase_recipient(db: Database, recipient: object, channel: object = None) -> 
     return count
 
 
-def erase(db: Database, rows: QuerySet[Delivery]) -> int:
+def erase_deliveries(db: Database, rows: QuerySet[Delivery]) -> int:
     """Delete deliveries, empty the reports on them, and return how many were deleted.
 
     The newest go first. Deleting the oldest delivery of an order key would let the next be sent.
@@ -136,7 +137,7 @@ def _delete_locked(db: Database, ids: Sequence[int]) -> int:
     return DeliveryStore(db).erase(rows)
 
 
-class Addressed:
+class RecipientSearch:
     """A search for one recipient's deliveries, reports and key hashes. It changes nothing.
 
     Mail is matched by its normalised address, and any other delivery by its exact recipient. Rows

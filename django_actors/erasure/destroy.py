@@ -15,7 +15,7 @@ from django_actors.deliveries.store import maintenance as delivery_store
 from django_actors.identifiers import Address
 from django_actors.mailbox import ownership
 from django_actors.mailbox.changes import announce_change
-from django_actors.mailbox.lifecycle import announce_cancelled, with_actor
+from django_actors.mailbox.lifecycle import announce_cancelled, run_with_actor_locked
 from django_actors.mailbox.store import maintenance as mailbox_store
 from django_actors.mailbox.store.messages import MessageStore
 from django_actors.mailbox.store.rows import InstanceRow
@@ -67,7 +67,7 @@ def _destroy(db: Database, address: Address, *, find_sent: bool) -> _Destroyed:
         latest = _Destroyed(deleted_row, _sent_so_far(db, address) if find_sent else None)
         return latest
 
-    return with_actor(retrier, address, attempt)
+    return run_with_actor_locked(retrier, address, attempt)
 
 
 def _delete_locked_actor(

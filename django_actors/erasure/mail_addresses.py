@@ -26,7 +26,7 @@ from django_actors.deliveries.store.maintenance import rewrite_delivery
 from django_actors.erasure.messages import reports_on
 from django_actors.mailbox.store.maintenance import rewrite_message
 from django_actors.models import Delivery, Message
-from django_actors.models.delivery import UNINDEXED
+from django_actors.models.deliveries import UNINDEXED
 from django_actors.records import ERASED_TEXT
 from django_actors.registry import channels
 from django_actors.registry.recipients import addresses_in, is_mail_channel, normalised

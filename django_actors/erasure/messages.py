@@ -23,14 +23,14 @@ from django_actors.db import Database
 from django_actors.db.sweeps import batched, id_chunks, lock_all, lock_all_promptly, sweep
 from django_actors.identifiers import Address
 from django_actors.mailbox import ownership, remembered_keys
-from django_actors.mailbox.lifecycle import with_actor
+from django_actors.mailbox.lifecycle import run_with_actor_locked
 from django_actors.mailbox.store import maintenance as mailbox_store
 from django_actors.mailbox.store.messages import MessageStore
 from django_actors.mailbox.store.rows import NO_ARGUMENTS, InstanceRow
 from django_actors.models import Instance, Message
-from django_actors.models.pruned_key import PrunedKey
+from django_actors.models.mailbox import PrunedKey
 from django_actors.records import MessageStatus, Origin, erased_error
-from django_actors.reports import emptied, emptied_outcome
+from django_actors.reports import emptied_outcome, emptied_report
 from django_actors.tenants import Tenant
 
 #: Leaves out the unfinished messages that an earlier erasure has already dealt with.
@@ -76,7 +76,7 @@ def empty_reports(db: Database, ids: Sequence[int]) -> int:
 
 def _empty_report(db: Database, row: Mapping[str, Any]) -> None:
     (parameter, report), *bound_arguments = row["arguments"].items()
-    only_report = {parameter: emptied(report)}
+    only_report = {parameter: emptied_report(report)}
     finished = row["finished_at"] is not None
     # A message with `erased_arguments` cannot be retried. A dead report is spared that, unless it
     # loses something that it needs to run: its bound arguments or its carried values.
@@ -120,7 +120,9 @@ def erase_sent_messages(db: Database, sender: UUID, sent: QuerySet[Message], ten
     for chunk in id_chunks(db, PrunedKey.objects.on(db).filter(sender=sender)):
         for receiver, keys in db.retrying(partial(_pruned_keys_by_receiver, db, chunk)).items():
             if db.retrying(partial(ownership.may_use, db, receiver, tenant)):
-                count += with_actor(db.retrier(), receiver, partial(_erase_pruned_keys, db, keys))
+                count += run_with_actor_locked(
+                    db.retrier(), receiver, partial(_erase_pruned_keys, db, keys)
+                )
                 db.yield_write_lock()
     return count
 
@@ -143,12 +145,12 @@ def _erase_keyed(db: Database, receiver: Address, ids: Sequence[int]) -> int:
             db.roll_back()
         return len(erased)
 
-    return with_actor(retrier, receiver, erase)
+    return run_with_actor_locked(retrier, receiver, erase)
 
 
 def _erase_locked(db: Database, ids: Sequence[int]) -> list[Message]:
     """Delete the finished messages, and have the others deleted when they end. Return them all."""
-    rows = Message.objects.on(db).filter(pk__in=db.listed(ids))
+    rows = Message.objects.on(db).filter(pk__in=db.for_pk_in(ids))
     messages = list(rows.only("request_id", "idempotency_key", "finished_at", "error"))
     empty_reports_on(db, [message.request_id for message in messages])
     for message in messages:

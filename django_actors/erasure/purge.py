@@ -16,13 +16,13 @@ from django_actors import tenants
 from django_actors.db import Database
 from django_actors.db.sweeps import CHUNK, id_chunks, lock_all, sweep
 from django_actors.erasure.admin_log import forget_actor_id
-from django_actors.erasure.deliveries import erase, erase_key_hashes
+from django_actors.erasure.deliveries import erase_deliveries, erase_key_hashes
 from django_actors.erasure.destroy import destroy_for_purge
 from django_actors.erasure.messages import LEFT_TO_ERASE, empty_reports, erase_sent_messages
 from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import Address
 from django_actors.mailbox import ownership
-from django_actors.mailbox.lifecycle import with_actor
+from django_actors.mailbox.lifecycle import run_with_actor_locked
 from django_actors.mailbox.store.maintenance import prune_messages
 from django_actors.mailbox.store.rows import InstanceRow
 from django_actors.models import Delivery, Message
@@ -50,7 +50,7 @@ def purge_actor(db: Database, address: Address) -> bool:
         deliveries, messages, reports = (
             db.retrying(partial(_without_other_tenants, rows, tenant)) for rows in sent
         )
-        changed = erase(db, deliveries)
+        changed = erase_deliveries(db, deliveries)
         changed += erase_sent_messages(db, address.digest, messages, tenant)
         # Key hashes come after the deliveries, because pruning may just have turned a delivery into
         # a key hash.
@@ -87,7 +87,7 @@ def _prune_own_messages(db: Database, address: Address, ids: Sequence[int]) -> N
         still_finished = Message.objects.on(db).filter(pk__in=ids, finished_at__isnull=False)
         prune_messages(db, list(still_finished.values_list("pk", flat=True)))
 
-    with_actor(retrier, address, prune)
+    run_with_actor_locked(retrier, address, prune)
 
 
 def _without_other_tenants(rows: QuerySet[Any], tenant: Tenant) -> QuerySet[Any]:
@@ -124,7 +124,7 @@ class PurgeCounts(NamedTuple):
     reports: int
 
 
-def reach(db: Database, address: Address) -> PurgeCounts:
+def count_purge(db: Database, address: Address) -> PurgeCounts:
     """Count what a purge of the actor would change now, for the admin's confirmation page."""
     digest = address.digest
     deliveries = Delivery.objects.on(db).filter(sender=digest)

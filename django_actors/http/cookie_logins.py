@@ -22,7 +22,7 @@ from django.http import HttpRequest
 from django_actors.conf import settings
 from django_actors.db import database, write_alias
 from django_actors.logs import logger
-from django_actors.models.logout import Logout
+from django_actors.models.housekeeping import Logout
 from django_actors.registry import actor_types
 from django_actors.timing import clock
 

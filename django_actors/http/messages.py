@@ -13,7 +13,7 @@ from django.urls import NoReverseMatch, reverse
 
 from django_actors.actors import lookup
 from django_actors.actors.handles import Target
-from django_actors.actors.key_owners import owner_digest
+from django_actors.actors.lookup import owner_digest
 from django_actors.actors.message_reference import MessageReference
 from django_actors.actors.reference import ActorReference
 from django_actors.codec import masked

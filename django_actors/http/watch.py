@@ -114,9 +114,9 @@ class WatchView(ActorView):
         # The router is asked now, because it may keep its choice on the request's own thread.
         self._alias = write_alias()
         waiter = AsyncWaiter(database(self._alias)) if self._can_stream() else None
-        if waiter is None or waiter.is_private:
+        if waiter is None or waiter.uses_callers_thread:
             return respond()
-        waiter.sit_down()
+        waiter.close_callers_connections()
         return async_to_sync(waiter.run)(lambda db: respond())
 
     def get(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
@@ -204,7 +204,7 @@ class EventStream:
             _open_streams.add(self)
             cleanup.callback(_open_streams.discard, self)
             subscription = cleanup.enter_context(
-                self.waiter.following(watcher.query.address, watcher.version)
+                self.waiter.subscribe(watcher.query.address, watcher.version)
             )
             # If the client stops reading, this generator never resumes from its `yield`. So a timer
             # frees the stream's place and its subscription at `max_age` in any case.
@@ -216,7 +216,9 @@ class EventStream:
                     yield text
                     sent_at = loop.time()
                 keep_alive_at = min(sent_at + self.keep_alive, ends_at)
-                has_changed = await subscription.changed(max(0, keep_alive_at - loop.time()))
+                has_changed = await subscription.wait_for_change(
+                    max(0, keep_alive_at - loop.time())
+                )
                 if loop.time() >= ends_at:
                     return
                 to_send = []

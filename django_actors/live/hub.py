@@ -67,7 +67,7 @@ class Subscription:
         #: Set when a poll has updated `latest`.
         self.updated = asyncio.Event()
 
-    async def changed(self, seconds: float | None = None) -> bool:
+    async def wait_for_change(self, seconds: float | None = None) -> bool:
         """Wait until the version differs from `seen`. Return False if `seconds` pass first."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -76,7 +76,7 @@ class Subscription:
                     await self.updated.wait()
         return self.latest != self.seen
 
-    def saw(self, version: Version) -> None:
+    def mark_seen(self, version: Version) -> None:
         """Record that the waiter has dealt with this version.
 
         If a poll has reported a change since the previous call, `latest` keeps what the poll read.
@@ -141,10 +141,10 @@ class Hub:
         self.query_pool = HubExecutor(f"actors-live-queries-{alias}", _QUERY_THREADS)
         #: Runs turns, because an `await_()` runs its own message if no worker has yet. Turns may be
         #: slow, and must not delay the polls and queries.
-        self.helpers = HubExecutor(f"actors-live-turns-{alias}", _TURN_THREADS)
+        self.turn_pool = HubExecutor(f"actors-live-turns-{alias}", _TURN_THREADS)
         #: Reads the outcomes of awaited messages, which no slow query or turn may delay.
-        self.collectors = HubExecutor(f"actors-live-outcomes-{alias}", _OUTCOME_THREADS)
-        self.followers: set[Subscription] = set()
+        self.outcome_pool = HubExecutor(f"actors-live-outcomes-{alias}", _OUTCOME_THREADS)
+        self.subscriptions: set[Subscription] = set()
         #: Set to ask for a poll soon: by the listening thread, and by commits in this process.
         self._notified = wake_events.setdefault(alias, threading.Event())
         #: Guards the decisions to start and to end the polling and listening threads.
@@ -155,14 +155,14 @@ class Hub:
     def add(self, subscription: Subscription) -> None:
         """Include the subscription in every poll from now on."""
         with self._lock:
-            self.followers.add(subscription)
+            self.subscriptions.add(subscription)
             self._ensure_thread(self._keep_polling)
             # Notifications announce changes of actors, and not the outcomes of messages.
             if isinstance(subscription.key, Address):
                 self._ensure_thread(self._keep_listening)
 
     def remove(self, subscription: Subscription) -> None:
-        self.followers.discard(subscription)
+        self.subscriptions.discard(subscription)
 
     def _ensure_thread(self, target: Callable[[], None]) -> None:
         """Start a thread for `target`, unless it has one. The caller holds `_lock`."""
@@ -177,14 +177,14 @@ class Hub:
         while True:
             target()
             with self._lock:
-                if not self.followers:
+                if not self.subscriptions:
                     self._running.remove(target)
                     return
 
     def _keep_polling(self) -> None:
         """Poll twice in each `POLL_INTERVAL` and at each notification, while anyone subscribes."""
         was_notified = False
-        while self.followers:
+        while self.subscriptions:
             # A process that has sent a notification sends no other for `NOTIFY_INTERVAL`. A second
             # poll after that interval finds the changes that were made in between.
             timeout = NOTIFY_INTERVAL if was_notified else settings.POLL_INTERVAL / 2
@@ -205,7 +205,7 @@ class Hub:
 
     def _poll(self) -> float:
         """Read all versions, and wake the subscriptions that changed. Return the seconds taken."""
-        subscriptions = self.followers.copy()
+        subscriptions = self.subscriptions.copy()
         started = time.monotonic()
         db = database(self.alias)
         with db.retrier().ignoring_transient_errors():
@@ -217,7 +217,7 @@ class Hub:
             for loop, changes in changes_by_loop.items():
                 if loop.is_closed():
                     # The waiters of a closed event loop will never unsubscribe themselves.
-                    self.followers.difference_update(each for each, _ in changes)
+                    self.subscriptions.difference_update(each for each, _ in changes)
                 else:
                     loop.call_soon_threadsafe(_wake_subscriptions, changes)
         return min(time.monotonic() - started, _LONGEST_POLL_TIME)
@@ -225,11 +225,11 @@ class Hub:
     def _keep_listening(self) -> None:
         """Ask for a poll at each notification of a changed actor, while anyone subscribes."""
         could_listen = listen_for_notifications(
-            self.alias, self._on_notification, lambda: not self.followers, logger
+            self.alias, self._on_notification, lambda: not self.subscriptions, logger
         )
         if not could_listen:
             # Returning would have `_run_thread` try again at once.
-            while self.followers:
+            while self.subscriptions:
                 time.sleep(_IDLE_LISTENER_PAUSE)
 
     def _on_notification(self, table: str) -> None:

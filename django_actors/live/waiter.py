@@ -58,8 +58,8 @@ class AsyncWaiter:
         self.alias = db.alias
         self.hub = hub_for(db.alias)
         any_in_use = any(map(is_in_use, connections.all(initialized_only=True)))
-        self.is_private = any_in_use or db.in_transaction or db.is_private
-        self._execution_context = execution_context or ExecutionContext.present()
+        self.uses_callers_thread = any_in_use or db.in_transaction or db.is_in_memory
+        self._execution_context = execution_context or ExecutionContext.current()
 
     def read(self, db: Database, work: Callable[[Database], T]) -> T:
         """Return the result of a quick read. Call this from the caller's thread, which it blocks.
@@ -67,16 +67,16 @@ class AsyncWaiter:
         If that thread has no open connection, the read runs on a thread of the hub. Otherwise many
         waiters that began at once would each open a connection.
         """
-        if self.is_private or db.connection.connection is not None:
+        if self.uses_callers_thread or db.connection.connection is not None:
             return work(db)
-        return self.hub.collectors.submit(lambda: work(database(self.alias))).result()
+        return self.hub.outcome_pool.submit(lambda: work(database(self.alias))).result()
 
-    def sit_down(self) -> None:
+    def close_callers_connections(self) -> None:
         """Close the connections of the caller's thread, which would stay open during the wait.
 
         Call this from that thread. It does nothing if the waiter needs those connections.
         """
-        if not self.is_private:
+        if not self.uses_callers_thread:
             connections.close_all()
 
     async def run(self, work: Callable[[Database], T], pool: HubExecutor | None = None) -> T:
@@ -87,8 +87,10 @@ class AsyncWaiter:
             in_context = ExecutionContext(copy_context(), self._execution_context.schemas)
             return in_context.run(work, database(self.alias))
 
-        executor: Any = None if self.is_private else pool or self.hub.query_pool
-        job = sync_to_async(run_in_context, thread_sensitive=self.is_private, executor=executor)
+        executor: Any = None if self.uses_callers_thread else pool or self.hub.query_pool
+        job = sync_to_async(
+            run_in_context, thread_sensitive=self.uses_callers_thread, executor=executor
+        )
         return await asyncio.create_task(job(), context=self._execution_context.context.copy())
 
     async def run_with_retries(self, work: Callable[[Database], T]) -> T:
@@ -102,9 +104,9 @@ class AsyncWaiter:
             await asyncio.sleep(backoff(failures, _FIRST_RETRY_WAIT, _LONGEST_RETRY_WAIT))
 
     @contextmanager
-    def following(self, key: SubscriptionKey, seen: Version) -> Iterator[Subscription]:
+    def subscribe(self, key: SubscriptionKey, seen: Version) -> Iterator[Subscription]:
         """Subscribe to an actor or a message during the block, starting from the version `seen`."""
-        if self.is_private:
+        if self.uses_callers_thread:
             yield _PollingSubscription(key, seen, self)
             return
         subscription = Subscription(key, seen)
@@ -122,7 +124,7 @@ class _PollingSubscription(Subscription):
         super().__init__(key, seen)
         self._waiter = waiter
 
-    async def changed(self, seconds: float | None = None) -> bool:
+    async def wait_for_change(self, seconds: float | None = None) -> bool:
         deadline = Deadline(math.inf if seconds is None else seconds)
         while deadline.remaining:
             current = await self._waiter.run_with_retries(lambda db: read_versions(db, [self.key]))

@@ -1,4 +1,9 @@
-"""`wait`, for async code. Between its looks it holds no thread and no connection."""
+"""Waits for a message's outcome from async code, for `MessageReference.await_()`.
+
+Like `mailbox.wait`, it runs the actor's mailbox if nobody else does. Between its checks it holds no
+thread and no database connection: the checks run on thread pools that the process shares, and the
+process's one poller (`live.hub`) wakes the coroutine when the message's status changes.
+"""
 
 import asyncio
 from concurrent.futures import Future
@@ -9,44 +14,56 @@ from uuid import UUID
 from django_actors.db import Database, database
 from django_actors.identifiers import Address
 from django_actors.live.waiter import AsyncWaiter
-from django_actors.mailbox.wait import LONGEST_PAUSE, CallResult, Waiter
+from django_actors.mailbox.wait import (
+    LONGEST_PAUSE,
+    AwaitedMessage,
+    CallResult,
+    Check,
+    check_message,
+)
 from django_actors.timing.backoff import Deadline
 
 T = TypeVar("T")
 
-#: However many wait in a process, they try this often a second, together, to run their own mail.
-_TRIES_A_SECOND = 200
+#: How often all the waiters of a process, together, try to run their actors' mailboxes.
+_CHECKS_PER_SECOND = 200
 
 
 async def await_message(
-    seat: AsyncWaiter, address: Address, id_: UUID, status: str, deadline: Deadline
+    waiter: AsyncWaiter, address: Address, request_id: UUID, status: str, deadline: Deadline
 ) -> CallResult:
+    """Wait until the message, last seen with this unfinished `status`, ends or the time is up."""
     held_up_by = ""
 
-    def look(db: Database, *, may_run: bool) -> tuple[CallResult | None, Waiter]:
-        waiter = Waiter(db.retrier(0), address, id_, has_waited=True)
-        return waiter.look(may_run=may_run), waiter
+    def check(db: Database, *, may_run: bool) -> Check:
+        # Each check may run on another thread, and so on another connection.
+        awaited = AwaitedMessage(db.retrier(0), address, request_id)
+        awaited.was_seen_unfinished = True
+        return check_message(awaited, may_run=may_run)
 
-    with seat.following(id_, status) as follower:
+    with waiter.subscribe(request_id, status) as subscription:
         while True:
-            helping = seat.hub.helpers.submit(lambda: look(database(seat.alias), may_run=True))
-            result, waiter = await _unless_it_must_queue(helping) or (None, None)
-            if result:
-                return result
-            held_up_by = waiter.held_up_by if waiter else held_up_by
-            if waiter and waiter.batch.moves and deadline.remaining:
-                continue
-            crowd = len(seat.hub.followers) / _TRIES_A_SECOND
-            pause = min(max(deadline.next_pause(LONGEST_PAUSE), crowd), deadline.remaining)
-            if await follower.changed(pause) or not deadline.remaining:
-                follower.saw(follower.latest)
-                result, _ = await seat.run(partial(look, may_run=False), seat.hub.collectors)
-                if result or not deadline.remaining:
-                    return result or CallResult(id_, None, held_up_by=held_up_by)
+            job = waiter.hub.turn_pool.submit(lambda: check(database(waiter.alias), may_run=True))
+            if checked := await _result_if_started(job):
+                if checked.result:
+                    return checked.result
+                held_up_by = checked.batch.held_up_by if checked.batch else ""
+                if checked.can_continue and deadline.remaining:
+                    continue
+            shortest_pause = len(waiter.hub.subscriptions) / _CHECKS_PER_SECOND
+            pause = min(max(deadline.next_pause(LONGEST_PAUSE), shortest_pause), deadline.remaining)
+            if await subscription.wait_for_change(pause) or not deadline.remaining:
+                subscription.mark_seen(subscription.latest)
+                checked = await waiter.run(partial(check, may_run=False), waiter.hub.outcome_pool)
+                if checked.result or not deadline.remaining:
+                    return checked.result or CallResult(request_id, None, held_up_by=held_up_by)
 
 
-async def _unless_it_must_queue(job: Future[T]) -> T | None:
-    """Others' slow turns may have every helper, and must not keep this one from its answer."""
+async def _result_if_started(job: Future[T]) -> T | None:
+    """Return the job's result or, if no thread starts it within `LONGEST_PAUSE`, cancel it.
+
+    Slow turns of other actors may occupy the whole pool, while a worker finishes this message.
+    """
     awaited = asyncio.wrap_future(job)
     try:
         await asyncio.wait([awaited], timeout=LONGEST_PAUSE)

@@ -1,9 +1,24 @@
-"""Run an actor's messages: lock it, take turns on its state, and commit them together."""
+"""Runs turns on a locked actor, and saves the results in the transaction that holds the lock.
+
+A *turn* is one run of an operation, and a *batch* is the turns of one actor that commit together.
+Calls, waits, workers and `drain` each lock the actor in their own way, and then do the same:
+
+    recovery = RollbackRecovery(retrier)
+    while True:
+        with recovery.catching_rollback(), <a transaction that locks the actor> as instance:
+            actor = LockedActor(address, instance, recovery)
+            result = run_batch(actor, messages, size)
+            save_batch(actor)
+            return result
+
+A turn that raises is undone by a savepoint, and the batch stores the error. The loop is for errors
+that roll back the whole transaction, such as a deadlock or a failed COMMIT.
+"""
 
 import enum
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
@@ -12,250 +27,330 @@ from django.db import Error
 
 from django_actors import tenants
 from django_actors.db import Busy, Retrier
-from django_actors.db.savepoints import Savepoints
-from django_actors.db.statements import SQL
+from django_actors.db.statements import Columns
+from django_actors.db.turn_scope import Savepoints
 from django_actors.exceptions import Unauthorized
 from django_actors.identifiers import Address
-from django_actors.mailbox import outcomes, ownership, pace, remembered_keys, reminders
+from django_actors.mailbox import batch_size, outcomes, ownership, remembered_keys, reminders
 from django_actors.mailbox.changes import announce_change
 from django_actors.mailbox.state import State
 from django_actors.mailbox.store import instances, pending
-from django_actors.mailbox.store.instances import Only
 from django_actors.mailbox.store.messages import MessageStore
 from django_actors.mailbox.store.rows import Attempt, InstanceRow, MessageRow
-from django_actors.mailbox.turn import Interrupted, PreparedTurn
+from django_actors.mailbox.turn import PreparedTurn, TransactionLost
 from django_actors.records import MessageStatus
 from django_actors.registry import Unrunnable
 from django_actors.timing import clock
+from django_actors.timing.backoff import Deadline
 
-BATCH_BYTES = 1024 * 1024
-# PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
-BATCH_SAVEPOINTS = 50
+#: A batch takes no further turn once its arguments and results add up to this size.
+MAX_BATCH_BYTES = 1024 * 1024
+#: PostgreSQL slows down for everyone once a transaction has more than 64 savepoints that wrote.
+MAX_BATCH_SAVEPOINTS = 50
 
 
 class Progress(enum.Enum):
-    EMPTY = "every message that was waiting has ended"
-    MORE = "there is more to run"
-    BLOCKED = "the next message waits to be tried again"
-    SUSPECT = "the next message is suspected of a crash"
+    """Why a batch stopped."""
+
+    EMPTY = "every message that was read has finished"
+    MORE = "the batch is full, and there is more to run"
+    BLOCKED = "the next message has failed, and waits to be tried again"
+    SUSPECT = "the next message is suspected of crashing a worker"
     UNRUNNABLE = "this process lacks the code for the next message"
     OWN_UNRUNNABLE = "this process lacks the code for the caller's own message"
-    BUSY = "the actor could not be had"
+    BUSY = "the actor could not be locked"
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
-    """What one transaction committed, and how it left the mailbox."""
+class BatchResult:
+    """The turns that one transaction ran, and why it ran no more."""
 
     progress: Progress = Progress.BUSY
     attempts: Sequence[Attempt] = ()
-    #: Why it could not go on, in words.
+    #: What keeps the next message from running, as a phrase for an error or a log.
     held_up_by: str = ""
-    #: For a call, once there is one: the request id of the message that stands for it.
-    stored_as: UUID | None = None
+    #: The message that blocks the mailbox, if an earlier batch stored its failure.
+    blocked_by: MessageRow | None = None
 
     @property
-    def moves(self) -> bool:
+    def can_continue(self) -> bool:
+        """Whether another batch can follow without a pause."""
         return self.progress in (Progress.MORE, Progress.EMPTY)
 
 
-class Runner:
-    """Runs one actor, one transaction at a time. A call's is in `call`, a worker's in `visits`."""
+class TurnTimedOut(Exception):
+    """A worker's transaction has outlasted the turns' time-out, and must not commit."""
 
-    def __init__(self, retrier: Retrier, address: Address, own: UUID | None = None) -> None:
-        self.db, self.retrier, self.address, self.own = retrier.db, retrier, address, own
-        self.mailboxes = MessageStore(self.db)
-        self.limit = pace.BATCH_TURNS
-        self._size = 1
-        # What a failed commit has shown: how many must run one by one, or whose fault it was.
-        self._alone = 0
-        self._blamed: Attempt | None = None
+    def __init__(self, message: MessageRow, seconds: float) -> None:
+        super().__init__(f"{message.address}.{message.operation} ({message.request_id})")
+        self.seconds = seconds
 
-    def run_mailbox(self, until: UUID | None = None) -> Batch:
-        """Commit some messages from the front of the mailbox."""
-        return self._commit(lambda: self._run_mail(self._front(), self._size, until))
 
-    def _commit(self, work: Callable[[], Batch]) -> Batch:
-        """One transaction: lock the actor, `work`, commit. Raises `Busy` if it cannot be had."""
-        while True:
-            self._started: list[MessageRow] = []
-            self._turns: list[PreparedTurn] = []
-            self._attempts: list[Attempt] = []
-            self._savepoints = Savepoints(self.db, lazy=True)
-            self._size = 1 if self._alone else self._batch_size()
-            try:
-                with self._holding() as self._instance:
-                    self._state = State.of(self.address, self._instance)
-                    return work()
-            except Interrupted as interrupted:
-                error = interrupted.error
-                if not self.retrier.recover(error):
-                    raise error from error.__cause__
-                self._blame(outcomes.conflicted, error)
-            except Error as error:
-                # Readers can hold up SQLite's commit, through no fault of the turn.
-                not_its_fault = self.db.has_single_writer and self.db.is_lock_failure(error)
-                if not self._started or self.retrier.in_callers_transaction or not_its_fault:
-                    raise
-                passing = self.retrier.recover(error)
-                self._blame(outcomes.conflicted if passing else outcomes.failed, error)
+class RollbackRecovery:
+    """Finds the message that made a whole transaction roll back, so that its failure is stored.
 
-    def _holding(self) -> AbstractContextManager[InstanceRow]:
-        """A caller keeps off an actor that a worker is about to run, or died running."""
-        return instances.holding(self.db, self.address, self.retrier.remaining, Only.UNMARKED)
+    A rollback also undoes any record of its cause, so the cause is kept here for the next
+    transaction. If several turns had run, their messages run again, one in each transaction. If one
+    turn had run, the next transaction stores a failed attempt for it, and does not run it.
+    """
 
-    def _blame(self, ending: Callable[..., Attempt], error: BaseException) -> None:
-        """A rollback takes the record of its cause with it, so the next transaction writes that."""
-        if len(self._started) > 1:
-            self._alone = len(self._started)
-        elif self._blamed:
-            # Not even the record could be written.
-            self._blamed = None
+    def __init__(self, retrier: Retrier) -> None:
+        self.retrier = retrier
+        #: How many more messages must each have a transaction to themselves.
+        self.left_to_run_alone = 0
+        #: A failed attempt to store when its message comes up, in place of running a turn.
+        self.attempt_to_store: Attempt | None = None
+        #: The messages that the open transaction has started, each with its turn if it has one.
+        self.started: list[tuple[MessageRow, PreparedTurn | None]] = []
+
+    def batch_size(self, address: Address, limit: int = batch_size.MAX_TURNS) -> int:
+        """Return the most turns that the next batch may hold."""
+        return 1 if self.left_to_run_alone else min(limit, batch_size.turns_to_read(address))
+
+    @contextmanager
+    def catching_rollback(self) -> Iterator[None]:
+        """Wrap one transaction. If a turn caused its rollback, note that and raise nothing."""
+        retrier, db = self.retrier, self.retrier.db
+        self.started = []
+        try:
+            yield
+        except TransactionLost as lost:
+            if not retrier.recover(lost.error):
+                raise lost.error from lost.error.__cause__
+            self._note_rollback(lost.error, is_transient=True)
+        except Error as error:
+            # On SQLite, readers can make a COMMIT time out, which is no fault of the turn.
+            is_held_up_by_readers = db.has_single_writer and db.is_lock_failure(error)
+            if not self.started or retrier.in_callers_transaction or is_held_up_by_readers:
+                raise
+            self._note_rollback(error, is_transient=retrier.recover(error))
+
+    def _note_rollback(self, error: BaseException, *, is_transient: bool) -> None:
+        if len(self.started) > 1:
+            self.left_to_run_alone = len(self.started)
+        elif self.attempt_to_store:
+            # The transaction that only had to store a failure has failed too.
+            self.attempt_to_store = None
             raise error
         else:
-            for turn in self._turns:
-                error = turn.secrets.masked_error(error)
-            self._blamed = ending(self.db, self._started[0], error)
+            [(message, turn)] = self.started
+            error = turn.secrets.masked_error(error) if turn else error
+            make_attempt = outcomes.conflicted if is_transient else outcomes.failed
+            self.attempt_to_store = make_attempt(self.retrier.db, message, error)
 
-    def _run_mail(self, waiting: list[MessageRow], most: int, until: UUID | None = None) -> Batch:
-        attempts, began = self._attempts, time.monotonic()
-        progress, held_up_by = self._run_in_order(waiting[: min(most, self._size)], until)
-        took = time.monotonic() - began
-        if attempts and attempts[-1].changed_reminders:
-            # It may have deleted mail that was read above.
-            waiting = pending.front(self.db, self.address, len(attempts) + 1)
-        ran = {attempt.message.id for attempt in attempts}
-        rest = [message for message in waiting if message.id not in ran]
-        if attempts and not attempts[-1].finished:
-            progress = Progress.BLOCKED
-        elif not rest:
-            progress = Progress.EMPTY
-        elif progress is Progress.BLOCKED:
-            self._on_blocked(rest[0])
-        elif attempts:
-            self.mailboxes.unpark(rest)
-        if attempts:
-            pace.record(self.address, took / len(attempts), has_more=bool(rest))
-        self._alone = max(0, self._alone - 1) if progress is Progress.MORE else 0
-        self._save()
-        return Batch(progress, attempts, held_up_by)
-
-    def _batch_size(self) -> int:
-        return min(self.limit, pace.turns_to_read(self.address))
-
-    def _front(self) -> list[MessageRow]:
-        return pending.front(self.db, self.address, self._size + 1)
-
-    def _may_run(self, message: MessageRow) -> bool:
-        return message.crashes is None
-
-    def _on_blocked(self, head: MessageRow) -> None:
-        """Parking is left to workers: it is their polls that it spares."""
-
-    def _run_in_order(self, waiting: list[MessageRow], until: UUID | None) -> tuple[Progress, str]:
-        stop_at, size = time.monotonic() + pace.BATCH_SECONDS, 0
-        savepoints = self.db.connection.savepoint_state + BATCH_SAVEPOINTS
-        for message in waiting:
-            name = message.operation
-            if message.carried.isolated_by != waiting[0].carried.isolated_by:
-                # Two tenants never share a commit.
-                break
-            if message.due_at and message.due_at > clock.now(self.db):
-                return Progress.BLOCKED, f"{name} failed, and waits to be tried again"
-            if not self._may_run(message):
-                return Progress.SUSPECT, f"{name} may have crashed, and needs a worker"
-            try:
-                attempt = self._run(message)
-            except Unrunnable as lacking:
-                return Progress.UNRUNNABLE, f"in this process, {lacking}"
-            size += len(message.arguments) + len(attempt.result or "")
-            if (
-                not attempt.finished
-                or (until and message.request_id == until)
-                # Later turns must see reminders as they now are, and the reverse.
-                or attempt.changed_reminders
-                or message.reminder is not None
-                or size > BATCH_BYTES
-                or self.db.connection.savepoint_state >= savepoints
-                or time.monotonic() > stop_at
-            ):
-                break
-        return Progress.MORE, ""
-
-    def _run(self, message: MessageRow) -> Attempt:
-        attempt = self._attempt(message)
-        # At once, so that it keeps its place among what the following turns send.
-        outcomes.report(self.db, attempt)
-        self._attempts.append(attempt)
-        return attempt
-
-    def _attempt(self, message: MessageRow) -> Attempt:
-        if (blamed := self._blamed) and _which_try(blamed.message) == _which_try(message):
-            self._started.append(message)
-            blamed.message = message
-            return blamed
-        self._blamed = None
-        turn = PreparedTurn(
-            self._savepoints, message, self._state, ended_before=len(self._attempts)
-        )
-        self._started.append(message)
-        try:
-            tenant = tenants.of_carried(message.carried)
-            ownership.take(self.db, self.address, tenant, self._instance)
-        except Unauthorized as refusal:
-            return outcomes.failed(self.db, message, refusal, final=True)
-        try:
-            self._turns.append(turn)
-            return turn.run(own=self.own is not None and message.request_id == self.own)
-        except Unrunnable:
-            self._started.pop()
-            raise
-
-    def _save(self) -> None:
-        """Write state and outcomes. Nothing may follow: the COMMIT can travel with them."""
-        around = self._attempts[-1].around if self._attempts else None
-        if around and around.schemas:
-            around.for_commit().run(self._write)
+    def attempt_for(self, message: MessageRow) -> Attempt | None:
+        """Return `attempt_to_store`, unless it is for another message or is already out of date."""
+        attempt = self.attempt_to_store
+        if attempt and _run_identity(attempt.message) == _run_identity(message):
+            attempt.message = message
         else:
-            self._write()
-
-    def _write(self) -> None:
-        db, attempts, now = self.db, self._attempts, clock.now(self.db)
-        if not self._has_news():
-            # Leaves no row for an actor that was just destroyed, and no lock with a waiter.
-            db.roll_back()
-            return
-        reminders.repeat(db, attempts, now)
-        self.mailboxes.delete(
-            [a.message.id for a in attempts if a.finished and a.message.is_deleted_when_finished]
-        )
-        changes = {"updated_at": now, **self._changes()}
-        if self._state.kind.is_live and any(a.status is MessageStatus.COMPLETED for a in attempts):
-            changes.update(revision=SQL("COALESCE(revision, 0) + 1"))
-            announce_change(db)
-        instance = instances.saving(db, self._instance.id, changes)
-        if not self.mailboxes.record(attempts, [*self._savepoints.releasing(), instance], now):
-            raise Busy("The same key was enqueued while its call ran.")
-        outcomes.announce(db, attempts)
-
-    def _has_news(self) -> bool:
-        return bool(self._attempts)
-
-    def _changes(self) -> dict[str, Any]:
-        changes: dict[str, Any] = {}
-        if self._state.changed:
-            changes.update(self._state.columns)
-        if self._instance.tenant:
-            changes["tenant"] = self._instance.tenant
-        if self._instance.started_by and not self._alone:
-            changes.update(instances.NO_MARK)
-        finished = (attempt.message for attempt in self._attempts if attempt.finished)
-        if keyed := [m for m in finished if m.idempotency_key and not m.erased_arguments]:
-            changes["remembered_keys"] = remembered_keys.with_keys_of(
-                self._instance.remembered_keys, keyed
-            )
-        return changes
+            self.attempt_to_store = None
+        return self.attempt_to_store
 
 
-def _which_try(message: MessageRow) -> tuple[UUID, int, int]:
+def _run_identity(message: MessageRow) -> tuple[UUID, int, int]:
+    """Return values that change each time that any process stores an attempt of the message."""
     return message.request_id, message.attempts, message.conflicts
+
+
+class LockedActor:
+    """An actor whose row the open transaction has locked, and the turns that have run so far."""
+
+    def __init__(
+        self,
+        address: Address,
+        instance: InstanceRow,
+        recovery: RollbackRecovery,
+        *,
+        savepoints: Savepoints | None = None,
+        own_request_id: UUID | None = None,
+        time_limit: Deadline | None = None,
+    ) -> None:
+        self.db = recovery.retrier.db
+        self.address, self.instance, self.recovery = address, instance, recovery
+        self.savepoints = savepoints or Savepoints(self.db, lazy=True)
+        #: The message that this thread's caller has sent. Only its turn sees the caller's context.
+        self.own_request_id = own_request_id
+        #: A worker's limit on the whole transaction.
+        self.time_limit = time_limit
+        self.state = State.of(address, instance)
+        self.attempts: list[Attempt] = []
+
+
+def _is_not_suspect(message: MessageRow) -> bool:
+    return message.crashes is None
+
+
+def run_batch(
+    actor: LockedActor,
+    messages: list[MessageRow],
+    size: int,
+    *,
+    stop_after: UUID | None = None,
+    may_run: Callable[[MessageRow], bool] = _is_not_suspect,
+) -> BatchResult:
+    """Run up to `size` of the messages, which are the front of the actor's mailbox.
+
+    Pass one message more than `size` if there is one, so that the result can say whether the
+    mailbox is empty. The batch ends early after the message whose request id is `stop_after`.
+    """
+    attempts, recovery, began = actor.attempts, actor.recovery, time.monotonic()
+    progress, held_up_by = _run_turns(actor, messages[:size], stop_after, may_run)
+    seconds = time.monotonic() - began
+    if attempts and attempts[-1].changed_reminders:
+        # The last turn may have deleted some of the messages that were passed in.
+        messages = pending.first_messages(actor.db, actor.address, len(attempts) + 1)
+    ran = {attempt.message.id for attempt in attempts}
+    remaining, blocked_by = [message for message in messages if message.id not in ran], None
+    if attempts and not attempts[-1].finished:
+        progress = Progress.BLOCKED
+    elif not remaining:
+        progress = Progress.EMPTY
+    elif progress is Progress.BLOCKED:
+        blocked_by = remaining[0]
+    elif attempts:
+        MessageStore(actor.db).unpark_head(remaining)
+    if attempts:
+        batch_size.record(actor.address, seconds / len(attempts), has_more=bool(remaining))
+    if recovery.left_to_run_alone:
+        recovery.left_to_run_alone = (
+            recovery.left_to_run_alone - 1 if progress is Progress.MORE else 0
+        )
+    return BatchResult(progress, attempts, held_up_by, blocked_by)
+
+
+def _run_turns(
+    actor: LockedActor,
+    messages: list[MessageRow],
+    stop_after: UUID | None,
+    may_run: Callable[[MessageRow], bool],
+) -> tuple[Progress, str]:
+    """Run the messages until one cannot run or the batch is full. Return why, as code and words."""
+    connection, total_bytes = actor.db.connection, 0
+    stop_at = time.monotonic() + batch_size.MAX_SECONDS
+    # Django counts the savepoints of a connection in `savepoint_state`.
+    last_savepoint = connection.savepoint_state + MAX_BATCH_SAVEPOINTS
+    for message in messages:
+        if message.carried.isolated_by != messages[0].carried.isolated_by:
+            # The messages of two tenants never share a commit.
+            break
+        if message.due_at and message.due_at > clock.now(actor.db):
+            return Progress.BLOCKED, f"{message.operation} failed, and waits to be tried again"
+        if not may_run(message):
+            return Progress.SUSPECT, f"{message.operation} may have crashed, and needs a worker"
+        try:
+            attempt = run_turn(actor, message)
+        except Unrunnable as lacking:
+            return Progress.UNRUNNABLE, f"in this process, {lacking}"
+        total_bytes += len(message.arguments) + len(attempt.result or "")
+        if (
+            not attempt.finished
+            or (stop_after and message.request_id == stop_after)
+            # Turns look up reminders in the database, so a change to one must be saved first.
+            or attempt.changed_reminders
+            or message.reminder is not None
+            or total_bytes > MAX_BATCH_BYTES
+            or connection.savepoint_state >= last_savepoint
+            or time.monotonic() > stop_at
+        ):
+            break
+    return Progress.MORE, ""
+
+
+def run_turn(actor: LockedActor, message: MessageRow) -> Attempt:
+    """Run one message, and add its attempt to the batch.
+
+    Raises `Unrunnable`, with nothing changed, if this process lacks the code or an encryption key.
+    """
+    try:
+        attempt = _attempt(actor, message)
+        # The report is enqueued now, so that it comes before anything that later turns send.
+        outcomes.enqueue_owed_report(actor.db, attempt)
+    finally:
+        if actor.time_limit and not actor.time_limit.remaining:
+            raise TurnTimedOut(message, actor.time_limit.seconds)
+    actor.attempts.append(attempt)
+    return attempt
+
+
+def _attempt(actor: LockedActor, message: MessageRow) -> Attempt:
+    db, started = actor.db, actor.recovery.started
+    if attempt := actor.recovery.attempt_for(message):
+        started.append((message, None))
+        return attempt
+    turn = PreparedTurn(actor.savepoints, message, actor.state, earlier_turns=len(actor.attempts))
+    started.append((message, None))
+    try:
+        ownership.assign(db, actor.address, tenants.of_carried(message.carried), actor.instance)
+    except Unauthorized as refusal:
+        return outcomes.failed(db, message, refusal, final=True)
+    started[-1] = message, turn
+    try:
+        return turn.run(is_callers_own=message.request_id == actor.own_request_id)
+    except Unrunnable:
+        started.pop()
+        raise
+
+
+def save_batch(actor: LockedActor, more_columns: Columns | None = None) -> None:
+    """Write the actor's state and the messages' outcomes, and `more_columns` of the actor's row.
+
+    Run no statement afterwards in the transaction: the COMMIT may be sent in the same round trip.
+    """
+    context = actor.attempts[-1].context if actor.attempts else None
+    if context and context.schemas:
+        # With django-tenants, deferred triggers run at the COMMIT and need their turn's schema.
+        context.for_commit().run(_write, actor, more_columns)
+    else:
+        _write(actor, more_columns)
+
+
+def save_or_roll_back(actor: LockedActor) -> None:
+    """Save the batch or, if no turn has run, roll back.
+
+    The rollback removes the empty row that was inserted to lock an actor which does not exist. In a
+    caller's transaction it also releases the lock, where the database allows that.
+    """
+    if actor.attempts:
+        save_batch(actor)
+    else:
+        actor.db.roll_back()
+
+
+def _write(actor: LockedActor, more_columns: Columns | None) -> None:
+    db, attempts = actor.db, actor.attempts
+    store, now = MessageStore(db), clock.now(db)
+    reminders.schedule_next_occurrences(db, attempts, now)
+    finished = [attempt.message for attempt in attempts if attempt.finished]
+    store.delete([message.id for message in finished if message.is_deleted_when_finished])
+    columns = {"updated_at": now, **_changed_columns(actor, finished), **(more_columns or {})}
+    if actor.state.kind.is_live and any(a.status is MessageStatus.COMPLETED for a in attempts):
+        columns.update(instances.NEXT_REVISION)
+        announce_change(db)
+    statements = [
+        *actor.savepoints.release_statements(),
+        instances.update_statement(db, actor.instance.id, columns),
+    ]
+    if attempts and not attempts[0].message.id:
+        # A call has no row until now. It is always the only turn of its batch.
+        [call] = attempts
+        if not store.end_transaction_with_call(statements, call, now):
+            raise Busy("The same key was enqueued while its call ran.")
+    else:
+        db.execute_last(*statements, *store.outcome_statements(attempts, now))
+    outcomes.announce(db, attempts)
+
+
+def _changed_columns(actor: LockedActor, finished: list[MessageRow]) -> dict[str, Any]:
+    """Return the columns of the actor's row that the batch has changed."""
+    instance, columns = actor.instance, dict[str, Any]()
+    if actor.state.changed:
+        columns.update(actor.state.columns)
+    if instance.tenant:
+        columns["tenant"] = instance.tenant
+    # While messages are run alone, the worker keeps its start marker for the next transaction.
+    if instance.started_by and not actor.recovery.left_to_run_alone:
+        columns.update(instances.NO_MARKER)
+    if keyed := [m for m in finished if m.idempotency_key and not m.erased_arguments]:
+        columns["remembered_keys"] = remembered_keys.with_keys_of(instance.remembered_keys, keyed)
+    return columns

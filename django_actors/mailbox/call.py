@@ -1,61 +1,254 @@
-"""Run a message now, in the caller: after the actor's earlier mail, and with no worker.
+"""Runs a call, such as `Cart.ref("c1").add(item)`, in the caller's own process.
 
-A call is stored only with its outcome, or once its time is up. Until then nobody else can run it.
+The caller locks the actor, runs any messages that were sent earlier, and then runs its own message.
+No worker takes part. The call's message is inserted only together with its outcome, so no other
+process can run it meanwhile. If the time-out passes first, the message is stored as pending, and
+whoever locks the actor next runs it.
+
+Inside the caller's own transaction, nothing commits before that transaction does. A call cannot be
+left for later there, so it raises `ActorBusy` instead.
 """
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 from uuid import UUID
 
 from django.db import Error
 
 from django_actors import tenants
 from django_actors.db import Busy, Database, Retrier
+from django_actors.db.turn_scope import Savepoints
 from django_actors.exceptions import ActorBusy, MessageGone
-from django_actors.mailbox import enqueue, ownership, pace, wait_lock
-from django_actors.mailbox.backlog import Backlog, LeftForWorker
-from django_actors.mailbox.batch import Batch, Progress, Runner
-from django_actors.mailbox.idempotency import find_original, is_plainly_new
-from django_actors.mailbox.peek import peek
+from django_actors.mailbox import batch_size, enqueue, outcomes, ownership, wait_lock
+from django_actors.mailbox.batch import (
+    BatchResult,
+    LockedActor,
+    Progress,
+    RollbackRecovery,
+    run_batch,
+    run_turn,
+    save_batch,
+    save_or_roll_back,
+)
+from django_actors.mailbox.earlier_messages import EarlierMessages, LeftForWorker
+from django_actors.mailbox.idempotency import find_original, is_key_known_unused
+from django_actors.mailbox.state import State
 from django_actors.mailbox.store import instances, pending
-from django_actors.mailbox.store.instances import Only
+from django_actors.mailbox.store.instances import LockIf
+from django_actors.mailbox.store.messages import MessageStore
 from django_actors.mailbox.store.rows import InstanceRow, MessageRow
-from django_actors.mailbox.wait import LONGEST_PAUSE, CallResult, result_in, wait_for
+from django_actors.mailbox.turn import PreparedTurn, TransactionLost
+from django_actors.mailbox.wait import LONGEST_PAUSE, CallResult, result_in, wait_for_message
 from django_actors.registry import Unrunnable
 
+#: Seconds allowed for storing a call whose own time-out has passed.
 _STORE_SECONDS = 0.1
-#: The operations whose last call here needed a savepoint. The next gets it with its lock.
-_using_connection: set[tuple[str, str]] = set()
+#: The operations whose last call in this process ran SQL of its own, and so needed a savepoint.
+#: Their next call sends the SAVEPOINT together with the actor's lock, which saves a round trip.
+_operations_that_ran_sql: set[tuple[str, str]] = set()
+
+
+class _Step(NamedTuple):
+    """The result of one transaction of a call."""
+
+    batch: BatchResult
+    #: Set once the call has a row: its own request id, or that of an earlier call with its key.
+    stored_as: UUID | None = None
 
 
 def call(db: Database, message: MessageRow, timeout: float) -> CallResult:
+    """Run the message, and return its outcome. The outcome is None if `timeout` passed first."""
     retrier = db.retrier(timeout)
-    unstored = message.is_query and not (message.idempotency_key or message.reply_to)
-    if unstored and (result := retrier.run(lambda: _read(db, message))):
+    needs_no_row = message.is_query and not (message.idempotency_key or message.reply_to)
+    if needs_no_row and (result := retrier.run(lambda: _query_idle_actor(db, message))):
         return result
-    # A call that waits to be tried again is stored, and ActorBusy must take that back.
-    undoable = retrier.in_callers_transaction and message.max_attempts != 1
-    with db.transaction(retrier.remaining) if undoable else nullcontext():
-        batch = _Call(retrier, message).run()
-        request_id = batch.stored_as or _leave_for_later(retrier, message, batch)
+    # A failed attempt that will be retried stores the message. If `ActorBusy` follows, this
+    # savepoint removes the message again, since that error promises that nothing was stored.
+    needs_savepoint = retrier.in_callers_transaction and message.max_attempts != 1
+    with db.transaction(retrier.remaining) if needs_savepoint else nullcontext():
+        batch, stored_as = _run_until_stored(retrier, message)
+        request_id = stored_as or _store_for_later(retrier, message, batch)
         if result := result_in(batch, request_id):
             return result
-        is_new = request_id == message.request_id and not (batch.stored_as or retrier.in_doubt)
-        if is_new and not retrier.remaining:
+        was_just_stored = request_id == message.request_id and not (stored_as or retrier.in_doubt)
+        if was_just_stored and not retrier.remaining:
             return CallResult(request_id, None, held_up_by=batch.held_up_by)
         try:
-            result = wait_for(retrier, message.address, request_id, own=message.request_id)
+            result = wait_for_message(retrier, message.address, request_id, message.request_id)
             return replace(result, held_up_by=result.held_up_by or batch.held_up_by)
         except MessageGone:
-            # Raises MessagePruned, if that is why.
+            # This raises the more exact `MessagePruned`, if the key's message has been pruned.
             find_original(db, message)
             raise
 
 
-def _read(db: Database, message: MessageRow) -> CallResult | None:
-    """Answer a query from committed state, if no mail is ahead of it."""
+def _run_until_stored(retrier: Retrier, message: MessageRow) -> _Step:
+    """Run transactions until the call has a row, or the caller gives up. Return the last one."""
+    earlier, recovery = EarlierMessages(retrier, message.address), RollbackRecovery(retrier)
+    step, found_busy = _Step(BatchResult()), False
+    while True:
+        was_busy = found_busy
+        try:
+            step = _run_transaction(message, earlier, recovery, found_busy=found_busy)
+        except (Busy, Error) as error:
+            if not retrier.recover(error):
+                raise
+            # The reason why the mailbox was stuck is kept, for the error at the time-out.
+            reason = str(error) if isinstance(error, LeftForWorker) else step.batch.held_up_by
+            step = _Step(BatchResult(held_up_by=reason))
+            found_busy |= isinstance(error, Busy)
+        batch = step.batch
+        if found_busy and not was_busy:
+            if request_id := retrier.run(lambda: _check_before_waiting(retrier, message)):
+                return _Step(BatchResult(), request_id)
+        elif batch.progress is Progress.EMPTY and not step.stored_as:
+            # All the earlier messages have run, so whatever is sent meanwhile comes after the call.
+            earlier.end = 0
+        elif step.stored_as or _should_give_up(retrier, batch, earlier):
+            return step
+        elif not batch.can_continue:
+            retrier.pause(LONGEST_PAUSE if batch.held_up_by else retrier.db.longest_retry_pause)
+
+
+def _run_transaction(
+    message: MessageRow, earlier: EarlierMessages, recovery: RollbackRecovery, *, found_busy: bool
+) -> _Step:
+    """Lock the actor, and commit either a batch of earlier messages or the call itself."""
+    retrier, address = recovery.retrier, message.address
+    while True:
+        savepoints, size = Savepoints(retrier.db, lazy=True), recovery.batch_size(address)
+        with (
+            recovery.catching_rollback(),
+            _lock(retrier, message, earlier, savepoints, found_busy=found_busy) as instance,
+        ):
+            actor = LockedActor(
+                address,
+                instance,
+                recovery,
+                savepoints=savepoints,
+                own_request_id=message.request_id,
+            )
+            ownership.require_use(
+                retrier.db, address, tenants.of_carried(message.carried), instance
+            )
+            is_new = is_key_known_unused(instance, message.idempotency_key) and not retrier.in_doubt
+            if not is_new and (request_id := enqueue.find_stored(retrier, message)):
+                return _Step(BatchResult(), request_id)
+            if batch := _run_earlier_messages(actor, message, earlier, size):
+                return _Step(batch)
+            return _run_own_message(actor, message)
+
+
+def _lock(
+    retrier: Retrier,
+    message: MessageRow,
+    earlier: EarlierMessages,
+    savepoints: Savepoints,
+    *,
+    found_busy: bool,
+) -> AbstractContextManager[InstanceRow]:
+    """Open a transaction that has locked the actor. The first try does not wait."""
+    address, key = message.address, message.idempotency_key
+    if found_busy or earlier.end is not None:
+        earlier.require_runnable_here()
+        return wait_lock.lock_actor(retrier, address, LockIf.UNMARKED, key=key)
+    # A caller's transaction may keep the lock until it ends, and so keep workers out. Its first try
+    # therefore takes only an idle actor, and the next try examines the earlier messages first.
+    keeps_row_lock = retrier.in_callers_transaction and not retrier.db.has_single_writer
+    return wait_lock.lock_actor(
+        retrier,
+        address,
+        LockIf.IDLE if keeps_row_lock else LockIf.UNMARKED,
+        key=key,
+        savepoints=savepoints if message.work in _operations_that_ran_sql else None,
+        waits=False,
+    )
+
+
+def _run_earlier_messages(
+    actor: LockedActor, message: MessageRow, earlier: EarlierMessages, size: int
+) -> BatchResult | None:
+    """Run and save one batch of the messages that precede the call. Return None if none is left."""
+    db, address = actor.db, actor.address
+    messages = pending.first_messages(db, address, size + 1) if actor.instance.has_pending else []
+    if not messages:
+        batch_size.forget(address)
+        return None
+    # Statements follow that a rollback of the first turn must not undo.
+    actor.savepoints.discard_spare()
+    if earlier.end is None:
+        enqueue.require_room(db, message)
+        earlier.end = pending.next_position(db, address)
+    count = sum(other.sort_key < earlier.end for other in messages)
+    if not count:
+        return None
+    batch = run_batch(actor, messages, min(count, size))
+    save_or_roll_back(actor)
+    earlier.record_batch(len(batch.attempts))
+    return batch
+
+
+def _run_own_message(actor: LockedActor, message: MessageRow) -> _Step:
+    """Run the call's turn, and insert its message together with the outcome."""
+    try:
+        attempt = run_turn(actor, message)
+    except Unrunnable as lacking:
+        return _Step(BatchResult(Progress.OWN_UNRUNNABLE, held_up_by=f"in this process, {lacking}"))
+    if actor.savepoints.were_used:
+        _operations_that_ran_sql.add(message.work)
+    else:
+        _operations_that_ran_sql.discard(message.work)
+    if attempt.changed_reminders:
+        MessageStore(actor.db).unpark_head(pending.first_messages(actor.db, actor.address, 1))
+    save_batch(actor)
+    return _Step(BatchResult(Progress.EMPTY, [attempt]), message.request_id)
+
+
+def _check_before_waiting(retrier: Retrier, message: MessageRow) -> UUID | None:
+    """Do the checks that need no lock, so that a refused or repeated call does not wait for one.
+
+    Return the request id of the call's row, if the call or its key already has a row.
+    """
+    ownership.require_use(retrier.db, message.address, tenants.of_carried(message.carried))
+    request_id = enqueue.find_stored(retrier, message)
+    if request_id is None:
+        enqueue.require_room(retrier.db, message)
+    return request_id
+
+
+def _should_give_up(retrier: Retrier, batch: BatchResult, earlier: EarlierMessages) -> bool:
+    """Return True if further transactions cannot get to the call's own turn in time."""
+    if not retrier.remaining or batch.progress is Progress.OWN_UNRUNNABLE:
+        return True
+    if not retrier.in_callers_transaction:
+        return False
+    if batch.progress in (Progress.SUSPECT, Progress.UNRUNNABLE):
+        # Only a worker can run the next message, and it cannot while this transaction has the lock.
+        return earlier.has_run_any or not retrier.db.savepoints_release_locks
+    return earlier.have_proved_too_slow()
+
+
+def _store_for_later(retrier: Retrier, message: MessageRow, batch: BatchResult) -> UUID:
+    """Store a call that could not run as a pending message, and return its request id."""
+    if not retrier.in_callers_transaction:
+        return enqueue.insert_once(retrier.with_at_least(_STORE_SECONDS), message)
+    ownership.require_use(retrier.db, message.address, tenants.of_carried(message.carried))
+    if original := find_original(retrier.db, message):
+        return original.request_id
+    why = batch.held_up_by or (
+        "it has too many earlier messages" if batch.can_continue else "it is locked"
+    )
+    raise ActorBusy(
+        f"{message.address} cannot be had within {retrier.seconds:g} s ({why}), and a call inside "
+        "a transaction cannot be left for later. Nothing was stored."
+    )
+
+
+def _query_idle_actor(db: Database, message: MessageRow) -> CallResult | None:
+    """Answer a query without a lock if the mailbox is empty. Return None if it needs the lock."""
     instance = instances.read(db, message.address)
-    if instance.has_mail:
+    if instance.has_pending:
         return None
     try:
         return peek(db, message, instance)
@@ -63,108 +256,17 @@ def _read(db: Database, message: MessageRow) -> CallResult | None:
         return None
 
 
-class _Call(Runner):
-    def __init__(self, retrier: Retrier, message: MessageRow) -> None:
-        super().__init__(retrier, message.address, own=message.request_id)
-        self.message = message
-        self._tenant = tenants.of_carried(message.carried)
-        self._found_busy = False
-        #: It runs first. Where it ends is fixed when the actor is first held.
-        self._ahead = Backlog(retrier, message.address)
+def peek(db: Database, message: MessageRow, instance: InstanceRow) -> CallResult | None:
+    """Run a query on the state in `instance`, ignoring pending messages. Nothing is stored.
 
-    def run(self) -> Batch:
-        """Commit the earlier mail and then the message. Gives the last batch."""
-        retrier, batch = self.retrier, Batch()
-        while True:
-            was_busy = self._found_busy
-            try:
-                batch = self._commit(self._run_next)
-            except (Busy, Error) as error:
-                if not retrier.recover(error):
-                    raise
-                left = isinstance(error, LeftForWorker)
-                # What holds up the mail still does, while someone else looks at it.
-                batch = Batch(held_up_by=str(error) if left else batch.held_up_by)
-                self._found_busy |= isinstance(error, Busy)
-            if self._found_busy and not was_busy:
-                if request_id := retrier.run(self._look_before_waiting):
-                    return Batch(stored_as=request_id)
-            elif batch.progress is Progress.EMPTY and not batch.stored_as:
-                self._ahead.before = 0
-            elif batch.stored_as or self._is_hopeless(batch):
-                return batch
-            elif not batch.moves:
-                retrier.pause(LONGEST_PAUSE if batch.held_up_by else self.db.longest_pause)
-
-    def _look_before_waiting(self) -> UUID | None:
-        ownership.require_use(self.db, self.address, self._tenant)
-        request_id = enqueue.stored_as(self.retrier, self.message)
-        if request_id is None:
-            enqueue.require_room(self.db, self.message)
-        return request_id
-
-    def _is_hopeless(self, batch: Batch) -> bool:
-        if not self.retrier.remaining or batch.progress is Progress.OWN_UNRUNNABLE:
-            return True
-        if not self.retrier.in_callers_transaction:
-            return False
-        # What it has locked now stays locked, and so no worker can come to its help.
-        if batch.progress in (Progress.SUSPECT, Progress.UNRUNNABLE):
-            return bool(self._ahead.batches) or not self.db.savepoints_release_locks
-        return self._ahead.has_proved_too_long()
-
-    def _holding(self) -> AbstractContextManager[InstanceRow]:
-        retrier, address, key = self.retrier, self.address, self.message.idempotency_key
-        if not self._found_busy and self._ahead.before is None:
-            # A transaction may not be able to let go again, so it looks at any mail first.
-            wary = retrier.in_callers_transaction and not self.db.has_single_writer
-            only = Only.IDLE if wary else Only.UNMARKED
-            ahead = self._savepoints if self.message.work in _using_connection else None
-            return wait_lock.holding(retrier, address, only, key=key, savepoints=ahead, waits=False)
-        self._ahead.require_passable()
-        return wait_lock.holding(retrier, address, Only.UNMARKED, key=key)
-
-    def _run_next(self) -> Batch:
-        """Some of the earlier mail or, if there is none, the message."""
-        db, message = self.db, self.message
-        ownership.require_use(db, self.address, self._tenant, self._instance)
-        is_new = (
-            is_plainly_new(self._instance, message.idempotency_key) and not self.retrier.in_doubt
-        )
-        if not is_new and (request_id := enqueue.stored_as(self.retrier, message)):
-            return Batch(stored_as=request_id)
-        if self._instance.has_mail and (waiting := self._front()):
-            self._savepoints.spoil()
-            if self._ahead.before is None:
-                enqueue.require_room(db, message)
-                self._ahead.before = pending.next_position(db, self.address)
-            if earlier := sum(other.place < self._ahead.before for other in waiting):
-                batch = self._run_mail(waiting, earlier)
-                self._ahead.ran(len(batch.attempts))
-                return batch
-        else:
-            pace.forget(self.address)
-        try:
-            attempt = self._run(message)
-        except Unrunnable as lacking:
-            return Batch(Progress.OWN_UNRUNNABLE, held_up_by=f"in this process, {lacking}")
-        note = _using_connection.add if self._savepoints.were_used else _using_connection.discard
-        note(message.work)
-        if attempt.changed_reminders:
-            self.mailboxes.unpark(pending.front(db, self.address, 1))
-        self._save()
-        return Batch(Progress.EMPTY, [attempt], stored_as=message.request_id)
-
-
-def _leave_for_later(retrier: Retrier, message: MessageRow, batch: Batch) -> UUID:
-    if not retrier.in_callers_transaction:
-        # Storing it is what makes a time-out safe, so it gets a moment of its own.
-        return enqueue.store(retrier.with_at_least(_STORE_SECONDS), message)
-    ownership.require_use(retrier.db, message.address, tenants.of_carried(message.carried))
-    if original := find_original(retrier.db, message):
-        return original.request_id
-    why = batch.held_up_by or ("it has too much earlier mail" if batch.moves else "it is locked")
-    raise ActorBusy(
-        f"{message.address} cannot be had within {retrier.seconds:g} s ({why}), and a call inside "
-        "a transaction cannot be left for later. Nothing was stored."
-    )
+    Return None if the query failed and has attempts left. Raises `Unrunnable` if this process lacks
+    the code.
+    """
+    ownership.require_use(db, message.address, tenants.of_carried(message.carried), instance)
+    turn = PreparedTurn(Savepoints(db), message, State.of(message.address, instance))
+    try:
+        attempt = turn.run(is_callers_own=True)
+    except TransactionLost as lost:
+        raise lost.error from lost.error.__cause__
+    outcomes.log_and_count(attempt)
+    return CallResult.of(attempt) if attempt.finished else None

@@ -1,4 +1,8 @@
-"""Tells live queries that an actor's state has changed, which saves them waiting for a poll."""
+"""Tells live queries that an actor's state has changed, which saves them waiting for a poll.
+
+A *live query* sends a new result to its watchers after each change. `live.hub` polls for changes,
+and so notices them even if this notification is lost.
+"""
 
 import threading
 
@@ -13,5 +17,5 @@ wake_events: dict[str, threading.Event] = {}
 def announce_change(db: Database) -> None:
     """Wake the live queries of every process, once the transaction commits."""
     if event := wake_events.get(db.alias):
-        db.connection.on_commit(AfterCommit(ExecutionContext.present(), event.set))
+        db.connection.on_commit(AfterCommit(ExecutionContext.current(), event.set))
     db.notify(INSTANCE)

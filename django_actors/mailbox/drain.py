@@ -1,39 +1,55 @@
+"""Runs one actor's whole mailbox in the calling thread, for `testing.drain`.
+
+A test has no worker. So an actor that a dead worker has marked, or a message that is suspected of
+crashing a worker, runs here like any other.
+"""
+
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from functools import partial
 
 from django_actors.db import Database
 from django_actors.identifiers import Address
-from django_actors.mailbox.batch import Progress, Runner
-from django_actors.mailbox.pace import BATCH_TURNS
-from django_actors.mailbox.store import instances
-from django_actors.mailbox.store.instances import Only
-from django_actors.mailbox.store.rows import Attempt, InstanceRow, MessageRow
-
-
-class _Runner(Runner):
-    """Stands in for a worker, but marks nothing, and runs what is marked or suspected."""
-
-    def _holding(self) -> AbstractContextManager[InstanceRow]:
-        return instances.holding(self.db, self.address, self.retrier.remaining, Only.FREE)
-
-    def _may_run(self, message: MessageRow) -> bool:
-        return True
-
-    def _on_blocked(self, head: MessageRow) -> None:
-        self.mailboxes.park(head)
-
-    def _save(self) -> None:
-        # With no attempt there may still be parked mail to commit.
-        if self._attempts or self._instance.created:
-            super()._save()
+from django_actors.mailbox.batch import (
+    BatchResult,
+    LockedActor,
+    Progress,
+    RollbackRecovery,
+    run_batch,
+    save_or_roll_back,
+)
+from django_actors.mailbox.store import instances, pending
+from django_actors.mailbox.store.instances import LockIf
+from django_actors.mailbox.store.messages import MessageStore
+from django_actors.mailbox.store.rows import Attempt
 
 
 def drain_mailbox(db: Database, address: Address, limit: Callable[[], int]) -> Iterator[Attempt]:
-    """Run an actor's messages, and yield each attempt. `limit` gives the next batch's size."""
-    runner = _Runner(db.retrier(), address)
+    """Run the actor's messages, and yield each attempt once it has committed.
+
+    `limit` returns the most turns that the next batch may hold.
+    """
+    recovery = RollbackRecovery(db.retrier())
     while True:
-        runner.limit = min(BATCH_TURNS, limit())
-        batch = db.retrying(runner.run_mailbox)
+        batch = db.retrying(partial(_run_one_batch, recovery, address, limit()))
         yield from batch.attempts
         if batch.progress is not Progress.MORE:
             return
+
+
+def _run_one_batch(recovery: RollbackRecovery, address: Address, limit: int) -> BatchResult:
+    db = recovery.retrier.db
+    while True:
+        size = recovery.batch_size(address, limit)
+        with (
+            recovery.catching_rollback(),
+            instances.lock(db, address, recovery.retrier.remaining, LockIf.FREE) as instance,
+        ):
+            actor = LockedActor(address, instance, recovery)
+            messages = pending.first_messages(db, address, size + 1)
+            batch = run_batch(actor, messages, size, may_run=lambda message: True)
+            if batch.blocked_by:
+                MessageStore(db).park(batch.blocked_by)
+            # If no turn has run, the transaction still commits, to keep what `park` has written.
+            if batch.attempts or instance.created:
+                save_or_roll_back(actor)
+            return batch

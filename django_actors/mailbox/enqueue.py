@@ -1,4 +1,9 @@
-"""Store a message for later. It locks no instance row, so it never waits for a turn."""
+"""Stores a message for a worker, or a later caller, to run.
+
+An enqueue does not lock the actor, so it never waits for a running turn. Without an idempotency key
+it is one INSERT. With a key, it stores nothing if the key has been sent before: see
+`mailbox.idempotency`.
+"""
 
 from uuid import UUID
 
@@ -16,28 +21,33 @@ from django_actors.registry import actor_types
 
 
 def enqueue(db: Database, message: MessageRow, timeout: float) -> UUID:
-    """Give the request id that stands for the message: its own, or the one its key already has."""
+    """Store the message. Return its request id, or that of the earlier message with its key."""
     if db.buffer and message.idempotency_key is None:
-        # A query for each row would undo the point of `bulk()`, so the tenant is left for the turn
-        # to check. A bounded mailbox is queried anyway, and a stranger must not fill it.
+        # This is inside `bulk()`, where a query for each row would be too slow. So the turn checks
+        # the tenant later. A mailbox with a length limit is queried anyway, and there the check is
+        # made now, so that another tenant cannot fill the mailbox.
         if actor_types[message.address.actor_type].cls.max_mailbox_length is not None:
             ownership.require_use(db, message.address, tenants.of_carried(message.carried))
         require_room(db, message)
         MessageStore(db).add(message)
         return message.request_id
-    return store(db.retrier(timeout), message)
+    return insert_once(db.retrier(timeout), message)
 
 
-def store(retrier: Retrier, message: MessageRow) -> UUID:
+def insert_once(retrier: Retrier, message: MessageRow) -> UUID:
+    """Store the message exactly once, even if a lost connection makes the retrier try again.
+
+    Return the request id, as `enqueue` does.
+    """
     db, keyed = retrier.db, message.idempotency_key is not None
 
-    def once() -> UUID:
+    def try_once() -> UUID:
         ownership.require_use(db, message.address, tenants.of_carried(message.carried))
-        if not retrier.in_doubt and _add_at_once(db, message):
+        if not retrier.in_doubt and _add_in_one_round_trip(db, message):
             return message.request_id
-        scope = db.transaction if keyed and not db.in_transaction else db.writing
-        with scope(retrier.remaining):
-            if request_id := stored_as(retrier, message):
+        write_scope = db.transaction if keyed and not db.in_transaction else db.single_write
+        with write_scope(retrier.remaining):
+            if request_id := find_stored(retrier, message):
                 return request_id
             require_room(db, message)
             if keyed or retrier.in_doubt:
@@ -45,19 +55,24 @@ def store(retrier: Retrier, message: MessageRow) -> UUID:
             MessageStore(db).add(message)
             return message.request_id
 
-    return retrier.run(once)
+    return retrier.run(try_once)
 
 
-def _add_at_once(db: Database, message: MessageRow) -> bool:
+def _add_in_one_round_trip(db: Database, message: MessageRow) -> bool:
+    """Try the quick way to store a message with a new key. Return False if nothing was stored."""
     key, kind = message.idempotency_key, actor_types[message.address.actor_type]
-    # A full mailbox must still answer a resent key, so there the key is looked up first.
+    # A full mailbox must still answer a resent key, so with a limit the key is looked up first.
     if key is None or kind.cls.max_mailbox_length is not None:
         return False
     return MessageStore(db).add_with_new_key(message, key, remembered_keys.mention(key))
 
 
-def stored_as(retrier: Retrier, message: MessageRow) -> UUID | None:
-    """The request id of the row that stands for this message already, if one does."""
+def find_stored(retrier: Retrier, message: MessageRow) -> UUID | None:
+    """Return the request id of the row that already stands for this message, if there is one.
+
+    That row is either an earlier message with the same key, or this very message, stored by a try
+    whose connection was lost during the commit.
+    """
     if retrier.has_committed(Message, request_id=message.request_id):
         retrier.wait_for_replica_if_in_doubt()
         return message.request_id
@@ -66,29 +81,33 @@ def stored_as(retrier: Retrier, message: MessageRow) -> UUID | None:
 
 
 def _add_unless_taken(retrier: Retrier, message: MessageRow) -> UUID:
-    db, mailboxes = retrier.db, MessageStore(retrier.db)
-    id_ = mailboxes.add_unless_taken(message)
+    """Insert the message, unless another sender has used its key since the key was looked up."""
+    db, messages = retrier.db, MessageStore(retrier.db)
+    id_ = messages.add_unless_taken(message)
     if id_ is None:
-        if request_id := stored_as(retrier, message):
+        if request_id := find_stored(retrier, message):
             return request_id
-        # It was not the duplicate that we expected, so let the database name what it was.
-        mailboxes.add(message)
+        # Neither the key nor the request id was the duplicate. A plain INSERT raises the real
+        # error.
+        messages.add(message)
         id_ = Message.objects.on(db).values_list("pk", flat=True).get(request_id=message.request_id)
     if was_pruned(db, message):
         # Since the key was read, another sender has run it and its row has been pruned.
-        mailboxes.delete_without_trace([id_])
+        messages.delete_without_trace([id_])
         find_original(db, message)
         raise Busy(f"The key's history on {message.address} kept changing.")
     return message.request_id
 
 
 def require_room(db: Database, message: MessageRow) -> None:
+    """Raise `MailboxFull` if the actor's mailbox has reached its `max_mailbox_length`."""
     limit = actor_types[message.address.actor_type].cls.max_mailbox_length
     if limit is None:
         return
+    # Messages that have run earlier in the current batch are still stored as pending.
     turn = current_turn()
-    ended = turn.ended_before if turn and turn.address == message.address else 0
-    if pending.has_at_least(db, message.address, limit + ended):
+    already_run = turn.earlier_turns if turn and turn.address == message.address else 0
+    if pending.has_at_least(db, message.address, limit + already_run):
         raise MailboxFull(
             f"{message.address} has {limit:,} messages waiting, which is its max_mailbox_length. "
             "Nothing was stored."

@@ -1,4 +1,12 @@
-"""Idempotency keys: what a resent key stands for."""
+"""Decides what a resent idempotency key means.
+
+A key is unique within one actor. Sending it again with the same request returns the original
+message, and runs nothing. Sending it with another request is an `IdempotencyConflict`.
+
+Finished messages are *pruned* (deleted) after a retention period, and the key must still not run
+twice. So pruning leaves a hash of the key (`KeyHash`), and the actor's row remembers its latest
+keys (`mailbox.remembered_keys`). A key that is found only in those raises `MessagePruned`.
+"""
 
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -36,7 +44,8 @@ class KeyHistory(NamedTuple):
         return owner is not None and stored is not None and stored.key_owner not in (None, owner)
 
 
-def by_key(db: Database, address: Address, key: str) -> KeyHistory:
+def read_key_history(db: Database, address: Address, key: str) -> KeyHistory:
+    """Read everything that is stored about one of the actor's keys."""
     while True:
         message_id, hash_id, stored = instances.read_key(db, address, key)
         # The row that was found may be deleted before it is read, and then the loop asks again.
@@ -59,19 +68,19 @@ def find_original(db: Database, message: MessageRow) -> Message | None:
     key = message.idempotency_key
     if key is None:
         return None
-    history = by_key(db, message.address, key)
+    history = read_key_history(db, message.address, key)
     if history.belongs_to_another(message.key_owner):
         raise IdempotencyConflict(
             f"The idempotency key {key!r} has been used on {message.address} by another user."
         )
     if original := history.message:
-        _require_same(message, original.operation, original.arguments, original.fields_set)
+        _require_same_request(message, original.operation, original.arguments, original.fields_set)
         tenants.require_same_sender(tenants.sender_of(original), message.carried, key)
         require_same_reply_to(original, message.reply_to, key)
         db.wait_for_replica()
     elif history.is_pruned:
         if entry := history.entry:
-            _require_same(message, entry["operation"], entry.get("arguments"))
+            _require_same_request(message, entry["operation"], entry.get("arguments"))
         if history.hash and history.hash.tenant:
             tenants.require_same_sender(history.hash.tenant, message.carried, key)
         db.wait_for_replica()
@@ -88,7 +97,7 @@ def was_pruned(db: Database, message: MessageRow) -> bool:
     return hash_id is not None or remembered_keys.find(stored, key) is not None
 
 
-def is_plainly_new(instance: InstanceRow, key: str | None) -> bool:
+def is_key_known_unused(instance: InstanceRow, key: str | None) -> bool:
     """Whether the row that was read with the actor's lock already shows that the key is unused.
 
     False does not mean that the key has been used. Only `find_original` can tell that.
@@ -98,14 +107,23 @@ def is_plainly_new(instance: InstanceRow, key: str | None) -> bool:
     )
 
 
-def _require_same(
-    message: MessageRow, name: str, arguments: dict[str, Any] | None, tree: Any = None
+def _require_same_request(
+    message: MessageRow, name: str, arguments: dict[str, Any] | None, stored_fields_set: Any = None
 ) -> None:
+    """Raise `IdempotencyConflict` unless the message has the stored operation and arguments.
+
+    `arguments` is None if they were not kept. `stored_fields_set` says which fields of pydantic
+    models the first sender set explicitly.
+    """
     operation = actor_types[message.address.actor_type].operations[message.operation]
     if (
         name != operation.name
         or not (arguments is None or operation.same_arguments(arguments, message.arguments))
-        or (tree and message.fields_set and not fields_set.agree(tree, loads(message.fields_set)))
+        or (
+            stored_fields_set
+            and message.fields_set
+            and not fields_set.agree(stored_fields_set, loads(message.fields_set))
+        )
     ):
         raise IdempotencyConflict(
             f"The idempotency key {message.idempotency_key!r} has been used on {message.address} "

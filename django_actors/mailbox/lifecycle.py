@@ -1,4 +1,7 @@
-"""What is done to an actor between its turns: cancel, retry, destroy, and holding it."""
+"""Locks an actor for work other than a turn, and cancels or retries its messages.
+
+The lock is the one that turns take, so none of this can overlap with a turn of the same actor.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,12 +11,11 @@ from typing import TypeVar
 from django_actors import tenants
 from django_actors.carried import Carried
 from django_actors.db import Busy, Database, Retrier
-from django_actors.db.tables import INSTANCE
 from django_actors.identifiers import Address
 from django_actors.mailbox import outcomes, ownership, wait_lock
-from django_actors.mailbox.backlog import Backlog
+from django_actors.mailbox.earlier_messages import EarlierMessages
 from django_actors.mailbox.store import instances, pending
-from django_actors.mailbox.store.instances import Only
+from django_actors.mailbox.store.instances import LockIf
 from django_actors.mailbox.store.messages import MessageStore
 from django_actors.mailbox.store.rows import NO_ARGUMENTS, Attempt, InstanceRow, MessageRow
 from django_actors.models import Message
@@ -23,40 +25,50 @@ from django_actors.timing import clock
 T = TypeVar("T")
 
 
-def with_actor(retrier: Retrier, address: Address, work: Callable[[InstanceRow], T]) -> T:
-    """Do `work` in a transaction that holds the actor."""
+def run_with_actor_locked(
+    retrier: Retrier, address: Address, work: Callable[[InstanceRow], T]
+) -> T:
+    """Run `work` in a transaction that has locked the actor, and retry on transient errors."""
 
-    def once() -> T:
-        with wait_lock.holding(retrier, address) as instance:
-            retrier.db.touch_locked_rows(INSTANCE, [instance.id])
+    def try_once() -> T:
+        with wait_lock.lock_actor(retrier, address) as instance:
+            instances.touch(retrier.db, instance.id)
             retrier.wait_for_replica_if_in_doubt()
             return work(instance)
 
-    return retrier.run(once)
+    return retrier.run(try_once)
 
 
 @contextmanager
-def holding_all(db: Database, addresses: Iterable[Address], timeout: float) -> Iterator[None]:
-    """A transaction that holds these actors. Everyone locks in one order, so none deadlocks."""
+def lock_actors(db: Database, addresses: Iterable[Address], timeout: float) -> Iterator[None]:
+    """Open a transaction that has locked all these actors, for `django_actors.atomic()`.
+
+    The actors are locked in sorted order, so two such transactions cannot deadlock.
+    """
     retrier = db.retrier(timeout)
     with ExitStack() as stack:
         retrier.run(lambda: stack.enter_context(db.transaction(retrier.remaining, can_retry=False)))
         for address in sorted(set(addresses)):
-            retrier.run(partial(_add_to_transaction, Backlog(retrier, address)))
+            retrier.run(partial(_lock_in_open_transaction, EarlierMessages(retrier, address)))
         yield
 
 
-def _add_to_transaction(ahead: Backlog) -> None:
-    if ahead.is_left_for_worker():
-        raise Busy(f"A worker is running more mail of {ahead.address} than fits in the time-out.")
-    with wait_lock.holding(ahead.retrier, ahead.address, Only.UNMARKED) as instance:
-        ownership.require_use(ahead.retrier.db, ahead.address, tenants.current(), instance)
-        ahead.retrier.db.touch_locked_rows(INSTANCE, [instance.id])
+def _lock_in_open_transaction(earlier: EarlierMessages) -> None:
+    if earlier.are_left_for_worker():
+        raise Busy(
+            f"A worker is running more messages of {earlier.address} than fit in the time-out."
+        )
+    with wait_lock.lock_actor(earlier.retrier, earlier.address, LockIf.UNMARKED) as instance:
+        ownership.require_use(earlier.retrier.db, earlier.address, tenants.current(), instance)
+        instances.touch(earlier.retrier.db, instance.id)
 
 
 def cancel_message(db: Database, message: Message) -> bool:
-    """True if it had not finished. Cancelling a reminder's next occurrence ends it."""
-    retrier, now, mailboxes = db.retrier(), clock.now(db), MessageStore(db)
+    """Cancel the message, and return True if it had not finished.
+
+    Cancelling a reminder's next occurrence ends the reminder.
+    """
+    retrier, now, store = db.retrier(), clock.now(db), MessageStore(db)
 
     def cancel(instance: InstanceRow) -> bool:
         rows = list(Message.objects.on(db).filter(pk=message.pk, status__in=UNFINISHED))
@@ -68,22 +80,26 @@ def cancel_message(db: Database, message: Message) -> bool:
             return has_committed
         announce_cancelled(db, rows)
         if rows[0].erased_arguments == NO_ARGUMENTS:
-            mailboxes.delete([message.pk])
+            store.delete([message.pk])
         else:
-            mailboxes.cancel(message.pk, now)
-        mailboxes.unpark_urgent(rows[0])
-        if waiting := pending.front(db, message.address, 1):
-            mailboxes.unpark(waiting)
+            store.cancel(message.pk, now)
+        store.unpark_with(rows[0])
+        if waiting := pending.first_messages(db, message.address, 1):
+            store.unpark_head(waiting)
         elif instance.started_by:
-            # No worker will come for an empty mailbox, and callers keep off a marked one.
-            instances.unmark(db, [instance.id])
+            # Callers never lock an actor that has a worker's start marker, and no worker would
+            # come to remove the marker from an actor whose mailbox is empty.
+            instances.clear_markers(db, [instance.id])
         return True
 
-    return message.status in UNFINISHED and with_actor(retrier, message.address, cancel)
+    return message.status in UNFINISHED and run_with_actor_locked(retrier, message.address, cancel)
 
 
 def retry_message(db: Database, message: Message) -> bool:
-    """True if it was dead. The same row joins the end of its mailbox, with its id and key."""
+    """Put a dead message at the end of its mailbox, and return True if it was dead.
+
+    The message keeps its request id and its idempotency key.
+    """
 
     def retry(instance: InstanceRow) -> bool:
         if MessageStore(db).revive(message.address, message.pk):
@@ -93,14 +109,24 @@ def retry_message(db: Database, message: Message) -> bool:
 
     retrier = db.retrier()
     is_dead = message.status == MessageStatus.DEAD
-    return is_dead and with_actor(retrier, message.address, retrier.keeping_result(retry))
+    return is_dead and run_with_actor_locked(
+        retrier, message.address, retrier.keeping_result(retry)
+    )
 
 
 def announce_cancelled(db: Database, messages: Iterable[Message]) -> None:
+    """Enqueue the reports that cancelled messages owe, and send their signals after the commit."""
     attempts = []
-    for m in messages:
-        row = MessageRow(m.request_id, m.address, m.operation, "{}", reply_to=m.reply_to, id=m.pk)
-        row.priority, row.carried = m.priority or 0, Carried.of(m)
-        attempts.append(Attempt(row, MessageStatus.CANCELLED, m.attempts))
-        outcomes.report(db, attempts[-1])
+    for message in messages:
+        row = MessageRow(
+            message.request_id,
+            message.address,
+            message.operation,
+            "{}",
+            reply_to=message.reply_to,
+            id=message.pk,
+        )
+        row.priority, row.carried = message.priority or 0, Carried.of(message)
+        attempts.append(Attempt(row, MessageStatus.CANCELLED, message.attempts))
+        outcomes.enqueue_owed_report(db, attempts[-1])
     outcomes.announce(db, attempts)

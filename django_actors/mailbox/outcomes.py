@@ -1,4 +1,9 @@
-"""How an attempt ended, and what follows when that ends its message."""
+"""Turns the end of a turn into an `Attempt`, and does what follows from an attempt.
+
+An attempt that failed is either retried after a backoff, or ends its message as dead. A finished
+message may owe a *report*, which is a new message that tells its `reply_to` operation the outcome.
+After the commit, each attempt is logged and the signal `message_finished` is sent.
+"""
 
 import logging
 import threading
@@ -12,7 +17,11 @@ from django_actors.codec import dumps, encode_plain, loads
 from django_actors.codec.redaction import OpenedSecrets
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.db.execution_context import AfterCommit, ExecutionContext, tell_receivers
+from django_actors.db.execution_context import (
+    AfterCommit,
+    ExecutionContext,
+    send_with_carried_values,
+)
 from django_actors.exceptions import InvalidPayload, NonRetryableError, Rejected, UndecodableValue
 from django_actors.interrupts import is_from_signal
 from django_actors.logs import logger
@@ -20,55 +29,63 @@ from django_actors.mailbox.store.rows import Attempt, MessageRow
 from django_actors.models import Message
 from django_actors.records import MessageStatus, Outcome, stored_error
 from django_actors.registry import actor_types, typed_result
-from django_actors.reports import Subject, emptied, enqueue_report
+from django_actors.reports import ReportSubject, emptied_report, enqueue_report
 from django_actors.signals import message_finished
 from django_actors.telemetry import telemetry
 from django_actors.timing import clock
 from django_actors.timing.backoff import backoff
 
-#: Deadlocks and the like that one message may meet before each further one costs an attempt.
+#: A *conflict* is a deadlock, a lock time-out or a lost connection during a turn. This many are not
+#: counted as attempts of the message. Each further one is.
 FREE_CONFLICTS = 10
 
 _LOG_LEVELS = {MessageStatus.DEAD: logging.ERROR, MessageStatus.PENDING: logging.WARNING}
 
 
-class Unstorable(Exception):
-    """What a turn made cannot be stored, and another attempt would make the same."""
+class UnstorableOutcome(Exception):
+    """A turn's result or state cannot be stored. No retry would help, so the message dies."""
 
 
-def stopping_cause(
-    error: BaseException, own: bool, handled: BaseException | None
+def error_that_stops_caller(
+    error: BaseException, is_callers_own: bool, already_handling: BaseException | None
 ) -> BaseException | None:
-    """An exit in the caller's own turn, or a signal. Another's message may not end this process.
+    """Return the exception to raise to the caller, or None if `error` only fails the message.
 
-    A signal in the middle of a statement also fails the rollback, whose error then hides it.
-    `handled` is what the caller was handling before the turn began.
+    A `SystemExit` or the like stops the caller only if it came from the caller's own message:
+    another sender's message must not end this process. An exception from a signal handler, such as
+    `KeyboardInterrupt`, stops the caller whichever message was running.
+
+    A signal that arrives during a statement also makes the rollback fail, whose error then replaces
+    it. So the chain of `__context__` is searched, as far as `already_handling`: the exception that
+    the caller was handling before the turn began.
     """
-    if own and not isinstance(error, Exception):
+    if is_callers_own and not isinstance(error, Exception):
         return error
-    link = error if threading.current_thread() is threading.main_thread() else None
-    while link is not None and link is not handled:
-        is_own_failure = own and isinstance(link, Exception)
-        if isinstance(link, KeyboardInterrupt) or (not is_own_failure and is_from_signal(link)):
-            return link
-        link = link.__context__
+    cause = error if threading.current_thread() is threading.main_thread() else None
+    while cause is not None and cause is not already_handling:
+        is_own_failure = is_callers_own and isinstance(cause, Exception)
+        if isinstance(cause, KeyboardInterrupt) or (not is_own_failure and is_from_signal(cause)):
+            return cause
+        cause = cause.__context__
     return None
 
 
-def raised(
+def attempt_that_raised(
     db: Database, message: MessageRow, error: BaseException, secrets: OpenedSecrets
 ) -> Attempt:
     """Return the attempt of a turn that raised. The attempt quotes none of the turn's secrets."""
     if isinstance(error, Rejected):
         return _rejected(db, message, error, secrets)
-    final = isinstance(error, NonRetryableError | Unstorable)
-    cause = error.args[0] if isinstance(error, Unstorable) else error
+    final = isinstance(error, NonRetryableError | UnstorableOutcome)
+    cause = error.args[0] if isinstance(error, UnstorableOutcome) else error
     return failed(db, message, secrets.masked_error(cause), final=final)
 
 
 def _rejected(
     db: Database, message: MessageRow, error: Rejected, secrets: OpenedSecrets
 ) -> Attempt:
+    """Return the attempt of a turn that raised `Rejected`."""
+
     def encode(code: str, text: str, details: Any) -> str:
         return encode_plain(
             {"code": code, "message": text, "details": details},
@@ -91,6 +108,7 @@ def _rejected(
 def failed(
     db: Database, message: MessageRow, error: BaseException, *, final: bool = False
 ) -> Attempt:
+    """Return a failed attempt. A retry follows, unless this is `final` or the last attempt."""
     count = message.attempts + 1
     attempt = Attempt(message, MessageStatus.DEAD, count, exception=error)
     attempt.error = dumps(stored_error(error))
@@ -101,25 +119,26 @@ def failed(
     if count < (message.max_attempts or options.max_attempts or kind.cls.max_attempts):
         first = options.backoff or settings.RETRY_BACKOFF
         wait = backoff(count, first, max(options.backoff or 0, settings.MAX_RETRY_BACKOFF))
-        attempt.status, attempt.retry_at = MessageStatus.PENDING, _in(db, wait)
+        attempt.status, attempt.retry_at = MessageStatus.PENDING, _from_now(db, wait)
     return attempt
 
 
 def conflicted(db: Database, message: MessageRow, error: BaseException) -> Attempt:
+    """Return the attempt of a turn that met a conflict. The message is retried within a second."""
     if message.conflicts >= FREE_CONFLICTS:
         return failed(db, message, error)
     attempt = Attempt(message, MessageStatus.PENDING, message.attempts, exception=error)
     attempt.error = dumps(stored_error(error))
-    attempt.retry_at = _in(db, backoff(message.conflicts + 1, 0.01, 1))
+    attempt.retry_at = _from_now(db, backoff(message.conflicts + 1, 0.01, 1))
     attempt.conflicted = True
     return attempt
 
 
-def _in(db: Database, seconds: float) -> datetime:
+def _from_now(db: Database, seconds: float) -> datetime:
     return clock.now(db) + timedelta(seconds=seconds)
 
 
-def _stored(attempt: Attempt) -> dict[str, Any]:
+def _outcome_as_json(attempt: Attempt) -> dict[str, Any]:
     error = attempt.error and loads(attempt.error)
     return {
         "status": attempt.status.value,
@@ -131,21 +150,22 @@ def _stored(attempt: Attempt) -> dict[str, Any]:
 
 
 def outcome(attempt: Attempt) -> Outcome[Any]:
-    stored, message = _stored(attempt), attempt.message
+    """Return the attempt's public `Outcome`, with the result converted to its declared type."""
+    stored, message = _outcome_as_json(attempt), attempt.message
     tree = attempt.result_fields_set and loads(attempt.result_fields_set)
     result = typed_result(message.address.actor_type, message.operation, stored.pop("result"), tree)
     return Outcome.from_stored(result=result, **stored)
 
 
-def report(db: Database, attempt: Attempt) -> None:
-    """Enqueue the report that this attempt owes, if it owes one."""
+def enqueue_owed_report(db: Database, attempt: Attempt) -> None:
+    """Enqueue the report to the message's `reply_to`, if it has one and has finished."""
     message = attempt.message
     if message.reply_to is None or not attempt.finished:
         return
     sender, is_erased = message.sender, False
     if message.id:
-        # Read again, under the row lock: destroying an actor clears the reports that it is owed,
-        # and purging the sender erases the message.
+        # The row is read again, under its lock. Since the batch read it, the `reply_to` actor may
+        # have been destroyed, which cancels the report, or a purge may have erased the message.
         row = Message.objects.on(db).filter(pk=message.id).select_for_update()
         found = list(row.values_list("reply_id", "sender", "erased_arguments"))
         if not found or found[0][0] is None:
@@ -155,11 +175,11 @@ def report(db: Database, attempt: Attempt) -> None:
         "request_id": str(message.request_id),
         "actor_type": message.address.actor_type,
         "operation": message.operation,
-        "outcome": _stored(attempt),
+        "outcome": _outcome_as_json(attempt),
     }
     if attempt.result_fields_set:
         content["result_fields_set"] = loads(attempt.result_fields_set)
-    about = Subject(
+    about = ReportSubject(
         message.request_id,
         message.address.digest,
         message.carried,
@@ -168,23 +188,29 @@ def report(db: Database, attempt: Attempt) -> None:
         is_erased,
     )
     enqueue_report(
-        db, message.reply_to, about, emptied(content) if is_erased else content, clock.now(db)
+        db,
+        message.reply_to,
+        about,
+        emptied_report(content) if is_erased else content,
+        clock.now(db),
     )
 
 
 def announce(db: Database, attempts: Sequence[Attempt]) -> None:
-    """Log and signal these attempts, once they are committed."""
+    """Arrange to log the attempts, and to send their signals, once the transaction commits."""
     if not (message_finished.receivers or logger.isEnabledFor(logging.DEBUG) or telemetry().is_on):
         attempts = [attempt for attempt in attempts if attempt.status in _LOG_LEVELS]
     for attempt in attempts:
-        # A caller that only helped with another's message keeps its surroundings to itself.
-        own = not attempt.message.id
-        around = attempt.around or (ExecutionContext.present() if own else ExecutionContext.clean())
-        db.connection.on_commit(AfterCommit(around.on(db.alias), _signal, attempt))
+        # Receivers get the caller's context only for the caller's own message, which has no id yet.
+        is_callers_own = not attempt.message.id
+        context = attempt.context or (
+            ExecutionContext.current() if is_callers_own else ExecutionContext.empty()
+        )
+        db.connection.on_commit(AfterCommit(context.on_database(db.alias), _after_commit, attempt))
 
 
-def record(attempt: Attempt) -> None:
-    """Log and count it."""
+def log_and_count(attempt: Attempt) -> None:
+    """Log the attempt, and count it in the telemetry's metrics."""
     message = attempt.message
     telemetry().committed(message.work, attempt.status)
     level = _LOG_LEVELS.get(attempt.status, logging.DEBUG)
@@ -198,7 +224,7 @@ def record(attempt: Attempt) -> None:
         f"ended {attempt.status}" if attempt.finished else "failed, and will run again,",
         attempt.count + attempt.conflicted,
         f", with {type(error).__name__}" if error is not None else "",
-        # The codec's errors quote the value at fault. The row has their text.
+        # The codec's errors quote the user's data, so they are stored in the row but not logged.
         exc_info=None if isinstance(error, InvalidPayload | UndecodableValue) else error,
         extra={
             "request_id": str(message.request_id),
@@ -209,8 +235,8 @@ def record(attempt: Attempt) -> None:
     )
 
 
-def _signal(attempt: Attempt) -> None:
-    record(attempt)
+def _after_commit(attempt: Attempt) -> None:
+    log_and_count(attempt)
     if attempt.finished and message_finished.receivers:
         message = attempt.message
         kind = actor_types.get(message.address.actor_type)
@@ -222,4 +248,4 @@ def _signal(attempt: Attempt) -> None:
             operation=message.operation,
             outcome=outcome(attempt),
         )
-        tell_receivers(message.carried.values, send)
+        send_with_carried_values(message.carried.values, send)

@@ -1,7 +1,10 @@
-"""Keeps an actor to the first tenant that uses it.
+"""Keeps an actor to the first tenant that uses it, in a project with several tenants.
 
-A turn writes its tenant to the actor's row. A send is checked against that row, and again before
-its turn, because two tenants' first sends can race.
+A *tenant* is a dict of the context values that the project has declared as isolating (see
+`tenants`). It is empty in a project without any, and then every check here passes at once.
+
+A turn writes its tenant to the actor's row. A new message is checked against that row when it is
+sent. It is checked again before its turn, because the first messages of two tenants can race.
 """
 
 from django_actors import tenants
@@ -36,11 +39,12 @@ def require_use(
         raise _refusal(address)
 
 
-def take(db: Database, address: Address, tenant: Tenant, instance: InstanceRow) -> None:
+def assign(db: Database, address: Address, tenant: Tenant, instance: InstanceRow) -> None:
     """Set `instance.tenant` before a turn of this tenant, or raise `Unauthorized`.
 
-    The actor must be locked, and the caller saves the row. A refusal sets the owner too, or else
-    the refused message could later be taken for the actor's first.
+    The actor must be locked, and the caller saves the row. The owner is stored even after a
+    refusal. Otherwise, once the owner's messages were pruned, the refused message would look like
+    the actor's first, and give the actor to the wrong tenant.
     """
     if not tenant or is_shared(address):
         return
@@ -52,11 +56,13 @@ def take(db: Database, address: Address, tenant: Tenant, instance: InstanceRow) 
 
 
 def is_shared(address: Address) -> bool:
+    """Return whether the actor's class sets `actor_shared`, which lets every tenant use it."""
     kind = actor_types.get(address.actor_type)
     return kind is not None and kind.cls.actor_shared
 
 
 def _owner(db: Database, address: Address, instance: InstanceRow | None) -> Tenant:
+    """Return the tenant that owns the actor, which is empty if no tenant has used the actor."""
     if instance is None:
         row = Instance.objects.on(db).filter(**address._asdict())
         stored = next(iter(row.values_list("tenant", flat=True)), None)

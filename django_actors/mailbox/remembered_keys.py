@@ -1,10 +1,12 @@
-"""An actor's list of its last keys, which outlives their messages.
+"""Reads and writes the column `remembered_keys`: an actor's latest idempotency keys.
 
-A key's hash is enough to stop a resend. An entry here also has the operation and its arguments,
-which an authorization hook needs before a lookup may say that the key was used.
+The list outlives the keys' messages, which are pruned. A pruned message also leaves a hash of its
+key, and that is enough to stop a resend. But an entry here also has the operation and its
+arguments. An authorization hook needs those before a lookup may reveal that the key was used.
 
-The list is JSON with a tab before each entry but the first. No other tab can be in it, so every
-keyed turn adds to it without parsing it.
+The column is a JSON list of `{"key": ..., "operation": ..., "arguments": ...}`, oldest first, with
+a tab between the entries. JSON escapes any other tab, so a turn can split the text and append to it
+without parsing it.
 """
 
 from collections.abc import Container, Sequence
@@ -16,36 +18,37 @@ from django_actors.mailbox.store.rows import MessageRow
 
 Entry = dict[str, Any]
 
-_BETWEEN = ",\t"
+_SEPARATOR = ",\t"
 
 
 def mention(key: str | None) -> str:
-    """Text that is in every list that has the key. Arguments may hold it too."""
+    """Return text that occurs in every stored list that has the key. Arguments may too."""
     return f'"key":{dumps(key)}'
 
 
 def find(stored: str, key: str) -> Entry | None:
+    """Return the key's entry, or None. The list is parsed only if it may contain the key."""
     entries = loads(stored) if mention(key) in stored else []
     return next((entry for entry in entries if entry["key"] == key), None)
 
 
 def with_keys_of(stored: str, finished: Sequence[MessageRow]) -> str:
-    """With these at its end, and both bounds kept."""
-    most, room = settings.RETAINED_IDEMPOTENCY_KEYS, settings.RETAINED_IDEMPOTENCY_BYTES
+    """Return the list with the messages' keys appended, and the oldest dropped to fit."""
+    max_keys, max_bytes = settings.RETAINED_IDEMPOTENCY_KEYS, settings.RETAINED_IDEMPOTENCY_BYTES
     new: dict[str, str | None] = {}
     for message in finished:
-        start = f"{{{mention(message.idempotency_key)},"
-        new.pop(start, None)
-        new[start] = _entry(start, message, room)
+        prefix = f"{{{mention(message.idempotency_key)},"
+        new.pop(prefix, None)
+        new[prefix] = _entry(prefix, message, max_bytes)
     kept = _entries(stored)
-    if repeated := tuple(start for start in new if start in stored):
+    if repeated := tuple(prefix for prefix in new if prefix in stored):
         kept = [entry for entry in kept if not entry.startswith(repeated)]
-    kept = [*kept, *filter(None, new.values())][-most:] if most else []
-    excess, dropped = _size(",".join(kept)) + 1 - room, 0
+    kept = [*kept, *filter(None, new.values())][-max_keys:] if max_keys else []
+    excess, dropped = _size(",".join(kept)) + 1 - max_bytes, 0
     while excess > 0 and dropped < len(kept):
         excess -= _size(kept[dropped])
         dropped += 1
-    return f"[{_BETWEEN.join(kept[dropped:])}]"
+    return f"[{_SEPARATOR.join(kept[dropped:])}]"
 
 
 def without(stored: str, keys: Container[str | None]) -> str:
@@ -53,19 +56,21 @@ def without(stored: str, keys: Container[str | None]) -> str:
     return dumps([entry for entry in loads(stored) if entry["key"] not in keys])
 
 
-def _entry(start: str, message: MessageRow, room: int) -> str | None:
-    """With its arguments, if they fit."""
-    named = f'{start}"operation":{dumps(message.operation)}'
-    arguments = sealed.copied(message.arguments).replace("\t", "")
+def _entry(prefix: str, message: MessageRow, max_bytes: int) -> str | None:
+    """Return the JSON of a message's entry: with its arguments if they fit, and None if nothing
+    does.
+    """
+    named = f'{prefix}"operation":{dumps(message.operation)}'
+    arguments = sealed.for_copying(message.arguments).replace("\t", "")
     forms = [f'{named},"arguments":{arguments}}}', f"{named}}}"]
-    return next((entry for entry in forms if _size(entry) < room), None)
+    return next((entry for entry in forms if _size(entry) < max_bytes), None)
 
 
 def _entries(stored: str) -> list[str]:
-    # Other writers, release 0.1 among them, put no tabs in.
-    return stored[1:-1].split(_BETWEEN) if _BETWEEN in stored else [*map(dumps, loads(stored))]
+    # A list has no tab if it has fewer than two entries, or was last written as ordinary JSON.
+    return stored[1:-1].split(_SEPARATOR) if _SEPARATOR in stored else [*map(dumps, loads(stored))]
 
 
 def _size(entry: str) -> int:
-    """With the comma or bracket that follows it."""
+    """Return an entry's size in bytes, including the comma or bracket that follows it."""
     return len(entry.encode()) + 1

@@ -1,15 +1,21 @@
-"""A reminder is its next occurrence: a scheduled message that carries the reminder's name.
+"""Reminders: operations that an actor schedules for itself, with `self.remind(...)`.
 
-Only the actor's own turns change them, under its lock, so none can be run while it is moved.
-A dead occurrence keeps the name, so that a cancel or a move reaches it too.
+A reminder has no table of its own. It is stored as its next *occurrence*: a scheduled message with
+the reminder's name in the column `reminder`. When an occurrence of a repeating reminder finishes,
+the same transaction inserts the next one.
+
+Only the actor's own turns set and cancel its reminders, under the actor's lock. So an occurrence
+cannot run while it is being moved. A dead occurrence keeps the name, so that cancelling or moving
+the reminder reaches it too.
 """
 
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
+from django_actors.carried import sending
 from django_actors.codec import fields_set, loads
-from django_actors.codec.sealed import copied
+from django_actors.codec.sealed import for_copying
 from django_actors.current_turn import Turn
 from django_actors.db import Database
 from django_actors.exceptions import NonRetryableError
@@ -20,10 +26,9 @@ from django_actors.models import Message
 from django_actors.records import MessageStatus, Origin
 from django_actors.registry import Operation, Unrunnable, actor_types
 from django_actors.registry.operations import Arguments
-from django_actors.sending import sending
 from django_actors.timing import clock, schedules
 
-_CONTENT = "operation", "arguments", "fields_set"
+_CONTENT_COLUMNS = "operation", "arguments", "fields_set"
 
 
 def first_occurrence(
@@ -34,6 +39,7 @@ def first_occurrence(
     due_at: datetime,
     schedule: str | None,
 ) -> MessageRow:
+    """Build the message that `set_reminder` stores. `schedule` is set for a repeating reminder."""
     occurrence = MessageRow(turn.request_id, turn.address, operation.name, arguments.text)
     occurrence.priority, occurrence.fields_set = operation.options.priority, arguments.fields_set
     occurrence.reminder, occurrence.schedule, occurrence.due_at = name, schedule, due_at
@@ -41,23 +47,28 @@ def first_occurrence(
 
 
 def set_reminder(turn: Turn, occurrence: MessageRow, *, replace: bool, is_named: bool) -> None:
-    """Schedule the occurrence. Only a name that was given may replace another's arguments."""
+    """Store the occurrence, in place of any earlier one with its name if `replace` is true.
+
+    `is_named` says whether the project chose the name, which otherwise is the operation's. With
+    that default name, an earlier reminder with other arguments is probably not meant to be lost, so
+    the turn fails.
+    """
     name = str(occurrence.reminder)
     turn.about_to_write()
     turn.unset_reminders = tuple(other for other in turn.unset_reminders if other != name)
-    earlier = _occurrences(turn, name, *(() if is_named else _CONTENT))
-    to_come = [row for row in earlier if _is_to_come(turn, row)]
-    if not is_named and not all(_has_same_content(row, occurrence) for row in to_come):
+    earlier = _occurrences(turn, name, *(() if is_named else _CONTENT_COLUMNS))
+    upcoming = [row for row in earlier if _will_run(turn, row)]
+    if not is_named and not all(_has_same_content(row, occurrence) for row in upcoming):
         effect = "replace" if replace else "keep only"
         raise NonRetryableError(
             f"{turn} would {effect} the reminder {name!r}, which "
             "has other arguments and has not run. Give name= to remind(): a name for each to keep "
             f"both, or name={name!r} to {effect} the earlier one."
         )
-    if to_come and not replace:
+    if upcoming and not replace:
         return
     if not is_named:
-        # A dead occurrence with other arguments is other work, which can still be retried.
+        # A dead occurrence with other arguments is separate work, and must stay retryable.
         earlier = [
             row
             for row in earlier
@@ -69,83 +80,96 @@ def set_reminder(turn: Turn, occurrence: MessageRow, *, replace: bool, is_named:
 
 
 def _occurrences(turn: Turn, name: str, *more_columns: str) -> list[Any]:
+    """Return the stored occurrences of one of the actor's reminders, as named tuples."""
     named = Message.objects.of(turn.db, turn.address).filter(reminder=name)
     columns = "id", "request_id", "status", "schedule", *more_columns
     return list(named.values_list(*columns, named=True))
 
 
-def _is_to_come(turn: Turn, row: Any) -> bool:
-    """Whether a stored occurrence will run. The running one will again, only if it repeats."""
+def _will_run(turn: Turn, row: Any) -> bool:
+    """Return whether a stored occurrence will run. The running one counts only if it repeats."""
     is_running = row.request_id == turn.request_id
     return row.status != MessageStatus.DEAD and (not is_running or bool(row.schedule))
 
 
 def _has_same_content(row: Any, new: MessageRow) -> bool:
+    """Return whether a stored occurrence has the operation and arguments of the new one."""
     operation = actor_types[new.address.actor_type].operations[new.operation]
-    tree = loads(new.fields_set) if new.fields_set else None
+    new_fields_set = loads(new.fields_set) if new.fields_set else None
     return (
         row.operation == new.operation
         and operation.same_arguments(row.arguments, new.arguments)
-        and (not (tree and row.fields_set) or fields_set.agree(row.fields_set, tree))
+        and (
+            not (new_fields_set and row.fields_set)
+            or fields_set.agree(row.fields_set, new_fields_set)
+        )
     )
 
 
-def _schedule(db: Database, like: MessageRow, due_at: datetime | None) -> None:
-    """An occurrence like this one, and sent by it."""
-    arguments, reply_to = copied(like.arguments), like.reply_to
+def _schedule(db: Database, original: MessageRow, due_at: datetime | None) -> None:
+    """Insert a copy of `original` as a new occurrence, with its own request id."""
+    arguments, reply_to = for_copying(original.arguments), original.reply_to
     if reply_to and reply_to.arguments:
-        reply_to = reply_to._replace(arguments=copied(reply_to.arguments))
-    occurrence = MessageRow(new_uuid(), like.address, like.operation, arguments, due_at=due_at)
-    occurrence.reminder, occurrence.schedule = like.reminder, like.schedule
-    occurrence.priority, occurrence.fields_set = like.priority, like.fields_set
-    occurrence.carried, occurrence.reply_to = like.carried, reply_to
-    occurrence.origin, occurrence.sent_by = Origin.REMINDER.value, like.request_id
+        reply_to = reply_to._replace(arguments=for_copying(reply_to.arguments))
+    occurrence = MessageRow(
+        new_uuid(), original.address, original.operation, arguments, due_at=due_at
+    )
+    occurrence.reminder, occurrence.schedule = original.reminder, original.schedule
+    occurrence.priority, occurrence.fields_set = original.priority, original.fields_set
+    occurrence.carried, occurrence.reply_to = original.carried, reply_to
+    occurrence.origin, occurrence.sent_by = Origin.REMINDER.value, original.request_id
     MessageStore(db).add(occurrence)
 
 
 def cancel_reminder(turn: Turn, name: str) -> bool:
+    """Cancel the reminder, and return whether it had an occurrence that was not dead."""
     turn.about_to_write()
     return _cancel(turn, _occurrences(turn, name))
 
 
 def _cancel(turn: Turn, occurrences: Iterable[Any]) -> bool:
-    mailboxes, found = MessageStore(turn.db), False
+    store, found = MessageStore(turn.db), False
     for row in occurrences:
         if row.status == MessageStatus.DEAD:
-            # Left dead, it could be retried, and so run as it was.
-            mailboxes.cancel(row.id, clock.now(turn.db))
+            # If it stayed dead, an operator could retry it, and the old reminder would run.
+            store.cancel(row.id, clock.now(turn.db))
             continue
         if row.request_id == turn.request_id:
-            mailboxes.detach_reminder(row.id)
+            store.detach_reminder(row.id)
         else:
-            mailboxes.delete_without_trace([row.id])
+            store.delete_without_trace([row.id])
             turn.changed_reminders |= row.status == MessageStatus.PENDING
         found = True
     return found
 
 
 def require_known_schedule(stored: str) -> None:
+    """Raise `Unrunnable` if this process lacks the time zone of a repeating reminder."""
     try:
         schedules.from_stored(stored).next_after(clock.now())
     except LookupError as error:
         raise Unrunnable(f"the reminder's time zone is not known: {error}") from error
 
 
-def repeat(db: Database, attempts: Iterable[Attempt], now: datetime) -> None:
-    """Schedule what follows an occurrence, unless its own turn moved or cancelled the reminder."""
+def schedule_next_occurrences(db: Database, attempts: Iterable[Attempt], now: datetime) -> None:
+    """Insert the next occurrence of each repeating reminder that these attempts have finished.
+
+    A reminder that its own turn moved or cancelled no longer has its name, and is left alone.
+    """
     for ended in (attempt.message for attempt in attempts if attempt.finished):
         if ended.reminder is None or ended.schedule is None:
             continue
         still_set = Message.objects.on(db).filter(pk=ended.id, reminder=ended.reminder)
-        for was_due, set_at, listener in still_set.values_list(
+        for was_due, set_at, reply_id in still_set.values_list(
             "queued_at", "created_at", "reply_id"
         ):
-            # Destroying an actor clears the reports that it is owed.
-            ended.reply_to = ended.reply_to if listener else None
-            # Counted from now, so that missed occurrences collapse into the one that ran. One that
-            # ran early is not repeated, unless a clock that was ahead had set its due time too.
+            # If the `reply_to` actor was destroyed during the turn, its id has been cleared.
+            ended.reply_to = ended.reply_to if reply_id else None
+            # The next time is counted from now, so that missed occurrences do not each run. If this
+            # occurrence ran early, it is counted from the due time, so that the occurrence does not
+            # run twice. If a clock that was far ahead set the reminder, the series restarts now.
             timing = schedules.from_stored(ended.schedule)
-            since = max(clock.for_waking(now), clock.utc(was_due))
+            since = max(clock.due_cutoff(now), clock.utc(was_due))
             if clock.utc(set_at) > now + clock.LARGEST_SKEW:
                 timing, since = timing.begun_by(now), now
                 ended.schedule = timing.stored()

@@ -1,8 +1,12 @@
-"""A worker's marks, which outlive a crash where any counter written with the turn would not.
+"""Start markers, by which workers find out that another worker crashed while running an actor.
 
-A worker commits a mark on each instance before it runs a batch, and the batch's own commit removes
-it. A mark that has grown old on an unlocked row was left by a worker that died or hung. It says how
-many messages the batch could hold, and those become suspects.
+A crash rolls back everything that the batch of turns wrote, so the batch cannot count its own
+crashes. Instead a worker first commits a *start marker* on the actor's row: the worker's name, the
+time, and the most turns that the batch may hold. The batch's commit removes the marker.
+
+A marker that is old, on a row that nobody has locked, was left by a worker that died or hung. The
+worker that finds it flags that many messages as *suspects*, and `mailbox.suspects` reruns each of
+them alone. Callers never lock an actor that has a marker.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,112 +15,131 @@ from typing import NamedTuple
 
 from django_actors.conf import settings
 from django_actors.db import Database, Retrier
-from django_actors.db.tables import INSTANCE
 from django_actors.identifiers import Address
-from django_actors.mailbox import pace, wait_lock
+from django_actors.mailbox import batch_size, wait_lock
 from django_actors.mailbox.store import instances, pending
-from django_actors.mailbox.store.instances import Only
+from django_actors.mailbox.store.instances import LockIf
 from django_actors.mailbox.store.messages import MessageStore
 from django_actors.mailbox.store.rows import InstanceRow, MessageRow
 from django_actors.registry import find_operation
 
-#: A live worker starts on a mark, or takes it back, well within this many seconds.
+#: Seconds. A live worker locks an actor that it has marked, or removes the marker, well before
+#: this.
 STALE_AFTER = 1.0
-#: How long a worker waits for an actor that it has marked.
+#: A value of `stale_after` that takes over any marker, however new.
+TAKE_ANY_MARKER = -1.0
+#: How many seconds a worker tries to lock an actor.
 LOCK_WAIT = 0.25
 
 
-class Mark(NamedTuple):
+class StartMarker(NamedTuple):
+    """A start marker that this worker has committed."""
+
     address: Address
-    #: The most that its batch may hold.
+    #: The most turns that the batch may hold.
     turns: int
-    #: The mark is kept from batch to batch while there is mail before this place.
-    until: int = 0
+    #: Each batch renews the marker while the mailbox has a message with a lower sort key.
+    renew_until: int = 0
 
 
 @dataclass(slots=True)
-class Reservation:
-    marks: list[Mark] = field(default_factory=list)
-    #: Locked, awaited or freshly marked elsewhere. They may come free.
+class MarkingResult:
+    markers: list[StartMarker] = field(default_factory=list)
+    #: The actors that are locked, have a waiting caller, or have another worker's fresh marker.
     contended: list[Address] = field(default_factory=list)
 
 
-def reserve(
+def mark_actors(
     db: Database, addresses: Sequence[Address], worker: str, stale_after: float = STALE_AFTER
-) -> Reservation:
-    """Mark those of the actors that are free and have mail."""
-    with instances.holding_free(db, addresses, LOCK_WAIT) as locked:
-        free = {a: row for a, row in locked.items() if _is_free(db, a, row, worker, stale_after)}
-        turns = {row.id: pace.turns_to_mark(address) for address, row in free.items()}
-        with_mail = instances.mark(db, turns, worker)
-        emptied = [row for row in free.values() if row.id not in with_mail]
-        instances.unmark(db, [row.id for row in emptied])
-        # An actor that was destroyed since the poll must not come back as an empty row.
-        db.delete(INSTANCE, [row.id for row in emptied if row.created])
-        reservation = Reservation()
-        for address in addresses:
-            if (row := free.get(address)) is None:
-                reservation.contended.append(address)
-            elif row.id in with_mail:
-                reservation.marks.append(Mark(address, turns[row.id]))
-                if row.started_by not in (None, worker):
-                    _suspect(db, address, row.started_turns or pace.BATCH_TURNS)
-    return reservation
+) -> MarkingResult:
+    """Commit a start marker on each of the actors that is available and has a pending message.
 
-
-def reserve_in_line(
-    retrier: Retrier, address: Address, worker: str, is_wanted: Callable[[], bool]
-) -> list[Mark]:
-    """Wait for the actor as a caller would, and mark it if it still has mail.
-
-    Like a caller, it then runs all the mail that it found. With one batch for each time through
-    the line, callers that roll back would leave it almost nothing.
+    Another worker's marker is replaced once it is `stale_after` seconds old.
     """
-    db, turns = retrier.db, pace.turns_to_mark(address)
-    with wait_lock.holding(retrier, address, Only.UNMARKED) as instance:
-        if is_wanted() and instances.mark(db, {instance.id: turns}, worker):
-            return [Mark(address, turns, until=pending.next_position(db, address))]
+    with instances.lock_for_marking(db, addresses, LOCK_WAIT) as locked:
+        available = {
+            address: row
+            for address, row in locked.items()
+            if _is_available(db, address, row, worker, stale_after)
+        }
+        turns = {row.id: batch_size.turns_to_mark(address) for address, row in available.items()}
+        with_pending = instances.set_markers(db, turns, worker)
+        empty = [row for row in available.values() if row.id not in with_pending]
+        instances.clear_markers(db, [row.id for row in empty])
+        # Locking inserts a row for an actor that has none. An actor that was destroyed since the
+        # worker's poll must not come back as an empty row.
+        instances.delete(db, [row.id for row in empty if row.created])
+        result = MarkingResult()
+        for address in addresses:
+            if (row := available.get(address)) is None:
+                result.contended.append(address)
+            elif row.id in with_pending:
+                result.markers.append(StartMarker(address, turns[row.id]))
+                if row.started_by not in (None, worker):
+                    _flag_suspects(db, address, row.started_turns)
+    return result
+
+
+def queue_and_mark(
+    retrier: Retrier, address: Address, worker: str, is_wanted: Callable[[], bool]
+) -> list[StartMarker]:
+    """Queue for a busy actor as a caller does, and mark it if it still has a pending message.
+
+    `is_wanted` is asked after the wait. The marker is renewed until all the messages that are
+    pending now have run, since queueing again for every batch would make almost no progress.
+    """
+    db, turns = retrier.db, batch_size.turns_to_mark(address)
+    with wait_lock.lock_actor(retrier, address, LockIf.UNMARKED) as instance:
+        if is_wanted() and instances.set_markers(db, {instance.id: turns}, worker):
+            return [StartMarker(address, turns, renew_until=pending.next_position(db, address))]
         db.roll_back()
         return []
 
 
-def _is_free(
-    db: Database, address: Address, instance: InstanceRow, worker: str, stale_after: float
-) -> bool:
-    if instance.started_by is None:
-        # A caller that stands in line goes first, and runs the mail itself.
-        return not instance.awaited
-    if instance.started_by == worker or stale_after < 0:
-        return True
-    # A mark from the future means that the database's clock was set back.
-    overdue = abs(instance.mark_age) - stale_after
-    return overdue > 0 and overdue > _unseen_for(db, address)
+def unmark_actors(db: Database, addresses: Sequence[Address], worker: str) -> list[Address]:
+    """Remove this worker's markers from actors that it will not run.
 
-
-def _unseen_for(db: Database, address: Address) -> float:
-    """How long a turn may be running on another node, whose locks do not show here.
-
-    A slow turn looks like a dead worker's there. So that it is not taken away again and again, it
-    has its whole time-out once it is a suspect.
+    Return the actors that still have the marker, because another transaction has locked them.
     """
-    heads = pending.front(db, address, 1) if db.is_multi_primary else []
-    return time_out(heads[0]) if heads and heads[0].crashes is not None else 0
+    with instances.lock_for_marking(db, addresses, LOCK_WAIT) as locked:
+        instances.delete(db, [row.id for row in locked.values() if row.created])
+        instances.clear_markers(db, [row.id for row in locked.values() if row.started_by == worker])
+        return [a for a in addresses if a not in locked and instances.marked_by(db, a) == worker]
 
 
-def time_out(message: MessageRow) -> float:
+def turn_timeout(message: MessageRow) -> float:
+    """Return how many seconds the message's turn may take in a worker."""
     operation = find_operation(message.address.actor_type, message.operation)
     return operation.turn_timeout if operation else settings.TURN_TIMEOUT
 
 
-def _suspect(db: Database, address: Address, turns: int) -> None:
-    waiting = pending.front(db, address, turns)
-    if waiting[0].crashes is None:
-        MessageStore(db).suspect([message.id for message in waiting if message.crashes is None])
+def _is_available(
+    db: Database, address: Address, instance: InstanceRow, worker: str, stale_after: float
+) -> bool:
+    """Return whether this worker may put its marker on an actor that it has locked."""
+    if instance.started_by is None:
+        # A waiting caller goes first, and runs the pending messages itself.
+        return not instance.has_waiters
+    if instance.started_by == worker or stale_after == TAKE_ANY_MARKER:
+        return True
+    # A marker from the future means that the database's clock was set back, and is stale too.
+    overdue = abs(instance.marker_age) - stale_after
+    return overdue > 0 and overdue > _allowance_for_other_nodes(db, address)
 
 
-def release(db: Database, addresses: Sequence[Address], worker: str) -> list[Address]:
-    """Take back marks that this worker has not started on. Gives those that it could not."""
-    with instances.holding_free(db, addresses, LOCK_WAIT) as locked:
-        db.delete(INSTANCE, [row.id for row in locked.values() if row.created])
-        instances.unmark(db, [row.id for row in locked.values() if row.started_by == worker])
-        return [a for a in addresses if a not in locked and instances.marked_by(db, a) == worker]
+def _allowance_for_other_nodes(db: Database, address: Address) -> float:
+    """Return the extra seconds before a marker is stale, on a cluster such as Galera.
+
+    A lock on one node of such a cluster is invisible on the others, where a slow turn therefore
+    looks like a crash. The first time, its message becomes a suspect. A suspect then gets its whole
+    time-out, so that the actor is not taken from it again and again.
+    """
+    first = pending.first_messages(db, address, 1) if db.is_multi_primary else []
+    return turn_timeout(first[0]) if first and first[0].is_suspect else 0
+
+
+def _flag_suspects(db: Database, address: Address, turns: int) -> None:
+    """Flag the messages that a crashed batch may have held, unless it was rerunning a suspect."""
+    messages = pending.first_messages(db, address, turns)
+    if not messages[0].is_suspect:
+        MessageStore(db).flag_suspects([m.id for m in messages if not m.is_suspect])

@@ -1,4 +1,13 @@
-"""An actor's state, between its stored text and the values that a turn works on."""
+"""Converts an actor's state between its stored JSON and the values that a turn works on.
+
+Each turn gets freshly decoded values, so a turn that fails leaves no trace in the next turn's
+state. State that was stored at an older `state_version` goes through the class's `migrate_state`
+first.
+
+Beside the JSON, the column `fields_set` records which fields of pydantic models were set
+explicitly. It holds `[checksum, tree]`: the checksum of the JSON that it describes, and a tree in
+the format of `codec.fields_set`.
+"""
 
 from __future__ import annotations
 
@@ -15,32 +24,37 @@ from django_actors.mailbox.store.rows import InstanceRow
 from django_actors.records import ErrorInfo
 from django_actors.registry import ActorType, Operation, Unrunnable, actor_types
 
-#: The columns `state` and `fields_set`, and values that were decoded from them.
+#: The text of the columns `state` and `fields_set`, and a fresh copy of the values in that text.
 Encoded = tuple[str, str | None, dict[str, Any]]
 
 
 class State:
+    """One actor's state during one transaction. `changed` says whether it must be saved."""
+
     def __init__(self, kind: ActorType, instance: InstanceRow) -> None:
         self.kind = kind
         self.text, self.fields_set = instance.state, instance.fields_set
         self.version = version = instance.state_version
         self.changed = False
         self._stored_version = version
-        self._unknown: dict[str, Any] = {}
-        self._spare: dict[str, Any] | None = None
+        #: Stored fields that the class does not declare.
+        self._undeclared: dict[str, Any] = {}
+        #: The copy that `encode` made to check its text. The next turn uses it, to save decoding.
+        self._decoded: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, address: Address, instance: InstanceRow) -> State:
         return cls(actor_types[address.actor_type], instance)
 
     def operation(self, name: str) -> Operation:
-        """The code that can run on this state, or `Unrunnable`."""
+        """Return the named operation, or raise `Unrunnable` if this process cannot run it."""
         if name not in self.kind.operations:
             raise Unrunnable(f"{self.kind.name} has no operation {name!r}")
         self.require_known_version()
         return self.kind.operations[name]
 
     def require_known_version(self) -> None:
+        """Raise `Unrunnable` if newer code than this process's has stored the state."""
         if self.version > self.kind.cls.state_version:
             raise Unrunnable(
                 f"{self.kind.name} is stored at state_version {self.version}, "
@@ -48,8 +62,8 @@ class State:
             )
 
     def load(self) -> dict[str, Any]:
-        """Values that share nothing with any given out before."""
-        values, self._spare = self._spare, None
+        """Return the state's values by field name. They share no object with any earlier result."""
+        values, self._decoded = self._decoded, None
         if values is not None:
             if self.kind.state.has_secrets:
                 redaction.note(values)
@@ -58,51 +72,58 @@ class State:
             return self.kind.with_defaults({})
         if self.version < self.kind.cls.state_version:
             migrated = self._migrated(self.text)
-            self.fields_set = self._fields_set_after(self.text, migrated)
+            self.fields_set = self._migrated_fields_set(self.text, migrated)
             self.text, self.version = migrated, self.kind.cls.state_version
-        values, self._unknown = self.kind.state.decode(self.text)
-        if self._unknown:
+        values, self._undeclared = self.kind.state.decode(self.text)
+        if self._undeclared:
             self._refuse_renamed_fields(values)
-        if tree := self._tree(self.text):
+        if tree := self._stored_fields_set(self.text):
             fields_set.apply(tree, values)
         return self.kind.with_defaults(values)
 
     def _refuse_renamed_fields(self, values: Mapping[str, Any]) -> None:
-        """A field that was renamed with no migration would silently start again at its default."""
+        """Raise if a field seems to have been renamed without a migration.
+
+        The renamed field would silently start again at its default.
+        """
         if missing := [name for name in self.kind.defaults if name not in values]:
             raise UndecodableValue(
-                f"{self.kind.name}: the stored state has {', '.join(self._unknown)}, which the "
+                f"{self.kind.name}: the stored state has {', '.join(self._undeclared)}, which the "
                 f"class does not declare, and lacks {', '.join(missing)}. Raise state_version, and "
                 "have migrate_state() rename or remove what the class no longer declares."
             )
 
-    def _tree(self, text: str) -> fields_set.Tree | None:
-        """Return which fields of models were set, unless 0.1 has changed the state since."""
+    def _stored_fields_set(self, text: str) -> fields_set.Tree | None:
+        """Return the tree in `fields_set`, or None if the state was changed without it."""
         if not self.fields_set:
             return None
         checksum, tree = loads(self.fields_set)
         return tree if checksum == _checksum(text) else None
 
-    def _fields_set_after(self, text: str, migrated: str) -> str | None:
+    def _migrated_fields_set(self, text: str, migrated: str) -> str | None:
         """Return the column `fields_set` for the values that a migration kept, or only renamed."""
-        if not (tree := self._tree(text)):
+        if not (tree := self._stored_fields_set(text)):
             return None
         before, after = loads(text), loads(migrated)
-        gone = [name for name in tree[1] if name not in after]
+        removed = [name for name in tree[1] if name not in after]
         kept = {}
         for name, value in after.items():
-            sources = [old for old in ([name] if name in before else gone) if before[old] == value]
+            sources = [
+                old for old in ([name] if name in before else removed) if before[old] == value
+            ]
             if len(sources) == 1 and sources[0] in tree[1]:
                 kept[name] = tree[1][sources[0]]
         return dumps([_checksum(migrated), [None, kept]])
 
     def encode(self, values: Mapping[str, Any]) -> Encoded:
+        """Convert a turn's values for storing. Raises if they are invalid or too large."""
         fields = {name: values[name] for name in self.kind.defaults}
         text, copy = self.kind.state.round_trip(fields, limit=settings.MAX_STATE_BYTES)
-        if self._unknown:
-            # Fields that only newer or older code knows are kept for it.
-            text = dumps({**loads(text), **self._unknown})
+        if self._undeclared:
+            # During a deploy, another version of the class may still use these fields.
+            text = dumps({**loads(text), **self._undeclared})
         if self.kind.state.has_secrets and self.text and sealed.equivalent(text, self.text):
+            # Encrypting a secret again gives different text, which would look like a change.
             text = self.text
         if self.kind.state.has_models and (tree := fields_set.read(fields, whole_models=False)):
             fields_set.apply(tree, copy)
@@ -110,17 +131,19 @@ class State:
         return text, None, copy
 
     def store(self, encoded: Encoded) -> None:
-        """Take it as the new state."""
+        """Make the result of `encode` the current state."""
         before, self.version = (self.text, self.fields_set), self.kind.cls.state_version
-        self.text, self.fields_set, self._spare = encoded
+        self.text, self.fields_set, self._decoded = encoded
         self.changed |= encoded[:2] != before or self.version != self._stored_version
 
     @property
     def columns(self) -> dict[str, Any]:
+        """The columns of the actor's row that hold the state."""
         columns = {"state": self.text, "state_version": self.version}
         return {**columns, "fields_set": self.fields_set} if self.kind.state.has_models else columns
 
     def require_unchanged(self, values: Mapping[str, Any], query: Turn) -> None:
+        """Raise if a query has changed the state, or has tried to write and caught the error."""
         if query.tried_to_write:
             query.about_to_write()
         for name, before in self.load().items():
@@ -131,7 +154,8 @@ class State:
                 )
 
     def _migrated(self, text: str) -> str:
-        text, put_secrets_back = sealed.set_aside(text)
+        """Return the JSON after each step of `migrate_state`, which sees no secrets."""
+        text, put_secrets_back = sealed.with_placeholders(text)
         state = loads(text)
         for version in range(self.version, self.kind.cls.state_version):
             step = f"{self.kind.name}.migrate_state({version}, ...)"
@@ -146,5 +170,5 @@ class State:
 
 
 def _checksum(text: str) -> int:
-    """Re-encryption leaves it true."""
+    """Return a checksum of the state's JSON. It ignores secrets, which may be re-encrypted."""
     return crc32(sealed.mask(text).encode())

@@ -1,4 +1,9 @@
-"""One attempt at one message: the project's code, with what the message carries around it."""
+"""Runs one *turn*: the project's operation for one message, on the actor's state.
+
+The turn runs inside its own savepoint, and with the context values that the message carried from
+its sender. An exception rolls back the savepoint, and becomes a failed `Attempt`. This module
+stores no outcome: `mailbox.batch` saves the attempts and the new state.
+"""
 
 import sys
 from contextlib import AbstractContextManager
@@ -13,8 +18,7 @@ from django_actors.codec.redaction import OpenedSecrets
 from django_actors.conf import settings
 from django_actors.current_turn import Turn
 from django_actors.db.execution_context import ExecutionContext
-from django_actors.db.savepoints import Savepoints
-from django_actors.db.turn_scope import TurnScope
+from django_actors.db.turn_scope import Savepoints, TurnScope
 from django_actors.db.writes import watching_writes
 from django_actors.exceptions import InvalidPayload, PayloadTooLarge, SecretUnavailable
 from django_actors.mailbox import outcomes, reminders
@@ -26,76 +30,93 @@ from django_actors.reports import decode_report
 from django_actors.telemetry import telemetry
 
 
-class Interrupted(Exception):
-    """A turn met a deadlock, a lock time-out or a lost connection. The transaction is lost."""
+class TransactionLost(Exception):
+    """A deadlock, a lock time-out or a lost connection has undone the turn's whole transaction."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
 
 
 class PreparedTurn:
-    """Making it, or running it, raises `Unrunnable` if this process lacks the code or a key."""
+    """A message together with the code and the state that its turn needs.
+
+    Creating or running one raises `Unrunnable` if this process lacks the code or an encryption key.
+    The message is then left for another process, and spends no attempt. `earlier_turns` is how many
+    turns of the same batch have run before this one.
+    """
 
     def __init__(
-        self, savepoints: Savepoints, message: MessageRow, state: State, ended_before: int = 0
+        self, savepoints: Savepoints, message: MessageRow, state: State, earlier_turns: int = 0
     ) -> None:
         self.db = db = savepoints.db
         self.savepoints, self.message, self.state = savepoints, message, state
         self.operation = state.operation(message.operation)
         if message.schedule:
             reminders.require_known_schedule(message.schedule)
-        if message.carried.isolated_by and (why := carried.lacking(message.carried.isolated_by)):
+        if message.carried.isolated_by and (
+            why := carried.missing_carrier_reason(message.carried.isolated_by)
+        ):
             raise Unrunnable(why)
-        # Long ones are read on first use, which inside the turn would cost it a savepoint.
+        # Long arguments are read from the database on first use. Inside the turn, that read would
+        # make the turn open its savepoint, which is otherwise opened only if the turn runs SQL.
         self._arguments = message.arguments
-        self.turn = Turn(db, message.address, message.request_id, self.operation, ended_before)
-        self._left: ExecutionContext | None = None
+        self.turn = Turn(db, message.address, message.request_id, self.operation, earlier_turns)
+        self._context_at_end: ExecutionContext | None = None
         self._result_fields_set: str | None = None
         self._actor: object = None
-        #: What the attempt has opened, once it has run.
+        #: The secrets that the turn has decrypted. Set by `run`.
         self.secrets: OpenedSecrets
 
-    def run(self, *, own: bool) -> Attempt:
-        """Only the caller's own message runs in the caller's surroundings."""
+    def run(self, *, is_callers_own: bool) -> Attempt:
+        """Run the turn, and return how it ended. The state changes only if the turn completes.
+
+        A caller's own message runs with the caller's context variables. Any other message gets a
+        clean context, so that nothing leaks from the request that happens to run it.
+        """
         run = self._attempt_noting_secrets
-        attempt = run(own) if own else ExecutionContext.clean().run(run, own)
-        attempt.around = self._left
+        attempt = (
+            run(is_callers_own)
+            if is_callers_own
+            else ExecutionContext.empty().run(run, is_callers_own)
+        )
+        attempt.context = self._context_at_end
         return attempt
 
-    def _attempt_noting_secrets(self, own: bool) -> Attempt:
+    def _attempt_noting_secrets(self, is_callers_own: bool) -> Attempt:
+        """Run the turn while collecting each secret that it decrypts, to mask them in any error."""
         self.secrets = OpenedSecrets()
         with self.secrets:
-            return self._attempt(own)
+            return self._attempt(is_callers_own)
 
-    def _attempt(self, own: bool) -> Attempt:
+    def _attempt(self, is_callers_own: bool) -> Attempt:
         message, connection = self.message, self.db.connection
-        scope, handled = TurnScope(self.savepoints, message.carried), sys.exception()
+        scope, already_handling = TurnScope(self.savepoints, message.carried), sys.exception()
         try:
             if carried.active_carriers() or settings.TELEMETRY:
                 with self._span(), self.turn, scope, carried.restoring(message.carried.values):
                     try:
-                        result, state = self._perform()
+                        result, state = self._run_operation()
                     finally:
-                        self._left = ExecutionContext.present()
+                        self._context_at_end = ExecutionContext.current()
             else:
                 with self.turn, scope:
-                    result, state = self._perform()
+                    result, state = self._run_operation()
         except Unrunnable:
             raise
         except SecretUnavailable as error:
             raise Unrunnable(str(error).removesuffix(".")) from error
         except BaseException as error:
-            if cause := outcomes.stopping_cause(error, own, handled):
+            if cause := outcomes.error_that_stops_caller(error, is_callers_own, already_handling):
                 raise cause from cause.__cause__
             if self._actor is not None and self.state.kind.state.has_secrets:
                 # The turn may have put a new secret in its state.
                 self.secrets.add_secrets(vars(self._actor))
             if connection.closed_in_transaction and connection.in_atomic_block:
                 closed = InterfaceError("The connection was closed during the turn.")
-                raise Interrupted(closed) from error
+                raise TransactionLost(closed) from error
             if scope.lost_transaction(error):
-                raise Interrupted(error) from error
-            return outcomes.raised(self.db, message, error, self.secrets)
+                raise TransactionLost(error) from error
+            return outcomes.attempt_that_raised(self.db, message, error, self.secrets)
         if state:
             self.state.store(state)
         attempt = Attempt(message, MessageStatus.COMPLETED, message.attempts + 1, result)
@@ -104,15 +125,18 @@ class PreparedTurn:
         return attempt
 
     def _span(self) -> AbstractContextManager[object]:
+        """Return the telemetry span of the turn."""
         message, recorder = self.message, telemetry()
         work, trace = message.work, message.carried.trace
         if message.id and not (message.attempts or message.conflicts):
             recorder.waited(work, message.queued_at)
-        # A repeating reminder's trace would never end.
+        # A repeating reminder links to its sender's trace. As a part of it, the trace would not
+        # end.
         parent, links = (None, [trace]) if message.schedule else (trace, [])
         return recorder.processing(work, message.request_id, message.attempts + 1, parent, links)
 
-    def _perform(self) -> tuple[str | None, Encoded | None]:
+    def _run_operation(self) -> tuple[str | None, Encoded | None]:
+        """Call the operation. Return its encoded result, and the new state unless a query."""
         message, operation, state, turn = self.message, self.operation, self.state, self.turn
         if operation.report_type:
             arguments = decode_report(operation, self._arguments, message.fields_set)
@@ -121,7 +145,7 @@ class PreparedTurn:
         current = CurrentMessage(message.request_id, message.idempotency_key, message.attempts + 1)
         actor_id = message.address.actor_id
         values = state.load()
-        self._note_input(arguments, values)
+        self._record_caller_text(arguments, values)
         actor = state.kind.build(values, actor_id=actor_id, current_message=current)
         self._actor = actor
         is_patched = state.kind.is_patched(operation.name)
@@ -141,19 +165,23 @@ class PreparedTurn:
             text = operation.result.encode(result, limit=settings.MAX_PAYLOAD_BYTES)
             encoded = None if operation.is_query else state.encode(vars(actor))
         except (InvalidPayload, PayloadTooLarge) as error:
-            raise outcomes.Unstorable(error) from error
+            raise outcomes.UnstorableOutcome(error) from error
         self._result_fields_set = operation.result.fields_set_of(result)
         return None if result is None else text, encoded
 
-    def _note_input(self, arguments: dict[str, Any], state: dict[str, Any]) -> None:
-        """Note the text that callers may have chosen, in this message or in earlier ones."""
+    def _record_caller_text(self, arguments: dict[str, Any], state: dict[str, Any]) -> None:
+        """Record the text that callers may have chosen, in this message or in earlier ones.
+
+        Masking an error must not reveal whether such text equals a secret. See `codec.redaction`.
+        """
         message, secrets = self.message, self.secrets
         secrets.add_json(dumps([message.address.actor_id, message.idempotency_key]))
         for codec, stored, values in (
             (self.operation.arguments, self._arguments, arguments),
             (self.state.kind.state, self.state.text, state),
         ):
-            # The stored text may hold a secret in the clear, from before its hint was a secret.
+            # The stored text may hold an unencrypted secret, from before the field was made secret.
+            # So the decoded values are used, in which the type says what is secret.
             if codec.has_secrets:
                 secrets.add(list(values.values()))
             elif stored:

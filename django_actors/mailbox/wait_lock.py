@@ -1,90 +1,125 @@
-"""Waiting for an actor, first come, first served.
+"""Locks an actor's row for a caller, and serves the callers of a busy actor in order of arrival.
 
-Waiters stand in a line, which is a named lock of the database's, and only the first of them asks
-for the actor's row. Waiting on the row itself would serve worse: PostgreSQL forgets the order of
-the waiters at every update, and InnoDB ends a deadlock by undoing the caller's whole transaction.
+The callers queue for the actor's *wait lock*, which is a named lock that the database grants in
+order: an advisory lock on PostgreSQL, and `GET_LOCK` on MySQL. Only the holder of the wait lock
+polls for the actor's row.
+
+Waiting on the row itself would be simpler, but has two faults. PostgreSQL forgets the order of the
+waiters each time that the row is updated. MySQL ends a deadlock between row locks by rolling back
+the caller's whole transaction.
 """
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from django_actors.db.database import Contention, Database
-from django_actors.db.retry import Busy, Retrier
-from django_actors.db.savepoints import Savepoints
+from django_actors.db import Busy, Database, Retrier
+from django_actors.db.turn_scope import Savepoints
 from django_actors.identifiers import Address
 from django_actors.mailbox.store import instances
-from django_actors.mailbox.store.instances import Only
+from django_actors.mailbox.store.instances import LockIf
 from django_actors.mailbox.store.rows import InstanceRow
 from django_actors.timing.backoff import Deadline
 
-#: A worker that can reach the database has locked what it marked within this many seconds.
-_IDLE_MARK = 0.3
+#: Seconds. A worker commits a start marker on an actor before it locks the actor. If the worker can
+#: reach the database, it takes the lock within this time.
+_MARKER_TO_LOCK_SECONDS = 0.3
+
+
+class _ContendedLock(NamedTuple):
+    """An actor that a connection locked while other connections wanted it too."""
+
+    address: Address
+    locked_at: float
+    #: The connection's list of `on_commit` callbacks. Django starts a new list when a transaction
+    #: ends, so this list identifies the transaction that took the lock.
+    transaction: object
+
+
+_last_contended: WeakKeyDictionary[Database, _ContendedLock] = WeakKeyDictionary()
 
 
 @contextmanager
-def holding(
+def lock_actor(
     retrier: Retrier,
     address: Address,
-    only: Only = Only.FREE,
+    condition: LockIf = LockIf.FREE,
     key: str | None = None,
     savepoints: Savepoints | None = None,
     *,
     waits: bool = True,
 ) -> Iterator[InstanceRow]:
-    """A transaction that has the actor's row. Raises `Busy` if that does not come in time."""
-    db, nested = retrier.db, retrier.in_callers_transaction
-    _give_way(db, address)
-    # One try comes before the line, since the caller's transaction may hold the row already.
-    first = (
-        instances.locking(db, address, only, key),
-        *(savepoints.making_ahead() if savepoints else ()),
+    """Open a transaction that has locked the actor's row. Raise `Busy` if the time runs out.
+
+    To save round trips, the first try also looks up the idempotency `key`, and makes the first
+    turn's savepoint if `savepoints` is given.
+    """
+    db, in_callers_transaction = retrier.db, retrier.in_callers_transaction
+    _let_waiter_go_first(db, address)
+    # The row is tried once before queueing, since the caller's transaction may have locked it
+    # already. The queue would then be waiting for this very transaction.
+    statements = (
+        instances.lock_statement(db, address, condition, key),
+        *(savepoints.spare_statements() if savepoints else ()),
     )
-    with db.transaction(retrier.remaining, *first) as [rows, *_]:
+    with db.transaction(retrier.remaining, *statements) as [rows, *_]:
         if savepoints and not rows:
-            savepoints.spoil()
-        instance = instances.locked_or_created(db, address, only, rows)
-        contended = instance is None or instance.awaited
+            # A rollback to that savepoint would undo the lock that is taken below.
+            savepoints.discard_spare()
+        instance = instances.locked_or_created(db, address, condition, rows)
+        is_contended = instance is None or instance.has_waiters
         if instance is None and waits and retrier.remaining and not db.has_single_writer:
-            instance = _wait(retrier, address, only, nested=nested)
+            instance = _queue(retrier, address, condition, in_callers_transaction)
         if instance is None:
             raise Busy(f"{address} stayed locked by other work.")
-        if contended:
-            db.contention = Contention(address, time.monotonic(), db.connection.run_on_commit)
+        if is_contended:
+            transaction = db.connection.run_on_commit
+            _last_contended[db] = _ContendedLock(address, time.monotonic(), transaction)
         yield instance
 
 
-def _wait(retrier: Retrier, address: Address, only: Only, *, nested: bool) -> InstanceRow | None:
+def _queue(
+    retrier: Retrier, address: Address, condition: LockIf, in_callers_transaction: bool
+) -> InstanceRow | None:
+    """Take the wait lock, and poll until the actor's row is locked. Return None on giving up."""
     db = retrier.db
-    locking = instances.locking(db, address, only)
-    with db.in_line(address, retrier.remaining, locking) as answers:
-        [rows], first_for = answers, Deadline(retrier.remaining)
-        while not rows:
-            marked_for = instances.marked_for(db, address)
-            if marked_for is None:
-                if instance := instances.locked_or_created(db, address, only, rows):
+    with instances.take_wait_lock(db, address, retrier.remaining, condition) as [rows]:
+        instance, deadline = InstanceRow(*rows[0]) if rows else None, Deadline(retrier.remaining)
+        while instance is None:
+            marker_age = instances.marker_age(db, address)
+            if marker_age is None:
+                # The actor has no committed row, so this caller may be the one to create it.
+                if instance := instances.locked_or_created(db, address, condition, rows=()):
                     return instance
-            elif marked_for > _IDLE_MARK and not nested:
-                # Behind a pooler, the worker that must clear the mark may need this connection.
-                for row in db.rows(*instances.locking(db, address, Only.FREE)):
-                    return None if (instance := InstanceRow(*row)).started_by else instance
-            if not first_for.sleep(_pause(first_for.elapsed)):
+            elif (
+                marker_age > _MARKER_TO_LOCK_SECONDS
+                and not in_callers_transaction
+                and (instance := instances.try_lock(db, address, LockIf.FREE))
+            ):
+                # If the row is marked but not locked, its worker may be waiting for a connection
+                # from a pooler. Giving up ends this transaction, and so frees a connection.
+                return None if instance.started_by else instance
+            if not deadline.sleep(_poll_interval(deadline.elapsed)):
                 return None
-            rows = db.rows(*locking)
-        return InstanceRow(*rows[0])
+            instance = instances.try_lock(db, address, condition)
+        return instance
 
 
-def _pause(waited: float) -> float:
-    """An actor stands idle for at most a fiftieth of the turn before."""
+def _poll_interval(waited: float) -> float:
+    """Return the seconds until the next poll: about 2% of the wait so far, and at most 10 ms."""
     return min(0.0005 + waited / 50, 0.01)
 
 
-def _give_way(db: Database, address: Address) -> None:
-    """Whoever has just let go of an actor would be back before the first in line has asked."""
-    last = db.contention
-    # Django starts a new list of callbacks when a transaction ends.
-    if last is None or last.address != address or last.callbacks is db.connection.run_on_commit:
+def _let_waiter_go_first(db: Database, address: Address) -> None:
+    """Pause for one poll if this connection has just unlocked the actor, and someone is waiting.
+
+    Otherwise a caller in a loop would lock the row again before the waiter's next poll.
+    """
+    last = _last_contended.get(db)
+    if last is None or last.address != address or last.transaction is db.connection.run_on_commit:
         return
-    db.contention = None
-    if db.is_awaited(address):
-        time.sleep(0.002 + _pause(time.monotonic() - last.since))
+    del _last_contended[db]
+    if instances.has_waiters(db, address):
+        time.sleep(0.002 + _poll_interval(time.monotonic() - last.locked_at))

@@ -1,111 +1,139 @@
-"""A worker's visit to an actor that it has marked: one batch, within the turns' time-out."""
+"""Runs one batch of turns for a worker, on an actor that has the worker's start marker.
+
+`mailbox.start_markers` explains the marker. Unlike a caller's batch, a worker's batch has a
+time-out, which the database and the worker's watchdog both enforce.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, NamedTuple
-from uuid import UUID
+from typing import NamedTuple
 
 from django_actors.conf import settings
-from django_actors.db import Busy, Database
-from django_actors.mailbox import pace
-from django_actors.mailbox.batch import Batch, Progress, Runner
-from django_actors.mailbox.start_markers import LOCK_WAIT, Mark, time_out
+from django_actors.db import Busy, Retrier
+from django_actors.identifiers import Address
+from django_actors.mailbox import batch_size
+from django_actors.mailbox.batch import (
+    BatchResult,
+    LockedActor,
+    Progress,
+    RollbackRecovery,
+    run_batch,
+    save_batch,
+)
+from django_actors.mailbox.start_markers import StartMarker, turn_timeout
 from django_actors.mailbox.store import instances, pending
-from django_actors.mailbox.store.rows import Attempt, InstanceRow, MessageRow
+from django_actors.mailbox.store.messages import MessageStore
+from django_actors.mailbox.store.rows import InstanceRow, MessageRow
 from django_actors.timing.backoff import Deadline
 
-
-class Overrun(Exception):
-    """The transaction outlasted its time-out. It must not commit, and its mark must stay."""
-
-
-class MarkLost(Exception):
-    """Another worker took this one for dead, or the mailbox was emptied."""
+#: Called once the actor is locked, with the seconds that its turns may take. It sets a watchdog.
+OnLock = Callable[[float], None]
 
 
-class Visit(NamedTuple):
-    """What a worker needs to know of a batch. Unlike a `Batch`, a child process can send it."""
+class MarkerLost(Exception):
+    """The worker's start marker is gone: another worker replaced it, or the mailbox was emptied."""
+
+
+class WorkerBatchResult(NamedTuple):
+    """What a worker needs to know about a batch. A child process can pickle it."""
 
     progress: Progress = Progress.BUSY
+    #: What keeps the next message from running, as a phrase for a log.
     held_up_by: str = ""
+    #: Whether the batch stored any attempt.
     ran: bool = False
-    #: Whether a turn ran SQL of its own, as it does to enqueue a delivery.
-    used_connection: bool = False
+    #: Whether a turn ran SQL of its own, and so may have enqueued a delivery.
+    ran_sql: bool = False
+    #: If the last turn failed: when it runs again, and whether a deadlock or the like was the
+    #: cause.
     retry_at: datetime | None = None
     conflicted: bool = False
+    #: The new start marker, if the batch left the actor marked for another batch.
+    renewed: StartMarker | None = None
+
+    @classmethod
+    def of(cls, batch: BatchResult, *, ran_sql: bool) -> "WorkerBatchResult":
+        result = cls(batch.progress, batch.held_up_by, bool(batch.attempts), ran_sql)
+        if not batch.attempts:
+            return result
+        last = batch.attempts[-1]
+        return result._replace(retry_at=last.retry_at, conflicted=last.conflicted)
 
 
-class WorkerRunner(Runner):
-    def __init__(self, db: Database, mark: Mark, worker: str) -> None:
-        super().__init__(db.retrier(LOCK_WAIT), mark.address)
-        self.worker, self.limit, self._until = worker, mark.turns, mark.until
-        #: Set if its batch left the actor marked for another.
-        self.renewed: Mark | None = None
-        #: Told how many seconds the turns may take, once the actor is held.
-        self.on_lock: Callable[[float], None] = lambda seconds: None
-        self.allowed = Deadline(settings.TURN_TIMEOUT)
-        self._savepoint_state = db.connection.savepoint_state
+def run_marked_batch(
+    recovery: RollbackRecovery, marker: StartMarker, worker: str, on_lock: OnLock
+) -> WorkerBatchResult:
+    """Lock the marked actor, and commit one batch, which also removes or renews the marker.
 
-    def visit(self) -> Visit:
-        batch = self.run_mailbox()
-        used = self.db.connection.savepoint_state != self._savepoint_state
-        visit = Visit(batch.progress, batch.held_up_by, bool(batch.attempts), used)
-        for last in batch.attempts[-1:]:
-            return visit._replace(retry_at=last.retry_at, conflicted=last.conflicted)
-        return visit
+    Raises `Busy` or `MarkerLost` if the actor cannot be locked, and `TurnTimedOut` if the batch
+    takes too long. In the last case the marker stays, as it would after a crash.
+    """
+    retrier, db, address = recovery.retrier, recovery.retrier.db, marker.address
+    while True:
+        size = recovery.batch_size(address, marker.turns)
+        with (
+            recovery.catching_rollback(),
+            lock_marked_actor(retrier, address, worker, size + 1, on_lock) as locked,
+        ):
+            instance, messages, time_limit = locked
+            actor = LockedActor(address, instance, recovery, time_limit=time_limit)
+            size = min(size, _count_with_timeout(messages, time_limit.seconds))
+            batch = run_batch(actor, messages, size)
+            if batch.blocked_by:
+                MessageStore(db).park(batch.blocked_by)
+            renewed = None if recovery.left_to_run_alone else _renewed(marker, batch, messages)
+            # The batch is saved even if no turn has run, since saving removes the marker.
+            save_batch(actor, renewed and instances.marker_columns(db, worker, renewed.turns))
+            result = WorkerBatchResult.of(batch, ran_sql=actor.savepoints.were_used)
+            return result._replace(renewed=renewed)
 
-    @property
-    def sorting_out(self) -> bool:
-        """Messages that failed at a shared commit are being run one by one, under the mark."""
-        return self._alone > 0
 
-    @contextmanager
-    def _holding(self) -> Iterator[InstanceRow]:
-        db, address, limit = self.db, self.address, self._size + 1
-        first = instances.locking_existing(db, address), pending.reading(db, address, limit)
-        with db.transaction(self.retrier.remaining, *first) as (locked, rows):
-            if not locked and instances.marked_by(db, address) == self.worker:
-                raise Busy(f"{address} is locked by other work.")
-            if not locked or (instance := InstanceRow(*locked[0])).started_by != self.worker:
-                raise MarkLost
-            self._waiting = pending.in_order(db, address, rows, limit)
-            seconds = next(map(time_out, self._waiting), settings.TURN_TIMEOUT)
-            if seconds != settings.TURN_TIMEOUT:
-                db.limit_transaction(seconds)
-            self.allowed = Deadline(seconds)
-            self.on_lock(seconds)
-            yield instance
+@contextmanager
+def lock_marked_actor(
+    retrier: Retrier, address: Address, worker: str, limit: int, on_lock: OnLock
+) -> Iterator[tuple[InstanceRow, list[MessageRow], Deadline]]:
+    """Open a transaction that has locked an actor which has this worker's start marker.
 
-    def _front(self) -> list[MessageRow]:
-        return self._waiting
+    The block receives the actor's row, up to `limit` messages, and the first message's time-out.
+    """
+    db = retrier.db
+    statements = (
+        instances.lock_existing_statement(db, address),
+        pending.page_statement(db, address, limit),
+    )
+    with db.transaction(retrier.remaining, *statements) as (locked, page):
+        if not locked and instances.marked_by(db, address) == worker:
+            raise Busy(f"{address} is locked by other work.")
+        if not locked or (instance := InstanceRow(*locked[0])).started_by != worker:
+            raise MarkerLost
+        messages = pending.in_order(db, address, page, limit)
+        seconds = turn_timeout(messages[0]) if messages else settings.TURN_TIMEOUT
+        if seconds != settings.TURN_TIMEOUT:
+            db.set_idle_timeout(seconds)
+        time_limit = Deadline(seconds)
+        on_lock(seconds)
+        yield instance, messages, time_limit
 
-    def _run_mail(self, waiting: list[MessageRow], most: int, until: UUID | None = None) -> Batch:
-        """Only turns with the same time-out share a transaction."""
-        operations = [message.operation for message in waiting]
-        firsts = sorted(map(operations.index, set(operations)))[1:]
-        unlike = (index for index in firsts if time_out(waiting[index]) != self.allowed.seconds)
-        return super()._run_mail(waiting, next(unlike, len(waiting)), until)
 
-    def _on_blocked(self, head: MessageRow) -> None:
-        self.mailboxes.park(head)
+def _count_with_timeout(messages: list[MessageRow], seconds: float) -> int:
+    """Count the leading messages that have this time-out. Only they can share a transaction."""
+    checked_operations = set[str]()
+    for index, message in enumerate(messages):
+        if message.operation not in checked_operations:
+            if turn_timeout(message) != seconds:
+                return index
+            checked_operations.add(message.operation)
+    return len(messages)
 
-    def _has_news(self) -> bool:
-        """If nothing else, that the mark is gone."""
-        return True
 
-    def _changes(self) -> dict[str, Any]:
-        changes, attempts, self.renewed = super()._changes(), self._attempts, None
-        following = self._waiting[len(attempts) :]
-        may_go_on = attempts and attempts[-1].finished and following and not self.sorting_out
-        if may_go_on and following[0].place < self._until:
-            self.renewed = Mark(self.address, pace.turns_to_mark(self.address), self._until)
-            changes.update(instances.marked(self.db, self.worker, self.renewed.turns))
-        return changes
-
-    def _run(self, message: MessageRow) -> Attempt:
-        try:
-            return super()._run(message)
-        finally:
-            if not self.allowed.remaining:
-                raise Overrun(f"{self.address}.{message.operation} ({message.request_id})")
+def _renewed(
+    marker: StartMarker, batch: BatchResult, messages: list[MessageRow]
+) -> StartMarker | None:
+    """Return the marker for the next batch, if the worker is to keep the actor."""
+    attempts = batch.attempts
+    following = messages[len(attempts) :]
+    can_go_on = attempts and attempts[-1].finished and following
+    if can_go_on and following[0].sort_key < marker.renew_until:
+        return marker._replace(turns=batch_size.turns_to_mark(marker.address))
+    return None

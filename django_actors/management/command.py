@@ -17,7 +17,7 @@ from django_actors.db import Database, database
 from django_actors.exceptions import ActorError, InvalidPayload
 from django_actors.operating.schema import refusal_of_command
 from django_actors.registry import ActorType, actor_types
-from django_actors.routing import require_served, routed_to, served, write_alias
+from django_actors.routing import require_served, routed_to, served_aliases, write_alias
 from django_actors.timing import clock
 
 
@@ -34,7 +34,7 @@ class ActorsCommand(BaseCommand):
     needs_tables = True
     #: Whether, without `--database`, the command runs on every database that holds the library's
     #: tables. If not, it runs on the database that the router chooses.
-    visits_all = False
+    runs_on_all_databases = False
 
     def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
         parser = super().create_parser(prog_name, subcommand, **kwargs)
@@ -42,7 +42,9 @@ class ActorsCommand(BaseCommand):
         return parser
 
     def add_database_argument(self, parser: CommandParser) -> None:
-        default = "each that holds the tables" if self.visits_all else "the router's choice"
+        default = (
+            "each that holds the tables" if self.runs_on_all_databases else "the router's choice"
+        )
         parser.add_argument("--database", metavar="ALIAS", help=f"by default, {default}")
 
     def execute(self, *args: Any, **options: Any) -> Any:
@@ -59,9 +61,9 @@ class ActorsCommand(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         """Call `run` for each chosen database. A failure on one does not stop the others."""
         # With `--json` the output is a single object, which describes one database.
-        everywhere = self.visits_all and not options.get("json")
+        everywhere = self.runs_on_all_databases and not options.get("json")
         given = [] if options.get("database") is None else [options["database"]]
-        aliases = databases_named(given or (served() if everywhere else [write_alias()]))
+        aliases = databases_named(given or (served_aliases() if everywhere else [write_alias()]))
         if len(aliases) == 1:
             self._handle_on(aliases[0], options)
             return
@@ -77,7 +79,7 @@ class ActorsCommand(BaseCommand):
             raise CommandError("\n".join(failures))
 
     def _handle_on(self, alias: str, options: dict[str, Any]) -> None:
-        with routed_to(alias), explaining():
+        with routed_to(alias), as_command_errors():
             if self.action:
                 self.authorize(self.action)
             if self.needs_tables:
@@ -86,7 +88,7 @@ class ActorsCommand(BaseCommand):
 
 
 @contextmanager
-def explaining() -> Iterator[None]:
+def as_command_errors() -> Iterator[None]:
     """Turn the library's exceptions into `CommandError`, which Django prints with no traceback."""
     try:
         yield
@@ -126,10 +128,10 @@ def actor_type_named(name: str) -> ActorType:
     matches = [known for known in actor_types if known.lower() == name.lower()]
     if len(matches) == 1:
         return actor_types[matches[0]]
-    raise CommandError(no_actor_type(name))
+    raise CommandError(unknown_actor_type_error(name))
 
 
-def no_actor_type(name: str) -> str:
+def unknown_actor_type_error(name: str) -> str:
     """Return the error text for an unknown actor type, which suggests a similar name."""
     by_lower_case = {known.lower(): known for known in actor_types}
     close = get_close_matches(name.lower(), by_lower_case, n=1)

@@ -60,6 +60,11 @@ class Migration(migrations.Migration):
             name="result_fields_set",
             field=ExactJSONField(null=True, verbose_name="fields set in the result"),
         ),
+        AddFieldOnce(
+            model_name="schedule",
+            name="target",
+            field=ExactJSONField(null=True, verbose_name="target"),
+        ),
         # Release 0.2 leaves these two counts out of its INSERTs, so from here on they start at 0.
         # The next migration fills them in for the rows that exist.
         SetDefaultInPlace(

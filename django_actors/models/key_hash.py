@@ -17,14 +17,12 @@ from django_actors import tenants
 from django_actors.db import Database
 from django_actors.db.fields import ExactCharField, ExactJSONField, SparseIndex, UTCDateTimeField
 from django_actors.identifiers import MAX_NAME_LENGTH, Address, DeliveryKey
-from django_actors.models.delivery import Delivery
-from django_actors.models.message import Message
-from django_actors.models.reporting import PrimaryManager
+from django_actors.models.base import PrimaryManager
+from django_actors.models.deliveries import Delivery
+from django_actors.models.mailbox import Message
 from django_actors.registry.recipients import erasure_form, form_digest
 from django_actors.timing import clock
 
-#: The most hashes that one transaction deletes when actors are destroyed.
-HASHES_AT_ONCE = 500
 _COMMON_COLUMNS = "idempotency_key", "finished_at", "carried", "isolated_by"
 
 
@@ -98,7 +96,7 @@ def _keyed_rows(
 ) -> list[Any]:
     """Return named tuples of these columns, for the rows among `ids` that have a key."""
     # The filter is in Python, since in SQL it could make the database scan the index of all keys.
-    rows = model.objects.on(db).filter(pk__in=db.listed(ids))
+    rows = model.objects.on(db).filter(pk__in=db.for_pk_in(ids))
     found = rows.values_list(*_COMMON_COLUMNS, *columns, named=True)
     return [row for row in found if row.idempotency_key is not None]
 

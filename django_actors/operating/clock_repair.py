@@ -32,7 +32,7 @@ from django_actors.exceptions import ActorBusy
 from django_actors.mailbox.store.maintenance import reschedule_reminder
 from django_actors.mailbox.store.messages import MessageStore
 from django_actors.models import Delivery, Message, Schedule, Worker
-from django_actors.models.workers import live_at
+from django_actors.models.housekeeping import live_at
 from django_actors.records import DeliveryStatus, MessageStatus, Origin
 from django_actors.registry import actor_types
 from django_actors.timing import clock, schedules

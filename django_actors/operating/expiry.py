@@ -24,7 +24,7 @@ from django_actors.mailbox.changes import announce_change
 from django_actors.mailbox.store import instances
 from django_actors.mailbox.store import maintenance as mailbox_store
 from django_actors.models import Delivery, Instance, Message
-from django_actors.operating.prune import Expired
+from django_actors.operating.prune import ExpiredRows
 from django_actors.registry import ActorType, actor_types
 from django_actors.timing import clock
 
@@ -40,7 +40,7 @@ class IdleActors:
     actor_type: ActorType
     age: timedelta
 
-    def count(self, pruned: Sequence[Expired]) -> int:
+    def count(self, pruned: Sequence[ExpiredRows]) -> int:
         """Count the actors that `destroy` would delete, if the `pruned` rows were deleted first."""
         cutoff = clock.now_for_deleting(self.db) - self.age
         return sum(len(self._expirable(ids, cutoff, pruned)) for ids in self._candidates(cutoff))
@@ -74,10 +74,10 @@ class IdleActors:
             yield [row.pk for row in page]
 
     def _rows(self, ids: Sequence[int]) -> QuerySet[Instance]:
-        return Instance.objects.on(self.db).filter(pk__in=self.db.listed(ids))
+        return Instance.objects.on(self.db).filter(pk__in=self.db.for_pk_in(ids))
 
     def _expirable(
-        self, ids: Sequence[int], cutoff: datetime, pruned: Sequence[Expired] = ()
+        self, ids: Sequence[int], cutoff: datetime, pruned: Sequence[ExpiredRows] = ()
     ) -> list[int]:
         """Return the ids of the actors that are idle, have no message, and await no report.
 
@@ -116,7 +116,7 @@ class IdleActors:
         hashes and returns None. The caller must then call it again.
         """
         db = self.db
-        locked = instances.lock_unwanted(db, ids)
+        locked = instances.lock_unused(db, ids)
         mailbox_store.set_seen_at(db, self._active(locked, cutoff))
         expirable = self._expirable(locked, cutoff)
         if not expirable:
@@ -130,12 +130,12 @@ class IdleActors:
         return mailbox_store.delete_instances(db, expirable)
 
 
-def _not_pruned(pruned: Sequence[Expired], model: type[Message | Delivery]) -> list[Q]:
+def _not_pruned(pruned: Sequence[ExpiredRows], model: type[Message | Delivery]) -> list[Q]:
     """Return the filters that leave out the `pruned` rows of one model."""
     return [~group.condition() for group in pruned if group.model is model]
 
 
-def idle(db: Database, type_names: Iterable[str]) -> list[IdleActors]:
+def idle_actors(db: Database, type_names: Iterable[str]) -> list[IdleActors]:
     """Return the `IdleActors` of each named actor type that sets `actor_expires_after`."""
     named_types = (actor_types[name] for name in type_names)
     return [IdleActors(db, each, each.expires_after) for each in named_types if each.expires_after]

@@ -14,7 +14,7 @@ from django.db.models import QuerySet
 from django_actors.db import Database
 from django_actors.db.sweeps import queryset_pages, walk
 from django_actors.identifiers import Address
-from django_actors.mailbox.lifecycle import with_actor
+from django_actors.mailbox.lifecycle import run_with_actor_locked
 from django_actors.mailbox.state import State
 from django_actors.mailbox.store import maintenance as mailbox_store
 from django_actors.mailbox.store.rows import InstanceRow
@@ -37,7 +37,7 @@ class StateResult(NamedTuple):
     error: ErrorInfo | None
 
 
-def behind(db: Database, actor_type: ActorType) -> QuerySet[Instance]:
+def outdated_instances(db: Database, actor_type: ActorType) -> QuerySet[Instance]:
     """Return the actors of a type whose stored state has an older version than the class."""
     return Instance.objects.on(db).filter(
         actor_type=actor_type.name, state_version__range=_older_versions(actor_type)
@@ -48,9 +48,9 @@ def migrate(db: Database, actor_type: ActorType) -> Iterator[StateResult]:
     """Migrate and save each state that has an older version, and yield each result."""
 
     def lock_and_save(address: Address) -> None:
-        with_actor(db.retrier(), address, partial(_migrate_and_save, db, actor_type))
+        run_with_actor_locked(db.retrier(), address, partial(_migrate_and_save, db, actor_type))
 
-    for page in queryset_pages(db, behind(db, actor_type), ["actor_id"], BATCH):
+    for page in queryset_pages(db, outdated_instances(db, actor_type), ["actor_id"], BATCH):
         for row in page:
             address = Address(actor_type.name, row.actor_id)
             yield _result_of(db, address, partial(lock_and_save, address))

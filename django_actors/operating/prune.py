@@ -21,7 +21,7 @@ from django_actors.deliveries.store import maintenance as delivery_store
 from django_actors.deliveries.store.changes import DeliveryStore
 from django_actors.mailbox.store import maintenance as mailbox_store
 from django_actors.models import Delivery, Message
-from django_actors.models.gate import Gate
+from django_actors.models.deliveries import Gate
 from django_actors.models.key_hash import KeyHash
 from django_actors.records import DeliveryStatus, MessageStatus
 from django_actors.timing import clock
@@ -38,7 +38,7 @@ _FINISHED_STATUSES: dict[type[Message | Delivery], tuple[str, ...]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Expired:
+class ExpiredRows:
     """The rows of one table and one status that finished more than `age` ago."""
 
     db: Database
@@ -98,8 +98,8 @@ class Expired:
 
 def expired_rows(
     db: Database, older_than: timedelta | None = None, *, include_dead: bool = False
-) -> list[Expired]:
-    """Return everything that can be pruned, as one `Expired` for each table and status.
+) -> list[ExpiredRows]:
+    """Return everything that can be pruned, as one `ExpiredRows` for each table and status.
 
     `older_than` replaces the retention settings, and with `include_dead` also `DEAD_RETENTION`. It
     never applies to key hashes, because deleting a key hash lets its key run again.
@@ -108,12 +108,12 @@ def expired_rows(
     groups = []
     for model, statuses in _FINISHED_STATUSES.items():
         age = retention[model] if older_than is None else older_than
-        groups += [Expired(db, model, status, age) for status in statuses]
+        groups += [ExpiredRows(db, model, status, age) for status in statuses]
         dead_age = age if include_dead and older_than is not None else settings.DEAD_RETENTION
         # Messages and deliveries store this status as the same text.
-        groups.append(Expired(db, model, MessageStatus.DEAD, dead_age))
+        groups.append(ExpiredRows(db, model, MessageStatus.DEAD, dead_age))
     if settings.KEY_RETENTION is not None:
-        groups.append(Expired(db, KeyHash, None, settings.KEY_RETENTION))
+        groups.append(ExpiredRows(db, KeyHash, None, settings.KEY_RETENTION))
     return groups
 
 

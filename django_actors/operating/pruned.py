@@ -18,7 +18,7 @@ from django.db.models import QuerySet
 from django_actors.db import Database
 from django_actors.identifiers import Address
 from django_actors.mailbox import remembered_keys
-from django_actors.mailbox.idempotency import by_key
+from django_actors.mailbox.idempotency import read_key_history
 from django_actors.mailbox.store import monitoring
 from django_actors.models import Instance
 from django_actors.operating.criteria import Criteria
@@ -48,7 +48,7 @@ class PrunedSearchResult(NamedTuple):
 
 def pruned_at(db: Database, address: Address, key: str) -> PrunedMessage | None:
     """Return the pruned message that one actor had under a key, or None if there was none."""
-    history = by_key(db, address, key)
+    history = read_key_history(db, address, key)
     operation = history.entry["operation"] if history.entry else ""
     return PrunedMessage(address, operation, key) if history.is_pruned else None
 

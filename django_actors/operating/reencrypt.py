@@ -5,8 +5,8 @@ the instance, message and delivery tables. The first pass encrypts secrets that 
 clear (`clear_secrets.py`). The second re-encrypts secrets that another key encrypted.
 
 This is safe beside live traffic. Code that copies a secret from one row to another re-encrypts it
-on the way (`sealed.copied`). So once every process writes with the first key, no secret with an old
-key can appear in a row that a pass has already visited.
+on the way (`sealed.for_copying`). So once every process writes with the first key, no secret with
+an old key can appear in a row that a pass has already visited.
 """
 
 from collections import Counter
@@ -22,7 +22,7 @@ from django_actors.db.sweeps import lock_free_raw, queryset_pages, read_raw, row
 from django_actors.deliveries.store.maintenance import rewrite_delivery
 from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import Address
-from django_actors.mailbox.lifecycle import with_actor
+from django_actors.mailbox.lifecycle import run_with_actor_locked
 from django_actors.mailbox.store.maintenance import rewrite_instance, rewrite_message
 from django_actors.models import Delivery, Instance, Message
 from django_actors.operating import clear_secrets
@@ -178,9 +178,9 @@ class _Pass:
                 return
             actor = Instance.objects.on(db).filter(pk=id_).values_list("actor_type", "actor_id")
             if address := db.retrying(actor.first):
-                # `with_actor` queues with the actor's callers. Polling might never find a busy
-                # actor's row free.
-                with_actor(db.retrier(), Address(*address), lambda instance: rewrite())
+                # `run_with_actor_locked` queues with the actor's callers. Polling might never find
+                # a busy actor's row free.
+                run_with_actor_locked(db.retrier(), Address(*address), lambda instance: rewrite())
         except ActorBusy:
             self._record(self.findings.locked, id_, "stayed locked by other work")
 

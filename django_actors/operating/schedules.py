@@ -4,8 +4,6 @@ A schedule is listed if the code in this process declares it, or if a live worke
 record what they declare in the `Schedule` table.
 """
 
-import ast
-import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -13,17 +11,12 @@ from django.utils.translation import gettext, ngettext
 
 from django_actors.codec import dumps
 from django_actors.db import Database
-from django_actors.identifiers import Address
 from django_actors.models import Schedule
-from django_actors.models.workers import LIVE_SECONDS
-from django_actors.registry.schedules import Declaration, complete
+from django_actors.models.housekeeping import LIVE_SECONDS
+from django_actors.registry.schedules import Declaration, runnable_schedules
 from django_actors.schedules.scheduler import next_run
 from django_actors.timing import clock
 from django_actors.timing.schedules import Cron, Every, from_stored
-
-#: The stored form of an operation in `Schedule.runs`: the actor type, the `repr()` of the actor id
-#: in parentheses, and the operation's name. A task's dotted path has no parentheses.
-_OPERATION = re.compile(r"""(.+?)\(('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\)\.(\w+)""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +29,8 @@ class ScheduleStatus:
     name: str
     #: An operation, as in `Billing('all').renew`, or the dotted path of a task's function.
     runs: str
+    #: The same work, for code to read. See `Declaration.target`.
+    target: dict[str, str]
     timing: Every | Cron
     last_run_at: datetime | None
     next_run_at: datetime | None
@@ -47,18 +42,6 @@ class ScheduleStatus:
     def when(self) -> str:
         """The timing in words, such as `every 5 minutes`."""
         return timing_in_words(self.timing)
-
-    @property
-    def operation(self) -> tuple[Address, str] | None:
-        """The actor and the operation that the schedule runs, or None if it runs a task.
-
-        Another process may have declared the schedule, and its row stores only the text `runs`.
-        """
-        match = _OPERATION.fullmatch(self.runs)
-        if match is None:
-            return None
-        actor_type, quoted_id, operation = match.groups()
-        return Address(actor_type, ast.literal_eval(quoted_id)), operation
 
 
 def timing_in_words(timing: Every | Cron) -> str:
@@ -88,13 +71,16 @@ def schedules(db: Database) -> list[ScheduleStatus]:
     """Return the schedules by name. A live worker's declaration overrides this process's."""
     now, rows = db.retrying(lambda: (db.now(), {r.name: r for r in Schedule.objects.on(db)}))
     found = {
-        name: _declared_here(each, rows.get(name), now) for name, each in complete(db.alias).items()
+        name: _declared_here(each, rows.get(name), now)
+        for name, each in runnable_schedules(db.alias).items()
     }
     for row in rows.values():
-        if now - clock.utc(row.declared_at) <= timedelta(seconds=LIVE_SECONDS):
+        if row.target and now - clock.utc(row.declared_at) <= timedelta(seconds=LIVE_SECONDS):
             times = _utc(row.last_run_at), _utc(row.next_run_at)
             timing = from_stored(dumps(row.timing))
-            found[row.name] = ScheduleStatus(row.name, row.runs, timing, *times, live=True)
+            found[row.name] = ScheduleStatus(
+                row.name, row.runs, row.target, timing, *times, live=True
+            )
     return [found[name] for name in sorted(found)]
 
 
@@ -103,7 +89,7 @@ def _declared_here(declared: Declaration, row: Schedule | None, now: datetime) -
     last = _utc(row.last_run_at) if row else None
     following = next_run(declared, row, now) if row else declared.timing_from(now).next_after(now)
     return ScheduleStatus(
-        declared.name, declared.runs, declared.timing, last, following, live=False
+        declared.name, declared.runs, declared.target, declared.timing, last, following, live=False
     )
 
 

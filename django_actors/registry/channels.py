@@ -4,11 +4,15 @@ A delivery is a stored request to do something slow or external, and a channel i
 that does it. `outbox.channel` registers a project's channels, `channels/__init__.py` the built-in
 ones, and `tasks/backend.py` one for each task queue. The deliveries engine and the worker look a
 channel up by the name that a delivery stores.
+
+The end of this module registers the task queues of the setting `TASKS`. That code is not in the
+package `tasks`, which on Django 5.2 needs a dependency that a project may lack.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from difflib import get_close_matches
@@ -16,6 +20,11 @@ from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from asgiref.sync import iscoroutinefunction
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+from django.utils.module_loading import import_string
 
 from django_actors.exceptions import InvalidPayload, UnknownChannel
 from django_actors.identifiers import count
@@ -182,7 +191,7 @@ class Channel(ChannelOptions):
         return self.send_digest is None and (self.built_in or self.reserved is not None)
 
     @property
-    def too_late(self) -> str:
+    def timeout_error(self) -> str:
         """The error text for a send that has outlasted `timeout`."""
         return f"The send did not end within {self.timeout:g} s."
 
@@ -235,7 +244,7 @@ def register(channel: Channel) -> None:
 # `Delivery.objects.claim` and `outbox.ack` for a channel whose function it does not have.
 
 
-def retry_policy(name: str) -> ChannelOptions:
+def options_of_channel(name: str) -> ChannelOptions:
     """Return the options of the channel, or the defaults if it is not registered."""
     return channels.get(name, _DEFAULT_OPTIONS)
 
@@ -246,7 +255,7 @@ def backoff_of(channel: str, attempts: int) -> timedelta:
     If the project's backoff function fails, that is logged and the default backoff is used.
     """
     try:
-        return clock.duration(retry_policy(channel).wait_before_retry(attempts), "backoff")
+        return clock.duration(options_of_channel(channel).wait_before_retry(attempts), "backoff")
     except Exception:
         logger.exception("The backoff of channel %s failed; the default applies.", channel)
         return timedelta(seconds=_DEFAULT_OPTIONS.wait_before_retry(attempts))
@@ -254,9 +263,49 @@ def backoff_of(channel: str, attempts: int) -> timedelta:
 
 def limits_of(name: str) -> Limits:
     """Return the channel's limits. A channel that is not registered has none."""
-    return retry_policy(name).limits
+    return options_of_channel(name).limits
 
 
 def conversion_of(name: str) -> Conversion:
     """Return the channel's conversion, which is plain JSON if the channel is not registered."""
     return channels[name].conversion if name in channels else Conversion(name)
+
+
+#: The channel of the task queue `emails` is named `task:emails`.
+TASK_CHANNEL_PREFIX = "task:"
+_TASK_BACKEND = "django_actors.tasks.Backend"
+
+
+def is_task_queue(name: str) -> bool:
+    """Whether a channel is a task queue, and not a project's channel with a similar name."""
+    return (
+        name.startswith(TASK_CHANNEL_PREFIX) and name in channels and bool(channels[name].reserved)
+    )
+
+
+def register_task_queues() -> None:
+    """Replace the task queues' channels with the channels that the setting `TASKS` describes.
+
+    It runs at start-up, so that a worker knows the queues before any task has been imported.
+    """
+    for name in [name for name in channels if is_task_queue(name)]:
+        del channels[name]
+    # Before Django 6, a project may have a setting of this name for something else.
+    entries = getattr(settings, "TASKS", None)
+    if not isinstance(entries, dict):
+        return
+    for alias, params in entries.items():
+        is_ours = isinstance(params, dict) and params.get("BACKEND") == _TASK_BACKEND
+        # Start-up must not fail here. Django reports another package's backend that cannot load,
+        # and the system check E010 reports bad options of this library's backend.
+        with suppress(ImproperlyConfigured if is_ours else Exception):
+            backend = import_string(params["BACKEND"])
+            if hasattr(backend, "register_queues"):
+                backend(alias, params).register_queues()
+
+
+@receiver(setting_changed)
+def _follow_tasks_setting(setting: str, **kwargs: Any) -> None:
+    """Register the task queues again when a test overrides `TASKS`."""
+    if setting == "TASKS":
+        register_task_queues()

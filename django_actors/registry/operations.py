@@ -14,14 +14,15 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Optional, get_args
+from typing import Any, NamedTuple, Optional, Self, get_args
 
 from django_actors.codec import FieldsCodec, ValueCodec, dumps, fields_set, loads, same
-from django_actors.conf import settings
-from django_actors.exceptions import InvalidArguments, UndecodableValue
-from django_actors.identifiers import MAX_NAME_LENGTH
+from django_actors.conf import LONGEST_WAIT, settings
+from django_actors.exceptions import InvalidArguments, InvalidPayload, UndecodableValue
+from django_actors.identifiers import MAX_NAME_LENGTH, count, priority_of
 from django_actors.records import DeliveryReport, MessageReport
 from django_actors.registry.introspection import (
     annotations_of,
@@ -31,8 +32,8 @@ from django_actors.registry.introspection import (
     signature_of,
     unwrap_hint,
 )
-from django_actors.registry.options import Options
 from django_actors.registry.payloads import Codecs
+from django_actors.timing import clock
 
 _NAMEABLE_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _REPORT_CLASSES = MessageReport, DeliveryReport
@@ -75,7 +76,7 @@ class Operation:
         function: Callable[..., Any],
         *,
         is_query: bool,
-        options: Options,
+        options: OperationOptions,
         module_names: dict[str, Any] | None = None,
     ) -> None:
         #: The globals of the module that declared the operation, for resolving its hints.
@@ -292,3 +293,47 @@ def _encode(codec: FieldsCodec, values: Values) -> Arguments:
     text = codec.encode(values, limit=settings.MAX_PAYLOAD_BYTES)
     fields_set_tree = codec.has_models and fields_set.read(values, whole_models=True)
     return Arguments(text, dumps(fields_set_tree) if fields_set_tree else None)
+
+
+@dataclass(frozen=True, slots=True)
+class OperationOptions:
+    """The keywords of `@operation(...)` or `@query(...)`, with durations in seconds.
+
+    An option that is None falls back on the actor class's attribute, or on the settings.
+    """
+
+    #: Only turns, reminders, reports and the context `SYSTEM` may send it.
+    internal: bool = False
+    priority: int = 0
+    max_attempts: int | None = None
+    backoff: float | None = None
+    turn_timeout: float | None = None
+    #: It is a query whose result can be followed with `.watch()`.
+    live: bool = False
+
+    @classmethod
+    def checked(
+        cls,
+        internal: bool,
+        priority: object,
+        max_attempts: object,
+        backoff: object,
+        turn_timeout: object,
+    ) -> Self:
+        """Validate the keywords that a project gave to `@operation`, and return them as options."""
+        return cls(
+            internal,
+            priority_of(priority),
+            None if max_attempts is None else count(max_attempts, "max_attempts"),
+            _optional_seconds(backoff, "backoff"),
+            _optional_seconds(turn_timeout, "turn_timeout"),
+        )
+
+
+def _optional_seconds(value: object, name: str) -> float | None:
+    if value is None:
+        return None
+    duration = clock.duration(value, name)
+    if not duration or duration > LONGEST_WAIT:
+        raise InvalidPayload(f"{name} is {value!r}, expected more than zero and at most 7 days.")
+    return duration.total_seconds()

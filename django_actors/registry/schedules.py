@@ -29,6 +29,8 @@ class Declaration:
     name: str
     #: The name of the operation or task, for operators to read.
     runs: str
+    #: The same work, for code to read: either `task`, or `actor_type`, `actor_id` and `operation`.
+    target: dict[str, str]
     timing: Every | Cron
     source: Source
     #: The alias of the only database on which the schedule runs, or None for every database.
@@ -67,7 +69,7 @@ def declare(new: Declaration) -> None:
     declarations[new.name] = new
 
 
-def complete(alias: str) -> dict[str, Declaration]:
+def runnable_schedules(alias: str) -> dict[str, Declaration]:
     """Return the schedules that run on this database and have been given their arguments."""
     return {
         name: declared

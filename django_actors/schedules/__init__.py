@@ -4,7 +4,7 @@ How a schedule runs:
 
 1. A project calls `django_actors.schedule(...)` in an `actors.py`. `declaration.py` checks the
    call and adds it to the process's registry. The code is the only definition of a schedule.
-2. Each worker has a loop (`worker/schedules.py`) that calls `Scheduler.look` in `scheduler.py`.
+2. Each worker has a loop (`worker/schedules.py`) that calls `Scheduler.refresh` in `scheduler.py`.
    That creates a `Schedule` row for each declared schedule, to record its last and next run.
 3. When a schedule is due, `Scheduler.enqueue` locks its row. In one transaction it enqueues the
    operation or task, and advances the row. Other workers skip the locked row, and afterwards find

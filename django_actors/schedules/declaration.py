@@ -20,7 +20,7 @@ from django_actors.identifiers import exact_id
 from django_actors.records import MessageReport
 from django_actors.registry.introspection import Source
 from django_actors.registry.schedules import Declaration, Occurrence, declarations, declare
-from django_actors.routing import RoutingScope, chosen
+from django_actors.routing import RoutingScope, routed_alias
 from django_actors.timing import clock, schedules
 
 P = ParamSpec("P")
@@ -62,8 +62,8 @@ def schedule(
     )
     source = Source.of(sys._getframe(1).f_globals.get("__name__", ""))
     actor = Target.of(target).actor if isinstance(target, OperationHandle) else None
-    alias = (actor and actor.actor_database) or chosen(RoutingScope.REFERENCES)
-    declared = Declaration(name, runs, timing, source, alias)
+    alias = (actor and actor.actor_database) or routed_alias(RoutingScope.REFERENCES)
+    declared = Declaration(name, runs, _target_of(target), timing, source, alias)
     declare(declared)
 
     def with_arguments(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -86,6 +86,14 @@ def schedule(
         declarations.setdefault(name, declared)
 
     return with_arguments
+
+
+def _target_of(work: Any) -> dict[str, str]:
+    """Return the `Declaration.target` of an operation's handle or of a task."""
+    if not isinstance(work, OperationHandle):
+        return {"task": work.module_path}
+    target = Target.of(work)
+    return {**target.bound.actor_address._asdict(), "operation": target.operation.name}
 
 
 def _parse_timing(

@@ -17,7 +17,7 @@ from django_actors.db import Database
 from django_actors.db.execution_context import ExecutionContext
 from django_actors.logs import logger
 from django_actors.models import Schedule
-from django_actors.models.workers import HEARTBEAT_SECONDS
+from django_actors.models.housekeeping import HEARTBEAT_SECONDS
 from django_actors.registry.schedules import Declaration
 from django_actors.timing import clock
 
@@ -59,7 +59,7 @@ class Scheduler:
         self._not_yet_written = set(declared)
         self._forget_before = since - _FORGET_AFTER
 
-    def look(self, db: Database, now: datetime) -> dict[str, datetime]:
+    def refresh(self, db: Database, now: datetime) -> dict[str, datetime]:
         """Create, refresh and delete rows as needed, and return each schedule's next run."""
         # `now_for_deleting` keeps a clock that has jumped ahead from deleting rows early.
         self._forget_before = min(now, clock.now_for_deleting(db)) - _FORGET_AFTER
@@ -80,7 +80,7 @@ class Scheduler:
 
         Return False if the schedule is not due after all, or if another process has locked its row.
         """
-        declared, due_by = self.declared[name], clock.for_waking(now)
+        declared, due_by = self.declared[name], clock.due_cutoff(now)
 
         def enqueue_if_due() -> bool:
             row = _locking_rows(db).filter(name=name).first()
@@ -90,7 +90,7 @@ class Scheduler:
             if due_at is None or due_at > due_by:
                 return False
             # A schedule has no sender, so it must not carry the calling code's tenant or language.
-            ExecutionContext.clean().on(db.alias).run(declared.occurrence.enqueue)
+            ExecutionContext.empty().on_database(db.alias).run(declared.occurrence.enqueue)
             # The next run is counted from the present, so missed occurrences collapse into one.
             columns = _declared_columns(declared, clock.utc(row.created_at), due_by)
             columns |= {"declared_at": now, "last_run_at": now}
@@ -119,7 +119,7 @@ class Scheduler:
         if declared is None:
             return clock.utc(row.declared_at) < self._forget_before
         timing = loads(declared.timing_from(clock.utc(row.created_at)).stored())
-        agrees = (row.runs, row.timing) == (declared.runs, timing)
+        agrees = (row.target, row.timing) == (declared.target, timing)
         longest_age = _RENEW_AFTER if agrees else _ABANDONED_AFTER
         return row.name in self._not_yet_written or age > longest_age
 
@@ -161,6 +161,7 @@ def _declared_columns(declared: Declaration, created_at: datetime, now: datetime
     timing = declared.timing_from(created_at)
     return {
         "runs": declared.runs,
+        "target": declared.target,
         "timing": loads(timing.stored()),
         "next_run_at": timing.next_after(now),
         "declared_at": now,

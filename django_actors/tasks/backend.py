@@ -27,8 +27,12 @@ from django_actors.identifiers import new_uuid, parse_uuid, stored_name
 from django_actors.models import Delivery
 from django_actors.records import ClaimedDelivery, DeliveryReport
 from django_actors.registry import channels
-from django_actors.registry.channels import OPTION_NAMES, Channel
-from django_actors.registry.queues import PREFIX, is_queue
+from django_actors.registry.channels import (
+    OPTION_NAMES,
+    TASK_CHANNEL_PREFIX,
+    Channel,
+    is_task_queue,
+)
 from django_actors.tasks import calls
 from django_actors.tasks.calls import options_of
 from django_actors.tasks.framework import (
@@ -92,7 +96,7 @@ class Backend(BaseTaskBackend):
     def get_result(self, result_id: str) -> Result:
         """Return the present result of a task. Another tenant's task counts as not existing."""
         db, delivery_id = database(), parse_uuid(str(result_id), "result_id")
-        tasks = Delivery.objects.on(db).filter(channel__startswith=PREFIX)
+        tasks = Delivery.objects.on(db).filter(channel__startswith=TASK_CHANNEL_PREFIX)
         row = db.retrying(tasks.filter(delivery_id=delivery_id).first) if delivery_id else None
         if row is None or tenants.differ(tenants.current(), tenants.of_row(row)):
             raise TaskResultDoesNotExist(result_id)
@@ -100,7 +104,7 @@ class Backend(BaseTaskBackend):
             task = calls.find_task(row.recipient)
         except (ImportError, NonRetryableError):
             task = calls.placeholder_task(row.recipient)
-        return result_of_row(calls.as_enqueued(task, row.payload, row.priority or 0), row)
+        return result_of_row(calls.as_enqueued(task, row.payload, row.priority), row)
 
     def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
         """Report a mistake in this backend's entry in `TASKS`, for Django's system checks."""
@@ -125,13 +129,13 @@ class Backend(BaseTaskBackend):
 
     def _channel(self, queue: str) -> Channel:
         """Return the channel on which a task of this queue is stored."""
-        if not self.queues and not is_queue(PREFIX + queue):
+        if not self.queues and not is_task_queue(TASK_CHANNEL_PREFIX + queue):
             # With an empty QUEUES, Django accepts any queue name. Workers serve only the queues
             # that the settings name, so a task of any other queue goes to the default one.
             queue = base.DEFAULT_TASK_QUEUE_NAME
-        if PREFIX + queue not in channels:
+        if TASK_CHANNEL_PREFIX + queue not in channels:
             self.register_queues()
-        return channels[PREFIX + queue]
+        return channels[TASK_CHANNEL_PREFIX + queue]
 
 
 def _require_findable(path: str) -> None:
@@ -161,7 +165,7 @@ def _channels_of_entry(
         options = _checked_dict(given.get(queue, {}), f"{place}, queue {queue!r},", OPTION_NAMES)
         _require_agreement(alias, params, queue, options)
         try:
-            name = stored_name(f"{PREFIX}{queue}", "its channel's name")
+            name = stored_name(f"{TASK_CHANNEL_PREFIX}{queue}", "its channel's name")
             # Like Django's own backends, a queue does not retry unless it is told to.
             channel = Channel(name, send, max_attempts=1, reserved=_ENQUEUE_ADVICE)
             yield channel.with_options(**options), bool(options)

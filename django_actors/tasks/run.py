@@ -20,7 +20,7 @@ from django_actors.codec import redaction
 from django_actors.exceptions import ActorError, NonRetryableError
 from django_actors.models import Delivery
 from django_actors.records import ClaimedDelivery, Dead, DeliveryStatus, Success
-from django_actors.registry.channels import conversion_of, retry_policy
+from django_actors.registry.channels import conversion_of, options_of_channel
 from django_actors.tasks import calls
 from django_actors.tasks.calls import AnyTask
 from django_actors.tasks.framework import FINISHED, STARTED, base
@@ -58,7 +58,7 @@ def run(sender: type, delivery: ClaimedDelivery) -> Success | Dead:
     try:
         returned = task.call(*context, *result.args, **result.kwargs)
     except BaseException as error:
-        was_last = delivery.attempts + 1 >= retry_policy(delivery.channel).max_attempts
+        was_last = delivery.attempts + 1 >= options_of_channel(delivery.channel).max_attempts
         if was_last or isinstance(error, NonRetryableError) or delivery.interrupted():
             _signal_failure(sender, result, error)
         raise

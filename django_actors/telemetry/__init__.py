@@ -54,7 +54,7 @@ class Telemetry:
     def committed(self, work: Work, status: str) -> None:
         """Count a committed outcome. The status "pending" means that there will be a retry."""
 
-    def watch(self, backlog: BacklogReader) -> None:
+    def report_backlog(self, backlog: BacklogReader) -> None:
         """Make this process report the backlog gauge, by calling `backlog` at each collection."""
 
     def flush(self) -> None:

@@ -69,7 +69,7 @@ class OpenTelemetry(Telemetry):
     is_on = True
 
     def __init__(self) -> None:
-        #: Until `watch` is called, the gauge has no values.
+        #: Until `report_backlog` is called, the gauge has no values.
         self.backlog: BacklogReader = tuple
 
     def _meters(self) -> _Instruments:
@@ -109,7 +109,7 @@ class OpenTelemetry(Telemetry):
         outcome = "retry" if status == "pending" else str(status)
         self._meters().outcomes.add(1, {**_labels(work), f"{NAME}.outcome": outcome})
 
-    def watch(self, backlog: BacklogReader) -> None:
+    def report_backlog(self, backlog: BacklogReader) -> None:
         self.backlog = backlog
         self._meters()
 

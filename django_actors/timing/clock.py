@@ -93,7 +93,7 @@ def now(db: Server | None = None) -> datetime:
     return host_time if corrected is None else datetime.fromtimestamp(corrected, UTC)
 
 
-def for_waking(database_time: datetime) -> datetime:
+def due_cutoff(database_time: datetime) -> datetime:
     """Return the time to compare with a due time: the earlier of the database's and the host's.
 
     A reminder's code may compare its due time with `timezone.now()`, and must find that the time

@@ -13,7 +13,7 @@ below. Each is named "actors-" plus the name in the first column.
     turns-N       runs one batch of an actor's turns at a time; up to `--threads` (`turns.py`)
     suspects-N    has a child process rerun a *suspect*: a message that may have crashed a worker
                   (`isolated_reruns.py`, `forks.py`)
-    lines-N       queues for the wait lock of an actor that direct callers keep busy
+    contended-N   queues for the wait lock of an actor that direct callers keep busy
                   (`contended_actors.py`)
     deliveries    claims deliveries, extends the claims, and acks the results (`sends.py`,
                   `in_flight.py`)

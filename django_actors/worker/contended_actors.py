@@ -1,7 +1,8 @@
-"""Stands in line for actors that callers never leave alone.
+"""Makes a worker queue for the actors that callers keep busy all the time.
 
-A worker gives way to waiting callers, who run the mail themselves. But callers whose transactions
-roll back undo it every time.
+Normally a worker skips an actor that has a waiting caller, because the caller runs the pending
+messages itself. But if the callers' transactions keep rolling back, those messages never finish.
+So a worker that keeps finding an actor busy queues for it too, on a thread of its own.
 """
 
 import time
@@ -11,54 +12,58 @@ from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.db.connection_state import close_old_connections
 from django_actors.identifiers import Address
-from django_actors.mailbox import start_markers
+from django_actors.mailbox.start_markers import StartMarker, queue_and_mark
+from django_actors.mailbox.store import instances
 from django_actors.worker.pool import Pool
 from django_actors.worker.thread_group import ThreadGroup, worker_database
 
-#: An actor that is refused to the worker in two such spans in a row is worth standing in line for.
-_SPAN = 0.25
+#: Seconds. The worker queues for an actor that it has found busy in two such periods in a row.
+_PERIOD = 0.25
 
 
-class Lines:
+class ContendedActors:
+    """The actors that the worker could not mark, and the threads that queue for them.
+
+    `on_marked` receives the start marker of an actor that a thread has got, and has it run.
+    """
+
     def __init__(
-        self, group: ThreadGroup, size: int, start: Callable[[list[start_markers.Mark]], None]
+        self, group: ThreadGroup, threads: int, on_marked: Callable[[list[StartMarker]], None]
     ) -> None:
-        self.group, self.start = group, start
+        self.group, self.on_marked = group, on_marked
         self.pool: Pool[Address] = Pool(
             group,
-            "lines",
-            self._stand,
-            size=size,
-            most_ahead=0,
-            keep_connections=1,
+            "contended",
+            self._queue_for,
+            size=threads,
+            max_prefetch=0,
+            idle_seconds=1,
             on_idle=lambda: None,
         )
-        self._earlier: set[Address] = set()
-        self._refused: set[Address] = set()
-        self._span_ends = 0.0
+        self._busy_last_period: set[Address] = set()
+        self._busy_this_period: set[Address] = set()
+        self._period_ends = 0.0
 
-    def refused(self, db: Database, addresses: Collection[Address]) -> None:
-        """The worker wanted these actors, and others had them."""
-        self._refused.update(addresses)
-        if time.monotonic() < self._span_ends:
+    def record(self, db: Database, addresses: Collection[Address]) -> None:
+        """Note that these actors were busy, and queue for any that has stayed busy."""
+        self._busy_this_period.update(addresses)
+        if time.monotonic() < self._period_ends:
             return
-        again = self._refused & self._earlier - {*self.pool.jobs()}
-        self._earlier, self._refused = self._refused, set()
-        self._span_ends = time.monotonic() + _SPAN
-        for address in again:
-            if self.pool.room() > 0 and db.is_awaited(address):
+        still_busy = (self._busy_this_period & self._busy_last_period) - {*self.pool.jobs()}
+        self._busy_last_period, self._busy_this_period = self._busy_this_period, set()
+        self._period_ends = time.monotonic() + _PERIOD
+        for address in still_busy:
+            if self.pool.free_slots() > 0 and instances.has_waiters(db, address):
                 self.pool.add([address])
 
-    def _stand(self, address: Address) -> None:
-        retrier = worker_database(patient=True).retrier(settings.TURN_TIMEOUT)
+    def _queue_for(self, address: Address) -> None:
+        group, retrier = (
+            self.group,
+            worker_database(long_retries=True).retrier(settings.TURN_TIMEOUT),
+        )
         with (
-            self.group.watching("A thread in an actor's line"),
+            group.under_watchdog("A thread waiting for an actor"),
             retrier.ignoring_transient_errors(),
         ):
-            self.start(
-                start_markers.reserve_in_line(retrier, address, self.group.name, self._is_wanted)
-            )
+            self.on_marked(queue_and_mark(retrier, address, group.name, lambda: not group.stopping))
         close_old_connections()
-
-    def _is_wanted(self) -> bool:
-        return not self.group.stopping

@@ -14,7 +14,7 @@ from django_actors.db.listener import listen_for_notifications
 from django_actors.logs import worker_logger as logger
 from django_actors.operating.schema import refusal_of_worker
 from django_actors.registry import Channel, schedules
-from django_actors.worker.forks import Forks
+from django_actors.worker.forks import ForkServer
 from django_actors.worker.loop import Loop
 from django_actors.worker.maintenance import MaintenanceLoop
 from django_actors.worker.schedules import ScheduleLoop
@@ -39,7 +39,7 @@ class DatabaseWorker:
     """The loops that serve one database. To stop them, call `group.stop()`; they cannot restart."""
 
     def __init__(
-        self, group: ThreadGroup, options: WorkerOptions, fork_server: Forks | None
+        self, group: ThreadGroup, options: WorkerOptions, fork_server: ForkServer | None
     ) -> None:
         self.group = group
         self.created_at = time.monotonic()
@@ -54,7 +54,7 @@ class DatabaseWorker:
         self._work_loops: list[Loop] = [loop for loop in (turns, sends) if loop]
         maintenance = MaintenanceLoop(group, types, [channel.name for channel in channels])
         self._loops = [*self._work_loops, maintenance]
-        if declared := schedules.complete(group.alias):
+        if declared := schedules.runnable_schedules(group.alias):
             self._loops.append(ScheduleLoop(group, declared, self._work_loops))
 
     def start(self) -> None:

@@ -120,7 +120,7 @@ class AsyncPool(Pool[Job]):
         try:
             if self.may_start(job):
                 await self._arun(job)
-                self.pace.record()
+                self.throughput.record()
         finally:
             self._job_ended(asyncio.current_task())
             self._wake_event.set()

@@ -34,11 +34,11 @@ def can_fork(aliases: Iterable[str]) -> bool:
     database is in memory, where a child could not share it.
     """
     on_main_thread = threading.current_thread() is threading.main_thread()
-    any_in_memory = any(database(alias).is_private for alias in aliases)
+    any_in_memory = any(database(alias).is_in_memory for alias in aliases)
     return hasattr(os, "fork") and on_main_thread and not any_in_memory
 
 
-class Forks:
+class ForkServer:
     """The worker's handle on the fork server. Create it before the worker starts any thread."""
 
     def __init__(self, child_main: ChildMain) -> None:

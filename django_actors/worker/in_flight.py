@@ -14,7 +14,7 @@ from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.db.connection_state import close_old_connections
 from django_actors.deliveries.ack import ack_many, extend_without_waiting, release, still_claimed
-from django_actors.deliveries.interrupted import (
+from django_actors.deliveries.lifecycle import (
     InterruptedClaims,
     interrupted_claims,
     known_to_workers,
@@ -58,11 +58,11 @@ class InFlight:
         self._extended_at = self._polled_interrupts_at = 0.0
         #: Claims that could not be extended, because another transaction had locked their rows.
         self._not_extended: list[ClaimedDelivery] = []
-        group.at_work.append(self._has_send_within_timeout)
+        group.running_job_checks.append(self._has_send_within_timeout)
 
     def _pool(self, channel: Channel, events: EventLoop, on_idle: Callable[[], None]) -> Pool[Send]:
         name, size = f"channel-{channel.name}", channel.concurrency
-        options: dict[str, Any] = {"most_ahead": MAX_CLAIMED_AHEAD, "keep_connections": 1}
+        options: dict[str, Any] = {"max_prefetch": MAX_CLAIMED_AHEAD, "idle_seconds": 1}
         options |= {"on_idle": on_idle, "may_start": self._may_start}
         # django-tenants keeps the current schema on the connection. Sends on the event loop share
         # a connection, so with django-tenants async sends get threads too.
@@ -152,7 +152,9 @@ class InFlight:
         for channel, pool in self.pools.items():
             late = pool.running_for(channel.timeout + (_CLEAN_UP_TIME if channel.is_async else 0))
             if overdue := [send for send in late if send not in self.abandoned]:
-                locked = self._ack(db, [(r, Retry(channel.too_late)) for r in records_of(overdue)])
+                locked = self._ack(
+                    db, [(r, Retry(channel.timeout_error)) for r in records_of(overdue)]
+                )
                 self.abandoned.update(
                     send for send in overdue if locked.isdisjoint(r.id for r in send.records)
                 )

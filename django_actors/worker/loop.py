@@ -9,8 +9,6 @@ unreachable, and running each step under the watchdog, which stops the worker if
 import threading
 import time
 from abc import ABC, abstractmethod
-from bisect import bisect
-from collections import deque
 from contextlib import closing
 
 from django.db import Error
@@ -55,7 +53,7 @@ class Loop(ABC):
         self.woken = threading.Event()
         #: What `group.ended_work_count` was just before the loop last found nothing to do, or None
         #: if the loop has work. A subclass sets it in `step`.
-        self.idle_since: int | None = None
+        self.idle_at_count: int | None = None
         self._poll_pause = _SHORTEST_POLL_PAUSE
         group.on_stop(self.woken.set)
 
@@ -66,7 +64,7 @@ class Loop(ABC):
         Work that ends may have enqueued more. With `--burst`, a worker exits when all its loops are
         idle.
         """
-        return self.idle_since == self.group.endings
+        return self.idle_at_count == self.group.ended_work_count
 
     def start(self) -> None:
         self.group.start(self.name, self._run)
@@ -76,7 +74,7 @@ class Loop(ABC):
         self._poll_pause = _SHORTEST_POLL_PAUSE
         self.woken.set()
 
-    def longer_pause(self, queries: int = 1) -> float:
+    def next_poll_pause(self, queries: int = 1) -> float:
         """Return the seconds until the next poll. Each call doubles them, and `wake` resets them.
 
         New work tends to follow recent work, so the pause starts short. It grows to `POLL_INTERVAL`
@@ -110,14 +108,14 @@ class Loop(ABC):
         while True:
             self.woken.clear()
             try:
-                with self.group.watching(f"Its {self.name} loop"):
+                with self.group.under_watchdog(f"Its {self.name} loop"):
                     pause = self._step_unless_clock_jumped(db)
                     close_old_connections()
                     db.yield_write_lock()
             except (Busy, ActorBusy, Error) as error:
                 if isinstance(error, Error) and not db.recover(error):
                     raise
-                self.idle_since = None
+                self.idle_at_count = None
                 failures += 1
                 # Failures do not count while jobs run. The worker waits for those jobs anyway, and
                 # on SQLite one of them may hold the lock that made this step fail.
@@ -136,7 +134,7 @@ class Loop(ABC):
         """Take a step, unless the database's clock has just jumped and cannot say what is due."""
         if self.group.stopping or clock.is_settled(db):
             return self.step(db)
-        self.idle_since = None
+        self.idle_at_count = None
         return _PAUSE_WHILE_CLOCK_SETTLES
 
     def _is_delaying_exit(self) -> bool:
@@ -146,7 +144,7 @@ class Loop(ABC):
     def _back_off(self, db: Database, error: Exception, failures: int) -> None:
         """Sleep after a failed step: briefly for a lock, and ever longer for a lost connection."""
         if not db.is_lost_connection(error):
-            time.sleep(db.longest_pause)
+            time.sleep(db.longest_retry_pause)
             return
         # The first failure is not logged, because reconnecting usually cures it.
         if failures % _FAILURES_PER_WARNING == 2:
@@ -158,30 +156,3 @@ class Loop(ABC):
         while not self._is_delaying_exit() and time.monotonic() < until:
             time.sleep(_STOP_CHECK_INTERVAL)
         self.reconnecting()
-
-
-class Pace:
-    """Counts a pool's recently finished jobs, which predict how many more it can start soon."""
-
-    #: A job counts as recent for this many seconds after it has finished.
-    SECONDS = 0.1
-
-    def __init__(self, max_count: int) -> None:
-        self._finished_at: deque[float] = deque(maxlen=max_count)
-
-    def record(self) -> None:
-        """Count a job that has finished just now."""
-        self._finished_at.append(time.monotonic())
-
-    def recent(self) -> int:
-        """Return how many jobs have finished in the last `SECONDS`, up to `max_count`."""
-        return self._count_after(time.monotonic() - self.SECONDS)
-
-    def at_last_finish(self) -> int:
-        """Return what `recent` would have returned at the moment when the last job finished."""
-        return self._count_after(self._finished_at[-1] - self.SECONDS) if self._finished_at else 0
-
-    def _count_after(self, moment: float) -> int:
-        # The times are copied because the pool's threads keep appending to them.
-        times = self._finished_at.copy()
-        return len(times) - bisect(times, moment)

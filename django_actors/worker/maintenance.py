@@ -5,7 +5,7 @@ heartbeat, and takes turns at three jobs from `operating/`: pruning old rows, de
 (expiry), and repairing times that a wrong clock stored. Each step does little, so that the
 heartbeat stays on time and the worker can stop promptly.
 
-`backlog` reads how much work is waiting, for the worker's metrics.
+`backlog_sizes` reads how much work is waiting, for the worker's metrics.
 """
 
 import time
@@ -19,10 +19,10 @@ from django.db.models.expressions import RawSQL
 from django_actors.db import Database, database
 from django_actors.logs import worker_logger as logger
 from django_actors.models import Worker
-from django_actors.models.workers import HEARTBEAT_SECONDS
+from django_actors.models.housekeeping import HEARTBEAT_SECONDS
 from django_actors.operating.clock_repair import repair
-from django_actors.operating.expiry import idle
-from django_actors.operating.prune import BATCH, Expired, expired_rows, prune_rate_limit_rows
+from django_actors.operating.expiry import idle_actors
+from django_actors.operating.prune import BATCH, ExpiredRows, expired_rows, prune_rate_limit_rows
 from django_actors.operating.status import status
 from django_actors.registry.channels import limits_of
 from django_actors.telemetry import Work
@@ -57,7 +57,7 @@ class MaintenanceLoop(Loop):
         #: Both are values of `time.monotonic()`.
         self._next_heartbeat_at = self._next_prune_at = 0.0
         #: What the current round of pruning has left to do.
-        self._to_prune: list[Expired] = []
+        self._to_prune: list[ExpiredRows] = []
         self._must_prune_rate_limits = False
         self._expiry = _Rounds(_EXPIRY_TIME_SHARE)
         self._clock_repair = _Rounds(_CLOCK_REPAIR_TIME_SHARE)
@@ -127,7 +127,7 @@ class MaintenanceLoop(Loop):
     def _expire_actors(self, db: Database) -> bool:
         """Take one step of expiry, if a round is due. Return True if there may be more."""
         if self._expiry.is_due:
-            idle_by_type = idle(db, self._actor_types)
+            idle_by_type = idle_actors(db, self._actor_types)
             steps = chain.from_iterable(actors.destroy() for actors in idle_by_type)
             ages = [actors.age for actors in idle_by_type]
             self._expiry.start(steps, _interval(_EXPIRY_INTERVAL, ages))
@@ -213,7 +213,7 @@ def _delete_workers(db: Database, workers: QuerySet[Worker]) -> None:
     db.delete(Worker._meta.db_table, list(workers.values_list("pk", flat=True)))
 
 
-def backlog(alias: str) -> dict[Work, int]:
+def backlog_sizes(alias: str) -> dict[Work, int]:
     """Return the backlog of each actor type and each channel, for the metrics.
 
     This runs on the thread that collects metrics. Nothing else closes that thread's connection, so

@@ -10,10 +10,11 @@ The queue and the threads themselves are managed by the base class, in `thread_p
 """
 
 import time
+from bisect import bisect
+from collections import deque
 from collections.abc import Callable
 
 from django_actors.thread_pool import Job, ThreadPool
-from django_actors.worker.loop import Pace
 from django_actors.worker.thread_group import ThreadGroup
 
 
@@ -37,17 +38,17 @@ class Pool(ThreadPool[Job]):
         run: Callable[[Job], object],
         *,
         size: int,
-        most_ahead: int,
-        keep_connections: float,
+        max_prefetch: int,
+        idle_seconds: float,
         on_idle: Callable[[], None],
         may_start: Callable[[Job], bool] = lambda job: True,
     ) -> None:
-        super().__init__(name, size, keep_connections)
+        super().__init__(name, size, idle_seconds)
         self.group = group
         self.run = run
         self.on_idle = on_idle
         self.may_start = may_start
-        self.pace = Pace(most_ahead)
+        self.throughput = Throughput(max_prefetch)
 
     def __len__(self) -> int:
         """Return the number of jobs that are running or queued."""
@@ -59,7 +60,7 @@ class Pool(ThreadPool[Job]):
         """The number of jobs that have not started yet."""
         return len(self._queue)
 
-    def room(self, *, is_behind: bool = False) -> int:
+    def free_slots(self, *, is_behind: bool = False) -> int:
         """Return how many more jobs can be expected to start promptly. It may be negative.
 
         The pool should hold one job for each thread, plus as many as it has recently finished.
@@ -70,8 +71,8 @@ class Pool(ThreadPool[Job]):
         """
         held = len(self)
         if is_behind and not held:
-            return self.size + self.pace.at_last_finish()
-        return self.size + self.pace.recent() - held
+            return self.size + self.throughput.at_last_finish()
+        return self.size + self.throughput.recent() - held
 
     def jobs(self) -> list[Job]:
         """Return the running jobs, followed by the queued jobs."""
@@ -117,9 +118,36 @@ class Pool(ThreadPool[Job]):
         # A dropped job takes no time, so counting it would overstate the throughput.
         if self.may_start(job):
             self.run(job)
-            self.pace.record()
+            self.throughput.record()
 
     def _job_ended(self, thread_or_task: object) -> None:
         super()._job_ended(thread_or_task)
         if not self._queue:
             self.on_idle()
+
+
+class Throughput:
+    """Counts a pool's recently finished jobs, which predict how many more it can start soon."""
+
+    #: A job counts as recent for this many seconds after it has finished.
+    SECONDS = 0.1
+
+    def __init__(self, max_count: int) -> None:
+        self._finished_at: deque[float] = deque(maxlen=max_count)
+
+    def record(self) -> None:
+        """Count a job that has finished just now."""
+        self._finished_at.append(time.monotonic())
+
+    def recent(self) -> int:
+        """Return how many jobs have finished in the last `SECONDS`, up to `max_count`."""
+        return self._count_after(time.monotonic() - self.SECONDS)
+
+    def at_last_finish(self) -> int:
+        """Return what `recent` would have returned at the moment when the last job finished."""
+        return self._count_after(self._finished_at[-1] - self.SECONDS) if self._finished_at else 0
+
+    def _count_after(self, moment: float) -> int:
+        # The times are copied because the pool's threads keep appending to them.
+        times = self._finished_at.copy()
+        return len(times) - bisect(times, moment)

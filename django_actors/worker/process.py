@@ -25,7 +25,7 @@ from django_actors.timing import clock
 from django_actors.timing.backoff import Deadline, backoff
 from django_actors.worker import forks, isolated_reruns, signals
 from django_actors.worker.database_worker import DatabaseWorker, WorkerOptions
-from django_actors.worker.maintenance import backlog
+from django_actors.worker.maintenance import backlog_sizes
 from django_actors.worker.thread_group import ProcessState, ThreadGroup, new_worker_name
 
 #: After a database worker has failed, its threads that are not stuck get these seconds to finish.
@@ -115,7 +115,7 @@ class WorkerProcess:
         self.name = new_worker_name()
         self._state = ProcessState(burst)
         self._databases: list[SupervisedDatabase] = []
-        self._fork_server: forks.Forks | None = None
+        self._fork_server: forks.ForkServer | None = None
         self._was_signalled = False
         self._stopping = False
 
@@ -132,7 +132,9 @@ class WorkerProcess:
         with clock.in_worker(), ExitStack() as stack:
             # The fork must come first, because it is only safe while the process has one thread.
             if self.options.actor_types and forks.can_fork(self.aliases):
-                self._fork_server = stack.enter_context(closing(forks.Forks(isolated_reruns.serve)))
+                self._fork_server = stack.enter_context(
+                    closing(forks.ForkServer(isolated_reruns.serve))
+                )
             # Freezing spares each full garbage collection a walk through all the imported modules.
             gc.freeze()
             stack.callback(gc.unfreeze)
@@ -141,7 +143,7 @@ class WorkerProcess:
             workers = [self._new_database_worker(alias, self.name) for alias in self.aliases]
             self._databases = [SupervisedDatabase(worker) for worker in workers]
             on_start()
-            telemetry().watch(self._total_backlog)
+            telemetry().report_backlog(self._total_backlog)
             for worker in workers:
                 if self._has_several_databases:
                     worker.check_database_and_start()
@@ -203,10 +205,10 @@ class WorkerProcess:
 
     def _is_all_work_done(self) -> bool:
         """Return whether every database is idle or has failed, which ends a burst."""
-        count_before = self._state.endings
+        count_before = self._state.ended_work_count
         is_idle = all(each.worker.is_idle or each.has_failed for each in self._databases)
         # Work that ended during the check may have enqueued more for a loop that was checked first.
-        return is_idle and count_before == self._state.endings
+        return is_idle and count_before == self._state.ended_work_count
 
     def _failure_texts(self) -> Iterator[str]:
         for supervised in self._databases:
@@ -227,7 +229,7 @@ class WorkerProcess:
             group = supervised.worker.group
             if not (group.is_database_unresponsive or group.failure):
                 with suppress(Error, ActorBusy):
-                    total.update(backlog(group.alias))
+                    total.update(backlog_sizes(group.alias))
         return list(total.items())
 
     def _on_signal(self, number: int, frame: object) -> None:

@@ -13,7 +13,7 @@ from datetime import datetime
 
 from django_actors.db import Database
 from django_actors.exceptions import ActorBusy
-from django_actors.models.workers import HEARTBEAT_SECONDS
+from django_actors.models.housekeeping import HEARTBEAT_SECONDS
 from django_actors.registry.schedules import Declaration
 from django_actors.schedules.scheduler import Scheduler, log_failure
 from django_actors.timing import clock
@@ -62,7 +62,7 @@ class ScheduleLoop(Loop):
         scheduler = self._scheduler
         # If the clock has been set back, the scheduler's start must not lie in the future.
         scheduler.since = min(scheduler.since, now)
-        next_runs = scheduler.look(db, now)
+        next_runs = scheduler.refresh(db, now)
         if self.group.burst:
             # A burst enqueues only what was due at its start, and retries no failure. Otherwise a
             # schedule with a short interval could keep the worker from ever exiting.
@@ -75,7 +75,7 @@ class ScheduleLoop(Loop):
                 self._has_finished_burst = True
                 return None
         # Even with nothing due, steps must go on: each renews this worker's rows in `Schedule`.
-        pause, due_by = float(HEARTBEAT_SECONDS), clock.for_waking(now)
+        pause, due_by = float(HEARTBEAT_SECONDS), clock.due_cutoff(now)
         for name, due_at in next_runs.items():
             until_retry = self._retry_at.get(name, monotonic_now) - monotonic_now
             wait = max((due_at - due_by).total_seconds(), until_retry)

@@ -125,7 +125,7 @@ class SendLoop(Loop):
         self.queues_with_suspects: set[DeliveryQueue] = set()
         self.polled_at = self.next_poll = self.next_expiry = 0.0
         #: The thread group's count of ended work before the last poll, or None if this loop has
-        #: been busy since. It becomes `idle_since` once no queue is due.
+        #: been busy since. It becomes `idle_at_count` once no queue is due.
         self.endings_at_poll: int | None = None
         #: Called after acks, which may have enqueued reports for the loop that runs turns.
         self.on_ack: Callable[[], None] = lambda: None
@@ -138,7 +138,11 @@ class SendLoop(Loop):
 
     def step(self, db: Database) -> float | None:
         """Look after the current claims, and then claim more unless the worker is stopping."""
-        endings, is_stopping, in_flight = self.group.endings, self.group.stopping, self.in_flight
+        ended_work_count, is_stopping, in_flight = (
+            self.group.ended_work_count,
+            self.group.stopping,
+            self.in_flight,
+        )
         in_flight.abandon_overdue(db)
         # These two are read before the acks, so that a send that ends in between counts as running.
         is_busy = in_flight.is_busy()
@@ -152,13 +156,13 @@ class SendLoop(Loop):
         in_flight.poll_interrupts(db)
         if has_suspect_ended:
             self.suspect = None
-            self.group.suspect_lock.leave(self)
+            self.group.suspect_lock.release(self)
         if self.suspect:
             self.group.suspect_lock.hold(self)
         elif self.queues_with_suspects and self.group.suspect_lock.is_free:
             self.queues_with_suspects = set()
         if not is_stopping:
-            return self._poll_and_claim(db, endings, is_busy=is_busy)
+            return self._poll_and_claim(db, ended_work_count, is_busy=is_busy)
         return _BUSY_PAUSE if is_busy else None
 
     def close(self) -> None:
@@ -182,19 +186,19 @@ class SendLoop(Loop):
                     self.due.append(queue)
                 self.states[queue].expect_work()
 
-    def _poll_and_claim(self, db: Database, endings: int, *, is_busy: bool) -> float:
+    def _poll_and_claim(self, db: Database, ended_work_count: int, *, is_busy: bool) -> float:
         """Poll if it is time, claim from each due queue, and return the pause to take next."""
         now = time.monotonic()
         if now >= self._earliest_poll():
             self._poll(db, now)
-            self.endings_at_poll = endings
+            self.endings_at_poll = ended_work_count
         if self.due:
-            self.idle_since = None
+            self.idle_at_count = None
         for queue in self.due.copy():
             is_busy |= self._claim_from(db, queue, self.states[queue])
         if is_busy:
             self.endings_at_poll = None
-        self.idle_since = None if self.due else self.endings_at_poll
+        self.idle_at_count = None if self.due else self.endings_at_poll
 
         now = time.monotonic()
         waits = [self.states[queue].not_before - now for queue in self.due]
@@ -208,10 +212,10 @@ class SendLoop(Loop):
         return max(self.next_poll, self.polled_at + _SHORTEST_POLL_INTERVAL)
 
     def _poll(self, db: Database, now: float) -> None:
-        self.polled_at, self.next_poll, queues = now, now + self.longer_pause(), self.queues
+        self.polled_at, self.next_poll, queues = now, now + self.next_poll_pause(), self.queues
         if now >= self.next_expiry:
             self.next_expiry, queues = now + _EXPIRY_INTERVAL, queues + self.expiring_queues
-        self.due = Due(db, clock.now(db)).lanes(queues)
+        self.due = Due(db, clock.now(db)).queues_with_due_rows(queues)
         for queue in self.states.keys() - self.due:
             self.states[queue].is_behind = False
 
@@ -222,7 +226,7 @@ class SendLoop(Loop):
             return False
         state.not_before = 0
         largest_claim = MAX_DIGESTS if queue.digested else MAX_CLAIMED_AHEAD
-        room = min(pool.room(is_behind=state.is_behind), largest_claim)
+        room = min(pool.free_slots(is_behind=state.is_behind), largest_claim)
         # A claim is worth its statements only if it can take as many sends as are still queued.
         smallest_claim = min(max(1, pool.queued), MAX_CLAIMED_AHEAD)
         if room < smallest_claim or queue in self.queues_with_suspects:
@@ -237,7 +241,7 @@ class SendLoop(Loop):
             fairness=self.fairness,
             digests=queue.digested,
             only_expired=queue.only_expired,
-            is_channel_idle=not (len(pool) or pool.pace.recent()),
+            is_channel_idle=not (len(pool) or pool.throughput.recent()),
         )
         result = claim(db, request)
         start_by = state.latest_start(asked_at) if result.claimed else 0

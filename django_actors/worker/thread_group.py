@@ -31,7 +31,7 @@ from django_actors.worker.hard_timeout import HardTimeout
 
 #: A thread that waits for the database counts as stuck after `TURN_TIMEOUT` plus this many seconds.
 #: In a stopping worker, it counts as stuck this many seconds after the last turn has ended.
-SILENCE_ALLOWANCE = 10.0
+DATABASE_WAIT_MARGIN = 10.0
 #: Seconds by which a turn may pass its time-out before it counts as stuck. A turn that returns
 #: within them is simply rolled back.
 WATCHDOG_SLACK = 1.0
@@ -44,7 +44,7 @@ def new_worker_name() -> str:
     return f"{socket.gethostname()[:200]}:{os.getpid()}:{secrets.token_hex(4)}"
 
 
-def limit_name(seconds: float) -> str:
+def turn_timeout_name(seconds: float) -> str:
     """Return the name of the option that gave a turn this time-out, for use in an error message."""
     return "TURN_TIMEOUT" if seconds == settings.TURN_TIMEOUT else "its turn_timeout"
 
@@ -60,9 +60,9 @@ class WatchedBlock:
     #: Since when the thread has been waiting for the database, or None while it runs a turn.
     waiting_since: float | None
 
-    def allow(self, what: str, seconds: float) -> None:
+    def turn_begins(self, what: str, seconds: float) -> None:
         """Record that the thread now runs the turn that `what` names, which may take that long."""
-        timeout_name = limit_name(seconds)
+        timeout_name = turn_timeout_name(seconds)
         self.failure_text = f"{what} outlasted {timeout_name}, and a thread cannot be stopped."
         self.deadline, self.waiting_since = time.monotonic() + seconds + WATCHDOG_SLACK, None
 
@@ -93,7 +93,7 @@ class SuspectLock:
                 self._holder, self._expires_at = holder, time.monotonic() + settings.CLAIM_TTL
             return self._holder is holder
 
-    def leave(self, holder: object) -> None:
+    def release(self, holder: object) -> None:
         """Release the lock, unless it has expired and another holder has taken it."""
         with self._lock:
             if self._holder is holder:
@@ -108,7 +108,7 @@ class ProcessState:
         self.burst = burst
         #: Changes whenever work ends on any database. Such work may have enqueued more, also on
         #: another database, so a poll that found nothing holds only while this count is unchanged.
-        self.endings = 0
+        self.ended_work_count = 0
         #: The source of that count. Unlike `+= 1`, `next()` gives no two threads the same number.
         self.counter = itertools.count(1)
         self.hard_timeout = HardTimeout()
@@ -135,7 +135,7 @@ class ThreadGroup:
         #: in turn waits for the jobs in its pools.
         self.awaited_threads: list[threading.Thread] = []
         #: A loop that has jobs adds a function here, which says whether any is still running.
-        self.at_work: list[Callable[[], bool]] = []
+        self.running_job_checks: list[Callable[[], bool]] = []
         self._all_threads: list[threading.Thread] = []
         self._stop_callbacks: list[Callable[[], None]] = []
         #: The innermost `under_watchdog` block of each thread that is in one.
@@ -196,23 +196,23 @@ class ThreadGroup:
     @property
     def has_running_jobs(self) -> bool:
         """True while any job is running that a stopping worker waits for."""
-        return any(check() for check in self.at_work)
+        return any(check() for check in self.running_job_checks)
 
     # Telling when a worker with `--burst` has run out of work
 
     @property
-    def endings(self) -> int:
+    def ended_work_count(self) -> int:
         """A number that changes at each `work_ended` in the process. `Loop.idle` relies on it."""
-        return self._process.endings
+        return self._process.ended_work_count
 
     def work_ended(self) -> None:
         """Record that something has happened which may have made more work due."""
-        self._process.endings = next(self._process.counter)
+        self._process.ended_work_count = next(self._process.counter)
 
     # The watchdog
 
     @contextmanager
-    def watching(self, who: str) -> Iterator[WatchedBlock]:
+    def under_watchdog(self, who: str) -> Iterator[WatchedBlock]:
         """Have the watchdog stop the group if this thread stays in the block for too long.
 
         The thread counts as waiting for the database until it calls `turn_begins`. `who` names the
@@ -222,7 +222,7 @@ class ThreadGroup:
         thread = threading.current_thread()
         outer = self._watched.get(thread)
         started = time.monotonic()
-        deadline = started + settings.TURN_TIMEOUT + SILENCE_ALLOWANCE
+        deadline = started + settings.TURN_TIMEOUT + DATABASE_WAIT_MARGIN
         block = WatchedBlock(f"{who}'s wait for the database got no answer.", deadline, started)
         self._watched[thread] = block
         try:
@@ -238,7 +238,7 @@ class ThreadGroup:
 
     def turn_begins(self, what: str, seconds: float) -> None:
         """Give this thread's `under_watchdog` block that long from now, for the turn `what`."""
-        self._watched[threading.current_thread()].allow(what, seconds)
+        self._watched[threading.current_thread()].turn_begins(what, seconds)
         self.hard_timeout.turn_begins(seconds)
 
     def stuck_threads(self) -> dict[threading.Thread, WatchedBlock]:
@@ -257,7 +257,7 @@ class ThreadGroup:
         stuck = {}
         for thread, block in watched.items():
             delays_exit_since = max(block.waiting_since or math.inf, self._ready_to_exit_since)
-            if now > block.deadline or now > delays_exit_since + SILENCE_ALLOWANCE:
+            if now > block.deadline or now > delays_exit_since + DATABASE_WAIT_MARGIN:
                 stuck[thread] = block
         return stuck
 
@@ -268,12 +268,12 @@ class ThreadGroup:
         The limit is short enough to be reached before a job that waits for the same database
         counts as stuck. The watchdog can then blame the database instead of the job.
         """
-        cutoff = time.monotonic() - min(settings.TURN_TIMEOUT, SILENCE_ALLOWANCE) / 2
+        cutoff = time.monotonic() - min(settings.TURN_TIMEOUT, DATABASE_WAIT_MARGIN) / 2
         blocks = self._watched.copy().values()
         return any((block.waiting_since or math.inf) < cutoff for block in blocks)
 
 
-def worker_database(*, patient: bool = False) -> Database:
+def worker_database(*, long_retries: bool = False) -> Database:
     """Return this thread's `Database`, with a worker's time limits set on it.
 
     The server is told to end a transaction that stays idle for `TURN_TIMEOUT`, so that a frozen
@@ -281,8 +281,8 @@ def worker_database(*, patient: bool = False) -> Database:
     has other work to do. A job passes `long_retries=True` to retry for `CALL_TIMEOUT` instead.
     """
     db = database()
-    db.idle_limit = settings.TURN_TIMEOUT
-    db.patience = None if patient else _LOOP_RETRY_TIMEOUT
+    db.idle_timeout = settings.TURN_TIMEOUT
+    db.retry_timeout = None if long_retries else _LOOP_RETRY_TIMEOUT
     return db
 
 

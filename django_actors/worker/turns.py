@@ -1,4 +1,10 @@
-"""Finds actors with mail, marks them, and has a pool of threads run their mailboxes."""
+"""The worker's loop for messages: it finds actors with pending messages, and has threads run them.
+
+Each step of the loop wakes the messages that have come due, asks the scheduler for the next actors,
+commits a *start marker* on each (see `mailbox.start_markers`), and queues them for a pool of
+threads. A thread runs one batch of an actor's turns. If no thread has started an actor soon, the
+loop removes the marker, so that another worker or a caller can run that actor.
+"""
 
 import math
 import time
@@ -17,34 +23,39 @@ from django_actors.db.tables import MESSAGE
 from django_actors.identifiers import Address
 from django_actors.logs import worker_logger as logger
 from django_actors.mailbox import start_markers
-from django_actors.mailbox.batch import Progress
+from django_actors.mailbox.batch import Progress, RollbackRecovery, TurnTimedOut
 from django_actors.mailbox.scheduler import ActorScheduler
-from django_actors.mailbox.start_markers import Mark
+from django_actors.mailbox.start_markers import StartMarker
 from django_actors.mailbox.store import polls
 from django_actors.mailbox.timers import wake_due
-from django_actors.mailbox.worker_batch import MarkLost, Overrun, Visit, WorkerRunner
+from django_actors.mailbox.worker_batch import MarkerLost, WorkerBatchResult, run_marked_batch
 from django_actors.timing import clock
-from django_actors.worker.contended_actors import Lines
-from django_actors.worker.forks import Forks
-from django_actors.worker.isolated_reruns import Trials
+from django_actors.worker.contended_actors import ContendedActors
+from django_actors.worker.forks import ForkServer
+from django_actors.worker.isolated_reruns import IsolatedReruns
 from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
 from django_actors.worker.pool import Pool
 from django_actors.worker.sends import SendLoop
-from django_actors.worker.thread_group import ThreadGroup, limit_name, worker_database
+from django_actors.worker.thread_group import ThreadGroup, turn_timeout_name, worker_database
 
-MOST_AHEAD = 200
-#: A marked actor that no thread has started on by then is given back, for others to run.
+#: The most marked actors that may wait for a thread.
+MAX_QUEUED = 200
+#: Seconds after which a marked actor that no thread has started is unmarked.
 LONGEST_QUEUE_WAIT = 0.25
-#: How long to pass over an actor whose next message this process has no code for.
+#: Seconds for which to skip an actor if this process lacks the code for its next message.
 UNRUNNABLE_WAIT = 10.0
-#: After an outage, how long other workers get to come back for their marks.
-TRUST_AFTER_OUTAGE = 4 * LONGEST_RECONNECT_WAIT
+#: Seconds after a database outage in which other workers' old start markers do not count as
+#: crashes.
+GRACE_AFTER_OUTAGE = 4 * LONGEST_RECONNECT_WAIT
+#: Seconds between steps while the threads have work.
 _BUSY_PAUSE = 0.05
-#: Nothing says when someone else lets go of an actor.
+#: Seconds between tries at an actor that someone else has locked. Unlocking sends no notification.
 _CONTENDED_PAUSE = 0.1
 
 
 class TurnLoop(Loop):
+    """Runs the messages of some actor types, on one database. All times are `time.monotonic()`."""
+
     name = "messages"
     table = MESSAGE
 
@@ -54,116 +65,135 @@ class TurnLoop(Loop):
         actor_types: Collection[str],
         threads: int,
         sends: SendLoop | None,
-        forks: Forks | None,
+        forks: ForkServer | None,
     ) -> None:
         super().__init__(group)
+        # A turn may enqueue a delivery, and the end of a delivery may enqueue a report. So this
+        # loop and the loop for deliveries wake each other.
         self.sends = sends
         if sends:
             sends.on_ack = self.wake
-        self.pool: Pool[Mark] = Pool(
+        self.pool: Pool[StartMarker] = Pool(
             group,
             "turns",
-            self._run_mailbox,
+            self._run_actor,
             size=threads,
-            most_ahead=MOST_AHEAD,
-            keep_connections=settings.TURN_TIMEOUT / 2,
+            max_prefetch=MAX_QUEUED,
+            idle_seconds=settings.TURN_TIMEOUT / 2,
             on_idle=self.wake,
         )
-        self.trials = Trials(group, threads, forks, self._after_trial, self.wake)
-        self.lines = Lines(group, threads, self.pool.add)
-        group.at_work.append(self._can_finish)
-        self.rotation = ActorScheduler(actor_types)
-        #: Marked, and to be given back.
-        self.unstarted: deque[Address] = deque()
+        self.reruns = IsolatedReruns(group, threads, forks, self._after_rerun, self.wake)
+        self.contended_actors = ContendedActors(group, threads, self.pool.add)
+        group.running_job_checks.append(self._has_running_turns)
+        self.scheduler = ActorScheduler(actor_types)
+        #: The actors whose start marker the next step must remove.
+        self.to_unmark: deque[Address] = deque()
+        #: The actor types that a warning has already named as not imported.
         self.unknown_types: set[str] = set()
+        #: The actors whose next message this process has no code for, and until when to skip them.
         self.unrunnable: dict[Address, float] = {}
-        #: Others had them. They are passed over until the rest has been seen, or other work begun.
+        #: The actors that someone else had locked. They are skipped until the scheduler has no
+        #: other actor or, from the time `retry_contended_at`, until another actor has been marked.
         self.contended: set[Address] = set()
-        self.retry_contended = 0.0
-        self.hinted = True
-        self.next_outlook = 0.0
-        self.next_due = math.inf
-        self.locked_pause = _BUSY_PAUSE
-        self.busy_until = self.trusting_until = 0.0
+        self.retry_contended_at = 0.0
+        #: True if a message is probably ready, so that the next step need not poll first.
+        self.expects_work = True
+        #: When to poll next in any case, and when the next scheduled or failed message is due.
+        self.next_poll_at, self.next_due_at = 0.0, math.inf
+        #: Seconds to wait if the due messages are locked. It doubles while they stay locked.
+        self.pause_while_locked = _BUSY_PAUSE
+        #: Until then the loop does not count as idle, so that `--burst` does not exit.
+        self.busy_until = 0.0
+        self.outage_grace_until = 0.0
 
     def wake(self) -> None:
-        self.hinted = True
+        self.expects_work = True
         super().wake()
 
     def reconnecting(self) -> None:
-        """An outage ages every mark, but is no crash. Ours are taken back before others judge."""
-        self.trusting_until = time.monotonic() + TRUST_AFTER_OUTAGE
-        self.unstarted.extend(
-            {mark.address for mark in self.pool.jobs()} - {*self.unstarted.copy()}
-        )
+        """Keep a database outage from looking like a crash, although it ages every start marker.
 
-    def _can_finish(self) -> bool:
-        return self.pool.can_finish() or self.trials.pool.can_finish()
+        This worker removes its own markers, and gives the other workers time to remove theirs.
+        """
+        self.outage_grace_until = time.monotonic() + GRACE_AFTER_OUTAGE
+        marked = {marker.address for marker in self.pool.jobs()}
+        self.to_unmark.extend(marked - {*self.to_unmark.copy()})
 
     def step(self, db: Database) -> float | None:
         stopping = self.group.stopping
         withdrawn = [m.address for m in self.pool.withdraw(0 if stopping else LONGEST_QUEUE_WAIT)]
-        self.unstarted.extend(withdrawn)
-        self.rotation.give_back(withdrawn)
-        running = self._can_finish() if stopping else len(self.pool) + len(self.trials.pool)
-        # Trouble here must not end the loop while a turn runs, which on SQLite has the write lock.
+        self.to_unmark.extend(withdrawn)
+        self.scheduler.give_back(withdrawn)
+        running = self._has_running_turns() if stopping else len(self.pool) + len(self.reruns.pool)
+        # On SQLite a running turn has the write lock. The resulting errors must not end the loop.
         with db.retrier().ignoring_transient_errors() if running else nullcontext():
-            self._give_back(db)
-            self.trials.tidy(db)
+            self._unmark(db)
+            self.reruns.clean_up(db)
         if not stopping:
-            return self._look(db)
+            return self._find_work(db)
         if running:
             return _BUSY_PAUSE
-        if self.unstarted:
+        if self.to_unmark:
             raise Busy("Some actors that this worker has marked are locked.")
         return None
 
     def close(self) -> None:
-        for pool in self.pool, self.trials, self.lines.pool:
+        for pool in self.pool, self.reruns, self.contended_actors.pool:
             pool.close()
 
-    def _give_back(self, db: Database) -> None:
-        if addresses := list(self.unstarted.copy()):
-            locked_elsewhere = start_markers.release(
-                db, list(dict.fromkeys(addresses)), self.group.name
-            )
-            for _ in addresses:
-                self.unstarted.popleft()
-            self.unstarted.extend(locked_elsewhere)
+    def _has_running_turns(self) -> bool:
+        """Return whether a stopping worker has turns to wait for. Stuck turns do not count."""
+        return self.pool.can_finish() or self.reruns.pool.can_finish()
 
-    def _look(self, db: Database) -> float:
-        began, room = self.group.endings, self.pool.room()
-        is_time = time.monotonic() >= min(self.next_outlook, self.next_due)
+    def _unmark(self, db: Database) -> None:
+        # Other threads append meanwhile, and an error must lose no address. So this works on a
+        # copy.
+        if addresses := list(self.to_unmark.copy()):
+            distinct = list(dict.fromkeys(addresses))
+            still_marked = start_markers.unmark_actors(db, distinct, self.group.name)
+            for _ in addresses:
+                self.to_unmark.popleft()
+            self.to_unmark.extend(still_marked)
+
+    def _find_work(self, db: Database) -> float:
+        """Mark and queue as many actors as the threads can soon start. Return the pause to make."""
+        began, room = self.group.ended_work_count, self.pool.free_slots()
+        is_poll_due = time.monotonic() >= min(self.next_poll_at, self.next_due_at)
         if room < max(1, self.pool.queued):
-            self.idle_since = None
-            self.hinted |= is_time and self._outlook(db)
+            # The threads have enough work. Due messages are still woken, for other workers.
+            self.idle_at_count = None
+            self.expects_work |= is_poll_due and self._poll(db)
             return _BUSY_PAUSE
-        ready, self.hinted = self.hinted, False
-        running = {mark.address for mark in self.pool.jobs()}
-        aside = {*self.trials.pool.jobs(), *self.unstarted.copy()}
-        if is_time or not ready or self.group.burst:
-            ready |= self._outlook(db)
-        skip = aside | self.contended | self.unrunnable.copy().keys()
-        idle_threads = self.pool.size - len(running)
-        found = self.rotation.step(db, room, skip, running, idle_threads) if ready else []
-        self._name_unknown_types()
+        has_ready, self.expects_work = self.expects_work, False
+        in_pool = {marker.address for marker in self.pool.jobs()}
+        marked_elsewhere = {*self.reruns.pool.jobs(), *self.to_unmark.copy()}
+        if is_poll_due or not has_ready or self.group.burst:
+            has_ready |= self._poll(db)
+        skip = marked_elsewhere | self.contended | self.unrunnable.copy().keys()
+        idle_threads = self.pool.size - len(in_pool)
+        found = (
+            self.scheduler.next_actors(db, room, skip, in_pool, idle_threads) if has_ready else []
+        )
+        self._warn_of_unknown_types()
         if found:
-            self.idle_since = None
-            if self._reserve(db, found) or len(found) == room:
-                self.hinted = True
+            self.idle_at_count = None
+            some_were_busy = self._mark_and_queue(db, found)
+            if some_were_busy or len(found) == room:
+                self.expects_work = True
                 return 0
         now = time.monotonic()
-        unfinished = found or running or aside or self.contended or now < self.busy_until
-        self.idle_since = None if unfinished else began
-        # Mail that this worker cannot run costs a second query in every round.
-        pause = min(self.longer_pause(2 if ready and not found else 1), max(0, self.next_due - now))
+        has_work = found or in_pool or marked_elsewhere or self.contended or now < self.busy_until
+        self.idle_at_count = None if has_work else began
+        # Ready messages that this worker cannot run cost a second query in every step.
+        queries = 2 if has_ready and not found else 1
+        pause = min(self.next_poll_pause(queries), max(0, self.next_due_at - now))
         if self.contended:
             pause = min(pause, _CONTENDED_PAUSE)
             self.contended.clear()
         return min(pause, _BUSY_PAUSE) if self.pool.queued else pause
 
-    def _name_unknown_types(self) -> None:
-        for name in self.rotation.seen - self.unknown_types - registry.actor_types.keys():
+    def _warn_of_unknown_types(self) -> None:
+        for name in self.scheduler.seen_types - self.unknown_types - registry.actor_types.keys():
             self.unknown_types.add(name)
             logger.warning(
                 "Messages for the actor type %r are left for another process: this one has not "
@@ -171,109 +201,112 @@ class TurnLoop(Loop):
                 name,
             )
 
-    def _reserve(self, db: Database, found: list[Address]) -> bool:
-        """Start on those that can be had. True if some could not, so that there is room left."""
+    def _mark_and_queue(self, db: Database, found: list[Address]) -> bool:
+        """Mark the actors, and queue them for the threads. Return True if some were busy."""
         now = time.monotonic()
-        stale_after = math.inf if now < self.trusting_until else start_markers.STALE_AFTER
+        stale_after = math.inf if now < self.outage_grace_until else start_markers.STALE_AFTER
         try:
-            reservation = start_markers.reserve(db, found, self.group.name, stale_after)
+            marking = start_markers.mark_actors(db, found, self.group.name, stale_after)
         except Error:
-            # With row locks, one of these actors may be the cause, and must not hold up the rest.
+            # With one write lock, the error says nothing about these actors, which keep their
+            # place. With row locks, one of them may be the cause, and must not hold up all other
+            # actors.
             if db.has_single_writer:
-                self.rotation.give_back(found)
+                self.scheduler.give_back(found)
             raise
-        self.pool.add(reservation.marks)
-        if reservation.marks and now > self.retry_contended:
+        self.pool.add(marking.markers)
+        if marking.markers and now > self.retry_contended_at:
             self.contended.clear()
-            self.retry_contended = now + _BUSY_PAUSE
-        self.contended.update(reservation.contended)
-        self.lines.refused(db, reservation.contended)
-        return bool(reservation.contended)
+            self.retry_contended_at = now + _BUSY_PAUSE
+        self.contended.update(marking.contended)
+        self.contended_actors.record(db, marking.contended)
+        return bool(marking.contended)
 
-    def _outlook(self, db: Database) -> bool:
-        """Wake what has come due, and say whether any message is ready."""
+    def _poll(self, db: Database) -> bool:
+        """Wake the messages that have come due, and return whether any message is ready."""
         now = time.monotonic()
         for address, until in self.unrunnable.copy().items():
             if until < now:
                 del self.unrunnable[address]
-        ready, due_at = polls.mail_outlook(db)
-        wait = (due_at - clock.for_waking(clock.now())).total_seconds() if due_at else math.inf
-        self.next_outlook, self.next_due = now + settings.POLL_INTERVAL, now + wait
-        pause, self.locked_pause = self.locked_pause, _BUSY_PAUSE
+        has_ready, due_at = polls.ready_and_next_due(db)
+        wait = (due_at - clock.due_cutoff(clock.now())).total_seconds() if due_at else math.inf
+        self.next_poll_at, self.next_due_at = now + settings.POLL_INTERVAL, now + wait
+        pause, self.pause_while_locked = self.pause_while_locked, _BUSY_PAUSE
         if wait > 0:
-            return ready
+            return has_ready
         if wake_due(db):
             self.group.work_ended()
             return True
-        # What is due is locked, by a transaction that moves or cancels it.
-        self.next_due = now + pause
-        self.busy_until = max(self.busy_until, self.next_due + _BUSY_PAUSE)
-        self.locked_pause = min(2 * pause, settings.POLL_INTERVAL)
-        return ready
+        # The due messages are locked, by a transaction that is moving or cancelling them.
+        self.next_due_at = now + pause
+        self.busy_until = max(self.busy_until, self.next_due_at + _BUSY_PAUSE)
+        self.pause_while_locked = min(2 * pause, settings.POLL_INTERVAL)
+        return has_ready
 
-    def _run_mailbox(self, mark: Mark) -> None:
-        db = worker_database(patient=True)
-        runner = WorkerRunner(db, mark, self.group.name)
-        visit = self._visit(runner)
-        while visit.progress is Progress.MORE and runner.sorting_out:
-            visit = self._visit(runner)
-        if visit.ran and runner.renewed:
-            self._go_on(runner.renewed)
-        # A thread that stood in line may have marked the actor between two of its trials.
-        elif visit.progress is Progress.SUSPECT and mark.address not in self.trials.pool.jobs():
-            self.trials.pool.add([mark.address])
-        with self.group.watching("A turn thread"):
+    # The methods below run on the pools' threads.
+
+    def _run_actor(self, marker: StartMarker) -> None:
+        """Run a batch of a marked actor or, after a failed commit, each of its messages alone."""
+        db, address = worker_database(long_retries=True), marker.address
+        recovery = RollbackRecovery(db.retrier(start_markers.LOCK_WAIT))
+        result = self._run_batch(marker, recovery)
+        while result.progress is Progress.MORE and recovery.left_to_run_alone:
+            result = self._run_batch(marker, recovery)
+        if result.renewed and self.group.stopping:
+            # If it were queued, a free thread would start it before `step` could withdraw it.
+            self.to_unmark.append(address)
+        elif result.renewed:
+            self.pool.add([result.renewed])
+        # The actor may be in `reruns` already, if `contended_actors` marked it between two reruns.
+        elif result.progress is Progress.SUSPECT and address not in self.reruns.pool.jobs():
+            self.reruns.pool.add([address])
+        with self.group.under_watchdog("A turn thread"):
             close_old_connections()
             db.yield_write_lock()
 
-    def _go_on(self, mark: Mark) -> None:
-        # A free thread would start on it before `step` could withdraw it.
-        if self.group.stopping:
-            self.unstarted.append(mark.address)
-        else:
-            self.pool.add([mark])
-
-    def _visit(self, runner: WorkerRunner) -> Visit:
-        what = f"A turn of {runner.address}"
+    def _run_batch(self, marker: StartMarker, recovery: RollbackRecovery) -> WorkerBatchResult:
+        address, retrier = marker.address, recovery.retrier
+        what = f"A turn of {address}"
+        # The turn's time-out starts only with the lock, and so excludes any wait for a connection.
+        start_watchdog = partial(self.group.turn_begins, what)
         try:
             while True:
-                with self.group.watching(what), runner.retrier.ignoring_transient_errors():
-                    # The wait for a connection, behind a pool or a pooler, is not the turn's time.
-                    runner.on_lock = partial(self.group.turn_begins, what)
+                with self.group.under_watchdog(what), retrier.ignoring_transient_errors():
                     began = time.monotonic()
-                    visit = runner.visit()
-                    self.rotation.costs.record(runner.address.actor_type, time.monotonic() - began)
+                    result = run_marked_batch(recovery, marker, self.group.name, start_watchdog)
+                    self.scheduler.costs.record(address.actor_type, time.monotonic() - began)
                     break
-                if not runner.retrier.pause(runner.db.longest_pause):
-                    self.unstarted.append(runner.address)
-                    return Visit()
-        except MarkLost:
-            return Visit()
-        except Overrun as turn:
-            limit = limit_name(runner.allowed.seconds)
+                if not retrier.pause(retrier.db.longest_retry_pause):
+                    self.to_unmark.append(address)
+                    return WorkerBatchResult()
+        except MarkerLost:
+            return WorkerBatchResult()
+        except TurnTimedOut as turn:
+            limit = turn_timeout_name(turn.seconds)
             self.group.stop(f"The turn {turn} overran {limit}, and was rolled back.")
-            return Visit()
-        self._note(runner.address, visit)
-        return visit
+            return WorkerBatchResult()
+        self._after_batch(address, result)
+        return result
 
-    def _after_trial(self, address: Address, visit: Visit) -> None:
-        if not visit.ran:
-            self.unstarted.append(address)
-        self._note(address, visit)
+    def _after_rerun(self, address: Address, result: WorkerBatchResult) -> None:
+        if not result.ran:
+            self.to_unmark.append(address)
+        self._after_batch(address, result)
 
-    def _note(self, address: Address, visit: Visit) -> None:
-        if visit.progress is Progress.UNRUNNABLE:
-            logger.warning("%s is left for another process: %s.", address, visit.held_up_by)
+    def _after_batch(self, address: Address, result: WorkerBatchResult) -> None:
+        """Tell this loop, and the loop for deliveries, about any work that a batch has left."""
+        if result.progress is Progress.UNRUNNABLE:
+            logger.warning("%s is left for another process: %s.", address, result.held_up_by)
             wait = math.inf if self.group.burst else UNRUNNABLE_WAIT
             self.unrunnable[address] = time.monotonic() + wait
-        if not visit.ran:
+        if not result.ran:
             return
-        if visit.retry_at:
-            self.next_outlook = 0
-            if visit.conflicted:
-                # Not the message's fault, so even a burst waits to try it again.
-                wait = (visit.retry_at - clock.for_waking(clock.now())).total_seconds()
+        if result.retry_at:
+            self.next_poll_at = 0
+            if result.conflicted:
+                # A deadlock is not the message's fault, so even `--burst` waits for the retry.
+                wait = (result.retry_at - clock.due_cutoff(clock.now())).total_seconds()
                 self.busy_until = max(self.busy_until, time.monotonic() + wait + _BUSY_PAUSE)
         self.group.work_ended()
-        if self.sends and visit.used_connection:
+        if self.sends and result.ran_sql:
             self.sends.wake()

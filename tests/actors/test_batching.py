@@ -43,7 +43,7 @@ class Batched(Actor):
 
 @pytest.fixture(autouse=True)
 def _batches_outlast_a_busy_machine(monkeypatch):
-    monkeypatch.setattr("django_actors.mailbox.pace.BATCH_SECONDS", 60)
+    monkeypatch.setattr("django_actors.mailbox.batch_size.MAX_SECONDS", 60)
 
 
 def test_a_report_comes_before_what_a_later_turn_sends():

@@ -12,8 +12,9 @@ import django_actors
 from django_actors.db import database
 from django_actors.exceptions import ActorBusy, CallTimeout
 from django_actors.mailbox import wait_lock
-from django_actors.mailbox.backlog import Backlog
-from django_actors.mailbox.store.instances import Only
+from django_actors.mailbox.earlier_messages import EarlierMessages
+from django_actors.mailbox.store import instances
+from django_actors.mailbox.store.instances import LockIf
 from django_actors.mailbox.timers import wake_due
 from django_actors.models import Instance, Message, Worker
 from django_actors.testing import drain
@@ -39,10 +40,10 @@ IN_LINE = {
 
 
 def waiting(actor):
-    """How many stand in the actor's line."""
+    """Return how many hold, or queue for, the wait lock of the actor."""
     with connection.cursor() as cursor:
         cursor.execute(IN_LINE[connection.vendor])
-        return cursor.fetchone()[0] + database().is_awaited(actor.actor_address)
+        return cursor.fetchone()[0] + instances.has_waiters(database(), actor.actor_address)
 
 
 def queue_up(stack, actor, functions):
@@ -219,8 +220,8 @@ def test_a_worker_that_has_stood_in_line_runs_the_whole_backlog(spawn):
 
     def keep_holding():
         while not done.is_set():
-            with wait_lock.holding(
-                database().retrier(PATIENCE), journal.actor_address, Only.UNMARKED
+            with wait_lock.lock_actor(
+                database().retrier(PATIENCE), journal.actor_address, LockIf.UNMARKED
             ):
                 seen.add(len(journal.snapshot().entries))
                 time.sleep(0.1)
@@ -243,7 +244,7 @@ def test_a_worker_that_has_stood_in_line_leaves_the_backlog_when_it_is_stopped(s
     journal.write("first")
 
     def hold():
-        with wait_lock.holding(database().retrier(PATIENCE), journal.actor_address):
+        with wait_lock.lock_actor(database().retrier(PATIENCE), journal.actor_address):
             pass
 
     with ExitStack() as stack, uncommitted(lambda: journal.write("held")):
@@ -336,7 +337,9 @@ class TestABacklogThatATransactionCannotFinish:
             self.try_for(actor, 8)
         assert len(starts) < self.LENGTH / 2
         with transaction.atomic():
-            assert Backlog(database().retrier(15), actor.actor_address).is_left_for_worker()
+            assert EarlierMessages(
+                database().retrier(15), actor.actor_address
+            ).are_left_for_worker()
 
     def test_is_still_run_if_no_worker_serves_the_type(self, backlog):
         actor, starts = backlog

@@ -130,7 +130,7 @@ def test_a_count_opens_its_rows_under_any_number_of_others(admin_client, monkeyp
 
 def test_a_head_that_is_still_held_is_neither_counted_nor_listed_behind_itself(admin_client):
     _head, behind = send(order_key="k"), send(order_key="k")
-    Delivery.objects.update(track=positions.HELD)
+    Delivery.objects.update(track=positions.BLOCKED)
     held = [each for each in figures(admin_client.get(url("overview"))) if "=held" in each[0]]
     assert [(rows_at(admin_client, address), n) for address, n in held] == [([behind], 1)] * 2
 

@@ -79,8 +79,8 @@ def test_a_long_list_is_paged_and_says_where_it_stops(admin_client, monkeypatch)
 def test_a_list_by_status_reads_no_more_than_it_can_show(admin_client, model):
     with statements() as seen:
         listed(admin_client, model, status="dead")
-    assert database().first_rows(search.MAX_LISTED + 1) in " ".join(seen)
-    assert database().first_rows(search.MAX_EXAMINED + 1) not in " ".join(seen)
+    assert database().limit_clause(search.MAX_LISTED + 1) in " ".join(seen)
+    assert database().limit_clause(search.MAX_EXAMINED + 1) not in " ".join(seen)
 
 
 def test_a_quiet_actor_type_is_found_under_a_busy_one(admin_client, monkeypatch):

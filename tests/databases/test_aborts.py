@@ -296,7 +296,7 @@ def test_no_database_error_is_suppressed_but_where_no_transaction_can_go_on():
         # Restoring a session's time-out, outside any transaction.
         "db/migration_locks.py": 1,
         # Reading settings.
-        "registry/queues.py": 1,
+        "registry/channels.py": 1,
         # Reading a metric.
         "worker/process.py": 1,
     }

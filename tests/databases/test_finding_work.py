@@ -139,7 +139,7 @@ def test_neither_a_call_nor_a_workers_mark_reads_an_actors_finished_messages():
         journal.write.enqueue("waiting")
     addresses = [journal.actor_address for journal in journals]
     assert [
-        m.address for m in start_markers.reserve(database(), addresses, "worker").marks
+        m.address for m in start_markers.mark_actors(database(), addresses, "worker").markers
     ] == addresses
     assert rows_read() - before < 100
 

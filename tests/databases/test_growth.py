@@ -6,7 +6,7 @@ import pytest
 
 from django_actors.db import database
 from django_actors.models import Message
-from django_actors.operating.prune import BATCH, Expired
+from django_actors.operating.prune import BATCH, ExpiredRows
 from tests.databases.reading import copy_row, rows_read
 from tests.testapp.actors import Cart
 
@@ -16,6 +16,6 @@ pytestmark = [pytest.mark.django_db, pytest.mark.databases("postgres")]
 def test_pruning():
     Cart.ref("c").add("tea")
     copy_row(Message, 30_000, request_id="gen_random_uuid()")
-    expired = Expired(database(), Message, "completed", timedelta(0))
+    expired = ExpiredRows(database(), Message, "completed", timedelta(0))
     assert rows_read(expired.delete_batch) < 5 * BATCH
     assert Message.objects.count() == 30_001 - BATCH

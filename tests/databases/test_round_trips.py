@@ -87,7 +87,7 @@ def test_marks_do_not_keep_a_callers_transaction_from_waiting_for_the_disk():
     cart = Cart.ref("c")
     with transaction.atomic():
         cart.add.enqueue("tea")
-        assert start_markers.reserve(database(), [cart.actor_address], "worker").marks
+        assert start_markers.mark_actors(database(), [cart.actor_address], "worker").markers
         assert sql("SHOW synchronous_commit") == [("on",)]
 
 

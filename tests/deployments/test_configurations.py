@@ -15,7 +15,7 @@ WORKER_WITH_SHORT_TIMEOUTS = """
     from django.core.management import call_command
     from django_actors.worker import thread_group
 
-    thread_group.SILENCE_ALLOWANCE = 2
+    thread_group.DATABASE_WAIT_MARGIN = 2
     call_command("actors_worker")
 """
 

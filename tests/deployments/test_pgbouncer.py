@@ -110,7 +110,7 @@ def test_callers_of_a_dead_workers_actor_leave_the_pool_to_those_who_can_free_it
 ):
     Subject.ref("s").write("first")
     Subject.ref("s").write.enqueue("mail")
-    Instance.objects.update(started_by="dead", started_at=timezone.now())
+    Instance.objects.update(started_by="dead", started_at=timezone.now(), started_turns=250)
     program = """
         import sys
         from tests.faults.actors import Subject

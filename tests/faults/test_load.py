@@ -157,7 +157,7 @@ def test_a_poll_reads_few_pages_after_many_messages_came_and_went_with_no_vacuum
         )
         with transaction.atomic():
             [(before,)] = db.rows(read)
-            assert polls.mail_outlook(db) == (False, None)
+            assert polls.ready_and_next_due(db) == (False, None)
             return db.rows(read)[0][0] - before
 
     with closing(connection.copy()) as reader, reader.cursor() as cursor:

@@ -48,7 +48,7 @@ _GAUGES = {
     "statements": lambda: _counts["statements"],
     "most_connections": lambda: _counts["most_connections"],
     "connections": _connections,
-    "followers": lambda: len(hub_for("default").followers),
+    "subscriptions": lambda: len(hub_for("default").subscriptions),
     # Other than the main one, and this request's.
     "other_threads": lambda: threading.active_count() - 2,
     "memory": lambda: psutil.Process().memory_info().rss,

@@ -10,14 +10,14 @@ from tests.live.actors import Board
 pytestmark = pytest.mark.slow
 
 board = Board.ref("b")
-NOTHING = {"followers": 0, "other_threads": 0, "connections": 0}
+NOTHING = {"subscriptions": 0, "other_threads": 0, "connections": 0}
 
 
 def test_a_crowd_of_logged_in_streams_shares_five_connections_and_one_poll(serve):
     site = serve()
     streams = [site.get(f"/json/{n}") for n in range(300)]
     assert [stream.result() for stream in streams] == [""] * 300
-    site.wait_for(followers=300)
+    site.wait_for(subscriptions=300)
 
     began, before = time.monotonic(), site.gauge("statements")
     time.sleep(2)
@@ -65,7 +65,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_loses_its_place(serve):
     assert caught_up == sorted(set(caught_up))
     assert len(caught_up) < 29, "Results that it had no room for were kept."
 
-    site.wait_for(followers=2)
+    site.wait_for(subscriptions=2)
     newcomer = site.get("/json/other")
     assert (newcomer.result(), newcomer.retry) == ("", 1000)
     site.close()
@@ -78,7 +78,7 @@ def test_waits_in_async_views_share_a_few_connections_and_end_when_their_clients
     # In groups, since each view's own enqueue has a connection for a moment.
     while len(waits) < 60:
         waits += [site.get(f"/wait/{len(waits) + n}") for n in range(20)]
-        site.wait_for(followers=len(waits))
+        site.wait_for(subscriptions=len(waits))
     assert 0 < site.gauge("connections") <= 7
 
     Board.ref(7).destroy()

@@ -14,8 +14,9 @@ from django.utils import timezone
 import django_actors
 from django_actors import SYSTEM, outbox
 from django_actors.exceptions import DeliveryPruned, MessagePruned
+from django_actors.mailbox.store.maintenance import KEY_HASHES_AT_ONCE
 from django_actors.models import Delivery, Instance, Message
-from django_actors.models.key_hash import HASHES_AT_ONCE, KeyHash
+from django_actors.models.key_hash import KeyHash
 from django_actors.tasks import using
 from django_actors.testing import drain
 from tests.harness.markers import columns_holding
@@ -117,12 +118,12 @@ def test_a_destroy_makes_its_own_keys_new(till, forgetful):
 
 def test_an_actor_that_expires_takes_its_hashes_along(till, clock, monkeypatch):
     monkeypatch.setattr(Till, "actor_expires_after", "90d")
-    for number in range(HASHES_AT_ONCE + 1):
+    for number in range(KEY_HASHES_AT_ONCE + 1):
         till.pay.using(idempotency_key=number).enqueue()
     drain()
     clock.shift(timedelta(days=89))
     run_prune()
-    assert KeyHash.objects.count() == HASHES_AT_ONCE + 1
+    assert KeyHash.objects.count() == KEY_HASHES_AT_ONCE + 1
     clock.shift(timedelta(days=2))
     run_prune()
     assert (KeyHash.objects.count(), Instance.objects.count()) == (0, 0)

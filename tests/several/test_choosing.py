@@ -11,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, transaction
 
 import django_actors
-from django_actors import MessageReference, current_database, find_by, on_database, outbox
+from django_actors import current_database, find_by, on_database, outbox
 from django_actors.exceptions import InvalidArguments, MessageFailed
 from django_actors.models import Delivery, Instance, Message, Schedule
 from django_actors.registry.schedules import declarations
@@ -103,13 +103,6 @@ def test_a_message_is_followed_on_its_own_database_and_found_only_there(fickle):
     found = [find_by(request_id=message.request_id) for _ in range(2)]
     [found] = filter(None, found)
     assert [found.actor_database, found.cancel(), found.cancel()] == ["us", False, False]
-
-
-def test_a_message_that_was_pickled_with_no_database_is_followed_on_the_routers():
-    message = Tenant.ref("t").note.enqueue()
-    earlier = MessageReference.__new__(MessageReference)
-    earlier.__setstate__(message.__getstate__()[:6])
-    assert (earlier, earlier.wait()) == (message, "note on default")
 
 
 def test_all_that_follows_from_a_turn_stays_with_it_whatever_the_router_says(fickle):

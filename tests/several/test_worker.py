@@ -16,7 +16,7 @@ WORKER_WITH_SHORT_TIMEOUTS = """
     from django.core.management import call_command
     from django_actors.worker import process, thread_group
 
-    thread_group.SILENCE_ALLOWANCE = process.GRACE = 1
+    thread_group.DATABASE_WAIT_MARGIN = process.GRACE = 1
     call_command("actors_worker", *sys.argv[1:])
 """
 

@@ -1,182 +1,29 @@
-"""Which actor runs next."""
+"""Which actor runs next, at one priority."""
 
-import io
 import sqlite3
-import time
 from contextlib import closing
 from datetime import timedelta
 
 import pytest
-import time_machine
-from django.core.management import CommandError, call_command
+from django.core.management import CommandError
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
-from django.utils import timezone
 
-from django_actors import Actor, MessageReport, bulk, operation
+from django_actors import bulk
 from django_actors.db import database
 from django_actors.mailbox import start_markers
-from django_actors.mailbox.scheduler import STRIDE, ActorScheduler
-from django_actors.mailbox.time_sharing import Costs
+from django_actors.mailbox.scheduler import NEW_ACTOR_STRIDE, ActorScheduler, BatchCosts
 from django_actors.mailbox.timers import wake_due
 from django_actors.models import Message
-from django_actors.testing import drain
 from django_actors.worker.pool import Pool
+from tests.worker.chores import Chore, Errand, burst, hours_later, ran, send
 
 pytestmark = pytest.mark.django_db(transaction=True)
-
-ran = []
-
-
-class Chore(Actor):
-    actor_type = "order.Chore"
-
-    @operation
-    def do(self, label: str = "", seconds: float = 0) -> None:
-        ran.append(label or self.actor_id)
-        time.sleep(seconds)
-
-    @operation(priority=7)
-    def urgent(self) -> None:
-        ran.append(self.actor_id)
-
-    @operation
-    def plan(self) -> None:
-        self.remind(self.urgent, every="1h")()
-
-    @operation
-    def stumble(self) -> None:
-        if self.current_message.attempt == 1:
-            raise ValueError
-
-    @operation
-    def heard(self, report: MessageReport) -> None:
-        ran.append("report")
-
-
-class Errand(Chore):
-    actor_type = "order.Errand"
 
 
 @pytest.fixture(autouse=True)
 def nothing_has_run():
     ran.clear()
-
-
-def burst(*arguments, **options):
-    call_command("actors_worker", "--burst", *arguments, threads=1, stdout=io.StringIO(), **options)
-
-
-def send(actor_id, priority=None, kind=Chore, **arguments):
-    return kind.ref(actor_id).do.using(priority=priority).enqueue(**arguments)
-
-
-def hours_later(hours):
-    return time_machine.travel(timezone.now() + timedelta(hours=hours))
-
-
-either = pytest.mark.parametrize("run", [burst, drain])
-
-
-@either
-def test_a_higher_priority_runs_first(run):
-    for actor_id, priority in zip("abcdef", [-100, None, 1, 100, -1, 2], strict=True):
-        send(actor_id, priority)
-    run()
-    assert ran == list("dfcbea")
-
-
-@either
-def test_priority_lifts_the_mail_ahead_and_reorders_no_mailbox(run):
-    send("a", 5)
-    for label, priority in ("z1", -5), ("z2", 0), ("z3", 9):
-        send("z", priority, label=label)
-    run()
-    assert ran == ["z1", "z2", "z3", "a"]
-
-
-def test_a_lower_priority_does_not_run_between_the_batches_of_a_higher():
-    for number in range(5):
-        send(f"a{number}")
-        send("z", 1, seconds=0.03)
-    burst()
-    assert ran[:5] == ["z"] * 5
-
-
-@either
-def test_a_report_has_the_priority_of_its_work(run):
-    Chore.ref("y").do.using(priority=3, reply_to=Chore.ref("z").heard).enqueue()
-    with pytest.raises(RuntimeError, match="max_turns"):
-        drain(max_turns=0)
-    send("a", 2)
-    run()
-    assert ran == ["y", "report", "a"]
-
-
-def test_so_has_the_report_of_a_cancelled_message():
-    Chore.ref("y").do.using(priority=3, reply_to=Chore.ref("z").heard).enqueue().cancel()
-    send("a", 2)
-    drain()
-    assert ran == ["report", "a"]
-
-
-def test_using_overrides_the_operations_priority():
-    Chore.ref("a").urgent.using(priority=0).enqueue()
-    send("b", 6)
-    Chore.ref("c").urgent.enqueue()
-    drain()
-    assert ran == list("cba")
-
-
-def test_what_comes_due_keeps_its_priority():
-    Chore.ref("z").plan()
-    Chore.ref("y").do.using(priority=6, run_after="1h").enqueue()
-    for hours in 1.5, 2.5:
-        with hours_later(hours):
-            send("a", 5)
-            drain()
-    assert ran == list("zyaza")
-
-
-def test_parked_mail_still_lifts_the_failed_message_ahead_of_it(actors_settings):
-    actors_settings(RETRY_BACKOFF=60)
-    Chore.ref("z").stumble.enqueue()
-    send("z", label="z1")
-    send("z", 9, label="z2")
-    drain()
-    drain()
-    assert not Message.objects.filter(ready__isnull=False).exists()
-    send("a", 5)
-    with hours_later(1):
-        drain()
-    assert ran == ["z1", "z2", "a"]
-
-
-def test_parked_mail_does_not_wait_for_a_failed_message_that_was_cancelled(actors_settings):
-    actors_settings(RETRY_BACKOFF=60)
-    head = Chore.ref("z").stumble.enqueue()
-    send("z", 9)
-    drain()
-    drain()
-    head.cancel()
-    drain()
-    assert ran == ["z"]
-
-
-@pytest.mark.parametrize("head_ends", ["retried", "cancelled"])
-def test_parked_mail_keeps_each_of_its_priorities(actors_settings, head_ends):
-    actors_settings(RETRY_BACKOFF=60)
-    head = Chore.ref("z").stumble.enqueue()
-    for priority in 0, 9, 0, 5, 0:
-        send("z", priority, label=str(priority), seconds=0.03)
-    drain()
-    drain()
-    send("a", 2)
-    if head_ends == "cancelled":
-        head.cancel()
-    with hours_later(head_ends == "retried"):
-        burst()
-    assert ran == list("0905a0")
 
 
 def test_a_fan_out_to_one_type_holds_up_no_other():
@@ -198,8 +45,8 @@ def test_a_type_with_quick_turns_is_not_held_to_the_pace_of_a_slow_one():
     assert ran[-2:] == ["slow", "slow"]
 
 
-def types_taken(rotation, steps):
-    taken = (rotation.step(database(), 1)[0] for _ in range(steps))
+def types_taken(scheduler, steps):
+    taken = (scheduler.next_actors(database(), 1)[0] for _ in range(steps))
     return "".join(address.actor_type.removeprefix("order.")[0] for address in taken)
 
 
@@ -207,58 +54,61 @@ def types_taken(rotation, steps):
     ("chore", "errand"), [(0.5, 0.125), (3600, 0.25)], ids=["by time", "up to a second a visit"]
 )
 def test_types_get_equal_time(chore, errand):
-    rotation = ActorScheduler({"order.Chore", "order.Errand"})
-    rotation.costs.record("order.Chore", chore)
-    rotation.costs.record("order.Errand", errand)
+    scheduler = ActorScheduler({"order.Chore", "order.Errand"})
+    scheduler.costs.record("order.Chore", chore)
+    scheduler.costs.record("order.Errand", errand)
     send("a"), send("a", kind=Errand)
-    assert types_taken(rotation, 11) == "CEEEECEEEEC"
+    assert types_taken(scheduler, 11) == "CEEEECEEEEC"
 
 
 def test_a_type_saves_up_no_time_while_it_is_idle():
-    rotation = ActorScheduler({"order.Chore", "order.Errand"})
+    scheduler = ActorScheduler({"order.Chore", "order.Errand"})
     send("a")
-    assert types_taken(rotation, 10) == "C" * 10
+    assert types_taken(scheduler, 10) == "C" * 10
     send("a", kind=Errand)
-    assert types_taken(rotation, 5) == "ECECE"
+    assert types_taken(scheduler, 5) == "ECECE"
 
 
 def test_urgent_mail_does_not_use_up_the_share_of_its_types_other_mail():
-    rotation, urgent = ActorScheduler({"order.Chore", "order.Errand"}), Chore.ref("u").actor_address
+    scheduler, urgent = (
+        ActorScheduler({"order.Chore", "order.Errand"}),
+        Chore.ref("u").actor_address,
+    )
     send("u", 1), send("chore"), send("errand", kind=Errand)
     taken = []
     for _ in range(4):
-        assert rotation.step(database(), 1) == [urgent]
-        taken += rotation.step(database(), 1, skip={urgent})
+        assert scheduler.next_actors(database(), 1) == [urgent]
+        taken += scheduler.next_actors(database(), 1, skip={urgent})
     assert sorted(address.actor_id for address in taken) == ["chore"] * 2 + ["errand"] * 2
 
 
 @pytest.mark.parametrize("has_run", [True, False])
 def test_a_type_does_not_wait_for_as_many_as_were_given_back(has_run):
-    rotation = ActorScheduler({"order.Chore", "order.Errand"})
+    scheduler = ActorScheduler({"order.Chore", "order.Errand"})
     with transaction.atomic():
         for number in range(20):
             send(number)
-    _, *unstarted = rotation.step(database(), 20)
+    _, *unstarted = scheduler.next_actors(database(), 20)
     send("a", kind=Errand)
-    errand = rotation.step(database(), 1, in_hand=unstarted)
-    rotation.give_back(unstarted if has_run else unstarted + errand)
-    assert types_taken(rotation, 2) == ("CE" if has_run else "EC")
+    errand = scheduler.next_actors(database(), 1, in_progress=unstarted)
+    scheduler.give_back(unstarted if has_run else unstarted + errand)
+    assert types_taken(scheduler, 2) == ("CE" if has_run else "EC")
 
 
 def test_actors_that_are_given_back_lose_neither_their_time_nor_their_place():
-    rotation = ActorScheduler({"order.Chore", "order.Errand"})
+    scheduler = ActorScheduler({"order.Chore", "order.Errand"})
     for actor_id in "abc":
         send(actor_id), send(actor_id, kind=Errand)
-    first, *unstarted = rotation.step(database(), 4)
-    rotation.give_back(unstarted[:2])
-    rotation.give_back(unstarted[2:])
-    assert rotation.step(database(), 3, in_hand={first}) == unstarted
+    first, *unstarted = scheduler.next_actors(database(), 4)
+    scheduler.give_back(unstarted[:2])
+    scheduler.give_back(unstarted[2:])
+    assert scheduler.next_actors(database(), 3, in_progress={first}) == unstarted
 
 
 def test_a_slow_type_that_was_marked_beside_another_runs_before_that_ones_next_turn(monkeypatch):
     """A worker that has just had quick turns marks ahead, and gives back what it cannot start."""
-    monkeypatch.setattr(Pool, "room", lambda pool: 0 if len(pool) else 2)
-    monkeypatch.setattr(Costs, "of", lambda costs, actor_type: 1)
+    monkeypatch.setattr(Pool, "free_slots", lambda pool: 0 if len(pool) else 2)
+    monkeypatch.setattr(BatchCosts, "of", lambda costs, actor_type: 1)
     with transaction.atomic():
         for actor_id in "ab":
             send(actor_id, label=f"C{actor_id}", seconds=0.5)
@@ -269,7 +119,7 @@ def test_a_slow_type_that_was_marked_beside_another_runs_before_that_ones_next_t
 
 @pytest.mark.databases("sqlite")
 def test_an_actor_keeps_its_place_while_another_writer_has_the_database(monkeypatch):
-    reserve = start_markers.reserve
+    reserve = start_markers.mark_actors
 
     def beside_a_writer_once(*arguments):
         monkeypatch.undo()
@@ -277,7 +127,7 @@ def test_an_actor_keeps_its_place_while_another_writer_has_the_database(monkeypa
             other.execute("BEGIN IMMEDIATE")
             return reserve(*arguments)
 
-    monkeypatch.setattr(start_markers, "reserve", beside_a_writer_once)
+    monkeypatch.setattr(start_markers, "mark_actors", beside_a_writer_once)
     send("a"), send("b")
     burst()
     assert ran == ["a", "b"]
@@ -308,22 +158,22 @@ def test_one_step_finds_each_free_actor_once_among_long_mailboxes():
         for actor_id in "abcde":
             for _ in range(60):
                 send(actor_id)
-    rotation, address = ActorScheduler({"order.Chore"}), lambda name: Chore.ref(name).actor_address
-    steps = [rotation.step(database(), 2, {address("b")}, {address("d")}) for _ in range(3)]
+    scheduler, address = ActorScheduler({"order.Chore"}), lambda name: Chore.ref(name).actor_address
+    steps = [scheduler.next_actors(database(), 2, {address("b")}, {address("d")}) for _ in range(3)]
     assert ["".join(a.actor_id for a in found) for found in steps] == ["ac", "ea", "ce"]
 
 
 @pytest.mark.parametrize("ahead", [1, 60], ids=["within a page", "past a page"])
 def test_a_stream_of_ever_higher_ids_starves_no_lower_one(ahead):
-    rotation, ids = ActorScheduler({"order.Chore"}), (f"order-{n}" for n in range(1000, 2000))
+    scheduler, ids = ActorScheduler({"order.Chore"}), (f"order-{n}" for n in range(1000, 2000))
     with transaction.atomic():
         for _ in range(ahead + 1):
             send(next(ids))
-    taken = rotation.step(database(), 1)
+    taken = scheduler.next_actors(database(), 1)
     send("order-0")
     for _ in range(ahead + 1):
         send(next(ids))
-        taken += rotation.step(database(), 1)
+        taken += scheduler.next_actors(database(), 1)
     assert taken[-1].actor_id == "order-0"
 
 
@@ -331,51 +181,51 @@ def test_a_stream_of_ever_higher_ids_starves_no_lower_one(ahead):
 @pytest.mark.parametrize("scheduled", [False, True], ids=["sent", "coming due"])
 def test_a_stream_of_ids_that_sort_earlier_starves_no_older_mail(backlog, scheduled):
     """As text, 1000 to 8999 all come before 999."""
-    rotation, ids = ActorScheduler({"order.Chore"}), range(1000, 1000 + 2 * backlog + 3)
+    scheduler, ids = ActorScheduler({"order.Chore"}), range(1000, 1000 + 2 * backlog + 3)
     with transaction.atomic():
         for actor_id in 999, *ids[: backlog + 1]:
             send(actor_id)
         for hours, actor_id in enumerate(ids[backlog + 1 :] if scheduled else [], 1):
             Chore.ref(actor_id).do.using(run_after=timedelta(hours=hours)).enqueue()
-    taken = rotation.step(database(), 1)
+    taken = scheduler.next_actors(database(), 1)
     for hours, actor_id in enumerate(ids[backlog + 1 :], 1):
         with hours_later(hours):
             assert wake_due(database()) if scheduled else send(actor_id)
-            taken += rotation.step(database(), 1)
+            taken += scheduler.next_actors(database(), 1)
     ahead = [address.actor_id for address in taken].index("999")
-    assert ahead == backlog + 1 + backlog // STRIDE
+    assert ahead == backlog + 1 + backlog // NEW_ACTOR_STRIDE
 
 
 def test_a_fan_out_in_the_middle_of_a_round_is_not_read_whole_to_find_one_actor():
-    rotation = ActorScheduler({"order.Chore"})
+    scheduler = ActorScheduler({"order.Chore"})
     send("a"), send("z")
-    rotation.step(database(), 1)
+    scheduler.next_actors(database(), 1)
     with bulk():
         for number in range(1000):
             send(f"m{number}")
     with CaptureQueriesContext(connection) as queries:
-        taken = rotation.step(database(), 1)
+        taken = scheduler.next_actors(database(), 1)
     assert 0 < len(queries) < 8
     for _ in range(20):
-        taken += rotation.step(database(), 1)
+        taken += scheduler.next_actors(database(), 1)
     assert taken[-1].actor_id == "z"
 
 
 def test_mail_from_a_host_whose_clock_is_ahead_misses_one_round_at_most():
-    rotation = ActorScheduler({"order.Chore"})
+    scheduler = ActorScheduler({"order.Chore"})
     send("a"), send("b")
     with hours_later(1):
         send("c")
-    assert [rotation.step(database(), 1)[0].actor_id for _ in range(5)] == list("ababc")
+    assert [scheduler.next_actors(database(), 1)[0].actor_id for _ in range(5)] == list("ababc")
 
 
 def test_a_stream_from_such_a_host_starves_no_older_mail():
-    rotation, taken = ActorScheduler({"order.Chore"}), []
+    scheduler, taken = ActorScheduler({"order.Chore"}), []
     send(999)
     for actor_id in range(1000, 1003):
         with hours_later(1):
             send(actor_id)
-        taken += rotation.step(database(), 1)
+        taken += scheduler.next_actors(database(), 1)
     assert taken[1].actor_id == "999"
 
 
@@ -399,5 +249,5 @@ def test_a_poll_reads_one_page_of_a_table_that_was_never_analyzed():
             "'pending', now(), 0, 1 FROM generate_series(1, 30000) n"
         )
         with connection.execute_wrapper(explain):
-            assert len(ActorScheduler({"order.Chore"}).step(database(), 200)) == 200
+            assert len(ActorScheduler({"order.Chore"}).next_actors(database(), 200)) == 200
     assert 0 < max(reads) <= 1000

@@ -14,7 +14,7 @@ def test_two_threads_may_have_equal_jobs_at_once(eventually):
         threading.Barrier(3, timeout=15),
         [],
     )
-    options = {"size": 2, "most_ahead": 0, "keep_connections": 1}
+    options = {"size": 2, "max_prefetch": 0, "idle_seconds": 1}
     pool = Pool(group, "test", lambda job: both.wait(), **options, on_idle=lambda: ended.append(1))
 
     pool.add(["same", "same"])
@@ -30,11 +30,11 @@ def test_two_threads_may_have_equal_jobs_at_once(eventually):
 @pytest.mark.parametrize("may_start", [True, False])
 def test_only_jobs_that_ran_make_room_for_more(eventually, may_start):
     group, ran = ThreadGroup("default", "worker", ProcessState(burst=False)), []
-    options = {"size": 1, "most_ahead": 50, "keep_connections": 1, "on_idle": lambda: None}
+    options = {"size": 1, "max_prefetch": 50, "idle_seconds": 1, "on_idle": lambda: None}
     pool = Pool(group, "test", ran.append, **options, may_start=lambda job: may_start)
 
     pool.add(["job"] * 20)
     eventually(lambda: not len(pool))
     pool.close()
 
-    assert (bool(ran), pool.room(is_behind=True) > 1) == (may_start, may_start)
+    assert (bool(ran), pool.free_slots(is_behind=True) > 1) == (may_start, may_start)

@@ -35,7 +35,7 @@ class Inspector(ABC):
 
     #: Whether the planner treats `column IS NULL` like an equality when it reads an index in order.
     #: If not, ORDER BY must name that column too, or the rows are sorted again.
-    is_null_fixes_a_column = True
+    treats_is_null_as_equality = True
 
     def __init__(self, db: Database) -> None:
         self.db = db

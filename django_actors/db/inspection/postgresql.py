@@ -26,7 +26,7 @@ _DURABILITY = "synchronous_standby_names", "synchronous_commit", "fsync", "full_
 
 
 class PostgreSQLInspector(Inspector):
-    is_null_fixes_a_column = False
+    treats_is_null_as_equality = False
 
     @cached_property
     def _has_citus(self) -> bool:

@@ -31,7 +31,7 @@ class SQLiteInspector(Inspector):
         return f"Rebuild {table} with no COLLATE on {field.column}: SQLite cannot alter a column."
 
     def engine_problems(self, tables: Sequence[str]) -> Iterator[CheckProblem]:
-        if self.db.is_private:
+        if self.db.is_in_memory:
             return
         if level := _UNSAFE_SYNCHRONOUS.get(self._pragma("synchronous")):
             fix = 'Put "PRAGMA synchronous=FULL" in OPTIONS["init_command"].'

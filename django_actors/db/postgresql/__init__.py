@@ -8,9 +8,8 @@ of `Database`, whose docstrings say what each is for.
 import math
 import selectors
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
-from datetime import datetime
+from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext, suppress
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -20,35 +19,26 @@ from django.dispatch import receiver
 
 from django_actors.db.database import CheckProblem
 from django_actors.db.execution_context import AfterCommit, ExecutionContext
-from django_actors.db.fields import stored_time
 from django_actors.db.postgresql.prepared import is_behind_pooler
 from django_actors.db.postgresql.round_trips import BEGIN, IN_ERROR, PostgreSQLStatements, sqlstate
-from django_actors.db.retry import Busy
 from django_actors.db.statements import Preparable, Rows, Statement
 from django_actors.db.tables import INSTANCE
-from django_actors.identifiers import Address
 
 NOTIFY_CHANNEL = "django_actors"
 #: NOTIFY takes a server-wide lock. So a process sends at most one notification for each table in
 #: this many seconds.
 NOTIFY_INTERVAL = 0.04
-MAX_ADVISORY_LOCKS = 500
 
 #: The SQLSTATE codes of a serialization failure, a deadlock and a lock time-out.
 _LOCK_FAILURES = {"40001", "40P01", "55P03"}
 #: The SQLSTATE prefixes after which to reconnect. In order: connection exceptions; shutdown or
 #: start-up; too many clients; idle too long in a transaction; the server has become a standby.
 _CONNECTION_LOST = ("08", "57P", "53300", "25P03", "25006")
-#: Not the lock for creating an actor, which its holder may need while others stand in line.
-_LINE = "hashtextextended(i.actor_id, ~hashtext(i.actor_type))"
 #: An SQL condition that is always true, and makes Citus run a statement on the data node that holds
 #: the library's tables. A statement that names no table would run on the coordinator, and each node
 #: has its own advisory locks, settings and standby.
 AT_THE_TABLES = f"(SELECT id FROM {INSTANCE} WHERE id = 0) IS NULL"
-_NAMED = f"(SELECT %s::text AS actor_type, %s::text AS actor_id) i WHERE {AT_THE_TABLES}"
-_TIME_OUTS = "lock_timeout", "statement_timeout"
 _IDLE_TIMEOUT = "idle_in_transaction_session_timeout"
-_LONGEST_MS = 2**31 - 1
 
 #: The attribute of a psycopg connection that holds its unhandled warnings of cancelled waits.
 _CANCELLED_WAITS = "actors_cancelled_waits"
@@ -96,11 +86,6 @@ class PostgreSQL(PostgreSQLStatements):
     # Citus refuses clock_timestamp() in an UPDATE. statement_timestamp() does not advance during a
     # round trip, so a round trip that reads it must not wait for a lock.
     NOW = "(statement_timestamp() AT TIME ZONE 'UTC')"
-    # A lock that is let go at once leaves nothing behind, in the transaction or in a pooler.
-    AWAITED = (
-        f"CASE WHEN pg_try_advisory_lock_shared({_LINE}) "
-        f"THEN NOT pg_advisory_unlock_shared({_LINE}) ELSE true END"
-    )
     HAS_STANDBY = (
         "(current_setting('synchronous_standby_names') <> '' AND NOT pg_is_in_recovery() "
         f"AND {AT_THE_TABLES})"
@@ -132,66 +117,6 @@ class PostgreSQL(PostgreSQLStatements):
             warnings.clear()
             self.await_standby()
 
-    @contextmanager
-    def in_line(self, address: Address, seconds: float, *then: Statement) -> Iterator[list[Rows]]:
-        """The place is kept until the transaction ends, and so the next in line wakes just then."""
-        keep = ", ".join(
-            f"set_config('django_actors.{n}', current_setting('{n}'), true)" for n in _TIME_OUTS
-        )
-        back = ", ".join(
-            f"set_config('{n}', current_setting('django_actors.{n}'), true)" for n in _TIME_OUTS
-        )
-        limit = min(max(1, math.ceil(seconds * 1000)), _LONGEST_MS)
-        limits = (
-            f"set_config('lock_timeout', '{limit:d}', true), "
-            "set_config('statement_timeout', '0', true)"
-        )
-        # On Citus the wait is on the data node, and the coordinator has time-outs of its own.
-        waiting: list[Statement] = [
-            (f"SELECT {keep}", ()),
-            (f"SELECT {keep}, {limits} WHERE {AT_THE_TABLES}", ()),
-            (f"SELECT {limits}", ()),
-            (f"SELECT pg_advisory_xact_lock({_LINE}) FROM {_NAMED}", address),
-            (f"SELECT {back} WHERE {AT_THE_TABLES}", ()),
-            (f"SELECT {back}", ()),
-        ]
-        try:
-            answers = self.together(*waiting, *then)[len(waiting) :]
-        except Error as error:
-            if self.is_lock_failure(error):
-                raise Busy(f"{address} stayed locked by other work.") from error
-            raise
-        yield answers
-
-    def is_awaited(self, address: Address) -> bool:
-        return bool(self.rows(f"SELECT {self.AWAITED} FROM {_NAMED}", address)[0][0])
-
-    def create_instances(self, addresses: Sequence[Address], now: datetime) -> dict[Address, int]:
-        # An INSERT waits, with no time-out, for another's uncommitted INSERT or UPDATE of the same
-        # actor. The advisory lock rules out the first, and the lookup the second. Such locks fill
-        # a table that the whole server shares, so a bulk import takes only so many.
-        # With the CTE, Citus draws the ids on the coordinator.
-        created = "coalesce(nullif(current_setting('django_actors.created', true), ''), '0')::int"
-        sql = f"""
-            WITH absent AS MATERIALIZED (
-                SELECT t, i FROM unnest(%s::text[], %s::text[]) AS a(t, i)
-                WHERE CASE
-                    WHEN (SELECT id FROM {INSTANCE} WHERE actor_type = t AND actor_id = i) > 0
-                    THEN false
-                    WHEN {created} >= {MAX_ADVISORY_LOCKS} THEN true
-                    ELSE pg_try_advisory_xact_lock(hashtextextended(i, hashtext(t)))
-                END
-            )
-            INSERT INTO {INSTANCE} (actor_type, actor_id, remembered_keys, created_at, updated_at)
-            SELECT t, i, '[]', %s::timestamp, %s::timestamp FROM absent
-            ON CONFLICT DO NOTHING
-            RETURNING actor_type, actor_id, id,
-                set_config('django_actors.created', ({created} + 1)::text, true)
-            """
-        types, ids = map(list, zip(*addresses, strict=True))
-        rows = self.rows(Preparable(sql), [types, ids, stored_time(now), stored_time(now)])
-        return {Address(actor_type, actor_id): id_ for actor_type, actor_id, id_, _ in rows}
-
     def await_standby(self) -> None:
         # A commit waits for the standby only if it has written to the write-ahead log, and then it
         # waits for all earlier commits too. So an empty message is written to the log. The call
@@ -215,22 +140,22 @@ class PostgreSQL(PostgreSQLStatements):
         return super().is_broken() or bool(raw and raw.info.transaction_status == IN_ERROR)
 
     def _opening_statements(self) -> list[Statement]:
-        statements: list[Statement] = [(BEGIN, ())] if self.sends_together else []
+        statements: list[Statement] = [(BEGIN, ())] if self.can_execute_together else []
         return (
-            [*statements, _timeout_statement(self.idle_limit, "'0'")]
-            if self.idle_limit
+            [*statements, _timeout_statement(self.idle_timeout, "'0'")]
+            if self.idle_timeout
             else statements
         )
 
     def without_waiting_for_disk(self) -> list[Statement]:
         return [] if self.in_transaction else [("SET LOCAL synchronous_commit = off", ())]
 
-    def limit_transaction(self, seconds: float) -> None:
+    def set_idle_timeout(self, seconds: float) -> None:
         self.execute(*_timeout_statement(seconds, f"current_setting('{_IDLE_TIMEOUT}')"))
 
     def notify(self, table: str) -> None:
         if self.connection.in_atomic_block:
-            self.connection.on_commit(AfterCommit(ExecutionContext.present(), self._notify, table))
+            self.connection.on_commit(AfterCommit(ExecutionContext.current(), self._notify, table))
         else:
             self._notify(table)
 

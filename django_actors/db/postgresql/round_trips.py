@@ -86,11 +86,11 @@ def _select_id_sql(table: str, names: tuple[str, ...]) -> str:
 class PostgreSQLStatements(Database):
     """PostgreSQL's versions of the methods of `Statements`, whose docstrings describe them."""
 
-    most_ids = 1000
+    max_ids_per_statement = 1000
     _reused_cursor: Any = None
 
     @property
-    def sends_together(self) -> bool:
+    def can_execute_together(self) -> bool:
         """Whether several statements can be sent as one string, and each one's result read.
 
         That needs psycopg 3 with client-side binding, which is Django's default. It also needs a
@@ -127,7 +127,7 @@ class PostgreSQLStatements(Database):
 
         A log should show each statement's real SQL, and needs Django's debug cursor.
         """
-        return self.sends_together and not self.connection.queries_logged
+        return self.can_execute_together and not self.connection.queries_logged
 
     def _cursor(self) -> AbstractContextManager[Any]:
         """Reuse one cursor, unless a backend or a debugging tool makes cursors in its own way."""
@@ -170,9 +170,9 @@ class PostgreSQLStatements(Database):
     def execute(self, sql: str, params: Sequence[Any] = ()) -> int:
         return super().execute(self._texts_for([sql])[0], params)
 
-    def together(self, *statements: Statement) -> list[Rows]:
-        if not self.sends_together:
-            return super().together(*statements)
+    def execute_together(self, *statements: Statement) -> list[Rows]:
+        if not self.can_execute_together:
+            return super().execute_together(*statements)
         return self._send(statements)
 
     def _send(self, statements: Sequence[Statement]) -> list[Rows]:
@@ -192,19 +192,21 @@ class PostgreSQLStatements(Database):
                 results.append(_rows_of(raw))
             return results
 
-    def end_with(self, *statements: Statement) -> None:
+    def execute_last(self, *statements: Statement) -> None:
         # After this COMMIT, Django's own commit finds no open transaction, and so only runs the
         # `on_commit` callbacks.
         outermost = self.connection.commit_on_exit and not self.connection.savepoint_ids
-        if outermost and self.sends_together:
+        if outermost and self.can_execute_together:
             statements = (*statements, ("COMMIT", ()))
-        self.together(*statements)
+        self.execute_together(*statements)
 
-    def end_with_insert(self, first: Sequence[Statement], table: str, columns: Columns) -> bool:
+    def execute_last_with_insert(
+        self, first: Sequence[Statement], table: str, columns: Columns
+    ) -> bool:
         # A duplicate must raise, which stops the COMMIT in the same round trip. With ON CONFLICT,
         # the COMMIT could be sent only after the INSERT's answer.
         try:
-            self.end_with(*first, self.inserting(table, columns))
+            self.execute_last(*first, self.insert_statement(table, columns))
         except IntegrityError as error:
             # The error may instead come from a deferred constraint on a table of the project's.
             # Only the start of the name is compared, because Citus appends a shard's number.
@@ -214,13 +216,13 @@ class PostgreSQLStatements(Database):
             raise
         return True
 
-    def insert_at_once(
+    def insert_in_one_round_trip(
         self, table: str, columns: Columns, *, unless: Statement, undo_where: Statement
     ) -> int | None:
         self.connection.ensure_connection()
-        if not self.sends_together:
+        if not self.can_execute_together:
             return None
-        insert, values = self.inserting(table, columns)
+        insert, values = self.insert_statement(table, columns)
         # ON CONFLICT alone would wait for any transaction that is changing the existing row. So the
         # row is looked for first, in an INSERT ... SELECT.
         select = insert.replace("VALUES (", "SELECT ").removesuffix(")")
@@ -265,14 +267,14 @@ class PostgreSQLStatements(Database):
                     raw.execute(f"DECLARE {name} CURSOR WITH HOLD FOR SELECT 1")
         cursor.close()
 
-    def among(self, ids: Sequence[int]) -> Statement:
+    def id_in(self, ids: Sequence[int]) -> Statement:
         # If the planner saw hundreds of ids, it would scan any table of under about 100,000 rows.
         return f"id = ANY({_OPAQUE_ID_ARRAY})", [f"{{{id_list(ids)}}}"]
 
-    def listed(self, ids: Sequence[int]) -> RawSQL:
-        return RawSQL(f"SELECT unnest({_OPAQUE_ID_ARRAY})", self.among(ids)[1])
+    def for_pk_in(self, ids: Sequence[int]) -> RawSQL:
+        return RawSQL(f"SELECT unnest({_OPAQUE_ID_ARRAY})", self.id_in(ids)[1])
 
-    def updating_each(
+    def update_each_statement(
         self, table: str, columns: Columns, name: str, texts: Texts, only_if: str
     ) -> Statement:
         # The texts go in one JSON parameter, so that the SQL does not vary and can be prepared.
@@ -280,16 +282,16 @@ class PostgreSQLStatements(Database):
             f"CASE WHEN {only_if} THEN (SELECT %s::jsonb) ->> id::text END",
             dumps({str(id_): text for id_, text in texts.items()}),
         )
-        sql, params = self.updating(table, [*texts], {**columns, name: each})
+        sql, params = self.update_statement(table, [*texts], {**columns, name: each})
         return Preparable(sql), params
 
-    def id_by(self, table: str, key: Columns) -> Statement:
+    def select_id_statement(self, table: str, key: Columns) -> Statement:
         return _select_id_sql(table, tuple(key)), [*key.values()]
 
-    def one_of(self, texts: Sequence[str]) -> Statement:
+    def in_clause(self, texts: Sequence[str]) -> Statement:
         return "= ANY(ARRAY(SELECT json_array_elements_text(%s)))", [dumps(texts)]
 
-    def first_rows(self, count: int) -> str:
+    def limit_clause(self, count: int) -> str:
         # The subquery hides the number, and the planner then prefers the plan that starts quickest.
         return f"LIMIT (SELECT {count:d})"
 

@@ -16,10 +16,10 @@ from uuid import UUID
 
 from django_actors.db import Database
 from django_actors.db.statements import SQL, Statement, adapt, by_id_cases
-from django_actors.db.tables import DELIVERY, DROPPED_REPLY
+from django_actors.db.tables import DELIVERY
 from django_actors.deliveries.store import order_groups, positions
 from django_actors.deliveries.store.queues import IN_FLIGHT, PENDING
-from django_actors.models.delivery import Delivery
+from django_actors.models.deliveries import Delivery
 from django_actors.models.key_hash import hash_delivery_keys
 from django_actors.records import ClaimedDelivery, DeliveryStatus
 
@@ -32,7 +32,7 @@ _END_CLAIM = {**_CLEAR_CLAIM, "lost_claims": 0}
 # The claim is copied before it is cleared, since on MySQL an assignment sees the earlier ones.
 _RECORD_ACK = {"attempted_by": SQL("claimed_by"), "attempted_at": SQL("claimed_at"), **_END_CLAIM}
 _RECORD_ATTEMPT = {**_RECORD_ACK, "attempts": SQL("attempts + 1")}
-_GIVE_BACK = {**_CLEAR_CLAIM, "unsent_claims": SQL("COALESCE(unsent_claims, 0) + 1")}
+_GIVE_BACK = {**_CLEAR_CLAIM, "unsent_claims": SQL("unsent_claims + 1")}
 
 
 class LockedClaim(NamedTuple):
@@ -63,7 +63,7 @@ class DeliveryStore:
 
     def block(self, ids: Sequence[int]) -> None:
         """Make rows wait behind the heads of their groups. The caller has locked the heads too."""
-        columns = {"convoy": order_groups.AS_FOLLOWER, "track": positions.HELD}
+        columns = {"convoy": order_groups.AS_FOLLOWER, "track": positions.BLOCKED}
         self.db.update(DELIVERY, ids, columns)
 
     def touch_heads(self, ids: Sequence[int]) -> None:
@@ -98,7 +98,7 @@ class DeliveryStore:
         """
         lost_head, lost_new_row = dict[int, str](), dict[int, str]()
         for row in rows:
-            if row.convoy and row.track != positions.HELD:
+            if row.convoy and row.track != positions.BLOCKED:
                 groups = lost_head if order_groups.is_head(row.convoy) else lost_new_row
                 groups[order_groups.number_in(row.convoy)] = row.channel
         self._promote_next(lost_head, head_left=True)
@@ -202,24 +202,11 @@ class DeliveryStore:
 
     # With no claim
 
-    def reencrypt(self, id_: int, columns: Mapping[str, str]) -> None:
-        """The same values, with their secrets under another key."""
-        self.db.update(DELIVERY, [id_], columns)
-
     def end_snooze(self, records: Records, now: datetime) -> None:
         """Make snoozed rows due at once, unless they have been claimed again since `records`."""
         for record in records:
             unchanged = "status = 'pending' AND claim_count = %s", [record.claim_count]
             self.db.update(DELIVERY, [record.id], {"next_attempt_at": now}, where=unchanged)
-
-    def reschedule(self, row: Delivery, due_at: datetime, now: datetime) -> None:
-        """Correct a wait that a wrong clock had dated, and the stamp that the wait counts from."""
-        stamp = "attempted_at" if row.attempted_at else "created_at"
-        self.db.update(DELIVERY, [row.pk], {"next_attempt_at": due_at, stamp: now})
-
-    def shorten_claim(self, id_: int, until: datetime) -> None:
-        """Correct an expiry that a wrong clock had dated. The claim's holder can still ack."""
-        self.db.update(DELIVERY, [id_], {"claim_expires_at": until})
 
     def interrupt(self, row: Delivery, now: datetime) -> None:
         """Ask a running send to stop. A repeated request keeps the time of the first."""
@@ -246,20 +233,10 @@ class DeliveryStore:
         columns["next_attempt_at"] = now
         if row.order_key:
             group = order_groups.number_of(row.channel, row.order_key)
-            columns |= {"convoy": group, "track": positions.new_position(row.priority or 0, group)}
+            columns |= {"convoy": group, "track": positions.new_position(row.priority, group)}
         self.db.update(DELIVERY, ids, columns)
         self.db.update(DELIVERY, ids, {"expires_at": None}, ("expires_at <= %s", [adapt(now)]))
         self.db.notify(DELIVERY)
-
-    def forget_reports(self, ids: Sequence[int]) -> None:
-        self.db.update(DELIVERY, ids, DROPPED_REPLY)
-
-    def name_sender(self, ids: Sequence[int], sender: UUID) -> None:
-        self.db.update(DELIVERY, ids, {"sender": sender})
-
-    def remove_address(self, id_: int, columns: Mapping[str, str | None]) -> None:
-        """Write a mail's payload and outcome without an address that it was copied to."""
-        self.db.update(DELIVERY, [id_], columns)
 
     def erase(self, rows: Sequence[Delivery]) -> int:
         """Delete deliveries, finished or not. Their idempotency keys can then be used again."""

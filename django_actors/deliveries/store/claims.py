@@ -34,7 +34,7 @@ from django_actors.timing import clock
 MAX_DIGEST_ROWS = 500
 #: The most expired claims of one queue that a claim reads at a time.
 _MAX_EXPIRED_CLAIMS = 10_000
-_DELAYED_BOUNDS = positions.ASLEEP, positions.ASLEEP
+_DELAYED_BOUNDS = positions.DELAYED, positions.DELAYED
 
 
 # What a queue holds
@@ -79,7 +79,7 @@ class OrderingSummary(NamedTuple):
 def summarize_ordering(db: Database, queue: DeliveryQueue, now: datetime) -> OrderingSummary:
     selects = [
         (f"SELECT id FROM {VACANCY} WHERE channel = %s LIMIT 1", [queue.channel]),
-        positions.selecting(db, queue, _DELAYED_BOUNDS, "next_attempt_at"),
+        positions.select_first(db, queue, _DELAYED_BOUNDS, "next_attempt_at"),
         positions.select_highest(db, queue, positions.LAST_READY),
     ]
     promotion_id, first_due_at, highest = ranges.values(db, dict(enumerate(selects))).values()
@@ -100,19 +100,24 @@ class NewRow(NamedTuple):
 
 def new_rows(db: Database, queue: DeliveryQueue, from_position: int, limit: int) -> list[NewRow]:
     bounds = from_position, positions.LAST
-    return [NewRow(*row) for row in positions.page(db, queue, bounds, "id, convoy, track", limit)]
+    return [
+        NewRow(*row) for row in positions.read_first(db, queue, bounds, "id, convoy, track", limit)
+    ]
 
 
 def due_delayed_ids(db: Database, queue: DeliveryQueue, now: datetime, limit: int) -> list[int]:
-    rows = positions.page(db, queue, _DELAYED_BOUNDS, "id, next_attempt_at", limit)
+    rows = positions.read_first(db, queue, _DELAYED_BOUNDS, "id, next_attempt_at", limit)
     return [id_ for id_, due_at in rows if read_time(due_at) <= now]
 
 
 def lock_delayed(db: Database, ids: Sequence[int]) -> dict[int, int]:
     """Lock the rows that are free and still delayed. Return each id with its ready position."""
-    is_delayed = f"status = 'pending' AND track = {positions.ASLEEP:d}", ()
+    is_delayed = f"status = 'pending' AND track = {positions.DELAYED:d}", ()
     rows = db.lock(DELIVERY, ids, "id, priority, fairness_key", is_delayed, wait=False)
-    return {id_: positions.of(priority, fairness_key) for id_, priority, fairness_key in rows}
+    return {
+        id_: positions.ready_position(priority, fairness_key)
+        for id_, priority, fairness_key in rows
+    }
 
 
 # Candidates
@@ -202,7 +207,7 @@ def ready_candidates(
 ) -> list[Candidate]:
     """Read the first ready rows within the bounds, by position. Some may not be due yet."""
     columns = _candidate_columns(queue, "next_attempt_at, id, track")
-    rows = db.rows(*positions.selecting(db, queue, bounds, columns, limit, condition))
+    rows = db.rows(*positions.select_first(db, queue, bounds, columns, limit, condition))
     return [
         Candidate(read_time(due_at), id_, position, digest_columns)
         for due_at, id_, position, *digest_columns in rows
@@ -215,7 +220,13 @@ def takeover_candidates(due: Due, queue: DeliveryQueue, condition: Statement) ->
     sql, params = condition
     select = due.due(queue, IN_FLIGHT).narrowed(sql, *params).select(columns, _MAX_EXPIRED_CLAIMS)
     return [
-        Candidate(read_time(due_at), id_, positions.of(priority, key), digest, is_takeover=True)
+        Candidate(
+            read_time(due_at),
+            id_,
+            positions.ready_position(priority, key),
+            digest,
+            is_takeover=True,
+        )
         for due_at, id_, priority, key, *digest in due.db.rows(*select)
     ]
 

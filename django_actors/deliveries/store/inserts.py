@@ -19,7 +19,7 @@ from django_actors.db.tables import DELIVERY, HASH_OF_KEY
 from django_actors.deliveries.store import order_groups, positions
 from django_actors.deliveries.store.queues import PENDING
 from django_actors.identifiers import DeliveryKey
-from django_actors.models.delivery import Delivery
+from django_actors.models.deliveries import Delivery
 from django_actors.timing import clock
 
 _JSON_COLUMNS = "payload", "fields_set", "carried", "reply_arguments"
@@ -29,6 +29,7 @@ _DEFAULTS = dict.fromkeys(field.attname for field in Delivery._meta.concrete_fie
     "attempts": 0,
     "claim_count": 0,
     "lost_claims": 0,
+    "unsent_claims": 0,
 }
 
 
@@ -65,8 +66,8 @@ def add_with_new_key(db: Database, content: Mapping[str, Any], due_at: datetime)
         f"delivery_id = %s AND EXISTS ({HASH_OF_KEY})",
         [content["delivery_id"].hex, key.digest.hex],
     )
-    original = db.id_by(DELIVERY, key._asdict())
-    id_ = db.insert_at_once(DELIVERY, columns, unless=original, undo_where=was_pruned)
+    original = db.select_id_statement(DELIVERY, key._asdict())
+    id_ = db.insert_in_one_round_trip(DELIVERY, columns, unless=original, undo_where=was_pruned)
     return _if_inserted(db, id_, columns)
 
 
@@ -76,7 +77,7 @@ def find_key(db: Database, key: DeliveryKey) -> tuple[int | None, int | None]:
     Pruning replaces the delivery with the hash in one transaction, so a single statement cannot
     miss both.
     """
-    delivery, params = db.id_by(DELIVERY, key._asdict())
+    delivery, params = db.select_id_statement(DELIVERY, key._asdict())
     sql = Preparable(f"SELECT ({delivery}), ({HASH_OF_KEY})")
     [(delivery_pk, hash_pk)] = db.rows(sql, [*params, key.digest.hex])
     return delivery_pk, hash_pk
@@ -93,16 +94,18 @@ def _columns(content: Mapping[str, Any], due_at: datetime, buffer: Buffer | None
     priority, fairness_key = content["priority"], content["fairness_key"]
     if content["order_key"] is None:
         is_delayed = fairness_key and due_at > content["created_at"]
-        columns["track"] = positions.ASLEEP if is_delayed else positions.of(priority, fairness_key)
+        columns["track"] = (
+            positions.DELAYED if is_delayed else positions.ready_position(priority, fairness_key)
+        )
         return columns
     group = order_groups.number_of(content["channel"], content["order_key"])
     columns["convoy"], columns["track"] = group, positions.new_position(priority, group)
     if buffer:
         # This row commits together with an earlier row of its group, so the transaction that ends
         # the earlier row is sure to see it. No claim has to check it, and it can start blocked.
-        if group in buffer.convoys:
-            columns["track"] = positions.HELD
-        buffer.convoys.add(group)
+        if group in buffer.order_groups:
+            columns["track"] = positions.BLOCKED
+        buffer.order_groups.add(group)
     return columns
 
 

@@ -19,7 +19,7 @@ def oldest_finished_deliveries(db: Database, status: str, cutoff: datetime, limi
     # With the ORM's plain LIMIT and old statistics, PostgreSQL would sort all matching rows.
     return db.rows(
         f"SELECT id, finished_at FROM {DELIVERY} WHERE status = %s AND finished_at <= %s "
-        f"ORDER BY finished_at {db.first_rows(limit)}",
+        f"ORDER BY finished_at {db.limit_clause(limit)}",
         [str(status), adapt(cutoff)],
     )
 

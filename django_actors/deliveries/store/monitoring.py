@@ -24,7 +24,7 @@ from django_actors.db.database import Database
 from django_actors.db.fields import read_time
 from django_actors.db.ranges import FilteredRange, Range
 from django_actors.db.tables import DELIVERY, VACANCY
-from django_actors.deliveries.store import positions
+from django_actors.deliveries.store import order_groups, positions
 from django_actors.deliveries.store.queues import UNFINISHED, DeliveryQueue, Due
 
 #: The statuses of the filter "done": deliveries that finished, and did not die.
@@ -115,7 +115,7 @@ def _unfinished(status: str, channel: str | None) -> Range:
 
 def _blocked(db: Database, channel: str) -> Range:
     queue = DeliveryQueue(channel, digested=False)
-    return positions.rows(db, queue, positions.HELD, positions.HELD)
+    return positions.index_range(db, queue, positions.BLOCKED, positions.BLOCKED)
 
 
 def _finished(status: str) -> Range:
@@ -185,14 +185,14 @@ def count_sendable_by_fairness_key(
     pages = []
     for queue in _queues(channel):
         by_due_time = Due(db, now).due(queue, "pending")
-        by_position = positions.rows(db, queue, positions.FIRST, positions.ASLEEP)
+        by_position = positions.index_range(db, queue, positions.FIRST, positions.DELAYED)
         pages.append(db.rows(*by_due_time.select(columns, limit)))
         pages.append(db.rows(*by_position.select_in_index_order(db, columns, limit)))
     fairness_key_of_send = {
         (recipient, digest_key) if digest_key else id_: fairness_key
         for page in pages
         for id_, recipient, digest_key, fairness_key, position, due_at in page
-        if position <= positions.ASLEEP and read_time(due_at) <= now
+        if positions.is_ready_or_delayed(position) and read_time(due_at) <= now
     }
     return Counter(fairness_key_of_send.values()), any(len(page) == limit for page in pages)
 
@@ -262,11 +262,12 @@ def first_id_if_stalled(db: Database, channel: str, group: int, cap: int) -> int
 
     Everything is read in one statement, because a claim may be changing the group meanwhile.
     """
-    # A head stores `group - 1` in `convoy`, and so sorts before the rest of its group.
+    # The head stores a lower number in `convoy`, and so sorts before the rest of its group.
+    numbers = order_groups.stored_by_head(group), group
     source = db.by_index(DELIVERY, "actors_delivery_convoy")
-    members = Range(source, "convoy, id", "convoy BETWEEN %s AND %s", (group - 1, group))
+    members = Range(source, "convoy, id", "convoy BETWEEN %s AND %s", numbers)
     queue = DeliveryQueue(channel, digested=False)
-    new_rows = positions.rows(db, queue, positions.HELD + 1, positions.LAST)
+    new_rows = positions.index_range(db, queue, positions.FIRST_NEW, positions.LAST)
     new, params = new_rows.select_in_index_order(db, "convoy", cap)
     queries = {
         "first_number": members.select("convoy"),

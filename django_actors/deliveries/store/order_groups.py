@@ -20,7 +20,7 @@ from django_actors.db.database import Database
 from django_actors.db.statements import SQL
 from django_actors.db.tables import DELIVERY, VACANCY
 from django_actors.deliveries.store import positions
-from django_actors.models.vacancy import Vacancy
+from django_actors.models.deliveries import Vacancy
 
 #: For an UPDATE that makes a follower the head.
 AS_HEAD = SQL("convoy - 1")
@@ -53,7 +53,7 @@ def is_head(stored: int) -> bool:
 class Front(NamedTuple):
     """The ids of a group's head and of its first follower. The group may lack either."""
 
-    leader: int | None = None
+    head: int | None = None
     follower: int | None = None
 
 

@@ -39,21 +39,21 @@ POSITIONS_PER_PRIORITY = 1 << 52
 #: The lowest possible position.
 FIRST = -MAX_PRIORITY * POSITIONS_PER_PRIORITY
 #: The position of every delayed delivery.
-ASLEEP = 1 << 60
+DELAYED = 1 << 60
 #: The position of every blocked delivery.
-HELD = ASLEEP + 1
+BLOCKED = DELAYED + 1
 _NEW_BASE = 1 << 61
 #: No position is higher than this.
 LAST = 2 * _NEW_BASE
 #: The ready positions run from `FIRST` to this position.
-LAST_READY = ASLEEP - 1
+LAST_READY = DELAYED - 1
 #: The new positions run from this position to `LAST`.
-FIRST_NEW = HELD + 1
+FIRST_NEW = BLOCKED + 1
 
 #: For an UPDATE that lets a row be claimed again. SQL cannot hash a fairness key, so a row that has
 #: one becomes delayed, and the first claim after the row is due computes its ready position.
 READY_OR_DELAYED = SQL(
-    f"CASE WHEN fairness_key = '' THEN priority * {-POSITIONS_PER_PRIORITY} ELSE {ASLEEP} END"
+    f"CASE WHEN fairness_key = '' THEN priority * {-POSITIONS_PER_PRIORITY} ELSE {DELAYED} END"
 )
 
 
@@ -67,7 +67,7 @@ def hash_fairness_key(fairness_key: str) -> int:
     return hash_60_bits(fairness_key) % POSITIONS_PER_PRIORITY if fairness_key else 0
 
 
-def of(priority: int, fairness_key: str) -> int:
+def ready_position(priority: int, fairness_key: str) -> int:
     """Return the position of a ready delivery."""
     return -priority * POSITIONS_PER_PRIORITY + hash_fairness_key(fairness_key)
 
@@ -87,7 +87,7 @@ def is_new(position: int) -> bool:
 
 def is_ready_or_delayed(position: int) -> bool:
     """Return True unless an order key keeps the delivery from being claimed."""
-    return position <= ASLEEP
+    return position <= DELAYED
 
 
 def key_hash_in(position: int) -> int:
@@ -110,7 +110,7 @@ def distance(start: int, end: int) -> int:
     return (end - start) % POSITIONS_PER_PRIORITY
 
 
-def rows(db: Database, queue: DeliveryQueue, low: int, high: int) -> Range:
+def index_range(db: Database, queue: DeliveryQueue, low: int, high: int) -> Range:
     """Return the index range of the queue's pending rows from position `low` to `high`."""
     # A condition on the due time would let a planner choose the index that has no positions.
     source = db.by_index(DELIVERY, "actors_delivery_track")
@@ -120,7 +120,7 @@ def rows(db: Database, queue: DeliveryQueue, low: int, high: int) -> Range:
     return Range(source, "track, next_attempt_at, id", where, params)
 
 
-def selecting(
+def select_first(
     db: Database,
     queue: DeliveryQueue,
     bounds: tuple[int, int],
@@ -129,23 +129,23 @@ def selecting(
     where: Statement = ("1 = 1", ()),
 ) -> Statement:
     """Return a SELECT of the first rows within the inclusive bounds, by position and due time."""
-    found, (condition, params) = rows(db, queue, *bounds), where
+    found, (condition, params) = index_range(db, queue, *bounds), where
     sql = (
         f"SELECT {columns} FROM {found.table} WHERE {found.where} AND {condition} "
-        f"ORDER BY track, next_attempt_at, id {db.first_rows(limit)}"
+        f"ORDER BY track, next_attempt_at, id {db.limit_clause(limit)}"
     )
     return sql, [*found.params, *params]
 
 
-def page(
+def read_first(
     db: Database, queue: DeliveryQueue, bounds: tuple[int, int], columns: str, limit: int
 ) -> Rows:
     """Read the first rows within the inclusive bounds, by position and due time."""
-    return db.rows(*selecting(db, queue, bounds, columns, limit))
+    return db.rows(*select_first(db, queue, bounds, columns, limit))
 
 
 def select_highest(db: Database, queue: DeliveryQueue, up_to: int = LAST) -> Statement:
     """Return a SELECT of the highest position, no higher than `up_to`, that has a pending row."""
-    found = rows(db, queue, FIRST, up_to)
+    found = index_range(db, queue, FIRST, up_to)
     sql = f"SELECT track FROM {found.table} WHERE {found.where} ORDER BY track DESC LIMIT 1"
     return sql, found.params

@@ -100,7 +100,7 @@ class Due(NamedTuple):
         the time has passed. A row does not wait for the host's clock if the row has no `run_after`,
         has been claimed before, or could expire meanwhile.
         """
-        host_time = clock.for_waking(self.now)
+        host_time = clock.due_cutoff(self.now)
         if host_time == self.now:
             return "1 = 1", ()
         waits = (
@@ -110,7 +110,7 @@ class Due(NamedTuple):
         longest_wait = self.now - host_time
         return f"NOT ({waits})", [*map(adapt, (host_time, self.now, self.now + longest_wait))]
 
-    def lanes(self, queues: Sequence[DeliveryQueue]) -> list[DeliveryQueue]:
+    def queues_with_due_rows(self, queues: Sequence[DeliveryQueue]) -> list[DeliveryQueue]:
         """Return the queues that have a due row and are not paused, in one statement.
 
         This is a worker's poll. It ignores order keys and limits, so a claim may still get nothing.

@@ -1,4 +1,4 @@
-"""The statements on rate-limit rows (model `Gate`), which `deliveries.limits` computes with.
+"""The statements of `deliveries.limits`: rate-limit rows (model `Gate`), and sends in flight.
 
 A channel has one row for itself, and one for each fairness key that `rate_per_key` has counted.
 The column `share` holds the key's hash, or `Gate.WHOLE_CHANNEL`. `last_start` is when the latest
@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from django_actors.db import Database
 from django_actors.db.fields import read_time
-from django_actors.db.statements import by_id_cases, id_list
-from django_actors.db.tables import GATE
-from django_actors.models.gate import Gate
+from django_actors.db.statements import adapt, by_id_cases, id_list
+from django_actors.db.tables import DELIVERY, GATE
+from django_actors.models.deliveries import Gate
 
 #: Seconds for which a frozen worker can keep a channel lock, before the server ends its session.
 LONGEST_CHANNEL_LOCK = 5
@@ -40,8 +40,8 @@ class ChannelLock(NamedTuple):
 
 def lock_channel(db: Database, channel: str) -> ChannelLock | None:
     """Lock the channel's own row, creating it if need be. Return None if another claim has it."""
-    if db.idle_limit:
-        db.limit_transaction(min(db.idle_limit, LONGEST_CHANNEL_LOCK))
+    if db.idle_timeout:
+        db.set_idle_timeout(min(db.idle_timeout, LONGEST_CHANNEL_LOCK))
     its_row = f"channel = %s AND share = {Gate.WHOLE_CHANNEL:d}"
     lock = f"SELECT id, last_start, {db.NOW} FROM {GATE} WHERE {its_row} {db.SKIP_LOCKED}"
     found = db.rows(lock, [channel])
@@ -83,3 +83,20 @@ def save(db: Database, channel: str, rows: Mapping[int, RateLimitRow]) -> None:
         if not row.id
     ]
     db.insert_many(GATE, new)
+
+
+def sends_in_flight(db: Database, channel: str, claim_time: datetime) -> tuple[int, int]:
+    """Count a channel's sends in flight: all of them, and those whose claim has not expired.
+
+    A digest counts as one send.
+    """
+    # The LIMIT is never reached. With the ORDER BY, it makes the planner read the queue's index.
+    [(total, unexpired)] = db.rows(
+        "SELECT COUNT(DISTINCT send), COUNT(DISTINCT CASE WHEN expires > %s THEN send END) FROM ("
+        "SELECT COALESCE(digest_id, delivery_id) AS send, claim_expires_at AS expires "
+        f"FROM {DELIVERY} WHERE status = 'in_flight' AND channel = %s "
+        "AND next_attempt_at IS NOT NULL "
+        f"ORDER BY digested, next_attempt_at {db.limit_clause(1 << 30)}) sends",
+        [adapt(claim_time), channel],
+    )
+    return total, unexpired

@@ -1,188 +1,272 @@
-"""Locking, reading and marking actors.
+"""Statements on the instance table, which has one row for each actor.
 
-Every message passes through these. They are SQL text, because compiling them through the ORM would
-cost several times the whole call.
+The lock on that row makes the actor's turns run one at a time. No statement here waits for the
+lock: each uses SKIP LOCKED, and `mailbox.wait_lock` does the waiting. An actor that has no row yet
+is locked by inserting an empty row.
+
+A *start marker* is the columns `started_by`, `started_at` and `started_turns`, which a worker
+commits before it runs the actor. See `mailbox.start_markers`.
 """
 
 import enum
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain, groupby
 from operator import attrgetter
 from typing import Any
 
-from django_actors.db.database import Database
+from django_actors.db import Busy, Database
 from django_actors.db.fields import read_time
-from django_actors.db.retry import Busy
 from django_actors.db.statements import SQL, Columns, Preparable, Rows, Statement, by_id_cases
-from django_actors.db.tables import ACTOR, HASH_OF_KEY, INSTANCE
+from django_actors.db.tables import HASH_OF_KEY, INSTANCE, MESSAGE
 from django_actors.identifiers import Address
 from django_actors.mailbox.store import pending
-from django_actors.mailbox.store.rows import REMEMBERED, InstanceRow
+from django_actors.mailbox.store.dialects import dialect
+from django_actors.mailbox.store.rows import ONE_ACTOR, InstanceRow
 from django_actors.timing import clock
 
-NO_MARK = {"started_by": None, "started_at": None, "started_turns": None}
-
+#: Column values that remove a start marker.
+NO_MARKER = {"started_by": None, "started_at": None, "started_turns": None}
+#: A column value that tells live queries of a change.
+NEXT_REVISION = {"revision": SQL("revision + 1")}
+SELECT_REMEMBERED_KEYS = f"SELECT remembered_keys FROM {INSTANCE} WHERE {ONE_ACTOR}"
+#: The first fields of an `InstanceRow`.
 _COLUMNS = "i.id, i.state, i.state_version, i.remembered_keys, i.started_by, i.fields_set, i.tenant"
 
 
-class Only(enum.Enum):
-    """When an actor that nobody has locked may be taken."""
+class LockIf(enum.Enum):
+    """What must be true of an actor for a statement to lock its row."""
 
-    FREE = "always"
-    UNMARKED = "if no worker is about to run it, or died running it"
-    IDLE = "if it has no mail either"
+    FREE = "no other transaction has the lock"
+    UNMARKED = "it is free, and has no start marker"
+    IDLE = "it is free, has no start marker, and has no pending message"
+
+
+# Locking one actor
 
 
 @contextmanager
-def holding(db: Database, address: Address, wait: float, only: Only) -> Iterator[InstanceRow]:
-    """A transaction that has the actor's row, created if need be. Raises `Busy` if it is taken."""
-    with db.transaction(wait, locking(db, address, only)) as [rows]:
-        if (instance := locked_or_created(db, address, only, rows)) is None:
+def lock(db: Database, address: Address, wait: float, condition: LockIf) -> Iterator[InstanceRow]:
+    """Open a transaction that has locked the actor's row, or raise `Busy`.
+
+    `wait` applies only to SQLite, and limits the wait for its write lock, in seconds.
+    """
+    with db.transaction(wait, lock_statement(db, address, condition)) as [rows]:
+        instance = locked_or_created(db, address, condition, rows)
+        if instance is None:
             raise Busy(f"{address} stayed locked by other work.")
         yield instance
 
 
-def locking(db: Database, address: Address, only: Only, key: str | None = None) -> Statement:
-    unmarked = "started_by IS NULL"
-    condition = f"{unmarked} AND NOT ({db.ANY_MAIL})" if only is Only.IDLE else unmarked
-    source = f"{INSTANCE} i WHERE {ACTOR if only is Only.FREE else db.instance_if(condition)}"
-    columns, params = f"{_COLUMNS}, {db.ANY_MAIL}, {db.AWAITED}", [*address]
+def lock_statement(
+    db: Database, address: Address, condition: LockIf, key: str | None = None
+) -> Statement:
+    """Build the SELECT that locks an actor, and returns the fields of an `InstanceRow`.
+
+    With `key`, the same statement looks up that idempotency key, which saves a round trip.
+    """
+    sql = dialect(db)
+    if condition is LockIf.FREE:
+        where = ONE_ACTOR
+    elif condition is LockIf.UNMARKED:
+        where = sql.one_actor_if("started_by IS NULL")
+    else:
+        where = sql.one_actor_if(f"started_by IS NULL AND NOT ({sql.HAS_PENDING})")
+    columns, params = f"{_COLUMNS}, {sql.HAS_PENDING}, {sql.HAS_WAITERS}", [*address]
     if key is not None:
-        message, values = db.message_with(address, key)
+        message, key_params = message_id_statement(db, address, key)
         columns = f"{columns}, ({message}) IS NULL AND ({HASH_OF_KEY}) IS NULL"
-        params = [*values, address.key_digest(key).hex, *address]
-    return Preparable(f"SELECT {columns} FROM {source} {db.SKIP_LOCKED}"), params
+        params = [*key_params, address.key_digest(key).hex, *address]
+    return Preparable(f"SELECT {columns} FROM {INSTANCE} i WHERE {where} {db.SKIP_LOCKED}"), params
 
 
-def locked_or_created(db: Database, address: Address, only: Only, rows: Rows) -> InstanceRow | None:
-    """The second step, with the rows that `locking` gave."""
+def locked_or_created(
+    db: Database, address: Address, condition: LockIf, rows: Rows
+) -> InstanceRow | None:
+    """Return the row that `lock_statement` found or, if the actor does not exist, insert it.
+
+    `rows` is that statement's result. Return None if the actor exists but could not be locked.
+    """
     if rows:
         return InstanceRow(*rows[0])
-    has_mail = bool(db.rows(pending.FIRST, address))
-    if not (has_mail and only is Only.IDLE):
-        for id_ in db.create_instances([address], clock.now(db)).values():
-            return InstanceRow(id_, has_mail=has_mail, created=True)
-    return None
+    has_pending = bool(db.rows(pending.SELECT_FIRST_ID, address))
+    if has_pending and condition is LockIf.IDLE:
+        return None
+    id_ = dialect(db).create_instances(db, [address], clock.now(db)).get(address)
+    return None if id_ is None else InstanceRow(id_, has_pending=has_pending, created=True)
 
 
-def marked_for(db: Database, address: Address) -> float | None:
-    """Seconds, which are 0 if the actor has no mark. None if it does not exist."""
-    rows = db.rows(f"SELECT started_at, {db.NOW} FROM {INSTANCE} WHERE {ACTOR}", address)
-    return _mark_age(*rows[0]) if rows else None
+def try_lock(db: Database, address: Address, condition: LockIf) -> InstanceRow | None:
+    """Lock an existing actor in the open transaction. Return None if that is not possible now."""
+    rows = db.rows(*lock_statement(db, address, condition))
+    return InstanceRow(*rows[0]) if rows else None
 
 
-def _mark_age(started_at: Any, now: Any) -> float:
-    return (read_time(now) - read_time(started_at)).total_seconds() if started_at else 0
+def lock_existing_statement(db: Database, address: Address) -> Statement:
+    """Build a cheaper `lock_statement` for a worker, which reads the mailbox in any case."""
+    sql = f"SELECT {_COLUMNS} FROM {INSTANCE} i WHERE {ONE_ACTOR} {db.SKIP_LOCKED}"
+    return Preparable(sql), address
 
 
-def locking_existing(db: Database, address: Address) -> Statement:
-    """Gives the fields of an `InstanceRow`, if the actor exists and is free."""
-    return Preparable(
-        f"SELECT {_COLUMNS} FROM {INSTANCE} i WHERE {ACTOR} {db.SKIP_LOCKED}"
-    ), address
+def touch(db: Database, id_: int) -> None:
+    """Make the lock on a row that may not be changed hold against Galera's other nodes too."""
+    db.touch_locked_rows(INSTANCE, [id_])
 
 
-@contextmanager
-def holding_free(
-    db: Database, addresses: Sequence[Address], wait: float
-) -> Iterator[dict[Address, InstanceRow]]:
-    """A transaction that has those of the actors that are free. Their state is not read.
+# The wait lock, in which the callers of a busy actor queue
 
-    It is for marks, which tell of a worker's crash. They need not outlive the server's.
-    """
-    locks = []
-    for actor_type, same_type in groupby(sorted(addresses), attrgetter("actor_type")):
-        ids = [address.actor_id for address in same_type]
-        sql = (
-            f"SELECT actor_type, actor_id, id, started_by, started_turns, {db.AWAITED}, "
-            f"started_at, {db.NOW} FROM {INSTANCE} i "
-            f"WHERE actor_type = %s AND actor_id IN ({', '.join(['%s'] * len(ids))})"
-        )
-        sql = f"{sql} {db.SKIP_LOCKED}"
-        locks.append((Preparable(sql) if len(ids) == 1 else sql, [actor_type, *ids]))
-    with db.transaction(wait, *db.without_waiting_for_disk(), *locks) as results:
-        locked = {}
-        for actor_type, actor_id, id_, worker, turns, awaited, since, now in chain(*results):
-            age = _mark_age(since, now)
-            locked[Address(actor_type, actor_id)] = InstanceRow(
-                id_, started_by=worker, awaited=awaited, mark_age=age, started_turns=turns
-            )
-        if missing := [address for address in addresses if address not in locked]:
-            for address, id_ in db.create_instances(missing, clock.now(db)).items():
-                locked[address] = InstanceRow(id_, created=True)
-        yield locked
+
+def take_wait_lock(
+    db: Database, address: Address, seconds: float, condition: LockIf
+) -> AbstractContextManager[list[Rows]]:
+    """Queue for the actor's wait lock, and then run `lock_statement` in the same round trip."""
+    return dialect(db).wait_lock(db, address, seconds, lock_statement(db, address, condition))
+
+
+def has_waiters(db: Database, address: Address) -> bool:
+    sql = dialect(db)
+    return bool(db.rows(f"SELECT {sql.HAS_WAITERS} FROM {sql.GIVEN_ACTOR}", address)[0][0])
+
+
+# Reading and saving
 
 
 def read(db: Database, address: Address) -> InstanceRow:
-    """The committed row, or an empty one, with no lock."""
-    [(id_, state, version, fields_set, tenant, first)] = db.rows(
-        f"SELECT i.id, i.state, i.state_version, i.fields_set, i.tenant, ({pending.FIRST}) "
+    """Read the actor's committed row without a lock. An actor with no row gets an empty one."""
+    [(id_, state, version, fields_set, tenant, first_message)] = db.rows(
+        "SELECT i.id, i.state, i.state_version, i.fields_set, i.tenant, "
+        f"({pending.SELECT_FIRST_ID}) "
         f"FROM (SELECT 1) one LEFT JOIN {INSTANCE} i ON i.actor_type = %s AND i.actor_id = %s",
         [*address, *address],
     )
-    return InstanceRow(
-        id_ or 0, state, version or 0, fields_set=fields_set, tenant=tenant, has_mail=bool(first)
+    row = InstanceRow(id_ or 0, state, version or 0, fields_set=fields_set, tenant=tenant)
+    row.has_pending = bool(first_message)
+    return row
+
+
+def message_id_statement(db: Database, address: Address, key: str) -> Statement:
+    """Build the SELECT for the id of the actor's message that has this idempotency key."""
+    actor_type, actor_id = address
+    return db.select_id_statement(
+        MESSAGE, {"idempotency_key": key, "actor_type": actor_type, "actor_id": actor_id}
     )
 
 
 def read_key(db: Database, address: Address, key: str) -> tuple[int | None, int | None, str]:
-    """Return the ids of the key's message and of its hash, and the actor's remembered keys.
+    """Return the ids of an idempotency key's message and key hash, and the remembered keys.
 
-    One statement sees one moment. Two could straddle a call's commit, and take it for pruned.
+    All three are read in one statement. If a call committed between two statements, its key would
+    seem to be remembered but to have no message, which is how a pruned message looks.
     """
-    message, values = db.message_with(address, key)
+    message, params = message_id_statement(db, address, key)
     [(message_id, hash_id, remembered)] = db.rows(
-        Preparable(f"SELECT ({message}), ({HASH_OF_KEY}), ({REMEMBERED})"),
-        [*values, address.key_digest(key).hex, *address],
+        Preparable(f"SELECT ({message}), ({HASH_OF_KEY}), ({SELECT_REMEMBERED_KEYS})"),
+        [*params, address.key_digest(key).hex, *address],
     )
     return message_id, hash_id, remembered or "[]"
 
 
-def saving(db: Database, id_: int, columns: Columns) -> Statement:
-    sql, params = db.updating(INSTANCE, [id_], columns)
+def update_statement(db: Database, id_: int, columns: Columns) -> Statement:
+    sql, params = db.update_statement(INSTANCE, [id_], columns)
     return Preparable(sql), params
 
 
-def marked_by(db: Database, address: Address) -> str | None:
-    rows = db.rows(f"SELECT started_by FROM {INSTANCE} WHERE {ACTOR}", address)
-    return rows[0][0] if rows else None
+def delete(db: Database, ids: Sequence[int]) -> None:
+    db.delete(INSTANCE, ids)
 
 
-def marked(db: Database, worker: str, turns: int | SQL) -> Columns:
+def lock_unused(db: Database, ids: Sequence[int]) -> list[int]:
+    """Lock those of the rows that are free. Return the ids with no waiter and no start marker."""
+    among, params = db.id_in(ids)
+    rows = db.rows(
+        f"SELECT id, started_by, {dialect(db).HAS_WAITERS} FROM {INSTANCE} i{db.BY_PRIMARY_KEY} "
+        f"WHERE {among} {db.SKIP_LOCKED}",
+        params,
+    )
+    return [id_ for id_, worker, is_awaited in rows if not (worker or is_awaited)]
+
+
+# Start markers
+
+
+@contextmanager
+def lock_for_marking(
+    db: Database, addresses: Sequence[Address], wait: float
+) -> Iterator[dict[Address, InstanceRow]]:
+    """Open a transaction that has locked each of the actors that is free. State is not read.
+
+    The commit does not wait for the disk. A start marker has to survive the crash of a worker, but
+    need not survive the crash of the database server.
+    """
+    statements = [
+        _lock_markers_statement(db, actor_type, [address.actor_id for address in same_type])
+        for actor_type, same_type in groupby(sorted(addresses), attrgetter("actor_type"))
+    ]
+    with db.transaction(wait, *db.without_waiting_for_disk(), *statements) as results:
+        locked = {}
+        for actor_type, actor_id, id_, worker, turns, is_awaited, since, now in chain(*results):
+            locked[Address(actor_type, actor_id)] = InstanceRow(
+                id_,
+                started_by=worker,
+                has_waiters=is_awaited,
+                marker_age=_marker_age(since, now),
+                started_turns=turns,
+            )
+        if missing := [address for address in addresses if address not in locked]:
+            for address, id_ in dialect(db).create_instances(db, missing, clock.now(db)).items():
+                locked[address] = InstanceRow(id_, created=True)
+        yield locked
+
+
+def _lock_markers_statement(db: Database, actor_type: str, actor_ids: list[str]) -> Statement:
+    sql = (
+        f"SELECT actor_type, actor_id, id, started_by, started_turns, {dialect(db).HAS_WAITERS}, "
+        f"started_at, {db.NOW} FROM {INSTANCE} i "
+        f"WHERE actor_type = %s AND actor_id IN ({', '.join(['%s'] * len(actor_ids))}) "
+        f"{db.SKIP_LOCKED}"
+    )
+    return Preparable(sql) if len(actor_ids) == 1 else sql, [actor_type, *actor_ids]
+
+
+def marker_columns(db: Database, worker: str, turns: int | SQL) -> Columns:
+    """Return the column values of a new start marker."""
     return {"started_by": worker, "started_at": SQL(db.NOW), "started_turns": turns}
 
 
-def mark(db: Database, turns: Mapping[int, int], worker: str) -> set[int]:
-    """Mark these locked instances for so many turns each. Gives the ids of those that have mail."""
-    if not turns:
+def set_markers(db: Database, turns_by_id: Mapping[int, int], worker: str) -> set[int]:
+    """Put a start marker on each locked row. Return the ids of those with a pending message."""
+    if not turns_by_id:
         return set()
-    _, rows = db.together(*_marking(db, turns, worker))
-    return {id_ for id_, has_mail in rows if has_mail}
-
-
-def _marking(db: Database, turns: Mapping[int, int], worker: str) -> list[Statement]:
-    ids, most = sorted(turns), max(turns.values())
-    with_mail = f"SELECT id, {db.ANY_MAIL} FROM {INSTANCE} i WHERE"
+    ids, most = sorted(turns_by_id), max(turns_by_id.values())
+    select = f"SELECT id, {dialect(db).HAS_PENDING} FROM {INSTANCE} i WHERE"
     if len(ids) == 1:
-        return [
-            saving(db, ids[0], marked(db, worker, most)),
-            (Preparable(f"{with_mail} id = %s"), ids),
-        ]
-    fewer = {id_: n for id_, n in turns.items() if n != most}
-    count = SQL(f"COALESCE({by_id_cases(fewer).text}, {most:d})") if fewer else most
-    marking = db.updating(INSTANCE, ids, marked(db, worker, count))
-    among, params = db.among(ids)
-    return [marking, (f"{with_mail} {among}", params)]
+        update = update_statement(db, ids[0], marker_columns(db, worker, most))
+        _, rows = db.execute_together(update, (Preparable(f"{select} id = %s"), ids))
+    else:
+        # Most rows get the same number, so the CASE lists only the exceptions.
+        fewer = {id_: turns for id_, turns in turns_by_id.items() if turns != most}
+        turns = SQL(f"COALESCE({by_id_cases(fewer).text}, {most:d})") if fewer else most
+        update = db.update_statement(INSTANCE, ids, marker_columns(db, worker, turns))
+        among, params = db.id_in(ids)
+        _, rows = db.execute_together(update, (f"{select} {among}", params))
+    return {id_ for id_, has_pending in rows if has_pending}
 
 
-def lock_unwanted(db: Database, ids: Sequence[int]) -> list[int]:
-    """Lock the free ones, and give those that no caller waits for and no worker has marked."""
-    among, params = db.among(ids)
-    these = f"{INSTANCE} i{db.BY_PRIMARY_KEY} WHERE {among}"
-    rows = db.rows(f"SELECT id, started_by, {db.AWAITED} FROM {these} {db.SKIP_LOCKED}", params)
-    return [id_ for id_, worker, awaited in rows if not (worker or awaited)]
+def clear_markers(db: Database, ids: Sequence[int]) -> None:
+    db.update(INSTANCE, ids, NO_MARKER)
 
 
-def unmark(db: Database, ids: Sequence[int]) -> None:
-    db.update(INSTANCE, ids, NO_MARK)
+def marked_by(db: Database, address: Address) -> str | None:
+    """Return the name of the worker whose start marker is on the actor, if there is one."""
+    rows = db.rows(f"SELECT started_by FROM {INSTANCE} WHERE {ONE_ACTOR}", address)
+    return rows[0][0] if rows else None
+
+
+def marker_age(db: Database, address: Address) -> float | None:
+    """Return the start marker's age in seconds: 0 with no marker, and None with no actor."""
+    rows = db.rows(f"SELECT started_at, {db.NOW} FROM {INSTANCE} WHERE {ONE_ACTOR}", address)
+    return _marker_age(*rows[0]) if rows else None
+
+
+def _marker_age(started_at: Any, now: Any) -> float:
+    return (read_time(now) - read_time(started_at)).total_seconds() if started_at else 0

@@ -20,16 +20,14 @@ from django_actors.db import Database
 from django_actors.db.statements import SQL, Columns, Rows, adapt
 from django_actors.db.tables import DROPPED_REPLY, INSTANCE, KEY_HASH, MESSAGE, PRUNED_KEY
 from django_actors.identifiers import Address
-from django_actors.mailbox.store.messages import MessageStore
+from django_actors.mailbox.store.messages import PERSONAL_COLUMNS, MessageStore
 from django_actors.mailbox.store.rows import InstanceRow
 from django_actors.models import Instance
 from django_actors.models.key_hash import KeyHash, hash_message_keys
-from django_actors.models.pruned_key import PrunedKey
+from django_actors.models.mailbox import PrunedKey
 
 #: How many rows one call of `delete_some_key_hashes` deletes at most.
 KEY_HASHES_AT_ONCE = 500
-#: The columns, besides arguments and outcome, that may hold or point to a person's data.
-_PERSONAL_COLUMNS = "fields_set", "carried", "reply_arguments", "sender", "concerns"
 
 
 # Messages
@@ -40,7 +38,7 @@ def oldest_finished_messages(db: Database, status: str, cutoff: datetime, limit:
     # With the ORM's plain LIMIT and old statistics, PostgreSQL would sort all matching rows.
     return db.rows(
         f"SELECT id, finished_at FROM {MESSAGE} WHERE status = %s AND finished_at <= %s "
-        f"ORDER BY finished_at {db.first_rows(limit)}",
+        f"ORDER BY finished_at {db.limit_clause(limit)}",
         [str(status), adapt(cutoff)],
     )
 
@@ -65,7 +63,7 @@ def erase_message(db: Database, id_: int, remains: Columns, *, finished: bool) -
     An unfinished message keeps the personal columns, which it needs to run. The UPDATE that ends
     the message clears them, because `remains` sets `erased_arguments`.
     """
-    cleared = ["result_fields_set", *(_PERSONAL_COLUMNS if finished else ())]
+    cleared = ["result_fields_set", *(PERSONAL_COLUMNS if finished else ())]
     db.update(MESSAGE, [id_], {**remains, **dict.fromkeys(cleared)})
 
 
@@ -103,7 +101,7 @@ def read_states(
     rows = db.rows(
         f"SELECT actor_id, id, state, state_version FROM {INSTANCE} "
         "WHERE actor_type = %s AND state_version BETWEEN %s AND %s AND actor_id > %s "
-        f"ORDER BY actor_id {db.first_rows(limit)}",
+        f"ORDER BY actor_id {db.limit_clause(limit)}",
         [actor_type, *versions, after_actor_id],
     )
     return [
@@ -136,7 +134,7 @@ def oldest_key_hashes(db: Database, cutoff: datetime, limit: int) -> Rows:
     """Return `(id, finished_at)` for the oldest hashes of work that had finished by `cutoff`."""
     return db.rows(
         f"SELECT id, finished_at FROM {KEY_HASH} WHERE finished_at <= %s "
-        f"ORDER BY finished_at {db.first_rows(limit)}",
+        f"ORDER BY finished_at {db.limit_clause(limit)}",
         [adapt(cutoff)],
     )
 

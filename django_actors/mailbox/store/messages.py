@@ -1,225 +1,225 @@
-"""Every change to a message. Nothing else writes to that table.
+"""The statements that insert and change messages, apart from those in `maintenance`.
 
-Whoever changes a stored, unfinished message holds its actor. Waking one that is due and
-erasing one are the exceptions, and take only the message's own lock. A mailbox with anything
-in it always has a message that is ready or has a due time, so that workers come to it.
+Whoever changes a stored, unfinished message has locked its actor. The exceptions are waking a
+message that is due, and erasing one, which need only the lock on the message's own row.
+
+Workers find a mailbox through the columns `ready` and `due_at` (see `polls`). When the first
+message of a mailbox is waiting for a retry, the messages behind it are *parked*: their `ready` is
+NULL, so that polls do not read them again and again. One rule keeps workers from losing a mailbox:
+if it has any message, then one of its messages is ready or has a due time.
 """
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
-from uuid import UUID
 
 from django_actors.carried import NOTHING
 from django_actors.codec import dumps, loads
 from django_actors.db import Database
 from django_actors.db.buffer import Buffer
 from django_actors.db.fields import stored_time
-from django_actors.db.statements import SQL, Columns, Statement
-from django_actors.db.tables import DROPPED_REPLY, HASH_OF_KEY, MESSAGE, reply_columns
-from django_actors.identifiers import MAX_PRIORITY, Address
-from django_actors.mailbox.store import pending as mail
-from django_actors.mailbox.store.rows import REMEMBERED, Attempt, MessageRow
+from django_actors.db.statements import SQL, Statement, adapt
+from django_actors.db.tables import HASH_OF_KEY, MESSAGE, reply_columns
+from django_actors.identifiers import Address
+from django_actors.mailbox.store import instances, pending, polls
+from django_actors.mailbox.store.rows import Attempt, MessageRow
+from django_actors.models import Message
 from django_actors.models.key_hash import hash_message_keys
-from django_actors.models.message import Message
-from django_actors.records import MessageStatus, erased_error, erased_rejection
+from django_actors.records import MessageStatus, Origin, erased_error, erased_rejection
 from django_actors.timing import clock
 
-PARK_CHUNK = 1000
+#: The most messages that one call of `park` changes.
+MAX_PARKED_AT_ONCE = 1000
+_READY = {"ready": polls.OWN_RANK, "due_at": None}
+#: The columns that only an unfinished message has.
+_NO_LONGER_WAITING = dict.fromkeys(
+    ["queued_at", "position", "ready", "due_at", "crashes", "reminder"]
+)
 
-_READY = {"ready": SQL("1 - COALESCE(priority, 0)"), "due_at": None}
-_RANKS = range(1 - MAX_PRIORITY, 2 + MAX_PRIORITY)
-_WAITING = dict.fromkeys(["queued_at", "position", "ready", "due_at", "crashes", "reminder"])
-
-# An erasure can mark a message while its turn runs, so the UPDATE that ends the message decides.
+# An erasure removes a person's data. An unfinished message still needs its arguments, so the
+# erasure only sets `erased_arguments`, possibly while the message's turn is running. The UPDATE
+# that finishes the message reads that column, and completes the erasure.
 _NOT_ERASED = "erased_arguments IS NULL"
-_PERSONAL = "fields_set", "carried", "reply_arguments", "sender", "concerns"
-_FINISH_ERASURE = {
+PERSONAL_COLUMNS = "fields_set", "carried", "reply_arguments", "sender", "concerns"
+_COMPLETE_ERASURE = {
     "arguments": SQL("COALESCE(erased_arguments, arguments)"),
-    **{name: SQL(f"CASE WHEN {_NOT_ERASED} THEN {name} END") for name in _PERSONAL},
+    **{name: SQL(f"CASE WHEN {_NOT_ERASED} THEN {name} END") for name in PERSONAL_COLUMNS},
 }
 
 
 class MessageStore:
+    """Writes the message table, on one database connection."""
+
     def __init__(self, db: Database) -> None:
         self.db = db
 
-    # Arriving
+    # Entering a mailbox
 
     def add(self, message: MessageRow, now: datetime | None = None) -> None:
-        """Store it: at the end of its mailbox, or as scheduled if it has a due time."""
-        columns = _new(message, now or clock.now(self.db))
+        """Insert a message: at the end of its mailbox, or as scheduled if it has a due time.
+
+        Inside `bulk()`, the row waits in a buffer and is inserted with many others.
+        """
+        columns = _new_columns(message, now or clock.now(self.db))
         if buffer := Buffer.of(self.db):
             buffer.add(Message, columns)
         else:
-            self.db.execute(*self.db.inserting(MESSAGE, columns))
-            self._hint(message)
+            self.db.execute(*self.db.insert_statement(MESSAGE, columns))
+            self._notify_workers(message)
 
     def add_unless_taken(self, message: MessageRow) -> int | None:
-        """The same, giving its id. None if its key or its request id has a row already."""
-        id_ = self.db.insert(MESSAGE, _new(message, clock.now(self.db)), unique=True)
+        """Insert a message and return its id, or None if its key or request id is taken."""
+        id_ = self.db.insert(MESSAGE, _new_columns(message, clock.now(self.db)), unique=True)
         if id_:
-            self._hint(message)
+            self._notify_workers(message)
         return id_
 
-    def add_with_new_key(self, message: MessageRow, key: str, mention: str) -> bool:
-        """Store a keyed message in one round trip, and return whether that worked.
+    def add_with_new_key(self, message: MessageRow, key: str, remembered_text: str) -> bool:
+        """Insert a message with an idempotency key in one round trip, and return whether that
+        worked.
 
-        Nothing is stored if the key has a message or a hash, or if the actor's remembered keys
-        contain `mention`.
+        Nothing is stored if the key has a message or a key hash, if the actor's remembered keys
+        contain `remembered_text`, or if this connection cannot send several statements at once.
         """
-        db, address, columns = self.db, message.address, _new(message, clock.now(self.db))
-        # Looked at last, since until the INSERT another sender's could be run and pruned.
+        db, address = self.db, message.address
+        columns = _new_columns(message, clock.now(db))
+        # This is tested after the INSERT. Until then, another sender's message with the key could
+        # be stored, run and pruned.
         was_pruned = (
-            f"request_id = %s AND (EXISTS ({HASH_OF_KEY}) OR POSITION(%s IN ({REMEMBERED})) > 0)",
-            [message.request_id.hex, address.key_digest(key).hex, mention, *address],
+            f"request_id = %s AND (EXISTS ({HASH_OF_KEY}) "
+            f"OR POSITION(%s IN ({instances.SELECT_REMEMBERED_KEYS})) > 0)"
         )
-        original = db.message_with(address, key)
-        if id_ := db.insert_at_once(MESSAGE, columns, unless=original, undo_where=was_pruned):
-            self._hint(message)
+        params = [message.request_id.hex, address.key_digest(key).hex, remembered_text, *address]
+        original = instances.message_id_statement(db, address, key)
+        id_ = db.insert_in_one_round_trip(
+            MESSAGE, columns, unless=original, undo_where=(was_pruned, params)
+        )
+        if id_:
+            self._notify_workers(message)
         return id_ is not None
 
-    def _hint(self, message: MessageRow) -> None:
+    def _notify_workers(self, message: MessageRow) -> None:
         if message.due_at is None:
             self.db.notify(MESSAGE)
 
-    def join(self, address: Address, ids: Sequence[int]) -> None:
-        """Put scheduled messages at the end of their mailbox, in this order."""
-        pending = {"status": MessageStatus.PENDING.value, **_READY}
-        for position, id_ in enumerate(ids, start=mail.next_position(self.db, address)):
-            self.db.update(MESSAGE, [id_], {**pending, "position": position})
+    def lock_due(self, ids: Sequence[int], now: datetime) -> dict[int, str]:
+        """Lock those of the messages that are free and still due. Return their statuses by id."""
+        is_due = "due_at <= %s", [adapt(now)]
+        return dict(self.db.lock(MESSAGE, ids, "id, status", is_due, wait=False))
+
+    def append_to_mailbox(self, address: Address, ids: Sequence[int]) -> None:
+        """Put stored messages at the end of their mailbox, in this order."""
+        columns = {"status": MessageStatus.PENDING.value, **_READY}
+        for position, id_ in enumerate(ids, start=pending.next_position(self.db, address)):
+            self.db.update(MESSAGE, [id_], {**columns, "position": position})
 
     def revive(self, address: Address, id_: int) -> bool:
-        """Put a message at the end of its mailbox with its attempts back, if it is dead.
+        """Put a dead message at the end of its mailbox with all its attempts. Return True if dead.
 
-        An erased message stays dead, since it has lost arguments that it needs to run.
+        An erased message stays dead, since it has lost the arguments that it needs to run.
         """
-        afresh = {"attempts": 0, "conflicts": 0, "error": None, "finished_at": None}
-        # With no schedule: the series of a reminder went on when this occurrence died.
-        columns = {**afresh, "queued_at": clock.now(self.db), "schedule": None}
-        if not self.db.update(
-            MESSAGE, [id_], columns, where=(f"status = 'dead' AND {_NOT_ERASED}", ())
-        ):
+        columns = {
+            "attempts": 0,
+            "conflicts": 0,
+            "error": None,
+            "finished_at": None,
+            "queued_at": clock.now(self.db),
+            # If this is a repeating reminder, the next occurrence was scheduled when this one died.
+            "schedule": None,
+        }
+        is_dead = f"status = 'dead' AND {_NOT_ERASED}", ()
+        if not self.db.update(MESSAGE, [id_], columns, where=is_dead):
             return False
-        self.join(address, [id_])
+        self.append_to_mailbox(address, [id_])
         self.db.notify(MESSAGE)
         return True
 
-    # Waiting
+    # Waiting in a mailbox
 
     def make_ready(self, ids: Sequence[int]) -> None:
-        """Failed or parked messages have waited long enough."""
+        """Let polls see messages that were parked, or were waiting for a retry."""
         self.db.update(MESSAGE, ids, _READY)
 
-    def reschedule(self, id_: int, due_at: datetime, schedule: str, now: datetime) -> None:
-        """Correct a reminder that a wrong clock had set. The message's own lock is enough."""
-        times = {"due_at": due_at, "queued_at": due_at, "created_at": now}
-        self.db.update(MESSAGE, [id_], {**times, "schedule": schedule})
-
     def park(self, head: MessageRow) -> None:
-        """Hide some of the mail behind a blocked message from polls, which it would only slow."""
-        ready = Message.objects.of(self.db, head.address).filter(ready__in=_RANKS)
-        rows = list(ready.order_by("ready").values_list("pk", "priority")[:PARK_CHUNK])
-        # The head may have been woken since it was read.
-        behind = {id_: priority or 0 for id_, priority in rows if id_ != head.id}
-        self.db.update(MESSAGE, list(behind), {"ready": None})
-        if len({head.priority, *behind.values()}) > 1:
-            # The last of each priority comes back with the head, and still lifts the mail ahead.
-            last = {behind[id_]: id_ for id_ in sorted(behind)}
-            self.db.update(MESSAGE, list(last.values()), {"due_at": head.due_at})
+        """Hide from polls the messages behind `head`, which is waiting for a retry."""
+        ready = Message.objects.of(self.db, head.address).filter(ready__in=polls.ALL_RANKS)
+        rows = list(ready.order_by("ready").values_list("pk", "priority")[:MAX_PARKED_AT_ONCE])
+        # The head may have become ready since it was read, and must then stay so.
+        priorities = {id_: priority or 0 for id_, priority in rows if id_ != head.id}
+        self.db.update(MESSAGE, list(priorities), {"ready": None})
+        if len({head.priority, *priorities.values()}) > 1:
+            # Workers serve a mailbox at the highest priority among its ready messages. So that no
+            # priority is lost, the last message of each becomes ready again together with the head.
+            last_of_each = {priorities[id_]: id_ for id_ in sorted(priorities)}
+            self.db.update(MESSAGE, list(last_of_each.values()), {"due_at": head.due_at})
 
-    def unpark_urgent(self, cancelled: Message) -> None:
-        """Those that were to come back with this head come back now."""
+    def unpark_with(self, cancelled: Message) -> None:
+        """Make ready the messages to which `park` gave the due time of a head that is cancelled."""
         if cancelled.status == MessageStatus.PENDING and cancelled.due_at:
-            with_it = Message.objects.of(self.db, cancelled.address).filter(
+            parked = Message.objects.of(self.db, cancelled.address).filter(
                 due_at=cancelled.due_at, status=MessageStatus.PENDING, attempts=0, conflicts=0
             )
-            self.make_ready(list(with_it.values_list("pk", flat=True)))
+            self.make_ready(list(parked.values_list("pk", flat=True)))
 
-    def unpark(self, front: Sequence[MessageRow]) -> None:
-        """Whatever takes away the head of a mailbox calls this with what is left."""
-        self.make_ready([head.id for head in front[:1] if not head.ready and not head.due_at])
+    def unpark_head(self, remaining: Sequence[MessageRow]) -> None:
+        """Make the first of a mailbox's remaining messages ready, if it is parked.
 
-    def suspect(self, ids: Sequence[int]) -> None:
-        """They may have been running when a worker died."""
+        Whatever removes the first message of a mailbox must call this.
+        """
+        self.make_ready([head.id for head in remaining[:1] if not head.ready and not head.due_at])
+
+    def flag_suspects(self, ids: Sequence[int]) -> None:
+        """Record that these messages may have been running when a worker died."""
         self.db.update(MESSAGE, ids, {"crashes": 0})
 
-    def charge(self, id_: int, crashes: int) -> None:
-        """Count a crash before a suspect runs. It is safe to write twice."""
+    def set_crash_count(self, id_: int, crashes: int) -> None:
         self.db.update(MESSAGE, [id_], {"crashes": crashes})
 
-    def acquit(self, id_: int, crashes: int) -> None:
-        """Take that charge back, if it still stands."""
+    def undo_crash_count(self, id_: int, crashes: int) -> None:
+        """Subtract one from the crash count, if the count is still `crashes`."""
         self.db.update(MESSAGE, [id_], {"crashes": crashes - 1}, where=("crashes = %s", [crashes]))
 
-    def reencrypt(self, id_: int, columns: dict[str, str]) -> None:
-        """The same values, with their secrets under another key. Its own lock is enough."""
-        self.db.update(MESSAGE, [id_], columns)
-
     def detach_reminder(self, id_: int) -> None:
-        """The running occurrence is its reminder's last."""
+        """Remove the reminder's name from its running occurrence, so that none follows."""
         self.db.update(MESSAGE, [id_], {"reminder": None})
 
-    def forget_reports(self, ids: Sequence[int]) -> None:
-        self.db.update(MESSAGE, ids, DROPPED_REPLY)
+    # Finishing
 
-    # Ending
-
-    def record(
-        self, attempts: Sequence[Attempt], first: Sequence[Statement], now: datetime
-    ) -> bool:
-        """Write what these attempts came to, after `first`, as a transaction's last step.
-
-        False if the key of a call that had no row was taken while it ran.
-        """
-        db = self.db
-        if not attempts or attempts[0].message.id:
-            db.end_with(*first, *self._updates(attempts, now))
-            return True
-        [call] = attempts
-        columns = {**_new(call.message, now), **_after(call, now)}
-        if call.message.idempotency_key is None:
-            db.end_with(*first, db.inserting(MESSAGE, columns))
-            return True
-        return db.end_with_insert(first, MESSAGE, columns)
-
-    def _updates(self, attempts: Sequence[Attempt], now: datetime) -> Iterator[Statement]:
-        """Those that completed, which is most, share one statement."""
-        completed = {}
+    def outcome_statements(self, attempts: Sequence[Attempt], now: datetime) -> Iterator[Statement]:
+        """Build the UPDATEs that store a batch's attempts. Completed messages share one UPDATE."""
+        results = {}
         for attempt in attempts:
             if attempt.status is MessageStatus.COMPLETED and not attempt.result_fields_set:
-                completed[attempt.message.id] = attempt.result
+                results[attempt.message.id] = attempt.result
             else:
-                columns = _after(attempt, now) | _unless_erased(attempt)
-                yield self.db.updating(MESSAGE, [attempt.message.id], columns)
-        if completed:
+                columns = _attempt_columns(attempt, now) | _outcome_unless_erased(attempt)
+                yield self.db.update_statement(MESSAGE, [attempt.message.id], columns)
+        if results:
             columns = {"error": None, "attempts": SQL("attempts + 1")}
-            columns |= _ended(MessageStatus.COMPLETED, now) | _FINISH_ERASURE
-            yield self.db.updating_each(MESSAGE, columns, "result", completed, _NOT_ERASED)
+            columns |= _finished_columns(MessageStatus.COMPLETED, now) | _COMPLETE_ERASURE
+            yield self.db.update_each_statement(MESSAGE, columns, "result", results, _NOT_ERASED)
+
+    def end_transaction_with_call(
+        self, statements: Sequence[Statement], call: Attempt, now: datetime
+    ) -> bool:
+        """Run the statements, and insert a call with its outcome, as a transaction's last step.
+
+        Return False if another message took the call's idempotency key while the call ran. The
+        transaction must then be rolled back.
+        """
+        columns = {**_new_columns(call.message, now), **_attempt_columns(call, now)}
+        if call.message.idempotency_key is None:
+            self.db.execute_last(*statements, self.db.insert_statement(MESSAGE, columns))
+            return True
+        return self.db.execute_last_with_insert(statements, MESSAGE, columns)
 
     def cancel(self, id_: int, now: datetime) -> None:
-        """It keeps its last error. One that was dead can no longer be retried."""
-        self.db.update(MESSAGE, [id_], _ended(MessageStatus.CANCELLED, now) | _FINISH_ERASURE)
-
-    # Being forgotten
-
-    def name_sender(self, ids: Sequence[int], sender: UUID) -> None:
-        self.db.update(MESSAGE, ids, {"sender": sender})
-
-    def erase(self, id_: int, left: Columns, *, finished: bool) -> None:
-        """Write what an erasure leaves of a message's arguments and outcome.
-
-        An unfinished message keeps what it needs to run. The UPDATE that ends it removes the rest.
-        """
-        unneeded = ["result_fields_set", *(_PERSONAL if finished else ())]
-        self.db.update(MESSAGE, [id_], {**left, **dict.fromkeys(unneeded)})
-
-    def remove_address(self, id_: int, columns: Columns) -> None:
-        """Write a report on a mail without an address that the mail was copied to."""
+        """Mark a message as cancelled, so that it cannot run or be retried. Its error stays."""
+        columns = _finished_columns(MessageStatus.CANCELLED, now) | _COMPLETE_ERASURE
         self.db.update(MESSAGE, [id_], columns)
 
     def delete(self, ids: Sequence[int]) -> int:
-        """Delete messages, and leave a hash of each one's key so that it cannot run again."""
+        """Delete messages, and store a hash of each idempotency key so that it cannot run again."""
         hash_message_keys(self.db, ids)
         return self.delete_without_trace(ids)
 
@@ -228,7 +228,8 @@ class MessageStore:
         return self.db.delete(MESSAGE, ids)
 
 
-def _new(message: MessageRow, now: datetime) -> dict[str, Any]:
+def _new_columns(message: MessageRow, now: datetime) -> dict[str, Any]:
+    """Return the columns of a new message. A None is left out of the INSERT, to keep it short."""
     stamp = stored_time(now)
     columns: dict[str, Any] = {
         "request_id": message.request_id,
@@ -247,8 +248,7 @@ def _new(message: MessageRow, now: datetime) -> dict[str, Any]:
         "sender": message.sender,
         "concerns": message.concerns,
         "erased_arguments": message.erased_arguments,
-        # None is left out of the INSERT, for the column's default.
-        "origin": None if message.origin == "caller" else message.origin,
+        "origin": None if message.origin == Origin.CALLER else message.origin,
         "is_query": message.is_query or None,
         "is_call": message.is_call or None,
         "created_at": stamp,
@@ -258,31 +258,33 @@ def _new(message: MessageRow, now: datetime) -> dict[str, Any]:
     if message.carried != NOTHING:
         columns.update(message.carried._asdict())
     if message.due_at is None:
-        rank = 1 - message.priority
-        columns.update(status=MessageStatus.PENDING.value, position=mail.BY_ID, ready=rank)
+        rank = polls.rank_of(message.priority)
+        columns.update(status=MessageStatus.PENDING.value, position=pending.BY_ID, ready=rank)
     else:
         columns.update(status=MessageStatus.SCHEDULED.value, due_at=message.due_at)
     return columns
 
 
-def _after(attempt: Attempt, now: datetime) -> dict[str, Any]:
+def _attempt_columns(attempt: Attempt, now: datetime) -> dict[str, Any]:
+    """Return the columns that an attempt changes."""
     message = attempt.message
     columns: dict[str, Any] = {"attempts": attempt.count, "error": attempt.error}
     if not attempt.finished:
         waiting = {"ready": None, "due_at": attempt.retry_at, "crashes": None}
-        return {**columns, **waiting, "conflicts": message.conflicts + attempt.conflicted}
-    columns.update(_ended(attempt.status, now), result=attempt.result, rejection=attempt.rejection)
+        return {**columns, **waiting, "conflicts": message.conflicts + int(attempt.conflicted)}
+    columns.update(_finished_columns(attempt.status, now))
+    columns.update(result=attempt.result, rejection=attempt.rejection)
     if attempt.result_fields_set:
         columns["result_fields_set"] = attempt.result_fields_set
     if attempt.status is MessageStatus.DEAD:
-        # A dead occurrence can be retried, so cancelling its reminder must still find it.
+        # A dead occurrence can be retried, so cancelling its reminder must still find it by name.
         columns["reminder"] = message.reminder
     return columns
 
 
-def _unless_erased(attempt: Attempt) -> dict[str, Any]:
+def _outcome_unless_erased(attempt: Attempt) -> dict[str, Any]:
     """Return the outcome's columns as expressions, which store no text in an erased message."""
-    columns: dict[str, Any] = dict(_FINISH_ERASURE) if attempt.finished else {}
+    columns: dict[str, Any] = dict(_COMPLETE_ERASURE) if attempt.finished else {}
     for name in "result", "result_fields_set":
         if text := getattr(attempt, name):
             columns[name] = SQL(f"CASE WHEN {_NOT_ERASED} THEN %s END", text)
@@ -291,11 +293,11 @@ def _unless_erased(attempt: Attempt) -> dict[str, Any]:
         ("rejection", attempt.rejection, erased_rejection),
     ):
         if text:
-            choice = f"CASE WHEN {_NOT_ERASED} THEN %s ELSE %s END"
-            columns[name] = SQL(choice, text, dumps(erased(loads(text))))
+            either = f"CASE WHEN {_NOT_ERASED} THEN %s ELSE %s END"
+            columns[name] = SQL(either, text, dumps(erased(loads(text))))
     return columns
 
 
-def _ended(status: MessageStatus, now: datetime) -> dict[str, Any]:
-    """Takes a message out of its mailbox, and off every list of waiting work."""
-    return {"status": status.value, "finished_at": now, **_WAITING}
+def _finished_columns(status: MessageStatus, now: datetime) -> dict[str, Any]:
+    """Return the columns that take a message out of its mailbox and the indexes of waiting work."""
+    return {"status": status.value, "finished_at": now, **_NO_LONGER_WAITING}

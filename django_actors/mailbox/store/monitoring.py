@@ -159,7 +159,7 @@ def latest_messages(
     # MariaDB sorts every row if ORDER BY names a column that WHERE fixes to one value. PostgreSQL
     # sorts every row if ORDER BY leaves out a column that is tested with IS NULL.
     order = ["-actor_type"] if len(actor_types) > 1 else []
-    if in_mailbox or not inspector(db).is_null_fixes_a_column:
+    if in_mailbox or not inspector(db).treats_is_null_as_equality:
         order.append("-position")
     return rows.order_by(*order, "-id")
 

@@ -1,8 +1,15 @@
-"""A mailbox's order, and reading it.
+"""Reads an actor's mailbox: its pending messages, in the order in which they run.
 
-A mailbox runs in id order, and most messages have the position `BY_ID`, which says just that. One
-that joins late (it was scheduled, or dead) has a position between two ids, which are `_STRIDE`
-apart. The index lists those latecomers last, so each reading has two parts.
+A mailbox runs in the order of the messages' ids, so that an enqueue needs no lock and no counter.
+Such a message has the `position` 0 (`BY_ID`). A finished or scheduled message has no position.
+
+A *late* message has an old id, but joins the mailbox now: it was scheduled, or it was dead and is
+retried. It must run after the messages that are there, and before any that are sent later. So ids
+are multiplied by `_POSITIONS_PER_ID` for sorting, and a late message stores a position in the gap
+after the mailbox's last message. `sort_key` returns the number for either kind.
+
+The index is sorted by position and id, and so lists all late messages last. A read that fills its
+page therefore needs a second statement for the late ones.
 """
 
 from functools import cached_property
@@ -11,89 +18,96 @@ from typing import Any
 
 from django_actors.carried import NOTHING, Carried
 from django_actors.conf import settings
-from django_actors.db.database import Database
+from django_actors.db import Database
 from django_actors.db.fields import read_time
 from django_actors.db.statements import Preparable, Rows, Statement, as_uuid
-from django_actors.db.tables import ACTOR, MESSAGE
+from django_actors.db.tables import MESSAGE
 from django_actors.identifiers import Address
-from django_actors.mailbox.store.rows import MessageRow
+from django_actors.mailbox.store.rows import ONE_ACTOR, MessageRow
 from django_actors.records import ReplyTo
 
 BY_ID = 0
-_STRIDE = 1 << 20
-#: Longer arguments are read one at a time, so that a page of messages stays small.
-_INLINE_BYTES = 16 * 1024
+_POSITIONS_PER_ID = 1 << 20
+#: Longer arguments are read only when their turn starts, so that a page of messages stays small.
+_MAX_INLINE_BYTES = 16 * 1024
+_MAILBOX = f"{MESSAGE} WHERE {ONE_ACTOR} AND position"
+#: Returns a row if the actor has any pending message.
+SELECT_FIRST_ID = f"SELECT id FROM {_MAILBOX} >= {BY_ID} ORDER BY position, id LIMIT 1"
 
 
-def _select(columns: str, positions: str, limit: int, direction: str = "") -> str:
-    return (
-        f"SELECT {columns} FROM {MESSAGE} WHERE {ACTOR} AND position {positions} "
-        f"ORDER BY position{direction}, id{direction} LIMIT {limit:d}"
-    )
-
-
-def place(row: tuple[Any, ...]) -> int:
-    """What a mailbox is sorted by, from a row that starts with id and position."""
-    id_, position = row[:2]
-    return int(position or id_ * _STRIDE)
-
-
-#: Gives a row if there is any mail.
-FIRST = _select("id", f">= {BY_ID}", 1)
-
-
-def has_at_least(db: Database, address: Address, count: int, before: int | None = None) -> bool:
-    """With `before`, it counts about those that are ahead of that place."""
-    older = "" if before is None else f" AND id <= {before // _STRIDE:d}"
-    return bool(db.rows(f"{_select('id', f'>= {BY_ID}{older}', 1)} OFFSET {count - 1:d}", address))
+def sort_key(id_: int, position: int | None) -> int:
+    """Return the number by which a pending message is sorted in its mailbox."""
+    return position or id_ * _POSITIONS_PER_ID
 
 
 def next_position(db: Database, address: Address) -> int:
-    """Behind all that is in the mailbox, and ahead of whatever is sent later."""
-    parts = f"= {BY_ID}", f"> {BY_ID}"
-    last = db.together(*((_select("id, position", part, 1, " DESC"), address) for part in parts))
-    return max((place(row) for rows in last for row in rows), default=0) + 1
+    """Return a sort key after that of every pending message, and before that of any future one."""
+    last = "ORDER BY position DESC, id DESC LIMIT 1"
+    results = db.execute_together(
+        (f"SELECT id, position FROM {_MAILBOX} = {BY_ID} {last}", address),
+        (f"SELECT id, position FROM {_MAILBOX} > {BY_ID} {last}", address),
+    )
+    return max((sort_key(*row) for rows in results for row in rows), default=0) + 1
 
 
-def front(db: Database, address: Address, limit: int) -> list[MessageRow]:
-    """The first messages, in the order in which they run."""
-    return in_order(db, address, db.rows(*reading(db, address, limit)), limit)
+def has_at_least(db: Database, address: Address, count: int, before: int | None = None) -> bool:
+    """Return whether the mailbox has `count` messages or more.
+
+    With the sort key `before`, only earlier messages count. That test goes by id, and so may also
+    count a late message that comes afterwards.
+    """
+    earlier = "" if before is None else f" AND id <= {before // _POSITIONS_PER_ID:d}"
+    sql = (
+        f"SELECT id FROM {_MAILBOX} >= {BY_ID}{earlier} "
+        f"ORDER BY position, id LIMIT 1 OFFSET {count - 1:d}"
+    )
+    return bool(db.rows(sql, address))
 
 
-def reading(db: Database, address: Address, limit: int, start: int = BY_ID) -> Statement:
-    """The first step of `front`, for sending with a lock. `in_order` is the second."""
-    columns = (
-        "id, position, request_id, operation, "
-        f"CASE WHEN {db.BYTE_LENGTH}(arguments) <= {_INLINE_BYTES} THEN arguments END, "
+def first_messages(db: Database, address: Address, limit: int) -> list[MessageRow]:
+    """Return up to `limit` messages from the front of the mailbox, in running order."""
+    return in_order(db, address, db.rows(*page_statement(db, address, limit)), limit)
+
+
+def page_statement(db: Database, address: Address, limit: int, start: int = BY_ID) -> Statement:
+    """Build the SELECT for a page of the mailbox, from the position `start`. See `in_order`."""
+    sql = (
+        "SELECT id, position, request_id, operation, "
+        f"CASE WHEN {db.BYTE_LENGTH}(arguments) <= {_MAX_INLINE_BYTES} THEN arguments END, "
         "idempotency_key, max_attempts, reply_type, reply_id, reply_operation, reply_arguments, "
         "due_at, reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set, "
         f"carried, isolated_by, trace, {'queued_at' if settings.TELEMETRY else 'NULL'}, "
-        "erased_arguments"
+        f"erased_arguments FROM {_MAILBOX} >= {start} ORDER BY position, id LIMIT {limit:d}"
     )
-    return Preparable(_select(columns, f">= {start}", limit)), address
+    return Preparable(sql), address
 
 
 def in_order(db: Database, address: Address, rows: Rows, limit: int) -> list[MessageRow]:
+    """Turn the rows of `page_statement` into messages, in the order in which they run."""
     if len(rows) == limit:
-        latecomers = db.rows(*reading(db, address, limit, BY_ID + 1))
-        rows = [*(row for row in rows if row[1] == BY_ID), *latecomers]
-    routed_to = sorted(zip(map(place, rows), rows, strict=True), key=itemgetter(0))
-    return [_message(db, address, at, row) for at, row in routed_to[:limit]]
+        late = db.rows(*page_statement(db, address, limit, BY_ID + 1))
+        rows = [*(row for row in rows if row[1] == BY_ID), *late]
+    keyed_rows = sorted(((sort_key(row[0], row[1]), row) for row in rows), key=itemgetter(0))
+    return [_as_message(db, address, key, row) for key, row in keyed_rows[:limit]]
 
 
-def _message(db: Database, address: Address, at: int, row: tuple[Any, ...]) -> MessageRow:
-    id_, _, request_id, operation, arguments, key, max_attempts, *reply_to, due_at = row[:12]
-    reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set = row[12:20]
-    carried, queued_at = row[20:23], row[23]
+def _as_message(db: Database, address: Address, key: int, row: tuple[Any, ...]) -> MessageRow:
+    id_, _, request_id, operation, arguments, idempotency_key, max_attempts = row[:7]
+    reply_to, carried = row[7:11], row[20:23]
+    due_at, reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set = row[
+        11:20
+    ]
+    queued_at, erased_arguments = row[23:]
     message = (MessageRow if arguments else _LongMessage)(
         as_uuid(request_id),
         address,
         operation,
         arguments,
-        key,
+        idempotency_key,
         max_attempts,
         ReplyTo(*reply_to) if reply_to[0] else None,
-        # Only a failure holds a message back. A parked one may have a due time just for polls.
+        # Only a message that has failed must wait for its due time. Any other message has a due
+        # time only to make polls see it again: see `MessageStore.park`.
         read_time(due_at) if due_at and (attempts or conflicts) else None,
         reminder,
         schedule,
@@ -101,9 +115,9 @@ def _message(db: Database, address: Address, at: int, row: tuple[Any, ...]) -> M
         fields_set=fields_set,
         carried=NOTHING if carried == NOTHING else Carried(*carried),
         queued_at=queued_at and read_time(queued_at),
-        erased_arguments=row[24],
+        erased_arguments=erased_arguments,
         id=id_,
-        place=at,
+        sort_key=key,
         ready=ready is not None,
         attempts=attempts,
         conflicts=conflicts,
@@ -115,7 +129,7 @@ def _message(db: Database, address: Address, at: int, row: tuple[Any, ...]) -> M
 
 
 class _LongMessage(MessageRow):
-    """Reads its arguments on first use, as a model does a deferred field."""
+    """A message that reads its arguments on first use, as a model reads a deferred field."""
 
     def defer_arguments(self, db: Database) -> None:
         self._db = db

@@ -1,47 +1,65 @@
-"""What workers ask over and over. Each is one statement that follows an index."""
+"""The statements with which workers look for messages to run. Each reads one index.
+
+The column `ready` decides whether workers see a message. It is NULL for a message that is finished,
+scheduled, waiting for a retry, or parked behind one that is waiting. Otherwise it holds the
+message's *rank*, which is `1 - priority`. So the index on (ready, actor_type, actor_id) lists the
+highest priority first, and a message with the default priority has the value 1.
+"""
 
 from datetime import datetime
 from typing import NamedTuple
 
-from django_actors.db.database import Database
+from django_actors.db import Database
 from django_actors.db.fields import read_time
-from django_actors.db.statements import Preparable, Rows
+from django_actors.db.statements import SQL, Preparable, Rows
 from django_actors.db.tables import MESSAGE
+from django_actors.identifiers import MAX_PRIORITY
+from django_actors.mailbox.store.dialects import dialect
 
-_IN_ORDER = "ORDER BY ready, actor_type, actor_id"
+_INDEX_ORDER = "ORDER BY ready, actor_type, actor_id"
 
 
-class Ready(NamedTuple):
-    """An entry in the index of ready messages. A lower rank is a higher priority."""
+def rank_of(priority: int) -> int:
+    return 1 - priority
+
+
+#: `rank_of` for the row that an UPDATE changes. Release 0.2 stored the priority 0 as NULL.
+OWN_RANK = SQL("1 - COALESCE(priority, 0)")
+ALL_RANKS = range(rank_of(MAX_PRIORITY), rank_of(-MAX_PRIORITY) + 1)
+
+
+class IndexEntry(NamedTuple):
+    """An entry in the index of ready messages."""
 
     rank: int
     actor_type: str
     actor_id: str
 
 
-def ready_after(db: Database, entry: Ready, limit: int) -> Rows:
-    """Each row has the fields of a `Ready`, and when it was queued, unless 0.1 wrote it."""
-    sql, params = db.ready_after(*entry)
-    columns = "ready, actor_type, actor_id, queued_at"
-    return db.rows(
-        Preparable(f"SELECT {columns} FROM {sql} {_IN_ORDER} {db.first_rows(limit)}"), params
+def ready_after(db: Database, entry: IndexEntry, limit: int) -> Rows:
+    """Return the index entries after `entry`. Each row also has its message's `queued_at`."""
+    later, params = dialect(db).ready_after(*entry)
+    sql = (
+        f"SELECT ready, actor_type, actor_id, queued_at FROM {dialect(db).READY_MESSAGES} "
+        f"WHERE {later} {_INDEX_ORDER} {db.limit_clause(limit)}"
     )
+    return db.rows(Preparable(sql), params)
 
 
 def last_ready(db: Database, rank: int, actor_type: str) -> str:
-    """The highest id among the ready actors of one rank and type."""
+    """Return the highest id among the actors of one type that have a message at this rank."""
     rows = db.rows(
-        f"SELECT actor_id FROM {db.READY_MAIL} WHERE ready = %s AND actor_type = %s "
-        f"ORDER BY actor_id DESC {db.first_rows(1)}",
+        f"SELECT actor_id FROM {dialect(db).READY_MESSAGES} WHERE ready = %s AND actor_type = %s "
+        f"ORDER BY actor_id DESC {db.limit_clause(1)}",
         [rank, actor_type],
     )
     return rows[0][0] if rows else ""
 
 
-def mail_outlook(db: Database) -> tuple[bool, datetime | None]:
-    """Whether any message is ready, and the earliest due time."""
+def ready_and_next_due(db: Database) -> tuple[bool, datetime | None]:
+    """Return whether any message is ready, and the earliest due time of any message."""
     [(rank, due_at)] = db.rows(
-        f"SELECT (SELECT ready FROM {MESSAGE} WHERE ready IS NOT NULL {_IN_ORDER} LIMIT 1), "
+        f"SELECT (SELECT ready FROM {MESSAGE} WHERE ready IS NOT NULL {_INDEX_ORDER} LIMIT 1), "
         f"(SELECT due_at FROM {MESSAGE} WHERE due_at IS NOT NULL ORDER BY due_at LIMIT 1)"
     )
     return rank is not None, read_time(due_at) if due_at else None

@@ -1,40 +1,53 @@
+"""The plain objects that the mailbox store reads and writes.
+
+They stand in for the models `Instance` and `Message` on the path of every call, where building a
+model would be too slow. Their JSON columns stay text until some code needs the value. The models
+describe each column.
+"""
+
 from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID
 
 from django_actors.carried import NOTHING, Carried
 from django_actors.db.execution_context import ExecutionContext
-from django_actors.db.tables import ACTOR, INSTANCE
 from django_actors.identifiers import Address
 from django_actors.records import MessageStatus, Origin, ReplyTo
 
-#: The `erased_arguments` of any erased message but a report, which keeps how its work ended.
+#: A WHERE clause for one actor's rows. It takes an `Address` as its parameters.
+ONE_ACTOR = "actor_type = %s AND actor_id = %s"
+#: The `erased_arguments` of a message whose sender has been purged.
 NO_ARGUMENTS = "{}"
-REMEMBERED = f"SELECT remembered_keys FROM {INSTANCE} WHERE {ACTOR}"
 
 
 @dataclass(slots=True)
 class InstanceRow:
+    """An actor's row, and what the statement that read the row also found out."""
+
     id: int
     state: str | None = None
     state_version: int = 0
     remembered_keys: str = "[]"
+    #: The worker whose start marker is on the row. `mailbox.start_markers` explains markers.
     started_by: str | None = None
     fields_set: str | None = None
     tenant: str | None = None
-    has_mail: bool = False
-    #: A caller stands in line for it.
-    awaited: bool = False
-    #: The key that its lock asked about has no message, and has left no hash.
+    #: Whether the actor's mailbox has a message.
+    has_pending: bool = False
+    #: Whether a caller is waiting to lock the actor.
+    has_waiters: bool = False
+    #: True if the statement looked up an idempotency key, and found no message and no key hash.
     lacks_key: bool = False
+    #: Whether this transaction has just inserted the row.
     created: bool = False
-    mark_age: float = 0.0
-    started_turns: int | None = None
+    #: The age of the start marker in seconds, and the most turns that the marked batch may hold.
+    marker_age: float = 0.0
+    started_turns: int = 0
 
 
 @dataclass(slots=True)
 class MessageRow:
-    """An unfinished message. Until it is stored, its `id` is 0."""
+    """An unfinished message: either a stored one, or a new one whose `id` is still 0."""
 
     request_id: UUID
     address: Address
@@ -43,13 +56,13 @@ class MessageRow:
     idempotency_key: str | None = None
     max_attempts: int | None = None
     reply_to: ReplyTo | None = None
+    #: For a new message, when to join the mailbox. For a stored one, when to try it again.
     due_at: datetime | None = None
     reminder: str | None = None
     schedule: str | None = None
     origin: str = Origin.CALLER.value
     sent_by: UUID | None = None
     sender: UUID | None = None
-    #: `Message` explains these three.
     key_owner: UUID | None = None
     concerns: UUID | None = None
     erased_arguments: str | None = None
@@ -59,43 +72,54 @@ class MessageRow:
     fields_set: str | None = None
     carried: Carried = NOTHING
     id: int = 0
-    #: What its mailbox is sorted by.
-    place: int = 0
+    #: A mailbox runs in the order of this number. See `pending.sort_key`.
+    sort_key: int = 0
+    #: Whether the polls of workers can see the message.
     ready: bool = True
     attempts: int = 0
+    #: How many turns were rolled back by a deadlock, a lock time-out or a lost connection.
     conflicts: int = 0
+    #: None, unless the message is suspected of crashing a worker. See `mailbox.suspects`.
     crashes: int | None = None
-    #: Read only for telemetry.
+    #: Read only if telemetry is on.
     queued_at: datetime | None = None
 
     @property
     def work(self) -> tuple[str, str]:
+        """The actor type and the operation, by which telemetry groups messages."""
         return self.address.actor_type, self.operation
 
     @property
+    def is_suspect(self) -> bool:
+        return self.crashes is not None
+
+    @property
     def is_deleted_when_finished(self) -> bool:
-        """True if its sender was purged while it waited."""
+        """True if the actor that sent the message was purged while the message waited."""
         return self.erased_arguments == NO_ARGUMENTS
 
 
 @dataclass(slots=True)
 class Attempt:
-    """What one try at a message came to. A status of pending means "again at `retry_at`"."""
+    """How one turn ended. The status `PENDING` means that the message runs again at `retry_at`."""
 
     message: MessageRow
     status: MessageStatus
-    #: How many the message has had by now. A conflict does not count.
+    #: How many attempts the message has had, including this one unless it `conflicted`.
     count: int
     result: str | None = None
     error: str | None = None
     rejection: str | None = None
+    #: What the turn raised, with secrets masked, for the log and for the caller's traceback.
     exception: BaseException | None = None
     retry_at: datetime | None = None
+    #: Whether a deadlock, a lock time-out or a lost connection rolled the turn back.
     conflicted: bool = False
+    #: Whether the turn deleted a reminder's message from the actor's mailbox.
     changed_reminders: bool = False
     result_fields_set: str | None = None
-    #: The turn's, as it left them, for what follows its commit.
-    around: ExecutionContext | None = None
+    #: The context variables and schemas as the turn left them. Its signals are sent in these.
+    context: ExecutionContext | None = None
 
     @property
     def finished(self) -> bool:

@@ -13,7 +13,7 @@ from django_actors.operating.doctor import Examination, Problem, examine
 class Command(ActorsCommand):
     help = "Check that this installation is sound. Exits 1, naming the fix, if it is not."
     needs_tables = False
-    visits_all = True
+    runs_on_all_databases = True
     # The doctor runs the system checks itself, so that a failure does not stop its other checks.
     requires_system_checks = ()
 

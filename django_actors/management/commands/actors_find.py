@@ -19,7 +19,7 @@ from django_actors.codec import masked
 from django_actors.db import database
 from django_actors.exceptions import MessagePruned
 from django_actors.identifiers import Address, exact_id
-from django_actors.management.command import ActorsCommand, no_actor_type, printable
+from django_actors.management.command import ActorsCommand, printable, unknown_actor_type_error
 from django_actors.models import Message
 from django_actors.operating.criteria import is_storable, pasted_uuid, readings
 from django_actors.operating.pruned import pruned_at
@@ -120,7 +120,7 @@ def _advice(options: dict[str, Any], context: Any) -> str:
         if any(_look_up(_selector({**options, "id": id_, "key": key}), context)):
             return printable(f" Did you mean --id {id_!r} --key {key!r}?")
     name = options["type"].strip()
-    return "" if name in actor_types else f" {no_actor_type(name)}"
+    return "" if name in actor_types else f" {unknown_actor_type_error(name)}"
 
 
 def _user(name: str) -> Any:

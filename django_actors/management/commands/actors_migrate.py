@@ -25,9 +25,9 @@ from django_actors.management.command import (
 from django_actors.models import Instance
 from django_actors.operating.migrate import (
     StateResult,
-    behind,
     dry_run_migrations,
     migrate,
+    outdated_instances,
     unloadable,
 )
 from django_actors.operating.reencrypt import (
@@ -46,7 +46,7 @@ _MAX_REENCRYPT_RUNS = 3
 class Command(ActorsCommand):
     help = "Bring stored state to each actor's current state_version. Safe beside live traffic."
     action = "migrate"
-    visits_all = True
+    runs_on_all_databases = True
     # `run` checks the tables itself. `--check` and `--dry-run` must work before a deploy, when the
     # library's newest migrations are not applied yet.
     needs_tables = False
@@ -89,7 +89,7 @@ class Command(ActorsCommand):
         counts = {
             actor_type: count
             for actor_type in types
-            if (count := behind(database(), actor_type).count())
+            if (count := outdated_instances(database(), actor_type).count())
         }
         unloadable_count = (
             sum(self._print_unloadable(actor_type) for actor_type in types) if only_reads else 0

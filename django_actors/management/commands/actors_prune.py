@@ -12,7 +12,7 @@ from django_actors.db import database
 from django_actors.management.command import ActorsCommand, duration
 from django_actors.models import Delivery, Message
 from django_actors.models.key_hash import KeyHash
-from django_actors.operating.expiry import idle
+from django_actors.operating.expiry import idle_actors
 from django_actors.operating.prune import expired_rows
 from django_actors.registry import actor_types
 from django_actors.timing import clock
@@ -21,7 +21,7 @@ from django_actors.timing import clock
 class Command(ActorsCommand):
     help = "Delete finished messages and deliveries that are past their retention, and idle actors."
     action = "prune"
-    visits_all = True
+    runs_on_all_databases = True
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument(
@@ -54,7 +54,7 @@ class Command(ActorsCommand):
 
         # Expiry comes second, because an actor does not expire while it has a stored message.
         verb = "Would destroy" if dry_run else "Destroyed"
-        for actors in idle(db, sorted(actor_types)):
+        for actors in idle_actors(db, sorted(actor_types)):
             count = actors.count(expired) if dry_run else sum(actors.destroy())
             if count:
                 self.stdout.write(

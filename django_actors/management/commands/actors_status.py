@@ -49,7 +49,7 @@ def _threshold(text: str) -> int:
 class Command(ActorsCommand):
     help = "Show what waits and why, dead work, tasks, schedules and workers."
     action = "status"
-    visits_all = True
+    runs_on_all_databases = True
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -17,14 +17,14 @@ from django_actors.management import reloading
 from django_actors.management.command import (
     ActorsCommand,
     actor_type_named,
+    as_command_errors,
     databases_named,
-    explaining,
     printable,
     require_usable,
 )
 from django_actors.operating.schema import refusal_of_worker
 from django_actors.registry import actor_types, channels, get_channel
-from django_actors.routing import served
+from django_actors.routing import served_aliases
 from django_actors.worker import WorkerOptions, WorkerProcess
 
 #: The highest value that `--threads` accepts.
@@ -90,11 +90,11 @@ class Command(ActorsCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         """Call `run` once for all the databases, where the base class calls it once for each."""
-        with explaining():
+        with as_command_errors():
             self.run(**options)
 
     def run(self, **options: Any) -> None:
-        aliases = databases_named(_distinct(options["database"] or served()))
+        aliases = databases_named(_distinct(options["database"] or served_aliases()))
         _check_databases(aliases)
         self._check_options(options)
         if any(database(alias).in_transaction for alias in aliases):

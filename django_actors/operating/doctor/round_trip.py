@@ -13,6 +13,7 @@ from django_actors.codec import dumps
 from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.db.inspection import Problem
+from django_actors.db.statements import DO_NOTHING
 from django_actors.deliveries import enqueue as outbox
 from django_actors.deliveries.ack import ack_many
 from django_actors.deliveries.claim import ClaimRequest, claim
@@ -21,18 +22,17 @@ from django_actors.identifiers import Address, new_uuid
 from django_actors.mailbox.call import call
 from django_actors.mailbox.enqueue import enqueue
 from django_actors.mailbox.store import instances
-from django_actors.mailbox.store.instances import Only
+from django_actors.mailbox.store.instances import LockIf
 from django_actors.mailbox.store.rows import MessageRow
 from django_actors.models import Delivery, Instance, Message
 from django_actors.records import Success
 from django_actors.registry import ActorType, Channel, Operation, actor_types
-from django_actors.registry.options import Options
+from django_actors.registry.operations import OperationOptions
 
 #: Text that a badly configured database changes: an accent, an emoji and a trailing space.
 _TEXT = "\u00e1\U0001f3ad "
 #: The name of the probe's actor type, of its channel, and of its claimer.
 _NAME = "django_actors.doctor"
-_HARMLESS_STATEMENT = "SELECT 1", ()
 
 
 class _Probe:
@@ -57,9 +57,9 @@ def round_trip(db: Database) -> Iterator[Problem]:
     def attempt() -> list[str]:
         # A call may send BEGIN and COMMIT in one round trip with other statements. The probe below
         # never commits, so that is tried here.
-        with db.transaction(retrier.remaining, _HARMLESS_STATEMENT):
-            db.end_with(_HARMLESS_STATEMENT)
-        with instances.holding(db, address, retrier.remaining, Only.IDLE):
+        with db.transaction(retrier.remaining, DO_NOTHING):
+            db.execute_last(DO_NOTHING)
+        with instances.lock(db, address, retrier.remaining, LockIf.IDLE):
             differences = [*_check_messages(db, address), *_check_delivery(db)]
             db.roll_back()
         return differences
@@ -78,7 +78,7 @@ def round_trip(db: Database) -> Iterator[Problem]:
 @contextmanager
 def _registered_probe() -> Iterator[None]:
     """Register the probe as an actor type while the block runs."""
-    hear = Operation(_NAME, "hear", _Probe.hear, is_query=False, options=Options())
+    hear = Operation(_NAME, "hear", _Probe.hear, is_query=False, options=OperationOptions())
     actor_types[_NAME] = ActorType(_Probe, _NAME, {"heard": ""}, {"hear": hear})  # type: ignore[arg-type]
     try:
         yield

@@ -8,14 +8,14 @@ import shlex
 from collections.abc import Iterator
 from datetime import timedelta
 
-from django_actors.carried import lacking
+from django_actors.carried import missing_carrier_reason
 from django_actors.db import Database
 from django_actors.db.inspection import Problem
 from django_actors.deliveries.store import monitoring as delivery_store
 from django_actors.deliveries.store import order_groups
 from django_actors.mailbox.store import monitoring as message_store
 from django_actors.models import Delivery
-from django_actors.operating.migrate import behind
+from django_actors.operating.migrate import outdated_instances
 from django_actors.operating.status import COUNT_CAP, QueueFigures, in_words, status
 from django_actors.operating.status.figures import SAMPLE_SIZE, total_of
 from django_actors.registry import actor_types, channels
@@ -88,13 +88,13 @@ def _lacking_carrier(db: Database, channel: str) -> str | None:
     A carrier restores part of the sender's context, such as its tenant, around a send.
     """
     found = delivery_store.sample_isolated_by(db, channel, SAMPLE_SIZE)
-    return next(filter(None, map(lacking, found)), None)
+    return next(filter(None, map(missing_carrier_reason, found)), None)
 
 
 def state_without_migration(db: Database) -> Iterator[Problem]:
     """Report actor types that have state of an older version, but no `migrate_state()`."""
     for actor_type in actor_types.values():
-        if actor_type.lacks_migration and behind(db, actor_type).exists():
+        if actor_type.lacks_migration and outdated_instances(db, actor_type).exists():
             yield Problem(
                 f"{actor_type.name} has stored state from before state_version "
                 f"{actor_type.cls.state_version}, but no migrate_state(), so every turn of those "

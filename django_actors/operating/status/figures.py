@@ -12,7 +12,7 @@ from datetime import datetime, timedelta
 
 from django.utils.translation import gettext as _
 
-from django_actors.registry.queues import PREFIX, is_queue
+from django_actors.registry.channels import TASK_CHANNEL_PREFIX, is_task_queue
 from django_actors.timing import clock
 
 #: The number of rows after which a count stops, unless the caller gives another `cap`.
@@ -108,7 +108,9 @@ class ChannelFigures(QueueFigures):
     @property
     def holds_tasks(self) -> bool:
         """Whether the channel is a task queue. Without the channel's code, its name decides."""
-        return is_queue(self.name) if self.defined else self.name.startswith(PREFIX)
+        return (
+            is_task_queue(self.name) if self.defined else self.name.startswith(TASK_CHANNEL_PREFIX)
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from typing import Any
 from django.db.models import OuterRef, Subquery
 from django.utils.translation import gettext
 
-from django_actors.carried import lacking
+from django_actors.carried import missing_carrier_reason
 from django_actors.db import Database, ranges
 from django_actors.db.fields import read_time
 from django_actors.db.ranges import FilteredRange
@@ -21,7 +21,7 @@ from django_actors.deliveries.store import monitoring as delivery_store
 from django_actors.deliveries.store.queues import Due
 from django_actors.mailbox.store import monitoring as message_store
 from django_actors.models import Instance, Message, PausedChannel, Worker
-from django_actors.models.workers import live_at
+from django_actors.models.housekeeping import live_at
 from django_actors.operating.status.figures import (
     COUNT_CAP,
     SAMPLE_SIZE,
@@ -201,7 +201,9 @@ def _unrunnable_messages(
         key = actor_type, operation
         if reason := _why_undefined(*key):
             unrunnable[key] = UnrunnableMessages(*key, counts[key], reason)
-        elif reason := lacking(isolated_by) or _why_incompatible(*key, arguments, version or 0):
+        elif reason := missing_carrier_reason(isolated_by) or _why_incompatible(
+            *key, arguments, version or 0
+        ):
             # This reason is about one message. The operation's other messages may be able to run.
             at_least_one = Count(1, capped=counts[key] != Count(1))
             unrunnable[key] = UnrunnableMessages(*key, at_least_one, reason)

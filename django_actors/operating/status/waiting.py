@@ -17,11 +17,11 @@ from django.utils.translation import gettext as _
 
 from django_actors.db import Database, ranges
 from django_actors.db.fields import read_time
-from django_actors.deliveries.limits import sends_in_flight
 from django_actors.deliveries.store import monitoring, order_groups, positions
 from django_actors.deliveries.store.queues import Due
+from django_actors.deliveries.store.rate_limits import sends_in_flight
 from django_actors.models import Delivery
-from django_actors.models.gate import Gate
+from django_actors.models.deliveries import Gate
 from django_actors.operating.status.figures import (
     COUNT_CAP,
     SAMPLE_SIZE,
@@ -172,7 +172,9 @@ def limits_reached(
 
     # A rate-limit row (`Gate`) stores when the latest send was due to start. Its `share` is either
     # the hash of a fairness key, or `WHOLE_CHANNEL`.
-    hashes = {key: positions.of(0, key) for key in sendable} if limits.rate_per_key else {}
+    hashes = (
+        {key: positions.hash_fairness_key(key) for key in sendable} if limits.rate_per_key else {}
+    )
     rate_limit_rows = Gate.objects.on(db).filter(
         channel=channel, share__in=[Gate.WHOLE_CHANNEL, *hashes.values()]
     )
@@ -209,7 +211,7 @@ def held_in_order(db: Database, channels: Sequence[str], cap: int) -> Iterator[H
         for group in largest[channel]:
             if row := heads.get(group):
                 # The column `track` is a pending delivery's queue position.
-                if row.track == positions.HELD:
+                if row.track == positions.BLOCKED:
                     # The head is stored as blocked, but it waits for no other delivery. If no claim
                     # will ever unblock it, `actors_doctor` reports that.
                     sizes[group] -= 1
@@ -235,7 +237,7 @@ def order_group_heads(db: Database, groups: Collection[int]) -> dict[int, Delive
             and next_in_group
             and stored_head.status == "pending"
             and next_in_group.pk < stored_head.pk
-            and next_in_group.track != positions.HELD
+            and next_in_group.track != positions.BLOCKED
         ):
             heads[group] = next_in_group
         elif head := stored_head or next_in_group:

@@ -8,7 +8,7 @@ from django.utils.translation import gettext_lazy as _
 
 from django_actors.db.fields import ExactCharField, ExactJSONField, ExactTextField, UTCDateTimeField
 from django_actors.identifiers import MAX_ID_LENGTH
-from django_actors.models.reporting import PrimaryManager
+from django_actors.models.base import PrimaryManager
 
 #: Seconds between a worker's heartbeats.
 HEARTBEAT_SECONDS = 5
@@ -67,6 +67,9 @@ class Schedule(models.Model):
     # The rest is a copy of the declaration, for operators: a description of what the job runs, its
     # interval or cron expression, its next occurrence, and when a worker last confirmed the copy.
     runs = ExactTextField(_("runs"))
+    # What the job runs, as `Declaration.target`. The admin decides by it who may see the schedule.
+    # NULL until a worker of release 0.3 or later has declared the schedule.
+    target = ExactJSONField(_("target"), null=True)
     timing = ExactJSONField(_("timing"))
     next_run_at = UTCDateTimeField(_("next run at"), null=True)
     declared_at = UTCDateTimeField(_("declared at"))
@@ -81,3 +84,26 @@ class Schedule(models.Model):
 
     def __str__(self) -> str:
         return str(self.name)
+
+
+class Logout(models.Model):
+    """A logout from a session that is kept in a signed cookie.
+
+    Such a logout only deletes the browser's cookie, and leaves no trace on the server. The login's
+    open streams of live queries look for this row, so that they end too.
+    """
+
+    # The id that the library gave to the login.
+    login = models.UUIDField(_("login"), db_index=True)
+    created_at = UTCDateTimeField(_("created at"), db_index=True)
+
+    objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
+
+    class Meta:
+        verbose_name = _("logout")
+        verbose_name_plural = _("logouts")
+        base_manager_name = "objects"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.login)

@@ -24,7 +24,7 @@ from django_actors.db.fields import (
     UTCDateTimeField,
 )
 from django_actors.identifiers import MAX_ID_LENGTH, MAX_NAME_LENGTH
-from django_actors.models.reporting import PrimaryManager, Reporting
+from django_actors.models.base import PrimaryManager, Reporting
 from django_actors.records import ClaimedDelivery, DeliveryStatus
 from django_actors.templating import alters_data
 from django_actors.timing import clock
@@ -109,7 +109,7 @@ class Delivery(Reporting):
     priority: int = models.SmallIntegerField(  # type: ignore[assignment]
         _("priority"), null=True, db_default=models.Value(0)
     )
-    # Within one priority, claims serve the fairness keys in rotation. Empty for no key.
+    # Within one priority, claims serve the fairness keys round robin. Empty for no key.
     fairness_key = ExactCharField(
         _("fairness key"), max_length=MAX_ID_LENGTH, null=True, db_default=models.Value("")
     )
@@ -249,6 +249,63 @@ class PausedChannel(models.Model):
             ("pause_channel", "Can pause channel"),
             ("resume_channel", "Can resume channel"),
         )
+
+    def __str__(self) -> str:
+        return str(self.channel)
+
+
+class Gate(models.Model):
+    """A rate-limit row: how much of its rate a channel, or one of its fairness keys, has used.
+
+    The row for the whole channel is also a lock. A claim takes that lock if claims on the channel
+    must run one at a time: to keep a rate or a cap, or to sort deliveries that have an order key.
+    """
+
+    # The value of `share` in the row for the channel as a whole.
+    WHOLE_CHANNEL = -1
+
+    channel = ExactCharField(_("channel"), max_length=MAX_NAME_LENGTH)
+    # Whose rate the row is for: a hash of a fairness key, or `WHOLE_CHANNEL`.
+    share = models.BigIntegerField(_("share"))
+    # When the latest send was due to start under the rate, in nanoseconds since 1970, or 0 if none
+    # has started. The number of sends that may start now is worked out from this time.
+    last_start = models.BigIntegerField(_("last start"))
+
+    objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
+
+    class Meta:
+        verbose_name = _("gate")
+        verbose_name_plural = _("gates")
+        base_manager_name = "objects"
+        default_permissions = ()
+        constraints = (
+            models.UniqueConstraint(fields=["channel", "share"], name="actors_gate_key"),
+        )
+
+    def __str__(self) -> str:
+        return str(self.channel)
+
+
+class Vacancy(models.Model):
+    """A pending promotion: a note that an order group may have been left without a head.
+
+    An order group is the unfinished deliveries of one channel and order key. Only its head may be
+    sent, and the transaction that ends the head normally promotes the next delivery. If that
+    delivery is locked, the transaction stores this note instead of waiting. A later claim on the
+    channel then promotes the delivery, and deletes the note.
+    """
+
+    channel = ExactCharField(_("channel"), max_length=MAX_NAME_LENGTH)
+    # The order group's number, as in `Delivery.convoy`.
+    convoy = models.BigIntegerField(_("convoy"))
+
+    objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
+
+    class Meta:
+        verbose_name = _("vacancy")
+        verbose_name_plural = _("vacancies")
+        base_manager_name = "objects"
+        default_permissions = ()
 
     def __str__(self) -> str:
         return str(self.channel)
