@@ -175,6 +175,4 @@ def rate_ignored():
 
     @rewrite_statements
     def forget_the_last_start(statement):
-        if statement.matches(r"SELECT .* FROM django_actors_gate "):
-            return statement.replace(r"\blast_start\b", "0")
-        return None
+        return statement.replace(r", last_start\b(?=.* FROM django_actors_gate )", ", 0")
