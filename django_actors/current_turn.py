@@ -41,7 +41,7 @@ class Turn:
     #: Whether a query has tried to write. That fails the query even if it caught the exception.
     tried_to_write: bool = False
     #: The names given to `remind(...)` whose result has not yet been called with the arguments.
-    unset_reminders: tuple[str, ...] = ()
+    incomplete_reminders: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return self.operation.label
@@ -57,9 +57,10 @@ class Turn:
 
     def require_reminders_set(self) -> None:
         """Fail a turn that called `remind(...)`, but never called its result."""
-        if self.unset_reminders:
+        if self.incomplete_reminders:
+            name = self.incomplete_reminders[0]
             raise NonRetryableError(
-                f"{self} never set the reminder {self.unset_reminders[0]!r}. Call what remind() "
+                f"{self} never set the reminder {name!r}. Call what remind() "
                 "gives with the operation's arguments, as in self.remind(self.report, after=60)()."
             )
 

@@ -137,7 +137,7 @@ class Actor:
         report_target = reply_target(reply_to, MessageReport, turn.db.alias)
         # `set_reminder` removes the name again. If the project forgets to call `with_arguments`,
         # the name is left, and the turn fails instead of losing the reminder in silence.
-        turn.unset_reminders += (reminder_name,)
+        turn.incomplete_reminders += (reminder_name,)
 
         def with_arguments(*args: P.args, **kwargs: P.kwargs) -> None:
             arguments = target.encode_arguments(args, kwargs)

@@ -97,7 +97,7 @@ class RollbackRecovery:
     def __init__(self, retrier: Retrier) -> None:
         self.retrier = retrier
         #: How many more messages must each have a transaction to themselves.
-        self.left_to_run_alone = 0
+        self.count_to_run_alone = 0
         #: A failed attempt to store when its message comes up, in place of running a turn.
         self.attempt_to_store: Attempt | None = None
         #: The messages that the open transaction has started, each with its turn if it has one.
@@ -105,7 +105,7 @@ class RollbackRecovery:
 
     def batch_size(self, address: Address, limit: int = batch_size.MAX_TURNS) -> int:
         """Return the most turns that the next batch may hold."""
-        return 1 if self.left_to_run_alone else min(limit, batch_size.turns_to_read(address))
+        return 1 if self.count_to_run_alone else min(limit, batch_size.turns_to_read(address))
 
     @contextmanager
     def catching_rollback(self) -> Iterator[None]:
@@ -127,7 +127,7 @@ class RollbackRecovery:
 
     def _note_rollback(self, error: BaseException, *, is_transient: bool) -> None:
         if len(self.started) > 1:
-            self.left_to_run_alone = len(self.started)
+            self.count_to_run_alone = len(self.started)
         elif self.attempt_to_store:
             # The transaction that only had to store a failure has failed too.
             self.attempt_to_store = None
@@ -209,12 +209,13 @@ def run_batch(
     elif progress is Progress.BLOCKED:
         blocked_by = remaining[0]
     elif attempts:
+        # The next message may have been hidden from workers while an earlier one was failing.
         MessageStore(actor.db).unpark_head(remaining)
     if attempts:
         batch_size.record(actor.address, seconds / len(attempts), has_more=bool(remaining))
-    if recovery.left_to_run_alone:
-        recovery.left_to_run_alone = (
-            recovery.left_to_run_alone - 1 if progress is Progress.MORE else 0
+    if recovery.count_to_run_alone:
+        recovery.count_to_run_alone = (
+            recovery.count_to_run_alone - 1 if progress is Progress.MORE else 0
         )
     return BatchResult(progress, attempts, held_up_by, blocked_by)
 
@@ -232,7 +233,7 @@ def _run_turns(
     last_savepoint = connection.savepoint_state + MAX_BATCH_SAVEPOINTS
     for message in messages:
         if message.carried.isolated_by != messages[0].carried.isolated_by:
-            # The messages of two tenants never share a commit.
+            # `isolated_by` identifies the sender's tenant. Two tenants never share a commit.
             break
         if message.due_at and message.due_at > clock.now(actor.db):
             return Progress.BLOCKED, f"{message.operation} failed, and waits to be tried again"
@@ -246,7 +247,8 @@ def _run_turns(
         if (
             not attempt.finished
             or (stop_after and message.request_id == stop_after)
-            # Turns look up reminders in the database, so a change to one must be saved first.
+            # A reminder is a scheduled message. Later turns look reminders up in the database, so
+            # the batch is saved once a reminder has run, or has been deleted from the mailbox.
             or attempt.changed_reminders
             or message.reminder is not None
             or total_bytes > MAX_BATCH_BYTES
@@ -264,7 +266,8 @@ def run_turn(actor: LockedActor, message: MessageRow) -> Attempt:
     """
     try:
         attempt = _attempt(actor, message)
-        # The report is enqueued now, so that it comes before anything that later turns send.
+        # A message with `reply_to` owes that operation a report of its outcome. The report is
+        # enqueued now, so that it comes before anything that later turns send.
         outcomes.enqueue_owed_report(actor.db, attempt)
     finally:
         if actor.time_limit and not actor.time_limit.remaining:
@@ -322,12 +325,15 @@ def _write(actor: LockedActor, more_columns: Columns | None) -> None:
     store, now = MessageStore(db), clock.now(db)
     reminders.schedule_next_occurrences(db, attempts, now)
     finished = [attempt.message for attempt in attempts if attempt.finished]
+    # A message whose sender's data was erased while it waited is deleted once it has run.
     store.delete([message.id for message in finished if message.is_deleted_when_finished])
     columns = {"updated_at": now, **_changed_columns(actor, finished), **(more_columns or {})}
     if actor.state.kind.is_live and any(a.status is MessageStatus.COMPLETED for a in attempts):
+        # The class has a live query, whose watchers must hear of the change.
         columns.update(instances.NEXT_REVISION)
         announce_change(db)
     statements = [
+        # The turns' savepoints are released only now, which saves a round trip for each turn.
         *actor.savepoints.release_statements(),
         instances.update_statement(db, actor.instance.id, columns),
     ]
@@ -348,9 +354,12 @@ def _changed_columns(actor: LockedActor, finished: list[MessageRow]) -> dict[str
         columns.update(actor.state.columns)
     if instance.tenant:
         columns["tenant"] = instance.tenant
-    # While messages are run alone, the worker keeps its start marker for the next transaction.
-    if instance.started_by and not actor.recovery.left_to_run_alone:
+    # A worker's *start marker* on the row would show a crash, and this commit normally removes it.
+    # While messages are run alone, the worker keeps the marker for its next transaction.
+    if instance.started_by and not actor.recovery.count_to_run_alone:
         columns.update(instances.NO_MARKER)
+    # The row lists the actor's latest idempotency keys with their arguments, unless those are
+    # erased.
     if keyed := [m for m in finished if m.idempotency_key and not m.erased_arguments]:
         columns["remembered_keys"] = remembered_keys.with_keys_of(instance.remembered_keys, keyed)
     return columns

@@ -1,12 +1,16 @@
 """Runs a call, such as `Cart.ref("c1").add(item)`, in the caller's own process.
 
 The caller locks the actor, runs any messages that were sent earlier, and then runs its own message.
-No worker takes part. The call's message is inserted only together with its outcome, so no other
-process can run it meanwhile. If the time-out passes first, the message is stored as pending, and
-whoever locks the actor next runs it.
+Each run is a *turn*, and the turns that share a transaction are a *batch*. No worker takes part.
+The call's message is inserted only together with its outcome, so no other process can run it
+meanwhile. If the time-out passes first, the message is stored as pending, and whoever locks the
+actor next runs it.
 
 Inside the caller's own transaction, nothing commits before that transaction does. A call cannot be
 left for later there, so it raises `ActorBusy` instead.
+
+The `Retrier` has the call's time-out, and recovers from deadlocks and lost connections. It is
+*in doubt* after a lost connection, when an earlier try may have committed.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -78,7 +82,7 @@ def call(db: Database, message: MessageRow, timeout: float) -> CallResult:
             result = wait_for_message(retrier, message.address, request_id, message.request_id)
             return replace(result, held_up_by=result.held_up_by or batch.held_up_by)
         except MessageGone:
-            # This raises the more exact `MessagePruned`, if the key's message has been pruned.
+            # If the key's message has been deleted as old, this raises the exact `MessagePruned`.
             find_original(db, message)
             raise
 
@@ -104,6 +108,7 @@ def _run_until_stored(retrier: Retrier, message: MessageRow) -> _Step:
                 return _Step(BatchResult(), request_id)
         elif batch.progress is Progress.EMPTY and not step.stored_as:
             # All the earlier messages have run, so whatever is sent meanwhile comes after the call.
+            # No message has a sort key below 0.
             earlier.end = 0
         elif step.stored_as or _should_give_up(retrier, batch, earlier):
             return step
@@ -148,7 +153,11 @@ def _lock(
     *,
     found_busy: bool,
 ) -> AbstractContextManager[InstanceRow]:
-    """Open a transaction that has locked the actor. The first try does not wait."""
+    """Open a transaction that has locked the actor. The first try does not wait.
+
+    Both conditions here refuse an actor that is *marked*, which a worker is about to run. `IDLE`
+    also refuses an actor that has pending messages.
+    """
     address, key = message.address, message.idempotency_key
     if found_busy or earlier.end is not None:
         earlier.require_runnable_here()
@@ -175,7 +184,8 @@ def _run_earlier_messages(
     if not messages:
         batch_size.forget(address)
         return None
-    # Statements follow that a rollback of the first turn must not undo.
+    # A spare savepoint may have been made with the lock, for the first turn. A rollback to it would
+    # also undo the statements below, so that turn must make its own.
     actor.savepoints.discard_spare()
     if earlier.end is None:
         enqueue.require_room(db, message)
@@ -200,6 +210,7 @@ def _run_own_message(actor: LockedActor, message: MessageRow) -> _Step:
     else:
         _operations_that_ran_sql.discard(message.work)
     if attempt.changed_reminders:
+        # The turn deleted a reminder's message, which may have been hiding the next from workers.
         MessageStore(actor.db).unpark_head(pending.first_messages(actor.db, actor.address, 1))
     save_batch(actor)
     return _Step(BatchResult(Progress.EMPTY, [attempt]), message.request_id)
@@ -224,7 +235,9 @@ def _should_give_up(retrier: Retrier, batch: BatchResult, earlier: EarlierMessag
     if not retrier.in_callers_transaction:
         return False
     if batch.progress in (Progress.SUSPECT, Progress.UNRUNNABLE):
-        # Only a worker can run the next message, and it cannot while this transaction has the lock.
+        # Only a worker can run the next message, and not while this transaction has the lock. The
+        # lock is kept if any turn has run, or if the database keeps locks after a rolled-back
+        # savepoint.
         return earlier.has_run_any or not retrier.db.savepoints_release_locks
     return earlier.have_proved_too_slow()
 

@@ -1,7 +1,8 @@
 """Runs one actor's whole mailbox in the calling thread, for `testing.drain`.
 
-A test has no worker. So an actor that a dead worker has marked, or a message that is suspected of
-crashing a worker, runs here like any other.
+Other code leaves two things to workers: an actor on which a worker has committed a *start marker*
+(see `mailbox.start_markers`), and a message that is suspected of crashing a worker. A test has no
+worker, so both run here like any other.
 """
 
 from collections.abc import Callable, Iterator
@@ -48,8 +49,11 @@ def _run_one_batch(recovery: RollbackRecovery, address: Address, limit: int) -> 
             messages = pending.first_messages(db, address, size + 1)
             batch = run_batch(actor, messages, size, may_run=lambda message: True)
             if batch.blocked_by:
+                # That message waits for a retry. Hide those behind it from the next search for
+                # work.
                 MessageStore(db).park(batch.blocked_by)
-            # If no turn has run, the transaction still commits, to keep what `park` has written.
+            # With nothing to save and no new row to remove, the block just ends. That commits, and
+            # so keeps what `park` has written, where `save_or_roll_back` would roll it back.
             if batch.attempts or instance.created:
                 save_or_roll_back(actor)
             return batch

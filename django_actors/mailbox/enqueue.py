@@ -23,9 +23,10 @@ from django_actors.registry import actor_types
 def enqueue(db: Database, message: MessageRow, timeout: float) -> UUID:
     """Store the message. Return its request id, or that of the earlier message with its key."""
     if db.buffer and message.idempotency_key is None:
-        # This is inside `bulk()`, where a query for each row would be too slow. So the turn checks
-        # the tenant later. A mailbox with a length limit is queried anyway, and there the check is
-        # made now, so that another tenant cannot fill the mailbox.
+        # This is inside `bulk()`, where a query for each row would be too slow. So the check that
+        # the actor belongs to the sender's tenant is left to the message's turn, which ends the
+        # message as dead if not. A mailbox with a length limit is queried anyway, and there the
+        # check is made now, so that another tenant cannot fill the mailbox.
         if actor_types[message.address.actor_type].cls.max_mailbox_length is not None:
             ownership.require_use(db, message.address, tenants.of_carried(message.carried))
         require_room(db, message)
@@ -64,7 +65,7 @@ def _add_in_one_round_trip(db: Database, message: MessageRow) -> bool:
     # A full mailbox must still answer a resent key, so with a limit the key is looked up first.
     if key is None or kind.cls.max_mailbox_length is not None:
         return False
-    return MessageStore(db).add_with_new_key(message, key, remembered_keys.mention(key))
+    return MessageStore(db).add_with_new_key(message, key, remembered_keys.search_text(key))
 
 
 def find_stored(retrier: Retrier, message: MessageRow) -> UUID | None:
@@ -92,8 +93,10 @@ def _add_unless_taken(retrier: Retrier, message: MessageRow) -> UUID:
         messages.add(message)
         id_ = Message.objects.on(db).values_list("pk", flat=True).get(request_id=message.request_id)
     if was_pruned(db, message):
-        # Since the key was read, another sender has run it and its row has been pruned.
+        # Since the key was read, another sender's message with it has run, and has been deleted
+        # as old. So the new row must not run.
         messages.delete_without_trace([id_])
+        # This raises `MessagePruned`. If the key's history has changed yet again, `Busy` retries.
         find_original(db, message)
         raise Busy(f"The key's history on {message.address} kept changing.")
     return message.request_id

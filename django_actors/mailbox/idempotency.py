@@ -62,8 +62,10 @@ def read_key_history(db: Database, address: Address, key: str) -> KeyHistory:
 def find_original(db: Database, message: MessageRow) -> Message | None:
     """Return the stored message that this one repeats, or raise if its key cannot be sent.
 
-    Before an answer says that the key has been used, the code waits for a synchronous standby
-    to have that commit, so that a failover cannot make the answer untrue.
+    The repeat must have the same request, tenant and `reply_to` as the original.
+
+    Before it answers that the key has been used, this waits until any synchronous replica of the
+    database has that commit. So a failover cannot make the answer untrue.
     """
     key = message.idempotency_key
     if key is None:

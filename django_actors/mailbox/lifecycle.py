@@ -1,6 +1,7 @@
 """Locks an actor for work other than a turn, and cancels or retries its messages.
 
-The lock is the one that turns take, so none of this can overlap with a turn of the same actor.
+A *turn*, which is one run of an operation, takes the same lock. So none of this can overlap with a
+turn of the same actor.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -32,7 +33,7 @@ def run_with_actor_locked(
 
     def try_once() -> T:
         with wait_lock.lock_actor(retrier, address) as instance:
-            instances.touch(retrier.db, instance.id)
+            instances.extend_lock_to_cluster(retrier.db, instance.id)
             retrier.wait_for_replica_if_in_doubt()
             return work(instance)
 
@@ -54,13 +55,18 @@ def lock_actors(db: Database, addresses: Iterable[Address], timeout: float) -> I
 
 
 def _lock_in_open_transaction(earlier: EarlierMessages) -> None:
+    """Lock one actor, or raise `Busy`, after which the caller's retrier tries again.
+
+    A call inside the block would first have to run the actor's pending messages. If those are too
+    many and a worker is running them, the lock would only stop that worker, so it is not taken yet.
+    """
     if earlier.are_left_for_worker():
         raise Busy(
             f"A worker is running more messages of {earlier.address} than fit in the time-out."
         )
     with wait_lock.lock_actor(earlier.retrier, earlier.address, LockIf.UNMARKED) as instance:
         ownership.require_use(earlier.retrier.db, earlier.address, tenants.current(), instance)
-        instances.touch(earlier.retrier.db, instance.id)
+        instances.extend_lock_to_cluster(earlier.retrier.db, instance.id)
 
 
 def cancel_message(db: Database, message: Message) -> bool:
@@ -80,9 +86,11 @@ def cancel_message(db: Database, message: Message) -> bool:
             return has_committed
         announce_cancelled(db, rows)
         if rows[0].erased_arguments == NO_ARGUMENTS:
+            # The sender's data has been erased. The row was kept only so that it could still run.
             store.delete([message.pk])
         else:
             store.cancel(message.pk, now)
+        # Messages behind a failed one are *parked*, or hidden from workers, and must now be seen.
         store.unpark_with(rows[0])
         if waiting := pending.first_messages(db, message.address, 1):
             store.unpark_head(waiting)
@@ -96,7 +104,7 @@ def cancel_message(db: Database, message: Message) -> bool:
 
 
 def retry_message(db: Database, message: Message) -> bool:
-    """Put a dead message at the end of its mailbox, and return True if it was dead.
+    """Put a message that ran out of attempts back in its mailbox. Return True if it was dead.
 
     The message keeps its request id and its idempotency key.
     """
@@ -115,7 +123,7 @@ def retry_message(db: Database, message: Message) -> bool:
 
 
 def announce_cancelled(db: Database, messages: Iterable[Message]) -> None:
-    """Enqueue the reports that cancelled messages owe, and send their signals after the commit."""
+    """Tell each cancelled message's `reply_to` operation, and send its signal after the commit."""
     attempts = []
     for message in messages:
         row = MessageRow(

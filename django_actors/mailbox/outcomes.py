@@ -152,8 +152,11 @@ def _outcome_as_json(attempt: Attempt) -> dict[str, Any]:
 def outcome(attempt: Attempt) -> Outcome[Any]:
     """Return the attempt's public `Outcome`, with the result converted to its declared type."""
     stored, message = _outcome_as_json(attempt), attempt.message
-    tree = attempt.result_fields_set and loads(attempt.result_fields_set)
-    result = typed_result(message.address.actor_type, message.operation, stored.pop("result"), tree)
+    # This says which fields of the result's pydantic models were set explicitly.
+    result_fields_set = attempt.result_fields_set and loads(attempt.result_fields_set)
+    result = typed_result(
+        message.address.actor_type, message.operation, stored.pop("result"), result_fields_set
+    )
     return Outcome.from_stored(result=result, **stored)
 
 
@@ -165,12 +168,12 @@ def enqueue_owed_report(db: Database, attempt: Attempt) -> None:
     sender, is_erased = message.sender, False
     if message.id:
         # The row is read again, under its lock. Since the batch read it, the `reply_to` actor may
-        # have been destroyed, which cancels the report, or a purge may have erased the message.
+        # have been destroyed, which cancels the report, or its sender's data may have been erased.
         row = Message.objects.on(db).filter(pk=message.id).select_for_update()
-        found = list(row.values_list("reply_id", "sender", "erased_arguments"))
-        if not found or found[0][0] is None:
+        found = list(row.values_list("reply_id", "sender", "erased_arguments", named=True))
+        if not found or found[0].reply_id is None:
             return
-        sender, is_erased = found[0][1], found[0][2] is not None
+        sender, is_erased = found[0].sender, found[0].erased_arguments is not None
     content = {
         "request_id": str(message.request_id),
         "actor_type": message.address.actor_type,
@@ -212,6 +215,7 @@ def announce(db: Database, attempts: Sequence[Attempt]) -> None:
 def log_and_count(attempt: Attempt) -> None:
     """Log the attempt, and count it in the telemetry's metrics."""
     message = attempt.message
+    # `message.work` is the actor type and the operation, by which the metrics are grouped.
     telemetry().committed(message.work, attempt.status)
     level = _LOG_LEVELS.get(attempt.status, logging.DEBUG)
     error = attempt.exception if level > logging.DEBUG else None

@@ -1,10 +1,11 @@
 """Keeps an actor to the first tenant that uses it, in a project with several tenants.
 
-A *tenant* is a dict of the context values that the project has declared as isolating (see
-`tenants`). It is empty in a project without any, and then every check here passes at once.
+A *tenant* is a dict of the context values by which the project separates its customers, such as a
+schema name (see `tenants`). It is empty in a project without any, and then every check here passes.
 
-A turn writes its tenant to the actor's row. A new message is checked against that row when it is
-sent. It is checked again before its turn, because the first messages of two tenants can race.
+A *turn*, or run of an operation, writes its tenant to the actor's row. A new message is checked
+against that row when it is sent. It is checked again before its turn, because the first messages of
+two tenants can race.
 """
 
 from django_actors import tenants
@@ -43,8 +44,8 @@ def assign(db: Database, address: Address, tenant: Tenant, instance: InstanceRow
     """Set `instance.tenant` before a turn of this tenant, or raise `Unauthorized`.
 
     The actor must be locked, and the caller saves the row. The owner is stored even after a
-    refusal. Otherwise, once the owner's messages were pruned, the refused message would look like
-    the actor's first, and give the actor to the wrong tenant.
+    refusal. With no stored owner, the oldest message decides who owns the actor, and that could
+    later be the refused one.
     """
     if not tenant or is_shared(address):
         return
@@ -76,6 +77,7 @@ def _first_sender(db: Database, address: Address) -> Tenant:
     # In the order of the mailbox's index, so that the database sorts nothing.
     messages = Message.objects.of(db, address).order_by("position", "pk")
     rows = messages.values_list("pk", "carried", "isolated_by", named=True)[:_MESSAGES_SEARCHED]
+    # `isolated_by` is set in a message that was sent for a tenant.
     first = min((row for row in rows if row.isolated_by), key=lambda row: row.pk, default=None)
     return tenants.of_row(first) if first else {}
 

@@ -1,12 +1,13 @@
 """Reads and writes the column `remembered_keys`: an actor's latest idempotency keys.
 
-The list outlives the keys' messages, which are pruned. A pruned message also leaves a hash of its
+Old messages are deleted, and the list outlives them. A deleted message also leaves a hash of its
 key, and that is enough to stop a resend. But an entry here also has the operation and its
-arguments. An authorization hook needs those before a lookup may reveal that the key was used.
+arguments. When someone looks up the key with `find_by`, the project's authorization hook needs
+those to decide whether that person may learn that the key was used.
 
 The column is a JSON list of `{"key": ..., "operation": ..., "arguments": ...}`, oldest first, with
-a tab between the entries. JSON escapes any other tab, so a turn can split the text and append to it
-without parsing it.
+a tab between the entries. JSON escapes any other tab, so new entries can be appended by splitting
+the text, without parsing it.
 """
 
 from collections.abc import Container, Sequence
@@ -21,14 +22,18 @@ Entry = dict[str, Any]
 _SEPARATOR = ",\t"
 
 
-def mention(key: str | None) -> str:
-    """Return text that occurs in every stored list that has the key. Arguments may too."""
+def search_text(key: str | None) -> str:
+    """Return text that every stored list with this key contains.
+
+    A match does not prove that the list has the key, since an entry's arguments may contain the
+    text.
+    """
     return f'"key":{dumps(key)}'
 
 
 def find(stored: str, key: str) -> Entry | None:
     """Return the key's entry, or None. The list is parsed only if it may contain the key."""
-    entries = loads(stored) if mention(key) in stored else []
+    entries = loads(stored) if search_text(key) in stored else []
     return next((entry for entry in entries if entry["key"] == key), None)
 
 
@@ -37,10 +42,11 @@ def with_keys_of(stored: str, finished: Sequence[MessageRow]) -> str:
     max_keys, max_bytes = settings.RETAINED_IDEMPOTENCY_KEYS, settings.RETAINED_IDEMPOTENCY_BYTES
     new: dict[str, str | None] = {}
     for message in finished:
-        prefix = f"{{{mention(message.idempotency_key)},"
+        prefix = f"{{{search_text(message.idempotency_key)},"
         new.pop(prefix, None)
         new[prefix] = _entry(prefix, message, max_bytes)
     kept = _entries(stored)
+    # A message that is retried after it died finishes twice. Its older entry is dropped.
     if repeated := tuple(prefix for prefix in new if prefix in stored):
         kept = [entry for entry in kept if not entry.startswith(repeated)]
     kept = [*kept, *filter(None, new.values())][-max_keys:] if max_keys else []
@@ -57,10 +63,12 @@ def without(stored: str, keys: Container[str | None]) -> str:
 
 
 def _entry(prefix: str, message: MessageRow, max_bytes: int) -> str | None:
-    """Return the JSON of a message's entry: with its arguments if they fit, and None if nothing
-    does.
+    """Return the JSON of a message's entry, which is left without its arguments if they do not fit.
+
+    Return None if even that is too long.
     """
     named = f'{prefix}"operation":{dumps(message.operation)}'
+    # `for_copying` encrypts any secret in the JSON with the project's newest key.
     arguments = sealed.for_copying(message.arguments).replace("\t", "")
     forms = [f'{named},"arguments":{arguments}}}', f"{named}}}"]
     return next((entry for entry in forms if _size(entry) < max_bytes), None)

@@ -5,8 +5,8 @@ the reminder's name in the column `reminder`. When an occurrence of a repeating 
 the same transaction inserts the next one.
 
 Only the actor's own turns set and cancel its reminders, under the actor's lock. So an occurrence
-cannot run while it is being moved. A dead occurrence keeps the name, so that cancelling or moving
-the reminder reaches it too.
+cannot run while it is being moved. An occurrence that has failed its last attempt is *dead*, and an
+operator can still retry it. So it keeps the name, and cancelling or moving the reminder reaches it.
 """
 
 from collections.abc import Iterable
@@ -55,7 +55,8 @@ def set_reminder(turn: Turn, occurrence: MessageRow, *, replace: bool, is_named:
     """
     name = str(occurrence.reminder)
     turn.about_to_write()
-    turn.unset_reminders = tuple(other for other in turn.unset_reminders if other != name)
+    # `remind()` added the name to this list, which fails the turn if the arguments never follow.
+    turn.incomplete_reminders = tuple(other for other in turn.incomplete_reminders if other != name)
     earlier = _occurrences(turn, name, *(() if is_named else _CONTENT_COLUMNS))
     upcoming = [row for row in earlier if _will_run(turn, row)]
     if not is_named and not all(_has_same_content(row, occurrence) for row in upcoming):
@@ -74,6 +75,8 @@ def set_reminder(turn: Turn, occurrence: MessageRow, *, replace: bool, is_named:
             for row in earlier
             if row.status != MessageStatus.DEAD or _has_same_content(row, occurrence)
         ]
+    # `sending` opens a telemetry span, and captures the context values, such as the tenant, that
+    # the occurrence will run with.
     with sending(occurrence.work) as occurrence.carried:
         _cancel(turn, earlier)
         _schedule(turn.db, occurrence, occurrence.due_at)
@@ -108,6 +111,7 @@ def _has_same_content(row: Any, new: MessageRow) -> bool:
 
 def _schedule(db: Database, original: MessageRow, due_at: datetime | None) -> None:
     """Insert a copy of `original` as a new occurrence, with its own request id."""
+    # `for_copying` encrypts any secret in the JSON with the project's newest key.
     arguments, reply_to = for_copying(original.arguments), original.reply_to
     if reply_to and reply_to.arguments:
         reply_to = reply_to._replace(arguments=for_copying(reply_to.arguments))
@@ -137,6 +141,7 @@ def _cancel(turn: Turn, occurrences: Iterable[Any]) -> bool:
         if row.request_id == turn.request_id:
             store.detach_reminder(row.id)
         else:
+            # An occurrence has no idempotency key, so there is no hash of a key to leave behind.
             store.delete_without_trace([row.id])
             turn.changed_reminders |= row.status == MessageStatus.PENDING
         found = True

@@ -31,8 +31,8 @@ from django_actors.timing import clock
 LOOKAHEAD_PAGE = 10
 #: The limits on the rows in a page that is read to find actors.
 SHORTEST_PAGE, LONGEST_PAGE = 50, 1000
-#: A round skips the actors whose messages came after it began, except for one in this many. That
-#: limits how many rows are read to find one actor, when thousands have just been sent a message.
+#: A round skips the actors whose messages came after it began, but takes one in this many of them.
+#: If it took none, finding one older actor could mean reading past thousands of new ones.
 NEW_ACTOR_STRIDE = 50
 #: No batch counts as more seconds, so that one slow batch cannot keep its type waiting for long.
 MAX_BATCH_COST = 1.0

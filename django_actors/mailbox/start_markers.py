@@ -6,7 +6,8 @@ time, and the most turns that the batch may hold. The batch's commit removes the
 
 A marker that is old, on a row that nobody has locked, was left by a worker that died or hung. The
 worker that finds it flags that many messages as *suspects*, and `mailbox.suspects` reruns each of
-them alone. Callers never lock an actor that has a marker.
+them alone. A *caller*, which is any other process that calls the actor's operations, runs nothing
+on an actor that has a marker.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,7 +40,7 @@ class StartMarker(NamedTuple):
     #: The most turns that the batch may hold.
     turns: int
     #: Each batch renews the marker while the mailbox has a message with a lower sort key.
-    renew_until: int = 0
+    renew_below_sort_key: int = 0
 
 
 @dataclass(slots=True)
@@ -85,13 +86,16 @@ def queue_and_mark(
 ) -> list[StartMarker]:
     """Queue for a busy actor as a caller does, and mark it if it still has a pending message.
 
-    `is_wanted` is asked after the wait. The marker is renewed until all the messages that are
-    pending now have run, since queueing again for every batch would make almost no progress.
+    If `is_wanted()` is false after the wait, as when the worker is stopping, nothing is marked. The
+    marker is renewed until all the messages that are pending now have run, since queueing again for
+    every batch would make almost no progress.
     """
     db, turns = retrier.db, batch_size.turns_to_mark(address)
     with wait_lock.lock_actor(retrier, address, LockIf.UNMARKED) as instance:
         if is_wanted() and instances.set_markers(db, {instance.id: turns}, worker):
-            return [StartMarker(address, turns, renew_until=pending.next_position(db, address))]
+            return [
+                StartMarker(address, turns, renew_below_sort_key=pending.next_position(db, address))
+            ]
         db.roll_back()
         return []
 

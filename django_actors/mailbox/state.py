@@ -6,7 +6,11 @@ first.
 
 Beside the JSON, the column `fields_set` records which fields of pydantic models were set
 explicitly. It holds `[checksum, tree]`: the checksum of the JSON that it describes, and a tree in
-the format of `codec.fields_set`.
+the format of `codec.fields_set`. Each node of the tree is `[names that were set, subtrees by
+name]`.
+
+A *turn* is one run of an operation. `kind` is the registered description of the actor's class, and
+`kind.state` converts its fields. `sealed` handles the fields that are stored encrypted.
 """
 
 from __future__ import annotations
@@ -47,7 +51,7 @@ class State:
         return cls(actor_types[address.actor_type], instance)
 
     def operation(self, name: str) -> Operation:
-        """Return the named operation, or raise `Unrunnable` if this process cannot run it."""
+        """Return the named operation. `Unrunnable` leaves the message for another process."""
         if name not in self.kind.operations:
             raise Unrunnable(f"{self.kind.name} has no operation {name!r}")
         self.require_known_version()
@@ -66,6 +70,7 @@ class State:
         values, self._decoded = self._decoded, None
         if values is not None:
             if self.kind.state.has_secrets:
+                # Decoding would have recorded the secrets, so that errors can mask them.
                 redaction.note(values)
             return values
         if self.text is None:
@@ -94,7 +99,7 @@ class State:
             )
 
     def _stored_fields_set(self, text: str) -> fields_set.Tree | None:
-        """Return the tree in `fields_set`, or None if the state was changed without it."""
+        """Return the tree in `fields_set`, or None if its checksum shows that it is out of date."""
         if not self.fields_set:
             return None
         checksum, tree = loads(self.fields_set)
@@ -108,6 +113,8 @@ class State:
         removed = [name for name in tree[1] if name not in after]
         kept = {}
         for name, value in after.items():
+            # The value comes from the field with its name or, if the name is new, from the one
+            # removed field that had an equal value.
             sources = [
                 old for old in ([name] if name in before else removed) if before[old] == value
             ]
@@ -145,6 +152,7 @@ class State:
     def require_unchanged(self, values: Mapping[str, Any], query: Turn) -> None:
         """Raise if a query has changed the state, or has tried to write and caught the error."""
         if query.tried_to_write:
+            # For a query this raises, as it did the first time.
             query.about_to_write()
         for name, before in self.load().items():
             if before != values[name] and not same(before, values[name]):

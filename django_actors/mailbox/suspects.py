@@ -115,7 +115,7 @@ def rerun_suspect(
 
 
 def undo_crash_count(db: Database, count: CrashCount) -> None:
-    """Take back the increase before a rerun that neither crashed nor committed."""
+    """Undo the increase that was made for a rerun, which then neither crashed nor committed."""
     db.retrying(lambda: MessageStore(db).undo_crash_count(*count))
 
 
@@ -136,7 +136,8 @@ def _mark(db: Database, address: Address, worker: str, *, saw_failure: bool) -> 
     is_marked = db.retrier(LOCK_WAIT).run(lambda: mark(STALE_AFTER))
     if not (is_marked and is_at_limit):
         return is_marked
-    # The grace period starts only now, since the last rerun may have been running until now.
+    # The grace period starts only now. Another worker's child may have kept the actor locked until
+    # this worker could mark it, and that worker must get time to notice its child's failure.
     time.sleep(_GRACE_SECONDS)
     return db.retrier(LOCK_WAIT).run(lambda: mark(TAKE_ANY_MARKER))
 

@@ -1,5 +1,8 @@
 """Runs one *turn*: the project's operation for one message, on the actor's state.
 
+A *secret* is a value that the project has declared secret. It is stored encrypted, and is masked
+in errors. `state.kind` is the registered description of the actor's class.
+
 The turn runs inside its own savepoint, and with the context values that the message carried from
 its sender. An exception rolls back the savepoint, and becomes a failed `Attempt`. This module
 stores no outcome: `mailbox.batch` saves the attempts and the new state.
@@ -53,6 +56,8 @@ class PreparedTurn:
         self.operation = state.operation(message.operation)
         if message.schedule:
             reminders.require_known_schedule(message.schedule)
+        # A *carrier* is project code that restores one context value, such as the tenant. If the
+        # message has a value that separates tenants, it must not run without that carrier.
         if message.carried.isolated_by and (
             why := carried.missing_carrier_reason(message.carried.isolated_by)
         ):
@@ -89,6 +94,7 @@ class PreparedTurn:
             return self._attempt(is_callers_own)
 
     def _attempt(self, is_callers_own: bool) -> Attempt:
+        """Run the operation inside its savepoint (`scope`), and classify any exception."""
         message, connection = self.message, self.db.connection
         scope, already_handling = TurnScope(self.savepoints, message.carried), sys.exception()
         try:
@@ -99,6 +105,7 @@ class PreparedTurn:
                     finally:
                         self._context_at_end = ExecutionContext.current()
             else:
+                # The same, but quicker, for a project with no carriers and no telemetry.
                 with self.turn, scope:
                     result, state = self._run_operation()
         except Unrunnable:
@@ -128,10 +135,12 @@ class PreparedTurn:
         """Return the telemetry span of the turn."""
         message, recorder = self.message, telemetry()
         work, trace = message.work, message.carried.trace
+        # The time in the queue is recorded once, at the first run. A call, with no id, never
+        # queued.
         if message.id and not (message.attempts or message.conflicts):
             recorder.waited(work, message.queued_at)
-        # A repeating reminder links to its sender's trace. As a part of it, the trace would not
-        # end.
+        # The span of a repeating reminder only links to the sender's trace. If every occurrence
+        # were a child span, that trace would never end.
         parent, links = (None, [trace]) if message.schedule else (trace, [])
         return recorder.processing(work, message.request_id, message.attempts + 1, parent, links)
 
@@ -139,6 +148,7 @@ class PreparedTurn:
         """Call the operation. Return its encoded result, and the new state unless a query."""
         message, operation, state, turn = self.message, self.operation, self.state, self.turn
         if operation.report_type:
+            # The operation is a `reply_to`, whose argument is a report of how other work ended.
             arguments = decode_report(operation, self._arguments, message.fields_set)
         else:
             arguments = operation.decode_arguments(self._arguments, message.fields_set)
@@ -148,11 +158,13 @@ class PreparedTurn:
         self._record_caller_text(arguments, values)
         actor = state.kind.build(values, actor_id=actor_id, current_message=current)
         self._actor = actor
+        # A test may have replaced the method with a mock, which is then called instead.
         is_patched = state.kind.is_patched(operation.name)
         method = (
             getattr(actor, operation.name) if is_patched else MethodType(operation.function, actor)
         )
         if operation.is_query:
+            # For a query, `about_to_write` raises.
             with watching_writes(turn.about_to_write):
                 result = method(**arguments)
             state.require_unchanged(vars(actor), turn)
@@ -160,6 +172,7 @@ class PreparedTurn:
             result = method(**arguments)
             actor.actor_before_save()
         self.db.require_unbroken("The turn")
+        # This fails a turn that called `remind(...)`, but never gave the reminder its arguments.
         turn.require_reminders_set()
         try:
             text = operation.result.encode(result, limit=settings.MAX_PAYLOAD_BYTES)
@@ -170,9 +183,10 @@ class PreparedTurn:
         return None if result is None else text, encoded
 
     def _record_caller_text(self, arguments: dict[str, Any], state: dict[str, Any]) -> None:
-        """Record the text that callers may have chosen, in this message or in earlier ones.
+        """Tell the masking of errors which text callers chose, in this message or in earlier ones.
 
-        Masking an error must not reveal whether such text equals a secret. See `codec.redaction`.
+        Such text is left unmasked. Otherwise a caller could send a guess at a secret, and see from
+        the masked error that the guess was right.
         """
         message, secrets = self.message, self.secrets
         secrets.add_json(dumps([message.address.actor_id, message.idempotency_key]))

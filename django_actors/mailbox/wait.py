@@ -3,6 +3,8 @@
 So `MessageReference.wait()` needs no worker, just as a call needs none. Unlike a call, a waiter
 does not queue for a busy actor: whoever has the actor's lock is already running its mailbox.
 `live.waiting` is the async version, which uses the same `check_message`.
+
+A *batch* is the messages of one actor that run in one transaction.
 """
 
 from __future__ import annotations
@@ -121,6 +123,7 @@ def check_message(awaited: AwaitedMessage, *, may_run: bool) -> Check:
         if message is None:
             raise gone_error(db, awaited.address, request_id, awaited.was_seen_unfinished)
         if message.status not in UNFINISHED:
+            # A failover must not undo an outcome that the caller has been told.
             db.wait_for_replica()
             return Check(CallResult(request_id, message.outcome(), message.result))
         awaited.was_seen_unfinished = True
@@ -139,12 +142,14 @@ def _prepare_to_run(awaited: AwaitedMessage, message: Message) -> bool:
     if is_scheduled and clock.utc(message.due_at) > clock.due_cutoff(clock.now(retrier.db)):
         return False
     if retrier.in_callers_transaction:
+        # Only the messages up to the awaited one matter. If they should be left to a worker, this
+        # raises an error that `check_message` ignores, and the wait goes on without the lock.
         end = None if is_scheduled else pending.sort_key(message.pk, message.position) + 1
         awaited.earlier.end = end
         awaited.earlier.require_runnable_here()
     if is_scheduled:
-        # The caller's transaction keeps every message that it wakes locked, and a running turn may
-        # need one of them to move a reminder. Locking the actor first avoids that deadlock.
+        # The caller's transaction keeps every message that it wakes locked, and a running operation
+        # may need one of them, to reschedule it. Locking the actor first avoids that deadlock.
         actor_lock = wait_lock.lock_actor(retrier, message.address, LockIf.UNMARKED)
         with actor_lock if retrier.in_callers_transaction else nullcontext():
             wake_actor(retrier.db, message.address, retrier.remaining)
@@ -180,8 +185,8 @@ def gone_error(
 ) -> MessageGone:
     """Return the error for a message that has no row, naming the likely cause.
 
-    Pruning deletes only finished messages, and never the actor's row. So if the message was
-    unfinished a moment ago, or the actor's row is gone too, the actor was destroyed.
+    The clean-up of old rows deletes only finished messages, and never the actor's row. So if the
+    message was unfinished a moment ago, or the actor's row is gone too, the actor was destroyed.
     """
     if was_seen_unfinished or not Instance.objects.on(db).filter(**address._asdict()).exists():
         return ActorDestroyed(

@@ -1,6 +1,7 @@
 """Locks an actor's row for a caller, and serves the callers of a busy actor in order of arrival.
 
-The callers queue for the actor's *wait lock*, which is a named lock that the database grants in
+A *caller* is any process that calls an operation of the actor, or otherwise needs it locked. The
+callers queue for the actor's *wait lock*, which is a named lock that the database grants in
 order: an advisory lock on PostgreSQL, and `GET_LOCK` on MySQL. Only the holder of the wait lock
 polls for the actor's row.
 
@@ -23,8 +24,9 @@ from django_actors.mailbox.store.instances import LockIf
 from django_actors.mailbox.store.rows import InstanceRow
 from django_actors.timing.backoff import Deadline
 
-#: Seconds. A worker commits a start marker on an actor before it locks the actor. If the worker can
-#: reach the database, it takes the lock within this time.
+#: Seconds. Before a worker locks an actor, it commits a *start marker* (the column `started_by`),
+#: which tells callers to keep off. A worker that can reach the database then takes the lock within
+#: this time.
 _MARKER_TO_LOCK_SECONDS = 0.3
 
 
@@ -53,8 +55,8 @@ def lock_actor(
 ) -> Iterator[InstanceRow]:
     """Open a transaction that has locked the actor's row. Raise `Busy` if the time runs out.
 
-    To save round trips, the first try also looks up the idempotency `key`, and makes the first
-    turn's savepoint if `savepoints` is given.
+    To save round trips, the first try also looks up the idempotency `key`, and with `savepoints`
+    it makes a *spare* savepoint in advance, which the first operation that runs SQL will use.
     """
     db, in_callers_transaction = retrier.db, retrier.in_callers_transaction
     _let_waiter_go_first(db, address)

@@ -1,6 +1,9 @@
 """Runs one batch of turns for a worker, on an actor that has the worker's start marker.
 
-`mailbox.start_markers` explains the marker. Unlike a caller's batch, a worker's batch has a
+A *batch* is the turns, or runs of operations, that share one transaction. The marker is a note on
+the actor's row that this worker is about to run it: see `mailbox.start_markers`.
+
+Unlike a caller's batch, a worker's batch has a
 time-out, which the database and the worker's watchdog both enforce.
 """
 
@@ -81,8 +84,11 @@ def run_marked_batch(
             size = min(size, _count_with_timeout(messages, time_limit.seconds))
             batch = run_batch(actor, messages, size)
             if batch.blocked_by:
+                # That message waits for a retry. Hide those behind it from the polls of workers.
                 MessageStore(db).park(batch.blocked_by)
-            renewed = None if recovery.left_to_run_alone else _renewed(marker, batch, messages)
+            # After a failed commit, some messages must each run in a transaction of their own. The
+            # present marker then stays on the row, and needs no renewal.
+            renewed = None if recovery.count_to_run_alone else _renewed(marker, batch, messages)
             # The batch is saved even if no turn has run, since saving removes the marker.
             save_batch(actor, renewed and instances.marker_columns(db, worker, renewed.turns))
             result = WorkerBatchResult.of(batch, ran_sql=actor.savepoints.were_used)
@@ -130,10 +136,14 @@ def _count_with_timeout(messages: list[MessageRow], seconds: float) -> int:
 def _renewed(
     marker: StartMarker, batch: BatchResult, messages: list[MessageRow]
 ) -> StartMarker | None:
-    """Return the marker for the next batch, if the worker is to keep the actor."""
+    """Return the marker for the next batch, or None if the worker is to release the actor.
+
+    A worker that had to queue for a busy actor keeps it until the messages that it found then have
+    run. Those are the messages that sort below the marker's `renew_below_sort_key`.
+    """
     attempts = batch.attempts
     following = messages[len(attempts) :]
     can_go_on = attempts and attempts[-1].finished and following
-    if can_go_on and following[0].sort_key < marker.renew_until:
+    if can_go_on and following[0].sort_key < marker.renew_below_sort_key:
         return marker._replace(turns=batch_size.turns_to_mark(marker.address))
     return None

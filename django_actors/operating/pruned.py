@@ -81,7 +81,7 @@ def _search_remembered_keys(
     """Search the remembered keys of the first `MAX_ACTORS` actors for a pruned message's key."""
     # The lists could be megabytes to fetch, so the database searches their JSON text. A match may
     # be inside a message's arguments, so `pruned_at` then checks each matching actor.
-    mention = monitoring.position_in_remembered_keys(remembered_keys.mention(key))
+    mention = monitoring.position_in_remembered_keys(remembered_keys.search_text(key))
     rows = list(actors.values_list("actor_type", "actor_id", mention)[: MAX_ACTORS + 1])
     likely = [Address(type_, id_) for type_, id_, position in rows[:MAX_ACTORS] if position]
     found = (pruned_at(db, address, key) for address in likely[:MAX_NAMED])

@@ -250,7 +250,7 @@ class TurnLoop(Loop):
         db, address = worker_database(long_retries=True), marker.address
         recovery = RollbackRecovery(db.retrier(start_markers.LOCK_WAIT))
         result = self._run_batch(marker, recovery)
-        while result.progress is Progress.MORE and recovery.left_to_run_alone:
+        while result.progress is Progress.MORE and recovery.count_to_run_alone:
             result = self._run_batch(marker, recovery)
         if result.renewed and self.group.stopping:
             # If it were queued, a free thread would start it before `step` could withdraw it.

@@ -1,11 +1,12 @@
 """Statements on the instance table, which has one row for each actor.
 
-The lock on that row makes the actor's turns run one at a time. No statement here waits for the
+The lock on that row makes the actor's operations run one at a time. No statement here waits for the
 lock: each uses SKIP LOCKED, and `mailbox.wait_lock` does the waiting. An actor that has no row yet
 is locked by inserting an empty row.
 
 A *start marker* is the columns `started_by`, `started_at` and `started_turns`, which a worker
-commits before it runs the actor. See `mailbox.start_markers`.
+commits before it runs the actor, so that a crash leaves a trace. `started_turns` is the most
+messages that the worker may run in its next transaction. See `mailbox.start_markers`.
 """
 
 import enum
@@ -27,7 +28,7 @@ from django_actors.timing import clock
 
 #: Column values that remove a start marker.
 NO_MARKER = {"started_by": None, "started_at": None, "started_turns": None}
-#: A column value that tells live queries of a change.
+#: A column value by which live queries, which poll the row, notice a change.
 NEXT_REVISION = {"revision": SQL("revision + 1")}
 SELECT_REMEMBERED_KEYS = f"SELECT remembered_keys FROM {INSTANCE} WHERE {ONE_ACTOR}"
 #: The first fields of an `InstanceRow`.
@@ -108,8 +109,8 @@ def lock_existing_statement(db: Database, address: Address) -> Statement:
     return Preparable(sql), address
 
 
-def touch(db: Database, id_: int) -> None:
-    """Make the lock on a row that may not be changed hold against Galera's other nodes too."""
+def extend_lock_to_cluster(db: Database, id_: int) -> None:
+    """Make a row's lock hold on the other nodes of a Galera cluster, which notice only writes."""
     db.touch_locked_rows(INSTANCE, [id_])
 
 
@@ -153,10 +154,11 @@ def message_id_statement(db: Database, address: Address, key: str) -> Statement:
 
 
 def read_key(db: Database, address: Address, key: str) -> tuple[int | None, int | None, str]:
-    """Return the ids of an idempotency key's message and key hash, and the remembered keys.
+    """Return the three traces that an idempotency key can leave.
 
-    All three are read in one statement. If a call committed between two statements, its key would
-    seem to be remembered but to have no message, which is how a pruned message looks.
+    They are the id of its message, the id of the hash that a deleted message leaves of its key, and
+    the actor's JSON list of its latest keys. All are read in one statement. If a call committed
+    between two statements, its key would be listed but have no message, as if that were deleted.
     """
     message, params = message_id_statement(db, address, key)
     [(message_id, hash_id, remembered)] = db.rows(

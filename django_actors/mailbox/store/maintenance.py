@@ -1,7 +1,9 @@
 """The statements with which erasure and the maintenance jobs change actors and messages.
 
-`erasure/` and `operating/` call these functions. None of them runs during a call or a turn. Unless
-its docstring says otherwise, a function that writes needs a transaction that has locked the rows.
+An *erasure* or a *purge* removes a person's or an actor's data on request, and *pruning* deletes
+old finished messages. `erasure/` and `operating/` call these functions, and no actor's operation
+does. Unless its docstring says otherwise, a function that writes needs a transaction that has
+locked the rows.
 
 Three things keep track of an idempotency key after its message has been deleted:
 
@@ -35,7 +37,8 @@ KEY_HASHES_AT_ONCE = 500
 
 def oldest_finished_messages(db: Database, status: str, cutoff: datetime, limit: int) -> Rows:
     """Return `(id, finished_at)` for the oldest messages that had finished by `cutoff`."""
-    # With the ORM's plain LIMIT and old statistics, PostgreSQL would sort all matching rows.
+    # `limit_clause` hides the number from PostgreSQL's planner, which then reads the index in
+    # order. With a visible number and outdated statistics, it would sort all matching rows.
     return db.rows(
         f"SELECT id, finished_at FROM {MESSAGE} WHERE status = %s AND finished_at <= %s "
         f"ORDER BY finished_at {db.limit_clause(limit)}",
@@ -76,14 +79,14 @@ def rewrite_message(db: Database, id_: int, texts: Mapping[str, str | None]) -> 
 
 
 def drop_reply_to(db: Database, ids: Sequence[int]) -> None:
-    """Stop messages from sending a report when they end. Their `reply_to` actor is destroyed."""
+    """Stop messages from telling their `reply_to` actor how they end. That actor is destroyed."""
     db.update(MESSAGE, ids, DROPPED_REPLY)
 
 
 def reschedule_reminder(
     db: Database, id_: int, due_at: datetime, schedule: str, now: datetime
 ) -> None:
-    """Correct the times of a reminder that a wrong clock set. Its actor need not be locked."""
+    """Correct a scheduled message that was dated by a wrong clock. Its actor need not be locked."""
     times = {"due_at": due_at, "queued_at": due_at, "created_at": now}
     db.update(MESSAGE, [id_], {**times, "schedule": schedule})
 
@@ -116,7 +119,7 @@ def rewrite_instance(db: Database, id_: int, columns: Columns) -> None:
 
 
 def set_seen_at(db: Database, ids: Sequence[int]) -> None:
-    """Copy `updated_at` to the indexed `seen_at`, so that expiry skips these actors for a while."""
+    """Copy `updated_at` to the indexed `seen_at`, so the search for idle actors skips these."""
     db.update(INSTANCE, ids, {"seen_at": SQL("updated_at")})
 
 

@@ -3,10 +3,11 @@
 Whoever changes a stored, unfinished message has locked its actor. The exceptions are waking a
 message that is due, and erasing one, which need only the lock on the message's own row.
 
-Workers find a mailbox through the columns `ready` and `due_at` (see `polls`). When the first
-message of a mailbox is waiting for a retry, the messages behind it are *parked*: their `ready` is
-NULL, so that polls do not read them again and again. One rule keeps workers from losing a mailbox:
-if it has any message, then one of its messages is ready or has a due time.
+Workers find a mailbox through two columns. `ready` is NULL, or else a *rank* that sorts the
+messages that can run by priority (see `polls`). `due_at` says when a waiting message becomes ready.
+When the first message of a mailbox is waiting for a retry, the messages behind it are *parked*:
+their `ready` is NULL, so that polls do not read them again and again. One rule keeps workers from
+losing a mailbox: if it has any message, then one of its messages is ready or has a due time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -40,6 +41,8 @@ _NO_LONGER_WAITING = dict.fromkeys(
 # erasure only sets `erased_arguments`, possibly while the message's turn is running. The UPDATE
 # that finishes the message reads that column, and completes the erasure.
 _NOT_ERASED = "erased_arguments IS NULL"
+#: What an erasure clears besides the arguments. `sender` and `concerns` are hashes that identify an
+#: actor or a recipient, and `carried` has context values of the sender.
 PERSONAL_COLUMNS = "fields_set", "carried", "reply_arguments", "sender", "concerns"
 _COMPLETE_ERASURE = {
     "arguments": SQL("COALESCE(erased_arguments, arguments)"),
@@ -75,11 +78,13 @@ class MessageStore:
         return id_
 
     def add_with_new_key(self, message: MessageRow, key: str, remembered_text: str) -> bool:
-        """Insert a message with an idempotency key in one round trip, and return whether that
+        """Insert a message with an unused idempotency key in one round trip. Return whether it
         worked.
 
-        Nothing is stored if the key has a message or a key hash, if the actor's remembered keys
-        contain `remembered_text`, or if this connection cannot send several statements at once.
+        Nothing is stored if the key may have been used. A used key has a message or, if that was
+        deleted as old, has left a hash of the key or an entry in the actor's JSON list of recent
+        keys. `remembered_text` is the key as it would appear in that list. Nor is anything stored
+        if this connection cannot send several statements at once.
         """
         db, address = self.db, message.address
         columns = _new_columns(message, clock.now(db))
@@ -114,9 +119,9 @@ class MessageStore:
             self.db.update(MESSAGE, [id_], {**columns, "position": position})
 
     def revive(self, address: Address, id_: int) -> bool:
-        """Put a dead message at the end of its mailbox with all its attempts. Return True if dead.
+        """Put a dead message at the end of its mailbox, and reset its count of attempts.
 
-        An erased message stays dead, since it has lost the arguments that it needs to run.
+        Return False if the message is not dead, or has been erased and so has lost its arguments.
         """
         columns = {
             "attempts": 0,
@@ -169,7 +174,10 @@ class MessageStore:
         self.make_ready([head.id for head in remaining[:1] if not head.ready and not head.due_at])
 
     def flag_suspects(self, ids: Sequence[int]) -> None:
-        """Record that these messages may have been running when a worker died."""
+        """Record that these messages may have been running when a worker died.
+
+        `crashes` is NULL for an ordinary message, so even the count 0 makes a message a suspect.
+        """
         self.db.update(MESSAGE, ids, {"crashes": 0})
 
     def set_crash_count(self, id_: int, crashes: int) -> None:

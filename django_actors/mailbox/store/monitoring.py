@@ -24,7 +24,7 @@ from django_actors.db.tables import INSTANCE, MESSAGE
 from django_actors.models import Message
 
 _UNFINISHED = "pending", "scheduled"
-#: The statuses of the filter "done": messages that ran to their end, and did not die.
+#: The statuses of the filter "done": the operation returned, or raised `Rejected`.
 _DONE = "completed", "rejected"
 _FINISHED = *_DONE, "dead", "cancelled"
 #: The index of dead messages is partial, so a query must spell out this condition to use it.

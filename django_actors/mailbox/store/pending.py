@@ -106,13 +106,14 @@ def _as_message(db: Database, address: Address, key: int, row: tuple[Any, ...]) 
         idempotency_key,
         max_attempts,
         ReplyTo(*reply_to) if reply_to[0] else None,
-        # Only a message that has failed must wait for its due time. Any other message has a due
-        # time only to make polls see it again: see `MessageStore.park`.
+        # Only a message whose run has failed, or met a deadlock, must wait for its due time. Any
+        # other message has a due time only to make polls see it again: see `MessageStore.park`.
         read_time(due_at) if due_at and (attempts or conflicts) else None,
         reminder,
         schedule,
         priority=priority or 0,
         fields_set=fields_set,
+        # Most messages carry no context values, and share the one empty `Carried`.
         carried=NOTHING if carried == NOTHING else Carried(*carried),
         queued_at=queued_at and read_time(queued_at),
         erased_arguments=erased_arguments,

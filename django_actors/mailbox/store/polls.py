@@ -1,9 +1,9 @@
 """The statements with which workers look for messages to run. Each reads one index.
 
 The column `ready` decides whether workers see a message. It is NULL for a message that is finished,
-scheduled, waiting for a retry, or parked behind one that is waiting. Otherwise it holds the
-message's *rank*, which is `1 - priority`. So the index on (ready, actor_type, actor_id) lists the
-highest priority first, and a message with the default priority has the value 1.
+scheduled, waiting for a retry, or is behind a message that waits for a retry. Otherwise it holds
+the message's *rank*, which is `1 - priority`. So the index on (ready, actor_type, actor_id) lists
+the highest priority first, and a message with the default priority has the value 1.
 """
 
 from datetime import datetime

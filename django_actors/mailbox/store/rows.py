@@ -16,7 +16,8 @@ from django_actors.records import MessageStatus, Origin, ReplyTo
 
 #: A WHERE clause for one actor's rows. It takes an `Address` as its parameters.
 ONE_ACTOR = "actor_type = %s AND actor_id = %s"
-#: The `erased_arguments` of a message whose sender has been purged.
+#: A *purge* erases all that an actor has sent. A message that has yet to run still needs its
+#: arguments, so it gets this value in `erased_arguments`, and is deleted when it finishes.
 NO_ARGUMENTS = "{}"
 
 
@@ -30,13 +31,15 @@ class InstanceRow:
     remembered_keys: str = "[]"
     #: The worker whose start marker is on the row. `mailbox.start_markers` explains markers.
     started_by: str | None = None
+    #: Which fields of the state's pydantic models were set explicitly.
     fields_set: str | None = None
     tenant: str | None = None
     #: Whether the actor's mailbox has a message.
     has_pending: bool = False
     #: Whether a caller is waiting to lock the actor.
     has_waiters: bool = False
-    #: True if the statement looked up an idempotency key, and found no message and no key hash.
+    #: True if the statement looked up an idempotency key, and found neither a message with the key
+    #: nor the hash of the key that a deleted message leaves.
     lacks_key: bool = False
     #: Whether this transaction has just inserted the row.
     created: bool = False
@@ -61,15 +64,21 @@ class MessageRow:
     reminder: str | None = None
     schedule: str | None = None
     origin: str = Origin.CALLER.value
+    #: If an actor sent this message: the request id of that actor's own message, and a hash of the
+    #: actor's type and id.
     sent_by: UUID | None = None
     sender: UUID | None = None
+    #: If the key was sent over HTTP, a hash of the user who sent it.
     key_owner: UUID | None = None
+    #: If this message reports how other work ended, a hash of that work's recipient or sender.
     concerns: UUID | None = None
+    #: Set by an erasure of personal data: what replaces `arguments` once the message has run.
     erased_arguments: str | None = None
     is_query: bool = False
     is_call: bool = False
     priority: int = 0
     fields_set: str | None = None
+    #: The sender's context values, such as its tenant, which are restored when the message runs.
     carried: Carried = NOTHING
     id: int = 0
     #: A mailbox runs in the order of this number. See `pending.sort_key`.
@@ -101,7 +110,9 @@ class MessageRow:
 
 @dataclass(slots=True)
 class Attempt:
-    """How one turn ended. The status `PENDING` means that the message runs again at `retry_at`."""
+    """How one *turn*, or run of an operation, ended. The status `PENDING` means that the message
+    runs again at `retry_at`.
+    """
 
     message: MessageRow
     status: MessageStatus
@@ -118,7 +129,8 @@ class Attempt:
     #: Whether the turn deleted a reminder's message from the actor's mailbox.
     changed_reminders: bool = False
     result_fields_set: str | None = None
-    #: The context variables and schemas as the turn left them. Its signals are sent in these.
+    #: The context variables, and any database schema of django-tenants, as the turn left them.
+    #: Receivers of the turn's signal run with the same.
     context: ExecutionContext | None = None
 
     @property

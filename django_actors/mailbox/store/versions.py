@@ -36,6 +36,7 @@ def read_actor(db: Database, address: Address, *, replicated: bool) -> tuple[Ins
 
     With `replicated`, return only once no failover can undo that version.
     """
+    # `HAS_STANDBY` is an SQL expression, and is empty on a database that cannot have a standby.
     standby_test = db.HAS_STANDBY if replicated else ""
     columns = (
         f"state, state_version, fields_set, tenant, {_VERSION_COLUMNS}, {standby_test or 'NULL'}"
@@ -43,14 +44,13 @@ def read_actor(db: Database, address: Address, *, replicated: bool) -> tuple[Ins
     [(state, state_version, fields_set, tenant, *version, has_standby)] = db.rows(
         f"SELECT {columns} FROM (SELECT 1) one LEFT JOIN {INSTANCE} ON {ONE_ACTOR}", address
     )
-    exists = version[0] is not None
+    exists, full_version = version[0] is not None, tuple(version)
     if has_standby:
-        _wait_for_standby(db, address, (*version,) if exists else None)
+        _wait_for_standby(db, address, full_version if exists else None)
     if not exists:
         return InstanceRow(0), None
-    return InstanceRow(version[0], state, state_version, fields_set=fields_set, tenant=tenant), (
-        *version,
-    )
+    row = InstanceRow(version[0], state, state_version, fields_set=fields_set, tenant=tenant)
+    return row, full_version
 
 
 def of_actors(db: Database, addresses: Collection[Address]) -> dict[object, Version]:
@@ -74,7 +74,7 @@ def of_messages(db: Database, request_ids: Collection[UUID]) -> dict[object, Ver
 
 #: For how many actors to remember which versions the standby has.
 _MAX_ACTORS = 20_000
-#: Several versions of an actor are kept, since readers on different threads may differ.
+#: Several versions of an actor are kept, since two threads may have read different versions.
 _VERSIONS_EACH = 4
 # NULL if the role may not read the sequence.
 _LAST_INSTANCE_ID = f"""
