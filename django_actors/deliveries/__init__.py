@@ -11,7 +11,7 @@ The life of a delivery
                  |   +- retry, -----+  +--+ taken over by a later claim,      |
                  |   |  snooze, release     once this claim has expired       |
                  |   +---------------- an operator's retry -------------------+
-                 +-- cancelled or expired --> suppressed if its channel never had it, else dead
+                 +-- cancelled or expired --> suppressed if no send ever began, else dead
 
 Read these in order:
 
@@ -22,7 +22,7 @@ Read these in order:
     ack       stores the verdict, in another short transaction
     store/    has all the SQL
 
-A worker (`worker.sends`, `worker.in_flight`) and `testing.drain` call claim, send and ack in turn.
+A worker (`worker.sends`, `worker.in_flight`) and `testing.drain` call claim, send and ack in order.
 These modules help the steps, and never call back into them:
 
     ordering        makes a claim respect order keys, and wakes delayed deliveries
@@ -42,17 +42,21 @@ Terms
 claim
     The right to send some deliveries until an expiry, which the holder can extend. Its *credential*
     is the holder's name, the time, and the row's count of claims. An ack must present it, so a
-    worker whose claim was taken over can write nothing.
+    worker whose claim was taken over can write nothing. "A claim" also names the transaction that
+    takes such claims, on many deliveries at once.
 verdict, ack
-    A send's outcome (`Success`, `Retry`, `Snooze`, `Dead` or `Suppressed`), and storing it.
+    A verdict is a send's outcome: `Success`, `Retry`, `Snooze` (try later, and count no attempt),
+    `Dead` (failed for good) or `Suppressed` (deliberately not sent). An ack stores the verdict.
 report
-    A message to an actor's `reply_to` operation, enqueued in the transaction that ends a delivery.
+    A message that tells an actor how a delivery ended. It goes to the operation that was given as
+    `reply_to`, and is enqueued in the transaction that ends the delivery.
 digest
     Deliveries with one channel, recipient and digest key, which are claimed and sent together.
 delivery queue
     A channel's single deliveries, or its digests.
 fairness key
-    Within one priority, claims serve the keys round robin, so that no key's backlog delays another.
+    A label given at the enqueue, such as a customer's id. Within one priority, claims serve the
+    keys round robin, so that no key's backlog delays another key.
 queue position (column `track`)
     One number that sorts a queue's pending rows. It says whether a row is *ready* to be claimed
     when due, *delayed* (it has a fairness key and may not be due), *blocked* behind its order key,

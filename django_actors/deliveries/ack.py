@@ -1,10 +1,15 @@
 """Store the verdicts of sends: the last of the three steps `claim`, `send` and ack.
 
-A verdict is what a send came to: `Success`, `Retry`, `Snooze`, `Dead` or `Suppressed`. An ack
+A delivery is a row of the outbox, and its channel is the named function that sends it. A claim
+reserves the row for one worker until an expiry, after which another worker may take the row over. A
+digest is several deliveries that are sent in one call.
+
+A verdict is a send's outcome: `Success`, `Retry`, `Snooze` (try later, and count no attempt),
+`Dead` (failed for good) or `Suppressed` (deliberately not sent). An ack stores the verdict, which
 either ends the delivery or makes it pending again. This module also has the other things that the
 holder of a claim can do: extend the claim, confirm it, or give it back.
 
-Each `ClaimedDelivery` record carries its claim's credential: `claimed_by`, `claimed_at` and
+Each `ClaimedDelivery` record holds its claim's credential: `claimed_by`, `claimed_at` and
 `claim_count`. Every write here names that credential, so nothing is written for a claim that has
 already been acked, or that has expired and been taken over.
 """
@@ -42,7 +47,8 @@ from django_actors.records import (
 from django_actors.registry.channels import backoff_of, conversion_of, options_of_channel
 from django_actors.timing import clock
 
-#: Returns the wait before a retry, given what identifies the send, the channel and the attempts.
+#: Returns the wait before a retry, given the digest's or row's id, the channel, and the number of
+#: failed attempts.
 _Backoff = Callable[[object, str, int], timedelta]
 
 
@@ -57,14 +63,17 @@ class _Change(NamedTuple):
     error: str | None = None
     #: `result`, `result_fields_set` and `failures` are JSON text.
     result: str | None = None
+    #: Which fields of a pydantic result were set explicitly, so that decoding can restore that.
     result_fields_set: str | None = None
     failures: str | None = None
     #: When the delivery is due again, or None if it ends.
     retry_at: datetime | None = None
+    #: True for the verdict `Unsent`: the channel's function was not called.
     is_unsent: bool = False
 
     @property
     def is_snooze(self) -> bool:
+        """True if the row is due again without having failed. A retry always has an error."""
         return self.status is DeliveryStatus.PENDING and self.error is None
 
 
@@ -92,7 +101,8 @@ def ack_many(
     now = now or clock.now(db)
     pairs = [(record, _without_secrets(record, verdict)) for record, verdict in pairs]
     records = [require_credential(record) for record, _ in pairs]
-    # A digest's rows share one backoff. With a jitter for each row, the shortest would always win.
+    # A backoff has random jitter, and the cache makes a digest's rows share one value. A digest is
+    # due when its first row is, so separate values would always give it the shortest wait.
     backoff = cache(lambda _send, channel, attempts: backoff_of(channel, attempts))
     acks = [_Ack(r, verdict, _change_for(r, verdict, now, backoff)) for r, verdict in pairs]
 
@@ -100,7 +110,10 @@ def ack_many(
     retrier, written_by_any_try = db.retrier(), set[int]()
 
     def was_committed_by_earlier_try(index: int) -> bool:
-        """A try that lost its connection may have committed, which makes the claim look lost."""
+        """Return True if an earlier run of `write` stored this ack, and then lost its connection.
+
+        The next run finds the claim cleared, and must not report it as lost.
+        """
         record = records[index]
         return index in written_by_any_try and retrier.has_committed(
             Delivery,
@@ -122,10 +135,15 @@ def ack_many(
 
 
 def _without_secrets(record: ClaimedDelivery, verdict: Verdict) -> Verdict:
-    """Mask the payload's secrets in a verdict. A project that claims by hand has them decrypted."""
+    """Mask the payload's secrets (its encrypted fields) in a verdict's error or reason.
+
+    A project that calls `Delivery.objects.claim()` gets the secrets decrypted, and may quote them
+    in an error, which is stored as plain text.
+    """
     if not isinstance(verdict, Retry | Dead | Suppressed):
         return verdict
     secrets, codecs = OpenedSecrets(), conversion_of(require_credential(record).channel).codecs
+    # A channel has codecs only if its payload or result is typed.
     if codecs and codecs.payload.has_secrets:
         secrets.add(record.payload)
     return outcomes.mask_secrets(verdict, secrets)
@@ -134,6 +152,7 @@ def _without_secrets(record: ClaimedDelivery, verdict: Verdict) -> Verdict:
 def _change_for(
     record: ClaimedDelivery, verdict: Verdict, now: datetime, backoff: _Backoff
 ) -> _Change:
+    """Return the values to store for a verdict. A result that cannot be stored makes it dead."""
     match verdict:
         case Success(result=None):
             return _SUCCESS_WITH_NO_RESULT
@@ -181,7 +200,8 @@ def _retry(record: ClaimedDelivery, verdict: Retry, now: datetime, backoff: _Bac
 
 
 def _due_again(change: _Change, record: ClaimedDelivery, due_at: datetime) -> _Change:
-    # Only a claim ends an expired row, so the row must come due no later than it expires.
+    # A row past its `expires_at` is ended by the worker that next finds it due. So the row must
+    # come due no later than it expires.
     due_at = min(due_at, clock.utc(record.expires_at or due_at))
     return change._replace(status=DeliveryStatus.PENDING, retry_at=due_at)
 
@@ -192,13 +212,15 @@ def _write_acks(db: Database, acks: dict[int, _Ack], now: datetime, *, wait: boo
     has_observers = {status: outcomes.has_observers(status) for status in DeliveryStatus}
     accepted: set[int] = set()
     records_by_change: dict[_Change, list[ClaimedDelivery]] = defaultdict(list)
-    # The verdict's error, by primary key, for each row whose end must be announced.
+    # The verdict's error, by primary key, for each row whose end must be announced: to its
+    # `reply_to` actor (`owes_report`), or to the log, the metrics or a signal receiver.
     to_announce: dict[int, object] = {}
     for key, (record, verdict, wanted) in acks.items():
         # The row is removed from `locked`, so that a second ack of the same record is refused.
         if (row := locked.pop(record.id, None)) is None:
             continue
         change = wanted
+        # A delivery that was cancelled during its send must not be tried again.
         if row.is_interrupted and wanted.retry_at:
             change = _Change(DeliveryStatus.DEAD, _CANCELLED_IN_FLIGHT, failures=wanted.failures)
         accepted.add(key)
@@ -265,8 +287,9 @@ def still_claimed(db: Database, records: Records) -> list[ClaimedDelivery]:
 def confirm(db: Database, records: Records) -> bool:
     """Return True if one claim's rows are free to lock, still claimed, and have the same payloads.
 
-    A send that starts late asks this, because an erasure may have deleted or rewritten its rows.
-    A database error also returns False, so that the claim is given back and no attempt is counted.
+    A send that starts late asks this, because `outbox.erase` may have deleted or rewritten its
+    rows. A database error also returns False, so that the claim is given back and no attempt is
+    counted.
     """
     try:
         stored = db.retrier().commit(lambda: DeliveryStore(db).probe_claimed(records))

@@ -1,16 +1,24 @@
-"""Claim due deliveries: the first of the three steps claim, `send` and `ack`.
+"""Claim due deliveries: the first of the three steps claim, `send` and `ack` (store the outcome).
 
-A claim marks deliveries as in flight, with the claimer's name and an expiry, so that nobody else
-sends them meanwhile. `claim` does this in one transaction:
+A delivery is a row of the outbox, and its channel is the named function that sends it. A digest is
+several deliveries that are sent in one call. A row's claim marks it as in flight, with the
+claimer's name and an expiry, so that nobody else sends it meanwhile. A claim that expires with no
+ack is "lost", and the row can be taken over. "A claim" also means one call of `claim`, which takes
+many rows in one transaction:
 
 1. Read what each queue holds. A queue is one channel's single deliveries, or its digests.
-2. Prepare each queue: take the channel lock if limits or order keys need it, make rows ready
-   (`ordering`), and work out the budget that the limits leave (`limits`).
+2. Prepare each queue: make rows ready (`ordering`), and work out the budget, which is how many
+   sends the channel's limits still allow (`limits`). Limits and order keys need the channel lock,
+   a row that only one claim at a time can lock.
 3. Read candidates with no lock (`fairness`), lock them, and check them again. End the rows that
    must not be sent, and write the claim to the rest.
 4. Store how much of its rates each channel has used.
 
-Workers, `testing.drain` and `Delivery.objects.claim()` (through `manual_claim`) all call it.
+Deliveries with one order key are sent one at a time, and only the first, the head, can be claimed.
+A pending row's queue position is an indexed number that says whether the row is ready, delayed
+(perhaps not due yet), blocked (behind a head) or new (its order key is not checked yet).
+
+Workers, `testing.drain` and `Delivery.objects.claim()` (through `manual_claim`) all call `claim`.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -60,7 +68,8 @@ class ClaimRequest:
     ttl: timedelta
     #: The channels' names, or None for every channel that has unfinished deliveries.
     channels: Collection[str] | None
-    #: The claimer's place in each round robin over fairness keys. The claim updates it.
+    #: Which fairness key (such as a customer) was served last, so that the keys take turns. The
+    #: claim updates it.
     fairness: FairnessState
     #: True to claim digests instead of single deliveries.
     digests: bool = False
@@ -68,7 +77,8 @@ class ClaimRequest:
     only_expired: bool = False
     #: False to ignore `rate` and `rate_per_key`. `max_in_flight` always applies.
     obeys_rates: bool = True
-    #: True if the channel is idle, so this claim may block a whole page of ordered rows.
+    #: True if the claimer has nothing else to send on the channel. The claim may then spend time on
+    #: marking a long backlog of one order key as blocked, which lets nothing be sent sooner.
     is_channel_idle: bool = True
     #: For tests: a time that replaces every clock.
     now: datetime | None = None
@@ -94,12 +104,14 @@ class _Context(NamedTuple):
 
     db: Database
     request: ClaimRequest
+    #: The times that decide which rows are due and which claims have expired.
     due: Due
     claimed_at: datetime
 
 
 class _PreparedQueue(NamedTuple):
-    #: None if the channel has limits and its lock was busy, so that nothing may be claimed.
+    #: Finds the queue's candidates. None if the channel has limits and its lock was busy, so that
+    #: nothing may be claimed.
     selector: QueueSelector | None
     has_more_ordering: bool
     was_lock_busy: bool
@@ -131,6 +143,7 @@ def claim_until_any(db: Database, request: ClaimRequest) -> list[ClaimedDelivery
 def _claim_in_transaction(
     db: Database, request: ClaimRequest
 ) -> tuple[ClaimResult, list[QueueSelector]]:
+    """Run the four steps. Also return the selectors, which know when a rate allows more sends."""
     now = request.now or clock.now(db)
     names = waiting_channels(db) if request.channels is None else sorted(request.channels)
     queues = [DeliveryQueue(name, request.digests) for name in names]
@@ -181,8 +194,10 @@ def _prepare_queue(
         state, must_order = claims.OrderingSummary(False, False, highest), False
     else:
         state = claims.summarize_ordering(db, queue, now)
+        # A pending promotion is a stored note that an order key may have been left with no head.
         must_order = positions.is_new(highest) or state.has_pending_promotions
 
+    # `limits` is a tuple, so `any(limits)` means that the channel has at least one limit.
     needs_lock, has_more, budget = must_order or any(limits), False, None
     lock = rate_limits.lock_channel(db, queue.channel) if needs_lock else None
     if lock is None and any(limits):
@@ -226,6 +241,7 @@ def _claim_singles(
             else:
                 skipped_ids.append(candidate.id)
         claimed += _write_claim(context, rows, digest_id=None)
+        # Look again only if some candidates fell through, since other rows may replace them.
         if len(rows) == len(chosen):
             break
     return claimed, ended
@@ -243,7 +259,8 @@ def _claim_digests(
     wanted, ended = context.request.limit, 0
     while wanted and ended < ENOUGH_ENDED:
         skipped_ids = [id_ for ids in skipped.values() for id_ in ids]
-        # A group that fills a digest may have more rows than were read, so it is left out whole.
+        # A group is the rows that could share a digest. At most `MAX_DIGEST_ROWS` of its ids are
+        # read, so a group that large is excluded by its columns, and not only by those ids.
         large = [group for group, ids in skipped.items() if len(ids) > claims.MAX_DIGEST_ROWS]
         chosen = _choose(context, selectors, _DIGEST_CANDIDATES, skipped_ids, large)
         if not chosen:
@@ -283,6 +300,7 @@ def _choose(
     skipped_groups: Iterable[DigestGroup] = (),
 ) -> list[tuple[Candidate, QueueSelector]]:
     """Return the next candidates, apart from the rows that this claim has tried and not got."""
+    # A row must also be due by this host's clock, unless a test's `now` replaces every clock.
     condition = claims.candidate_condition(
         context.due, skipped_ids, skipped_groups, waits_for_host_clock=not context.request.now
     )
@@ -299,6 +317,7 @@ def _end_unsendable(context: _Context, rows: Sequence[DeliveryRow]) -> list[Deli
     db, now = context.db, context.due.now
     sendable, stored = [], Delivery.objects.on(db)
     for row in rows:
+        # `interrupted_at` is set if the delivery was cancelled during an earlier send.
         if row.interrupted_at:
             outcomes.end_unsent(db, stored.get(pk=row.id), "was cancelled", now)
         elif row.expires_at and read_time(row.expires_at) <= now:
@@ -322,6 +341,7 @@ def _write_claim(
     recorder = telemetry()
     if recorder.is_on:
         for row in rows:
+            # The metric is the wait from the due time to the first claim.
             if not row.claim_count:
                 recorder.waited((row.channel,), read_time(row.next_attempt_at))
     return claims.as_claimed(db, rows, node_id, claimed_at, expires_at, digest_id)
@@ -337,12 +357,13 @@ def _record_lost_claim(context: _Context, row: DeliveryRow) -> DeliveryRow:
 
 
 def waiting_channels(db: Database) -> list[str]:
-    """Return the names of all channels with unfinished deliveries, declared here or not.
+    """Return the names of all channels with unfinished deliveries, registered or not.
 
     Each query jumps to the next name in the index. A DISTINCT would read the whole backlog.
     """
     found: set[str] = set()
     for status in UNFINISHED:
+        # Every unfinished row has a `next_attempt_at`. The test lets the partial index be used.
         waiting = Delivery.objects.on(db).filter(status=status, next_attempt_at__isnull=False)
         names, last = waiting.order_by("channel").values_list("channel", flat=True), ""
         while last := names.filter(channel__gt=last).first() or "":

@@ -1,8 +1,12 @@
-"""Decide which deliveries go into a digest. `claim` calls this for each digest that it takes.
+"""Decide which deliveries (rows of the outbox) go into a digest. `deliveries.claim` calls this.
 
 A digest is the deliveries with one channel, recipient and digest key, sent in one call. It is due
-as soon as one of its deliveries is. The first claim seals the digest by giving its rows a
-`digest_id`. A retry then sends the same rows, and later deliveries go into another digest.
+as soon as one of its deliveries is. A `DigestGroup` holds the values that those rows share, and a
+`Due` holds the times that decide what is due.
+
+A claim is the transaction in which a worker reserves rows for sending. A digest's first claim seals
+the digest by giving its rows a `digest_id`. A retry then sends the same rows, and later deliveries
+go into another digest.
 """
 
 from collections.abc import Sequence
@@ -27,6 +31,8 @@ def lock_all_or_none(due: Due, group: DigestGroup, ids: Sequence[int]) -> list[D
     rows = first + claims.lock_rows(due.db, ids[1:])
     if len(rows) < len(ids):
         return []
+    # The ids were read with no lock, so another worker may since have sealed, sent or claimed a
+    # row. A row that is merely not due yet still goes with its digest.
     for row in rows:
         is_in_group = claims.optional_uuid(row.digest_id) == group.digest_id
         is_claimed_elsewhere = row.claimed_by and not row.is_claimable(due)
@@ -45,6 +51,7 @@ def rows_to_send(due: Due, group: DigestGroup, rows: list[DeliveryRow]) -> list[
     if first_due is None:
         return []
     is_mail = first_due.channel in channels and channels[first_due.channel].sends_mail
+    # A sealed digest was already split by `cc` and `bcc`, and a retry must send the same rows.
     if group.digest_id or not is_mail:
         return rows
     copies = copied_to(loads(first_due.payload))

@@ -1,10 +1,15 @@
 """Enqueue a delivery: check the arguments, and insert a pending row in the caller's transaction.
 
-`outbox.enqueue`, a declared channel's `enqueue` and the task backend all end here. `claim` is the
-next step. A delivery with no idempotency key costs one INSERT. With a key, a repeated request must
-get the first delivery back, or `DeliveryPruned` if that row is gone and only a hash of its key is
-left. `content` is a dict of the new row's columns, and `carried` is what the project's carriers
-captured for the send, such as the tenant.
+A delivery is a row of the outbox, which a worker later passes to its channel, a named function.
+`outbox.enqueue`, a declared channel's `enqueue` and the task backend all call `enqueue` below.
+
+A delivery with no idempotency key costs one INSERT. With a key, a repeated request must get the
+first delivery back. If that row has been pruned (deleted some time after it finished), only a hash
+of its key is left (model `KeyHash`), and the request raises `DeliveryPruned`.
+
+`content` is a dict of the new row's columns. `carried` is the caller's context, such as its
+language or its tenant (the customer whose data must be kept apart). That context is stored with the
+row, and restored around the send.
 """
 
 from datetime import datetime
@@ -58,7 +63,12 @@ def enqueue(
 ) -> Delivery:
     """Store a delivery and return it, or return the delivery that its idempotency key already has.
 
-    Only a new delivery gets `delivery_id`, so a caller that passes one can recognize a resend.
+    Only a new delivery gets `delivery_id`, so a caller that passes one can tell from the result
+    whether its request was a repeat.
+
+    Deliveries to one recipient with the same `digest_key` are sent together, as a digest.
+    Deliveries with the same `order_key` are sent one at a time, in order. Different values of
+    `fairness_key` take turns. `reply_to` is the actor operation to tell when the delivery ends.
     """
     now, turn = clock.now(db), current_turn()
     recipient_id = "" if recipient == "" else exact_id(recipient, "recipient")
@@ -78,7 +88,8 @@ def enqueue(
         "delivery_id": delivery_id or new_uuid(),
         "channel": channel.name,
         "recipient": recipient_id,
-        # None would leave the column to its default, which is not NULL.
+        # `outbox.erase` finds mail by this column. `NULL` stores SQL NULL, whereas None would leave
+        # the column to its default, which is not NULL.
         "mail_address": indexed_address(channel, recipient_id, payload) or NULL,
         "payload": payload_text,
         "fields_set": fields_set,
@@ -92,16 +103,23 @@ def enqueue(
         if fairness_key in ("", None)
         else exact_id(fairness_key, "fairness_key"),
         "created_at": now,
+        # If an actor's operation (a "turn") is enqueuing: its request, and a hash of the actor.
         "sent_by": turn and turn.request_id,
         "sender": turn and turn.address.digest,
         **reply_columns(reply_to),
     }
+    # `sending` captures the caller's context, and opens a tracing span if telemetry is on.
     with sending((channel.name,)) as carried:
         return _store(db, {**content, **carried._asdict()}, carried, due_at)
 
 
 def _require_readable_report(reply_to: ReplyTo, payload: str) -> None:
-    """Refuse a payload that does not fit the type with which `reply_to` will read its report."""
+    """Refuse a payload that the `reply_to` operation would be unable to decode.
+
+    When the delivery ends, that operation is called with a report, which holds the outcome and a
+    copy of the payload. If the operation annotates it as `DeliveryReport[Payload, Result]`, the
+    copy is decoded as `Payload`. A mismatch would otherwise show only after the send.
+    """
     operation = find_operation(reply_to.actor_type, reply_to.operation)
     if operation and operation.report_codecs:
         try:
@@ -114,7 +132,7 @@ def _store(db: Database, content: dict[str, Any], carried: Carried, due_at: date
     """Insert the delivery at most once, trying again after a transient database error."""
     has_key = content["idempotency_key"] is not None
     if db.buffer and not has_key:
-        # Inside `bulk()`, the row is only added to a buffer.
+        # Inside a `bulk()` block, the row is added to a buffer, whose rows are inserted together.
         return inserts.add(db, content, due_at)
     retrier = db.retrier(settings.CALL_TIMEOUT)
 
@@ -123,6 +141,7 @@ def _store(db: Database, content: dict[str, Any], carried: Carried, due_at: date
         may_use_shortcut = has_key and not retrier.in_doubt
         if may_use_shortcut and (row := inserts.add_with_new_key(db, content, due_at)):
             return row
+        # A key takes several statements, which must share a transaction. `single_write` opens none.
         scope = db.transaction if has_key and not db.in_transaction else db.single_write
         with scope(retrier.remaining):
             if has_key or retrier.in_doubt:
@@ -144,9 +163,11 @@ def _find_or_add(
         if not (has_key and inserts.was_key_pruned(db, DeliveryKey.of(content))):
             return added
         # Since the first read, another caller's delivery with this key has been sent and pruned.
+        # So the row that was just inserted would be a second send, and is deleted again.
         DeliveryStore(db).erase([added])
     if original := _find_original(db, content, carried):
         return original
+    # The row or hash that was in the way is gone, or not visible. `Busy` makes `_store` try again.
     raise Busy("The key's delivery could not be read back.")
 
 

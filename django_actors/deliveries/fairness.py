@@ -1,14 +1,21 @@
 """Choose which due deliveries a claim tries next. Nothing here locks or changes a row.
 
-The highest priority goes first. Within a priority the fairness keys are served round robin, one
-delivery from each key in turn, and within a key the oldest delivery goes first.
+A claim is one transaction in which a worker reserves deliveries (rows of the outbox) for sending. A
+reservation, also called a claim, expires, and claiming such a row again is a "takeover". A queue is
+one channel's single deliveries, or its digests (deliveries that are sent together).
 
-All ready deliveries with one priority and fairness key share a queue position, which is an indexed
-integer (`store.positions`). So in this module a key is known by its position, and the round robin
-is a walk up the index that wraps round at the end of the priority. Each process remembers where its
-walk stopped (`FairnessState`), and each claim carries on from there (`QueueSelector`).
+The highest priority goes first. Within a priority the fairness keys (labels such as a customer's
+id) are served round robin, one delivery from each key in turn, and within a key the delivery that
+came due first goes first.
 
-A "budget" is what the channel's rates and `max_in_flight` allow this claim (`limits.Budget`).
+A ready delivery is one that may be claimed once it is due. Its queue position is the indexed
+integer `-priority * 2**52 + hash of the fairness key` (`store.positions`). So a HIGHER priority is
+a LOWER position, and in this module a key is known by its position. The round robin is a walk up
+the index that wraps round at the end of the priority. Each process remembers where its walk stopped
+(`FairnessState`), and each claim carries on from there (`QueueSelector`).
+
+A "budget" is how many sends the channel's rates and `max_in_flight` allow this claim
+(`limits.Budget`). A key "can start" if it has a due row and has not used up its `rate_per_key`.
 """
 
 import heapq
@@ -33,17 +40,19 @@ _ENOUGH_PAGES = 16
 #: A worker's claim stops after this many pages, even if every key so far was over its rate. The
 #: same thread has other channels to serve, and claims to extend.
 _MAX_PAGES_IN_WORKER = 48
+#: The smallest LIMIT of a page, so that a claim of a few rows still sees several keys at a time.
 _MIN_PAGE_SIZE = 20
 #: After a whole round in which no key could start, a worker leaves the keys alone until a rate
-#: allows a start. The rest is capped at this many times the round's duration, but the cap is never
-#: less than a second.
-_REST_FACTOR = 20
+#: allows a start. This pause lasts at most this many times the round's duration, or one second if
+#: that is longer.
+_PAUSE_FACTOR = 20
 
 #: Seconds after which a round counts as long. A key that has just got its first delivery, called a
 #: newcomer, is then served early, and need not wait for the walk to reach it.
 _LONG_ROUND = 0.2
 #: Newcomers are looked for among this many of the rows that came due last.
 _LATEST_ROWS = 50
+#: The most newcomers that one claim serves early, in each round robin.
 _MAX_NEWCOMERS = 4
 #: A round that has served more keys than this forgets them, to bound its memory.
 _MAX_REMEMBERED_KEYS = 50_000
@@ -65,10 +74,13 @@ class _RoundRobin:
     is_newcomers_turn: bool = False
     #: How many positions the cursor has passed since it last found a key that could start.
     skipped: int = 0
+    #: When the cursor began to pass those positions.
     skipping_since: float = 0
     #: The earliest time at which a rate lets one of the skipped keys start.
     next_start: float = math.inf
-    rests_until: float = 0
+    #: Until this time no walk is made, because a whole round found no key that could start.
+    #: This is unrelated to an operator pausing the channel.
+    paused_until: float = 0
 
     def move_to(self, position: int) -> None:
         """Move the cursor to a key that has had its turn. Wrapping round begins a new round."""
@@ -78,7 +90,7 @@ class _RoundRobin:
         self.served.add(position)
 
     def skip_to(self, position: int, seconds_to_next_start: float | None) -> None:
-        """Move the cursor past keys that cannot start, and rest after a whole round of them."""
+        """Move the cursor past keys that cannot start, and pause after a whole round of them."""
         now = time.monotonic()
         if not self.skipped:
             self.skipping_since, self.next_start = now, math.inf
@@ -87,8 +99,8 @@ class _RoundRobin:
         self.skipped += positions.distance(self.cursor, position)
         self.move_to(position)
         if self.skipped >= positions.POSITIONS_PER_PRIORITY:
-            longest_rest = max(1, _REST_FACTOR * (now - self.skipping_since))
-            self.skipped, self.rests_until = 0, min(self.next_start, now + longest_rest)
+            longest_pause = max(1, _PAUSE_FACTOR * (now - self.skipping_since))
+            self.skipped, self.paused_until = 0, min(self.next_start, now + longest_pause)
 
 
 class FairnessState:
@@ -121,12 +133,13 @@ class QueueSelector:
     Several methods take a `condition` from `claims.candidate_condition`, which all rows must meet.
     """
 
+    #: The database, and the times that decide what is due.
     due: Due
     queue: DeliveryQueue
     fairness: FairnessState
     #: None if the channel has no limits.
     budget: Budget | None
-    #: The highest position that has a ready row, or None if no row is ready.
+    #: The highest position (so in the lowest priority) that has a ready row, or None if none has.
     highest_position: int | None
     has_expired_claims: bool
     #: The round robins in which this claim did not get to look at every key.
@@ -157,7 +170,7 @@ class QueueSelector:
             yield seconds
         now = time.monotonic()
         for round_robin in self._cut_short:
-            yield round_robin.next_start - now if now < round_robin.rests_until else 0
+            yield round_robin.next_start - now if now < round_robin.paused_until else 0
 
     def _round_robin(self, position: int) -> _RoundRobin:
         return self.fairness.round_robin(self.due.db.alias, self.queue, position)
@@ -192,9 +205,9 @@ class QueueSelector:
     ) -> list[Candidate]:
         """Return a row of each key in turn, beginning after the key that was served last."""
         round_robin = self._round_robin(bounds[0])
-        is_resting = time.monotonic() < round_robin.rests_until
-        newcomers = self._newcomers(round_robin, bounds, condition, is_resting=is_resting)[:count]
-        if is_resting:
+        is_pausing = time.monotonic() < round_robin.paused_until
+        newcomers = self._newcomers(round_robin, bounds, condition, is_pausing=is_pausing)[:count]
+        if is_pausing:
             self._cut_short.append(round_robin)
             return newcomers
         count -= len(newcomers)
@@ -253,18 +266,20 @@ class QueueSelector:
         bounds: tuple[int, int],
         condition: Statement,
         *,
-        is_resting: bool,
+        is_pausing: bool,
     ) -> list[Candidate]:
         """Return the first row of a few keys that have just got work and not yet had a turn.
 
-        A resting round robin always looks for newcomers. A worker in a long round looks in every
-        other claim, so that a stream of new keys cannot stop the round.
+        A round robin that is pausing always looks for newcomers, since their rates may be unused. A
+        worker in a long round looks in every other claim, so that a stream of new keys cannot stop
+        the round.
         """
         round_robin.is_newcomers_turn = not round_robin.is_newcomers_turn
         seconds = time.monotonic() - round_robin.round_began
+        # Age alone does not make a round long, since the round of a quiet queue also grows old.
         is_long = seconds > _LONG_ROUND and len(round_robin.served) > 2
         is_their_turn = self.fairness.in_worker and is_long and round_robin.is_newcomers_turn
-        if not (is_resting or is_their_turn):
+        if not (is_pausing or is_their_turn):
             return []
         low, high = bounds
         latest = claims.latest_due_positions(self.due, self.queue, _LATEST_ROWS)
@@ -273,7 +288,8 @@ class QueueSelector:
             budget.load_keys(keys)
             keys = [key for key in keys if budget.left_for_key(key)]
         keys = keys[:_MAX_NEWCOMERS]
-        if not is_resting:
+        # During a pause no round begins that would clear `served`, so the keys stay newcomers.
+        if not is_pausing:
             round_robin.served.update(keys)
         first_rows = [row for key in keys for row in self._read((key, key), 1, condition)]
         return [rows[0] for rows in self._startable_by_key(first_rows)]

@@ -1,10 +1,14 @@
-"""What a project or an operator does to deliveries between sends: cancel, retry, pause and resume.
+"""What a project or an operator does to stored deliveries: cancel, retry, pause and resume.
 
-`outbox.cancel`, the admin's actions and the management commands make these changes. Each runs in
-a transaction of its own, or in a savepoint of the caller's.
+A delivery is a row of the outbox, and its channel is the named function that sends it. A worker
+claims (reserves) the row, which is then in flight. A dead delivery has failed for good. A digest is
+several deliveries that are sent as one, such as a summary email, and its rows share a `digest_id`.
+
+`outbox.cancel`, the admin's actions and the management commands make these changes. Each runs in a
+transaction of its own, or in a savepoint of the caller's.
 
 Cancelling a running send only sets `interrupted_at` on its row. The channel's function finds out by
-calling `ClaimedDelivery.interrupted()`, which ends in `is_interrupted`.
+calling `ClaimedDelivery.interrupted()`, which calls `is_interrupted` below.
 """
 
 from collections.abc import Callable, Collection
@@ -28,7 +32,8 @@ T = TypeVar("T")
 def cancel_delivery(db: Database, delivery_id: UUID, *, interrupt: bool = False) -> bool:
     """End a pending delivery or, with `interrupt`, ask a running send to stop.
 
-    Return False if there was nothing to cancel, or if the delivery is another tenant's.
+    Return False if there was nothing to cancel, or if the delivery was enqueued for another tenant
+    (customer) than the one that the caller is acting for.
     """
     retrier, now, tenant = db.retrier(), clock.now(db), tenants.current()
 
@@ -40,7 +45,8 @@ def cancel_delivery(db: Database, delivery_id: UUID, *, interrupt: bool = False)
             DeliveryStore(db).interrupt(row, now)
             return True
         if row is None or row.status != DeliveryStatus.PENDING:
-            # An earlier try of this very call may have committed and then lost its connection.
+            # An earlier try of this very call may have committed and then lost its connection. The
+            # row then has this call's `now` in one of these columns.
             return any(
                 retrier.has_committed(Delivery, delivery_id=delivery_id, **{column: now})
                 for column in ("finished_at", "interrupted_at")
@@ -67,7 +73,8 @@ def retry_delivery(db: Database, delivery_id: UUID) -> list[Delivery]:
         dead = store.lock_dead([*by_pk])
         digest_id = delivery.digest_id
         if digest_id and rows.filter(digest_id=digest_id, status=DeliveryStatus.SUCCESS).exists():
-            # The digest was sent without these rows, and its receiver would drop them as a repeat.
+            # The digest was sent without these rows. Receivers deduplicate by `digest_id`, so with
+            # the old id these rows would be dropped as a repeat.
             digest_id = new_uuid()
         store.revive(delivery, dead, digest_id, clock.now(db))
         return [by_pk[pk] for pk in sorted(dead)]
@@ -107,7 +114,8 @@ def _commit(db: Database, change: Callable[[], T]) -> T:
     return retrier.commit(retrier.keeping_result(change))
 
 
-#: The primary key and `claim_count` of each delivery whose send has been asked to stop.
+#: The primary key and `claim_count` of each delivery whose send has been asked to stop. The count
+#: goes up with each claim, and so tells this send from a later send of the same row.
 InterruptedClaims = set[tuple[int, int]]
 #: The interrupted claims that each worker in this process has found by polling, by database alias
 #: and worker name. A worker's sends look here, and so need no query of their own.
@@ -125,6 +133,8 @@ def is_interrupted(claimed: ClaimedDelivery) -> bool:
 
 def interrupted_claims(db: Database, channels: Collection[str]) -> InterruptedClaims:
     """Return the claims on these channels whose sends have been asked to stop."""
+    # Every row in flight has a `next_attempt_at`. The test is there because the queue's index is
+    # partial, and the database uses it only for a query that repeats its condition.
     in_flight = Delivery.objects.on(db).filter(
         status=DeliveryStatus.IN_FLIGHT, channel__in=channels, next_attempt_at__isnull=False
     )

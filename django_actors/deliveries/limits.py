@@ -1,11 +1,18 @@
 """A claim's budget: how many sends a channel's `rate`, `rate_per_key` and `max_in_flight` allow.
 
-The limits hold over all workers, so a claim makes a `Budget` only while it holds the channel lock,
-which is the channel's row among the rate-limit rows (`store.rate_limits`). The claim counts each
-send that it takes as a start, and saves the counts in its own transaction.
+A channel is a named function that sends deliveries, the rows of the outbox. In this module a
+"claim" is one transaction of `deliveries.claim`, in which a worker takes many sends. Each send that
+it takes gets a "lease" (the columns `claimed_*` and `claim_expires_at`), and is then in flight.
+Taking a send whose lease has expired is a "takeover".
 
-Fairness keys are given as ready queue positions (`store.positions`), which contain a hash of the
-key. Moments are nanoseconds since 1970, as in `timing.rates`.
+The limits hold over all workers, so a claim makes a `Budget` only while it holds the channel lock.
+That is the lock on the row in which the channel's use of its rate is stored (model `Gate`, see
+`store.rate_limits`). The claim counts each send that it takes as a "start", and saves the counts in
+its own transaction.
+
+`rate_per_key` applies to each fairness key, a label such as a customer's id. A key is passed here
+as a `position`: the number by which a queue is sorted, which contains a hash of the key
+(`store.positions`). Times of type `int` are nanoseconds since 1970, as in `timing.rates`.
 """
 
 from collections.abc import Iterable
@@ -43,6 +50,7 @@ class _RateCounter:
         return self.first_start + self.taken * self.rate.interval
 
     def updated_row(self) -> RateLimitRow:
+        """Return the row to store, with the scheduled time of the last start that was taken."""
         return RateLimitRow(self.row_id, last_start=self.next_start - self.rate.interval)
 
 
@@ -61,8 +69,8 @@ class Budget:
         self._has_taken = False
         self._slots_for_pending = self._slots_for_takeovers = _UNLIMITED
         if limits.max_in_flight:
-            # The holder of an expired claim may still be sending, and may yet extend the claim.
-            # So that claim's slot can be used only by taking the claim over.
+            # A slot is room for one send under `max_in_flight`. The holder of an expired lease may
+            # still be sending, and may yet extend the lease. So only a takeover can use that slot.
             total, unexpired = sends_in_flight(db, channel, now)
             self._slots_for_pending = limits.max_in_flight - total
             self._slots_for_takeovers = limits.max_in_flight - unexpired
@@ -106,7 +114,9 @@ class Budget:
     def save(self) -> None:
         """Store the starts that were taken."""
         if self._has_taken:
+            # On a Galera cluster, this makes a simultaneous claim on another node conflict.
             rate_limits.touch_channel_lock(self._db, self._lock)
+        # The channel's own row is stored under `WHOLE_CHANNEL`, in place of a key's hash.
         counters = {Gate.WHOLE_CHANNEL: self._channel_rate, **self._key_rates}
         rows = {key: each.updated_row() for key, each in counters.items() if each and each.taken}
         rate_limits.save(self._db, self._channel, rows)

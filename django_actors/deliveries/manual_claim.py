@@ -1,7 +1,11 @@
 """Claims that a project makes itself, through `Delivery.objects.claim` and `claim_digest`.
 
-This module validates the project's arguments, calls `claim`, and decodes typed payloads. The
-project then sends the deliveries in its own way, and calls `outbox.ack`.
+A claim reserves due deliveries (rows of the outbox) for a limited time, as a worker does. This
+module validates the project's arguments, takes the claim, and decodes typed payloads. The project
+then sends the deliveries in its own way, and stores each outcome with `outbox.ack`.
+
+A "send" is one delivery, or one digest: several deliveries that go out together. A tenant is a
+customer whose data is kept apart, and code runs "inside" one while acting for that customer.
 """
 
 from collections.abc import Iterable
@@ -19,9 +23,12 @@ from django_actors.identifiers import exact_id, stored_name
 from django_actors.records import ClaimedDelivery
 from django_actors.registry.channels import conversion_of
 
+#: The most sends that one call may ask for.
 MAX_LIMIT = 10_000
 
-#: All manual claims in this process share one place in each round robin over fairness keys.
+#: Fairness keys (labels such as a customer's id) are served in turn. This is the cursor that
+#: remembers which key was served last. All manual claims in this process share it, so that each
+#: call carries on where the previous call stopped.
 _FAIRNESS = FairnessState()
 
 
@@ -59,7 +66,12 @@ def claim_manually(
 def _decode_or_give_back(
     db: Database, claimed: Records, now: datetime | None
 ) -> list[ClaimedDelivery]:
-    """Decode typed payloads. Give back and leave out each send whose encryption key is missing."""
+    """Return the records with their payloads decoded to the channel's type, if it declares one.
+
+    A send is left out if this process lacks an encryption key that it needs. Its rows are acked
+    with the outcome `Unsent`, which ends the claim, makes them pending again after a second, and
+    counts no attempt. A process that has the key can then take them.
+    """
     decoded: list[ClaimedDelivery] = []
     for records in group_by_send(claimed):
         conversion = conversion_of(records[0].channel)

@@ -1,13 +1,20 @@
-"""Make pending deliveries ready to be claimed. A claim does this before it looks for candidates.
+"""Make pending deliveries (rows of the outbox) ready to be claimed.
 
-Order keys. The unfinished deliveries with one channel and order key are an order group. Only the
-first, the group's head, may be claimed, and its followers are blocked. An enqueue cannot tell
-whether its row is the first, unless it locks rows that acks need until the caller's transaction
-ends. So the row is inserted as "new", and a claim later promotes it to head or blocks it. That
-claim holds the channel lock (`store.rate_limits`), so no two claims do this work at once.
+A claim is the transaction in which a worker reserves rows for sending, and it calls this module
+before it looks for rows. An ack is the transaction that stores a send's outcome. A row's `position`
+is the indexed number that sorts its queue, and says whether the row is ready, delayed, blocked or
+new (`store.positions`).
 
-Delayed rows. A delivery with a fairness key waits outside the ready part of the queue's index until
-it is due, and a claim then moves it there. `store.positions` explains why.
+Order keys. The unfinished deliveries with one channel and order key are an order group, known here
+by a number. Only the first, the group's head, may be claimed. The rest are followers, and are
+blocked until the head's ack promotes the next one to head. An enqueue cannot tell whether its row
+is the first, unless it locks rows that acks need until the caller's transaction ends. So the row is
+inserted as "new", and a claim later promotes or blocks it. That claim holds the channel lock, a row
+that only one claim can lock (`store.rate_limits`), so no two claims do this work at once.
+
+Delayed rows. Claims step through the fairness keys (labels such as a customer's id) in turn, and a
+key with nothing due would waste a step. So a delivery with a fairness key waits outside the ready
+part of the queue's index until it is due, and a claim then moves it there.
 """
 
 from collections import defaultdict
@@ -23,7 +30,8 @@ from django_actors.deliveries.store.queues import PENDING, DeliveryQueue
 _PAGE_SIZE = 250
 #: How many pages of new rows one claim handles.
 _MAX_PAGES = 4
-#: How many rows a claim on a busy channel handles, of a page that one order group fills.
+#: If one order group fills a whole page and the channel has other work, only this many of the
+#: page's rows are handled.
 _ROWS_WHILE_BUSY = 20
 #: How many delayed rows one claim makes ready.
 _MAX_WOKEN = 1000
@@ -55,7 +63,8 @@ def order_new_rows(db: Database, queue: DeliveryQueue, *, is_channel_idle: bool)
 def carry_out_promotions(db: Database, channel: str) -> None:
     """Give a head to the groups that an ack or a cancel may have left without one.
 
-    Each such group has a pending promotion (model `Vacancy`), which stays until this succeeds.
+    Each such group has a pending promotion: a note (model `Vacancy`) that stays until this
+    succeeds.
     """
     group_by_id = order_groups.pending_promotions(db, channel, _PAGE_SIZE)
     in_order = _put_in_order(db, {group: [] for group in group_by_id.values()})
@@ -68,6 +77,8 @@ def _put_in_order(db: Database, new_ids_by_group: Mapping[int, Sequence[int]]) -
 
     Return the groups for which all of that was done. Locked rows are left for a later claim.
     """
+    # A front is the ids of a group's head and first follower. Either may be None. A new row counts
+    # as a follower. The fronts are read with no lock, and `lock_members` skips locked rows.
     fronts = order_groups.fronts(db, new_ids_by_group)
     ids = {id_ for some in (*new_ids_by_group.values(), *fronts.values()) for id_ in some if id_}
     head_statuses, locked_followers = order_groups.lock_members(db, [*ids])
@@ -79,6 +90,7 @@ def _put_in_order(db: Database, new_ids_by_group: Mapping[int, Sequence[int]]) -
             continue
         # A follower is older than the head if an operator retried it, or if it committed late.
         if first_follower and (head is None or first_follower < head):
+            # A head that is being sent keeps its place, or two of the group could be sent at once.
             is_head_in_flight = head and head_statuses[head] != PENDING
             if first_follower not in locked_followers or is_head_in_flight:
                 continue
@@ -91,6 +103,7 @@ def _put_in_order(db: Database, new_ids_by_group: Mapping[int, Sequence[int]]) -
         if all(id_ in locked_followers or id_ == first_follower for id_ in new_ids):
             in_order.add(group)
     store = DeliveryStore(db)
+    # On a Galera cluster, this makes a head's ack on another node conflict with this transaction.
     store.touch_heads([*head_statuses])
     store.block(to_block)
     store.promote(to_promote)

@@ -1,8 +1,16 @@
-"""What follows when a delivery fails or ends, whether through an ack, a claim or a cancel.
+"""What follows when a delivery (a row of the outbox) fails or ends.
 
-A failure is logged, and added to the list in the row's `failures` column. An end is "announced":
-if the delivery has a `reply_to` operation, a report is enqueued for it in the same transaction, and
-after the commit come the log record, the metrics and the signal `delivery_finished`.
+The callers are `ack`, which stores a send's outcome (its "verdict"), `claim`, which reserves rows
+for sending and ends those that have expired, a cancel, and `outbox.erase`, which deletes a
+recipient's deliveries.
+
+A failure is logged, and added to the list in the row's `failures` column. An end is "announced". If
+the delivery names an actor's operation as its `reply_to`, a report (a message that says how the
+delivery ended) is enqueued for that operation in the same transaction. After the commit come the
+log record, the metrics and the signal `delivery_finished`.
+
+A row's `carried` values are the context of its enqueue, such as the tenant or the language. The
+report and the signal's receivers run in that context. Secrets are a payload's encrypted fields.
 """
 
 import logging
@@ -133,7 +141,9 @@ def end_unsent(db: Database, row: Delivery, cause: str, now: datetime) -> None:
 
 
 def _unsent_status_and_error(row: Delivery, cause: str) -> tuple[DeliveryStatus, str]:
-    """Return "suppressed" only if it is certain that the channel never had the delivery."""
+    """Return the status "suppressed" if no send can ever have begun, and otherwise "dead"."""
+    # `claim_count` counts every time that the row was reserved, and `unsent_claims` the times that
+    # it was given back before the channel's function was called.
     if row.claim_count > row.unsent_claims:
         error = f"It {cause} after an attempt that may have reached the receiver."
         return DeliveryStatus.DEAD, error
@@ -155,6 +165,7 @@ def announce(db: Database, row: Delivery, now: datetime, cause: object = None) -
     `cause` is the verdict's error. If it is an exception, the log record gets its traceback.
     """
     content = {"channel": row.channel, "result": row.result, "payload": row.payload}
+    # These two columns say which fields of a pydantic payload or result were set explicitly.
     if row.fields_set:
         content["fields_set"] = row.fields_set
     if row.result_fields_set:
@@ -174,7 +185,8 @@ def _announce(
 ) -> None:
     if row.reply_to:
         report = {"delivery_id": str(row.delivery_id), "status": row.status, "error": row.error}
-        # A hash of the recipient lets a later erasure find the report after the row is pruned.
+        # The report may outlive the delivery's row. This hash of the normalised recipient lets a
+        # later `outbox.erase` still find the report.
         concerns = form_digest(erasure_form(row.channel, row.recipient)) if row.recipient else None
         subject = ReportSubject(
             row.delivery_id,

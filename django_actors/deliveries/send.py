@@ -1,13 +1,19 @@
 """Call a channel's function: the second of the three steps `claim`, send and `ack`.
 
-A `Send` restores the context that its deliveries carry, such as the tenant, decodes their payloads,
-and calls the function outside any transaction. It turns the function's result or exception into a
-verdict (`Success`, `Retry`, ...), which the worker or `testing.drain` then passes to `ack`.
+A delivery is a row of the outbox, and its channel is the named function that sends it. A claim has
+reserved the row for this worker for a limited time. A digest is several deliveries that are sent in
+one call. Secrets are a payload's encrypted fields.
 
-No send may start after `outbox.erase` has erased its delivery. A claim saw its rows under their
-locks, and an erasure holds the locks of rows in flight for `START_WITHIN` before it changes them.
-So a send is safe to start for that long. A send that is later must first "confirm" its claim, which
-means locking the rows again and finding them unchanged.
+A `Send` restores the "carried" values, which are the context of the enqueue, such as the tenant or
+the language. It decodes the payloads, and calls the function outside any transaction. It turns the
+function's result or exception into a verdict (`Success`, `Retry`, ...), which the worker or
+`testing.drain` then stores with `ack`. The verdict `Unsent(seconds)` means that the function was
+not called: the rows are due again after those seconds, and no attempt is counted.
+
+No send may start after `outbox.erase` has removed its recipient's data. The claim locked the rows,
+so they had not been erased by then. An erasure that locks a row in flight afterwards waits for
+`START_WITHIN` before it changes the row. So a send is safe to start for that long. A later send
+must first "confirm" its claim, which means locking the rows again and finding them unchanged.
 """
 
 from __future__ import annotations
@@ -46,7 +52,8 @@ from django_actors.telemetry import telemetry
 
 #: Seconds within which a send may start, counted from when its worker asked for the rows' locks.
 START_WITHIN = 1.0
-#: How often a send confirms its claim, if each answer comes too late, before it is given back.
+#: A confirmation that takes too long is already out of date, and is repeated. After this many, the
+#: send is given up as `Unsent`.
 _MAX_CONFIRMATIONS = 3
 #: Seconds for which a delivery is put off if this process lacks the key to decrypt its secrets.
 #: The wait is short, since another process may have the key.
@@ -103,6 +110,7 @@ class Send:
         ExecutionContext.empty().run(self._run)
 
     def _run(self) -> None:
+        # The library's calls inside the function go to the database that holds the delivery.
         current_route.set(Route(self.records[0]._database))
         with self._recording_attempt(), restoring(self._carried_values()):
             self._context = ExecutionContext.current()
@@ -139,13 +147,15 @@ class Send:
     def _decoded_records(self) -> Records | None:
         """Return the records for the function. If they must wait, set `verdict` and return None."""
         conversion, records = self.channel.conversion, self.records
+        # A channel has codecs only if its payload or result is typed.
         codecs = conversion.codecs
         decoded = decode_payloads(records, conversion.decode_payload) if codecs else records
         if isinstance(decoded, Unsent):
             self.verdict = decoded
             return None
-        # Note the send's input. Its secrets are masked in an error. Its other text never is, since
-        # a mask would show whoever chose that text that it equals a secret.
+        # Record the recipient and payload for the masking of errors. Secrets in them are masked.
+        # Their plain text is never masked, even where it equals a secret: a user who supplied that
+        # text could otherwise tell from the mask that they had guessed the secret.
         secrets = redaction.current()
         for stored, record in zip(records, decoded, strict=True):
             if codecs and codecs.payload.has_secrets:
@@ -207,8 +217,8 @@ class Send:
         """Take what the function returned as the verdict, or else as the result of a `Success`."""
         verdict = returned if isinstance(returned, Verdict) else Success(returned)
         if isinstance(verdict, Success) and verdict.result is not None and redaction.current():
-            # The ack would refuse a result that cannot be stored too, but the ack does not know
-            # which secrets to mask in the error.
+            # This send has decrypted secrets. The ack also refuses a result that cannot be stored,
+            # but could not mask those secrets in its error, so the result is checked here first.
             try:
                 self.channel.conversion.encode_result(verdict.result)
             except (InvalidPayload, PayloadTooLarge) as error:

@@ -1,7 +1,8 @@
-"""Waits until a delivery has ended, for `outbox.wait` and its async twin.
+"""Wait until a delivery (a row of the outbox) has ended, for `outbox.wait` and its async version.
 
-It only polls the delivery's row. Unlike a message, a delivery is never run by its waiter: a worker
-must send it.
+The wait only polls the delivery's row, and never sends the delivery: a worker must do that. The
+result is a `DeliveryReport`, which has the final status and the result or error. A row may be gone
+because it was pruned (deleted some time after it ended) or erased (by `outbox.erase`).
 """
 
 import asyncio
@@ -30,6 +31,7 @@ class Wait:
     """One wait for one delivery. Call `run` or `arun`, which return the delivery's report."""
 
     def __init__(self, delivery_id: UUID | str, timeout: clock.Duration | None) -> None:
+        # An actor's operation (a "turn") must not wait, since it holds its actor's lock.
         refuse_inside_turn("a delivery")
         self.id, self.given = parse_uuid(delivery_id, "delivery_id"), str(delivery_id)[:100]
         self.deadline = Deadline(call_timeout(timeout))
@@ -56,6 +58,9 @@ class Wait:
         db, is_last_check = database(self.alias), not self.deadline.remaining
         self.alias = db.alias
         rows = Delivery.objects.on(db).filter(Q(delivery_id=self.id))
+        # Each poll reads few columns, since the payload may be large. `tenants.of_row` needs
+        # `carried` and `isolated_by`, which say for which tenant (customer) the row was enqueued.
+        # Another tenant's delivery is treated as if it did not exist.
         found = db.retrying(rows.only("finished_at", "carried", "isolated_by").first)
         if found is None or tenants.differ(tenants.current(), tenants.of_row(found)):
             raise DeliveryGone(
@@ -63,6 +68,7 @@ class Wait:
                 "transaction that enqueued it has not committed."
             )
         row = db.retrying(rows.first) if found.finished_at else None
+        # Between the two reads, the row may have been deleted, or retried by an operator.
         if row and row.finished_at:
             return report_on(row)
         if is_last_check:

@@ -1,12 +1,19 @@
 """The changes that move a stored delivery from one status or queue position to the next.
 
+A delivery is a row of the outbox. A claim reserves the row for one worker until an expiry, the
+row's channel (a named function) sends it, and an ack stores the outcome. A digest is several
+deliveries that are sent as one.
+
 A method that takes ids or `Delivery` objects expects the caller to have locked those rows.
 
 A method that takes `ClaimedDelivery` records needs no lock. It names the claim's credential
 (`claimed_by`, `claimed_at` and `claim_count`) in its WHERE clause, so it changes nothing once the
 claim has been acked or taken over. The records of one call must all have the same credential.
 
-`positions` explains the column `track`, and `order_groups` explains `convoy`, heads and followers.
+An order group is the unfinished deliveries with one channel and order key. Only its head may be
+sent, and the rest are followers. The column `convoy` holds the group's number, and whether the row
+is the head (`order_groups`). The column `track` is the row's queue position (`positions`): ready,
+delayed (perhaps not due yet), blocked (behind a head) or new (its order key is not checked yet).
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,7 +32,9 @@ from django_actors.records import ClaimedDelivery, DeliveryStatus
 
 Records = Sequence[ClaimedDelivery]
 
-# Sets of column assignments that several UPDATEs share.
+# Sets of column assignments that several UPDATEs share. `lost_claims` counts the claims in a row
+# that expired with no ack. `unsent_claims` counts the claims that were given back before the
+# channel was called, by which a cancel can tell that nothing was ever sent.
 _REQUEUE = {"status": PENDING, "track": positions.READY_OR_DELAYED}
 _CLEAR_CLAIM = {"claimed_by": None, "claimed_at": None, "claim_expires_at": None}
 _END_CLAIM = {**_CLEAR_CLAIM, "lost_claims": 0}
@@ -38,7 +47,7 @@ _GIVE_BACK = {**_CLEAR_CLAIM, "unsent_claims": SQL("unsent_claims + 1")}
 class LockedClaim(NamedTuple):
     """What an ack needs to know of a delivery that may have changed since it was claimed."""
 
-    #: True if the delivery has a `reply_to` operation, which gets a report when the delivery ends.
+    #: True if the delivery has a `reply_to` actor operation, which is told when the delivery ends.
     owes_report: bool
     #: True if the delivery was cancelled with `interrupt=True` while it was in flight.
     is_interrupted: bool
@@ -69,8 +78,9 @@ class DeliveryStore:
     def touch_heads(self, ids: Sequence[int]) -> None:
         """On Galera, touch the head rows, so that a concurrent ack conflicts with this transaction.
 
-        An ack on another node does not see this node's locks, and would miss the rows that are
-        being blocked behind its head. On other databases this sends no statement.
+        Galera is a cluster of MySQL or MariaDB nodes, and to touch a row is to write it. An ack on
+        another node does not see this node's locks, and would miss the rows that are being blocked
+        behind its head. On other databases this sends no statement.
         """
         self.db.touch_locked_rows(DELIVERY, ids)
 
@@ -79,7 +89,7 @@ class DeliveryStore:
 
         If the row was the head, the first follower is promoted here, unless it is locked: an ack
         must not wait. In every other case a group that has followers gets a pending promotion,
-        which leaves the decision to a later claim.
+        a stored note that leaves the decision to a later claim.
         """
         fronts = order_groups.fronts(self.db, channel_by_group)
         group_by_follower = {front.follower: n for n, front in fronts.items() if front.follower}
@@ -94,7 +104,7 @@ class DeliveryStore:
         """Keep the order groups going after these rows were stopped or deleted with no ack.
 
         Nothing waits for a blocked row. But rows can wait for a new row that is not yet a head,
-        since `bulk()` inserts a group's later rows as blocked.
+        since a `bulk()` block, which batches enqueues, inserts a group's later rows as blocked.
         """
         lost_head, lost_new_row = dict[int, str](), dict[int, str]()
         for row in rows:
@@ -114,7 +124,7 @@ class DeliveryStore:
     def claim(
         self, ids: Sequence[int], node_id: str, at: datetime, until: datetime, digest: UUID | None
     ) -> None:
-        """Put rows in flight under a new credential. Storing a digest's id seals that digest."""
+        """Put rows in flight under a new credential. Once a digest has an id, no row joins it."""
         columns = {
             "claimed_by": node_id,
             "claimed_at": at,
@@ -144,10 +154,12 @@ class DeliveryStore:
         db, locked = self.db, self.lock_claimed(records, wait=False)
         payloads = dict(Delivery.objects.on(db).filter(pk__in=locked).values_list("pk", "payload"))
         if db.is_multi_primary:
-            # Only a committed write conflicts with an erasure that runs on another node.
+            # On a Galera cluster, only a committed write conflicts with an `outbox.erase` that runs
+            # on another node.
             db.touch_locked_rows(DELIVERY, [*locked])
         else:
-            # A commit may wait for a standby, for longer than the answer is of use.
+            # The locks have served their purpose. A commit might wait for a standby server, and the
+            # caller must start its send soon after this check.
             db.roll_back()
         return payloads
 
@@ -200,10 +212,10 @@ class DeliveryStore:
         ids = [record.id for record in records]
         return self.db.update(DELIVERY, ids, columns, where=_has_credential(records[0]))
 
-    # With no claim
+    # Changes that need no claim
 
     def end_snooze(self, records: Records, now: datetime) -> None:
-        """Make snoozed rows due at once, unless they have been claimed again since `records`."""
+        """For `testing.drain`: make snoozed rows due, unless they were claimed again since."""
         for record in records:
             unchanged = "status = 'pending' AND claim_count = %s", [record.claim_count]
             self.db.update(DELIVERY, [record.id], {"next_attempt_at": now}, where=unchanged)
@@ -245,7 +257,7 @@ class DeliveryStore:
         return count
 
     def delete(self, ids: Sequence[int]) -> int:
-        """Prune finished deliveries. A hash of each idempotency key stays, to refuse a resend."""
+        """Delete old finished rows. A hash of each idempotency key stays, to refuse a resend."""
         hash_delivery_keys(self.db, ids)
         return self.db.delete(DELIVERY, ids)
 

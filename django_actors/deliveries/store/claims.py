@@ -1,8 +1,21 @@
 """The statements with which a claim finds deliveries and locks them. None of them changes a row.
 
+A claim is the transaction in which a worker reserves deliveries (rows of the outbox) for sending.
+Each row's reservation, also called its claim, expires, and the row can then be taken over. A queue
+is one channel's single deliveries, or its digests (deliveries that are sent together).
+
 A claim first reads candidates with no lock, then locks the chosen rows by primary key, and then
 checks each locked row again. A locking read of an index range would save a statement, but on MySQL
-it locks more rows than it returns. `positions` explains "ready", "delayed" and "new".
+it locks more rows than it returns.
+
+The column `convoy` holds the number of a row's order group: the unfinished deliveries with one
+channel and order key. Only the group's first row, its head, may be sent. The column `track` is the
+queue position, by which pending rows are indexed (`positions`). From low to high, a row is ready
+(sorted by priority and fairness key), delayed (perhaps not due yet), blocked (behind its group's
+head) or new (no claim has checked yet whether it is the head).
+
+A `Due` holds the database and two times: `due.now` decides whether a pending row is due, and
+`due.claim_time`, read directly from the database's clock, decides whether a claim has expired.
 """
 
 from collections.abc import Iterable, Sequence
@@ -57,7 +70,7 @@ def summarize(due: Due, queues: Sequence[DeliveryQueue]) -> tuple[datetime, list
         selects += [
             (f"SELECT id FROM {PAUSED_CHANNEL} WHERE channel = %s", [queue.channel]),
             positions.select_highest(db, queue),
-            due.due(queue, IN_FLIGHT).select("id"),
+            due.due_rows(queue, IN_FLIGHT).select("id"),
         ]
     values = iter(ranges.values(db, dict(enumerate(selects))).values())
     database_time, summaries = read_time(next(values)), []
@@ -70,6 +83,8 @@ def summarize(due: Due, queues: Sequence[DeliveryQueue]) -> tuple[datetime, list
 class OrderingSummary(NamedTuple):
     """The work that `deliveries.ordering` has on a queue, and how far its ready rows reach."""
 
+    #: True if the table `VACANCY` has a row for the channel. Such a row, a pending promotion, notes
+    #: that an order group may have lost its head and needs a new one.
     has_pending_promotions: bool
     has_due_delayed_rows: bool
     #: The highest queue position that has a ready row, or None if no row is ready.
@@ -77,6 +92,7 @@ class OrderingSummary(NamedTuple):
 
 
 def summarize_ordering(db: Database, queue: DeliveryQueue, now: datetime) -> OrderingSummary:
+    """Return the queue's `OrderingSummary`, read in one SELECT."""
     selects = [
         (f"SELECT id FROM {VACANCY} WHERE channel = %s LIMIT 1", [queue.channel]),
         positions.select_first(db, queue, _DELAYED_BOUNDS, "next_attempt_at"),
@@ -91,7 +107,7 @@ def summarize_ordering(db: Database, queue: DeliveryQueue, now: datetime) -> Ord
 
 
 class NewRow(NamedTuple):
-    """A delivery with an order key that no claim has yet made a head or blocked."""
+    """A delivery with an order key. No claim has checked yet whether it is first in its group."""
 
     id: int
     order_group: int
@@ -99,6 +115,7 @@ class NewRow(NamedTuple):
 
 
 def new_rows(db: Database, queue: DeliveryQueue, from_position: int, limit: int) -> list[NewRow]:
+    """Read the queue's first new rows, from a position on."""
     bounds = from_position, positions.LAST
     return [
         NewRow(*row) for row in positions.read_first(db, queue, bounds, "id, convoy, track", limit)
@@ -106,6 +123,7 @@ def new_rows(db: Database, queue: DeliveryQueue, from_position: int, limit: int)
 
 
 def due_delayed_ids(db: Database, queue: DeliveryQueue, now: datetime, limit: int) -> list[int]:
+    """Return the ids of the queue's delayed rows that have come due."""
     rows = positions.read_first(db, queue, _DELAYED_BOUNDS, "id, next_attempt_at", limit)
     return [id_ for id_, due_at in rows if read_time(due_at) <= now]
 
@@ -134,7 +152,8 @@ class Candidate(NamedTuple):
     digest_columns: Sequence[Any]
     #: True if the delivery is in flight under a claim that has expired.
     is_takeover: bool = False
-    #: True if the round robin moves on to the next fairness key after this delivery.
+    #: Fairness keys (labels such as a customer's id) are served in turn. True if this delivery uses
+    #: up its key's turn.
     advances_round: bool = False
 
 
@@ -144,7 +163,8 @@ class DigestGroup(NamedTuple):
     channel: str
     recipient: str
     digest_key: str
-    #: Keeps the deliveries of different tenants, or other isolating values, in different digests.
+    #: Identifies the tenant (customer) for which the row was enqueued, so that no digest mixes the
+    #: deliveries of two tenants.
     isolated_by: str | None
     #: None until the first claim seals the digest, which fixes the deliveries that it can hold.
     digest_id: UUID | None
@@ -183,7 +203,15 @@ def candidate_condition(
     *,
     waits_for_host_clock: bool,
 ) -> Statement:
-    """Return the condition for rows that this process may send and this claim has not skipped."""
+    """Return the condition for rows that this process may send and this claim has not skipped.
+
+    A process may send a row only if it has the row's carriers: the plug-ins that restore the tenant
+    of the enqueue around the send.
+
+    Due times follow the database's clock, and this host's clock may lag behind. With
+    `waits_for_host_clock`, a row also waits for the host's clock, so that a channel's function
+    never sees `timezone.now()` before the row's `run_after`.
+    """
     has_carriers, names = carriers_condition()
     # No row has the id 0, which only keeps the list from being empty.
     conditions, params = [has_carriers, f"id NOT IN ({id_list([0, *skipped_ids])})"], [*names]
@@ -218,7 +246,8 @@ def takeover_candidates(due: Due, queue: DeliveryQueue, condition: Statement) ->
     """Read the queue's deliveries whose claim has expired."""
     columns = _candidate_columns(queue, "next_attempt_at, id, priority, fairness_key")
     sql, params = condition
-    select = due.due(queue, IN_FLIGHT).narrowed(sql, *params).select(columns, _MAX_EXPIRED_CLAIMS)
+    expired = due.due_rows(queue, IN_FLIGHT).narrowed(sql, *params)
+    select = expired.select(columns, _MAX_EXPIRED_CLAIMS)
     return [
         Candidate(
             read_time(due_at),
@@ -233,14 +262,14 @@ def takeover_candidates(due: Due, queue: DeliveryQueue, condition: Statement) ->
 
 def latest_due_positions(due: Due, queue: DeliveryQueue, limit: int) -> list[int]:
     """Return the distinct positions of the `limit` rows that came due last, the latest first."""
-    latest = replace(due.due(queue, PENDING), order="next_attempt_at DESC, id DESC")
+    latest = replace(due.due_rows(queue, PENDING), order="next_attempt_at DESC, id DESC")
     rows = due.db.rows(*latest.select("track", limit))
     return list(dict.fromkeys(position for (position,) in rows))
 
 
 def expired_digest_ids(due: Due, channel: str, limit: int) -> list[int]:
     """Return the ids of a channel's pending digest rows that are past their `expires_at`."""
-    expired = due.due(DeliveryQueue(channel, True, only_expired=True), PENDING)
+    expired = due.due_rows(DeliveryQueue(channel, True, only_expired=True), PENDING)
     return [id_ for (id_,) in due.db.rows(*expired.select("id", limit))]
 
 
@@ -282,7 +311,10 @@ class DeliveryRow(NamedTuple):
     trace: str | None
 
     def is_claimable(self, due: Due) -> bool:
-        """Return True if the row is due and no order key blocks it. `due` needs a `claim_time`."""
+        """Return True if the row is pending, due and not blocked or new, or if its claim expired.
+
+        If `due.claim_time` is None, no claim counts as expired.
+        """
         if self.status == PENDING:
             is_unblocked = positions.is_ready_or_delayed(self.track)
             return is_unblocked and read_time(self.next_attempt_at) <= due.now

@@ -1,8 +1,12 @@
 """The statements of `deliveries.enqueue`: insert a delivery, and look up an idempotency key.
 
-`content` is the new row's columns, apart from its status, due time and queue position, which are
-worked out here. When a delivery with an idempotency key is pruned, a hash of the key stays behind
-(model `KeyHash`), so that the key cannot be used for a second send.
+A delivery is a row of the outbox. `content` is the new row's columns, apart from those that
+`_columns` works out. When a finished delivery with an idempotency key is pruned (deleted because of
+its age), a hash of the key stays behind (model `KeyHash`), so that the key cannot be used for a
+second send. `key.digest` is that hash, and the query `HASH_OF_KEY` looks it up.
+
+Inside a `bulk()` block, rows are collected in a `Buffer` and inserted together. `db.notify` wakes
+idle workers after the commit.
 """
 
 from collections.abc import Mapping
@@ -88,7 +92,15 @@ def was_key_pruned(db: Database, key: DeliveryKey) -> bool:
 
 
 def _columns(content: Mapping[str, Any], due_at: datetime, buffer: Buffer | None) -> dict[str, Any]:
-    # Only a claim ends an expired row, so the row must come due no later than it expires.
+    """Return `content` with the status, the due time, `track` and `convoy` added.
+
+    `track` is the queue position (`positions`). A row is ready, or delayed if it has a fairness key
+    and is not due yet. A row with an order key starts as new, until a worker has checked whether it
+    is the first of its order group, the unfinished rows with that channel and key. If it is not,
+    the row is blocked. `convoy` is the group's number.
+    """
+    # A row past its `expires_at` is ended by the worker that next finds it due. So the row must
+    # come due no later than it expires.
     due_at = min(due_at, content["expires_at"] or due_at)
     columns = {**content, "status": PENDING, "next_attempt_at": due_at}
     priority, fairness_key = content["priority"], content["fairness_key"]
@@ -102,7 +114,7 @@ def _columns(content: Mapping[str, Any], due_at: datetime, buffer: Buffer | None
     columns["convoy"], columns["track"] = group, positions.new_position(priority, group)
     if buffer:
         # This row commits together with an earlier row of its group, so the transaction that ends
-        # the earlier row is sure to see it. No claim has to check it, and it can start blocked.
+        # the earlier row is sure to see it. No worker has to check it, and it can start blocked.
         if group in buffer.order_groups:
             columns["track"] = positions.BLOCKED
         buffer.order_groups.add(group)
@@ -120,6 +132,7 @@ def _if_inserted(db: Database, id_: int | None, columns: dict[str, Any]) -> Deli
 def _as_model(db: Database, id_: int | None, columns: dict[str, Any]) -> Delivery:
     """Build the `Delivery` object for the inserted columns, without reading the row back."""
     values = {**_DEFAULTS, **columns, "id": id_}
+    # `NULL` is the marker that makes an INSERT store SQL NULL instead of the column's default.
     if values["mail_address"] is NULL:
         values["mail_address"] = None
     for name in _JSON_COLUMNS:

@@ -1,8 +1,9 @@
 """The statements with which erasure and the maintenance jobs change deliveries and rate limits.
 
-`erasure/` and `operating/` call these functions. None of them runs during an enqueue, a claim or an
-ack. Unless its docstring says otherwise, a function that writes needs a transaction that has locked
-the rows.
+A delivery is a row of the outbox, and erasure is the removal of a person's or an actor's data.
+`erasure/` and `operating/` call these functions. None of them runs as part of enqueuing or sending.
+Unless its docstring says otherwise, a function that writes needs a transaction that has locked the
+rows.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,9 @@ from django_actors.models import Delivery
 
 def oldest_finished_deliveries(db: Database, status: str, cutoff: datetime, limit: int) -> Rows:
     """Return `(id, finished_at)` for the oldest deliveries that had finished by `cutoff`."""
-    # With the ORM's plain LIMIT and old statistics, PostgreSQL would sort all matching rows.
+    # With a plain LIMIT and old statistics, PostgreSQL would sort all matching rows. There,
+    # `limit_clause` writes `LIMIT (SELECT n)`, which hides the number from the planner, so that it
+    # reads the index in order and stops early. On other databases it is a plain LIMIT.
     return db.rows(
         f"SELECT id, finished_at FROM {DELIVERY} WHERE status = %s AND finished_at <= %s "
         f"ORDER BY finished_at {db.limit_clause(limit)}",
@@ -30,25 +33,33 @@ def rewrite_delivery(db: Database, id_: int, texts: Mapping[str, str | None]) ->
 
 
 def drop_reply_to(db: Database, ids: Sequence[int]) -> None:
-    """Stop deliveries from sending a report when they end. Their `reply_to` actor is destroyed."""
+    """Clear `reply_to`, the actor to tell when a delivery ends, because that actor is destroyed."""
     db.update(DELIVERY, ids, DROPPED_REPLY)
 
 
 def reschedule_delivery(db: Database, row: Delivery, due_at: datetime, now: datetime) -> None:
-    """Correct a wait that a wrong clock dated: it now starts at `now`, and ends at `due_at`."""
+    """Correct the due time of a pending delivery that was stored while the clock was ahead.
+
+    The row is waiting out a retry's backoff or a snooze, counted from `attempted_at`, or else its
+    `run_after`, counted from `created_at`. That start is in the future too, so it becomes `now`.
+    """
     start_column = "attempted_at" if row.attempted_at else "created_at"
     db.update(DELIVERY, [row.pk], {"next_attempt_at": due_at, start_column: now})
 
 
 def shorten_claim(db: Database, id_: int, expires_at: datetime) -> None:
-    """Correct a claim's expiry that a wrong clock dated. The claim's holder can still ack."""
+    """Move up the expiry of a claim that was stored while the clock was ahead.
+
+    A claim is a worker's reservation of a delivery. The worker can still store its send's outcome.
+    """
     db.update(DELIVERY, [id_], {"claim_expires_at": expires_at})
 
 
 def delete_unused_rate_limit_rows(db: Database, ids: Sequence[int], cutoff: int) -> int:
-    """Lock and delete those `Gate` rows whose last send began before `cutoff`. Return how many.
+    """Lock and delete the given rows whose last send began before `cutoff`. Return how many.
 
-    `cutoff` is in nanoseconds since 1970. A row that another transaction has locked is skipped.
+    A rate-limit row (model `Gate`) records how much of a rate has been used. `cutoff` is in
+    nanoseconds since 1970. A row that another transaction has locked is skipped.
     """
     locked = db.lock(GATE, ids, "id", ("last_start < %s", [cutoff]), wait=False)
     return db.delete(GATE, [id_ for (id_,) in locked])

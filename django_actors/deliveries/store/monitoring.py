@@ -4,14 +4,19 @@
 `actors_doctor` looks for stuck deliveries. Each query reads the start of an index range (see
 `db.ranges`), so its cost does not grow with the table.
 
+A delivery is a row of the outbox, and its *channel* is the named function that sends it. A *digest*
+is several deliveries that are sent as one. A *claim* is a worker's reservation of a delivery, which
+is *lost* if it expires before the worker has stored an outcome (an *ack*).
+
 A *status filter* is a named set of deliveries, such as "dead" or "backlog". `status_filter` is the
 only definition of each. So a count on the admin's overview, and the list that the count links to,
 always mean the same rows.
 
 An *order group* is the unfinished deliveries of one channel and order key, and the column `convoy`
-holds its number. Only the group's *head* may be sent. The column `track` is a pending delivery's
-*queue position*, which says among other things whether the delivery is *blocked* behind a head, or
-is *new*, which means that no claim has yet decided whether it is the head.
+holds its number, which is odd. Only the group's first row, the *head*, may be sent, and that row
+stores the number minus 1. The column `track` is a pending delivery's *queue position*, which says
+among other things whether the delivery is *blocked* behind a head, or is *new*, which means that no
+worker has yet decided whether it is the head.
 """
 
 from collections import Counter
@@ -82,9 +87,9 @@ def status_filter(
 def _waiting_filters(channel: str, due: Due) -> dict[str | None, list[FilteredRange]]:
     """Return the status filters that divide one channel's unfinished deliveries, by name."""
     queues = _queues(channel)
-    backlog = [due.due(queue, status) for queue in queues for status in UNFINISHED]
-    not_due = [due.not_yet(queue, "pending") for queue in queues]
-    claimed = [due.not_yet(queue, "in_flight") for queue in queues]
+    backlog = [due.due_rows(queue, status) for queue in queues for status in UNFINISHED]
+    not_due = [due.not_due_rows(queue, "pending") for queue in queues]
+    claimed = [due.not_due_rows(queue, "in_flight") for queue in queues]
     # A send that kills its worker is never acked, so it counts as a lost claim and no attempt.
     has_failed = "attempts > 0 OR lost_claims > 0"
     # A snooze does not count as an attempt, but it does set `attempted_at`.
@@ -166,7 +171,11 @@ def count_pending_for_digests(db: Database, channel: str, cap: int) -> int:
 
 
 def sample_isolated_by(db: Database, channel: str, limit: int) -> set[str | None]:
-    """Return the values of `isolated_by` in the first pending deliveries of a channel's queues."""
+    """Return the values of `isolated_by` in the first pending deliveries of a channel's queues.
+
+    That column identifies a row's tenant, and names the carriers (plug-ins that restore the tenant)
+    which a process needs to send the row. `actors_doctor` checks that they are set up.
+    """
     queries = [queue.rows("pending").select("isolated_by", limit) for queue in _queues(channel)]
     return {value for query in queries for (value,) in db.rows(*query)}
 
@@ -176,7 +185,9 @@ def count_sendable_by_fairness_key(
 ) -> tuple[Counter[str], bool]:
     """Count the sends that are due and not blocked, so that only a limit can hold them back.
 
-    A digest counts as one send. Also return whether the channel may have more sends than were read.
+    The counts are by fairness key, the label (such as a customer's id) to which `rate_per_key`
+    applies. A digest counts as one send. Also return whether the channel may have more sends than
+    were read.
 
     The first `limit` rows of two indexes are read. Blocked deliveries can fill the start of the
     index by due time, and deliveries that are not due can fill the start of the index by position.
@@ -184,7 +195,7 @@ def count_sendable_by_fairness_key(
     columns = "id, recipient, digest_key, fairness_key, track, next_attempt_at"
     pages = []
     for queue in _queues(channel):
-        by_due_time = Due(db, now).due(queue, "pending")
+        by_due_time = Due(db, now).due_rows(queue, "pending")
         by_position = positions.index_range(db, queue, positions.FIRST, positions.DELAYED)
         pages.append(db.rows(*by_due_time.select(columns, limit)))
         pages.append(db.rows(*by_position.select_in_index_order(db, columns, limit)))
@@ -256,13 +267,15 @@ def count_blocked_by_order_group(
 def first_id_if_stalled(db: Database, channel: str, group: int, cap: int) -> int | None:
     """Return the id of an order group's first delivery if the group is stalled, and else None.
 
-    A group is stalled if it has no head, and nothing will make a claim choose a head: the group has
-    neither a new delivery nor a pending promotion (a `Vacancy` row). If the channel has `cap` new
-    deliveries or more, the group's may be among those that were not read, so the answer is None.
+    A group is stalled if it has no head, and nothing will make a worker choose a head: the group
+    has neither a new delivery nor a pending promotion (a `Vacancy` row, which asks for a new head).
+    At most `cap` new deliveries are read. If the channel has that many, an unread one may belong to
+    this group, so the answer is None.
 
-    Everything is read in one statement, because a claim may be changing the group meanwhile.
+    Everything is read in one statement, because a worker may be changing the group meanwhile.
     """
-    # The head stores a lower number in `convoy`, and so sorts before the rest of its group.
+    # The head stores `group - 1`, and so sorts first. Group numbers are odd, so no other group
+    # stores either of the two numbers in this range.
     numbers = order_groups.stored_by_head(group), group
     source = db.by_index(DELIVERY, "actors_delivery_convoy")
     members = Range(source, "convoy, id", "convoy BETWEEN %s AND %s", numbers)

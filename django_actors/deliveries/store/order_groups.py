@@ -1,13 +1,14 @@
 """Order groups: the number in the column `convoy`, and the statements that read and lock a group.
 
-An order group is the unfinished deliveries with one channel and order key. They are sent one at a
-time, lowest id first. The delivery that may be sent is the group's head, and the rest are its
-followers. A group has no head until a claim or an ack promotes its first follower.
+An order group is the unfinished deliveries (rows of the outbox) with one channel and order key.
+They are sent one at a time, lowest id first. The delivery that may be sent is the group's head, and
+the rest are its followers. A group has no head until its first follower is promoted: by a worker
+that is looking for rows to send, or by the transaction that ends the previous head.
 
 A group's number is a hash of the channel and key with the lowest bit set. Followers store that odd
 number, and the head stores the even number just below it. So the head and the first follower are
-neighbours in the index on (`convoy`, `id`). A finished delivery stores NULL. These numbers are
-stored, so they must never change.
+neighbours in the index on (`convoy`, `id`). A finished delivery stores NULL. Existing rows hold
+these numbers, so the way of computing them must never change.
 
 A pending promotion (model `Vacancy`) notes that a group may have no head. A transaction that cannot
 promote a follower without waiting for a lock leaves one, and `deliveries.ordering` acts on it.
@@ -60,6 +61,7 @@ class Front(NamedTuple):
 def fronts(db: Database, numbers: Collection[int]) -> dict[int, Front]:
     """Read the front of each group, with no lock. One statement reads both ids of a group."""
     found, listed = dict.fromkeys(numbers, Front()), list(numbers)
+    # `seeks_by_outer_row` is true if this database can use an index in a correlated subquery.
     read = _fronts_by_subqueries if db.seeks_by_outer_row else _fronts_by_union
     for start in range(0, len(listed), _GROUPS_PER_STATEMENT):
         found.update(read(db, listed[start : start + _GROUPS_PER_STATEMENT]))
@@ -76,6 +78,7 @@ def _select_first(db: Database, columns: str, low: object, high: object, limit: 
 
 def _fronts_by_subqueries(db: Database, numbers: Sequence[int]) -> dict[int, Front]:
     """Read fronts with two correlated subqueries, which are planned once for all the groups."""
+    # `column1` is the database's name for the column of the VALUES list: the group's number.
     head = _select_first(db, "id", "column1 - 1", "column1 - 1", 1)
     follower = _select_first(db, "id", "column1", "column1", 1)
     listed = ", ".join(f"({number:d})" for number in numbers)
@@ -84,7 +87,7 @@ def _fronts_by_subqueries(db: Database, numbers: Sequence[int]) -> dict[int, Fro
 
 
 def _fronts_by_union(db: Database, numbers: Sequence[int]) -> dict[int, Front]:
-    """Read fronts with one SELECT a group, where a correlated subquery cannot seek in an index."""
+    """Read fronts with one SELECT for each group, joined by UNION ALL into one statement."""
     selects = (f"({_select_first(db, 'convoy, id', stored_by_head(n), n, 2)})" for n in numbers)
     heads, followers = dict[int, int](), dict[int, int]()
     for stored, id_ in sorted(db.rows(" UNION ALL ".join(selects))):

@@ -1,5 +1,10 @@
 """A pending delivery's queue position: the number in the column `track`, and the index on it.
 
+A delivery is a row of the outbox, and a claim is the transaction in which a worker reserves rows
+for sending. Fairness keys (labels such as a customer's id) are served in turn. Deliveries with one
+channel and order key are an order group, and are sent one at a time. A queue is a channel's single
+deliveries, or those that are sent together in digests (the column `digested`).
+
 The position packs a delivery's state, priority and fairness key into one integer, so that one index
 (`actors_delivery_track`) sorts a queue in the order in which claims read it. From low to high:
 
@@ -17,7 +22,7 @@ priority and no key the position is 0, which is also the column's default.
 
 The delayed state keeps fairness keys that have nothing due out of the ready range, where each of
 those keys would cost every claim a step. `deliveries.ordering` moves rows out of the delayed and
-new states. These numbers are stored, so they must never change.
+new states. Existing rows hold these numbers, so the way of computing them must never change.
 """
 
 from __future__ import annotations
@@ -112,7 +117,8 @@ def distance(start: int, end: int) -> int:
 
 def index_range(db: Database, queue: DeliveryQueue, low: int, high: int) -> Range:
     """Return the index range of the queue's pending rows from position `low` to `high`."""
-    # A condition on the due time would let a planner choose the index that has no positions.
+    # There is no condition on the due time, which would let a planner choose the index by due time
+    # (`actors_delivery_queue`) instead. `by_index` adds FORCE INDEX where that is needed.
     source = db.by_index(DELIVERY, "actors_delivery_track")
     # The bounds are exclusive, since MariaDB sorts every row of a range whose two ends are equal.
     where = "status = 'pending' AND channel = %s AND digested = %s AND track > %s AND track < %s"

@@ -1,9 +1,13 @@
 """Delivery queues: which of a queue's deliveries are due, and whether its channel is paused.
 
-Each channel has two queues: its single deliveries and its digests. The ranges here walk the index
-`actors_delivery_queue`, which sorts a queue by due time and ignores priority and order keys. So a
-delivery that counts as due here may still be blocked by its order key or by a limit. A worker's
-poll, a claim and the status report all take their definition of "due" from the class `Due`.
+A delivery is a row of the outbox, and its channel is the named function that sends it. A worker
+claims (reserves) a row for a limited time, during which the row is in flight. Each channel has two
+queues: its single deliveries, and its digests, which are deliveries that are sent together.
+
+A `Range` describes rows that stand side by side in an index. The ranges here walk the index
+`actors_delivery_queue`, which sorts a queue by due time. So a delivery that counts as due here may
+still have to wait, for an earlier delivery with its order key or for a rate limit. A worker's poll,
+`deliveries.claim` and the status report all take their definition of "due" from the class `Due`.
 """
 
 from collections.abc import Collection, Sequence
@@ -38,6 +42,7 @@ class DeliveryQueue(NamedTuple):
 
     def rows(self, status: str) -> Range:
         """Return the index range of the queue's rows with an unfinished status, by due time."""
+        # Every unfinished row has a `next_attempt_at`. The test lets the partial index be used.
         where = "status = %s AND channel = %s AND digested = %s AND next_attempt_at IS NOT NULL"
         return Range(DELIVERY, _BY_DUE_TIME, where, (status, self.channel, self.digested))
 
@@ -52,7 +57,8 @@ def queues_to_send(channels: Collection[Channel]) -> list[DeliveryQueue]:
 def queues_to_expire(channels: Collection[Channel]) -> list[DeliveryQueue]:
     """Return the digest queues that this process cannot send, but whose expired rows it ends.
 
-    The digests themselves are left for a process that has the channel's digest function.
+    The digests themselves are left for a process that has the channel's digest function. A channel
+    that `refuses_digests` accepts no digest key, and so has no such rows.
     """
     return [
         DeliveryQueue(channel.name, True, only_expired=True)
@@ -69,7 +75,8 @@ class Due(NamedTuple):
     """
 
     db: Database
-    #: What `next_attempt_at` and `expires_at` are compared with.
+    #: What `next_attempt_at` and `expires_at` are compared with: usually `clock.now()`, this
+    #: process's estimate of the database's time.
     now: datetime
     #: What a claim's expiry is compared with. Hosts' clocks differ, so it should be read from the
     #: database's clock. With None, each statement reads that clock itself.
@@ -82,13 +89,13 @@ class Due(NamedTuple):
             return f"claim_expires_at {operator} {self.db.NOW}", []
         return f"claim_expires_at {operator} %s", [adapt(self.claim_time)]
 
-    def due(self, queue: DeliveryQueue, status: str) -> Range:
+    def due_rows(self, queue: DeliveryQueue, status: str) -> Range:
         """Return the index range of the queue's rows that have this status and are due."""
         condition, params = self._comparison(status, "<=")
         rows = queue.rows(status).narrowed(condition, *params)
         return rows.narrowed("expires_at <= %s", self.now) if queue.only_expired else rows
 
-    def not_yet(self, queue: DeliveryQueue, status: str) -> Range:
+    def not_due_rows(self, queue: DeliveryQueue, status: str) -> Range:
         """Return the index range of the queue's rows that have this status and are not due."""
         condition, params = self._comparison(status, ">")
         return queue.rows(status).narrowed(condition, *params)
@@ -100,6 +107,7 @@ class Due(NamedTuple):
         the time has passed. A row does not wait for the host's clock if the row has no `run_after`,
         has been claimed before, or could expire meanwhile.
         """
+        # This is the host's time if the host is slightly behind the database, and otherwise `now`.
         host_time = clock.due_cutoff(self.now)
         if host_time == self.now:
             return "1 = 1", ()
@@ -116,7 +124,8 @@ class Due(NamedTuple):
         This is a worker's poll. It ignores order keys and limits, so a claim may still get nothing.
         """
         if self.db.seeks_by_outer_row:
-            # A correlated subquery is planned once, however many queues there are.
+            # This database can use an index in a correlated subquery, which is planned once for all
+            # queues. `column1` to `column4` are its names for the columns of the VALUES list.
             first, params = self._first_due_id(SQL("column2"), SQL("column3"), SQL("column4"))
             listed = ", ".join(f"({number:d}, %s, %s, %s)" for number in range(len(queues)))
             sql = f"SELECT ({first}) FROM (VALUES {listed}) queues ORDER BY column1"
@@ -159,10 +168,11 @@ class Due(NamedTuple):
 def carriers_condition() -> Statement:
     """Return a condition for the rows whose isolating carriers are all set up in this process.
 
-    A carrier captures a value at the enqueue and restores it around the send. An isolating carrier
-    has a value that keeps work apart, such as the tenant, so a process that lacks the carrier must
-    leave the row alone. `isolated_by` holds a hash and then each such carrier's name in brackets.
-    The condition removes the known names and requires that nothing is left.
+    A carrier is a plug-in that captures a value at the enqueue and restores it around the send. An
+    isolating carrier has a value that keeps work apart, such as the tenant, so a process that lacks
+    the carrier must leave the row alone. The column `isolated_by` holds a hash of those values, and
+    then each such carrier's name in brackets. The condition removes the known names and requires
+    that nothing is left.
     """
     names = [f"[{carrier.name}]" for carrier in active_carriers()]
     if not names:

@@ -1,11 +1,14 @@
 """The statements of `deliveries.limits`: rate-limit rows (model `Gate`), and sends in flight.
 
-A channel has one row for itself, and one for each fairness key that `rate_per_key` has counted.
-The column `share` holds the key's hash, or `Gate.WHOLE_CHANNEL`. `last_start` is when the latest
-send was scheduled to start, in nanoseconds since 1970.
+A channel is a named function that sends deliveries, the rows of the outbox. It has one rate-limit
+row for itself, and one for each fairness key (a label such as a customer's id) that `rate_per_key`
+has counted. The column `share` holds the key's hash, or `Gate.WHOLE_CHANNEL`. `last_start` is when
+the latest send was scheduled to start, in nanoseconds since 1970.
 
-The channel's own row is also the channel lock. A claim takes that lock if the channel has limits,
-or if the claim has to put order groups in order, so that only one claim at a time does either.
+The channel's own row is also the channel lock. A claim, the transaction in which a worker reserves
+deliveries, takes that lock for two jobs that only one claim at a time may do. One is counting sends
+against the channel's limits. The other is deciding which of the deliveries that share an order key
+goes first, and marking the rest as blocked (`deliveries.ordering`).
 """
 
 from collections.abc import Mapping, Sequence
@@ -40,11 +43,14 @@ class ChannelLock(NamedTuple):
 
 def lock_channel(db: Database, channel: str) -> ChannelLock | None:
     """Lock the channel's own row, creating it if need be. Return None if another claim has it."""
+    # Only a worker's connection has this time-out, after which the server ends an idle transaction.
     if db.idle_timeout:
         db.set_idle_timeout(min(db.idle_timeout, LONGEST_CHANNEL_LOCK))
     its_row = f"channel = %s AND share = {Gate.WHOLE_CHANNEL:d}"
     lock = f"SELECT id, last_start, {db.NOW} FROM {GATE} WHERE {its_row} {db.SKIP_LOCKED}"
     found = db.rows(lock, [channel])
+    # SKIP LOCKED returns nothing both for a locked row and for a missing row. A plain read tells
+    # which.
     if not found and not db.rows(f"SELECT id FROM {GATE} WHERE {its_row}", [channel]):
         columns = {"channel": channel, "share": Gate.WHOLE_CHANNEL, "last_start": 0}
         db.insert(GATE, columns, unique=True)
@@ -58,7 +64,8 @@ def lock_channel(db: Database, channel: str) -> ChannelLock | None:
 def touch_channel_lock(db: Database, lock: ChannelLock) -> None:
     """On Galera, write the locked row, so that a claim on another node conflicts with this one.
 
-    Galera's nodes do not see each other's locks. On other databases this sends no statement.
+    Galera is a cluster of MySQL or MariaDB nodes, which do not see each other's locks. On other
+    databases this sends no statement.
     """
     db.touch_locked_rows(GATE, [lock.row_id])
 
@@ -86,11 +93,13 @@ def save(db: Database, channel: str, rows: Mapping[int, RateLimitRow]) -> None:
 
 
 def sends_in_flight(db: Database, channel: str, claim_time: datetime) -> tuple[int, int]:
-    """Count a channel's sends in flight: all of them, and those whose claim has not expired.
+    """Count a channel's sends in flight: all, and those whose reservation has not expired.
 
-    A digest counts as one send.
+    `claim_time` is the current time. A digest, which is several deliveries that go out together,
+    counts as one send.
     """
     # The LIMIT is never reached. With the ORDER BY, it makes the planner read the queue's index.
+    # That index is partial, which is the only reason for the test of `next_attempt_at`.
     [(total, unexpired)] = db.rows(
         "SELECT COUNT(DISTINCT send), COUNT(DISTINCT CASE WHEN expires > %s THEN send END) FROM ("
         "SELECT COALESCE(digest_id, delivery_id) AS send, claim_expires_at AS expires "
