@@ -4,7 +4,7 @@ An entry names its row, and copies none of the row's data. One log may serve sev
 of which may belong to a different tenant. The columns of an entry are used as follows:
 
     object_id        identifies the row among all databases; see `_object_id`
-    change_message   a sentence, such as "Paused."; or, if the log serves several databases, JSON
+    change_message   a sentence, such as "Paused."; or, if the log may serve several databases, JSON
                      with the database's alias: {"database": "eu", "text": "Paused."}
     object_repr      the text that "Recent actions" shows, such as "email · Pause · eu"
 
@@ -99,12 +99,12 @@ def entries(row: Model, limit: int = MAX_ENTRIES) -> list[LogEntry]:
     alias = _database_to_log()
     if alias not in (None, DEFAULT_DB_ALIAS):
         about_row = Q(object_id=_object_id(row, alias))
-    elif not tenant_database():
+    elif settings.DATABASES or not tenant_database():
         # Entries from a time when the project had a single database belong to the default database.
         about_row = Q(object_id__in=[_object_id(row, None), _object_id(row, DEFAULT_DB_ALIAS)])
     else:
-        # Release 0.2 logged every database that a router chose as if it were the only database. So
-        # a tenant is shown only the entries that are provably about the tenant's own database.
+        # Without the setting `DATABASES`, release 0.2 logged every database that a router chose as
+        # if it were the only one. So a tenant sees only entries that are provably about its own.
         about_row = Q(object_id=_object_id(row, DEFAULT_DB_ALIAS))
         if not isinstance(row, Message | Delivery):
             about_row &= _logged_for_database(DEFAULT_DB_ALIAS)

@@ -100,7 +100,7 @@ class MessageAdmin(WorkAdmin):
                     related.sender(access, row.sent_by),
                 ),
                 (_("Reminder"), display.exact(row.reminder)),
-                (_("Priority"), row.priority),
+                (_("Priority"), row.priority or None),
                 (_("Maximum attempts"), row.max_attempts),
                 *related.carried(row),
                 *related.reply_to(access, row),

@@ -34,7 +34,7 @@ def is_in_use(connection: Any) -> bool:
     return not connection.get_autocommit() or bool(vars(connection).get("actors_iterators"))
 
 
-def close_old_connections() -> None:
+def clean_up_connections() -> None:
     """Do between jobs what Django does between requests, but ignore `CONN_MAX_AGE`.
 
     A pooled connection goes back to its pool, a broken one is closed, and a healthy one is kept.

@@ -78,8 +78,9 @@ def _empty_report(db: Database, row: Mapping[str, Any]) -> None:
     (parameter, report), *bound_arguments = row["arguments"].items()
     only_report = {parameter: emptied_report(report)}
     finished = row["finished_at"] is not None
-    # A message with `erased_arguments` cannot be retried. A dead report is spared that, unless it
-    # loses something that it needs to run: its bound arguments or its carried values.
+    # Setting `erased_arguments` also forbids an operator to retry a dead message. A dead report can
+    # still run once it is emptied, so the column is left unset, unless the erasure removes
+    # something that the report needs to run: its bound arguments or its carried values.
     stays_retryable = row["status"] == MessageStatus.DEAD and not (
         bound_arguments or row["carried"] or row["erased_arguments"]
     )

@@ -21,7 +21,7 @@ from uuid import UUID
 
 from django_actors.conf import settings
 from django_actors.db import Database, database
-from django_actors.db.connection_state import close_old_connections
+from django_actors.db.connection_state import clean_up_connections
 from django_actors.db.listener import listen_for_notifications
 from django_actors.db.postgresql import NOTIFY_INTERVAL
 from django_actors.db.tables import INSTANCE
@@ -121,7 +121,7 @@ class HubExecutor(ThreadPool[_Submitted], Executor):
             try:
                 result = call()
             finally:
-                close_old_connections()
+                clean_up_connections()
         except BaseException as error:
             future.set_exception(error)
         else:

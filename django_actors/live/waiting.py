@@ -37,8 +37,7 @@ async def await_message(
 
     def check(db: Database, *, may_run: bool) -> Check:
         # Each check may run on another thread, and so on another connection.
-        awaited = AwaitedMessage(db.retrier(0), address, request_id)
-        awaited.was_seen_unfinished = True
+        awaited = AwaitedMessage(db.retrier(0), address, request_id, was_seen_unfinished=True)
         return check_message(awaited, may_run=may_run)
 
     with waiter.subscribe(request_id, status) as subscription:

@@ -88,7 +88,12 @@ def call(db: Database, message: MessageRow, timeout: float) -> CallResult:
 
 
 def _run_until_stored(retrier: Retrier, message: MessageRow) -> _Step:
-    """Run transactions until the call has a row, or the caller gives up. Return the last one."""
+    """Run transactions until the call has a row, or the caller gives up. Return the last one.
+
+    For an idle actor, the first transaction runs the call. Otherwise each pass of the loop finds
+    the actor busy, or commits one batch of earlier messages. `found_busy` says whether any pass has
+    found the actor busy, after which the passes queue for the actor.
+    """
     earlier, recovery = EarlierMessages(retrier, message.address), RollbackRecovery(retrier)
     step, found_busy = _Step(BatchResult()), False
     while True:
@@ -104,12 +109,11 @@ def _run_until_stored(retrier: Retrier, message: MessageRow) -> _Step:
             found_busy |= isinstance(error, Busy)
         batch = step.batch
         if found_busy and not was_busy:
+            # The actor was busy for the first time, so a wait is about to begin.
             if request_id := retrier.run(lambda: _check_before_waiting(retrier, message)):
                 return _Step(BatchResult(), request_id)
         elif batch.progress is Progress.EMPTY and not step.stored_as:
-            # All the earlier messages have run, so whatever is sent meanwhile comes after the call.
-            # No message has a sort key below 0.
-            earlier.end = 0
+            earlier.record_all_run()
         elif step.stored_as or _should_give_up(retrier, batch, earlier):
             return step
         elif not batch.can_continue:

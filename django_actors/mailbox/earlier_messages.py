@@ -63,6 +63,10 @@ class EarlierMessages:
         if turns:
             self._batches.append(_FinishedBatch(time.monotonic(), turns))
 
+    def record_all_run(self) -> None:
+        """Note that the mailbox has been emptied, so that no message counts as earlier any more."""
+        self.end = 0
+
     def require_runnable_here(self) -> None:
         """Raise `LeftForWorker`, unless the caller should lock the actor and run the messages."""
         address = self.address

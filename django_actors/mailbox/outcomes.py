@@ -170,10 +170,11 @@ def enqueue_owed_report(db: Database, attempt: Attempt) -> None:
         # The row is read again, under its lock. Since the batch read it, the `reply_to` actor may
         # have been destroyed, which cancels the report, or its sender's data may have been erased.
         row = Message.objects.on(db).filter(pk=message.id).select_for_update()
-        found = list(row.values_list("reply_id", "sender", "erased_arguments", named=True))
-        if not found or found[0].reply_id is None:
+        found = row.values_list("reply_id", "sender", "erased_arguments")
+        reply_id, sender, erased_arguments = next(iter(found), (None, None, None))
+        if reply_id is None:
             return
-        sender, is_erased = found[0].sender, found[0].erased_arguments is not None
+        is_erased = erased_arguments is not None
     content = {
         "request_id": str(message.request_id),
         "actor_type": message.address.actor_type,

@@ -12,10 +12,13 @@ dead after `MAX_CRASHES`. Any other worker waits for the much higher `MAX_UNSEEN
 """
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
-from django_actors.db import Busy, Database
+from django_actors.db import Busy, Database, Retrier
 from django_actors.exceptions import ActorBusy
 from django_actors.identifiers import Address
 from django_actors.mailbox import outcomes
@@ -35,7 +38,7 @@ from django_actors.mailbox.start_markers import (
 )
 from django_actors.mailbox.store import pending
 from django_actors.mailbox.store.messages import MessageStore
-from django_actors.mailbox.store.rows import MessageRow
+from django_actors.mailbox.store.rows import InstanceRow, MessageRow
 from django_actors.mailbox.worker_batch import (
     MarkerLost,
     OnLock,
@@ -73,6 +76,30 @@ class RerunResult(NamedTuple):
     timed_out: bool = False
 
 
+@dataclass(slots=True)
+class _Rerun:
+    """One rerun's progress, which is still needed after an error has cut the rerun short."""
+
+    address: Address
+    worker: str
+    on_lock: OnLock
+    #: The increased crash count, once a transaction has tried to store it.
+    count: CrashCount | None = None
+    #: The time-out of the last transaction that locked the actor.
+    time_limit: Deadline = field(default_factory=partial(Deadline, 0))
+
+    @contextmanager
+    def lock(self, retrier: Retrier) -> Iterator[tuple[InstanceRow, list[MessageRow], Deadline]]:
+        """Open a transaction that has locked the actor, as `lock_marked_actor` does."""
+        with lock_marked_actor(
+            retrier, self.address, self.worker, _MESSAGES_TO_READ, self.on_lock
+        ) as (instance, messages, self.time_limit):
+            yield instance, messages, self.time_limit
+
+    def has_counted(self, message: MessageRow) -> bool:
+        return self.count is not None and self.count.message_id == message.id
+
+
 def rerun_suspect(
     db: Database, address: Address, worker: str, on_lock: OnLock, *, saw_failure: bool
 ) -> RerunResult:
@@ -80,38 +107,20 @@ def rerun_suspect(
 
     If nothing ran, the worker's start marker may still be on the actor.
     """
-    count: CrashCount | None = None
-    batch, time_limit = WorkerBatchResult(), Deadline(0)
+    rerun, batch = _Rerun(address, worker, on_lock), WorkerBatchResult()
     max_crashes = MAX_CRASHES if saw_failure else MAX_UNSEEN_CRASHES
-
-    def start_clock(seconds: float) -> None:
-        nonlocal time_limit
-        time_limit = Deadline(seconds)
-        on_lock(seconds)
-
-    def count_crash() -> None:
-        nonlocal count
-        locking = lock_marked_actor(retrier, address, worker, _MESSAGES_TO_READ, start_clock)
-        with locking as (_, messages, _):
-            if messages and (crashes := messages[0].crashes) is not None:
-                # A try that lost its connection may have committed, and must not count twice.
-                if count is None or count.message_id != messages[0].id:
-                    count = CrashCount(messages[0].id, crashes + 1)
-                MessageStore(db).set_crash_count(*count)
-
     with suppress(MarkerLost, TurnTimedOut, ActorBusy), db.retrier().ignoring_transient_errors():
         if _mark(db, address, worker, saw_failure=saw_failure):
             retrier = db.retrier(LOCK_WAIT)
-            retrier.run(count_crash)
-            if count:
-                suspect = _Suspect(address, count.message_id, max_crashes)
+            retrier.run(partial(_count_crash, retrier, rerun))
+            if rerun.count:
                 recovery = RollbackRecovery(retrier)
-                batch = retrier.run(lambda: _run_alone(recovery, suspect, worker, start_clock))
+                batch = retrier.run(partial(_run_alone, recovery, rerun, max_crashes))
     if batch.ran:
         return RerunResult(batch)
-    if count and not time_limit.remaining:
+    if rerun.count and not rerun.time_limit.remaining:
         return RerunResult(batch, timed_out=True)
-    return RerunResult(batch, count)
+    return RerunResult(batch, rerun.count)
 
 
 def undo_crash_count(db: Database, count: CrashCount) -> None:
@@ -142,29 +151,29 @@ def _mark(db: Database, address: Address, worker: str, *, saw_failure: bool) -> 
     return db.retrier(LOCK_WAIT).run(lambda: mark(TAKE_ANY_MARKER))
 
 
-class _Suspect(NamedTuple):
-    address: Address
-    message_id: int
-    #: With a higher crash count, the message ends as dead and does not run.
-    max_crashes: int
+def _count_crash(retrier: Retrier, rerun: _Rerun) -> None:
+    """Commit an increase of the first message's crash count, if that message is a suspect."""
+    with rerun.lock(retrier) as (_, messages, _):
+        if messages and (crashes := messages[0].crashes) is not None:
+            # A try that lost its connection may have committed, and must not count twice.
+            if not rerun.has_counted(messages[0]):
+                rerun.count = CrashCount(messages[0].id, crashes + 1)
+            if rerun.count:
+                MessageStore(retrier.db).set_crash_count(*rerun.count)
 
-    def matches(self, message: MessageRow) -> bool:
-        return message.id == self.message_id
 
-
-def _run_alone(
-    recovery: RollbackRecovery, suspect: _Suspect, worker: str, on_lock: OnLock
-) -> WorkerBatchResult:
+def _run_alone(recovery: RollbackRecovery, rerun: _Rerun, max_crashes: int) -> WorkerBatchResult:
     """Commit a batch that holds only the suspect. Progress is `SUSPECT` if another one follows."""
-    retrier, address = recovery.retrier, suspect.address
+    retrier, address = recovery.retrier, rerun.address
     while True:
         with (
             recovery.catching_rollback(),
-            lock_marked_actor(retrier, address, worker, _MESSAGES_TO_READ, on_lock) as locked,
+            rerun.lock(retrier) as locked,
         ):
             instance, messages, time_limit = locked
             actor = LockedActor(address, instance, recovery, time_limit=time_limit)
-            if messages and (crashes := messages[0].crashes or 0) > suspect.max_crashes:
+            if messages and (crashes := messages[0].crashes or 0) > max_crashes:
+                # The batch stores this failed attempt in place of running the message.
                 error = WorkerCrashed(
                     f"A process died, or hung for the turn's time-out, {crashes - 1} times "
                     "while it was trying this message."
@@ -172,7 +181,7 @@ def _run_alone(
                 recovery.attempt_to_store = outcomes.failed(
                     retrier.db, messages[0], error, final=True
                 )
-            batch = run_batch(actor, messages, 1, may_run=suspect.matches)
+            batch = run_batch(actor, messages, 1, may_run=rerun.has_counted)
             if batch.blocked_by:
                 MessageStore(retrier.db).park(batch.blocked_by)
             save_batch(actor)

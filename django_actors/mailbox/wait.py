@@ -69,13 +69,15 @@ class AwaitedMessage:
         address: Address,
         request_id: UUID,
         own_request_id: UUID | None = None,
+        *,
+        was_seen_unfinished: bool = False,
     ) -> None:
         self.retrier, self.address, self.request_id = retrier, address, request_id
         #: The request id of the caller's own call, whose turn sees the caller's context.
         self.own_request_id = own_request_id
         self.earlier, self.recovery = EarlierMessages(retrier, address), RollbackRecovery(retrier)
         #: Whether a check has found the message stored and unfinished.
-        self.was_seen_unfinished = False
+        self.was_seen_unfinished = was_seen_unfinished
 
 
 class Check(NamedTuple):

@@ -14,7 +14,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from django_actors.db import Busy, Database, Retrier
 from django_actors.db.turn_scope import Savepoints
@@ -40,7 +39,9 @@ class _ContendedLock(NamedTuple):
     transaction: object
 
 
-_last_contended: WeakKeyDictionary[Database, _ContendedLock] = WeakKeyDictionary()
+#: The attribute of Django's connection that has its last `_ContendedLock`. The callbacks in that
+#: object refer to the connection, so a global dict would keep the connection alive for ever.
+_LAST_CONTENDED = "actors_last_contended"
 
 
 @contextmanager
@@ -78,7 +79,8 @@ def lock_actor(
             raise Busy(f"{address} stayed locked by other work.")
         if is_contended:
             transaction = db.connection.run_on_commit
-            _last_contended[db] = _ContendedLock(address, time.monotonic(), transaction)
+            contended = _ContendedLock(address, time.monotonic(), transaction)
+            vars(db.connection)[_LAST_CONTENDED] = contended
         yield instance
 
 
@@ -119,9 +121,9 @@ def _let_waiter_go_first(db: Database, address: Address) -> None:
 
     Otherwise a caller in a loop would lock the row again before the waiter's next poll.
     """
-    last = _last_contended.get(db)
+    last: _ContendedLock | None = vars(db.connection).get(_LAST_CONTENDED)
     if last is None or last.address != address or last.transaction is db.connection.run_on_commit:
         return
-    del _last_contended[db]
+    del vars(db.connection)[_LAST_CONTENDED]
     if instances.has_waiters(db, address):
         time.sleep(0.002 + _poll_interval(time.monotonic() - last.locked_at))

@@ -114,8 +114,9 @@ def find_deliveries(db: Database, criteria: Criteria, all_channels: Sequence[str
     `all_channels` are the channels to search if the criteria name no channel.
     """
     rows, status_filter = Delivery.objects.on(db), _delivery_filter(db, criteria, all_channels)
-    # An order key's index has all of its deliveries, finished or not. The filters that the overview
-    # links to, such as "held", are read from their own ranges, as they were for its counts.
+    # A search by order key reads that key's index only if it asks for a plain stored status, or for
+    # none. A filter that the overview links to, such as "held", is read from the same ranges as its
+    # count, so that the two agree.
     is_stored_status = criteria.status in (None, *DeliveryStatus.values) and not criteria.finished
     if criteria.text:
         recipient = criteria.text.strip()

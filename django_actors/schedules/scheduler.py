@@ -127,8 +127,7 @@ class Scheduler:
         """Insert a row for each schedule, unless another worker has just done so."""
         for name in names:
             columns = _declared_columns(self.declared[name], now, now)
-            # One row at a time, since Django inserts several with `INSERT ... SELECT` on
-            # PostgreSQL, a form that the library avoids for the sake of Citus.
+            # Unlike `create`, `bulk_create` sends no signals, and can ignore a duplicate.
             row = Schedule(name=name, created_at=now, **columns)
             Schedule.objects.on(db).bulk_create([row], ignore_conflicts=True)
 

@@ -20,12 +20,12 @@ below. Each is named "actors-" plus the name in the first column.
     channel-C-N   calls the function of the channel C; up to its `concurrency` (`in_flight.py`)
     event-loop    runs the sends of all async channels (`event_loop.py`)
     schedules     enqueues each occurrence of a schedule when it is due (`schedules.py`)
-    upkeep        writes the heartbeat, prunes old rows, expires idle actors, and repairs times
+    maintenance   writes the heartbeat, prunes old rows, expires idle actors, and repairs times
                   that a wrong clock stored (`maintenance.py`)
     listener      wakes "messages" or "deliveries" when PostgreSQL notifies it of new work
                   (`db/listener.py`)
 
-"messages", "deliveries", "schedules" and "upkeep" are polling loops (`loop.py`). The numbered
+"messages", "deliveries", "schedules" and "maintenance" are polling loops (`loop.py`). The numbered
 threads belong to pools (`pool.py`). All the threads of one database form a `ThreadGroup`
 (`thread_group.py`) and stop together. `hard_timeout.py` ends the process if even the watchdog
 cannot run.

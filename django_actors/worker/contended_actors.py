@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.db.connection_state import close_old_connections
+from django_actors.db.connection_state import clean_up_connections
 from django_actors.identifiers import Address
 from django_actors.mailbox.start_markers import StartMarker, queue_and_mark
 from django_actors.mailbox.store import instances
@@ -66,4 +66,4 @@ class ContendedActors:
             retrier.ignoring_transient_errors(),
         ):
             self.on_marked(queue_and_mark(retrier, address, group.name, lambda: not group.stopping))
-        close_old_connections()
+        clean_up_connections()

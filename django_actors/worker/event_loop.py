@@ -16,7 +16,7 @@ from typing import Any
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 
-from django_actors.db.connection_state import close_old_connections
+from django_actors.db.connection_state import clean_up_connections
 from django_actors.thread_pool import Job
 from django_actors.worker.pool import Pool
 from django_actors.worker.thread_group import ThreadGroup
@@ -130,5 +130,5 @@ class AsyncPool(Pool[Job]):
         while True:
             await asyncio.sleep(self.idle_seconds)
             self._cleanup_requested_at = time.monotonic()
-            await sync_to_async(close_old_connections if len(self) else connections.close_all)()
+            await sync_to_async(clean_up_connections if len(self) else connections.close_all)()
             self._cleanup_requested_at = math.inf

@@ -12,7 +12,7 @@ from typing import Any
 
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.db.connection_state import close_old_connections
+from django_actors.db.connection_state import clean_up_connections
 from django_actors.deliveries.ack import ack_many, extend_without_waiting, release, still_claimed
 from django_actors.deliveries.lifecycle import (
     InterruptedClaims,
@@ -84,7 +84,7 @@ class InFlight:
     def _send(self, send: Send) -> None:
         send.run()
         self.finished.append(send)
-        close_old_connections()
+        clean_up_connections()
 
     async def _asend(self, send: Send) -> None:
         await send.arun()

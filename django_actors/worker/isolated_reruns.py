@@ -18,7 +18,7 @@ from django.db import connections
 
 from django_actors.conf import settings
 from django_actors.db import Database
-from django_actors.db.connection_state import close_old_connections
+from django_actors.db.connection_state import clean_up_connections
 from django_actors.identifiers import Address
 from django_actors.logs import worker_logger as logger
 from django_actors.mailbox.batch import Progress
@@ -116,7 +116,7 @@ class IsolatedReruns:
                     rerun = rerun_suspect(
                         db, address, self.group.name, start_watchdog, saw_failure=saw_failure
                     )
-                    close_old_connections()
+                    clean_up_connections()
             if rerun is None or rerun.timed_out:
                 self._seen_to_fail.add(address)
                 continue
@@ -162,7 +162,7 @@ def serve(parent: "Connection[Any, Any]") -> None:
             with routed_to(alias, RoutingScope.LIBRARY):
                 db = worker_database(long_retries=True)
                 rerun = rerun_suspect(db, address, worker, end_after, saw_failure=saw_failure)
-            close_old_connections()
+            clean_up_connections()
             db.yield_write_lock()
             telemetry().flush()
             faulthandler.cancel_dump_traceback_later()

@@ -15,7 +15,7 @@ from django.db import Error
 
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
-from django_actors.db.connection_state import close_old_connections
+from django_actors.db.connection_state import clean_up_connections
 from django_actors.exceptions import ActorBusy
 from django_actors.logs import worker_logger as logger
 from django_actors.timing import clock
@@ -110,7 +110,7 @@ class Loop(ABC):
             try:
                 with self.group.under_watchdog(f"Its {self.name} loop"):
                     pause = self._step_unless_clock_jumped(db)
-                    close_old_connections()
+                    clean_up_connections()
                     db.yield_write_lock()
             except (Busy, ActorBusy, Error) as error:
                 if isinstance(error, Error) and not db.recover(error):

@@ -47,7 +47,7 @@ _FORGET_WORKERS_AFTER = timedelta(days=1)
 class MaintenanceLoop(Loop):
     """Writes the heartbeat, prunes, expires idle actors and repairs times, on one database."""
 
-    name = "upkeep"
+    name = "maintenance"
 
     def __init__(
         self, group: ThreadGroup, actor_types: Sequence[str], channels: Sequence[str]

@@ -18,7 +18,7 @@ from django.db import Error
 from django_actors import registry
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
-from django_actors.db.connection_state import close_old_connections
+from django_actors.db.connection_state import clean_up_connections
 from django_actors.db.tables import MESSAGE
 from django_actors.identifiers import Address
 from django_actors.logs import worker_logger as logger
@@ -261,7 +261,7 @@ class TurnLoop(Loop):
         elif result.progress is Progress.SUSPECT and address not in self.reruns.pool.jobs():
             self.reruns.pool.add([address])
         with self.group.under_watchdog("A turn thread"):
-            close_old_connections()
+            clean_up_connections()
             db.yield_write_lock()
 
     def _run_batch(self, marker: StartMarker, recovery: RollbackRecovery) -> WorkerBatchResult:

@@ -1,7 +1,7 @@
 """The statements that insert and change messages, apart from those in `maintenance`.
 
-Whoever changes a stored, unfinished message has locked its actor. The exceptions are waking a
-message that is due, and erasing one, which need only the lock on the message's own row.
+Whoever changes a stored, unfinished message has locked its actor. Only waking a message that
+is due, and undoing a crash count, need no more than the lock on the message's own row.
 
 Workers find a mailbox through two columns. `ready` is NULL, or else a *rank* that sorts the
 messages that can run by priority (see `polls`). `due_at` says when a waiting message becomes ready.

@@ -9,6 +9,7 @@ standby. Each wait writes to the write-ahead log, which change-capture tools hav
 process waits only once for each version of an actor, however many streams read that version.
 """
 
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Hashable
@@ -117,6 +118,9 @@ class _StandbyWaits:
 
 
 _waits = _StandbyWaits()
+if hasattr(os, "register_at_fork"):
+    # A child would inherit locks that no thread of its own releases.
+    os.register_at_fork(after_in_child=_waits.clear)
 
 
 def _wait_for_standby(db: Database, address: Address, version: Hashable) -> None:
