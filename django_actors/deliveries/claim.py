@@ -78,7 +78,8 @@ class ClaimRequest:
     #: False to ignore `rate` and `rate_per_key`. `max_in_flight` always applies.
     obeys_rates: bool = True
     #: True if the claimer has nothing else to send on the channel. The claim may then spend time on
-    #: marking a long backlog of one order key as blocked, which lets nothing be sent sooner.
+    #: marking a long backlog of one order key as blocked. That is not urgent, and only saves later
+    #: claims from reading those rows again.
     is_channel_idle: bool = True
     #: For tests: a time that replaces every clock.
     now: datetime | None = None
@@ -144,6 +145,8 @@ def _claim_in_transaction(
     db: Database, request: ClaimRequest
 ) -> tuple[ClaimResult, list[QueueSelector]]:
     """Run the four steps. Also return the selectors, which know when a rate allows more sends."""
+    # This is the process's estimate of the database's time, and decides which rows are due. The
+    # expiry of claims goes by the exact time, which a statement below reads from the database.
     now = request.now or clock.now(db)
     names = waiting_channels(db) if request.channels is None else sorted(request.channels)
     queues = [DeliveryQueue(name, request.digests) for name in names]
@@ -197,6 +200,8 @@ def _prepare_queue(
         # A pending promotion is a stored note that an order key may have been left with no head.
         must_order = positions.is_new(highest) or state.has_pending_promotions
 
+    # Ordering and limits each need the channel lock. Without it, the ordering is left to the claim
+    # that has the lock, and a channel with a limit yields nothing.
     # `limits` is a tuple, so `any(limits)` means that the channel has at least one limit.
     needs_lock, has_more, budget = must_order or any(limits), False, None
     lock = rate_limits.lock_channel(db, queue.channel) if needs_lock else None
@@ -235,7 +240,7 @@ def _claim_singles(
         ended += len(locked) - len(sendable)
         rows = []
         for candidate, selector in chosen:
-            selector.end_turn(candidate)
+            selector.advance_past_key(candidate)
             if candidate.id in sendable and selector.admit(candidate):
                 rows.append(sendable[candidate.id])
             else:
@@ -272,7 +277,7 @@ def _claim_digests(
             if (group := DigestGroup.of(candidate)) in seen:
                 continue
             seen.add(group)
-            selector.end_turn(candidate)
+            selector.advance_past_key(candidate)
             ids = claims.digest_ids(context.db, group)
             locked = digests.lock_all_or_none(context.due, group, ids)
             sendable = _end_unsendable(context, locked)
@@ -300,7 +305,9 @@ def _choose(
     skipped_groups: Iterable[DigestGroup] = (),
 ) -> list[tuple[Candidate, QueueSelector]]:
     """Return the next candidates, apart from the rows that this claim has tried and not got."""
-    # A row must also be due by this host's clock, unless a test's `now` replaces every clock.
+    # A row that is due by the database's clock must be due by this host's clock too, since the
+    # channel's function may compare its due time with `timezone.now()`. A test's `now` replaces
+    # both.
     condition = claims.candidate_condition(
         context.due, skipped_ids, skipped_groups, waits_for_host_clock=not context.request.now
     )

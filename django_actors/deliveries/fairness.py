@@ -154,7 +154,7 @@ class QueueSelector:
         merged = heapq.merge(self._takeovers(condition), pending, key=_by_priority_and_age)
         return list(islice(merged, count))
 
-    def end_turn(self, candidate: Candidate) -> None:
+    def advance_past_key(self, candidate: Candidate) -> None:
         """Move the round robin past a candidate's key, whether or not the claim got the row."""
         if candidate.advances_round:
             self._round_robin(candidate.position).move_to(candidate.position)

@@ -40,8 +40,9 @@ _MAX_WOKEN = 1000
 def order_new_rows(db: Database, queue: DeliveryQueue, *, is_channel_idle: bool) -> bool:
     """Promote or block some of a queue's new rows. Return True if another claim should follow.
 
-    Blocking the many followers of one head lets nothing be sent sooner. So only a claim on an idle
-    channel blocks whole pages of one group, and only such a claim asks for another to go on.
+    Blocking the many followers of one head speeds up no send. So if one group fills a page and the
+    channel is busy, only a few of its rows are blocked, and that page is no reason for another
+    claim.
     """
     from_position, has_more = positions.FIRST_NEW, False
     for _ in range(_MAX_PAGES):

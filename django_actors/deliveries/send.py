@@ -153,8 +153,9 @@ class Send:
         if isinstance(decoded, Unsent):
             self.verdict = decoded
             return None
-        # Record the recipient and payload for the masking of errors. Secrets in them are masked.
-        # Their plain text is never masked, even where it equals a secret: a user who supplied that
+        # Record the recipient and payload for the masking of errors. `add` sorts what it is given:
+        # fields of a secret type are masked, and all other text counts as input, as does all of
+        # `add_json`. Input is never masked, even where it equals a secret. A user who supplied that
         # text could otherwise tell from the mask that they had guessed the secret.
         secrets = redaction.current()
         for stored, record in zip(records, decoded, strict=True):
@@ -193,16 +194,17 @@ class Send:
         # Once the claim has expired or the send has timed out, the row may no longer be in flight,
         # and an erasure would not wait for it.
         allowed = min(START_WITHIN, settings.CLAIM_TTL, self.channel.timeout)
-        if self._is_given_up or time.monotonic() < self.confirmed_at + allowed:
-            return False
-        self._is_given_up = self._confirmations >= _MAX_CONFIRMATIONS
-        return not self._is_given_up
+        return not self._is_given_up and time.monotonic() >= self.confirmed_at + allowed
 
     def _confirm(self) -> None:
-        """Ask the database whether the rows are still claimed and unchanged. If not, give up."""
+        """Ask the database whether the rows are still claimed and unchanged.
+
+        Give up if they are not, or if too many earlier answers have come too late.
+        """
         self._confirmations += 1
         asked_at = time.monotonic()
-        if confirm(database(self.records[0]._database), self.records):
+        may_ask = self._confirmations <= _MAX_CONFIRMATIONS
+        if may_ask and confirm(database(self.records[0]._database), self.records):
             self.confirmed_at = asked_at
         else:
             self._is_given_up = True

@@ -90,7 +90,7 @@ def _delete_locked_actor(
     for ids in locked_chunks(retrier, Message.objects.of(db, address)):
         unfinished = Message.objects.on(db).filter(pk__in=ids, finished_at__isnull=True)
         announce_cancelled(db, unfinished.defer("arguments", "error"))
-        MessageStore(db).delete_without_trace(ids)
+        MessageStore(db).delete_without_key_hashes(ids)
         deleted_row = Message.objects.on(db).filter(pk=ids[-1])
 
     # Key hashes come after the messages, because pruning may just have turned a message into one.

@@ -1,7 +1,9 @@
 """Runs turns on a locked actor, and saves the results in the transaction that holds the lock.
 
 A *turn* is one run of an operation, and a *batch* is the turns of one actor that commit together.
-Calls, waits, workers and `drain` each lock the actor in their own way, and then do the same:
+Batches are run by workers, by `testing.drain`, and by any process that needs a result now: a *call*
+sends a message and runs it at once, and a *wait* runs the mailbox up to a stored message. Each
+locks the actor in its own way, and then does the same:
 
     recovery = RollbackRecovery(retrier)
     while True:
@@ -209,7 +211,8 @@ def run_batch(
     elif progress is Progress.BLOCKED:
         blocked_by = remaining[0]
     elif attempts:
-        # The next message may have been hidden from workers while an earlier one was failing.
+        # While a failed message waits for its retry, a worker *parks* those behind it, so that
+        # polls skip them. The next message may be one of those, and must be visible again.
         MessageStore(actor.db).unpark_head(remaining)
     if attempts:
         batch_size.record(actor.address, seconds / len(attempts), has_more=bool(remaining))
@@ -338,7 +341,7 @@ def _write(actor: LockedActor, more_columns: Columns | None) -> None:
         instances.update_statement(db, actor.instance.id, columns),
     ]
     if attempts and not attempts[0].message.id:
-        # A call has no row until now. It is always the only turn of its batch.
+        # A call's message has no row until now. It is always the only turn of its batch.
         [call] = attempts
         if not store.end_transaction_with_call(statements, call, now):
             raise Busy("The same key was enqueued while its call ran.")
@@ -354,8 +357,10 @@ def _changed_columns(actor: LockedActor, finished: list[MessageRow]) -> dict[str
         columns.update(actor.state.columns)
     if instance.tenant:
         columns["tenant"] = instance.tenant
-    # A worker's *start marker* on the row would show a crash, and this commit normally removes it.
-    # While messages are run alone, the worker keeps the marker for its next transaction.
+    # A worker commits a *start marker* on the row before it runs a batch. If the marker stays,
+    # other workers conclude that it crashed, so this commit removes the marker. But while messages
+    # are run alone, the worker goes straight on to another transaction, and needs the marker for
+    # that.
     if instance.started_by and not actor.recovery.count_to_run_alone:
         columns.update(instances.NO_MARKER)
     # The row lists the actor's latest idempotency keys with their arguments, unless those are

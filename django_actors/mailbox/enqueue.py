@@ -95,7 +95,7 @@ def _add_unless_taken(retrier: Retrier, message: MessageRow) -> UUID:
     if was_pruned(db, message):
         # Since the key was read, another sender's message with it has run, and has been deleted
         # as old. So the new row must not run.
-        messages.delete_without_trace([id_])
+        messages.delete_without_key_hashes([id_])
         # This raises `MessagePruned`. If the key's history has changed yet again, `Busy` retries.
         find_original(db, message)
         raise Busy(f"The key's history on {message.address} kept changing.")

@@ -102,10 +102,11 @@ def was_pruned(db: Database, message: MessageRow) -> bool:
 def is_key_known_unused(instance: InstanceRow, key: str | None) -> bool:
     """Whether the row that was read with the actor's lock already shows that the key is unused.
 
-    False does not mean that the key has been used. Only `find_original` can tell that.
+    The statement that locked the actor must have looked up this same key, among the messages and
+    the hashes. False does not mean that the key has been used. Only `find_original` can tell that.
     """
     return key is None or (
-        instance.lacks_key and not remembered_keys.find(instance.remembered_keys, key)
+        instance.looked_up_key_is_absent and not remembered_keys.find(instance.remembered_keys, key)
     )
 
 

@@ -44,8 +44,8 @@ def assign(db: Database, address: Address, tenant: Tenant, instance: InstanceRow
     """Set `instance.tenant` before a turn of this tenant, or raise `Unauthorized`.
 
     The actor must be locked, and the caller saves the row. The owner is stored even after a
-    refusal. With no stored owner, the oldest message decides who owns the actor, and that could
-    later be the refused one.
+    refusal. With no stored owner, the oldest stored message decides who owns the actor. Once older
+    messages had been deleted, that would be the refused one.
     """
     if not tenant or is_shared(address):
         return
@@ -73,7 +73,7 @@ def _owner(db: Database, address: Address, instance: InstanceRow | None) -> Tena
 
 
 def _first_sender(db: Database, address: Address) -> Tenant:
-    """Return the tenant whose message is waiting for an actor that no tenant has run yet."""
+    """Return the tenant of the oldest stored message, for an actor whose row names no tenant."""
     # In the order of the mailbox's index, so that the database sorts nothing.
     messages = Message.objects.of(db, address).order_by("position", "pk")
     rows = messages.values_list("pk", "carried", "isolated_by", named=True)[:_MESSAGES_SEARCHED]

@@ -142,7 +142,7 @@ def _cancel(turn: Turn, occurrences: Iterable[Any]) -> bool:
             store.detach_reminder(row.id)
         else:
             # An occurrence has no idempotency key, so there is no hash of a key to leave behind.
-            store.delete_without_trace([row.id])
+            store.delete_without_key_hashes([row.id])
             turn.changed_reminders |= row.status == MessageStatus.PENDING
         found = True
     return found

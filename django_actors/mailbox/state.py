@@ -152,7 +152,7 @@ class State:
     def require_unchanged(self, values: Mapping[str, Any], query: Turn) -> None:
         """Raise if a query has changed the state, or has tried to write and caught the error."""
         if query.tried_to_write:
-            # For a query this raises, as it did the first time.
+            # This raises `QueryMutatedState` again, which the query's own code has caught.
             query.about_to_write()
         for name, before in self.load().items():
             if before != values[name] and not same(before, values[name]):

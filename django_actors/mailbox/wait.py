@@ -4,7 +4,9 @@ So `MessageReference.wait()` needs no worker, just as a call needs none. Unlike 
 does not queue for a busy actor: whoever has the actor's lock is already running its mailbox.
 `live.waiting` is the async version, which uses the same `check_message`.
 
-A *batch* is the messages of one actor that run in one transaction.
+A *batch* is the messages of one actor that run in one transaction. A waiter locks only an
+*unmarked* actor: one on which no worker has committed a marker to say that it is about to run the
+actor.
 """
 
 from __future__ import annotations
@@ -73,7 +75,9 @@ class AwaitedMessage:
         was_seen_unfinished: bool = False,
     ) -> None:
         self.retrier, self.address, self.request_id = retrier, address, request_id
-        #: The request id of the caller's own call, whose turn sees the caller's context.
+        #: If the waiter is a call, that call's request id. It differs from `request_id` if the call
+        #: repeats an earlier idempotency key. Only the operation with this id sees the waiter's
+        #: context variables.
         self.own_request_id = own_request_id
         self.earlier, self.recovery = EarlierMessages(retrier, address), RollbackRecovery(retrier)
         #: Whether a check has found the message stored and unfinished.
@@ -144,8 +148,9 @@ def _prepare_to_run(awaited: AwaitedMessage, message: Message) -> bool:
     if is_scheduled and clock.utc(message.due_at) > clock.due_cutoff(clock.now(retrier.db)):
         return False
     if retrier.in_callers_transaction:
-        # Only the messages up to the awaited one matter. If they should be left to a worker, this
-        # raises an error that `check_message` ignores, and the wait goes on without the lock.
+        # Only the messages up to the awaited one matter. If they cannot run here, or would outlast
+        # the time-out, this raises `LeftForWorker`. That counts as a transient error, so the wait
+        # goes on without the lock.
         end = None if is_scheduled else pending.sort_key(message.pk, message.position) + 1
         awaited.earlier.end = end
         awaited.earlier.require_runnable_here()

@@ -149,7 +149,9 @@ class DeliveryStore:
     def probe_claimed(self, records: Records) -> dict[int, Any]:
         """Return the payloads, by id, of the rows that still have this claim and are not locked.
 
-        Call it in a transaction of its own, because it may mark that transaction for rollback.
+        A send that starts late uses this to check that its rows have not been erased since the
+        claim. Call it in a transaction of its own, because it may mark that transaction for
+        rollback.
         """
         db, locked = self.db, self.lock_claimed(records, wait=False)
         payloads = dict(Delivery.objects.on(db).filter(pk__in=locked).values_list("pk", "payload"))

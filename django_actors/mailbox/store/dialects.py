@@ -30,7 +30,8 @@ _MESSAGES_OF_INSTANCE = "m.actor_type = i.actor_type AND m.actor_id = i.actor_id
 class Dialect:
     """The standard forms, which SQLite uses. SQLite has one writer, and so needs no wait lock."""
 
-    #: The message table, for a query that reads the index of ready messages.
+    #: The message table, for a query on the index of *ready* messages, which can run now. In those
+    #: the column `ready` holds a *rank*: a number that is lower for a higher priority.
     READY_MESSAGES = MESSAGE
     #: True if someone holds the wait lock of the instance `i`.
     HAS_WAITERS = "0"
@@ -85,7 +86,8 @@ class PostgreSQLDialect(Dialect):
     """
 
     #: The most advisory locks that one transaction takes to create actors. The whole server shares
-    #: one table of locks, which a bulk import must not fill.
+    #: one table of locks, which a bulk import must not fill. Past this number an INSERT takes no
+    #: advisory lock, and so may have to wait for a transaction that creates the same actor.
     MAX_CREATION_LOCKS = 500
     # This key differs from that of the lock for creating the actor, which the wait lock's holder
     # may need too.
@@ -144,7 +146,8 @@ class PostgreSQLDialect(Dialect):
         # An INSERT waits, with no time-out, for another transaction's uncommitted INSERT or UPDATE
         # of the same actor. The advisory lock rules out the INSERT, and the lookup the UPDATE.
         # A setting of the transaction counts the advisory locks that it has taken.
-        # The CTE makes Citus draw the ids on the coordinator.
+        # The CTE makes Citus draw the ids from the coordinator's sequence. Without it, they would
+        # come from a data node's separate range, or no row would be inserted at all.
         locks = "coalesce(nullif(current_setting('django_actors.created', true), ''), '0')::int"
         sql = f"""
             WITH absent AS MATERIALIZED (

@@ -57,14 +57,15 @@ def prune_messages(db: Database, ids: Sequence[int]) -> int:
             senders[Address(row.actor_type, row.actor_id)][row.idempotency_key] = row.sender
     for address, sender_by_key in senders.items():
         _store_pruned_keys(db, address, sender_by_key)
-    return MessageStore(db).delete_without_trace(ids)
+    return MessageStore(db).delete_without_key_hashes(ids)
 
 
 def erase_message(db: Database, id_: int, remains: Columns, *, finished: bool) -> None:
     """Overwrite a message's arguments and outcome with the `remains` that an erasure leaves.
 
-    An unfinished message keeps the personal columns, which it needs to run. The UPDATE that ends
-    the message clears them, because `remains` sets `erased_arguments`.
+    An unfinished message keeps the personal columns, which it needs to run. Its `remains` set
+    `erased_arguments`, which is the JSON that will replace the arguments. The UPDATE that ends a
+    message tests that column and, if it is set, clears the personal columns too.
     """
     cleared = ["result_fields_set", *(PERSONAL_COLUMNS if finished else ())]
     db.update(MESSAGE, [id_], {**remains, **dict.fromkeys(cleared)})

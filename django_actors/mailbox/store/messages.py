@@ -229,9 +229,9 @@ class MessageStore:
     def delete(self, ids: Sequence[int]) -> int:
         """Delete messages, and store a hash of each idempotency key so that it cannot run again."""
         hash_message_keys(self.db, ids)
-        return self.delete_without_trace(ids)
+        return self.delete_without_key_hashes(ids)
 
-    def delete_without_trace(self, ids: Sequence[int]) -> int:
+    def delete_without_key_hashes(self, ids: Sequence[int]) -> int:
         """Delete messages, and leave no hashes of their keys."""
         return self.db.delete(MESSAGE, ids)
 

@@ -1,7 +1,8 @@
 """Reads an actor's mailbox: its pending messages, in the order in which they run.
 
 A mailbox runs in the order of the messages' ids, so that an enqueue needs no lock and no counter.
-Such a message has the `position` 0 (`BY_ID`). A finished or scheduled message has no position.
+A message that enters the mailbox when it is sent has the `position` 0 (`BY_ID`). A finished or
+scheduled message has no position.
 
 A *late* message has an old id, but joins the mailbox now: it was scheduled, or it was dead and is
 retried. It must run after the messages that are there, and before any that are sent later. So ids
@@ -106,8 +107,9 @@ def _as_message(db: Database, address: Address, key: int, row: tuple[Any, ...]) 
         idempotency_key,
         max_attempts,
         ReplyTo(*reply_to) if reply_to[0] else None,
-        # Only a message whose run has failed, or met a deadlock, must wait for its due time. Any
-        # other message has a due time only to make polls see it again: see `MessageStore.park`.
+        # Only a message whose run has failed, or met a deadlock, must wait for its due time. A
+        # message behind it is hidden from the searches of workers meanwhile, and may have a due
+        # time that only ends the hiding: see `MessageStore.park`.
         read_time(due_at) if due_at and (attempts or conflicts) else None,
         reminder,
         schedule,

@@ -40,7 +40,7 @@ class InstanceRow:
     has_waiters: bool = False
     #: True if the statement looked up an idempotency key, and found neither a message with the key
     #: nor the hash of the key that a deleted message leaves.
-    lacks_key: bool = False
+    looked_up_key_is_absent: bool = False
     #: Whether this transaction has just inserted the row.
     created: bool = False
     #: The age of the start marker in seconds, and the most turns that the marked batch may hold.
