@@ -73,8 +73,9 @@ def retry_delivery(db: Database, delivery_id: UUID) -> list[Delivery]:
         dead = store.lock_dead([*by_pk])
         digest_id = delivery.digest_id
         if digest_id and rows.filter(digest_id=digest_id, status=DeliveryStatus.SUCCESS).exists():
-            # The digest was sent without these rows. Receivers deduplicate by `digest_id`, so with
-            # the old id these rows would be dropped as a repeat.
+            # These rows died between two attempts, as by expiring, and the rest of the digest was
+            # then sent without them. Receivers deduplicate by `digest_id`, so with the old id these
+            # rows would be dropped as a repeat.
             digest_id = new_uuid()
         store.revive(delivery, dead, digest_id, clock.now(db))
         return [by_pk[pk] for pk in sorted(dead)]

@@ -7,10 +7,11 @@ new (`store.positions`).
 
 Order keys. The unfinished deliveries with one channel and order key are an order group, known here
 by a number. Only the first, the group's head, may be claimed. The rest are followers, and are
-blocked until the head's ack promotes the next one to head. An enqueue cannot tell whether its row
-is the first, unless it locks rows that acks need until the caller's transaction ends. So the row is
-inserted as "new", and a claim later promotes or blocks it. That claim holds the channel lock, a row
-that only one claim can lock (`store.rate_limits`), so no two claims do this work at once.
+blocked until the head's ack promotes the next one to head. To tell whether its row is the first, an
+enqueue would have to lock the group's head. That would stall the head's ack for as long as the
+caller's transaction lasts. So the row is inserted as "new", and a claim later promotes or blocks
+it. That claim holds the channel lock, a row that only one claim can lock (`store.rate_limits`), so
+no two claims do this work at once.
 
 Delayed rows. Claims step through the fairness keys (labels such as a customer's id) in turn, and a
 key with nothing due would waste a step. So a delivery with a fairness key waits outside the ready
@@ -56,7 +57,8 @@ def order_new_rows(db: Database, queue: DeliveryQueue, *, is_channel_idle: bool)
         if not is_full:
             break
         has_more = has_more or (made_progress and not can_wait)
-        # The next page skips the rest of the last group, so that a long group delays no other.
+        # A group's new rows of one priority share a position. So the next page skips the rest of
+        # the last group, and a long group delays no other.
         from_position = page[-1].position + 1
     return has_more
 
@@ -64,8 +66,8 @@ def order_new_rows(db: Database, queue: DeliveryQueue, *, is_channel_idle: bool)
 def carry_out_promotions(db: Database, channel: str) -> None:
     """Give a head to the groups that an ack or a cancel may have left without one.
 
-    Each such group has a pending promotion: a note (model `Vacancy`) that stays until this
-    succeeds.
+    They do so if the next row is locked, since neither may wait. Each such group has a pending
+    promotion: a note (model `Vacancy`) that stays until this succeeds.
     """
     group_by_id = order_groups.pending_promotions(db, channel, _PAGE_SIZE)
     in_order = _put_in_order(db, {group: [] for group in group_by_id.values()})

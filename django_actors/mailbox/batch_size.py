@@ -1,7 +1,8 @@
 """Estimates how many turns fit in a batch, from the turns that this process has timed.
 
-A *batch* is the turns of one actor that commit together. Its size is limited, because the first
-turn's outcome and the actor's next caller both wait until the whole batch has committed.
+A *turn* is one run of an operation, for one message, and a *batch* is the turns of one actor that
+share a transaction. Its size is limited, because the first turn's outcome and the actor's next
+caller both wait until the whole batch has committed.
 """
 
 import time
@@ -53,7 +54,7 @@ def turns_to_read(address: Address) -> int:
 
 
 def turns_to_mark(address: Address) -> int:
-    """Return the most turns that a worker's next batch may hold, to store in its start marker.
+    """Return the most turns that a worker's next batch may hold, which it stores beforehand.
 
     After a crash, that many messages must each be rerun alone. So with no timing, the answer is 1.
     """

@@ -6,6 +6,10 @@ Normally the caller runs them, so that a call needs no worker. There are two exc
   *suspect*: it may have crashed a worker, so only a worker may run it, in a child process.
 - The caller is inside its own transaction, and the messages would outlast its time-out. The caller
   would then roll back all that it had run, and would have kept the worker out meanwhile.
+
+A *caller* is a process that has called one of the actor's operations, and waits for the result. A
+*turn* is one run of an operation, for one message, and a *batch* is the turns of one actor that
+share a transaction. A mailbox runs in the order of its messages' *sort keys*.
 """
 
 import math

@@ -1,8 +1,8 @@
 """Stores a message for a worker, or a later caller, to run.
 
-An enqueue does not lock the actor, so it never waits for a running turn. Without an idempotency key
-it is one INSERT. With a key, it stores nothing if the key has been sent before: see
-`mailbox.idempotency`.
+An enqueue does not lock the actor, so it never waits for a *turn*: the run of an operation. Without
+an idempotency key it is one INSERT. With a key, it stores nothing if the key has been sent before:
+see `mailbox.idempotency`.
 """
 
 from uuid import UUID
@@ -62,7 +62,8 @@ def insert_once(retrier: Retrier, message: MessageRow) -> UUID:
 def _add_in_one_round_trip(db: Database, message: MessageRow) -> bool:
     """Try the quick way to store a message with a new key. Return False if nothing was stored."""
     key, kind = message.idempotency_key, actor_types[message.address.actor_type]
-    # A full mailbox must still answer a resent key, so with a limit the key is looked up first.
+    # A resent key must get its original request id, and not `MailboxFull`. So if the mailbox has a
+    # length limit, the key is looked up first, in a statement of its own.
     if key is None or kind.cls.max_mailbox_length is not None:
         return False
     return MessageStore(db).add_with_new_key(message, key, remembered_keys.search_text(key))
@@ -107,7 +108,8 @@ def require_room(db: Database, message: MessageRow) -> None:
     limit = actor_types[message.address.actor_type].cls.max_mailbox_length
     if limit is None:
         return
-    # Messages that have run earlier in the current batch are still stored as pending.
+    # If the actor is sending to itself, the messages that it has already run in this transaction
+    # are still stored as pending, and must not count.
     turn = current_turn()
     already_run = turn.earlier_turns if turn and turn.address == message.address else 0
     if pending.has_at_least(db, message.address, limit + already_run):

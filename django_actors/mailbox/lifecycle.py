@@ -57,8 +57,9 @@ def lock_actors(db: Database, addresses: Iterable[Address], timeout: float) -> I
 def _lock_in_open_transaction(earlier: EarlierMessages) -> None:
     """Lock one actor, or raise `Busy`, after which the caller's retrier tries again.
 
-    A call inside the block would first have to run the actor's pending messages. If those are too
-    many and a worker is running them, the lock would only stop that worker, so it is not taken yet.
+    Messages run in order. So an operation that the project calls inside `atomic()` would first have
+    to run the actor's pending messages. If those are too many and a worker is running them, the
+    lock would only stop that worker, so it is not taken yet.
     """
     if earlier.are_left_for_worker():
         raise Busy(
@@ -95,8 +96,9 @@ def cancel_message(db: Database, message: Message) -> bool:
         if waiting := pending.first_messages(db, message.address, 1):
             store.unpark_head(waiting)
         elif instance.started_by:
-            # Callers never lock an actor that has a worker's start marker, and no worker would
-            # come to remove the marker from an actor whose mailbox is empty.
+            # `started_by` is a *start marker*: a worker's note that it is about to run the actor,
+            # which keeps callers off. No worker would come to remove it now that the mailbox is
+            # empty.
             instances.clear_markers(db, [instance.id])
         return True
 

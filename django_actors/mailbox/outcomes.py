@@ -1,8 +1,12 @@
-"""Turns the end of a turn into an `Attempt`, and does what follows from an attempt.
+"""Records how a *turn*, or run of an operation, has ended as an `Attempt`, and does what follows.
 
 An attempt that failed is either retried after a backoff, or ends its message as dead. A finished
 message may owe a *report*, which is a new message that tells its `reply_to` operation the outcome.
 After the commit, each attempt is logged and the signal `message_finished` is sent.
+
+A *call* is a message that its sender runs at once, and that is inserted only together with its
+outcome. Until then its `id` is 0. A message's `carried` values are context of its sender, such as
+the tenant. They travel on to its report, and are restored for the receivers of its signal.
 """
 
 import logging
@@ -53,7 +57,9 @@ def error_that_stops_caller(
 
     A `SystemExit` or the like stops the caller only if it came from the caller's own message:
     another sender's message must not end this process. An exception from a signal handler, such as
-    `KeyboardInterrupt`, stops the caller whichever message was running.
+    `KeyboardInterrupt`, stops the caller whichever message was running. Only an ordinary
+    `Exception` in the caller's own message is left to fail that message, since the caller hears of
+    that failure anyway.
 
     A signal that arrives during a statement also makes the rollback fail, whose error then replaces
     it. So the chain of `__context__` is searched, as far as `already_handling`: the exception that

@@ -4,9 +4,10 @@ A reminder has no table of its own. It is stored as its next *occurrence*: a sch
 the reminder's name in the column `reminder`. When an occurrence of a repeating reminder finishes,
 the same transaction inserts the next one.
 
-Only the actor's own turns set and cancel its reminders, under the actor's lock. So an occurrence
-cannot run while it is being moved. An occurrence that has failed its last attempt is *dead*, and an
-operator can still retry it. So it keeps the name, and cancelling or moving the reminder reaches it.
+Only the actor's own *turns*, or runs of its operations, set and cancel its reminders, under the
+actor's lock. So an occurrence cannot run while it is being moved. An occurrence that has failed its
+last attempt is *dead*, and an operator can still retry it. So it keeps the name, and cancelling or
+moving the reminder reaches it.
 """
 
 from collections.abc import Iterable

@@ -8,6 +8,8 @@ Three rules apply, in this order:
 
 So neither one actor with a flood of messages, nor one type with very many actors, starves the rest.
 The scheduler only reads. The worker then marks and runs the chosen actors.
+
+A *batch* is the messages of one actor that a worker runs in one transaction.
 """
 
 from bisect import bisect_right

@@ -8,6 +8,9 @@ A marker that is old, on a row that nobody has locked, was left by a worker that
 worker that finds it flags that many messages as *suspects*, and `mailbox.suspects` reruns each of
 them alone. A *caller*, which is any other process that calls the actor's operations, runs nothing
 on an actor that has a marker.
+
+A *turn* is one run of an operation, for one message, and a *batch* is the turns of one actor that
+share a transaction.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,7 +42,8 @@ class StartMarker(NamedTuple):
     address: Address
     #: The most turns that the batch may hold.
     turns: int
-    #: Each batch renews the marker while the mailbox has a message with a lower sort key.
+    #: A place in the mailbox's order, from `pending.next_position`. Each batch renews the marker
+    #: while the mailbox has a message before that place.
     renew_below_sort_key: int = 0
 
 

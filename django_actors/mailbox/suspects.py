@@ -1,10 +1,11 @@
 """Reruns a *suspect*: a message that may have been running when a worker died or hung.
 
-`mailbox.start_markers` flags the suspects. The worker calls `rerun_suspect` in a child process that
-runs nothing else, so that a further crash can only be that message's fault.
+A worker commits a *start marker* on an actor before it runs the actor's messages, and a marker that
+is left behind makes them suspects (see `mailbox.start_markers`). The worker calls `rerun_suspect`
+in a child process that runs nothing else, so that a further crash can only be that message's fault.
 
-A crash would roll back any count that the turn wrote. So the message's crash count is increased
-and committed before the rerun, and the turn's own commit clears the count.
+A crash would roll back any count that was written while the message ran. So the message's crash
+count is increased and committed before the rerun, and the rerun's own commit clears the count.
 
 The count also stays increased if something else kills the worker, and its child with it. So only a
 worker that *saw the failure*, because its child died or hung on this actor, ends the message as
@@ -105,7 +106,8 @@ def rerun_suspect(
 ) -> RerunResult:
     """Run the actor's first message, if it is a suspect.
 
-    If nothing ran, the worker's start marker may still be on the actor.
+    If nothing ran, the worker's start marker may still be on the actor, and the worker must remove
+    it.
     """
     rerun, batch = _Rerun(address, worker, on_lock), WorkerBatchResult()
     max_crashes = MAX_CRASHES if saw_failure else MAX_UNSEEN_CRASHES
@@ -163,7 +165,7 @@ def _count_crash(retrier: Retrier, rerun: _Rerun) -> None:
 
 
 def _run_alone(recovery: RollbackRecovery, rerun: _Rerun, max_crashes: int) -> WorkerBatchResult:
-    """Commit a batch that holds only the suspect. Progress is `SUSPECT` if another one follows."""
+    """Run only the suspect, and commit. Progress is `SUSPECT` if the next message is one too."""
     retrier, address = recovery.retrier, rerun.address
     while True:
         with (

@@ -62,7 +62,8 @@ def _wake(db: Database, page: dict[int, Address], wait: float) -> int:
     if not page:
         return 0
     with db.transaction(wait):
-        # The due time is tested again under the lock: a turn may have moved a reminder since.
+        # The due time is tested again under the lock: the actor may have rescheduled one of its
+        # reminders, which are scheduled messages, since the page was read.
         store = MessageStore(db)
         statuses = store.lock_due(list(page), clock.due_cutoff(clock.now(db)))
         scheduled: dict[Address, list[int]] = defaultdict(list)

@@ -4,9 +4,9 @@ So `MessageReference.wait()` needs no worker, just as a call needs none. Unlike 
 does not queue for a busy actor: whoever has the actor's lock is already running its mailbox.
 `live.waiting` is the async version, which uses the same `check_message`.
 
-A *batch* is the messages of one actor that run in one transaction. A waiter locks only an
-*unmarked* actor: one on which no worker has committed a marker to say that it is about to run the
-actor.
+A *turn* is one run of an operation, for one message, and a *batch* is the turns of one actor that
+share a transaction. A waiter locks only an *unmarked* actor: one on which no worker has committed a
+marker to say that it is about to run the actor.
 """
 
 from __future__ import annotations
@@ -148,9 +148,10 @@ def _prepare_to_run(awaited: AwaitedMessage, message: Message) -> bool:
     if is_scheduled and clock.utc(message.due_at) > clock.due_cutoff(clock.now(retrier.db)):
         return False
     if retrier.in_callers_transaction:
-        # Only the messages up to the awaited one matter. If they cannot run here, or would outlast
-        # the time-out, this raises `LeftForWorker`. That counts as a transient error, so the wait
-        # goes on without the lock.
+        # The caller's transaction would keep the actor's lock, and so keep workers out. So the
+        # messages up to the awaited one are examined first. If this process lacks their code, or
+        # they would outlast the time-out, this raises `LeftForWorker`. That counts as a transient
+        # error, so the wait goes on without the lock.
         end = None if is_scheduled else pending.sort_key(message.pk, message.position) + 1
         awaited.earlier.end = end
         awaited.earlier.require_runnable_here()
@@ -164,7 +165,10 @@ def _prepare_to_run(awaited: AwaitedMessage, message: Message) -> bool:
 
 
 def _run_one_batch(awaited: AwaitedMessage) -> BatchResult:
-    """Commit one batch, which ends with the awaited message at the latest. May raise `Busy`."""
+    """Commit one batch, which ends with the awaited message at the latest.
+
+    A locked actor raises the internal `db.Busy`, which `check_message` ignores as transient.
+    """
     retrier, address, recovery = awaited.retrier, awaited.address, awaited.recovery
     while True:
         size = recovery.batch_size(address)

@@ -152,8 +152,9 @@ class Candidate(NamedTuple):
     digest_columns: Sequence[Any]
     #: True if the delivery is in flight under a claim that has expired.
     is_takeover: bool = False
-    #: Fairness keys (labels such as a customer's id) are served in turn. True if this delivery uses
-    #: up its key's turn.
+    #: Fairness keys (labels such as a customer's id) are served in turn. True if the next claim
+    #: should go on to the following key after this delivery. It is False for a key's further
+    #: deliveries that only fill up a claim which has not looked at every key.
     advances_round: bool = False
 
 
@@ -166,7 +167,7 @@ class DigestGroup(NamedTuple):
     #: Identifies the tenant (customer) for which the row was enqueued, so that no digest mixes the
     #: deliveries of two tenants.
     isolated_by: str | None
-    #: None until the first claim seals the digest, which fixes the deliveries that it can hold.
+    #: None until the first claim gives the digest its id. No delivery can join it after that.
     digest_id: UUID | None
 
     @classmethod

@@ -173,8 +173,9 @@ def count_pending_for_digests(db: Database, channel: str, cap: int) -> int:
 def sample_isolated_by(db: Database, channel: str, limit: int) -> set[str | None]:
     """Return the values of `isolated_by` in the first pending deliveries of a channel's queues.
 
-    That column identifies a row's tenant, and names the carriers (plug-ins that restore the tenant)
-    which a process needs to send the row. `actors_doctor` checks that they are set up.
+    A value is a hash of the row's tenant, followed by the names of some *carriers*: the project's
+    classes that make that tenant the current one during the send. `actors_doctor` checks that this
+    process has those carriers.
     """
     queries = [queue.rows("pending").select("isolated_by", limit) for queue in _queues(channel)]
     return {value for query in queries for (value,) in db.rows(*query)}
@@ -183,7 +184,7 @@ def sample_isolated_by(db: Database, channel: str, limit: int) -> set[str | None
 def count_sendable_by_fairness_key(
     db: Database, channel: str, now: datetime, limit: int
 ) -> tuple[Counter[str], bool]:
-    """Count the sends that are due and not blocked, so that only a limit can hold them back.
+    """Count the sends that are due and not blocked, and so wait only for a rate or a cap.
 
     The counts are by fairness key, the label (such as a customer's id) to which `rate_per_key`
     applies. A digest counts as one send. Also return whether the channel may have more sends than
@@ -208,7 +209,8 @@ def count_sendable_by_fairness_key(
     return Counter(fairness_key_of_send.values()), any(len(page) == limit for page in pages)
 
 
-# Recipients. The recipient of a task is the dotted path of its function.
+# Recipients. A Django task is stored as a delivery, whose channel is the task's queue and whose
+# recipient is the dotted path of its function.
 
 
 def count_dead_by_recipient(db: Database, channel: str, cap: int) -> dict[str, int]:

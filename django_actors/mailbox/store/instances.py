@@ -157,8 +157,9 @@ def read_key(db: Database, address: Address, key: str) -> tuple[int | None, int 
     """Return the three traces that an idempotency key can leave.
 
     They are the id of its message, the id of the hash that a deleted message leaves of its key, and
-    the actor's JSON list of its latest keys. All are read in one statement. If a call committed
-    between two statements, its key would be listed but have no message, as if that were deleted.
+    the actor's JSON list of its latest keys. They must be read in one statement. With separate
+    reads, a message with the key could commit in between, and the key would be listed but seem to
+    have no message, as if that were deleted.
     """
     message, params = message_id_statement(db, address, key)
     [(message_id, hash_id, remembered)] = db.rows(

@@ -8,6 +8,10 @@ messages that can run by priority (see `polls`). `due_at` says when a waiting me
 When the first message of a mailbox is waiting for a retry, the messages behind it are *parked*:
 their `ready` is NULL, so that polls do not read them again and again. One rule keeps workers from
 losing a mailbox: if it has any message, then one of its messages is ready or has a due time.
+
+A *call* is a message that its sender runs at once, and that is inserted only together with its
+outcome. A *turn* is one run of an operation, and a *batch* is the turns that share a transaction. A
+*reminder* is a scheduled message that an actor has sent to itself, under a name.
 """
 
 from collections.abc import Iterator, Sequence
@@ -38,8 +42,9 @@ _NO_LONGER_WAITING = dict.fromkeys(
 )
 
 # An erasure removes a person's data. An unfinished message still needs its arguments, so the
-# erasure only sets `erased_arguments`, possibly while the message's turn is running. The UPDATE
-# that finishes the message reads that column, and completes the erasure.
+# erasure only stores their future replacement in `erased_arguments`, possibly while the message's
+# turn is running. The UPDATE that finishes the message reads that column, and completes the
+# erasure.
 _NOT_ERASED = "erased_arguments IS NULL"
 #: What an erasure clears besides the arguments. `sender` and `concerns` are hashes that identify an
 #: actor or a recipient, and `carried` has context values of the sender.

@@ -165,6 +165,10 @@ def latest_messages(
 
 
 def position_in_remembered_keys(text: str) -> Func:
-    """Return an ORM expression for where a text starts in `Instance.remembered_keys`, or 0."""
+    """Return an ORM expression for where a text starts in `Instance.remembered_keys`, or 0.
+
+    That column lists an actor's latest idempotency keys. An operator's search uses it to find a key
+    whose message has been deleted.
+    """
     # The column is named in SQL so that it is read as the text that it stores, and not as JSON.
     return StrIndex(RawSQL("remembered_keys", (), output_field=TextField()), Value(text))

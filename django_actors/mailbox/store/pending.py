@@ -29,7 +29,7 @@ from django_actors.records import ReplyTo
 
 BY_ID = 0
 _POSITIONS_PER_ID = 1 << 20
-#: Longer arguments are read only when their turn starts, so that a page of messages stays small.
+#: Longer arguments are read only when their message runs, so that a page of messages stays small.
 _MAX_INLINE_BYTES = 16 * 1024
 _MAILBOX = f"{MESSAGE} WHERE {ONE_ACTOR} AND position"
 #: Returns a row if the actor has any pending message.
