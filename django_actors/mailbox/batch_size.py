@@ -54,9 +54,11 @@ def turns_to_read(address: Address) -> int:
 
 
 def turns_to_mark(address: Address) -> int:
-    """Return the most turns that a worker's next batch may hold, which it stores beforehand.
+    """Return the most turns that a worker's next batch may hold.
 
-    After a crash, that many messages must each be rerun alone. So with no timing, the answer is 1.
+    The worker records this number on the actor's row first (see `mailbox.start_markers`). If it
+    then crashes, each of that many messages must be rerun by itself, to find the one at fault. That
+    is slow, so with no timing the answer is 1.
     """
     seconds = seconds_per_turn(address)
     return _turns_at(1 / seconds if seconds else _turns_per_second.get(address.actor_type, 0))

@@ -113,6 +113,7 @@ def _run_until_stored(retrier: Retrier, message: MessageRow) -> _Step:
             if request_id := retrier.run(lambda: _check_before_waiting(retrier, message)):
                 return _Step(BatchResult(), request_id)
         elif batch.progress is Progress.EMPTY and not step.stored_as:
+            # A batch of earlier messages has emptied the mailbox, so the call itself is next.
             earlier.record_all_run()
         elif step.stored_as or _should_give_up(retrier, batch, earlier):
             return step
@@ -163,7 +164,8 @@ def _lock(
     also refuses an actor that has pending messages.
     """
     address, key = message.address, message.idempotency_key
-    if found_busy or earlier.end is not None:
+    # The cut-off, between earlier and later messages, is set once a pass has found earlier ones.
+    if found_busy or earlier.cutoff is not None:
         earlier.require_runnable_here()
         return wait_lock.lock_actor(retrier, address, LockIf.UNMARKED, key=key)
     # A caller's transaction may keep the lock until it ends, and so keep workers out. Its first try
@@ -191,10 +193,10 @@ def _run_earlier_messages(
     # A spare savepoint may have been made with the lock, for the first turn. A rollback to it would
     # also undo the statements below, so that turn must make its own.
     actor.savepoints.discard_spare()
-    if earlier.end is None:
+    if earlier.cutoff is None:
         enqueue.require_room(db, message)
-        earlier.end = pending.next_position(db, address)
-    count = sum(other.sort_key < earlier.end for other in messages)
+        earlier.cutoff = pending.next_position(db, address)
+    count = sum(other.sort_key < earlier.cutoff for other in messages)
     if not count:
         return None
     batch = run_batch(actor, messages, min(count, size))
@@ -214,7 +216,9 @@ def _run_own_message(actor: LockedActor, message: MessageRow) -> _Step:
     else:
         _operations_that_ran_sql.discard(message.work)
     if attempt.changed_reminders:
-        # The turn deleted a reminder's message, which may have been hiding the next from workers.
+        # The turn has cancelled a reminder, and so deleted its message from the mailbox. If that
+        # message was waiting for a retry, those behind it are *parked*: workers skip them. Undo
+        # that.
         MessageStore(actor.db).unpark_head(pending.first_messages(actor.db, actor.address, 1))
     save_batch(actor)
     return _Step(BatchResult(Progress.EMPTY, [attempt]), message.request_id)

@@ -52,7 +52,7 @@ class EarlierMessages:
         self.retrier, self.address = retrier, address
         #: Only messages with a lower sort key are earlier. None means the whole mailbox. A call
         #: sets this when it first locks the actor, so that later messages cannot keep it waiting.
-        self.end: int | None = None
+        self.cutoff: int | None = None
         self._batches: list[_FinishedBatch] = []
         #: The first message at the last look, and when a running worker should have finished it.
         self._head_id: int | None = None
@@ -69,7 +69,7 @@ class EarlierMessages:
 
     def record_all_run(self) -> None:
         """Note that the mailbox has been emptied, so that no message counts as earlier any more."""
-        self.end = 0
+        self.cutoff = 0
 
     def require_runnable_here(self) -> None:
         """Raise `LeftForWorker`, unless the caller should lock the actor and run the messages."""
@@ -78,7 +78,7 @@ class EarlierMessages:
             # The caller's transaction has the actor's lock until it ends, so no worker could help.
             return
         head = next(iter(pending.first_messages(self.retrier.db, address, 1)), None)
-        if head is None or (self.end is not None and head.sort_key >= self.end):
+        if head is None or (self.cutoff is not None and head.sort_key >= self.cutoff):
             return
         if head.is_suspect:
             raise LeftForWorker(f"{head.operation} may have crashed, and needs a worker")
@@ -119,7 +119,7 @@ class EarlierMessages:
         if not seconds or not retrier.in_callers_transaction or db.has_single_writer:
             return False
         too_many = math.floor(fraction * retrier.remaining / seconds) + 1
-        return pending.has_at_least(db, address, too_many, self.end) and _has_worker(db, address)
+        return pending.has_at_least(db, address, too_many, self.cutoff) and _has_worker(db, address)
 
     def _is_worker_making_progress(self) -> bool:
         """Return False once the first message has stayed the same for longer than a turn takes.

@@ -29,8 +29,8 @@ from django_actors.db.execution_context import (
 from django_actors.exceptions import InvalidPayload, NonRetryableError, Rejected, UndecodableValue
 from django_actors.interrupts import is_from_signal
 from django_actors.logs import logger
+from django_actors.mailbox.store.messages import MessageStore
 from django_actors.mailbox.store.rows import Attempt, MessageRow
-from django_actors.models import Message
 from django_actors.records import MessageStatus, Outcome, stored_error
 from django_actors.registry import actor_types, typed_result
 from django_actors.reports import ReportSubject, emptied_report, enqueue_report
@@ -175,12 +175,10 @@ def enqueue_owed_report(db: Database, attempt: Attempt) -> None:
     if message.id:
         # The row is read again, under its lock. Since the batch read it, the `reply_to` actor may
         # have been destroyed, which cancels the report, or its sender's data may have been erased.
-        row = Message.objects.on(db).filter(pk=message.id).select_for_update()
-        found = row.values_list("reply_id", "sender", "erased_arguments")
-        reply_id, sender, erased_arguments = next(iter(found), (None, None, None))
-        if reply_id is None:
+        owed = MessageStore(db).lock_if_report_is_owed(message.id)
+        if owed is None:
             return
-        is_erased = erased_arguments is not None
+        sender, is_erased = owed
     content = {
         "request_id": str(message.request_id),
         "actor_type": message.address.actor_type,

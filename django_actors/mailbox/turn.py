@@ -113,6 +113,8 @@ class PreparedTurn:
         except SecretUnavailable as error:
             raise Unrunnable(str(error).removesuffix(".")) from error
         except BaseException as error:
+            # Some exceptions are for the process and not the message, such as `KeyboardInterrupt`.
+            # They may be hidden in the error's chain, which ends at what was being handled before.
             if cause := outcomes.error_that_stops_caller(error, is_callers_own, already_handling):
                 raise cause from cause.__cause__
             if self._actor is not None and self.state.kind.state.has_secrets:
@@ -185,8 +187,10 @@ class PreparedTurn:
     def _record_caller_text(self, arguments: dict[str, Any], state: dict[str, Any]) -> None:
         """Tell the masking of errors which text callers chose, in this message or in earlier ones.
 
-        Such text is left unmasked. Otherwise a caller could send a guess at a secret, and see from
-        the masked error that the guess was right.
+        `add` masks the values of a secret type, and treats all other text as the callers'.
+        `add_json` treats all of its text so. The callers' text is left unmasked, even if it equals
+        a secret. Otherwise a caller could send a guess at a secret, and see from the masked error
+        that the guess was right.
         """
         message, secrets = self.message, self.secrets
         secrets.add_json(dumps([message.address.actor_id, message.idempotency_key]))

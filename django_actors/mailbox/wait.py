@@ -152,8 +152,8 @@ def _prepare_to_run(awaited: AwaitedMessage, message: Message) -> bool:
         # messages up to the awaited one are examined first. If this process lacks their code, or
         # they would outlast the time-out, this raises `LeftForWorker`. That counts as a transient
         # error, so the wait goes on without the lock.
-        end = None if is_scheduled else pending.sort_key(message.pk, message.position) + 1
-        awaited.earlier.end = end
+        cutoff = None if is_scheduled else pending.sort_key(message.pk, message.position) + 1
+        awaited.earlier.cutoff = cutoff
         awaited.earlier.require_runnable_here()
     if is_scheduled:
         # The caller's transaction keeps every message that it wakes locked, and a running operation

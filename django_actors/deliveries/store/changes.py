@@ -124,7 +124,9 @@ class DeliveryStore:
     def claim(
         self, ids: Sequence[int], node_id: str, at: datetime, until: datetime, digest: UUID | None
     ) -> None:
-        """Put rows in flight under a new credential. Once a digest has an id, no row joins it."""
+        """Put rows in flight under a new credential. Claims select the rows of a digest that has an
+        id by that id, so no row joins it later.
+        """
         columns = {
             "claimed_by": node_id,
             "claimed_at": at,
@@ -149,9 +151,9 @@ class DeliveryStore:
     def probe_claimed(self, records: Records) -> dict[int, Any]:
         """Return the payloads, by id, of the rows that still have this claim and are not locked.
 
-        A send that starts late uses this to check that its rows have not been erased since the
-        claim. Call it in a transaction of its own, because it may mark that transaction for
-        rollback.
+        An erasure waits only a second for a claimed row's send to start. So a send that starts
+        later uses this to check that its rows have not been erased. Call it in a transaction of its
+        own, because it may mark that transaction for rollback.
         """
         db, locked = self.db, self.lock_claimed(records, wait=False)
         payloads = dict(Delivery.objects.on(db).filter(pk__in=locked).values_list("pk", "payload"))

@@ -99,7 +99,10 @@ def _columns(content: Mapping[str, Any], due_at: datetime, buffer: Buffer | None
     `track` is the queue position (`positions`). A row is ready, or delayed if it has a fairness key
     and is not due yet. A row with an order key starts as new, until a worker has checked whether it
     is the first of its order group, the unfinished rows with that channel and key. If it is not,
-    the row is blocked. `convoy` is the group's number.
+    the row is blocked. `convoy` is the group's number, a hash of the channel and the order key. A
+    fairness key is a label, such as a customer's id, among which claims go round robin. Delayed
+    rows are kept apart so that the round skips keys with nothing due. Rows without a key need no
+    such care: a claim just tests their due time.
     """
     # A row past its `expires_at` is ended by the worker that next finds it due. So the row must
     # come due no later than it expires.

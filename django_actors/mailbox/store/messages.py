@@ -17,6 +17,7 @@ outcome. A *turn* is one run of an operation, and a *batch* is the turns that sh
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
+from uuid import UUID
 
 from django_actors.carried import NOTHING
 from django_actors.codec import dumps, loads
@@ -197,6 +198,17 @@ class MessageStore:
         self.db.update(MESSAGE, [id_], {"reminder": None})
 
     # Finishing
+
+    def lock_if_report_is_owed(self, id_: int) -> tuple[UUID | None, bool] | None:
+        """Lock a message, and return its `sender` and whether it has been erased.
+
+        Return None if the message is gone, or no longer has a `reply_to` actor to report to.
+        """
+        row = Message.objects.on(self.db).filter(pk=id_).select_for_update()
+        for reply_id, sender, erased in row.values_list("reply_id", "sender", "erased_arguments"):
+            if reply_id is not None:
+                return sender, erased is not None
+        return None
 
     def outcome_statements(self, attempts: Sequence[Attempt], now: datetime) -> Iterator[Statement]:
         """Build the UPDATEs that store a batch's attempts. Completed messages share one UPDATE."""

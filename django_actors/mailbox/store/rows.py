@@ -28,6 +28,7 @@ class InstanceRow:
     id: int
     state: str | None = None
     state_version: int = 0
+    #: A JSON list of the latest idempotency keys that the actor has run.
     remembered_keys: str = "[]"
     #: The worker whose start marker is on the row. `mailbox.start_markers` explains markers.
     started_by: str | None = None
@@ -70,7 +71,8 @@ class MessageRow:
     sender: UUID | None = None
     #: If the key was sent over HTTP, a hash of the user who sent it.
     key_owner: UUID | None = None
-    #: If this message reports how other work ended, a hash of that work's recipient or sender.
+    #: If this message reports how other work ended: a hash of that delivery's recipient, or of that
+    #: message's sender. An erasure of that person's data finds the report by it.
     concerns: UUID | None = None
     #: Set by an erasure of personal data: what replaces `arguments` once the message has run.
     erased_arguments: str | None = None
