@@ -48,7 +48,9 @@ def listen_for_notifications(
             while not is_stopped() and deadline.pause(_STOP_CHECK_INTERVAL):
                 pass
         except Exception:
-            logger.exception("Cannot listen for notifications from %r, so only polling it.", alias)
+            logger.exception(
+                "Cannot listen for notifications from %r, so this process only polls.", alias
+            )
             break
         else:
             break

@@ -53,7 +53,11 @@ _Backoff = Callable[[object, str, int], timedelta]
 
 
 class Unsent(Snooze):
-    """The library's own verdict on a delivery that was never handed to its channel's function."""
+    """The library's own verdict on a delivery that was never handed to its channel's function.
+
+    Unlike a plain `Snooze`, it is counted in `unsent_claims`. If the delivery is later cancelled,
+    that count shows that its receiver cannot have had it.
+    """
 
 
 class _Change(NamedTuple):

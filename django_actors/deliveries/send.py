@@ -153,10 +153,11 @@ class Send:
         if isinstance(decoded, Unsent):
             self.verdict = decoded
             return None
-        # Record the recipient and payload for the masking of errors. `add` sorts what it is given:
-        # fields of a secret type are masked, and all other text counts as input, as does all of
-        # `add_json`. Input is never masked, even where it equals a secret. A user who supplied that
-        # text could otherwise tell from the mask that they had guessed the secret.
+        # Record the recipient and payload for the masking of errors. Fields of a secret type are
+        # masked. Any other text in them may have come from a user, and is left unmasked wherever
+        # the error has it, even if it equals a secret. Otherwise that user could tell from the mask
+        # that they had guessed the secret. `add_json` is a quicker `add`, for a payload with no
+        # secrets.
         secrets = redaction.current()
         for stored, record in zip(records, decoded, strict=True):
             if codecs and codecs.payload.has_secrets:

@@ -57,9 +57,9 @@ def error_that_stops_caller(
 
     A `SystemExit` or the like stops the caller only if it came from the caller's own message:
     another sender's message must not end this process. An exception from a signal handler, such as
-    `KeyboardInterrupt`, stops the caller whichever message was running. Only an ordinary
-    `Exception` in the caller's own message is left to fail that message, since the caller hears of
-    that failure anyway.
+    `KeyboardInterrupt`, stops the caller whichever message was running. There is one exception to
+    that: if a handler raises an ordinary `Exception` during the caller's own message, the message
+    fails, and the caller hears of it that way.
 
     A signal that arrives during a statement also makes the rollback fail, whose error then replaces
     it. So the chain of `__context__` is searched, as far as `already_handling`: the exception that
@@ -173,8 +173,9 @@ def enqueue_owed_report(db: Database, attempt: Attempt) -> None:
         return
     sender, is_erased = message.sender, False
     if message.id:
-        # The row is read again, under its lock. Since the batch read it, the `reply_to` actor may
-        # have been destroyed, which cancels the report, or its sender's data may have been erased.
+        # The row is read again, under its lock. Since the message was read for its turn, the
+        # `reply_to` actor may have been destroyed, which cancels the report, or its sender's data
+        # may have been erased.
         owed = MessageStore(db).lock_if_report_is_owed(message.id)
         if owed is None:
             return

@@ -7,7 +7,7 @@ first.
 Beside the JSON, the column `fields_set` records which fields of pydantic models were set
 explicitly. It holds `[checksum, tree]`: the checksum of the JSON that it describes, and a tree in
 the format of `codec.fields_set`. Each node of the tree is `[names that were set, subtrees by
-name]`.
+name]`. The root stands for the state and not for a model, so its names are None.
 
 A *turn* is one run of an operation. `kind` is the registered description of the actor's class, and
 `kind.state` converts its fields. `sealed` handles the fields that are stored encrypted.

@@ -3,7 +3,7 @@
 A *batch* is the turns, or runs of operations, that share one transaction. The marker is a note on
 the actor's row that this worker is about to run it: see `mailbox.start_markers`.
 
-Unlike a caller's batch, a worker's batch has a
+Unlike a batch that a web process runs for a call, a worker's batch has a
 time-out, which the database and the worker's watchdog both enforce.
 """
 
@@ -86,10 +86,11 @@ def run_marked_batch(
             if batch.blocked_by:
                 # That message waits for a retry. Hide those behind it from the polls of workers.
                 MessageStore(db).park(batch.blocked_by)
-            # After a failed commit, some messages must each run in a transaction of their own. The
-            # present marker then stays on the row, and needs no renewal.
+            # After a failed commit, some messages must each run in a transaction of their own.
+            # Until they have, `save_batch` leaves the present marker on the row, so it needs no
+            # renewal.
             renewed = None if recovery.count_to_run_alone else _renewed(marker, batch, messages)
-            # The batch is saved even if no turn has run, since saving removes the marker.
+            # The batch is saved even if no turn has run, since saving otherwise removes the marker.
             save_batch(actor, renewed and instances.marker_columns(db, worker, renewed.turns))
             result = WorkerBatchResult.of(batch, ran_sql=actor.savepoints.were_used)
             return result._replace(renewed=renewed)
@@ -138,8 +139,9 @@ def _renewed(
 ) -> StartMarker | None:
     """Return the marker for the next batch, or None if the worker is to release the actor.
 
-    A worker that had to queue for a busy actor keeps it until the messages that it found then have
-    run. Those are the messages that sort below the marker's `renew_below_sort_key`.
+    Normally a marker is for one batch. But a marker from `start_markers.queue_and_mark` cost a long
+    wait behind other processes, which the worker should not repeat for each batch. It is renewed
+    until the messages that sort below its `renew_below_sort_key` have run.
     """
     attempts = batch.attempts
     following = messages[len(attempts) :]

@@ -68,7 +68,9 @@ def test_claim_extend_and_ack_do_not_wait_for_an_unrelated_enqueue(digest_key):
 @pytest.mark.databases("postgres")
 @pytest.mark.not_on_citus(reason="the locks belong to a session on the data node")
 def test_an_import_of_many_new_actors_holds_a_bounded_number_of_locks(monkeypatch):
-    monkeypatch.setattr("django_actors.db.postgresql.MAX_ADVISORY_LOCKS", 5)
+    monkeypatch.setattr(
+        "django_actors.mailbox.store.dialects.PostgreSQLDialect.MAX_CREATION_LOCKS", 5
+    )
     held = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
     for batch in "ab":
         with transaction.atomic(), connection.cursor() as cursor:

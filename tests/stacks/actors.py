@@ -16,6 +16,9 @@ def start_and_end_children():
         child.start()
         child.terminate()
         child.join()
+        # `start()` in another thread may have reaped this child, and not yet stored its exit code.
+        while child.exitcode is None:
+            time.sleep(0.01)
     return [child.exitcode for child in children]
 
 

@@ -63,9 +63,10 @@ def prune_messages(db: Database, ids: Sequence[int]) -> int:
 def erase_message(db: Database, id_: int, remains: Columns, *, finished: bool) -> None:
     """Overwrite a message's arguments and outcome with the `remains` that an erasure leaves.
 
-    An unfinished message keeps the personal columns, which it needs to run. Its `remains` set
-    `erased_arguments`, which is the JSON that will replace the arguments. The UPDATE that ends a
-    message tests that column and, if it is set, clears the personal columns too.
+    `PERSONAL_COLUMNS`, such as the sender's context values, are cleared too. But an unfinished
+    message keeps those, since it needs them to run. Its `remains` set `erased_arguments`, which is
+    the JSON that will replace the arguments. The UPDATE that ends a message tests that column and,
+    if it is set, clears the personal columns too.
     """
     cleared = ["result_fields_set", *(PERSONAL_COLUMNS if finished else ())]
     db.update(MESSAGE, [id_], {**remains, **dict.fromkeys(cleared)})
@@ -87,7 +88,11 @@ def drop_reply_to(db: Database, ids: Sequence[int]) -> None:
 def reschedule_reminder(
     db: Database, id_: int, due_at: datetime, schedule: str, now: datetime
 ) -> None:
-    """Correct a scheduled message that was dated by a wrong clock. Its actor need not be locked."""
+    """Correct a scheduled message that was dated by a wrong clock. Its actor need not be locked.
+
+    `schedule` is the JSON of the message's repetition, which may hold a wrongly dated start time
+    too.
+    """
     times = {"due_at": due_at, "queued_at": due_at, "created_at": now}
     db.update(MESSAGE, [id_], {**times, "schedule": schedule})
 
@@ -120,7 +125,10 @@ def rewrite_instance(db: Database, id_: int, columns: Columns) -> None:
 
 
 def set_seen_at(db: Database, ids: Sequence[int]) -> None:
-    """Copy `updated_at` to the indexed `seen_at`, so the search for idle actors skips these."""
+    """Record that these actors were found active, by copying `updated_at` to `seen_at`.
+
+    The search for idle actors goes by the indexed `seen_at`, and takes only rows where that is old.
+    """
     db.update(INSTANCE, ids, {"seen_at": SQL("updated_at")})
 
 
