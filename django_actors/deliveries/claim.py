@@ -208,6 +208,8 @@ def _prepare_queue(
     if lock is None and any(limits):
         return _PreparedQueue(None, has_more_ordering=False, was_lock_busy=True)
     if lock and must_order:
+        # Other nodes of a Galera cluster notice only writes, and not locks. So the lock's row is
+        # written here, as a `Budget` does when it is saved.
         rate_limits.touch_channel_lock(db, lock)
         if state.has_pending_promotions:
             ordering.carry_out_promotions(db, queue.channel)

@@ -288,7 +288,8 @@ class QueueSelector:
             budget.load_keys(keys)
             keys = [key for key in keys if budget.left_for_key(key)]
         keys = keys[:_MAX_NEWCOMERS]
-        # During a pause no round begins that would clear `served`, so the keys stay newcomers.
+        # During a pause the keys are not added to `served`. No new round would remove them from it,
+        # and they could not be served again until the pause ended.
         if not is_pausing:
             round_robin.served.update(keys)
         first_rows = [row for key in keys for row in self._read((key, key), 1, condition)]

@@ -1,8 +1,8 @@
 """Runs one actor's whole mailbox in the calling thread, for `testing.drain`.
 
-Other code leaves two things to workers: an actor on which a worker has committed a *start marker*
-(see `mailbox.start_markers`), and a message that is suspected of crashing a worker. A test has no
-worker, so both run here like any other.
+Other code leaves two things to workers: an actor that a worker has marked as about to run, and a
+message that is suspected of crashing a worker. A test has no worker, so both run here like any
+other. `LockIf.FREE` ignores the mark, and `may_run` the suspicion.
 """
 
 from collections.abc import Callable, Iterator
@@ -52,8 +52,9 @@ def _run_one_batch(recovery: RollbackRecovery, address: Address, limit: int) -> 
                 # That message waits for a retry. Hide those behind it from the next search for
                 # work.
                 MessageStore(db).park(batch.blocked_by)
-            # With nothing to save and no new row to remove, the block just ends. That commits, and
-            # so keeps what `park` has written, where `save_or_roll_back` would roll it back.
+            # Locking inserts an empty row for an actor that has none, which a rollback removes.
+            # With neither that nor anything to save, the block just commits what `park` has
+            # written.
             if batch.attempts or instance.created:
                 save_or_roll_back(actor)
             return batch

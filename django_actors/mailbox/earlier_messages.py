@@ -85,6 +85,8 @@ class EarlierMessages:
         if find_operation(address.actor_type, head.operation) is None:
             lacking = f"{address.actor_type} has no operation {head.operation!r}"
             raise LeftForWorker(f"in this process, {lacking}")
+        # A message that was sent for a tenant also needs the project's code that restores that
+        # tenant, which is called a *carrier*.
         if why := carried.missing_carrier_reason(head.carried.isolated_by):
             raise LeftForWorker(f"in this process, {why}")
         if self.are_left_for_worker():

@@ -43,9 +43,10 @@ def require_use(
 def assign(db: Database, address: Address, tenant: Tenant, instance: InstanceRow) -> None:
     """Set `instance.tenant` before a turn of this tenant, or raise `Unauthorized`.
 
-    The actor must be locked, and the caller saves the row. The owner is stored even after a
-    refusal. With no stored owner, the oldest stored message decides who owns the actor. Once older
-    messages had been deleted, that would be the refused one.
+    The actor must be locked. The caller saves the row, also after it has caught `Unauthorized`,
+    because the true owner is set then too. If no owner were stored, the actor's oldest stored
+    message would decide the owner. That could one day be the refused message, once older ones are
+    deleted.
     """
     if not tenant or is_shared(address):
         return

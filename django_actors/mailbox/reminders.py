@@ -56,7 +56,8 @@ def set_reminder(turn: Turn, occurrence: MessageRow, *, replace: bool, is_named:
     """
     name = str(occurrence.reminder)
     turn.about_to_write()
-    # `remind()` added the name to this list, which fails the turn if the arguments never follow.
+    # A reminder is set in two steps, as in `self.remind(self.ring, after=60)(argument)`. The first
+    # step put the name on this list, so that a turn which forgets the second step fails.
     turn.incomplete_reminders = tuple(other for other in turn.incomplete_reminders if other != name)
     earlier = _occurrences(turn, name, *(() if is_named else _CONTENT_COLUMNS))
     upcoming = [row for row in earlier if _will_run(turn, row)]
@@ -142,8 +143,10 @@ def _cancel(turn: Turn, occurrences: Iterable[Any]) -> bool:
         if row.request_id == turn.request_id:
             store.detach_reminder(row.id)
         else:
-            # An occurrence has no idempotency key, so there is no hash of a key to leave behind.
+            # Deleting a message normally stores a hash of its idempotency key, so that the key
+            # cannot run again. An occurrence has no key.
             store.delete_without_key_hashes([row.id])
+            # The batch may already have read a pending message, and must learn that it is gone.
             turn.changed_reminders |= row.status == MessageStatus.PENDING
         found = True
     return found
@@ -165,6 +168,7 @@ def schedule_next_occurrences(db: Database, attempts: Iterable[Attempt], now: da
     for ended in (attempt.message for attempt in attempts if attempt.finished):
         if ended.reminder is None or ended.schedule is None:
             continue
+        # `due_at` is cleared when a message joins its mailbox. `queued_at` still has that time.
         still_set = Message.objects.on(db).filter(pk=ended.id, reminder=ended.reminder)
         for was_due, set_at, reply_id in still_set.values_list(
             "queued_at", "created_at", "reply_id"

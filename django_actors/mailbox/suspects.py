@@ -74,6 +74,7 @@ class RerunResult(NamedTuple):
     batch: WorkerBatchResult = WorkerBatchResult()
     #: Set if the count was increased, but the message then did not run. See `undo_crash_count`.
     count_to_undo: CrashCount | None = None
+    #: The rerun outlasted its time-out. That counts as a crash, so the increase stays.
     timed_out: bool = False
 
 

@@ -184,7 +184,7 @@ def sample_isolated_by(db: Database, channel: str, limit: int) -> set[str | None
 def count_sendable_by_fairness_key(
     db: Database, channel: str, now: datetime, limit: int
 ) -> tuple[Counter[str], bool]:
-    """Count the sends that are due and not blocked, and so wait only for a rate or a cap.
+    """Count the sends that are due and not blocked, and so wait only for the channel's limits.
 
     The counts are by fairness key, the label (such as a customer's id) to which `rate_per_key`
     applies. A digest counts as one send. Also return whether the channel may have more sends than

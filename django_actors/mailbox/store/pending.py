@@ -107,9 +107,9 @@ def _as_message(db: Database, address: Address, key: int, row: tuple[Any, ...]) 
         idempotency_key,
         max_attempts,
         ReplyTo(*reply_to) if reply_to[0] else None,
-        # Only a message whose run has failed, or met a deadlock, must wait for its due time. A
-        # message behind it is hidden from the searches of workers meanwhile, and may have a due
-        # time that only ends the hiding: see `MessageStore.park`.
+        # Only a message whose run has failed, or met a deadlock, must wait for its due time. Any
+        # other pending message may run, even if `MessageStore.park` has given it a due time. That
+        # time only tells idle workers when to look at the mailbox again.
         read_time(due_at) if due_at and (attempts or conflicts) else None,
         reminder,
         schedule,
