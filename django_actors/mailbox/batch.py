@@ -171,7 +171,8 @@ class LockedActor:
         self.db = recovery.retrier.db
         self.address, self.instance, self.recovery = address, instance, recovery
         self.savepoints = savepoints or Savepoints(self.db, lazy=True)
-        #: The message that this thread's caller has sent. Only its turn sees the caller's context.
+        #: The message that this thread's caller has sent. Only its turn sees the caller's context
+        #: variables.
         self.own_request_id = own_request_id
         #: A worker's limit on the whole transaction.
         self.time_limit = time_limit
@@ -269,8 +270,9 @@ def run_turn(actor: LockedActor, message: MessageRow) -> Attempt:
     """
     try:
         attempt = _attempt(actor, message)
-        # A message with `reply_to` owes that operation a report of its outcome. The report is
-        # enqueued now, so that it comes before anything that later turns send.
+        # A message's `reply_to` names an actor's operation, which is sent a *report* of the
+        # outcome. The report is enqueued now, so that it comes before anything that later turns
+        # send.
         outcomes.enqueue_owed_report(actor.db, attempt)
     finally:
         if actor.time_limit and not actor.time_limit.remaining:

@@ -89,8 +89,9 @@ def _add_unless_taken(retrier: Retrier, message: MessageRow) -> UUID:
     if id_ is None:
         if request_id := find_stored(retrier, message):
             return request_id
-        # Neither the key nor the request id was the duplicate. A plain INSERT raises the real
-        # error.
+        # Neither the key nor the request id was the duplicate. It may have been the primary key, if
+        # the id sequence is behind the table, and a plain INSERT raises that error. If the
+        # duplicate has been deleted meanwhile, the INSERT succeeds.
         messages.add(message)
         id_ = Message.objects.on(db).values_list("pk", flat=True).get(request_id=message.request_id)
     if was_pruned(db, message):

@@ -103,9 +103,10 @@ class Due(NamedTuple):
     def host_clock_condition(self) -> Statement:
         """Return a condition that leaves out rows which are due only by the database's clock.
 
-        A channel's function may compare its `run_after` with `timezone.now()`, and must find that
-        the time has passed. A row does not wait for the host's clock if the row has no `run_after`,
-        has been claimed before, or could expire meanwhile.
+        A delivery that was enqueued with `run_after` has a `next_attempt_at` after its
+        `created_at`. The channel's function may compare that time with `timezone.now()`, and must
+        find that the time has passed. A row does not wait for the host's clock if the row has no
+        `run_after`, has been claimed before, or could expire meanwhile.
         """
         # This is the host's time if the host is slightly behind the database, and otherwise `now`.
         host_time = clock.due_cutoff(self.now)

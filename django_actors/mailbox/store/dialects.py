@@ -146,8 +146,8 @@ class PostgreSQLDialect(Dialect):
         # An INSERT waits, with no time-out, for another transaction's uncommitted INSERT or UPDATE
         # of the same actor. The advisory lock rules out the INSERT, and the lookup the UPDATE.
         # A setting of the transaction counts the advisory locks that it has taken.
-        # The CTE makes Citus draw the ids from the coordinator's sequence. Without it, they would
-        # come from a data node's separate range, or no row would be inserted at all.
+        # The CTE is for Citus, which mishandles an INSERT ... SELECT that reads one of these
+        # tables. `docs/architecture.md` lists such forms.
         locks = "coalesce(nullif(current_setting('django_actors.created', true), ''), '0')::int"
         sql = f"""
             WITH absent AS MATERIALIZED (

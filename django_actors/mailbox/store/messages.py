@@ -161,6 +161,8 @@ class MessageStore:
         if len({head.priority, *priorities.values()}) > 1:
             # Workers serve a mailbox at the highest priority among its ready messages. So that no
             # priority is lost, the last message of each becomes ready again together with the head.
+            # Being the last, it keeps the mailbox at that priority until all messages with the
+            # priority have run.
             last_of_each = {priorities[id_]: id_ for id_ in sorted(priorities)}
             self.db.update(MESSAGE, list(last_of_each.values()), {"due_at": head.due_at})
 
@@ -190,7 +192,11 @@ class MessageStore:
         self.db.update(MESSAGE, [id_], {"crashes": crashes})
 
     def undo_crash_count(self, id_: int, crashes: int) -> None:
-        """Subtract one from the crash count, if the count is still `crashes`."""
+        """Subtract one from the crash count, if the count is still `crashes`.
+
+        The count is increased before a suspect is rerun. This undoes that for a rerun that never
+        began.
+        """
         self.db.update(MESSAGE, [id_], {"crashes": crashes - 1}, where=("crashes = %s", [crashes]))
 
     def detach_reminder(self, id_: int) -> None:

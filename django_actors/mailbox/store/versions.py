@@ -1,12 +1,12 @@
 """Reads the *version* of actors and messages, by which live queries notice a change.
 
-A version is a value that differs after each change. One statement reads the versions of thousands
-of rows.
+A *live query* sends its result to each watcher, such as an open page, after every change. A version
+is a value that differs after each change. One statement reads the versions of thousands of rows.
 
 On PostgreSQL, a commit can be visible on the primary before a synchronous standby has it. A live
 query must not show state that a failover could still undo, so `read_actor` can wait for the
 standby. Each wait writes to the write-ahead log, which change-capture tools have to read. So a
-process waits only once for each version of an actor, however many streams read that version.
+process waits only once for each version of an actor, however many watchers read that version.
 """
 
 import os
