@@ -11,6 +11,8 @@ from tests.tasks.framework import ours
 @pytest.fixture(autouse=True)
 def _our_backend(settings):
     settings.TASKS = {"default": ours()}
+    # Tests in other folders run these tasks too.
+    ran.clear()
     yield
     ran.clear()
     declarations.clear()
