@@ -11,6 +11,8 @@ WORKERS = ("faults", "deployments", "worker", "live")
 PROJECTS = ("package", "example", "docs")
 OPERATING = ("operating", "admin", "commands")
 OUTBOX = ("outbox", "model")
+#: Each of these tests runs the migrations, which takes about a second.
+UPGRADES = tuple(f"compatibility/test_{name}.py" for name in ("upgrade", "backfills", "recording"))
 #: Picks one short case of each cluster. `make clusters` has the rest.
 CLUSTER_CASES = {"postgres": "from_failover_to_failover", "mariadb": "race_on_three_nodes"}
 MEMORY = "sqlite-memory"
@@ -76,7 +78,7 @@ def quick(names):
     for name in names:
         if name == "sqlite":
             parts += [
-                Part(name, without=(*CHAOS, *WORKERS, *OPERATING, *OUTBOX, *PROJECTS)),
+                Part(name, without=(*CHAOS, *WORKERS, *OPERATING, *OUTBOX, *PROJECTS, *UPGRADES)),
                 Part(name, (*OPERATING, "docs/test_reference.py")),
                 Part(name, ("outbox",)),
             ]
