@@ -12,7 +12,7 @@ import time
 from contextlib import contextmanager
 from datetime import timedelta
 
-from cryptography.fernet import Fernet, InvalidToken
+from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from django.apps import apps
 from django.conf import settings
 from django.core.management import call_command
@@ -133,6 +133,18 @@ def secrets_always_open(evidence):
     state = SecretHolder.ref("holder").snapshot()
     if state.turns != len(names) or state.secret != _secret_named(state.name):
         yield f"The holder's state is that of turn {state.turns}, and it took {len(names)}."
+    # A re-encryption may reach a secret only after its last use, so the stored ones are read too.
+    keys = MultiFernet([Fernet(key) for key in config.ENCRYPTION_KEYS])
+    for place, token in _stored_tokens():
+        if PLAIN_TEXT.encode() not in keys.decrypt(token):
+            yield f"{place} has another secret."
+
+
+def _stored_tokens():
+    """Yield a description of the place, and the token, of each encrypted secret in the tables."""
+    for place, text in _search_tables(_ENCRYPTED_PREFIX):
+        for token in re.findall(rf"{_ENCRYPTED_PREFIX}([\w=-]+)", text):
+            yield place, token
 
 
 def no_secret_is_in_plain_text(evidence):
@@ -145,13 +157,12 @@ def no_secret_is_in_plain_text(evidence):
 
 def the_old_key_can_be_retired(evidence):
     new_key, tokens = Fernet(config.ENCRYPTION_KEYS[0]), 0
-    for place, text in _search_tables(_ENCRYPTED_PREFIX):
-        for token in re.findall(rf"{_ENCRYPTED_PREFIX}([\w=-]+)", text):
-            tokens += 1
-            try:
-                new_key.decrypt(token)
-            except InvalidToken:
-                yield f"{place} has a secret that the new key does not open."
+    for place, token in _stored_tokens():
+        tokens += 1
+        try:
+            new_key.decrypt(token)
+        except InvalidToken:
+            yield f"{place} has a secret that the new key does not open."
     if not tokens:
         yield "No secret is stored."
 
