@@ -19,8 +19,8 @@ from django_actors.deliveries.ack import Unsent, ack_many
 from django_actors.deliveries.claim import ClaimRequest, claim_ttl, claim_until_any
 from django_actors.deliveries.fairness import FairnessState
 from django_actors.deliveries.send import Send
-from django_actors.deliveries.store.changes import DeliveryStore
 from django_actors.deliveries.store.queues import Due, queues_to_expire, queues_to_send
+from django_actors.deliveries.store.transitions import DeliveryStore
 from django_actors.identifiers import Address
 from django_actors.mailbox.drain import drain_mailbox
 from django_actors.mailbox.scheduler import ActorScheduler

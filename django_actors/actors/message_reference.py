@@ -28,8 +28,8 @@ from django_actors.exceptions import (
     Rejected,
 )
 from django_actors.identifiers import Address, Id
+from django_actors.live.await_outcome import await_message
 from django_actors.live.waiter import AsyncWaiter
-from django_actors.live.waiting import await_message
 from django_actors.mailbox.lifecycle import cancel_message, retry_message
 from django_actors.mailbox.wait import CallResult, gone_error, wait_for_message
 from django_actors.models import Message

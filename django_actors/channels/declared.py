@@ -1,4 +1,4 @@
-"""The way from the public API into the deliveries engine's `enqueue`.
+"""`DeclaredChannel`, which `@outbox.channel` returns, and the checks before a public enqueue.
 
 A delivery is a stored request to do something slow or external, and a channel is the function that
 does it. A project enqueues by the channel's name, with `outbox.enqueue`, or through the object that

@@ -25,7 +25,7 @@ from django.db import Error
 from django_actors.codec.redaction import OpenedSecrets
 from django_actors.db import Database
 from django_actors.deliveries import outcomes
-from django_actors.deliveries.store.changes import DeliveryStore, Records
+from django_actors.deliveries.store.transitions import DeliveryStore, Records
 from django_actors.exceptions import (
     AckError,
     ActorBusy,

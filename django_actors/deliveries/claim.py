@@ -34,9 +34,9 @@ from django_actors.deliveries import digests, ordering, outcomes
 from django_actors.deliveries.fairness import FairnessState, QueueSelector, next_candidates
 from django_actors.deliveries.limits import Budget
 from django_actors.deliveries.store import claims, positions, rate_limits
-from django_actors.deliveries.store.changes import DeliveryStore
 from django_actors.deliveries.store.claims import Candidate, DeliveryRow, DigestGroup
 from django_actors.deliveries.store.queues import IN_FLIGHT, UNFINISHED, DeliveryQueue, Due
+from django_actors.deliveries.store.transitions import DeliveryStore
 from django_actors.exceptions import InvalidArguments, InvalidPayload
 from django_actors.identifiers import new_uuid
 from django_actors.models import Delivery

@@ -26,7 +26,7 @@ from django_actors.db.statements import NULL
 from django_actors.db.tables import REPLY_COLUMNS, reply_columns
 from django_actors.deliveries.mail_addresses import indexed_address
 from django_actors.deliveries.store import inserts
-from django_actors.deliveries.store.changes import DeliveryStore
+from django_actors.deliveries.store.transitions import DeliveryStore
 from django_actors.exceptions import (
     DeliveryPruned,
     IdempotencyConflict,

@@ -20,7 +20,7 @@ from django_actors import tenants
 from django_actors.db import Database, database
 from django_actors.deliveries.outcomes import end_unsent
 from django_actors.deliveries.store import queues
-from django_actors.deliveries.store.changes import DeliveryStore
+from django_actors.deliveries.store.transitions import DeliveryStore
 from django_actors.identifiers import new_uuid
 from django_actors.models import Delivery
 from django_actors.records import ClaimedDelivery, DeliveryStatus

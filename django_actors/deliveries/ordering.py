@@ -24,8 +24,8 @@ from datetime import datetime
 
 from django_actors.db import Database
 from django_actors.deliveries.store import claims, order_groups, positions
-from django_actors.deliveries.store.changes import DeliveryStore
 from django_actors.deliveries.store.queues import PENDING, DeliveryQueue
+from django_actors.deliveries.store.transitions import DeliveryStore
 
 #: How many new rows, or pending promotions, one statement reads.
 _PAGE_SIZE = 250

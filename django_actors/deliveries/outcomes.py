@@ -30,7 +30,7 @@ from django_actors.db.execution_context import (
     ExecutionContext,
     send_with_carried_values,
 )
-from django_actors.deliveries.store.changes import DeliveryStore
+from django_actors.deliveries.store.transitions import DeliveryStore
 from django_actors.logs import logger
 from django_actors.models import Delivery
 from django_actors.records import (

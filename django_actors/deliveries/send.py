@@ -37,7 +37,7 @@ from django_actors.db import database
 from django_actors.db.execution_context import ExecutionContext
 from django_actors.deliveries import outcomes
 from django_actors.deliveries.ack import Unsent, confirm
-from django_actors.deliveries.store.changes import Records
+from django_actors.deliveries.store.transitions import Records
 from django_actors.exceptions import (
     InvalidPayload,
     NonRetryableError,

@@ -29,7 +29,7 @@ from django_actors.db.sweeps import (
 )
 from django_actors.deliveries import outcomes
 from django_actors.deliveries.send import START_WITHIN
-from django_actors.deliveries.store.changes import DeliveryStore
+from django_actors.deliveries.store.transitions import DeliveryStore
 from django_actors.erasure import mail_addresses
 from django_actors.erasure.messages import LEFT_TO_ERASE, empty_reports, empty_reports_on
 from django_actors.exceptions import ActorBusy, InvalidPayload

@@ -14,7 +14,7 @@ from django_actors.db.sweeps import locked_chunks
 from django_actors.deliveries.store import maintenance as delivery_store
 from django_actors.identifiers import Address
 from django_actors.mailbox import ownership
-from django_actors.mailbox.changes import announce_change
+from django_actors.mailbox.change_notifications import announce_change
 from django_actors.mailbox.lifecycle import announce_cancelled, run_with_actor_locked
 from django_actors.mailbox.store import maintenance as mailbox_store
 from django_actors.mailbox.store.messages import MessageStore

@@ -20,6 +20,6 @@ A live query works like this:
    time, but it may skip a state that lasted only briefly.
 
 Steps 2 and 5 are sync code. An `AsyncWaiter` (`waiter.py`) runs them on a few threads that the hub
-shares between all waiters. `await_()` (`waiting.py`) subscribes at the same hub, to a message,
-whose version is its status.
+shares between all waiters. `await_()` (`await_outcome.py`) subscribes at the same hub, to a
+message, whose version is its status.
 """

@@ -27,7 +27,7 @@ from django_actors.db.postgresql import NOTIFY_INTERVAL
 from django_actors.db.tables import INSTANCE
 from django_actors.identifiers import Address
 from django_actors.logs import logger
-from django_actors.mailbox.changes import wake_events
+from django_actors.mailbox.change_notifications import wake_events
 from django_actors.mailbox.store import versions
 from django_actors.mailbox.store.versions import Version
 from django_actors.thread_pool import ThreadPool

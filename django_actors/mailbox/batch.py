@@ -34,7 +34,7 @@ from django_actors.db.turn_scope import Savepoints
 from django_actors.exceptions import Unauthorized
 from django_actors.identifiers import Address
 from django_actors.mailbox import batch_size, outcomes, ownership, remembered_keys, reminders
-from django_actors.mailbox.changes import announce_change
+from django_actors.mailbox.change_notifications import announce_change
 from django_actors.mailbox.state import State
 from django_actors.mailbox.store import instances, pending
 from django_actors.mailbox.store.messages import MessageStore
@@ -181,7 +181,7 @@ class LockedActor:
 
 
 def _is_not_suspect(message: MessageRow) -> bool:
-    return message.crashes is None
+    return not message.is_suspect
 
 
 def run_batch(

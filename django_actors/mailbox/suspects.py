@@ -159,10 +159,9 @@ def _count_crash(retrier: Retrier, rerun: _Rerun) -> None:
     with rerun.lock(retrier) as (_, messages, _):
         if messages and (crashes := messages[0].crashes) is not None:
             # A try that lost its connection may have committed, and must not count twice.
-            if not rerun.has_counted(messages[0]):
+            if rerun.count is None or not rerun.has_counted(messages[0]):
                 rerun.count = CrashCount(messages[0].id, crashes + 1)
-            if rerun.count:
-                MessageStore(retrier.db).set_crash_count(*rerun.count)
+            MessageStore(retrier.db).set_crash_count(*rerun.count)
 
 
 def _run_alone(recovery: RollbackRecovery, rerun: _Rerun, max_crashes: int) -> WorkerBatchResult:

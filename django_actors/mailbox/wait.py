@@ -2,7 +2,7 @@
 
 So `MessageReference.wait()` needs no worker, just as a call needs none. Unlike a call, a waiter
 does not queue for a busy actor: whoever has the actor's lock is already running its mailbox.
-`live.waiting` is the async version, which uses the same `check_message`.
+`live.await_outcome` is the async version, which uses the same `check_message`.
 
 A *turn* is one run of an operation, for one message, and a *batch* is the turns of one actor that
 share a transaction. A waiter locks only an *unmarked* actor: one on which no worker has committed a

@@ -3,8 +3,8 @@
 A *batch* is the turns, or runs of operations, that share one transaction. The marker is a note on
 the actor's row that this worker is about to run it: see `mailbox.start_markers`.
 
-Unlike a batch that a web process runs for a call, a worker's batch has a
-time-out, which the database and the worker's watchdog both enforce.
+Unlike a batch that a web process runs for a call, a worker's batch has a time-out, which the
+database and the worker's watchdog both enforce.
 """
 
 from collections.abc import Callable, Iterator
@@ -90,7 +90,8 @@ def run_marked_batch(
             # Until they have, `save_batch` leaves the present marker on the row, so it needs no
             # renewal.
             renewed = None if recovery.count_to_run_alone else _renewed(marker, batch, messages)
-            # The batch is saved even if no turn has run, since saving otherwise removes the marker.
+            # The batch is saved even if no turn has run, because the save is what removes the
+            # marker.
             save_batch(actor, renewed and instances.marker_columns(db, worker, renewed.turns))
             result = WorkerBatchResult.of(batch, ran_sql=actor.savepoints.were_used)
             return result._replace(renewed=renewed)

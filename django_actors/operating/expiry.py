@@ -20,7 +20,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from django_actors.db import Database
 from django_actors.db.sweeps import queryset_pages
 from django_actors.identifiers import Address
-from django_actors.mailbox.changes import announce_change
+from django_actors.mailbox.change_notifications import announce_change
 from django_actors.mailbox.store import instances
 from django_actors.mailbox.store import maintenance as mailbox_store
 from django_actors.models import Delivery, Instance, Message

@@ -18,7 +18,7 @@ from django_actors.db import Database
 from django_actors.db.statements import Rows
 from django_actors.db.sweeps import lock_free_raw, read_all
 from django_actors.deliveries.store import maintenance as delivery_store
-from django_actors.deliveries.store.changes import DeliveryStore
+from django_actors.deliveries.store.transitions import DeliveryStore
 from django_actors.mailbox.store import maintenance as mailbox_store
 from django_actors.models import Delivery, Message
 from django_actors.models.deliveries import Gate

@@ -23,13 +23,13 @@ from django_actors.deliveries.ack import Unsent, release
 from django_actors.deliveries.claim import ClaimRequest, ClaimResult, claim, claim_ttl
 from django_actors.deliveries.fairness import FairnessState
 from django_actors.deliveries.send import START_WITHIN, Send, group_by_send
-from django_actors.deliveries.store.changes import Records
 from django_actors.deliveries.store.queues import (
     DeliveryQueue,
     Due,
     queues_to_expire,
     queues_to_send,
 )
+from django_actors.deliveries.store.transitions import Records
 from django_actors.models import Delivery
 from django_actors.registry import Channel
 from django_actors.timing import clock

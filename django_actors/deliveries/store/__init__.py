@@ -18,7 +18,7 @@ The statements, in the order in which a delivery meets them:
     queues        which deliveries are due, a worker's poll, and pausing a channel
     claims        what a claim reads and locks
     rate_limits   lock, read and write the rate-limit rows
-    changes       `DeliveryStore`: each step from one status or queue position to the next
+    transitions   `DeliveryStore`: each step from one status or queue position to the next
 
 Off that path:
 
