@@ -33,9 +33,11 @@ __all__ = [
     "MessagePruned",
     "NonRetryableError",
     "PayloadTooLarge",
+    "ProcessDied",
     "QueryMutatedState",
     "Rejected",
     "SecretUnavailable",
+    "TimeLimitExceeded",
     "Unauthorized",
     "UndecodableValue",
     "UnknownChannel",
@@ -197,6 +199,17 @@ class UnknownChannel(ActorError, LookupError):
 
 class DeliveryGone(ActorError, LookupError):
     """No delivery has that id."""
+
+
+class TimeLimitExceeded(ActorError):
+    """A task or a send has run for its whole `timeout`.
+
+    In a child process it is raised inside the running code, which then has 5 seconds to clean up.
+    """
+
+
+class ProcessDied(ActorError):
+    """The child process of a task or a send crashed, exited, or was killed. The text says why."""
 
 
 class AckError(ActorError):

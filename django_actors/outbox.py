@@ -44,6 +44,7 @@ from django_actors.records import (
 from django_actors.registry.channels import (
     Backoff,
     ChannelOptions,
+    Executor,
     options_among,
     parse_options,
     register,
@@ -135,8 +136,11 @@ def channel(
     *,
     max_attempts: int = ChannelOptions.max_attempts,
     backoff: Backoff = ChannelOptions.backoff,
-    timeout: clock.Duration = ChannelOptions.timeout,
+    timeout: clock.Duration | None = ChannelOptions.timeout,
     concurrency: int = ChannelOptions.concurrency,
+    executor: Executor = ChannelOptions.executor,
+    max_memory: str | int | None = None,
+    max_runs_per_process: int | None = None,
     rate: str | None = None,
     rate_per_key: str | None = None,
     max_in_flight: int | None = None,
@@ -148,9 +152,13 @@ def channel(
     dead.
 
     `backoff` is the wait before the first retry, which then doubles, or a function from the number
-    of attempts so far to the wait. A worker keeps a send's claim alive for up to `timeout`, and
-    runs up to `concurrency` sends at once. `rate`, `rate_per_key` and `max_in_flight` are limits
-    for all workers together.
+    of attempts so far to the wait. A send may take `timeout`, or any time if that is None. A worker
+    process runs up to `concurrency` sends at once. `rate`, `rate_per_key` and `max_in_flight` are
+    limits for all workers together.
+
+    With `executor="process"`, a plain function runs in a child process, where it can be stopped and
+    can crash no other work. That process is killed past `max_memory`, and is replaced after
+    `max_runs_per_process` sends.
     """
     options = options_among(locals())
     name, module_names = stored_name(name, "A channel's name"), sys._getframe(1).f_globals

@@ -17,6 +17,7 @@ from datetime import datetime
 from typing import Any, Generic, NamedTuple
 from uuid import UUID
 
+from asgiref.sync import sync_to_async
 from django.db.models import TextChoices
 from django.utils.translation import gettext_lazy as _
 from typing_extensions import TypeVar
@@ -239,18 +240,42 @@ class ClaimedDelivery(Generic[Payload_co]):
     fairness_key: str = ""
     #: Up to ten of the latest failed attempts, as `Delivery.failures` has them.
     failures: Sequence[Mapping[str, Any]] = field(default=(), compare=False, repr=False)
+    #: What an earlier attempt last gave to `save_progress`, or None.
+    progress: Any = field(default=None, compare=False, repr=False)
+    #: How many times in a row the process that had the delivery has died.
+    _lost_claims: int = field(default=0, compare=False, repr=False)
     #: Which fields were set explicitly on the payload's pydantic models.
     _fields_set: Any = field(default=None, compare=False, repr=False)
     #: The alias of the database that holds the delivery.
     _database: str = field(default="", compare=False, repr=False)
 
+    # These methods import from a higher layer. Callbacks in fields would avoid that, but projects
+    # copy, pickle and serialize the record.
+
     def interrupted(self) -> bool:
-        """Whether `outbox.cancel(..., interrupt=True)` has asked this send to stop."""
-        # This imports from a higher layer. A callback in a field would avoid that, but projects
-        # copy, pickle and serialize the record.
-        from django_actors.deliveries.lifecycle import is_interrupted
+        """Whether this send should end now: it has been cancelled, or has passed its `timeout`."""
+        from django_actors.deliveries.running import is_interrupted
 
         return is_interrupted(self)
+
+    def stopping(self) -> bool:
+        """Whether the worker is stopping. A long send can save its progress, and snooze."""
+        from django_actors.deliveries.running import is_stopping
+
+        return is_stopping(self)
+
+    def save_progress(self, value: Any) -> None:
+        """Store plain JSON, which later attempts find in `progress`.
+
+        Raise `AckError`, and store nothing, if the claim has been lost.
+        """
+        from django_actors.deliveries.running import save_progress
+
+        save_progress(self, value)
+
+    async def asave_progress(self, value: Any) -> None:
+        """The async form of `save_progress`."""
+        await sync_to_async(self.save_progress)(value)
 
 
 @dataclass(frozen=True, slots=True)

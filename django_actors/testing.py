@@ -13,6 +13,7 @@ from typing import Any
 
 from asgiref.sync import async_to_sync
 
+from django_actors.conf import LONGEST_WAIT
 from django_actors.current_turn import refuse_inside_turn
 from django_actors.db import database
 from django_actors.deliveries.ack import Unsent, ack_many
@@ -136,7 +137,7 @@ class _Drain:
             request = ClaimRequest(
                 node_id="drain",
                 limit=1,
-                ttl=claim_ttl(channel.timeout),
+                ttl=claim_ttl(min(channel.timeout, LONGEST_WAIT.total_seconds())),
                 channels=[queue.channel],
                 fairness=self.fairness,
                 digests=queue.digested,

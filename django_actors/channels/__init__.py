@@ -7,13 +7,14 @@ or external. A project declares its own channels with `outbox.channel`, and call
 
 import sys
 from dataclasses import replace
+from types import EllipsisType
 from typing import TypedDict, Unpack
 
 from django_actors.channels import email, webhook
 from django_actors.exceptions import InvalidArguments
 from django_actors.identifiers import stored_name
 from django_actors.registry import Channel, channels, get_channel
-from django_actors.registry.channels import Backoff, options_among, register
+from django_actors.registry.channels import Backoff, Executor, options_among, register
 from django_actors.registry.introspection import Source
 from django_actors.timing import clock
 
@@ -52,6 +53,9 @@ class _CopyOptions(TypedDict, total=False):
     backoff: Backoff | None
     timeout: clock.Duration | None
     concurrency: int | None
+    executor: Executor | None
+    max_memory: str | int | None
+    max_runs_per_process: int | None
     rate: str | None
     rate_per_key: str | None
     max_in_flight: int | None
@@ -62,16 +66,19 @@ def configure(
     *,
     max_attempts: int | None = None,
     backoff: Backoff | None = None,
-    timeout: clock.Duration | None = None,
+    timeout: clock.Duration | EllipsisType | None = ...,
     concurrency: int | None = None,
+    executor: Executor | None = None,
+    max_memory: str | int | None = None,
+    max_runs_per_process: int | None = None,
     rate: str | None = None,
     rate_per_key: str | None = None,
     max_in_flight: int | None = None,
 ) -> None:
     """Change a channel's options. Call it from an `actors.py`.
 
-    `outbox.channel` explains the options, and None leaves an option as it is. A built-in channel
-    breaks off a send after three quarters of its `timeout`.
+    `outbox.channel` explains the options, and one that is left out stays as it is. A `timeout` of
+    None means no limit. A built-in channel breaks off a send after three quarters of its `timeout`.
     """
     channel = get_channel(name)
     changed = channel.with_options(**options_among(locals()))

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple, Self, TypeVar
 
+from django_actors.conf import LONGEST_WAIT
 from django_actors.registry import get_channel
 from django_actors.timing.backoff import Deadline
 
@@ -33,7 +34,9 @@ class Watchdog:
     """A context manager that opens one send's connections, and shuts them down at the deadline."""
 
     def __init__(self, channel: str) -> None:
-        self.deadline = Deadline(get_channel(channel).timeout * SHARE_OF_TIMEOUT)
+        # A channel may have no time-out, but a timer and a socket need a finite one.
+        seconds = min(get_channel(channel).timeout * SHARE_OF_TIMEOUT, LONGEST_WAIT.total_seconds())
+        self.deadline = Deadline(seconds)
         self._timer = threading.Timer(self.deadline.seconds, self._shut_down_sockets)
         self._timer.daemon = True
         self._lock = threading.Lock()

@@ -49,3 +49,8 @@ def clean_up_connections() -> None:
                 connection.errors_occurred = False
             else:
                 connection.close()
+
+
+def reset_connections() -> None:
+    """Make this thread's connections sound again, after a send that may have done anything."""
+    clean_up_connections()

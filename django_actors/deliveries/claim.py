@@ -21,9 +21,10 @@ A pending row's queue position is an indexed number that says whether the row is
 Workers, `testing.drain` and `Delivery.objects.claim()` (through `manual_claim`) all call `claim`.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cache, partial
 from typing import NamedTuple
 from uuid import UUID
 
@@ -40,14 +41,13 @@ from django_actors.deliveries.store.transitions import DeliveryStore
 from django_actors.exceptions import InvalidArguments, InvalidPayload
 from django_actors.identifiers import new_uuid
 from django_actors.models import Delivery
+from django_actors.models.housekeeping import was_stopping
 from django_actors.records import ClaimedDelivery, DeliveryStatus
 from django_actors.registry.channels import Limits, limits_of
 from django_actors.telemetry import telemetry
 from django_actors.timing import clock
 from django_actors.timing.backoff import Deadline
 
-#: A delivery is dead once this many of its claims in a row have expired with no ack.
-MAX_LOST_CLAIMS = 10
 #: A claim looks no further once it has ended this many rows, which keeps its transaction short.
 ENOUGH_ENDED = 200
 #: How many candidate rows a claim of digests reads at a time. Many may belong to one digest.
@@ -108,6 +108,8 @@ class _Context(NamedTuple):
     #: The times that decide which rows are due and which claims have expired.
     due: Due
     claimed_at: datetime
+    #: Takes a worker's name, and makes one query for each name.
+    was_stopping: Callable[[str], bool]
 
 
 class _PreparedQueue(NamedTuple):
@@ -155,7 +157,8 @@ def _claim_in_transaction(
         # The database's clock has just jumped, so due times and expiries cannot be trusted yet.
         return ClaimResult([]), []
     claimed_at = request.now or database_time
-    context = _Context(db, request, Due(db, now, claimed_at), claimed_at)
+    due = Due(db, now, claimed_at)
+    context = _Context(db, request, due, claimed_at, cache(partial(was_stopping, db)))
 
     prepared = [
         _prepare_queue(context, queue, summary)
@@ -331,8 +334,8 @@ def _end_unsendable(context: _Context, rows: Sequence[DeliveryRow]) -> list[Deli
             outcomes.end_unsent(db, stored.get(pk=row.id), "was cancelled", now)
         elif row.expires_at and read_time(row.expires_at) <= now:
             outcomes.end_unsent(db, stored.get(pk=row.id), "expired", now)
-        elif row.status == IN_FLIGHT and row.lost_claims + 1 >= MAX_LOST_CLAIMS:
-            error = f"Lost its claim {MAX_LOST_CLAIMS} times running."
+        elif row.lost_claims + 1 >= outcomes.MAX_LOST_CLAIMS and _has_crashed(context, row):
+            error = f"Lost its claim {outcomes.MAX_LOST_CLAIMS} times running."
             outcomes.end(db, stored.get(pk=row.id), DeliveryStatus.DEAD, error, now)
         else:
             sendable.append(row)
@@ -345,7 +348,7 @@ def _write_claim(
     """Put locked rows in flight, and return the records that the claimer needs to ack them."""
     db, node_id, claimed_at = context.db, context.request.node_id, context.claimed_at
     expires_at = claimed_at + context.request.ttl
-    rows = [_record_lost_claim(context, row) if row.claimed_by else row for row in rows]
+    rows = [_record_lost_claim(context, row) if _has_crashed(context, row) else row for row in rows]
     DeliveryStore(db).claim([row.id for row in rows], node_id, claimed_at, expires_at, digest_id)
     recorder = telemetry()
     if recorder.is_on:
@@ -356,13 +359,18 @@ def _write_claim(
     return claims.as_claimed(db, rows, node_id, claimed_at, expires_at, digest_id)
 
 
+def _has_crashed(context: _Context, row: DeliveryRow) -> bool:
+    """Return True if the row is being taken over from a worker that had not been told to stop."""
+    return row.status == IN_FLIGHT and not context.was_stopping(row.claimed_by)
+
+
 def _record_lost_claim(context: _Context, row: DeliveryRow) -> DeliveryRow:
     """Add the expired claim of a row that is being taken over to the row's list of failures."""
     cause = "Its claim expired. The worker died, hung or lost the database."
     earlier, started = loads(row.failures or "[]"), read_time(row.claimed_at)
     failures = outcomes.with_failure(earlier, cause, row.claimed_by, started, context.due.now)
     DeliveryStore(context.db).record_lost_claim(row.id, failures)
-    return row._replace(failures=failures)
+    return row._replace(failures=failures, lost_claims=row.lost_claims + 1)
 
 
 def waiting_channels(db: Database) -> list[str]:

@@ -51,6 +51,8 @@ from django_actors.signals import delivery_finished
 from django_actors.telemetry import telemetry
 from django_actors.timing import clock
 
+#: A delivery is dead once the process that had it has died this many times in a row.
+MAX_LOST_CLAIMS = 10
 #: How many of its latest failures a delivery keeps.
 KEPT_FAILURES = 10
 #: How many characters of a traceback's end a stored failure keeps.

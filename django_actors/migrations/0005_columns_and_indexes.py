@@ -11,6 +11,7 @@ from django_actors.db.fields import (
     ExactJSONField,
     ExactTextField,
     SparseIndex,
+    UTCDateTimeField,
 )
 from django_actors.db.migrating import AddFieldOnce, AddIndexOnline, SetDefaultInPlace
 
@@ -29,6 +30,16 @@ class Migration(migrations.Migration):
             field=ExactCharField(
                 db_default=models.Value("*"), max_length=255, null=True, verbose_name="mail address"
             ),
+        ),
+        AddFieldOnce(
+            model_name="delivery",
+            name="progress",
+            field=ExactJSONField(null=True, verbose_name="progress"),
+        ),
+        AddFieldOnce(
+            model_name="delivery",
+            name="timed_out_at",
+            field=UTCDateTimeField(null=True, verbose_name="timed out at"),
         ),
         AddFieldOnce(
             model_name="delivery",
@@ -64,6 +75,11 @@ class Migration(migrations.Migration):
             model_name="schedule",
             name="target",
             field=ExactJSONField(null=True, verbose_name="target"),
+        ),
+        AddFieldOnce(
+            model_name="worker",
+            name="stopping_at",
+            field=UTCDateTimeField(null=True, verbose_name="stopping since"),
         ),
         # Release 0.2 leaves these two counts out of its INSERTs, so from here on they start at 0.
         # The next migration fills them in for the rows that exist.

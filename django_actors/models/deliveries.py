@@ -151,17 +151,22 @@ class Delivery(Reporting):
     )
     # When `cancel(interrupt=True)` asked the running send to stop.
     interrupted_at = UTCDateTimeField(_("interrupted at"), null=True)
+    # When a send of this delivery was last found running past its `timeout`. It is never cleared,
+    # so the present send is *overrunning* only if this time is not before `claimed_at`.
+    timed_out_at = UTCDateTimeField(_("timed out at"), null=True)
     # The `claimed_by` and `claimed_at` of the last claim that the channel answered.
     attempted_by = ExactCharField(_("last attempted by"), max_length=MAX_ID_LENGTH, null=True)
     attempted_at = UTCDateTimeField(_("last attempted at"), null=True)
 
+    # What a send last gave to `save_progress`, as plain JSON. Later attempts receive it.
+    progress = ExactJSONField(_("progress"), null=True)
     # The last ten failed attempts, oldest first. The API reference lists the keys of each.
     failures = ExactJSONField(_("failures"), null=True)
     # What the channel returned for a successful delivery.
     result = ExactJSONField(_("result"), null=True)
     # Like `fields_set`, for the result.
     result_fields_set = ExactJSONField(_("fields set in the result"), null=True)
-    # Why the latest attempt failed, or why the delivery is dead or suppressed.
+    # Why the latest attempt failed or could not start, or why the delivery is dead or suppressed.
     error = ExactTextField(_("error"), null=True)
     finished_at = UTCDateTimeField(_("finished at"), null=True)
 

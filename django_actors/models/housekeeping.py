@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
+from django_actors.db import Database
 from django_actors.db.fields import ExactCharField, ExactJSONField, ExactTextField, UTCDateTimeField
 from django_actors.identifiers import MAX_ID_LENGTH
 from django_actors.models.base import PrimaryManager
@@ -28,16 +29,20 @@ def live_at(now: datetime) -> models.Q:
 class Worker(models.Model):
     """A worker process and its latest heartbeat.
 
-    Operators use the table to see which workers are alive. No guarantee depends on it.
+    Operators use the table to see which workers are alive. The engines read only `stopping_at`, to
+    tell a deploy from a crash.
     """
 
     name = ExactCharField(_("name"), max_length=MAX_ID_LENGTH, unique=True)
     # The names of the actor types and of the channels that the worker serves.
     actor_types = ExactJSONField(_("actor types"), default=list)
     channels = ExactJSONField(_("channels"), default=list)
-    # Both times are read from the database's clock.
+    # All times are read from the database's clock.
     started_at = UTCDateTimeField(_("started at"))
     heartbeat_at = UTCDateTimeField(_("last heartbeat"))
+    # When the worker was told to stop, or NULL. If a worker is killed after that, the work that it
+    # was running counts no crash.
+    stopping_at = UTCDateTimeField(_("stopping since"), null=True)
 
     objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
 
@@ -49,6 +54,11 @@ class Worker(models.Model):
 
     def __str__(self) -> str:
         return str(self.name)
+
+
+def was_stopping(db: Database, worker_name: str) -> bool:
+    """Return True if the worker of this name had been told to stop, as in a deploy."""
+    return Worker.objects.on(db).filter(name=worker_name, stopping_at__isnull=False).exists()
 
 
 class Schedule(models.Model):

@@ -11,13 +11,14 @@ package `tasks`, which on Django 5.2 needs a dependency that a project may lack.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from difflib import get_close_matches
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 from asgiref.sync import iscoroutinefunction
 from django.conf import settings
@@ -32,11 +33,12 @@ from django_actors.logs import logger
 from django_actors.records import ClaimedDelivery, Digest
 from django_actors.registry.introspection import Source
 from django_actors.registry.payloads import Conversion
+from django_actors.sizes import memory_size
 from django_actors.timing import clock
 from django_actors.timing.backoff import backoff
 from django_actors.timing.rates import Rate
 
-#: The highest `concurrency` of a plain function, each of whose sends takes a thread.
+#: The highest `concurrency` of a plain function, each of whose sends takes a thread or a process.
 MAX_THREADS = 256
 #: The highest `concurrency` of an `async def` function.
 MAX_ASYNC_CONCURRENCY = 10_000
@@ -45,9 +47,15 @@ LONGEST_BACKOFF = 4 * 3600.0
 
 #: The first wait before a retry, or a function from the number of attempts so far to the wait.
 Backoff = clock.Duration | Callable[[int], clock.Duration]
+#: Where a worker runs a plain function: in a child process, or on a thread of its own process.
+Executor = Literal["process", "thread"]
 DigestFunction = TypeVar("DigestFunction", bound=Callable[[Digest], Any])
 #: Takes an option's value and name. It returns the value to keep, or raises `InvalidPayload`.
 _Parser = Callable[[Any, str], Any]
+
+
+class CodeMissing(Exception):
+    """This process cannot load a delivery's code. The delivery waits for a process that can."""
 
 
 class Limits(NamedTuple):
@@ -73,10 +81,17 @@ def _parse_backoff(value: object, name: str) -> object:
 
 
 def _parse_timeout(value: object, name: str) -> float:
-    seconds = clock.duration(value, name).total_seconds()
+    seconds = math.inf if value is None else clock.duration(value, name).total_seconds()
     if not seconds:
-        raise InvalidPayload(f"{name} must be more than zero.")
+        raise InvalidPayload(f"{name} must be more than zero, or None for no limit.")
     return seconds
+
+
+def _parse_executor(value: object, name: str) -> str:
+    executor = value.strip().lower() if isinstance(value, str) else value
+    if executor not in get_args(Executor):
+        raise InvalidPayload(f"{name} is {value!r}, expected 'process' or 'thread'.")
+    return str(executor)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -92,7 +107,7 @@ class ChannelOptions:
     max_attempts: int = field(default=18, metadata=_parsed_by(count))
     #: The seconds before the first retry, which then double. Or a function, as in `Backoff`.
     backoff: float | Callable[[int], Any] = field(default=10, metadata=_parsed_by(_parse_backoff))
-    #: The seconds for which a worker keeps the claim of a running send alive.
+    #: The seconds that one send may take. A project's None, for no limit, is infinity here.
     timeout: float = field(default=300, metadata=_parsed_by(_parse_timeout))
     #: How many sends one worker runs at once.
     concurrency: int = field(
@@ -101,6 +116,11 @@ class ChannelOptions:
             partial(count, most=MAX_THREADS), if_async=partial(count, most=MAX_ASYNC_CONCURRENCY)
         ),
     )
+    executor: Executor = field(default="thread", metadata=_parsed_by(_parse_executor))
+    #: The bytes of memory at which a child process is killed.
+    max_memory: int | None = field(default=None, metadata=_parsed_by(memory_size))
+    #: How many sends a child process runs before another replaces it.
+    max_runs_per_process: int | None = field(default=None, metadata=_parsed_by(count))
     #: How often a send may start, across all workers.
     rate: Rate | None = field(default=None, metadata=_parsed_by(Rate.parse))
     #: How often a send may start for one fairness key, across all workers.
@@ -112,11 +132,24 @@ class ChannelOptions:
         #: The options that every claim must check, grouped for the deliveries engine.
         self.limits = Limits(**{name: getattr(self, name) for name in Limits._fields})
 
-    def wait_before_retry(self, attempts: int) -> Any:
-        """Return the wait after this many attempts. A project's function may return anything."""
-        if callable(self.backoff):
-            return self.backoff(attempts)
-        return backoff(attempts, self.backoff, max(self.backoff, LONGEST_BACKOFF))
+    @property
+    def timeout_error(self) -> str:
+        """The error text for a send that has outlasted `timeout`."""
+        return f"The send did not end within {self.timeout:g} s."
+
+    def wait_before_retry(self, attempts: int, channel: str) -> timedelta:
+        """Return how long a delivery on the named channel waits after this many failed attempts.
+
+        If the project's backoff function fails, that is logged and the default backoff is used.
+        """
+        if not callable(self.backoff):
+            longest = max(self.backoff, LONGEST_BACKOFF)
+            return timedelta(seconds=backoff(attempts, self.backoff, longest))
+        try:
+            return clock.duration(self.backoff(attempts), "backoff")
+        except Exception:
+            logger.exception("The backoff of channel %s failed; the default applies.", channel)
+            return _DEFAULT_OPTIONS.wait_before_retry(attempts, channel)
 
 
 OPTION_NAMES = tuple(option.name for option in fields(ChannelOptions))
@@ -131,11 +164,13 @@ def options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def parse_options(given: Mapping[str, Any], *, is_async: bool) -> dict[str, Any]:
     """Validate a project's options, and return them as values for the fields of `ChannelOptions`.
 
-    An option that is None counts as not given. `is_async` is True for an `async def` channel.
+    An option that is None counts as not given, except that a `timeout` of None means no limit.
+    `...` always counts as not given. `is_async` is True for an `async def` channel.
     """
     parsed = {}
     for option in fields(ChannelOptions):
-        if (value := given.get(option.name)) is not None:
+        value = given.get(option.name, ...)
+        if value is not ... and (value is not None or option.name == "timeout"):
             parse = option.metadata["parse_if_async" if is_async else "parse"]
             parsed[option.name] = parse(value, option.name)
     return parsed
@@ -160,6 +195,9 @@ class Channel(ChannelOptions):
     #: Set if `outbox.enqueue` must refuse the channel, as it does a task queue. The text goes into
     #: the error, and says what to do instead.
     reserved: str | None = None
+    #: Called before each send, to import its code. It returns the options that hold for that send,
+    #: or raises `CodeMissing`. Only a task queue has one, since its deliveries name their function.
+    load: Callable[[ClaimedDelivery], ChannelOptions] | None = None
     #: Converts payloads and results. If none is given, they are plain JSON.
     conversion: Conversion = None  # type: ignore[assignment]
 
@@ -169,6 +207,17 @@ class Channel(ChannelOptions):
             raise TypeError(f"Channel {self.name!r} needs a function, but got {self.send!r}.")
         self.conversion = self.conversion or Conversion(self.name)
         self.is_async = is_async(self.send)
+        if self.is_async and self.executor == "process":
+            raise InvalidPayload(
+                f"Channel {self.name!r} is an `async def`, which runs on the worker's event loop, "
+                "so its executor cannot be 'process'. Make it a plain function."
+            )
+        for option in "max_memory", "max_runs_per_process":
+            if getattr(self, option) and self.executor != "process":
+                raise InvalidPayload(
+                    f"{option} limits a child process, so channel {self.name!r} needs "
+                    "executor='process'."
+                )
 
     def __call__(self, delivery: ClaimedDelivery) -> Any:
         return self.send(delivery)
@@ -190,13 +239,8 @@ class Channel(ChannelOptions):
         """
         return self.send_digest is None and (self.built_in or self.reserved is not None)
 
-    @property
-    def timeout_error(self) -> str:
-        """The error text for a send that has outlasted `timeout`."""
-        return f"The send did not end within {self.timeout:g} s."
-
     def with_options(self, **options: Any) -> Self:
-        """Return a copy with these options validated and applied. None leaves an option alone."""
+        """Return a copy with these options validated and applied, as by `parse_options`."""
         if unknown := [name for name in options if name not in OPTION_NAMES]:
             raise TypeError(
                 f"Channel.with_options() got an unexpected keyword argument {unknown[0]!r}"
@@ -250,15 +294,8 @@ def options_of_channel(name: str) -> ChannelOptions:
 
 
 def backoff_of(channel: str, attempts: int) -> timedelta:
-    """Return how long a delivery waits for its retry after this many attempts.
-
-    If the project's backoff function fails, that is logged and the default backoff is used.
-    """
-    try:
-        return clock.duration(options_of_channel(channel).wait_before_retry(attempts), "backoff")
-    except Exception:
-        logger.exception("The backoff of channel %s failed; the default applies.", channel)
-        return timedelta(seconds=_DEFAULT_OPTIONS.wait_before_retry(attempts))
+    """Return how long a delivery waits for its retry after this many attempts."""
+    return options_of_channel(channel).wait_before_retry(attempts, channel)
 
 
 def limits_of(name: str) -> Limits:

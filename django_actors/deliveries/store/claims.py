@@ -299,6 +299,7 @@ class DeliveryRow(NamedTuple):
     status: str
     attempts: int
     failures: str | None
+    progress: str | None
     created_at: Any
     next_attempt_at: Any
     expires_at: Any
@@ -365,6 +366,8 @@ def as_claimed(
             order_key=row.order_key,
             fairness_key=row.fairness_key,
             failures=loads(row.failures) if row.failures else (),
+            progress=loads(row.progress) if row.progress else None,
+            _lost_claims=row.lost_claims,
             _fields_set=row.fields_set and loads(row.fields_set),
             _database=db.alias,
         )

@@ -171,6 +171,14 @@ class DeliveryStore:
         """Move the claim's expiry."""
         return self._update_claimed(records, {"claim_expires_at": until})
 
+    def save_progress(self, record: ClaimedDelivery, progress: str | None) -> int:
+        """Store the JSON text that later attempts receive."""
+        return self._update_claimed([record], {"progress": progress})
+
+    def record_time_out(self, records: Records, now: datetime) -> int:
+        """Note, for operators, that the send has passed its time-out and is still running."""
+        return self._update_claimed(records, {"timed_out_at": now})
+
     def release(self, records: Records) -> int:
         """Give back rows that were never handed to their channel. This counts no attempt."""
         return self._update_claimed(records, {"status": PENDING, **_GIVE_BACK})
