@@ -37,8 +37,6 @@ class Database(Statements, ABC):
     #: An SQL condition that is true if commits wait for a synchronous standby. It is empty if the
     #: database has no way to wait, and `await_standby` must then not be called.
     HAS_STANDBY = ""
-    #: The SQL function that measures a text column, in bytes where the database can.
-    BYTE_LENGTH = "octet_length"
     #: Whether a correlated subquery can seek to a range of an index by the outer row's columns.
     seeks_by_outer_row = True
     #: Whether a writer locks the whole database, and not single rows.

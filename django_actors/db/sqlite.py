@@ -27,7 +27,6 @@ _GAP = 0.003
 class SQLite(Database):
     NOW = "strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now')"
     FOR_UPDATE = SKIP_LOCKED = ""
-    BYTE_LENGTH = "length"
     has_single_writer = True
     longest_retry_pause = 0.002
     _last_gap = 0.0
@@ -84,6 +83,10 @@ class SQLite(Database):
         finally:
             if driver is self.connection.connection:
                 driver.execute(f"PRAGMA busy_timeout = {usual_timeout}")
+
+    def byte_length(self, column: str) -> str:
+        # The length of text is in characters, and counting those takes three times as long.
+        return f"length(CAST({column} AS BLOB))"
 
     def is_lock_failure(self, error: BaseException) -> bool:
         code = getattr(error.__cause__, "sqlite_errorcode", 0)

@@ -314,6 +314,13 @@ class Statements:
         """Return `IN (...)` or its equivalent, to follow a column. It suits thousands of texts."""
         return f"IN ({', '.join(['%s'] * len(texts))})", texts
 
+    def byte_length(self, column: str) -> str:
+        """Return an expression for the bytes in a text column.
+
+        PostgreSQL stores the length. The other databases load the whole text to measure it.
+        """
+        return f"octet_length({column})"
+
     def by_index(self, table: str, index: str) -> str:
         """Return the table for a FROM clause, with FORCE INDEX where the planner needs it."""
         return table

@@ -148,7 +148,7 @@ def rows_containing(
     # not a letter or a digit becomes the wildcard "_".
     patterns = [f"%{re.sub(r'[^A-Za-z0-9]', '_', text)}%"] * len(columns)
     matches = " OR ".join(f"{name} LIKE %s" for name in columns)
-    size = " + ".join(f"COALESCE({db.BYTE_LENGTH}({name}), 0)" for name in columns)
+    size = " + ".join(f"COALESCE({db.byte_length(name)}, 0)" for name in columns)
     # Rows that do not match are returned too, with the size 0. With the match in the WHERE clause,
     # one statement might have to read the whole table to fill its page.
     select_sizes = (

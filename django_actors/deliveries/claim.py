@@ -11,7 +11,8 @@ many rows in one transaction:
    sends the channel's limits still allow (`limits`). Limits and order keys need the channel lock,
    a row that only one claim at a time can lock.
 3. Read candidates with no lock (`fairness`), lock them, and check them again. End the rows that
-   must not be sent, and write the claim to the rest.
+   must not be sent, and write the claim to the rest (`claim_rows`), as far as the claimer has
+   memory for their payloads (`byte_budget`).
 4. Store how much of its rates each channel has used.
 
 Deliveries with one order key are sent one at a time, and only the first, the head, can be claimed.
@@ -21,30 +22,34 @@ A pending row's queue position is an indexed number that says whether the row is
 Workers, `testing.drain` and `Delivery.objects.claim()` (through `manual_claim`) all call `claim`.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cache, partial
+from types import MappingProxyType
 from typing import NamedTuple
-from uuid import UUID
 
-from django_actors.codec import loads
 from django_actors.db import Database
-from django_actors.db.fields import read_time
-from django_actors.deliveries import digests, ordering, outcomes
+from django_actors.deliveries import digests, ordering
+from django_actors.deliveries.byte_budget import ByteBudget
+from django_actors.deliveries.claim_rows import (
+    ClaimContext,
+    end_unsendable,
+    lock_claimable,
+    write_claim,
+)
 from django_actors.deliveries.fairness import FairnessState, QueueSelector, next_candidates
 from django_actors.deliveries.limits import Budget
 from django_actors.deliveries.store import claims, positions, rate_limits
-from django_actors.deliveries.store.claims import Candidate, DeliveryRow, DigestGroup
-from django_actors.deliveries.store.queues import IN_FLIGHT, UNFINISHED, DeliveryQueue, Due
-from django_actors.deliveries.store.transitions import DeliveryStore
+from django_actors.deliveries.store.claims import Candidate, DigestGroup
+from django_actors.deliveries.store.locked_rows import read_in_full
+from django_actors.deliveries.store.queues import UNFINISHED, DeliveryQueue, Due
 from django_actors.exceptions import InvalidArguments, InvalidPayload
 from django_actors.identifiers import new_uuid
 from django_actors.models import Delivery
 from django_actors.models.housekeeping import was_stopping
-from django_actors.records import ClaimedDelivery, DeliveryStatus
+from django_actors.records import ClaimedDelivery
 from django_actors.registry.channels import Limits, limits_of
-from django_actors.telemetry import telemetry
 from django_actors.timing import clock
 from django_actors.timing.backoff import Deadline
 
@@ -71,6 +76,10 @@ class ClaimRequest:
     #: Which fairness key (such as a customer) was served last, so that the keys take turns. The
     #: claim updates it.
     fairness: FairnessState
+    #: The most stored bytes to claim, as `ClaimResult.sizes` counts them. None for no limit.
+    max_bytes: int | None = None
+    #: This many sends are claimed whatever their size, within `limit`. They count to `max_bytes`.
+    min_sends: int = 1
     #: True to claim digests instead of single deliveries.
     digests: bool = False
     #: With `digests`: claim nothing, and only end the rows that are past their `expires_at`.
@@ -98,18 +107,10 @@ class ClaimResult(NamedTuple):
     was_lock_busy: bool = False
     #: If a rate kept rows from being claimed: the seconds until another claim may get more.
     retry_after: float | None = None
-
-
-class _Context(NamedTuple):
-    """The values that stay the same throughout one claim's transaction."""
-
-    db: Database
-    request: ClaimRequest
-    #: The times that decide which rows are due and which claims have expired.
-    due: Due
-    claimed_at: datetime
-    #: Takes a worker's name, and makes one query for each name.
-    was_stopping: Callable[[str], bool]
+    #: The stored bytes of each claimed row's payload, progress and failures, by primary key.
+    sizes: Mapping[int, int] = MappingProxyType({})
+    #: True if the next send was due, and was left because it did not fit in `max_bytes`.
+    is_out_of_bytes: bool = False
 
 
 class _PreparedQueue(NamedTuple):
@@ -158,10 +159,12 @@ def _claim_in_transaction(
         return ClaimResult([]), []
     claimed_at = request.now or database_time
     due = Due(db, now, claimed_at)
-    context = _Context(db, request, due, claimed_at, cache(partial(was_stopping, db)))
+    byte_budget = ByteBudget(request.max_bytes, request.min_sends)
+    stopping = cache(partial(was_stopping, db))
+    context = ClaimContext(db, due, request.node_id, claimed_at, request.ttl, byte_budget, stopping)
 
     prepared = [
-        _prepare_queue(context, queue, summary)
+        _prepare_queue(context, request, queue, summary)
         for queue, summary in zip(queues, summaries, strict=True)
         if (summary.highest_position is not None or summary.has_expired_claims)
         and not summary.is_paused
@@ -172,23 +175,31 @@ def _claim_in_transaction(
     if request.only_expired:
         ended = sum(_end_expired_digests(context, name) for name in names)
     elif request.digests:
-        claimed, ended = _claim_digests(context, selectors)
+        claimed, ended = _claim_digests(context, request, selectors)
     else:
-        claimed, ended = _claim_singles(context, selectors)
+        claimed, ended = _claim_singles(context, request, selectors)
 
     for selector in selectors:
         if selector.budget:
             selector.budget.save()
     has_more_ordering = any(each.has_more_ordering for each in prepared)
     was_lock_busy = any(each.was_lock_busy for each in prepared)
-    return ClaimResult(claimed, ended, has_more_ordering, was_lock_busy), selectors
+    result = ClaimResult(
+        claimed,
+        ended,
+        has_more_ordering,
+        was_lock_busy,
+        sizes=byte_budget.sizes,
+        is_out_of_bytes=byte_budget.is_used_up,
+    )
+    return result, selectors
 
 
 def _prepare_queue(
-    context: _Context, queue: DeliveryQueue, summary: claims.QueueSummary
+    context: ClaimContext, request: ClaimRequest, queue: DeliveryQueue, summary: claims.QueueSummary
 ) -> _PreparedQueue:
     """Make the queue's new and delayed rows ready, and work out the budget of its channel."""
-    db, request, now = context.db, context.request, context.due.now
+    db, now = context.db, context.due.now
     limits = limits_of(queue.channel)
     if not request.obeys_rates:
         limits = Limits(max_in_flight=limits.max_in_flight)
@@ -232,33 +243,43 @@ def _prepare_queue(
 
 
 def _claim_singles(
-    context: _Context, selectors: Sequence[QueueSelector]
+    context: ClaimContext, request: ClaimRequest, selectors: Sequence[QueueSelector]
 ) -> tuple[list[ClaimedDelivery], int]:
     """Claim single deliveries. Return them, and the number of rows that were ended instead."""
     claimed: list[ClaimedDelivery] = []
     skipped_ids: list[int] = []
     ended = 0
-    while (wanted := context.request.limit - len(claimed)) and ended < ENOUGH_ENDED:
-        chosen = _choose(context, selectors, wanted, skipped_ids)
-        locked = _lock_claimable(context, [candidate.id for candidate, _ in chosen])
-        sendable = {row.id: row for row in _end_unsendable(context, locked)}
+    mean_sizes = request.fairness.mean_row_sizes
+    source = context.db.alias, tuple(selector.queue for selector in selectors)
+    while (wanted := request.limit - len(claimed)) and ended < ENOUGH_ENDED:
+        count = context.bytes.rows_worth_locking(mean_sizes.get(source, 0), wanted)
+        chosen = _choose(context, request, selectors, count, skipped_ids)
+        locked = lock_claimable(context, [candidate.id for candidate, _ in chosen])
+        if locked:
+            mean_sizes[source] = sum(row.size for row in locked) // len(locked)
+        sendable = {row.id: row for row in end_unsendable(context, locked)}
         ended += len(locked) - len(sendable)
         rows = []
         for candidate, selector in chosen:
+            send = [sendable[candidate.id]] if candidate.id in sendable else []
+            if not context.bytes.check(send):
+                break
             selector.advance_past_key(candidate)
-            if candidate.id in sendable and selector.admit(candidate):
-                rows.append(sendable[candidate.id])
+            if send and selector.admit(candidate):
+                context.bytes.take(send)
+                rows += send
             else:
                 skipped_ids.append(candidate.id)
-        claimed += _write_claim(context, rows, digest_id=None)
-        # Look again only if some candidates fell through, since other rows may replace them.
-        if len(rows) == len(chosen):
+        claimed += write_claim(context, read_in_full(context.db, rows), digest_id=None)
+        # Look again if some candidates fell through, since other rows may replace them. Also look
+        # again if all that were asked for were taken: they may have been smaller than expected.
+        if context.bytes.is_used_up or len(rows) == len(chosen) < count:
             break
     return claimed, ended
 
 
 def _claim_digests(
-    context: _Context, selectors: Sequence[QueueSelector]
+    context: ClaimContext, request: ClaimRequest, selectors: Sequence[QueueSelector]
 ) -> tuple[list[ClaimedDelivery], int]:
     """Claim whole digests. Return their deliveries, and the number of rows that were ended instead.
 
@@ -266,13 +287,13 @@ def _claim_digests(
     """
     claimed: list[ClaimedDelivery] = []
     skipped: dict[DigestGroup, list[int]] = {}
-    wanted, ended = context.request.limit, 0
-    while wanted and ended < ENOUGH_ENDED:
+    wanted, ended = request.limit, 0
+    while wanted and ended < ENOUGH_ENDED and not context.bytes.is_used_up:
         skipped_ids = [id_ for ids in skipped.values() for id_ in ids]
         # A group is the rows that could share a digest. At most `MAX_DIGEST_ROWS` of its ids are
         # read, so a group that large is excluded by its columns, and not only by those ids.
         large = [group for group, ids in skipped.items() if len(ids) > claims.MAX_DIGEST_ROWS]
-        chosen = _choose(context, selectors, _DIGEST_CANDIDATES, skipped_ids, large)
+        chosen = _choose(context, request, selectors, _DIGEST_CANDIDATES, skipped_ids, large)
         if not chosen:
             break
         seen = set()
@@ -282,28 +303,33 @@ def _claim_digests(
             if (group := DigestGroup.of(candidate)) in seen:
                 continue
             seen.add(group)
-            selector.advance_past_key(candidate)
             ids = claims.digest_ids(context.db, group)
-            locked = digests.lock_all_or_none(context.due, group, ids)
-            sendable = _end_unsendable(context, locked)
+            max_size = context.bytes.share_of_each(len(ids))
+            locked = digests.lock_all_or_none(context.due, group, ids, max_size)
+            sendable = end_unsendable(context, locked)
             ended += len(locked) - len(sendable)
-            rows = digests.rows_to_send(context.due, group, sendable)
+            if not context.bytes.check(sendable):
+                break
+            selector.advance_past_key(candidate)
+            rows = digests.rows_to_send(context.due, group, read_in_full(context.db, sendable))
             if rows and selector.admit(candidate):
-                claimed += _write_claim(context, rows, group.digest_id or new_uuid())
+                context.bytes.take(rows)
+                claimed += write_claim(context, rows, group.digest_id or new_uuid())
                 wanted -= 1
             else:
                 skipped[group] = [candidate.id, *ids]
     return claimed, ended
 
 
-def _end_expired_digests(context: _Context, channel: str) -> int:
+def _end_expired_digests(context: ClaimContext, channel: str) -> int:
     """End a channel's digest rows that are past their `expires_at`, and return their number."""
-    locked = _lock_claimable(context, claims.expired_digest_ids(context.due, channel, ENOUGH_ENDED))
-    return len(locked) - len(_end_unsendable(context, locked))
+    locked = lock_claimable(context, claims.expired_digest_ids(context.due, channel, ENOUGH_ENDED))
+    return len(locked) - len(end_unsendable(context, locked))
 
 
 def _choose(
-    context: _Context,
+    context: ClaimContext,
+    request: ClaimRequest,
     selectors: Sequence[QueueSelector],
     count: int,
     skipped_ids: Iterable[int],
@@ -314,63 +340,9 @@ def _choose(
     # channel's function may compare its due time with `timezone.now()`. A test's `now` replaces
     # both.
     condition = claims.candidate_condition(
-        context.due, skipped_ids, skipped_groups, waits_for_host_clock=not context.request.now
+        context.due, skipped_ids, skipped_groups, waits_for_host_clock=not request.now
     )
     return next_candidates(selectors, count, condition)
-
-
-def _lock_claimable(context: _Context, ids: Sequence[int]) -> list[DeliveryRow]:
-    """Lock the rows that are free, and return the rows that are still due under the lock."""
-    return [row for row in claims.lock_rows(context.db, ids) if row.is_claimable(context.due)]
-
-
-def _end_unsendable(context: _Context, rows: Sequence[DeliveryRow]) -> list[DeliveryRow]:
-    """End the locked rows that must not be sent any more, and return the remaining rows."""
-    db, now = context.db, context.due.now
-    sendable, stored = [], Delivery.objects.on(db)
-    for row in rows:
-        # `interrupted_at` is set if the delivery was cancelled during an earlier send.
-        if row.interrupted_at:
-            outcomes.end_unsent(db, stored.get(pk=row.id), "was cancelled", now)
-        elif row.expires_at and read_time(row.expires_at) <= now:
-            outcomes.end_unsent(db, stored.get(pk=row.id), "expired", now)
-        elif row.lost_claims + 1 >= outcomes.MAX_LOST_CLAIMS and _has_crashed(context, row):
-            error = f"Lost its claim {outcomes.MAX_LOST_CLAIMS} times running."
-            outcomes.end(db, stored.get(pk=row.id), DeliveryStatus.DEAD, error, now)
-        else:
-            sendable.append(row)
-    return sendable
-
-
-def _write_claim(
-    context: _Context, rows: Sequence[DeliveryRow], digest_id: UUID | None
-) -> list[ClaimedDelivery]:
-    """Put locked rows in flight, and return the records that the claimer needs to ack them."""
-    db, node_id, claimed_at = context.db, context.request.node_id, context.claimed_at
-    expires_at = claimed_at + context.request.ttl
-    rows = [_record_lost_claim(context, row) if _has_crashed(context, row) else row for row in rows]
-    DeliveryStore(db).claim([row.id for row in rows], node_id, claimed_at, expires_at, digest_id)
-    recorder = telemetry()
-    if recorder.is_on:
-        for row in rows:
-            # The metric is the wait from the due time to the first claim.
-            if not row.claim_count:
-                recorder.waited((row.channel,), read_time(row.next_attempt_at))
-    return claims.as_claimed(db, rows, node_id, claimed_at, expires_at, digest_id)
-
-
-def _has_crashed(context: _Context, row: DeliveryRow) -> bool:
-    """Return True if the row is being taken over from a worker that had not been told to stop."""
-    return row.status == IN_FLIGHT and not context.was_stopping(row.claimed_by)
-
-
-def _record_lost_claim(context: _Context, row: DeliveryRow) -> DeliveryRow:
-    """Add the expired claim of a row that is being taken over to the row's list of failures."""
-    cause = "Its claim expired. The worker died, hung or lost the database."
-    earlier, started = loads(row.failures or "[]"), read_time(row.claimed_at)
-    failures = outcomes.with_failure(earlier, cause, row.claimed_by, started, context.due.now)
-    DeliveryStore(context.db).record_lost_claim(row.id, failures)
-    return row._replace(failures=failures, lost_claims=row.lost_claims + 1)
 
 
 def waiting_channels(db: Database) -> list[str]:

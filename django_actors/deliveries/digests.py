@@ -14,21 +14,25 @@ from collections.abc import Sequence
 from django_actors.codec import loads
 from django_actors.deliveries.mail_addresses import copied_to
 from django_actors.deliveries.store import claims
-from django_actors.deliveries.store.claims import DeliveryRow, DigestGroup
+from django_actors.deliveries.store.claims import DigestGroup
+from django_actors.deliveries.store.locked_rows import DeliveryRow, lock_rows
 from django_actors.deliveries.store.queues import UNFINISHED, Due
 from django_actors.registry import channels
 
 
-def lock_all_or_none(due: Due, group: DigestGroup, ids: Sequence[int]) -> list[DeliveryRow]:
+def lock_all_or_none(
+    due: Due, group: DigestGroup, ids: Sequence[int], max_size: int | None
+) -> list[DeliveryRow]:
     """Lock and return all of a group's rows, or return none if any of them cannot be claimed.
 
     `ids` must be sorted. With one `SKIP LOCKED` statement, two claims could each get a part of the
     digest. So the lowest id is locked first, and only the claim that gets it asks for the rest.
+    A row of more than `max_size` bytes is returned without its payload.
     """
-    first = claims.lock_rows(due.db, ids[:1])
+    first = lock_rows(due.db, ids[:1], max_size)
     if not first:
         return []
-    rows = first + claims.lock_rows(due.db, ids[1:])
+    rows = first + lock_rows(due.db, ids[1:], max_size)
     if len(rows) < len(ids):
         return []
     # The ids were read with no lock, so another worker may since have sealed, sent or claimed a

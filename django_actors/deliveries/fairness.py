@@ -113,6 +113,9 @@ class FairnessState:
     def __init__(self, *, in_worker: bool = False, repeatable: bool = False) -> None:
         self.in_worker, self.repeatable = in_worker, repeatable
         self._round_robins: dict[tuple[str, DeliveryQueue, int], _RoundRobin] = {}
+        #: The mean bytes of the rows that a claim last locked, by database alias and queues. The
+        #: next claim judges by this size how many candidates to choose (`byte_budget`).
+        self.mean_row_sizes: dict[tuple[str, tuple[DeliveryQueue, ...]], int] = {}
 
     def round_robin(self, alias: str, queue: DeliveryQueue, position: int) -> _RoundRobin:
         """Return the round robin of the priority that a ready position belongs to."""

@@ -1,12 +1,12 @@
-"""The statements with which a claim finds deliveries and locks them. None of them changes a row.
+"""The statements with which a claim finds deliveries. None of them changes a row.
 
 A claim is the transaction in which a worker reserves deliveries (rows of the outbox) for sending.
 Each row's reservation, also called its claim, expires, and the row can then be taken over. A queue
 is one channel's single deliveries, or its digests (deliveries that are sent together).
 
 A claim first reads candidates with no lock, then locks the chosen rows by primary key, and then
-checks each locked row again. A locking read of an index range would save a statement, but on MySQL
-it locks more rows than it returns.
+checks each locked row again (`locked_rows`). A locking read of an index range would save a
+statement, but on MySQL it locks more rows than it returns.
 
 The column `convoy` holds the number of a row's order group: the unfinished deliveries with one
 channel and order key. Only the group's first row, its head, may be sent. The column `track` is the
@@ -25,7 +25,6 @@ from itertools import islice
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from django_actors.codec import loads
 from django_actors.db import Database, ranges
 from django_actors.db.fields import read_time
 from django_actors.db.ranges import Range
@@ -40,8 +39,6 @@ from django_actors.deliveries.store.queues import (
     Due,
     carriers_condition,
 )
-from django_actors.records import ClaimedDelivery
-from django_actors.timing import clock
 
 #: The most deliveries that one digest holds. Further deliveries go into a later digest.
 MAX_DIGEST_ROWS = 500
@@ -272,104 +269,3 @@ def expired_digest_ids(due: Due, channel: str, limit: int) -> list[int]:
     """Return the ids of a channel's pending digest rows that are past their `expires_at`."""
     expired = due.due_rows(DeliveryQueue(channel, True, only_expired=True), PENDING)
     return [id_ for (id_,) in due.db.rows(*expired.select("id", limit))]
-
-
-# Locked rows
-
-
-class DeliveryRow(NamedTuple):
-    """The columns of a delivery that a claim has locked, as the driver returns them.
-
-    JSON is still text. Times and UUIDs are `Any`, since their type depends on the driver.
-    """
-
-    id: int
-    delivery_id: Any
-    channel: str
-    recipient: str
-    payload: str
-    fields_set: str | None
-    idempotency_key: str | None
-    digest_key: str | None
-    digest_id: Any
-    priority: int
-    order_key: str | None
-    fairness_key: str
-    track: int
-    status: str
-    attempts: int
-    failures: str | None
-    progress: str | None
-    created_at: Any
-    next_attempt_at: Any
-    expires_at: Any
-    interrupted_at: Any
-    claimed_by: Any
-    claimed_at: Any
-    claim_expires_at: Any
-    claim_count: int
-    lost_claims: int
-    carried: str | None
-    trace: str | None
-
-    def is_claimable(self, due: Due) -> bool:
-        """Return True if the row is pending, due and not blocked or new, or if its claim expired.
-
-        If `due.claim_time` is None, no claim counts as expired.
-        """
-        if self.status == PENDING:
-            is_unblocked = positions.is_ready_or_delayed(self.track)
-            return is_unblocked and read_time(self.next_attempt_at) <= due.now
-        expiry = self.claim_expires_at
-        return bool(expiry and due.claim_time and read_time(expiry) <= due.claim_time)
-
-
-_ROW_COLUMNS = ", ".join(DeliveryRow._fields)
-
-
-def lock_rows(db: Database, ids: Sequence[int]) -> list[DeliveryRow]:
-    """Lock and read these deliveries, lowest id first, skipping rows that are locked elsewhere."""
-    rows = db.lock(DELIVERY, ids, _ROW_COLUMNS, ("1 = 1", ()), wait=False)
-    return [DeliveryRow._make(row) for row in rows]
-
-
-def as_claimed(
-    db: Database,
-    rows: Sequence[DeliveryRow],
-    node_id: str,
-    claimed_at: datetime,
-    claim_expires_at: datetime,
-    digest_id: UUID | None,
-) -> list[ClaimedDelivery]:
-    """Return the public records of rows that were read just before this claim was written."""
-    claimed_at, claim_expires_at = map(clock.for_project, (claimed_at, claim_expires_at))
-    return [
-        ClaimedDelivery(
-            id=row.id,
-            delivery_id=as_uuid(row.delivery_id),
-            channel=row.channel,
-            recipient=row.recipient,
-            payload=loads(row.payload),
-            idempotency_key=row.idempotency_key,
-            digest_key=row.digest_key,
-            digest_id=digest_id,
-            attempts=row.attempts,
-            created_at=clock.for_project(read_time(row.created_at)),
-            expires_at=row.expires_at and clock.for_project(read_time(row.expires_at)),
-            claimed_by=node_id,
-            claimed_at=claimed_at,
-            claim_expires_at=claim_expires_at,
-            claim_count=row.claim_count + 1,
-            carried=loads(row.carried) if row.carried else {},
-            trace=row.trace,
-            priority=row.priority,
-            order_key=row.order_key,
-            fairness_key=row.fairness_key,
-            failures=loads(row.failures) if row.failures else (),
-            progress=loads(row.progress) if row.progress else None,
-            _lost_claims=row.lost_claims,
-            _fields_set=row.fields_set and loads(row.fields_set),
-            _database=db.alias,
-        )
-        for row in rows
-    ]

@@ -74,7 +74,7 @@ def page_statement(db: Database, address: Address, limit: int, start: int = BY_I
     """Build the SELECT for a page of the mailbox, from the position `start`. See `in_order`."""
     sql = (
         "SELECT id, position, request_id, operation, "
-        f"CASE WHEN {db.BYTE_LENGTH}(arguments) <= {_MAX_INLINE_BYTES} THEN arguments END, "
+        f"CASE WHEN {db.byte_length('arguments')} <= {_MAX_INLINE_BYTES} THEN arguments END, "
         "idempotency_key, max_attempts, reply_type, reply_id, reply_operation, reply_arguments, "
         "due_at, reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set, "
         f"carried, isolated_by, trace, {'queued_at' if settings.TELEMETRY else 'NULL'}, "
