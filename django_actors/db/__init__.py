@@ -14,7 +14,8 @@ The rest of the package:
 - `turn_scope.py` gives a turn (one run of an actor's operation) its savepoint, and `writes.py`
   refuses writes that would not commit with the turn.
 - `execution_context.py` sets the context variables and tenant schemas for a project's code.
-- `connection_state.py` decides when a connection may be closed.
+- `connection_state.py` keeps a long-lived thread's connections sound, and `sessions.py` tells it
+  when a project's SQL may have changed a session.
 - `fields.py` has the model fields and indexes, and `time_expressions.py` makes a project's queries
   on the time fields come out right.
 - `migrating.py` and `migration_locks.py` keep migrations from blocking other work.

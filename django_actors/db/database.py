@@ -173,6 +173,10 @@ class Database(Statements, ABC):
         """Have the innermost `transaction` roll back when it ends."""
         self.connection.set_rollback(True)
 
+    def forget_transaction(self) -> None:
+        """Drop the state of a `transaction` or `bulk()` block that was entered and never left."""
+        self.buffer, self.aborts, self._in_retryable_transaction = None, AbortTracker(self), False
+
     def single_write(self, wait: float) -> AbstractContextManager[None]:
         """Return a context manager to use in place of `transaction` around a single write.
 
