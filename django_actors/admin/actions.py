@@ -142,8 +142,9 @@ INTERRUPT_DELIVERY = Action(
     "cancel_delivery",
     _("Interrupt"),
     _(
-        "The running send is asked to stop, and is not tried again. It ends dead, unless its "
-        "channel answers otherwise. The receiver may already have acted."
+        "The running send is asked to stop, and is not tried again. If it runs in a child process, "
+        "as a task does by default, that process is killed 5 seconds later. The send ends dead, "
+        "unless it answers otherwise. The receiver may already have acted."
     ),
     _("Asked to stop"),
     _("Not in flight, so not interrupted"),

@@ -126,7 +126,7 @@ def _matching_deliveries(access: Access, readings: Sequence[Criteria]) -> object
         ids = search.find_deliveries(database(), reading.unfiltered, ()).ids
         found = access.visible(rows.in_bulk(ids[: search.MAX_LISTED]).values())
         if len(found) == 1:
-            link = access.link(found[0], str(found[0]))
+            link = access.link(found[0], display.name_of(found[0]))
             return format_html("{} {}", _("A delivery matches:"), link)
         if found:
             url = access.url("delivery_changelist", q=reading.text)

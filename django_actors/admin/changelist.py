@@ -163,12 +163,12 @@ _STATUS_FILTER_LABELS = {
     "retrying": _("Retrying"),
     "unfinished": _("Unfinished"),
     "claimed": _("In flight, with a live claim"),
+    "overrunning": _("Overrunning"),
+    "cannot_run": _("No worker could run it"),
     "put_off": _("Put off by a failure or a snooze"),
     "held": _("Held by an order key"),
     "done": _("Done"),
 }
-#: The sidebar offers these filters. The rest are reached by the overview's links.
-_ALWAYS_OFFERED = "backlog", "not_due", "retrying"
 
 
 class ListFilter(SimpleListFilter):
@@ -200,13 +200,19 @@ class StatusFilter(ListFilter):
 
     title = _("status")
     parameter_name = "status"
+    #: The status filters that the sidebar offers. The rest are reached by the overview's links.
+    always_offered: tuple[str, ...] = ("backlog", "not_due", "retrying")
 
     def offered(self, model_admin: Any) -> dict[str, Any]:
         stored = dict(model_admin.opts.get_field("status").choices)
-        return stored | {name: _STATUS_FILTER_LABELS[name] for name in _ALWAYS_OFFERED}
+        return stored | {name: _STATUS_FILTER_LABELS[name] for name in self.always_offered}
 
     def label(self, value: str) -> object:
         return _STATUS_FILTER_LABELS.get(value) or super().label(value)
+
+
+class DeliveryStatusFilter(StatusFilter):
+    always_offered = (*StatusFilter.always_offered, "overrunning")
 
 
 class TypeOrChannelFilter(ListFilter):

@@ -65,7 +65,7 @@ def confirm(
         _perform_all(request, action, rows)
         return HttpResponseRedirect(then or back)
     opts = rows[0]._meta
-    what = str(rows[0]) if len(rows) == 1 else f"{len(rows)} {opts.verbose_name_plural}"
+    what = display.name_of(rows[0]) if len(rows) == 1 else f"{len(rows)} {opts.verbose_name_plural}"
     context = {
         "title": action.question
         or _("%(action)s %(what)s?") % {"action": action.label, "what": what},
@@ -133,4 +133,4 @@ def _perform(db: Database, request: HttpRequest, action: Action, row: Model) -> 
 def _names(rows: Sequence[Model]) -> str:
     if len(rows) > _MAX_NAMED:
         return f"{len(rows)} {rows[0]._meta.verbose_name_plural}"
-    return ", ".join(display.shortened(str(row), 150) for row in rows)
+    return ", ".join(display.shortened(display.name_of(row), 150) for row in rows)

@@ -20,8 +20,8 @@ from django_actors.admin.access import Access
 from django_actors.admin.actions import ERASE_DELIVERY
 from django_actors.admin.changelist import (
     ChannelFilter,
+    DeliveryStatusFilter,
     FinishedFilter,
-    StatusFilter,
     column_filter,
 )
 from django_actors.admin.work import WorkAdmin
@@ -49,11 +49,11 @@ class DeliveryAdmin(WorkAdmin):
     row_actions = (retry_action, cancel_action, actions.INTERRUPT_DELIVERY, ERASE_DELIVERY)
     actions = (*WorkAdmin.actions, "erase")
     public_id = "delivery_id"
-    large_columns = ("payload", "result", "error", "failures")
-    list_columns = related.DELIVERY_COLUMNS
+    large_columns = ("payload", "progress", "result", "error", "failures")
+    list_columns = (*related.DELIVERY_COLUMNS, "claimed_at", "claim_expires_at", "timed_out_at")
     list_display = ("delivery", "state", "attempts", "created", "finished")
     list_filter = (
-        StatusFilter,
+        DeliveryStatusFilter,
         column_filter("recipient", _("recipient")),
         column_filter("order_key", _("order key")),
         FinishedFilter,
@@ -84,6 +84,12 @@ class DeliveryAdmin(WorkAdmin):
     def delivery(self, row: Delivery) -> object:
         return related.name_above_id(_destination(row), row.delivery_id)
 
+    @admin.display(description=_("status"))
+    def state(self, row: Delivery) -> object:
+        if _is_overrunning(row):
+            return display.badge("overrunning", gettext("Overrunning"))
+        return related.status(row)
+
     def describe(self, access: Access, row: Delivery) -> object:
         link = access.link(row, related.uuid(row.delivery_id))
         return format_html("{} {} {}", related.status(row), link, _destination(row))
@@ -91,17 +97,23 @@ class DeliveryAdmin(WorkAdmin):
     def detail(self, access: Access, row: Delivery) -> dict[str, Any]:
         is_pending = row.status == DeliveryStatus.PENDING
         is_suppressed = row.status == DeliveryStatus.SUPPRESSED
+        is_overrunning = _is_overrunning(row)
+        # Why no worker could run the delivery is a reason for waiting, and not a failure.
+        error = row.error if status.cannot_run_cause(row) is None else None
+        function = status.task_function(row.channel, row.recipient)
         tables = [related.messages_sent_by(access, gettext("Reports"), row.delivery_id)]
         if row.digest_id:
             digest = Delivery.objects.filter(digest_id=row.digest_id)
             tables.append(related.delivery_table(access, gettext("Its digest"), digest))
         return {
             **self.header(access, row),
+            "status": self.state(row),
             "summary": _summary(row),
+            "advice": _advice_on_overrunning(row) if is_overrunning else None,
             "reasons": list(_waiting_reasons(access, row)) if is_pending else [],
             "has_no_code": row.channel not in channels,
             "outcome": display.facts(
-                (_("Reason") if is_suppressed else _("Last error"), display.text_block(row.error)),
+                (_("Reason") if is_suppressed else _("Last error"), display.text_block(error)),
                 (_("Result"), None if row.result is None else display.json_block(row.result)),
             ),
             "timings": display.facts(
@@ -111,6 +123,10 @@ class DeliveryAdmin(WorkAdmin):
                 (_("Claimed by"), display.exact(row.claimed_by)),
                 (_("Claimed"), display.moment_and_age(row.claimed_at)),
                 (_("Claim expires"), display.moment_and_age(row.claim_expires_at)),
+                (
+                    _("Timed out"),
+                    display.moment_and_age(row.timed_out_at) if is_overrunning else None,
+                ),
                 (_("Interrupted"), display.moment_and_age(row.interrupted_at)),
                 (_("Last attempted by"), display.exact(row.attempted_by)),
                 (_("Last attempted"), display.moment_and_age(row.attempted_at)),
@@ -123,10 +139,11 @@ class DeliveryAdmin(WorkAdmin):
                 (_("Finished"), display.moment_and_age(row.finished_at)),
             ),
             "payload": display.json_block(row.payload),
+            "progress": None if row.progress is None else display.json_block(row.progress),
             "facts": display.facts(
                 (_("Delivery id"), related.uuid(row.delivery_id)),
                 (_("Channel"), row.channel),
-                (_("Recipient"), display.exact(row.recipient)),
+                (_("Function") if function else _("Recipient"), display.exact(row.recipient)),
                 (_("Idempotency key"), display.exact(row.idempotency_key)),
                 (_("Priority"), row.priority),
                 (_("Order key"), display.exact(row.order_key)),
@@ -143,13 +160,47 @@ class DeliveryAdmin(WorkAdmin):
 
 
 def _destination(row: Delivery) -> object:
-    recipient = display.exact(row.recipient, display.MAX_IN_TABLE)
-    return format_html("{} {}", row.channel, recipient or "")
+    return format_html("{} {}", row.channel, related.recipient(row) or "")
+
+
+def _is_overrunning(row: Delivery) -> bool:
+    """Return whether a send's code still runs after its time-out, under a claim that is live."""
+    return bool(
+        row.status == DeliveryStatus.IN_FLIGHT
+        and row.timed_out_at
+        and clock.utc(row.timed_out_at) >= clock.utc(row.claimed_at)
+        and clock.utc(row.claim_expires_at) > clock.now()
+    )
+
+
+def _advice_on_overrunning(row: Delivery) -> str:
+    """Return what will end an overrunning send, and what an operator can do about a repeat."""
+    channel = channels.get(row.channel)
+    if channel and channel.executor == "process":
+        return gettext(
+            "Its child process is killed 5 seconds after the time-out. If that does not happen, "
+            "look at the worker's host. If the work needs more time, raise its timeout."
+        )
+    if channel and channel.is_async:
+        return gettext(
+            "It was cancelled, and has not stopped. Look for a blocking call, or for code that "
+            "suppresses CancelledError. If it needs more time, raise its timeout."
+        )
+    return gettext(
+        "A thread cannot be stopped, so if it goes on, its worker process is replaced. Give the "
+        "calls that it makes a time-out, or give its channel executor='process'. If it needs more "
+        "time, raise its timeout."
+    )
 
 
 def _summary(row: Delivery) -> object:
     if row.status == DeliveryStatus.IN_FLIGHT and row.interrupted_at:
         return _("Its send has been asked to stop, and will not be tried again.")
+    if _is_overrunning(row):
+        return _(
+            "It has passed its time-out, and is still running. Until it stops, it keeps its claim, "
+            "its order key and its slot."
+        )
     return _SUMMARIES.get(row.status)
 
 
@@ -167,6 +218,9 @@ def _waiting_reasons(access: Access, row: Delivery) -> Iterator[object]:
     """Yield a sentence, as HTML, for each reason why a pending delivery has not been sent."""
     if pause := PausedChannel.objects.filter(channel=row.channel).first():
         yield format_html("{} {}", gettext("Its channel is paused."), history.who_paused(pause))
+    if (cause := status.cannot_run_cause(row)) is not None:
+        words = gettext("It waits for a worker that can run it, and spends no attempt meanwhile:")
+        yield format_html("{} {}", words, display.shortened(cause, display.MAX_PRINTED))
     if row.digested and row.channel in channels and not channels[row.channel].send_digest:
         yield gettext(
             "It is part of a digest, and this process has no digest function for its channel. "
@@ -175,7 +229,8 @@ def _waiting_reasons(access: Access, row: Delivery) -> Iterator[object]:
     if head := _blocking_head(row):
         link = access.link(head, related.uuid(head.delivery_id))
         words = gettext("It waits for the first delivery with its order key:")
-        yield format_html("{} {} {}", words, link, related.status(head))
+        function = status.task_function(head.channel, head.recipient) or ""
+        yield format_html("{} {} {} {}", words, link, related.status(head), function)
     if clock.utc(row.next_attempt_at) > clock.now():
         yield format_html("{} {}", _why_not_due(row), display.moment_and_age(row.next_attempt_at))
     elif not head:
@@ -200,6 +255,8 @@ def _why_not_due(row: Delivery) -> str:
     """Return the start of a sentence that ends with the time of the delivery's next attempt."""
     if row.next_attempt_at == row.expires_at:
         return gettext("It is not due before it expires, at")
+    if status.cannot_run_cause(row) is not None:
+        return gettext("A worker will try again at")
     # A snooze is not recorded as such. It shows as a last attempt for which no failure is stored.
     failed = {datetime.fromisoformat(failure["started_at"]) for failure in row.failures or ()}
     if row.attempted_at and clock.utc(row.attempted_at) not in failed:

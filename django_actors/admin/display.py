@@ -12,14 +12,22 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from django.db.models import Model
 from django.utils import dateformat, timezone
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
 from django_actors.codec import masked
+from django_actors.models import Delivery
 from django_actors.operating.criteria import Period
-from django_actors.operating.status import Count, ThroughputInterval, from_now, in_words
+from django_actors.operating.status import (
+    Count,
+    ThroughputInterval,
+    from_now,
+    in_words,
+    task_function,
+)
 from django_actors.timing import clock
 
 #: The most characters of a value that a row's own page shows.
@@ -31,6 +39,13 @@ MAX_IN_TABLE = 60
 def shortened(text: str, limit: int = MAX_IN_TABLE) -> str:
     """Return the text, cut to `limit` characters with an ellipsis. The result is not escaped."""
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
+def name_of(row: Model) -> str:
+    """Return a row's name for a title or a notice, not escaped. A task's name has its function."""
+    if isinstance(row, Delivery) and (function := task_function(row.channel, row.recipient)):
+        return f"{function} {row.delivery_id}"
+    return str(row)
 
 
 def exact(text: str | None, limit: int = MAX_PRINTED) -> SafeString | None:

@@ -54,7 +54,7 @@ def record(user: Any, action: Action, rows: Sequence[Model]) -> None:
     # "Recent actions" shows only `object_repr`, so that text also says what was done, and where.
     ending = "".join(f"{SEPARATOR}{part}" for part in (action.label, alias) if part)
     for row in rows:
-        name = str(row)
+        name = display.name_of(row)
         if isinstance(row, Instance) and action.verb == "purge":
             name = purged_name(row.actor_type)
         # The entry outlives the row, and `str()` of a message does not say which message it was.

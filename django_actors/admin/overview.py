@@ -39,6 +39,12 @@ from django_actors.operating.status import ChannelFigures
 #: The number of rows after which a count stops. It is lower than in `actors_status`, because the
 #: page is opened often and shows many counts.
 MAX_COUNTED = 1_000
+#: The status filter that lists the deliveries which a reason for waiting has counted.
+_STATUS_FILTER_OF_REASON = {
+    "order_key": "held",
+    "retry_or_snooze": "put_off",
+    "cannot_run": "cannot_run",
+}
 
 
 class Overview(models.Model):
@@ -79,6 +85,7 @@ class OverviewAdmin(ReadOnlyAdmin):
         context: dict[str, Any] = {
             "title": _("Overview"),
             "workers": figures.workers,
+            "active_workers": figures.active_workers,
             "charts": [],
             "tables": [_schedule_table(access, figures.channels), _worker_table(access, figures)],
         }
@@ -175,7 +182,8 @@ def _queue_row(queue: status.QueueFigures, url: ListUrl) -> dict[str, Any]:
 
 def _channel_row(access: Access, queue: status.ChannelFigures, url: ListUrl) -> dict[str, object]:
     row = _queue_row(queue, url) | {
-        "in_flight": linked_count(queue.in_flight, url(status="claimed"))
+        "in_flight": linked_count(queue.in_flight, url(status="claimed")),
+        "overrunning": _overrunning(queue.overrunning, url),
     }
     action = RESUME_CHANNEL if queue.paused_at else PAUSE_CHANNEL
     if access.may(action.name, PausedChannel(channel=queue.name)):
@@ -185,6 +193,14 @@ def _channel_row(access: Access, queue: status.ChannelFigures, url: ListUrl) -> 
         pause = PausedChannel(channel=queue.name, paused_at=queue.paused_at)
         row["paused_by"] = history.who_paused(pause)
     return row
+
+
+def _overrunning(count: status.Count, url: ListUrl) -> object:
+    """Return a badge that links to the overrunning sends, or None if none was found."""
+    if not count:
+        return None
+    link = linked_count(count, url(status="overrunning"))
+    return display.badge("overrunning", format_html(gettext("Overrunning: {count}"), count=link))
 
 
 def _reason_row(access: Access, reason: status.Reason, url: ListUrl) -> dict[str, object]:
@@ -198,15 +214,32 @@ def _reason_row(access: Access, reason: status.Reason, url: ListUrl) -> dict[str
         }
         for head in (reason.heads if isinstance(reason, status.HeldInOrder) else ())
     ]
+    causes = [
+        {
+            "function": cause.function and display.dotted(cause.function),
+            "count": linked_count(cause.count, url(status="cannot_run", recipient=cause.function))
+            if cause.function
+            else None,
+            "url": access.url("delivery_change", cause.delivery_id),
+            "cause": display.shortened(cause.cause, 300),
+        }
+        for cause in (reason.causes if isinstance(reason, status.CannotRun) else ())
+    ]
     words: object = reason
-    if isinstance(reason, status.HeldInOrder | status.BetweenAttempts):
-        status_filter = "held" if isinstance(reason, status.HeldInOrder) else "put_off"
+    if isinstance(reason, status.HeldInOrder | status.BetweenAttempts | status.CannotRun):
+        status_filter = _STATUS_FILTER_OF_REASON[reason.reason]
         # The number in the reason's translated sentence becomes a link.
         before, _count, after = str(reason).partition(str(reason.count))
         words = format_html(
             "{}{}{}", before, linked_count(reason.count, url(status=status_filter)), after
         )
-    return {"reason": reason, "words": words, "url": url(status="pending"), "heads": heads}
+    return {
+        "reason": reason,
+        "words": words,
+        "url": url(status="pending"),
+        "heads": heads,
+        "causes": causes,
+    }
 
 
 def _task_row(task: status.TaskFigures, url: ListUrl) -> dict[str, object]:
@@ -214,14 +247,21 @@ def _task_row(task: status.TaskFigures, url: ListUrl) -> dict[str, object]:
         linked_count(getattr(task, name), url(status=name), alarming=name == "dead")
         for name in ("pending", "in_flight", "success", "dead")
     ]
-    return {"task": task, "function": display.dotted(task.function), "url": url(), "cells": cells}
+    return {
+        "task": task,
+        "function": display.dotted(task.function),
+        "url": url(),
+        "cells": cells,
+        "overrunning": _overrunning(task.overrunning, url),
+    }
 
 
 def _worker_table(access: Access, figures: status.Status) -> display.Table:
     may_view_type, may_view_channel = cache(access.may_view_type), cache(access.may_view_channel)
+    stopping = display.badge("paused", gettext("Stopping"))
     rows = [
         (
-            display.exact(worker.name),
+            format_html("{} {}", display.exact(worker.name), stopping if worker.stopping else ""),
             status.ago(worker.heartbeat_age),
             display.moment(worker.started_at),
             display.shortened(", ".join(filter(may_view_type, worker.actor_types)), 120) or None,
@@ -237,7 +277,7 @@ def _schedule_table(access: Access, queues: Sequence[ChannelFigures]) -> Table:
     """Return the table of the schedules whose messages or tasks the user may view."""
     # A schedule does not say which queue its task goes to, so the user must be allowed every queue.
     may_view_tasks = access.may("view_delivery") and all(
-        access.may_view_channel(queue.name) for queue in queues if queue.holds_tasks
+        access.may_view_channel(queue.name) for queue in queues if status.holds_tasks(queue.name)
     )
 
     def url_if_allowed(schedule: ScheduleStatus) -> str | None:

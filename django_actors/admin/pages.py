@@ -204,7 +204,7 @@ class RowAdmin(ReadOnlyAdmin):
         if row is None:
             return self.redirect_as_missing(request)
         context = {
-            "title": _("History of %(what)s") % {"what": row},
+            "title": _("History of %(what)s") % {"what": display.name_of(row)},
             "crumb": _("History"),
             "description": self.describe(self.access(request), row),
             "tables": [history.table(str(_("Changes")), history.entries(row))],
@@ -218,7 +218,7 @@ class RowAdmin(ReadOnlyAdmin):
         if row is None:
             return self.redirect_as_missing(request)
         access = self.access(request)
-        context = {"title": str(row), "row": row, **self.detail(access, row)}
+        context = {"title": display.name_of(row), "row": row, **self.detail(access, row)}
         return self.render(request, str(self.opts.model_name), context)
 
     def redirect_as_missing(self, request: HttpRequest) -> HttpResponse:

@@ -16,6 +16,7 @@ from django_actors.admin.access import Access
 from django_actors.admin.display import Table
 from django_actors.identifiers import Address
 from django_actors.models import Delivery, Message
+from django_actors.operating.status import holds_tasks
 
 #: The most rows that a table of related rows shows.
 MAX_RELATED = 20
@@ -58,12 +59,18 @@ def delivery_table(access: Access, title: str, deliveries: QuerySet[Delivery]) -
             access.link(row, uuid(row.delivery_id)),
             status(row),
             row.channel,
-            display.exact(row.recipient, display.MAX_IN_TABLE),
+            recipient(row),
             display.moment(row.created_at),
         )
         for row in access.visible(sorted(found[:MAX_RELATED], key=lambda row: row.pk))
     ]
     return Table(title, headings, rows, is_cut_short=len(found) > MAX_RELATED)
+
+
+def recipient(row: Delivery) -> object:
+    """Return a recipient for a table's cell. A task's function is whole, since its end names it."""
+    limit = display.MAX_PRINTED if holds_tasks(row.channel) else display.MAX_IN_TABLE
+    return display.exact(row.recipient, limit)
 
 
 def messages_sent_by(access: Access, title: str, sender: UUID) -> Table:
@@ -87,7 +94,7 @@ def sender(access: Access, sent_by: UUID | None) -> object:
     if row is None:
         note = _("no longer stored")
         return format_html('{} <span class="actors-note">{}</span>', uuid(sent_by), note)
-    return access.link(row, str(row)) if access.may_view(row) else uuid(sent_by)
+    return access.link(row, display.name_of(row)) if access.may_view(row) else uuid(sent_by)
 
 
 def reply_to(access: Access, row: Message | Delivery) -> list[tuple[object, object]]:

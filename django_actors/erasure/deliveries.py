@@ -129,7 +129,7 @@ def _delete_locked(db: Database, ids: Sequence[int]) -> int:
     """
     now = clock.now(db)
     locked = Delivery.objects.on(db).filter(pk__in=ids).order_by("pk")
-    rows = list(locked.defer("payload", "fields_set", "result", "error", "failures"))
+    rows = list(locked.defer("payload", "fields_set", "progress", "result", "error", "failures"))
     empty_reports_on(db, [row.delivery_id for row in rows])
     for row in rows:
         if row.finished_at is None:

@@ -71,7 +71,10 @@ def remove_copies(db: Database, ids: Sequence[int], address: str) -> int:
         if payload == row.payload:
             continue
         count += 1
-        outcome = _without_mentions({"result": row.result, "failures": row.failures}, address)
+        outcome = {
+            name: _without_mentions(getattr(row, name), address)
+            for name in ("progress", "result", "failures")
+        }
         columns = _as_json({"payload": payload, **outcome})
         columns["error"] = _without_mentions(row.error, address)
         rewrite_delivery(db, row.pk, columns)

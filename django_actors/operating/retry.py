@@ -49,7 +49,7 @@ def find_dead(
         Message: Message.objects.on(db)
         .filter(is_call=False, erased_arguments=None)
         .defer("arguments"),
-        Delivery: Delivery.objects.on(db).defer("payload"),
+        Delivery: Delivery.objects.on(db).defer("payload", "progress"),
     }
     for model, columns in filters.items():
         rows = retriable[model].filter(**columns, status=MessageStatus.DEAD, finished_at__lte=now)

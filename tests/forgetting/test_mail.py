@@ -88,9 +88,10 @@ def test_a_mail_to_another_loses_the_address_from_its_reply_to(mailoutbox, age):
     assert [sent.reply_to for sent in mailoutbox] == [[], ["cy@example.com"], [OTHERS[0]]]
 
 
-def test_a_copy_that_was_refused_leaves_the_result_and_the_report(person):
+def test_a_copy_that_was_refused_leaves_the_progress_the_result_and_the_report(person):
     mail("bob@example.com", reply_to=person.posted, cc=[ADA, "cy@example.com"])
     [claimed] = Delivery.objects.claim(node_id="node")
+    claimed.save_progress({"sent to": [ADA, "cy@example.com"]})
     outbox.ack(claimed, outbox.Retry(f"<{ADA}> is busy"), now=claimed.claimed_at)
     [claimed] = Delivery.objects.claim(node_id="node", now=Delivery.objects.get().next_attempt_at)
     outbox.ack(claimed, outbox.Success({"refused": {ADA: 550, "cy@example.com": 550}}))
@@ -98,3 +99,4 @@ def test_a_copy_that_was_refused_leaves_the_result_and_the_report(person):
     assert outbox.erase(ADA) == 1
     assert ADA not in all_stored()
     assert Delivery.objects.get().result["refused"]["cy@example.com"] == 550
+    assert Delivery.objects.get().progress["sent to"][1] == "cy@example.com"

@@ -37,6 +37,9 @@ _DONE = "success", "suppressed"
 _FINISHED = *_DONE, "dead"
 #: The index of dead deliveries is partial, so a query must spell out this condition to use it.
 _IS_DEAD = "status = 'dead'"
+#: How a pending delivery's `error` starts if a worker gave the delivery back, because the worker
+#: could not load its code or start its child process. The cause follows.
+CANNOT_RUN = "Waiting for a worker that can run it: "
 
 #: Numbers of deliveries, by recipient, channel and status.
 RecipientCounts = dict[tuple[str, ...], int]
@@ -57,17 +60,19 @@ def status_filter(
 
     `name` is a stored status, or one of the names below. An unknown name matches nothing.
 
-        backlog    pending and due, or in flight with an expired claim
-        not_due    pending, and due at a later time
-        claimed    in flight, with a claim that has not expired
-        retrying   unfinished, after a failed attempt or a lost claim
-        put_off    not due, because an attempt failed or the channel snoozed the delivery
-        held       blocked behind an earlier delivery with the same order key
-        done       sent or suppressed
+        backlog      pending and due, or in flight with an expired claim
+        not_due      pending, and due at a later time
+        claimed      in flight, with a claim that has not expired
+        overrunning  claimed, and still running after its time-out
+        retrying     unfinished, after a failed attempt or a lost claim
+        put_off      not due, because an attempt failed or the channel snoozed the delivery
+        cannot_run   pending, because the last worker to claim the delivery could not run it
+        held         blocked behind an earlier delivery with the same order key
+        done         sent or suppressed
 
-    `due` has the times that decide what is due. Without a `channel`, the first six filters cover
-    `all_channels`, and the other filters cover every channel. With a `period`, only deliveries that
-    finished in the period match, and `name` may be None for any status.
+    `due` has the times that decide what is due. Without a `channel`, a stored status and "done"
+    cover every channel, and the other filters cover `all_channels`. With a `period`, only
+    deliveries that finished in the period match, and `name` may be None for any status.
     """
     if period:
         in_period = finished_between(name, *period)
@@ -94,12 +99,17 @@ def _waiting_filters(channel: str, due: Due) -> dict[str | None, list[FilteredRa
     has_failed = "attempts > 0 OR lost_claims > 0"
     # A snooze does not count as an attempt, but it does set `attempted_at`.
     was_attempted = "attempts > 0 OR attempted_at IS NOT NULL"
+    cannot_run = f"SUBSTR(COALESCE(error, ''), 1, {len(CANNOT_RUN)}) = %s"
+    is_put_off = f"({was_attempted}) AND NOT ({cannot_run})"
+    pending = [due.due_rows(queue, "pending") for queue in queues] + not_due
     return {
         "backlog": [FilteredRange(rows) for rows in backlog],
         "not_due": [FilteredRange(rows) for rows in not_due],
         "claimed": [FilteredRange(rows) for rows in claimed],
+        "overrunning": [FilteredRange(rows, "timed_out_at >= claimed_at") for rows in claimed],
         "retrying": [FilteredRange(rows, has_failed) for rows in backlog + not_due + claimed],
-        "put_off": [FilteredRange(rows, was_attempted) for rows in not_due],
+        "put_off": [FilteredRange(rows, is_put_off, (CANNOT_RUN,)) for rows in not_due],
+        "cannot_run": [FilteredRange(rows, cannot_run, (CANNOT_RUN,)) for rows in pending],
         "held": [FilteredRange(_blocked(due.db, channel))],
     }
 
@@ -240,6 +250,19 @@ def sample_recipient(db: Database, recipient: str, limit: int) -> RecipientCount
     source = db.by_index(DELIVERY, "actors_delivery_recipient")
     rows = Range(source, "recipient DESC, id DESC", where, (recipient, f"{recipient}\x01"))
     return ranges.count_by(db, rows, _RECIPIENT_COLUMNS, limit)
+
+
+def ids_by_recipient(name: str, due: Due, channel: str, cap: int) -> dict[str, list[int]]:
+    """Return the ids of a status filter's deliveries on one channel, grouped by recipient.
+
+    The first `cap` rows of each of the filter's ranges are examined, as for the filter's count.
+    """
+    found: dict[str, list[int]] = {}
+    for rows in status_filter(name, due, channel):
+        for id_, recipient, matches in rows.read(due.db, ["id", "recipient"], cap):
+            if matches:
+                found.setdefault(recipient, []).append(id_)
+    return found
 
 
 def recipients_under(db: Database, packages: Iterable[str], known: Collection[str]) -> list[str]:

@@ -17,6 +17,7 @@ from django_actors.models import Delivery, Message
 from django_actors.operating import retry
 from django_actors.operating.criteria import pasted_uuid
 from django_actors.operating.retry import Work
+from django_actors.operating.status import task_function
 from django_actors.records import MessageStatus
 from django_actors.registry import get_channel
 from django_actors.timing import clock
@@ -144,8 +145,7 @@ def _conditions(filters: dict[str, str], options: dict[str, Any]) -> dict[str, s
 
 
 def _describe(row: Work) -> str:
-    return (
-        f"{row.request_id} {row}"
-        if isinstance(row, Message)
-        else f"{row.delivery_id} {row.channel}"
-    )
+    if isinstance(row, Message):
+        return f"{row.request_id} {row}"
+    function = task_function(row.channel, row.recipient)
+    return f"{row.delivery_id} {row.channel} {function or ''}".rstrip()

@@ -60,8 +60,8 @@ class Command(ActorsCommand):
             "max_backlog": "the backlog of any actor type or channel",
             "max_dead": "dead messages and deliveries together",
             "dead_within": "how far back --max-dead looks",
-            "max_unrunnable": "messages that no code here can run",
-            "min_workers": "live workers",
+            "max_unrunnable": "messages that no code here can run, and tasks that workers cannot",
+            "min_workers": "live workers that are not stopping",
         }.items():
             default = _DEFAULTS[name]
             group.add_argument(
@@ -133,17 +133,34 @@ def _queue_violations(found: Status, limits: dict[str, Any]) -> Iterator[str]:
 
 
 def _total_violations(found: Status, limits: dict[str, Any]) -> Iterator[str]:
-    """Yield a sentence if dead work, unrunnable messages or workers are past a threshold."""
+    """Yield a sentence if dead work, unrunnable work or workers are past a threshold."""
     age, most = clock.duration(limits["dead_within"], "--dead-within"), limits["max_dead"]
     dead = service.dead_within(database(), age, cap=max(service.COUNT_CAP, most + 1))
     if dead.value > most:
         yield f"{dead} ended dead in the last {in_words(age)}, over --max-dead {most:,}."
-    unrunnable, most = sum((s.count for s in found.unrunnable), Count()), limits["max_unrunnable"]
+    yield from _unrunnable_violations(found, limits["max_unrunnable"])
+    active, least = len(found.active_workers), limits["min_workers"]
+    if active < least:
+        stopping = len(found.workers) - active
+        note = f" besides {stopping} stopping" if stopping else ""
+        yield f"{active} live worker(s){note}, under --min-workers {least:,}."
+
+
+def _unrunnable_violations(found: Status, most: int) -> Iterator[str]:
+    """Yield sentences if the messages and deliveries that cannot run are together over `most`."""
+    messages = sum((each.count for each in found.unrunnable), Count())
+    deliveries = sum((queue.cannot_run for queue in found.channels if queue.cannot_run), Count())
+    total = messages + deliveries
     # A capped count comes from a sample, so the true number may be over any threshold.
-    if unrunnable.value > most or (unrunnable and unrunnable.capped):
-        yield f"{unrunnable} message(s) cannot run here, over --max-unrunnable {most:,}."
-    if len(found.workers) < limits["min_workers"]:
-        yield f"{len(found.workers)} live worker(s), under --min-workers {limits['min_workers']:,}."
+    if total.value <= most and not total.capped:
+        return
+    parts = [f"{messages} message(s) cannot run here"] if messages else []
+    if deliveries:
+        parts.append(f"{deliveries} delivery(ies) wait for a worker that can run them")
+    yield f"{' and '.join(parts)}, over --max-unrunnable {most:,}."
+    for reason in service.cannot_run(database(), found.channels):
+        for cause in reason.causes:
+            yield f"Channel {reason.channel}: {cause}"
 
 
 def _for_json(value: Any) -> Any:
@@ -188,15 +205,22 @@ def _report_lines(
         ["Actor type", *figures, "retrying"], [row(queue) for queue in found.actor_types]
     )
     yield from _table_lines(
-        ["Channel", *figures, "in flight", "retrying"],
-        [row(queue, queue.in_flight, paused=bool(queue.paused_at)) for queue in found.channels],
+        ["Channel", *figures, "in flight", "overrunning", "retrying"],
+        [row(q, q.in_flight, q.overrunning, paused=bool(q.paused_at)) for q in found.channels],
     )
     if details.waiting:
         yield from ["Why deliveries wait", *map(printable, _reason_lines(details.waiting)), ""]
     yield from _table_lines(
-        ["Task", "pending", "in flight", "succeeded", "dead"],
+        ["Task", "pending", "in flight", "overrunning", "succeeded", "dead"],
         [
-            [f"{t.function} ({t.channel})", t.pending, t.in_flight, t.success, t.dead]
+            [
+                f"{t.function} ({t.channel})",
+                t.pending,
+                t.in_flight,
+                t.overrunning,
+                t.success,
+                t.dead,
+            ]
             for t in details.tasks
         ],
     )
@@ -218,10 +242,15 @@ def _report_lines(
     )
     yield from _table_lines(
         ["Live worker", "last heartbeat"],
-        [[worker.name, f"{in_words(worker.heartbeat_age)} ago"] for worker in found.workers],
+        [
+            [f"{w.name} (stopping)" if w.stopping else w.name, f"{in_words(w.heartbeat_age)} ago"]
+            for w in found.workers
+        ],
     )
     if not found.workers:
         yield "No live worker."
+    elif not found.active_workers:
+        yield "Every live worker is stopping, so nothing new is taken."
     yield f"Dead: {found.dead_messages} message(s) and {found.dead_deliveries} delivery(ies)."
     messages = sum((interval.messages for interval in intervals), Count())
     deliveries = sum((interval.deliveries for interval in intervals), Count())
@@ -238,7 +267,10 @@ def _reason_lines(reasons: Sequence[service.Reason]) -> Iterator[str]:
         yield f"{reason.channel}: {reason}"
         for head in reason.heads if isinstance(reason, service.HeldInOrder) else ():
             state = f"{head.status.replace('_', ' ')}, {head.attempts} attempt(s)"
+            state = f"{head.function}, {state}" if head.function else state
             yield f"  {head.order_key!r}: {head.held} behind {head.delivery_id} ({state})"
+        for cause in reason.causes if isinstance(reason, service.CannotRun) else ():
+            yield f"  {cause.count} of {cause}" if cause.function else f"  {cause}"
 
 
 def _table_lines(heading: Sequence[object], rows: Sequence[Sequence[object]]) -> Iterator[str]:

@@ -16,7 +16,7 @@ from django_actors.deliveries.store import order_groups
 from django_actors.mailbox.store import monitoring as message_store
 from django_actors.models import Delivery
 from django_actors.operating.migrate import outdated_instances
-from django_actors.operating.status import COUNT_CAP, QueueFigures, in_words, status
+from django_actors.operating.status import COUNT_CAP, QueueFigures, cannot_run, in_words, status
 from django_actors.operating.status.figures import SAMPLE_SIZE, total_of
 from django_actors.registry import actor_types, channels
 
@@ -31,7 +31,7 @@ _IMPORT_ADVICE = (
 
 
 def missing_code(db: Database) -> Iterator[Problem]:
-    """Report stored actors, messages and deliveries for which this process lacks the code.
+    """Report stored actors, messages and deliveries whose code this process or a worker lacks.
 
     These problems are only warnings, because another process or the next release may have the code.
     """
@@ -66,6 +66,14 @@ def missing_code(db: Database) -> Iterator[Problem]:
             yield Problem(
                 f"Deliveries on the channel {channel.name!r} cannot be sent here: {why}.",
                 "Run a worker that has that carrier, or cancel them in the admin.",
+            )
+    for reason in cannot_run(db, found.channels):
+        for cause in reason.causes:
+            yield Problem(
+                f"{cause.count} delivery(ies) on the channel {reason.channel!r} wait for a worker "
+                f"that can run them: {cause}",
+                "Mend that cause and restart the workers, or cancel them in the admin. They spend "
+                "no attempts meanwhile.",
             )
 
 
@@ -105,10 +113,10 @@ def state_without_migration(db: Database) -> Iterator[Problem]:
 
 
 def unserved(db: Database) -> Iterator[Problem]:
-    """Report paused channels, and due work that no live worker serves."""
+    """Report paused channels, and due work that no live worker takes. A stopping one takes none."""
     found = status(db)
     for queue in found.actor_types:
-        if not any(queue.name in worker.actor_types for worker in found.workers):
+        if not any(queue.name in worker.actor_types for worker in found.active_workers):
             yield from _without_worker(queue, "message(s) for")
     for channel in found.channels:
         if channel.paused_at:
@@ -116,7 +124,7 @@ def unserved(db: Database) -> Iterator[Problem]:
                 f"The channel {channel.name!r} is paused, with {channel.backlog} due.",
                 f"When it may send again, run: manage.py actors_resume {shlex.quote(channel.name)}",
             )
-        elif not any(channel.name in worker.channels for worker in found.workers):
+        elif not any(channel.name in worker.channels for worker in found.active_workers):
             yield from _without_worker(channel, "delivery(ies) on")
 
 
@@ -153,7 +161,7 @@ def _without_worker(queue: QueueFigures, what: str) -> Iterator[Problem]:
         yield Problem(
             f"{queue.backlog} {what} {queue.name!r} are due, the oldest for "
             f"{in_words(queue.oldest_wait)}, and no live worker takes them.",
-            "Run `manage.py actors_worker` under a supervisor, with no --only or --channel that "
-            "leaves them out.",
+            "Run `manage.py actors_worker` as a service, with no --only, --channel or "
+            "--exclude-channel that leaves them out. A worker that is stopping takes nothing new.",
             unsound=queue.oldest_wait > ABANDONED_AFTER,
         )

@@ -12,6 +12,7 @@ from datetime import datetime, timedelta
 
 from django.utils.translation import gettext as _
 
+from django_actors.registry import channels
 from django_actors.registry.channels import TASK_CHANNEL_PREFIX, is_task_queue
 from django_actors.timing import clock
 
@@ -48,6 +49,18 @@ class Count:
 def total_of(numbers: Iterable[int], cap: int) -> Count:
     """Add up the results of several counts, each of which stopped at `cap` rows."""
     return sum((Count(number, capped=number >= cap) for number in numbers), Count())
+
+
+def holds_tasks(channel: str) -> bool:
+    """Return whether a channel is a task queue. Without the channel's code, its name decides."""
+    if channel in channels:
+        return is_task_queue(channel)
+    return channel.startswith(TASK_CHANNEL_PREFIX)
+
+
+def task_function(channel: str, recipient: str) -> str | None:
+    """Return the dotted path of a task's function, or None for a delivery that is not a task."""
+    return recipient if holds_tasks(channel) else None
 
 
 def in_words(age: timedelta) -> str:
@@ -103,14 +116,11 @@ class ChannelFigures(QueueFigures):
 
     #: Deliveries under a live claim. A delivery whose claim has expired counts as backlog.
     in_flight: Count
+    #: Deliveries in flight whose code still runs after its time-out.
+    overrunning: Count
+    #: Pending deliveries that the last worker to claim them could not run, as for lack of code.
+    cannot_run: Count
     paused_at: datetime | None
-
-    @property
-    def holds_tasks(self) -> bool:
-        """Whether the channel is a task queue. Without the channel's code, its name decides."""
-        return (
-            is_task_queue(self.name) if self.defined else self.name.startswith(TASK_CHANNEL_PREFIX)
-        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +131,8 @@ class TaskFigures:
     channel: str
     pending: Count
     in_flight: Count
+    #: Tasks in flight whose code still runs after its time-out.
+    overrunning: Count
     success: Count
     dead: Count
 
@@ -145,6 +157,8 @@ class LiveWorker:
     started_at: datetime
     heartbeat_at: datetime
     heartbeat_age: timedelta
+    #: Whether the worker has been told to stop. It finishes what it runs, and takes nothing new.
+    stopping: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,3 +187,8 @@ class Status:
     dead_deliveries: Count
     unrunnable: tuple[UnrunnableMessages, ...]
     workers: tuple[LiveWorker, ...]
+
+    @property
+    def active_workers(self) -> tuple[LiveWorker, ...]:
+        """The live workers that take new work, which are those that are not stopping."""
+        return tuple(worker for worker in self.workers if not worker.stopping)

@@ -6,7 +6,6 @@ stops after `cap` rows of each range, and the resulting `Count` then means "at l
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -42,7 +41,18 @@ MAX_WORKERS = 1_000
 
 #: The fields of `QueueFigures` and `ChannelFigures`, and the status filter that each field counts.
 _ACTOR_TYPE_FILTERS = {"backlog": "backlog", "scheduled": "not_due", "retrying": "retrying"}
-_CHANNEL_FILTERS = {**_ACTOR_TYPE_FILTERS, "in_flight": "claimed"}
+_CHANNEL_FILTERS = {
+    **_ACTOR_TYPE_FILTERS,
+    "in_flight": "claimed",
+    "overrunning": "overrunning",
+    "cannot_run": "cannot_run",
+}
+#: The fields whose rows are looked for among the rows that other fields count, and those fields.
+_FOUND_AMONG = {
+    "retrying": ("backlog", "scheduled", "in_flight"),
+    "overrunning": ("in_flight",),
+    "cannot_run": ("backlog", "scheduled"),
+}
 
 
 def status(db: Database, cap: int = COUNT_CAP) -> Status:
@@ -141,9 +151,9 @@ def _count_filters(
     figures = {}
     for name, by_field in filters.items():
         counts = {field: total_of(found[name, field], cap) for field in by_field}
-        # Retrying rows were looked for only among the rows that the other fields counted.
-        is_any_capped = any(count.capped for count in counts.values())
-        counts["retrying"] = replace(counts["retrying"], capped=is_any_capped)
+        capped = {field for field, count in counts.items() if count.capped}
+        for field in counts.keys() & _FOUND_AMONG.keys():
+            counts[field] = Count(counts[field].value, not capped.isdisjoint(_FOUND_AMONG[field]))
         due_since = [read_time(stored) for stored in found[name, "due_since"] if stored]
         oldest_wait = max(now - min(due_since), timedelta(0)) if due_since else None
         figures[name] = {**counts, "oldest_wait": oldest_wait}
@@ -160,6 +170,7 @@ def _live_workers(db: Database, now: datetime) -> tuple[LiveWorker, ...]:
             worker.started_at,
             worker.heartbeat_at,
             max(now - clock.utc(worker.heartbeat_at), timedelta(0)),
+            stopping=worker.stopping_at is not None,
         )
         for worker in live.order_by("name")[:MAX_WORKERS]
     )

@@ -13,15 +13,17 @@ from django.apps import apps
 
 from django_actors.db import Database
 from django_actors.deliveries.store import monitoring
-from django_actors.deliveries.store.queues import UNFINISHED
+from django_actors.deliveries.store.queues import UNFINISHED, Due
 from django_actors.operating.status.figures import (
     COUNT_CAP,
     SAMPLE_SIZE,
     ChannelFigures,
     Count,
     TaskFigures,
+    holds_tasks,
     total_of,
 )
+from django_actors.timing import clock
 
 #: Numbers of tasks, by function, channel and status.
 _Sample = Counter[tuple[str, ...]]
@@ -34,9 +36,17 @@ def task_functions(
     db: Database, queues: Sequence[ChannelFigures], cap: int = COUNT_CAP
 ) -> tuple[TaskFigures, ...]:
     """Return the figures of each function that has stored tasks on one of the task queues."""
-    names = [queue.name for queue in queues if queue.holds_tasks]
+    by_name = {queue.name: queue for queue in queues if holds_tasks(queue.name)}
+    names = list(by_name)
     if not names:
         return ()
+    due = Due(db, clock.now(db))
+    overrunning = {
+        (function, name): len(ids)
+        for name in names
+        if by_name[name].overrunning
+        for function, ids in monitoring.ids_by_recipient("overrunning", due, name, cap).items()
+    }
     dead = {
         (function, name): number
         for name in names
@@ -59,12 +69,13 @@ def task_functions(
             for status in _SAMPLED
         }
         died = total_of([dead.get((function, name), 0)], cap)
-        return TaskFigures(function, name, **sampled, dead=died)
+        late = Count(overrunning.get((function, name), 0), by_name[name].overrunning.capped)
+        return TaskFigures(function, name, **sampled, overrunning=late, dead=died)
 
     seen = {
         (function, name) for function, name, status in found if name in names and status in _SAMPLED
     }
-    return tuple(figures(*key) for key in sorted({*seen, *dead}))
+    return tuple(figures(*key) for key in sorted({*seen, *dead, *overrunning}))
 
 
 def _sample_queues(

@@ -14,11 +14,12 @@ from datetime import datetime
 from uuid import UUID
 
 from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
 
 from django_actors.db import Database, ranges
 from django_actors.db.fields import read_time
 from django_actors.deliveries.store import monitoring, order_groups, positions
-from django_actors.deliveries.store.queues import Due
+from django_actors.deliveries.store.queues import UNFINISHED, Due
 from django_actors.deliveries.store.rate_limits import sends_in_flight
 from django_actors.models import Delivery
 from django_actors.models.deliveries import Gate
@@ -28,12 +29,13 @@ from django_actors.operating.status.figures import (
     ChannelFigures,
     Count,
     from_now,
+    task_function,
 )
 from django_actors.registry.channels import limits_of
 from django_actors.timing import clock
 from django_actors.timing.rates import Rate, nanoseconds
 
-#: The most fairness keys, or heads of order groups, that one reason names.
+#: The most fairness keys, heads of order groups or task functions that one reason names.
 MAX_NAMED = 5
 
 
@@ -107,6 +109,8 @@ class Head:
     status: str
     attempts: int
     held: Count
+    #: The function, if the delivery is a task.
+    function: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +139,39 @@ class BetweenAttempts(Reason):
         return words % {"count": self.count, "when": from_now(self.first_due_at)}
 
 
+@dataclass(frozen=True, slots=True)
+class Cause:
+    """Why workers could not run one function's tasks, or the deliveries of another channel."""
+
+    #: None if the channel is not a task queue.
+    function: str | None
+    count: Count
+    #: One of the deliveries, and the cause that a worker stored for that delivery.
+    delivery_id: UUID
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.function}: {self.cause}" if self.function else self.cause
+
+
+@dataclass(frozen=True, slots=True)
+class CannotRun(Reason):
+    """Workers gave deliveries back, as they could not load the code or start a child process."""
+
+    reason: str = field(default="cannot_run", init=False)
+    count: Count
+    #: The causes for the functions that have the most such tasks.
+    causes: tuple[Cause, ...]
+
+    def __str__(self) -> str:
+        words = ngettext(
+            "%(count)s waiting for a worker that can run it.",
+            "%(count)s waiting for a worker that can run them.",
+            self.count.value,
+        )
+        return words % {"count": self.count}
+
+
 def waiting_reasons(
     db: Database, queues: Sequence[ChannelFigures], cap: int = COUNT_CAP
 ) -> tuple[Reason, ...]:
@@ -148,6 +185,7 @@ def waiting_reasons(
                 db, queue.name, now, SAMPLE_SIZE
             )
             reasons += limits_reached(db, queue.name, sendable, is_sample=is_sample)
+    reasons += cannot_run(db, waiting, cap)
     reasons += held_in_order(db, [queue.name for queue in waiting], cap)
     reasons += _between_attempts(db, [queue for queue in waiting if queue.scheduled], now, cap)
     return tuple(sorted(reasons, key=lambda reason: reason.channel))
@@ -196,6 +234,36 @@ def limits_reached(
             yield AtKeyRate(channel, str(rate), count, tuple(keys[:MAX_NAMED]))
 
 
+def cannot_run(
+    db: Database, queues: Sequence[ChannelFigures], cap: int = COUNT_CAP
+) -> Iterator[CannotRun]:
+    """Yield a reason for each channel with deliveries that wait for a worker that can run them."""
+    for queue in queues:
+        if queue.cannot_run:
+            yield CannotRun(queue.name, queue.cannot_run, tuple(_causes(db, queue, cap)))
+
+
+def _causes(db: Database, queue: ChannelFigures, cap: int) -> Iterator[Cause]:
+    found = monitoring.ids_by_recipient("cannot_run", Due(db, clock.now(db)), queue.name, cap)
+    ids_by_function: dict[str | None, list[int]] = {}
+    for recipient, ids in sorted(found.items()):
+        ids_by_function.setdefault(task_function(queue.name, recipient), []).extend(ids)
+    largest = sorted(ids_by_function.items(), key=lambda item: -len(item[1]))[:MAX_NAMED]
+    rows = Delivery.objects.on(db).only("delivery_id", "status", "error")
+    oldest = rows.in_bulk([min(ids) for _function, ids in largest])
+    for function, ids in largest:
+        # The row may have been deleted, or have run, since its id was read.
+        if (row := oldest.get(min(ids))) and (cause := cannot_run_cause(row)) is not None:
+            yield Cause(function, Count(len(ids), queue.cannot_run.capped), row.delivery_id, cause)
+
+
+def cannot_run_cause(row: Delivery) -> str | None:
+    """Return why the last worker to claim an unfinished delivery could not run it, or None."""
+    if row.status in UNFINISHED and row.error and row.error.startswith(monitoring.CANNOT_RUN):
+        return str(row.error).removeprefix(monitoring.CANNOT_RUN)
+    return None
+
+
 def held_in_order(db: Database, channels: Sequence[str], cap: int) -> Iterator[HeldInOrder]:
     """Yield a reason for each channel that has blocked deliveries."""
     # The groups are sorted, so that groups of equal size are named in the same order each time.
@@ -216,7 +284,10 @@ def held_in_order(db: Database, channels: Sequence[str], cap: int) -> Iterator[H
                     # will ever unblock it, `actors_doctor` reports that.
                     sizes[group] -= 1
                 behind = Count(sizes[group], capped)
-                named.append(Head(row.delivery_id, row.order_key, row.status, row.attempts, behind))
+                function = task_function(channel, row.recipient)
+                named.append(
+                    Head(row.delivery_id, row.order_key, row.status, row.attempts, behind, function)
+                )
         if sizes.total():
             yield HeldInOrder(channel, Count(sizes.total(), capped), tuple(named))
 
@@ -224,7 +295,7 @@ def held_in_order(db: Database, channels: Sequence[str], cap: int) -> Iterator[H
 def order_group_heads(db: Database, groups: Collection[int]) -> dict[int, Delivery]:
     """Return the delivery that will be sent first in each order group, by the group's number."""
     fronts = order_groups.fronts(db, groups)
-    columns = "delivery_id", "channel", "order_key", "status", "attempts", "track"
+    columns = "delivery_id", "channel", "recipient", "order_key", "status", "attempts", "track"
     ids = [id_ for front in fronts.values() for id_ in front if id_]
     rows = Delivery.objects.on(db).only(*columns).in_bulk(ids)
     heads = {}
