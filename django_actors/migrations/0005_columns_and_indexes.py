@@ -77,6 +77,16 @@ class Migration(migrations.Migration):
             field=ExactJSONField(null=True, verbose_name="target"),
         ),
         AddFieldOnce(
+            model_name="schedule",
+            name="settings_module",
+            field=ExactTextField(null=True, verbose_name="settings module"),
+        ),
+        AddFieldOnce(
+            model_name="schedule",
+            name="removed_at",
+            field=UTCDateTimeField(null=True, verbose_name="removed at"),
+        ),
+        AddFieldOnce(
             model_name="worker",
             name="stopping_at",
             field=UTCDateTimeField(null=True, verbose_name="stopping since"),

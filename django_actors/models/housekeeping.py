@@ -83,6 +83,10 @@ class Schedule(models.Model):
     timing = ExactJSONField(_("timing"))
     next_run_at = UTCDateTimeField(_("next run at"), null=True)
     declared_at = UTCDateTimeField(_("declared at"))
+    # The settings module of the worker that last declared the schedule, and when a worker with that
+    # module was then found to lack the schedule. See `schedules/removal.py`.
+    settings_module = ExactTextField(_("settings module"), null=True)
+    removed_at = UTCDateTimeField(_("removed at"), null=True)
 
     objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
 

@@ -13,4 +13,5 @@ How a schedule runs:
 
 Occurrences that were missed while no worker ran are enqueued as one. A schedule that is removed
 from the code stops with the last worker that declares it, and its row is deleted after 30 days.
+If it is declared again, the occurrences in between are not made up for (`removal.py`).
 """

@@ -19,6 +19,7 @@ from django_actors.logs import logger
 from django_actors.models import Schedule
 from django_actors.models.housekeeping import HEARTBEAT_SECONDS
 from django_actors.registry.schedules import Declaration
+from django_actors.schedules.removal import settings_module, was_removed
 from django_actors.timing import clock
 
 #: A row is deleted when no worker has declared its schedule for this long.
@@ -34,10 +35,11 @@ def next_run(declared: Declaration, row: Schedule, since: datetime) -> datetime 
 
     Normally that is the row's `next_run_at`. During a deploy, this process may declare another
     timing (interval or cron expression) than the row holds. The next run is then this timing's
-    first after the last run, but never before `since`: a new timing has missed nothing.
+    first after the last run, but never before `since`: a new timing has missed nothing. Nor has a
+    schedule that was removed from the code and is back.
     """
     timing = declared.timing_from(clock.utc(row.created_at))
-    if loads(timing.stored()) == row.timing:
+    if loads(timing.stored()) == row.timing and not was_removed(row, since):
         return row.next_run_at and clock.utc(row.next_run_at)
     return timing.next_after(max(since, clock.utc(row.last_run_at or row.created_at)))
 
@@ -104,7 +106,8 @@ class Scheduler:
     def _next_run(self, row: Schedule, now: datetime) -> datetime | None:
         """Like `next_run`, but a process that is starting also takes over an overdue occurrence."""
         missed = row.next_run_at and clock.utc(row.next_run_at)
-        if row.name in self._not_yet_written and missed and missed <= now:
+        is_taking_over = row.name in self._not_yet_written and not was_removed(row, self.since)
+        if is_taking_over and missed and missed <= now:
             # Otherwise a deploy that changes the timing would drop the old timing's occurrence.
             return missed
         return next_run(self.declared[row.name], row, self.since)
@@ -164,4 +167,6 @@ def _declared_columns(declared: Declaration, created_at: datetime, now: datetime
         "timing": loads(timing.stored()),
         "next_run_at": timing.next_after(now),
         "declared_at": now,
+        "settings_module": settings_module(),
+        "removed_at": None,
     }

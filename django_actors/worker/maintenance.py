@@ -25,6 +25,7 @@ from django_actors.operating.expiry import idle_actors
 from django_actors.operating.prune import BATCH, ExpiredRows, expired_rows, prune_rate_limit_rows
 from django_actors.operating.status import status
 from django_actors.registry.channels import limits_of
+from django_actors.schedules.removal import RemovalMarker
 from django_actors.telemetry import Work
 from django_actors.timing import clock
 from django_actors.worker.loop import Loop
@@ -62,6 +63,7 @@ class MaintenanceLoop(Loop):
         self._expiry = _Rounds(_EXPIRY_TIME_SHARE)
         self._clock_repair = _Rounds(_CLOCK_REPAIR_TIME_SHARE)
         self._clock_jumps_seen = 0
+        self._removed_schedules = RemovalMarker()
         self._has_caught_up = False
 
     @property
@@ -77,6 +79,7 @@ class MaintenanceLoop(Loop):
         if now >= self._next_heartbeat_at:
             self._write_heartbeat(db)
             self._next_heartbeat_at = now + HEARTBEAT_SECONDS
+        self._removed_schedules.check_if_due(db)
         has_more_to_repair = self._repair_times(db)
         if self._prune(db, now) or self._expire_actors(db):
             return _PAUSE_BETWEEN_BATCHES

@@ -66,6 +66,19 @@ def test_a_worker_that_dies_while_it_enqueues_leaves_the_occurrence_to_a_burst(w
     assert Delivery.objects.get().status == "success"
 
 
+@pytest.mark.parametrize("was_removed", [True, False], ids=["removed", "no worker"])
+def test_a_projects_only_schedule_is_owed_a_run_unless_it_was_removed(worker, was_removed):
+    assert worker(HOURLY, "--burst").wait() == 0
+    if was_removed:
+        assert worker("", "--burst").wait() == 0
+    times = "created_at", "declared_at", "removed_at", "next_run_at"
+    row, absence = Schedule.objects.values(*times).get(), timedelta(days=13, minutes=30)
+    Schedule.objects.update(**{name: time and time - absence for name, time in row.items()})
+    assert worker(HOURLY, "--burst").wait() == 0
+    assert Delivery.objects.count() == (0 if was_removed else 1)
+    assert Schedule.objects.get().next_run_at > timezone.now()
+
+
 @pytest.mark.databases("postgres", "mariadb", "mysql")
 def test_a_row_that_is_locked_holds_up_no_other(worker, eventually):
     both = f"{HOURLY}; schedule(Clerk.ref(1).note, name='other', every='1h')()"
