@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import django
+from django.conf import global_settings
 
 BASE_DIR = Path(__file__).resolve().parent.parent
 
@@ -27,17 +28,49 @@ DJANGO_ACTORS = {
     "AUTHORIZE_MESSAGE": "shop.policies.is_the_buyer",
     "AUTHORIZE_QUERY": "shop.policies.is_the_buyer",
 }
-TASKS = {"default": {"BACKEND": "django_actors.tasks.Backend"}}
+TASKS = {
+    "default": {
+        "BACKEND": "django_actors.tasks.Backend",
+        "QUEUES": ["default", "tickets"],
+        "OPTIONS": {
+            "queues": {
+                # Each task runs in a child process, which is killed if it passes either limit.
+                "tickets": {
+                    "concurrency": 2,
+                    "timeout": "1m",
+                    "max_memory": "512MiB",
+                    "max_attempts": 3,
+                    "executor": "process",
+                }
+            }
+        },
+    }
+}
 
+# Where the links in mail lead.
+SHOP_URL = os.environ.get("SHOP_URL", "http://127.0.0.1:8000")
+# The pixels of a ticket's pattern, across each unit of the ticket's width.
+TICKET_RESOLUTION = 2.0
+
+DATABASE_FILE = Path(os.environ.get("SHOP_DATABASE", BASE_DIR / "db.sqlite3"))
 DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.sqlite3",
-        "NAME": os.environ.get("SHOP_DATABASE", BASE_DIR / "db.sqlite3"),
+        "NAME": DATABASE_FILE,
         # With these, the site and a worker wait for each other instead of failing as "locked".
         "OPTIONS": {"transaction_mode": "IMMEDIATE", "init_command": "PRAGMA journal_mode=WAL"},
     }
 }
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+STORAGES = {
+    **global_settings.STORAGES,
+    # A task may run twice, and then writes the same file again.
+    "tickets": {
+        "BACKEND": "django.core.files.storage.FileSystemStorage",
+        "OPTIONS": {"location": DATABASE_FILE.parent / "tickets", "allow_overwrite": True},
+    },
+}
 
 # Mail is printed by the worker that sends it.
 if django.VERSION >= (6, 1):

@@ -1,7 +1,6 @@
 """The chapters of `manage.py demo`. Each claim compares what was read back with what is said."""
 
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,20 +8,22 @@ from datetime import timedelta
 from decimal import Decimal
 from threading import Barrier
 
-from django.conf import settings
 from django.contrib.auth.models import User
+from django.core.files.storage import storages
 from django.core.management.base import CommandError
 from django.db import connection
+from django.http import Http404, HttpRequest
 from django.utils import timezone
 from django.utils.crypto import get_random_string
 
 from demo.narrator import Narrator
-from demo.opening import ORGANISER, PRICE, user_called
+from demo.opening import MANAGE, ORGANISER, PRICE, user_called
 from django_actors import SYSTEM, Ref, find_by
 from django_actors.exceptions import ActorError, Rejected
 from django_actors.models import Delivery
 from payments.models import Charge
 from payments.provider import DECLINED_CARD, GOOD_CARD
+from shop import tickets, views
 from shop.actors import HOLD_TIME, Show
 from shop.models import Order
 
@@ -40,6 +41,7 @@ class Story:
         order = self.lost_reply(winner)
         self.stranger(winner)
         self.receipt(order)
+        self.ticket(order, runner_up)
         self.declined_card(runner_up)
         self.pruned_key(winner)
         self.hold_runs_out(winner, runner_up)
@@ -138,6 +140,21 @@ class Story:
             expected=(ORGANISER, "pending"),
         )
 
+    def ticket(self, order: Order, other: User) -> None:
+        self.say.chapter("A task has drawn the ticket")
+        task = Delivery.objects.filter(channel="task:tickets").latest("pk")
+        self.say.claim(
+            f"{task.recipient} ran, and told the show that the ticket is ready.",
+            found=(task.status, self.show(order.buyer).overview(order.buyer.pk).orders[0].ticket),
+            expected=("success", "ready"),
+        )
+        self.say.quote(storages["tickets"].path(tickets.file_name(order)))
+        self.say.claim(
+            f"The receipt's link gives it to {order.buyer}, and {other} finds nothing there.",
+            found=[_status_of_ticket(order, user) for user in (order.buyer, other)],
+            expected=[200, 404],
+        )
+
     def declined_card(self, buyer: User) -> None:
         self.say.chapter("A card is declined")
         self.say.action(f"{buyer} settles for A2, and pays with a bad card.")
@@ -212,11 +229,20 @@ class Story:
     def manage(self, *arguments: str) -> str:
         """Run a command in a process of its own, as in production, and give its output."""
         self.say.action(f"$ manage.py {' '.join(arguments)}")
-        command = [sys.executable, str(settings.BASE_DIR / "manage.py"), *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        done = subprocess.run([*MANAGE, *arguments], capture_output=True, text=True, check=False)
         if done.returncode:
             raise CommandError(f"{arguments[0]} failed:\n{done.stderr}")
         return done.stdout
+
+
+def _status_of_ticket(order: Order, user: User) -> int:
+    """The HTTP status that a user gets for an order's ticket."""
+    request = HttpRequest()
+    request.user = user
+    try:
+        return views.ticket(request, order.pk).status_code
+    except Http404:
+        return 404
 
 
 def _answer(call: Callable[[], object]) -> str:

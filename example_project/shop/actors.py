@@ -2,17 +2,18 @@
 
 from datetime import timedelta
 from decimal import Decimal
+from functools import partial
 
 from django.conf import settings
 from django.utils import timezone
 
-from django_actors import Actor, operation, outbox, query, schedule
+from django_actors import Actor, operation, outbox, query, schedule, tasks
 from django_actors.exceptions import Rejected
 from payments import provider
 from shop import mail
 from shop.models import Order
 from shop.seats import Booking, OrderView, Overview, SeatView, seen_by
-from shop.tasks import close_the_books
+from shop.tasks import close_the_books, render_ticket
 
 HOLD_TIME = timedelta(minutes=10)
 ORDERS_LISTED = 20
@@ -67,7 +68,7 @@ class Show(Actor):
         seats, now = self.seat_map(buyer), timezone.now()
         ends = next((seat.held_until for seat in seats.values() if seat.held_until), now)
         orders = Order.objects.filter(show=self.actor_id, buyer=buyer).order_by("-pk")
-        listed = [OrderView(order.pk, order.seat, order.status) for order in orders[:ORDERS_LISTED]]
+        listed = [self._view_of(order) for order in orders[:ORDERS_LISTED]]
         return Overview(seats, (ends - now).total_seconds(), listed)
 
     @operation
@@ -116,6 +117,10 @@ class Show(Actor):
             mail.unknown_charge(self.organiser, self.title, order, report)
         elif report.status == outbox.DeliveryStatus.SUCCESS and report.result["paid"]:
             order.status, booking.stage = Order.Status.PAID, "sold"
+            # Drawing it here would hold up every other buyer. The task commits with the sale.
+            booking.ticket = "rendering"
+            reply_to = partial(self.rendered, order_id=order.pk)
+            tasks.using(render_ticket, reply_to=reply_to).enqueue(order.pk, self.title)
             mail.receipt(self.title, order)
             mail.sale(self.organiser, self.title, order)
         else:
@@ -123,6 +128,16 @@ class Show(Actor):
             order.status, booking.stage = Order.Status.UNPAID, "held"
             self._release_when_due(order.seat, booking)
         order.save(update_fields=["status"])
+
+    @operation
+    def rendered(self, report: outbox.DeliveryReport, order_id: int) -> None:
+        """Note how a ticket's task ended. The buyer's page follows this show, and so learns too."""
+        order = Order.objects.get(pk=order_id)
+        booking = self.seats[order.seat]
+        assert booking is not None, "A sold seat is never released."
+        booking.ticket = "ready" if report.status == outbox.DeliveryStatus.SUCCESS else "delayed"
+        if report.status == outbox.DeliveryStatus.DEAD:
+            mail.missing_ticket(self.organiser, self.title, order, report)
 
     @operation(internal=True)
     def release(self, seat: str) -> None:
@@ -133,6 +148,10 @@ class Show(Actor):
     def morning_report(self) -> None:
         sold = sum(1 for booking in self.seats.values() if booking and booking.stage == "sold")
         mail.morning_report(self.organiser, self.title, sold, len(self.seats), sold * self.price)
+
+    def _view_of(self, order: Order) -> OrderView:
+        booking = self.seats[order.seat] if order.status == Order.Status.PAID else None
+        return OrderView(order.pk, order.seat, order.status, booking.ticket if booking else None)
 
     def _give_up_hold(self, buyer: int) -> None:
         for seat, seen in self.seat_map(buyer).items():

@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from datetime import date, timedelta
 from decimal import Decimal
 
+from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.core.validators import validate_email
+from django.urls import reverse
 
 from django_actors import outbox
 from django_actors.exceptions import Rejected
@@ -30,7 +32,10 @@ def on_sale(organiser: str, title: str, seats: int) -> None:
 
 
 def receipt(title: str, order: Order) -> None:
-    body = f"Seat {order.seat} is yours.\nWe charged {order.amount} EUR for {order}."
+    body = (
+        f"Seat {order.seat} is yours.\nWe charged {order.amount} EUR for {order}.\n"
+        f"Log in to see your ticket: {settings.SHOP_URL}{reverse('ticket', args=[order.pk])}"
+    )
     _send(order.email, f"Your ticket for {title}", body)
 
 
@@ -52,6 +57,14 @@ def unknown_charge(organiser: str, title: str, order: Order, report: outbox.Deli
         f"    manage.py actors_retry {report.delivery_id}"
     )
     _send(organiser, f"{title}: check the payment for seat {order.seat}", body)
+
+
+def missing_ticket(organiser: str, title: str, order: Order, report: outbox.DeliveryReport) -> None:
+    body = (
+        f"The ticket for {order}, which is paid, could not be rendered: {report.error}\n"
+        f"To try again:\n\n    manage.py actors_retry {report.delivery_id}"
+    )
+    _send(organiser, f"{title}: no ticket for seat {order.seat}", body)
 
 
 def morning_report(organiser: str, title: str, sold: int, seats: int, takings: Decimal) -> None:

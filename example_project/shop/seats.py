@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Literal
 
 Stage = Literal["held", "paying", "sold"]
+TicketState = Literal["rendering", "ready", "delayed"]
 
 
 @dataclass
@@ -12,6 +13,8 @@ class Booking:
     buyer: int
     held_until: datetime
     stage: Stage = "held"
+    #: None until the seat is sold.
+    ticket: TicketState | None = None
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class OrderView:
     id: int
     seat: str
     status: str
+    #: None unless the order is paid.
+    ticket: TicketState | None
 
 
 @dataclass(frozen=True)

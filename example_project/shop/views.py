@@ -3,15 +3,19 @@
 from typing import Any
 
 from django.contrib.auth.decorators import login_required
+from django.core.files.storage import storages
 from django.http import Http404, HttpRequest, HttpResponse
-from django.shortcuts import render
+from django.shortcuts import get_object_or_404, render
+from django.views.decorators.cache import never_cache
 
 from django_actors import SYSTEM
 from django_actors.exceptions import InvalidPayload
 from django_actors.http import OperationView, WatchView
 from django_actors.models import Instance
 from payments.provider import DECLINED_CARD, GOOD_CARD
+from shop import tickets
 from shop.actors import Show
+from shop.models import Order
 
 SHOWS_LISTED = 20
 
@@ -54,6 +58,20 @@ def shows(request: HttpRequest) -> HttpResponse:
 def show(request: HttpRequest, actor_id: str) -> HttpResponse:
     context = {"show": _on_sale(actor_id), "good_card": GOOD_CARD, "declined_card": DECLINED_CARD}
     return render(request, "shop/show.html", context)
+
+
+@login_required
+@never_cache
+def ticket(request: HttpRequest, order_id: int) -> HttpResponse:
+    """Give a ticket to its buyer. Anyone else gets the same answer as for no such order."""
+    order = get_object_or_404(Order, pk=order_id, buyer=request.user.pk, status=Order.Status.PAID)
+    try:
+        with storages["tickets"].open(tickets.file_name(order)) as file:
+            return HttpResponse(file.read(), content_type="image/svg+xml")
+    except FileNotFoundError:
+        # The receipt's link can arrive first. A browser asks again by itself.
+        text = "Your ticket is not ready yet. It will appear here."
+        return HttpResponse(text, "text/plain", status=404, headers={"Refresh": "2"})
 
 
 def _snapshot(actor_id: str) -> Show:

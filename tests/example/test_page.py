@@ -21,20 +21,29 @@ GOOD, DECLINED = "One that pays", "One that is declined"
 SHOWS = {"declined": 5, "raced": 3} | dict.fromkeys(
     ["paid", "moved", "reloaded", "away", "hung", "keys", "502", "left", "blip"], 600
 )
-SERVE = """
+#: The worker is another process, so it gets its slow provider from an app in its own settings.
+WORKER_FILES = {
+    "slow/settings.py": "from config.settings import *; INSTALLED_APPS += ['slow']",
+    "slow/actors.py": """
 import time
-from datetime import timedelta
 from pathlib import Path
-from django.core.management import call_command
-from demo.management.commands import serve
 from payments import provider
 
 def charge(charge=provider.charge, **details):
-    while Path({gate!r}).exists():
+    while (Path(__file__).parents[1] / "gate").exists():
         time.sleep(0.02)
     return charge(**details)
 
 provider.charge = charge
+""",
+}
+SERVE = """
+import os
+from datetime import timedelta
+from django.core.management import call_command
+from demo.management.commands import serve
+
+os.environ.update(PYTHONPATH={folder!r}, DJANGO_SETTINGS_MODULE="slow.settings")
 serve.SHOWS = {{name: (name, timedelta(seconds=hold)) for name, hold in {shows}.items()}}
 call_command("serve", port=0)
 """
@@ -48,8 +57,11 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def site(folder):
     find_browser()
+    (folder / "slow").mkdir()
+    for name, source in WORKER_FILES.items():
+        (folder / name).write_text(source)
     with commands(folder / "shop.sqlite3") as start:
-        yield Site(start("shell", "-c", SERVE.format(gate=str(folder / "gate"), shows=SHOWS)))
+        yield Site(start("shell", "-c", SERVE.format(folder=str(folder), shows=SHOWS)))
 
 
 @pytest.fixture(scope="module")

@@ -55,6 +55,10 @@ def test_a_buyer_pays_once_though_replies_are_lost_and_an_idle_hold_runs_out(sta
         # The stream tells of the sale before the key has been sent again.
         expect(page.get_by_role("log")).to_contain_text("200 result: 2", **PATIENCE)
 
+        ticket = page.get_by_role("img", name="Ticket for seat A3")
+        expect(ticket).to_be_visible(**PATIENCE)
+        ticket.evaluate("image => image.decode()")
+
         says(other, "Your hold on B2 ran out")
         expect(seat(other, "B2", "free")).to_be_visible(**PATIENCE)
         other.goto("/shows/concert/")
@@ -69,6 +73,7 @@ def test_a_buyer_pays_once_though_replies_are_lost_and_an_idle_hold_runs_out(sta
         assert not errors
     assert rows("SELECT paid FROM payments_charge ORDER BY id") == [(0,), (1,)]
     site.child.wait_for_output("Your ticket for The Evening Concert")
+    site.child.wait_for_output(f"{site.url}/orders/2/ticket.svg")
 
 
 def test_serve_names_a_port_that_is_taken_and_ctrl_c_ends_site_and_worker(start, manage):

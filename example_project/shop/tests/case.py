@@ -1,8 +1,11 @@
+from copy import deepcopy
 from datetime import datetime, timedelta
 from decimal import Decimal
+from tempfile import TemporaryDirectory
 from zoneinfo import ZoneInfo
 
 import time_machine
+from django.conf import settings
 from django.contrib.auth.models import User
 from django.core import mail
 from django.test import TestCase
@@ -20,6 +23,10 @@ class ShopTestCase(TestCase):
     """A show with three seats and two buyers, at noon on a clock that the test moves."""
 
     def setUp(self):
+        storages = deepcopy(settings.STORAGES)
+        storages["tickets"]["OPTIONS"]["location"] = self.enterContext(TemporaryDirectory())
+        # A coarse pattern is quick to draw.
+        self.enterContext(self.settings(STORAGES=storages, TICKET_RESOLUTION=0.05))
         self.clock = self.enterContext(time_machine.travel(NOON, tick=False))
         self.buyer1 = User.objects.create_user("buyer1", "buyer1@example.com")
         self.buyer2 = User.objects.create_user("buyer2", "buyer2@example.com")

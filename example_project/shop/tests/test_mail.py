@@ -12,7 +12,11 @@ class MailTests(ShopTestCase):
         self.wait()
         [receipt] = self.mail_to("buyer1@example.com")
         assert receipt.subject == "Your ticket for Concert"
-        assert receipt.body == f"Seat A1 is yours.\nWe charged 25.00 EUR for order {order}."
+        assert receipt.body.splitlines() == [
+            "Seat A1 is yours.",
+            f"We charged 25.00 EUR for order {order}.",
+            f"Log in to see your ticket: http://127.0.0.1:8000/orders/{order}/ticket.svg",
+        ]
 
     def test_an_hour_of_sales_reaches_the_organiser_as_one_mail(self):
         first = self.order(self.buyer1, "A1")

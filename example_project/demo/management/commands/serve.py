@@ -1,4 +1,7 @@
+import os
+import signal
 import socket
+import subprocess
 from argparse import ArgumentParser
 from contextlib import suppress
 from datetime import timedelta
@@ -6,13 +9,14 @@ from threading import Thread
 from typing import Any
 
 import uvicorn
+from django.conf import settings
 from django.contrib.staticfiles.handlers import ASGIStaticFilesHandler
 from django.core.management import call_command
 from django.core.management.base import BaseCommand, CommandError
 from django.utils.crypto import get_random_string
 
 from config.asgi import application
-from demo.opening import ORGANISER, PRICE, user_called
+from demo.opening import MANAGE, ORGANISER, PRICE, user_called
 from django_actors import SYSTEM
 from shop.actors import HOLD_TIME, Show
 
@@ -34,7 +38,10 @@ class Command(BaseCommand):
         with suppress(KeyboardInterrupt), _listen(port) as listener:
             call_command("migrate", verbosity=0)
             _open_shows()
-            site = f"http://{HOST}:{listener.getsockname()[1]}/"
+            # The site or the worker may write a receipt, whose link needs the port.
+            address = f"http://{HOST}:{listener.getsockname()[1]}"
+            settings.SHOP_URL = os.environ["SHOP_URL"] = address
+            site = f"{address}/"
             self.stdout.write(f"Shop   {site}")
             self.stdout.write(f"       buyer1  password {_new_password('buyer1')}")
             self.stdout.write(f"       buyer2  password {_new_password('buyer2')}")
@@ -46,11 +53,21 @@ class Command(BaseCommand):
             serving = Thread(target=server.run, args=[[listener]], daemon=True)
             serving.start()
             try:
-                # The worker takes over Ctrl-C and SIGTERM, and returns once its work is done.
-                call_command("actors_worker")
+                _run_worker()
             finally:
                 server.should_exit = True
                 serving.join()
+
+
+def _run_worker() -> None:
+    """Run a worker, as production would, until Ctrl-C or SIGTERM has stopped it."""
+    unbuffered = os.environ | {"PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen([*MANAGE, "actors_worker"], env=unbuffered) as worker:
+        # A terminal's Ctrl-C reaches the worker twice this way, which the worker counts as once.
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, lambda received, _frame: worker.send_signal(received))
+    if worker.returncode:
+        raise CommandError(f"The worker ended with the exit code {worker.returncode}.")
 
 
 class _Server(uvicorn.Server):

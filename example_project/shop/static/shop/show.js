@@ -13,6 +13,8 @@ let heardAt = 0;
 let mine = null;
 // The last request: {operation, seat}, and {ok, body} too once it is answered.
 let request = null;
+// The orders whose tickets are on the page, as JSON.
+let ticketsDrawn = "";
 
 const statusOf = (seat) => state.seats[seat]?.status;
 const isWaiting = () => request !== null && !request.body;
@@ -68,6 +70,25 @@ function say(id, text) {
   if (byId(id).textContent !== text) byId(id).textContent = text;
 }
 
+function ticket({ id, seat, ticket }) {
+  if (ticket === "rendering") return item(ticket, `Drawing your ticket for seat ${seat}…`);
+  if (ticket === "delayed") return item(ticket, `Seat ${seat} is yours, but its ticket is delayed.`);
+  const [line, url] = [item(ticket, ""), `/orders/${id}/ticket.svg`];
+  const link = Object.assign(document.createElement("a"), { href: url });
+  link.append(Object.assign(new Image(900, 320), { src: url, alt: `Ticket for seat ${seat}` }));
+  line.append(link);
+  return line;
+}
+
+function drawTickets() {
+  const orders = state.orders.filter((order) => order.ticket);
+  // Each new <img> would be downloaded again.
+  if (JSON.stringify(orders) === ticketsDrawn) return;
+  ticketsDrawn = JSON.stringify(orders);
+  byId("tickets").replaceChildren(...orders.map(ticket));
+  byId("wallet").hidden = orders.length === 0;
+}
+
 function draw() {
   for (const [name, { status }] of Object.entries(state.seats)) {
     const button = buttons.get(name);
@@ -83,6 +104,7 @@ function draw() {
   byId("orders").replaceChildren(
     ...state.orders.map(({ id, seat, status }) => item(status, `Order ${id}, seat ${seat}: ${status}`)),
   );
+  drawTickets();
   countDown();
 }
 
