@@ -16,17 +16,18 @@ from asgiref.sync import async_to_sync
 from django_actors.conf import LONGEST_WAIT
 from django_actors.current_turn import refuse_inside_turn
 from django_actors.db import database
-from django_actors.deliveries.ack import Unsent, ack_many
+from django_actors.deliveries.ack import ack_many
 from django_actors.deliveries.claim import ClaimRequest, claim_ttl, claim_until_any
 from django_actors.deliveries.fairness import FairnessState
 from django_actors.deliveries.send import Send
 from django_actors.deliveries.store.queues import Due, queues_to_expire, queues_to_send
 from django_actors.deliveries.store.transitions import DeliveryStore
+from django_actors.deliveries.verdicts import Unsent
 from django_actors.identifiers import Address
 from django_actors.mailbox.drain import drain_mailbox
 from django_actors.mailbox.scheduler import ActorScheduler
 from django_actors.mailbox.timers import wake_due
-from django_actors.records import ClaimedDelivery, Digest, Success
+from django_actors.records import ClaimedDelivery, Digest
 from django_actors.registry import actor_types, channels, get_channel, schedules
 from django_actors.registry.channels import is_async
 from django_actors.routing import served_aliases
@@ -65,8 +66,8 @@ class _Drain:
         #: The number of turns and sends so far.
         self.count = 0
         self.fairness = FairnessState(repeatable=True)
-        #: Deliveries that could not be sent, usually for want of an encryption key. They are
-        #: snoozed until the drain ends.
+        #: Deliveries that could not be sent, for want of an encryption key or of their code.
+        #: They are snoozed until the drain ends.
         self.unsent: list[ClaimedDelivery] = []
 
     def run_until_idle(self, deliveries: bool) -> None:
@@ -162,14 +163,13 @@ class _Drain:
         if isinstance(send.verdict, Unsent):
             # A long snooze keeps this drain from claiming the rows again. `end_snoozes` undoes it.
             self.unsent += send.records
-            ack_many(self.db, [(record, Unsent("1h")) for record in send.records])
+            verdict = replace(send.verdict, after="1h")
+            ack_many(self.db, [(record, verdict) for record in send.records])
+            if send.error and self.raise_errors:
+                raise send.error
             return
         ack_many(self.db, send.acks())
         self._count_attempt(send.error)
-        result = send.verdict.result if isinstance(send.verdict, Success) else None
-        if self.raise_errors and result is not None:
-            # The ack has made the delivery dead if its result cannot be stored. This raises why.
-            send.channel.conversion.encode_result(result)
 
     def _count_attempt(self, error: BaseException | None) -> None:
         self.count += 1

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from django.db import Error
@@ -22,6 +23,17 @@ T = TypeVar("T")
 
 #: The longest pause before the next attempt after a lost connection, in seconds.
 _LONGEST_RECONNECT_PAUSE = 0.25
+
+
+def failed_to_connect(error: BaseException, alias: str) -> bool:
+    """Return True if Django raised the error, or its cause, while it connected to this database."""
+    for candidate in error, error.__cause__:
+        frames = walk_tb(candidate.__traceback__) if isinstance(candidate, Error) else ()
+        for frame, _ in frames:
+            is_connecting = frame.f_code.co_name == "ensure_connection"
+            if is_connecting and getattr(frame.f_locals.get("self"), "alias", None) == alias:
+                return True
+    return False
 
 
 class Busy(Exception):

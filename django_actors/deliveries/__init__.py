@@ -29,12 +29,15 @@ These modules help the steps, and never call back into them:
     limits          a channel's `rate`, `rate_per_key` and `max_in_flight`
     digests         locks all the deliveries of one digest
     outcomes        what follows a failure or an end: the failure list, report, log and signal
+    verdicts        the verdicts that only the library gives
+    running         what a running send can ask and do: `interrupted()`, `save_progress()`, ...
+    recovery        frees the claims of a worker process that is known to have ended
     mail_addresses  indexes email by address, so that it can be erased
 
 These modules serve the rest of the public API:
 
     manual_claim    `Delivery.objects.claim()`, for a project that sends deliveries itself
-    lifecycle       cancel, retry, pause and resume, and whether a send has been asked to stop
+    lifecycle       cancel, retry, pause and resume
     wait            `outbox.wait()`
 
 Terms

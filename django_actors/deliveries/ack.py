@@ -26,6 +26,7 @@ from django_actors.codec.redaction import OpenedSecrets
 from django_actors.db import Database
 from django_actors.deliveries import outcomes
 from django_actors.deliveries.store.transitions import DeliveryStore, Records
+from django_actors.deliveries.verdicts import AllowedRetry, Crashed, EncodedSuccess, Unsent
 from django_actors.exceptions import (
     AckError,
     ActorBusy,
@@ -52,14 +53,6 @@ from django_actors.timing import clock
 _Backoff = Callable[[object, str, int], timedelta]
 
 
-class Unsent(Snooze):
-    """The library's own verdict on a delivery that was never handed to its channel's function.
-
-    Unlike a plain `Snooze`, it is counted in `unsent_claims`. If the delivery is later cancelled,
-    that count shows that its receiver cannot have had it.
-    """
-
-
 class _Change(NamedTuple):
     """The values that a verdict stores. Deliveries with equal changes share one UPDATE."""
 
@@ -72,13 +65,9 @@ class _Change(NamedTuple):
     failures: str | None = None
     #: When the delivery is due again, or None if it ends.
     retry_at: datetime | None = None
-    #: True for the verdict `Unsent`: the channel's function was not called.
+    #: True for the verdicts `Unsent` and `Crashed`, if the delivery is due again.
     is_unsent: bool = False
-
-    @property
-    def is_snooze(self) -> bool:
-        """True if the row is due again without having failed. A retry always has an error."""
-        return self.status is DeliveryStatus.PENDING and self.error is None
+    is_crash: bool = False
 
 
 class _Ack(NamedTuple):
@@ -158,29 +147,42 @@ def _change_for(
 ) -> _Change:
     """Return the values to store for a verdict. A result that cannot be stored makes it dead."""
     match verdict:
-        case Success(result=None):
-            return _SUCCESS_WITH_NO_RESULT
-        case Success(result):
-            conversion = conversion_of(record.channel)
-            try:
-                text = conversion.encode_result(result)
-            except (InvalidPayload, PayloadTooLarge) as error:
-                return _dead(record, error, now)
-            fields_set = conversion.result_fields_set(result)
-            return _Change(DeliveryStatus.SUCCESS, result=text, result_fields_set=fields_set)
+        case Success():
+            return _success(record, verdict, now)
         case Suppressed(reason):
             return _Change(DeliveryStatus.SUPPRESSED, outcomes.error_text(reason))
         case Dead(cause):
             return _dead(record, cause, now)
+        case Crashed(cause):
+            dead = _dead(record, cause, now)
+            is_last = record._lost_claims + 1 >= outcomes.MAX_LOST_CLAIMS
+            return dead if is_last else _due_again(dead._replace(is_crash=True), record, now)
         case Retry():
             return _retry(record, verdict, now, backoff)
+        case Unsent(after, reason):
+            error_text = reason and outcomes.error_text(reason)
+            unsent = _Change(DeliveryStatus.PENDING, error_text, is_unsent=True)
+            return _due_again(unsent, record, now + clock.duration(after, ""))
         case Snooze(after):
-            snooze = _Change(DeliveryStatus.PENDING, is_unsent=isinstance(verdict, Unsent))
+            snooze = _Change(DeliveryStatus.PENDING)
             return _due_again(snooze, record, now + clock.duration(after, ""))
     raise InvalidArguments(
         f"The verdict is {type(verdict).__name__}, "
         "expected Success, Retry, Snooze, Dead or Suppressed."
     )
+
+
+def _success(record: ClaimedDelivery, verdict: Success, now: datetime) -> _Change:
+    if verdict.result is None:
+        return _SUCCESS_WITH_NO_RESULT
+    # A worker's send has encoded its result. A project that acks by hand has not.
+    if not isinstance(verdict, EncodedSuccess):
+        try:
+            verdict = EncodedSuccess.of(verdict.result, conversion_of(record.channel))
+        except (InvalidPayload, PayloadTooLarge) as error:
+            return _dead(record, error, now)
+    fields_set = verdict.fields_set
+    return _Change(DeliveryStatus.SUCCESS, result=verdict.result, result_fields_set=fields_set)
 
 
 def _dead(record: ClaimedDelivery, cause: object, now: datetime) -> _Change:
@@ -194,7 +196,8 @@ def _retry(record: ClaimedDelivery, verdict: Retry, now: datetime, backoff: _Bac
     """Schedule the next attempt, unless the delivery has no attempts left or has expired."""
     attempts, dead = record.attempts + 1, _dead(record, verdict.error, now)
     has_expired = record.expires_at and clock.utc(record.expires_at) <= now
-    if attempts >= options_of_channel(record.channel).max_attempts or has_expired:
+    is_last = attempts >= options_of_channel(record.channel).max_attempts
+    if has_expired or (is_last and not isinstance(verdict, AllowedRetry)):
         return dead
     if verdict.after is None:
         wait = backoff(record.digest_id or record.id, record.channel, attempts)
@@ -248,8 +251,12 @@ def _write_change(db: Database, records: Records, change: _Change, now: datetime
         return store.finish(
             records, change.status, error, change.result, failures, now, change.result_fields_set
         )
-    if change.is_snooze:
-        return store.snooze(records, change.retry_at, unsent=change.is_unsent)
+    if change.is_unsent:
+        return store.put_off_unsent(records, change.retry_at, error)
+    if change.is_crash:
+        return store.record_crash(records, error, failures)
+    if error is None:
+        return store.snooze(records, change.retry_at)
     count = store.postpone(records, error, failures, change.retry_at)
     outcomes.count_retries(db, records)
     return count
@@ -267,16 +274,38 @@ def extend_without_waiting(db: Database, records: Records, ttl: timedelta) -> li
 
     Return the records that were skipped and still have their claim, for the caller to try again.
     """
-    store, extended = DeliveryStore(db), set[int]()
+    store = DeliveryStore(db)
+    skipped = _update_unlocked(db, records, lambda group: store.extend(group, db.now() + ttl))
+    return still_claimed(db, skipped)
 
-    def extend_group(group: Records) -> int:
-        locked = store.lock_claimed(group, wait=False)
-        extended.update(locked)
+
+def record_time_outs(db: Database, records: Records) -> list[ClaimedDelivery]:
+    """Mark sends as running past their time-out. Return those that were locked or have no claim."""
+    store = DeliveryStore(db)
+    return _update_unlocked(db, records, lambda group: store.record_time_out(group, db.now()))
+
+
+def _update_unlocked(
+    db: Database, records: Records, update: Callable[[Records], int]
+) -> list[ClaimedDelivery]:
+    """Call `update` with the records that have their claim and are free. Return the others."""
+    updated = set[int]()
+
+    def update_group(group: Records) -> int:
+        locked = DeliveryStore(db).lock_claimed(group, wait=False)
+        updated.update(locked)
         ours = [record for record in group if record.id in locked]
-        return store.extend(ours, db.now() + ttl) if ours else 0
+        return update(ours) if ours else 0
 
-    _commit_by_credential(db, records, extend_group)
-    return still_claimed(db, [record for record in records if record.id not in extended])
+    _commit_by_credential(db, records, update_group)
+    return [record for record in records if record.id not in updated]
+
+
+def taken_over(db: Database, records: Records) -> list[ClaimedDelivery]:
+    """Return the records whose row still exists, but no longer has their claim."""
+    rows = Delivery.objects.on(db).filter(pk__in=[record.id for record in records])
+    claims = {pk: claim for pk, *claim in rows.values_list("pk", "claimed_by", "claim_count")}
+    return [r for r in records if r.id in claims and claims[r.id] != [r.claimed_by, r.claim_count]]
 
 
 def still_claimed(db: Database, records: Records) -> list[ClaimedDelivery]:

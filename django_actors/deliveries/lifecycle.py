@@ -8,22 +8,21 @@ several deliveries that are sent as one, such as a summary email, and its rows s
 transaction of its own, or in a savepoint of the caller's.
 
 Cancelling a running send only sets `interrupted_at` on its row. The channel's function finds out by
-calling `ClaimedDelivery.interrupted()`, which calls `is_interrupted` below.
+calling `ClaimedDelivery.interrupted()`, once its worker has polled `interrupted_claims`.
 """
 
 from collections.abc import Callable, Collection
 from typing import TypeVar
 from uuid import UUID
-from weakref import WeakValueDictionary
 
 from django_actors import tenants
-from django_actors.db import Database, database
+from django_actors.db import Database
 from django_actors.deliveries.outcomes import end_unsent
 from django_actors.deliveries.store import queues
 from django_actors.deliveries.store.transitions import DeliveryStore
 from django_actors.identifiers import new_uuid
 from django_actors.models import Delivery
-from django_actors.records import ClaimedDelivery, DeliveryStatus
+from django_actors.records import DeliveryStatus
 from django_actors.timing import clock
 
 T = TypeVar("T")
@@ -115,25 +114,8 @@ def _commit(db: Database, change: Callable[[], T]) -> T:
     return retrier.commit(retrier.keeping_result(change))
 
 
-#: The primary key and `claim_count` of each delivery whose send has been asked to stop. The count
-#: goes up with each claim, and so tells this send from a later send of the same row.
-InterruptedClaims = set[tuple[int, int]]
-#: The interrupted claims that each worker in this process has found by polling, by database alias
-#: and worker name. A worker's sends look here, and so need no query of their own.
-known_to_workers: WeakValueDictionary[tuple[str, str], InterruptedClaims] = WeakValueDictionary()
-
-
-def is_interrupted(claimed: ClaimedDelivery) -> bool:
-    """Return True if the send of a claimed delivery has been asked to stop."""
-    known = known_to_workers.get((claimed._database, claimed.claimed_by))
-    if known is not None:
-        return (claimed.id, claimed.claim_count) in known
-    rows = Delivery.objects.on(database(claimed._database))
-    return rows.filter(pk=claimed.id, interrupted_at__isnull=False).exists()
-
-
-def interrupted_claims(db: Database, channels: Collection[str]) -> InterruptedClaims:
-    """Return the claims on these channels whose sends have been asked to stop."""
+def interrupted_claims(db: Database, channels: Collection[str]) -> set[tuple[int, int]]:
+    """Return the primary key and `claim_count` of each send that has been asked to stop."""
     # Every row in flight has a `next_attempt_at`. The test is there because the queue's index is
     # partial, and the database uses it only for a query that repeats its condition.
     in_flight = Delivery.objects.on(db).filter(

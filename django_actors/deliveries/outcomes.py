@@ -44,7 +44,7 @@ from django_actors.records import (
     Suppressed,
     Verdict,
 )
-from django_actors.registry.channels import conversion_of
+from django_actors.registry.channels import conversion_of, is_task_queue
 from django_actors.registry.recipients import erasure_form, form_digest
 from django_actors.reports import ERASED_CONTENT, ReportSubject, enqueue_report
 from django_actors.signals import delivery_finished
@@ -62,8 +62,29 @@ MAX_TRACEBACK_LENGTH = 8_000
 # Failures
 
 
+class DescribedError(Exception):
+    """Stands for an exception by the texts that are stored of it, and so can always be pickled."""
+
+    def __init__(self, text: str, class_path: str, traceback_text: str) -> None:
+        super().__init__(text, class_path, traceback_text)
+        self.text, self.class_path, self.traceback_text = text, class_path, traceback_text
+
+    @classmethod
+    def of(cls, error: BaseException) -> "DescribedError":
+        if isinstance(error, DescribedError):
+            return error
+        class_path = clean_text(f"{type(error).__module__}.{type(error).__qualname__}", 500)
+        parts = (clean_text(part, MAX_ERROR_LENGTH) for part in traceback.format_exception(error))
+        return cls(error_text(error), class_path, "".join(parts)[-MAX_TRACEBACK_LENGTH:])
+
+    def __str__(self) -> str:
+        return self.traceback_text
+
+
 def error_text(error: object) -> str:
     """Return text that is safe to store for an exception, or for any value given as an error."""
+    if isinstance(error, DescribedError):
+        return error.text
     if isinstance(error, BaseException):
         return str(ErrorInfo.of(error))
     try:
@@ -100,17 +121,30 @@ def with_failure(
         "traceback": None,
     }
     if isinstance(cause, BaseException):
-        parts = (clean_text(part, MAX_ERROR_LENGTH) for part in traceback.format_exception(cause))
-        name = clean_text(f"{type(cause).__module__}.{type(cause).__qualname__}", 500)
-        failure.update(exception=name, traceback="".join(parts)[-MAX_TRACEBACK_LENGTH:])
+        described = DescribedError.of(cause)
+        failure.update(exception=described.class_path, traceback=described.traceback_text)
     return dumps([*earlier, failure][-KEPT_FAILURES:])
 
 
 def log_failure(claimed: ClaimedDelivery, cause: object, raised: BaseException | None) -> None:
     """Log a failed attempt. `raised` is the exception, if the channel's function raised one."""
-    extra = _log_fields(claimed, claimed.attempts + 1)
-    text = "Delivery %s on channel %s failed on attempt %d: %r"
-    logger.warning(text, *extra.values(), error_text(cause), exc_info=raised, extra=extra)
+    attempt, text = claimed.attempts + 1, "%s failed on attempt %d: %r"
+    extra = _log_fields(claimed, attempt)
+    logger.warning(text, name_of(claimed), attempt, error_text(cause), exc_info=raised, extra=extra)
+
+
+def log_wait(claimed: ClaimedDelivery, reason: str) -> None:
+    """Log that this worker could not start a delivery, which spends no attempt."""
+    logger.warning("%s waits for a worker that can run it. %s", name_of(claimed), reason)
+
+
+def name_of(row: Delivery | ClaimedDelivery) -> str:
+    """Return the words with which a log names a delivery, and a task's function.
+
+    The recipient of any other delivery may be personal data, and is left out.
+    """
+    name = f"Delivery {row.delivery_id} on channel {row.channel}"
+    return f"{name} (task {row.recipient!r})" if is_task_queue(row.channel) else name
 
 
 def _log_fields(row: Delivery | ClaimedDelivery, attempt: int) -> dict[str, object]:
@@ -209,10 +243,11 @@ def _log_level(status: str) -> int:
 
 def _tell_observers(row: Delivery, cause: object) -> None:
     telemetry().committed((row.channel,), row.status)
+    cause_text = f" The cause: {row.error!r}" if row.status == DeliveryStatus.DEAD else ""
     logger.log(
         _log_level(row.status),
-        "Delivery %s on channel %s ended %s.",
-        *(row.delivery_id, row.channel, row.status),
+        "%s ended %s.%s",
+        *(name_of(row), row.status, cause_text),
         exc_info=cause if isinstance(cause, BaseException) else None,
         extra=_log_fields(row, row.attempts),
     )

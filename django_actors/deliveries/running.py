@@ -1,20 +1,68 @@
-"""What a channel's function can ask and do while it runs: the methods of `ClaimedDelivery`."""
+"""What a channel's function can ask and do while it runs: the methods of `ClaimedDelivery`.
 
-from typing import Any
+A send is one call of that function, for a delivery (a row of the outbox) that has been claimed. A
+worker tells its running sends when they should end, so such a send needs no query to find out. A
+project may also claim deliveries by hand, and those ask the database.
+"""
+
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from django_actors.codec import encode_plain
 from django_actors.conf import settings
-from django_actors.db import database
+from django_actors.db import Database, database
 from django_actors.deliveries.ack import lost
-from django_actors.deliveries.lifecycle import is_interrupted
-from django_actors.deliveries.store.transitions import DeliveryStore
+from django_actors.deliveries.store.transitions import DeliveryStore, Records
+from django_actors.models import Delivery
 from django_actors.records import ClaimedDelivery
 
-__all__ = ["is_interrupted"]
+if TYPE_CHECKING:
+    from django_actors.deliveries.send import Send
+
+#: The send whose function is running in this context.
+current_send: ContextVar["Send | None"] = ContextVar("django_actors_send", default=None)
+#: The sends that a worker is running in this process, by the `claim_key` of each delivery. A thread
+#: that a send starts has no context of the send's, but can still find the send here.
+_sends_of_worker: dict[tuple[str, int, int], "Send"] = {}
+
+
+def claim_key(claimed: ClaimedDelivery) -> tuple[str, int, int]:
+    """Return what tells this claim from every other, even from a later claim on the same row."""
+    return claimed._database, claimed.id, claimed.claim_count
+
+
+def register(send: "Send") -> None:
+    """Have a worker's send answer the questions about its deliveries, until `unregister`."""
+    if send.host:
+        for record in send.records:
+            _sends_of_worker[claim_key(record)] = send
+
+
+def unregister(send: "Send") -> None:
+    for record in send.records:
+        _sends_of_worker.pop(claim_key(record), None)
+
+
+def is_interrupted(claimed: ClaimedDelivery) -> bool:
+    """Return True if the send of a claimed delivery has been asked to end."""
+    if send := _sends_of_worker.get(claim_key(claimed)):
+        return send.is_interrupted or send.is_overdue
+    rows = Delivery.objects.on(database(claimed._database))
+    return rows.filter(pk=claimed.id, interrupted_at__isnull=False).exists()
 
 
 def is_stopping(claimed: ClaimedDelivery) -> bool:
-    return False
+    """Return True if the worker that is sending a claimed delivery is stopping."""
+    send = _sends_of_worker.get(claim_key(claimed))
+    return bool(send and send.host and send.host.is_stopping)
+
+
+def with_saved_progress(db: Database, records: Records) -> Records:
+    """Return the records with the progress that is stored now, for a second run under one claim."""
+    rows = Delivery.objects.on(db).filter(pk__in=[record.id for record in records])
+    saved = dict(rows.values_list("pk", "progress"))
+    return [replace(record, progress=saved.get(record.id)) for record in records]
 
 
 def save_progress(claimed: ClaimedDelivery, value: Any) -> None:

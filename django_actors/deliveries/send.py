@@ -22,11 +22,12 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, Protocol
 
 from asgiref.sync import async_to_sync, sync_to_async
 
@@ -35,18 +36,22 @@ from django_actors.codec import dumps, redaction
 from django_actors.conf import settings
 from django_actors.db import database
 from django_actors.db.execution_context import ExecutionContext
-from django_actors.deliveries import outcomes
-from django_actors.deliveries.ack import Unsent, confirm
+from django_actors.db.retry import failed_to_connect
+from django_actors.deliveries import outcomes, running
+from django_actors.deliveries.ack import confirm
 from django_actors.deliveries.store.transitions import Records
-from django_actors.exceptions import (
-    InvalidPayload,
-    NonRetryableError,
-    PayloadTooLarge,
-    SecretUnavailable,
+from django_actors.deliveries.verdicts import (
+    AllowedRetry,
+    EncodedSuccess,
+    HitByStopSignal,
+    Unsent,
+    growing_wait,
 )
+from django_actors.event_loop import run_on_event_loop
+from django_actors.exceptions import NonRetryableError, SecretUnavailable, TimeLimitExceeded
 from django_actors.logs import logger
-from django_actors.records import ClaimedDelivery, Dead, Digest, Retry, Success, Verdict
-from django_actors.registry.channels import Channel, conversion_of
+from django_actors.records import ClaimedDelivery, Dead, Digest, Retry, Snooze, Success, Verdict
+from django_actors.registry.channels import Channel, ChannelOptions, CodeMissing, conversion_of
 from django_actors.routing import Route, current_route, routed_to
 from django_actors.telemetry import telemetry
 
@@ -83,27 +88,72 @@ def decode_payloads(records: Records, decode: Callable[[Any, Any], Any]) -> Reco
         return Unsent(_MISSING_KEY_WAIT)
 
 
+class SendHost(Protocol):
+    """The worker process, or the worker's child process, in which a send runs."""
+
+    @property
+    def is_stopping(self) -> bool: ...
+
+    @property
+    def signalled_at(self) -> float:
+        """When a stop signal last reached this process and not only its supervisor."""
+
+    def send_starts(self, send: Send) -> None:
+        """Take note that the send's code is loaded, and that its time-out counts from now."""
+
+
 @dataclass(eq=False, slots=True)
 class Send:
-    """One call of a channel's function, for a single delivery or for a whole digest."""
+    """One call of a channel's function, for a single delivery or for a whole digest.
+
+    All moments are readings of `time.monotonic()`.
+    """
 
     channel: Channel
     records: Records
-    #: The `time.monotonic()` after which a worker gives the claim back instead of starting.
+    #: After this moment a worker gives the claim back instead of starting.
     start_by: float = math.inf
-    #: The `time.monotonic()` just before the claim, or the latest confirmation, locked the rows.
+    #: The moment just before the claim, or the latest confirmation, locked the rows.
     confirmed_at: float = math.inf
+    #: The stored bytes of the records, which count towards what a worker claims in advance.
+    size: int = 0
+    #: None under `testing.drain`, where only an async send has a time-out.
+    host: SendHost | None = None
+    #: The channel's options, or a task's own.
+    options: ChannelOptions = field(init=False)
+    started_at: float = math.inf
+    #: True once the send has been cancelled.
+    is_interrupted: bool = False
+    #: True once the worker has seen that the send, which runs in a child process, was taken over.
+    has_lost_claim: bool = False
+    #: True while the thread that called `run` is in the channel's function, and not in a coroutine.
+    #: A signal handler on that thread may then raise `TimeLimitExceeded`.
+    is_in_function: bool = False
     #: Set by `run` or `arun`.
     verdict: Verdict = field(init=False)
     #: The exception that the send raised, if any, with secrets masked.
     error: BaseException | None = None
+    #: The records as the function receives them, with decoded payloads.
+    decoded: Records = ()
     #: The context with the carried values restored, in which a failure is logged.
     _context: ExecutionContext | None = None
-    #: The task that awaits an async channel's function, while that function runs.
+    #: The asyncio task that awaits the project's coroutine, while that coroutine runs.
     _task: asyncio.Task[Any] | None = None
     _confirmations: int = 0
     #: True once the claim could not be confirmed in time, so that the send must not start.
     _is_given_up: bool = False
+
+    def __post_init__(self) -> None:
+        self.options = self.channel
+
+    @property
+    def deadline(self) -> float:
+        """The moment of the time-out. It is infinity before the start, and with no `timeout`."""
+        return self.started_at + self.options.timeout
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() >= self.deadline
 
     def run(self) -> None:
         """Send in this thread, and set `verdict`. It inherits none of the caller's context."""
@@ -114,28 +164,39 @@ class Send:
         current_route.set(Route(self.records[0]._database))
         with self._recording_attempt(), restoring(self._carried_values()):
             self._context = ExecutionContext.current()
-            if records := self._decoded_records():
-                call = async_to_sync(self._call_async) if self.channel.is_async else self._call_sync
-                self._set_verdict(call(records))
+            if self._load() and self._decode():
+                while self._needs_confirmation():
+                    self._confirm()
+                self._set_verdict(Unsent(0) if self._is_given_up else self._call_in_thread())
 
     async def arun(self) -> None:
         """Send on an async channel, and set `verdict`. It must have an asyncio task to itself."""
-        alias = self.records[0]._database
+        alias, self.started_at = self.records[0]._database, time.monotonic()
         with routed_to(alias), self._recording_attempt(), restoring(self._carried_values()):
             self._context = ExecutionContext.current()
-            if records := self._decoded_records():
-                self._set_verdict(await self._call_async(records))
+            if self._decode():
+                while self._needs_confirmation():
+                    await sync_to_async(self._confirm)()
+                call = partial(self._await_in_time, self._call_function)
+                self._set_verdict(Unsent(0) if self._is_given_up else await call())
 
-    def cancel(self) -> None:
-        """Cancel a running async send, from any thread. A sync send cannot be cancelled."""
-        if task := self._task:
-            # The task's event loop may have been closed meanwhile.
-            with suppress(RuntimeError):
-                task.get_loop().call_soon_threadsafe(task.cancel)
+    def run_coroutine(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        """From the thread in `run`, await a function that is cancelled like an async channel's."""
+        in_time = partial(self._await_in_time, function)
+        self.is_in_function = False
+        return run_on_event_loop(in_time) if self.host else async_to_sync(in_time)()
+
+    def interrupt(self) -> None:
+        """Ask the send to end, from any thread. A coroutine is also cancelled."""
+        was_interrupted, self.is_interrupted = self.is_interrupted, True
+        if (task := self._task) and not was_interrupted:
+            task.get_loop().call_soon_threadsafe(task.cancel)
 
     def acks(self) -> list[tuple[ClaimedDelivery, Verdict]]:
         """Return each record with the send's verdict, as `ack_many` takes them."""
         return [(record, self.verdict) for record in self.records]
+
+    # Before the function
 
     def _carried_values(self) -> Values:
         """Return what the delivery carries, or what all the deliveries of a digest agree on."""
@@ -144,15 +205,25 @@ class Send:
             common_values([record.carried for record in self.records]) if others else first.carried
         )
 
-    def _decoded_records(self) -> Records | None:
-        """Return the records for the function. If they must wait, set `verdict` and return None."""
+    def _load(self) -> bool:
+        """Load the send's code and options. If it must wait, set `verdict` and return False."""
+        first, load = self.records[0], self.channel.load
+        try:
+            self.options = load(first) if load else self.channel
+        except CodeMissing as missing:
+            self.error, self.verdict = missing.__cause__, Unsent.for_another_worker(first, missing)
+            return False
+        return True
+
+    def _decode(self) -> bool:
+        """Set `decoded`. If the send must wait for a key, set `verdict` and return False."""
         conversion, records = self.channel.conversion, self.records
         # A channel has codecs only if its payload or result is typed.
         codecs = conversion.codecs
         decoded = decode_payloads(records, conversion.decode_payload) if codecs else records
         if isinstance(decoded, Unsent):
             self.verdict = decoded
-            return None
+            return False
         # Record the recipient and payload for the masking of errors. Fields of a secret type are
         # masked. Any other text in them may have come from a user, and is left unmasked wherever
         # the error has it, even if it equals a secret. Otherwise that user could tell from the mask
@@ -164,37 +235,17 @@ class Send:
                 secrets.add([record.recipient, record.payload])
             else:
                 secrets.add_json(dumps([stored.recipient, stored.payload]))
-        return decoded
-
-    def _call_sync(self, records: Records) -> object:
-        while self._needs_confirmation():
-            self._confirm()
-        return Unsent(0) if self._is_given_up else self._call_function(records)
-
-    async def _call_async(self, records: Records) -> object:
-        while self._needs_confirmation():
-            await sync_to_async(self._confirm)()
-        if self._is_given_up:
-            return Unsent(0)
-        self._task = asyncio.current_task()
-        try:
-            async with asyncio.timeout(self.channel.timeout) as limit:
-                return await self._call_function(records)
-        except TimeoutError as error:
-            if limit.expired():
-                raise TimeoutError(self.channel.timeout_error) from error
-            raise
-        finally:
-            self._task = None
+        self.decoded = decoded
+        return True
 
     def _needs_confirmation(self) -> bool:
         """Return True if `_confirm` must run next, or False if the send may start or is given up.
 
         A confirmation can itself be slow, so the caller asks again after each one.
         """
-        # Once the claim has expired or the send has timed out, the row may no longer be in flight,
-        # and an erasure would not wait for it.
-        allowed = min(START_WITHIN, settings.CLAIM_TTL, self.channel.timeout)
+        # Once the claim has expired, the row may no longer be in flight, and an erasure would not
+        # wait for it.
+        allowed = min(START_WITHIN, settings.CLAIM_TTL)
         return not self._is_given_up and time.monotonic() >= self.confirmed_at + allowed
 
     def _confirm(self) -> None:
@@ -210,23 +261,81 @@ class Send:
         else:
             self._is_given_up = True
 
-    def _call_function(self, records: Records) -> Any:
-        channel, first = self.channel, records[0]
+    # The function
+
+    def _call_in_thread(self) -> object:
+        self.started_at = time.monotonic()
+        if self.host:
+            self.host.send_starts(self)
+        if self.channel.is_async:
+            return self.run_coroutine(self._call_function)
+        try:
+            self.is_in_function = True
+            return self._call_function()
+        finally:
+            self.is_in_function = False
+
+    async def _await_in_time(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        self._task = asyncio.current_task()
+        limit = asyncio.timeout(None if self.deadline == math.inf else self.options.timeout)
+        try:
+            async with limit:
+                return await function()
+        except TimeoutError as error:
+            if limit.expired():
+                raise TimeLimitExceeded(self.options.timeout_error) from error
+            raise
+        finally:
+            self._task = None
+
+    def _call_function(self) -> Any:
+        channel, first = self.channel, self.decoded[0]
+        running.current_send.set(self)
         if first.digest_id and channel.send_digest:
-            return channel.send_digest(Digest(first.digest_id, first.recipient, tuple(records)))
+            return channel.send_digest(Digest(first.digest_id, first.recipient, (*self.decoded,)))
         return channel.send(first)
 
+    # After the function
+
     def _set_verdict(self, returned: object) -> None:
-        """Take what the function returned as the verdict, or else as the result of a `Success`."""
+        """Take what the function returned as the verdict, or else as the result of a `Success`.
+
+        A result is encoded here, and not in the ack, which all channels share. That runs the
+        project's serializers, which may be slow or raise.
+        """
         verdict = returned if isinstance(returned, Verdict) else Success(returned)
-        if isinstance(verdict, Success) and verdict.result is not None and redaction.current():
-            # This send has decrypted secrets. The ack also refuses a result that cannot be stored,
-            # but could not mask those secrets in its error, so the result is checked here first.
+        is_encoded = isinstance(verdict, EncodedSuccess)
+        if isinstance(verdict, Success) and verdict.result is not None and not is_encoded:
             try:
-                self.channel.conversion.encode_result(verdict.result)
-            except (InvalidPayload, PayloadTooLarge) as error:
-                verdict = Dead(error)
+                verdict = EncodedSuccess.of(verdict.result, self.channel.conversion)
+            except Exception as error:
+                # The send has done its work, and a retry would repeat that.
+                self.error = redaction.current().masked_error(error)
+                verdict = Dead(self.error)
         self.verdict = verdict
+
+    def verdict_on(self, error: BaseException) -> Verdict:
+        """Return the verdict on a send that has raised this exception."""
+        if isinstance(error, NonRetryableError):
+            return Dead(error)
+        if self.host and not self.is_overdue:
+            if self.host.signalled_at >= self.started_at:
+                return HitByStopSignal(0)
+            if failed_to_connect(error, self.records[0]._database):
+                return Snooze(growing_wait(self.records[0]))
+        return Retry(error)
+
+    def under_own_options(self, retry: Retry) -> Retry | Dead:
+        """Apply a task's own `max_attempts` and `backoff`. The ack knows only its channel's."""
+        if self.options is self.channel or isinstance(retry, AllowedRetry):
+            return retry
+        attempts = self.records[0].attempts + 1
+        if attempts >= self.options.max_attempts:
+            return Dead(retry.error)
+        if retry.after is not None:
+            return AllowedRetry(retry.error, retry.after)
+        wait = self.options.wait_before_retry(attempts, self.channel.name)
+        return AllowedRetry(retry.error, wait)
 
     @contextmanager
     def _recording_attempt(self) -> Iterator[None]:
@@ -238,21 +347,30 @@ class Send:
         work, id_ = (self.channel.name,), first.digest_id or first.delivery_id
         with telemetry().processing(work, id_, first.attempts + 1, parent, links) as mark_failed:
             secrets = redaction.OpenedSecrets()
+            running.register(self)
             try:
                 with secrets:
                     yield
             except BaseException as error:
-                # Ctrl-C reaches only the main thread. Elsewhere the function itself has raised it.
+                # Under `drain`, Ctrl-C ends the test. Elsewhere the function itself has raised it.
                 in_main_thread = threading.current_thread() is threading.main_thread()
-                if isinstance(error, KeyboardInterrupt) and in_main_thread:
+                if isinstance(error, KeyboardInterrupt) and in_main_thread and not self.host:
                     raise
-                self.error = masked = secrets.masked_error(error)
-                is_final = isinstance(error, NonRetryableError)
-                self.verdict = Dead(masked) if is_final else Retry(masked)
+                self.verdict = self.verdict_on(error)
+                self.error = secrets.masked_error(error)
+                if isinstance(self.verdict, Retry | Dead):
+                    self.verdict = replace(self.verdict, error=self.error)
             else:
                 self.verdict = outcomes.mask_secrets(self.verdict, secrets)
+            finally:
+                running.unregister(self)
+            if isinstance(self.verdict, Retry):
+                self.verdict = self.under_own_options(self.verdict)
             if isinstance(verdict := self.verdict, Retry | Dead):
                 cause = verdict.error if isinstance(verdict.error, BaseException) else verdict
                 mark_failed(type(cause).__qualname__)
                 context = self._context or ExecutionContext.current()
                 context.run(outcomes.log_failure, first, verdict.error, self.error)
+            elif self.error and not isinstance(verdict, Unsent):
+                text = "%s failed through no fault of its own, and spends no attempt."
+                logger.warning(text, outcomes.name_of(first), exc_info=self.error)

@@ -15,6 +15,7 @@ share a transaction.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import NamedTuple
 
 from django_actors.conf import settings
@@ -25,6 +26,7 @@ from django_actors.mailbox.store import instances, pending
 from django_actors.mailbox.store.instances import LockIf
 from django_actors.mailbox.store.messages import MessageStore
 from django_actors.mailbox.store.rows import InstanceRow, MessageRow
+from django_actors.models.housekeeping import was_stopping
 from django_actors.registry import find_operation
 
 #: Seconds. A live worker locks an actor that it has marked, or removes the marker, well before
@@ -74,14 +76,14 @@ def mark_actors(
         # Locking inserts a row for an actor that has none. An actor that was destroyed since the
         # worker's poll must not come back as an empty row.
         instances.delete(db, [row.id for row in empty if row.created])
-        result = MarkingResult()
+        result, is_deploy = MarkingResult(), cache(partial(was_stopping, db))
         for address in addresses:
             if (row := available.get(address)) is None:
                 result.contended.append(address)
             elif row.id in with_pending:
                 result.markers.append(StartMarker(address, turns[row.id]))
-                if row.started_by not in (None, worker):
-                    _flag_suspects(db, address, row.started_turns)
+                if row.started_by and row.started_by != worker:
+                    _flag_suspects(db, address, row.started_turns, is_deploy(row.started_by))
     return result
 
 
@@ -146,8 +148,14 @@ def _allowance_for_other_nodes(db: Database, address: Address) -> float:
     return turn_timeout(first[0]) if first and first[0].is_suspect else 0
 
 
-def _flag_suspects(db: Database, address: Address, turns: int) -> None:
-    """Flag the messages that a crashed batch may have held, unless it was rerunning a suspect."""
-    messages = pending.first_messages(db, address, turns)
-    if not messages[0].is_suspect:
-        MessageStore(db).flag_suspects([m.id for m in messages if not m.is_suspect])
+def _flag_suspects(db: Database, address: Address, turns: int, is_deploy: bool) -> None:
+    """Flag the messages that a crashed batch may have held, unless it was rerunning a suspect.
+
+    `is_deploy` says that the batch's worker had been told to stop. Its death then counts for
+    nothing, and a suspect gets back the crash that was counted before its rerun.
+    """
+    messages, store = pending.first_messages(db, address, turns), MessageStore(db)
+    if is_deploy and messages[0].crashes:
+        store.undo_crash_count(messages[0].id, messages[0].crashes)
+    elif not (is_deploy or messages[0].is_suspect):
+        store.flag_suspects([m.id for m in messages if not m.is_suspect])

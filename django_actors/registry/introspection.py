@@ -21,11 +21,13 @@ def annotations_of(owner: Any) -> dict[str, Any]:
     return get_annotations(owner, format=Format.FORWARDREF)
 
 
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
     """Return a function's signature, without resolving its annotations."""
     if sys.version_info >= (3, 14):
-        return inspect.signature(function, annotation_format=Format.FORWARDREF)
-    return inspect.signature(function)
+        return inspect.signature(
+            function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF
+        )
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
 
 
 def resolve_hints(owner: Any, label: str, names: dict[str, Any] | None = None) -> dict[str, Any]:

@@ -6,11 +6,14 @@ and workers, and need no table of their own.
 
 - `backend`: the backend class, which enqueues tasks, and the queues' options in `TASKS`.
 - `calls`: how a call of a task is stored, and the extra options of `using`.
+- `loading`: imports a task in a worker, and applies the task's own `options`.
 - `run`: runs one attempt at a task, and describes a delivery as Django's `TaskResult`.
 - `framework`: imports the tasks framework from Django or from the package.
 """
 
 from django_actors.tasks.backend import Backend
 from django_actors.tasks.calls import using
+from django_actors.tasks.loading import options
+from django_actors.tasks.run import current
 
-__all__ = ["Backend", "using"]
+__all__ = ["Backend", "current", "options", "using"]

@@ -8,6 +8,7 @@ channel has the function `tasks.run.run`, and takes its options from
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import partial
@@ -42,6 +43,7 @@ from django_actors.tasks.framework import (
     TaskResultDoesNotExist,
     base,
 )
+from django_actors.tasks.loading import load_task
 from django_actors.tasks.run import result_of_row, run
 
 if TYPE_CHECKING:
@@ -72,6 +74,7 @@ class Backend(BaseTaskBackend):
         """Store the task as part of the current transaction, and return its result so far."""
         self.validate_task(task)
         _require_findable(task.module_path)
+        calls.check_arguments(task, args, kwargs)
         db, options, new_id = database_to_write(), options_of(task), new_uuid()
         row = enqueue(
             db,
@@ -80,6 +83,7 @@ class Backend(BaseTaskBackend):
             payload={**calls.payload_of(task, args, kwargs), "backend": self.alias},
             idempotency_key=options.idempotency_key,
             run_after=task.run_after,
+            expires_at=options.expires_at,
             priority=int(task.priority),
             order_key=options.order_key,
             fairness_key=options.fairness_key,
@@ -145,7 +149,8 @@ def _require_findable(path: str) -> None:
     except (ImportError, NonRetryableError):
         raise InvalidTask(
             f"A worker could not find this task, since {path} is not a Task. Put @task on a "
-            "function at the top level of a module, above any other decorator."
+            "function at the top level of an importable module (and not of a script), above any "
+            "other decorator."
         ) from None
 
 
@@ -166,8 +171,16 @@ def _channels_of_entry(
         _require_agreement(alias, params, queue, options)
         try:
             name = stored_name(f"{TASK_CHANNEL_PREFIX}{queue}", "its channel's name")
-            # Like Django's own backends, a queue does not retry unless it is told to.
-            channel = Channel(name, send, max_attempts=1, reserved=_ENQUEUE_ADVICE)
+            # Like Django's own backends, a queue has no retries and no time-out by default.
+            channel = Channel(
+                name,
+                send,
+                max_attempts=1,
+                timeout=math.inf,
+                executor="process",
+                reserved=_ENQUEUE_ADVICE,
+                load=load_task,
+            )
             yield channel.with_options(**options), bool(options)
         except InvalidPayload as error:
             raise ImproperlyConfigured(f"{place}, queue {queue!r}: {error}") from None

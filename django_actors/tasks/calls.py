@@ -12,7 +12,9 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
+from functools import lru_cache
 from importlib import import_module
+from inspect import Signature
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, cast
 
 from django_actors.actors.handles import reply_target
@@ -29,6 +31,7 @@ from django_actors.tasks.framework import (
     base,
     normalize_json,
 )
+from django_actors.timing import clock
 
 if TYPE_CHECKING:
     AnyTask = base.Task[..., Any]
@@ -51,15 +54,33 @@ def payload_of(task: AnyTask, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return through_json(payload)  # type: ignore[no-any-return]
 
 
+def check_arguments(task: AnyTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Raise `InvalidArguments` if the task's function could not take these arguments."""
+    context = [None] if task.takes_context else []
+    try:
+        _signature_of_task(task.func).bind(*context, *args, **kwargs)
+    except TypeError as error:
+        raise InvalidArguments(f"{task.module_path}: {error}.") from None
+
+
+@lru_cache(maxsize=1024)
+def _signature_of_task(function: Callable[..., Any]) -> Signature:
+    """Return the signature that a call must fit.
+
+    A decorator may supply arguments itself, so the function that it wraps says nothing about the
+    caller's.
+    """
+    return signature_of(function, follow_wrapped=False)
+
+
 def check_call(task: AnyTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Raise if the task could not be enqueued with these arguments, or could not take them.
 
     A schedule checks this when it is declared, since it enqueues when nobody is there to see
     errors.
     """
-    context = [None] if task.takes_context else []
+    check_arguments(task, args, kwargs)
     try:
-        signature_of(task.func).bind(*context, *args, **kwargs)
         payload = payload_of(task, args, kwargs)
     except (TypeError, ValueError) as error:
         raise InvalidArguments(f"{task.module_path}: {error}.") from None
@@ -70,22 +91,19 @@ def check_call(task: AnyTask, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 def find_task(path: str) -> AnyTask:
     """Import and return the task with this dotted path.
 
-    Raise `ImportError` if nothing has that name, and `NonRetryableError` if it is not a task. The
-    path comes from the database, so nothing but a task may ever be returned.
+    Raise `ImportError` if this process has no such task, and `NonRetryableError` if no process can
+    have one. The path comes from the database, so nothing but a task may ever be returned.
     """
     module, _, name = path.rpartition(".")
     parts = module.split(".")
-    # No task lives in the standard library or in a `__main__` module, and importing some of those
-    # modules runs a program.
-    is_off_limits = not all(parts) or parts[0] in sys.stdlib_module_names or "__main__" in parts
-    if is_off_limits and module not in sys.modules:
+    # No task lives in the standard library, and each process has another `__main__` module.
+    # Importing some of those modules would run a program.
+    if not all(parts) or parts[0] in sys.stdlib_module_names or "__main__" in parts:
         raise NonRetryableError(f"{path!r} is not a task, so it was not run.")
     names = vars(import_module(module))
-    if name not in names:
-        raise ImportError(f"The module {module!r} has no task {name!r}.")
     # `isinstance` would evaluate a lazy object, such as Django's `settings`.
-    if not issubclass(type(names[name]), TASK_CLASSES):
-        raise NonRetryableError(f"{path!r} is not a task, so it was not run.")
+    if not issubclass(type(names.get(name)), TASK_CLASSES):
+        raise ImportError(f"The module {module!r} has no task {name!r}.")
     return names[name]  # type: ignore[no-any-return]
 
 
@@ -134,6 +152,7 @@ class TaskOptions(NamedTuple):
     order_key: str | None = None
     fairness_key: str | None = None
     reply_to: Callable[..., Any] | None = None
+    expires_at: clock.Duration | datetime | None = None
 
 
 _NO_OPTIONS = TaskOptions()
@@ -163,6 +182,7 @@ def using(
     order_key: Id | None = None,
     fairness_key: Id | None = None,
     reply_to: Callable[..., Any] | None = None,
+    expires_at: clock.Duration | datetime | None = None,
 ) -> T:
     """Return a copy of the task with these options, which mean the same as in `outbox.enqueue`."""
     if not isinstance(task, TASK_CLASSES):
@@ -172,7 +192,10 @@ def using(
         "order_key": optional_id(order_key, "order_key"),
         "fairness_key": "" if fairness_key == "" else optional_id(fairness_key, "fairness_key"),
         "reply_to": reply_to,
+        "expires_at": expires_at,
     }
+    if not (expires_at is None or isinstance(expires_at, datetime)):
+        clock.duration(expires_at, "expires_at")
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     django_fields = {field.name: getattr(task, field.name) for field in fields(base.Task)}
     return cast(

@@ -11,16 +11,28 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from asgiref.sync import iscoroutinefunction
 from django.dispatch import Signal
 from django.utils import timezone
 
 from django_actors.codec import redaction
-from django_actors.exceptions import ActorError, NonRetryableError
+from django_actors.deliveries.running import current_send
+from django_actors.deliveries.send import Send
+from django_actors.deliveries.verdicts import EncodedSuccess
+from django_actors.exceptions import ActorError
 from django_actors.models import Delivery
-from django_actors.records import ClaimedDelivery, Dead, DeliveryStatus, Success
-from django_actors.registry.channels import conversion_of, options_of_channel
+from django_actors.records import (
+    ClaimedDelivery,
+    Dead,
+    DeliveryStatus,
+    Retry,
+    Snooze,
+    Success,
+    Verdict,
+)
 from django_actors.tasks import calls
 from django_actors.tasks.calls import AnyTask
 from django_actors.tasks.framework import FINISHED, STARTED, base
@@ -40,15 +52,30 @@ _STATUSES: dict[str, base.TaskResultStatus] = {
     DeliveryStatus.SUPPRESSED: base.TaskResultStatus.FAILED,
 }
 #: A `TaskError` must name an exception class. This one is named if an attempt ended without an
-#: exception: by a time-out, a killed worker or a cancel.
+#: exception: by a killed worker or a cancel, or with a verdict that gives only a text.
 _NO_EXCEPTION = f"{ActorError.__module__}.{ActorError.__qualname__}"
 
 
-def run(sender: type, delivery: ClaimedDelivery) -> Success | Dead:
+def current() -> ClaimedDelivery:
+    """Return the delivery of the running task, to save its progress or ask whether to stop."""
+    return _current_send().decoded[0]
+
+
+def _current_send() -> Send:
+    if (send := current_send.get()) is None:
+        raise RuntimeError(
+            "tasks.current() works only inside a task that a worker or testing.drain() is running. "
+            "Enqueue the task instead of calling it, and pass the delivery to any thread it starts."
+        )
+    return send
+
+
+def run(sender: type, delivery: ClaimedDelivery) -> Verdict:
     """Run the task that the delivery stands for, and send Django's signals around it.
 
     `sender` is the backend's class. `task_finished` is sent only if no further attempt will follow.
     """
+    send = _current_send()
     task = calls.as_enqueued(
         calls.find_task(delivery.recipient), delivery.payload, delivery.priority
     )
@@ -56,27 +83,47 @@ def run(sender: type, delivery: ClaimedDelivery) -> Success | Dead:
     _send_signals(STARTED, sender, result)
     context = [base.TaskContext(task_result=result)] if task.takes_context else []
     try:
-        returned = task.call(*context, *result.args, **result.kwargs)
+        if iscoroutinefunction(task.func):
+            returned = send.run_coroutine(
+                partial(task.acall, *context, *result.args, **result.kwargs)
+            )
+        else:
+            returned = task.call(*context, *result.args, **result.kwargs)
     except BaseException as error:
-        was_last = delivery.attempts + 1 >= options_of_channel(delivery.channel).max_attempts
-        if was_last or isinstance(error, NonRetryableError) or delivery.interrupted():
+        if _is_final(send, send.verdict_on(error)):
             _signal_failure(sender, result, error)
         raise
+    verdict = returned if isinstance(returned, Verdict) else Success(returned)
+    if isinstance(verdict, Success):
+        return _succeed(send, sender, result, verdict.result)
+    if _is_final(send, verdict):
+        cause = getattr(verdict, "error", getattr(verdict, "reason", "It was cancelled."))
+        failure = cause if isinstance(cause, BaseException) else ActorError(cause)
+        _signal_failure(sender, result, failure)
+    return verdict
+
+
+def _is_final(send: Send, verdict: Verdict) -> bool:
+    """Return True if no attempt will follow one that ends with this verdict."""
+    delivery = send.decoded[0]
+    is_last = delivery.attempts + 1 >= send.options.max_attempts
+    if not isinstance(verdict, Retry | Snooze) or (is_last and isinstance(verdict, Retry)):
+        return True
+    # A cancelled task is not tried again. A time-out makes `interrupted()` true as well.
+    return send.is_interrupted or (not send.is_overdue and delivery.interrupted())
+
+
+def _succeed(send: Send, sender: type, result: Result, returned: object) -> Success | Dead:
+    """Signal the task's success, or its failure if the return value cannot be stored."""
     try:
-        value = None if returned is None else _storable_result(delivery.channel, returned)
+        value = None if returned is None else calls.through_json(returned)
+        success = Success() if value is None else EncodedSuccess.of(value, send.channel.conversion)
     except Exception as error:
-        # The result cannot be stored. The task has done its work, and a retry would repeat that.
+        # The task has done its work, and a retry would repeat that.
         _signal_failure(sender, result, error)
         return Dead(error)
     _signal_finished(sender, result, status=base.TaskResultStatus.SUCCESSFUL, _return_value=value)
-    return Success(value)
-
-
-def _storable_result(channel: str, returned: object) -> Any:
-    """Return the task's return value as plain JSON, or raise if it cannot be stored."""
-    value = calls.through_json(returned)
-    conversion_of(channel).encode_result(value)
-    return value
+    return success
 
 
 def _signal_failure(sender: type, result: Result, error: BaseException) -> None:

@@ -114,8 +114,7 @@ class OpenTelemetry(Telemetry):
         self._meters()
 
     def flush(self) -> None:
-        # Metrics are not flushed: a forked process has its parent's counts, and would report them
-        # again. The API's default provider has no `force_flush`.
+        # The API's default provider has no `force_flush`.
         getattr(trace.get_tracer_provider(), "force_flush", bool)()
 
 

@@ -14,7 +14,6 @@ from django_actors.db.listener import listen_for_notifications
 from django_actors.logs import worker_logger as logger
 from django_actors.operating.schema import refusal_of_worker
 from django_actors.registry import Channel, schedules
-from django_actors.worker.forks import ForkServer
 from django_actors.worker.loop import Loop
 from django_actors.worker.maintenance import MaintenanceLoop
 from django_actors.worker.schedules import ScheduleLoop
@@ -38,9 +37,7 @@ class WorkerOptions:
 class DatabaseWorker:
     """The loops that serve one database. To stop them, call `group.stop()`; they cannot restart."""
 
-    def __init__(
-        self, group: ThreadGroup, options: WorkerOptions, fork_server: ForkServer | None
-    ) -> None:
+    def __init__(self, group: ThreadGroup, options: WorkerOptions) -> None:
         self.group = group
         self.created_at = time.monotonic()
         self.has_started = False
@@ -49,10 +46,11 @@ class DatabaseWorker:
         threads = 1 if self._has_single_writer else options.threads
         types, channels = options.actor_types, options.channels
         sends = SendLoop(group, channels) if channels else None
-        turns = TurnLoop(group, set(types), threads, sends, fork_server) if types else None
+        turns = TurnLoop(group, set(types), threads, sends) if types else None
         #: The loops that look for messages and deliveries, and are woken when there are new ones.
         self._work_loops: list[Loop] = [loop for loop in (turns, sends) if loop]
-        maintenance = MaintenanceLoop(group, types, [channel.name for channel in channels])
+        names = [channel.name for channel in channels]
+        maintenance = MaintenanceLoop(group, types, names, self._work_loops)
         self._loops = [*self._work_loops, maintenance]
         if declared := schedules.runnable_schedules(group.alias):
             self._loops.append(ScheduleLoop(group, declared, self._work_loops))

@@ -9,7 +9,7 @@ that timer, and if the timer ever runs out, it prints every thread's stack and e
 import faulthandler
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from django_actors.conf import settings
@@ -18,7 +18,7 @@ from django_actors.conf import settings
 #: no descriptor, and `faulthandler` needs one.
 STDERR = 2
 #: The fewest seconds between two restarts of the timer by `postpone`.
-_POSTPONE_INTERVAL = 1
+_POSTPONE_INTERVAL = 0.5
 
 
 class HardTimeout:
@@ -35,12 +35,16 @@ class HardTimeout:
         #: than `TURN_TIMEOUT`.
         self._long_turns: dict[int, float] = {}
         self._restarted_at = 0.0
+        self._on_restart: Callable[[float], None] = lambda seconds: None
 
     @contextmanager
-    def armed(self, margin: float) -> Iterator[None]:
-        """Run the timer during the block, which must keep calling `postpone`."""
-        self._margin = margin
-        self._restart()
+    def armed(self, margin: float, on_restart: Callable[[float], None]) -> Iterator[None]:
+        """Run the timer during the block, which must keep calling `postpone`.
+
+        `on_restart` is given the timer's seconds at each start, by one thread at a time.
+        """
+        self._margin, self._on_restart = margin, on_restart
+        self.restart()
         try:
             yield
         finally:
@@ -49,9 +53,9 @@ class HardTimeout:
                 faulthandler.cancel_dump_traceback_later()
 
     def postpone(self) -> None:
-        """Restart the timer, unless that was done within the last second."""
+        """Restart the timer, unless that was done a moment ago."""
         if time.monotonic() > self._restarted_at + _POSTPONE_INTERVAL:
-            self._restart()
+            self.restart()
 
     def turn_begins(self, seconds: float) -> None:
         """Make the timer allow for a turn that this thread starts now, and that may take this long.
@@ -60,7 +64,7 @@ class HardTimeout:
         """
         if seconds > settings.TURN_TIMEOUT:
             self._long_turns[threading.get_ident()] = seconds
-            self._restart()
+            self.restart()
         else:
             self.turn_ended()
 
@@ -68,9 +72,10 @@ class HardTimeout:
         """Stop allowing for this thread's turn, if it had one, from the next restart on."""
         self._long_turns.pop(threading.get_ident(), None)
 
-    def _restart(self) -> None:
+    def restart(self) -> None:
         with self._lock:
             if self._margin is not None:
                 self._restarted_at = time.monotonic()
                 longest = max([settings.TURN_TIMEOUT, *self._long_turns.copy().values()])
                 faulthandler.dump_traceback_later(longest + self._margin, exit=True, file=STDERR)
+                self._on_restart(longest + self._margin)

@@ -20,7 +20,7 @@ from django_actors.exceptions import ActorBusy
 from django_actors.logs import worker_logger as logger
 from django_actors.timing import clock
 from django_actors.timing.backoff import backoff
-from django_actors.worker.thread_group import ThreadGroup, leave_connection_pool, worker_database
+from django_actors.worker.thread_group import ThreadGroup, worker_database
 
 #: The seconds between attempts to reconnect start at the first value, and double up to the second.
 _FIRST_RECONNECT_WAIT, LONGEST_RECONNECT_WAIT = 0.05, 0.5
@@ -55,6 +55,7 @@ class Loop(ABC):
         #: if the loop has work. A subclass sets it in `step`.
         self.idle_at_count: int | None = None
         self._poll_pause = _SHORTEST_POLL_PAUSE
+        self.has_ended = False
         group.on_stop(self.woken.set)
 
     @property
@@ -98,9 +99,11 @@ class Loop(ABC):
         """Clean up after the loop has ended, even by an exception. A subclass may override this."""
 
     def _run(self) -> None:
-        leave_connection_pool()
         with closing(self):
-            self._keep_stepping()
+            try:
+                self._keep_stepping()
+            finally:
+                self.has_ended = True
 
     def _keep_stepping(self) -> None:
         db = worker_database()
@@ -139,7 +142,7 @@ class Loop(ABC):
 
     def _is_delaying_exit(self) -> bool:
         """Return True if the worker is stopping, and has no running job left to wait for."""
-        return self.group.stopping and not self.group.has_running_jobs
+        return self.group.stopping and not self.group.running_jobs()
 
     def _back_off(self, db: Database, error: Exception, failures: int) -> None:
         """Sleep after a failed step: briefly for a lock, and ever longer for a lost connection."""

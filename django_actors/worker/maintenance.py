@@ -41,6 +41,8 @@ _EXPIRY_TIME_SHARE = 0.01
 _CLOCK_REPAIR_TIME_SHARE = 0.001
 #: The pause between two batches of pruning or expiry, in seconds.
 _PAUSE_BETWEEN_BATCHES = 0.02
+#: Seconds between a stopping worker's checks of whether its work has ended.
+_PAUSE_WHILE_STOPPING = 0.02
 #: A `Worker` row whose heartbeat is older than this is deleted when another worker registers.
 _FORGET_WORKERS_AFTER = timedelta(days=1)
 
@@ -51,10 +53,17 @@ class MaintenanceLoop(Loop):
     name = "maintenance"
 
     def __init__(
-        self, group: ThreadGroup, actor_types: Sequence[str], channels: Sequence[str]
+        self,
+        group: ThreadGroup,
+        actor_types: Sequence[str],
+        channels: Sequence[str],
+        work_loops: Sequence[Loop],
     ) -> None:
         super().__init__(group)
         self._actor_types, self._channels = list(actor_types), list(channels)
+        #: The loops that run turns and sends. A stopping worker keeps its row until they end.
+        self._work_loops = work_loops
+        self._is_marked_as_stopping = False
         #: Both are values of `time.monotonic()`.
         self._next_heartbeat_at = self._next_prune_at = 0.0
         #: What the current round of pruning has left to do.
@@ -73,12 +82,9 @@ class MaintenanceLoop(Loop):
 
     def step(self, db: Database) -> float | None:
         if self.group.stopping:
-            db.retrier().commit(lambda: _delete_workers(db, self._own_row(db)))
-            return None
+            return self._step_while_stopping(db)
         now = time.monotonic()
-        if now >= self._next_heartbeat_at:
-            self._write_heartbeat(db)
-            self._next_heartbeat_at = now + HEARTBEAT_SECONDS
+        self._write_heartbeat_if_due(db)
         self._removed_schedules.check_if_due(db)
         has_more_to_repair = self._repair_times(db)
         if self._prune(db, now) or self._expire_actors(db):
@@ -92,10 +98,29 @@ class MaintenanceLoop(Loop):
     def _own_row(self, db: Database) -> QuerySet[Worker]:
         return Worker.objects.on(db).filter(name=self.group.name)
 
-    def _write_heartbeat(self, db: Database) -> None:
+    def _step_while_stopping(self, db: Database) -> float | None:
+        """Show the worker as stopping until its work has ended, and then delete its row.
+
+        That state also says that the worker's death would be no crash. So it is not shown by a
+        process that is being replaced, and a worker that has failed deletes its row at once.
+        """
+        if self.group.failure or all(loop.has_ended for loop in self._work_loops):
+            db.retrier().commit(lambda: _delete_workers(db, self._own_row(db)))
+            return None
+        self._write_heartbeat_if_due(db)
+        if self.group.process.is_told_to_stop and not self._is_marked_as_stopping:
+            db.retrying(lambda: self._own_row(db).update(stopping_at=RawSQL(db.NOW, [])))
+            self._is_marked_as_stopping = True
+        return _PAUSE_WHILE_STOPPING
+
+    def _write_heartbeat_if_due(self, db: Database) -> None:
         """Stamp this worker's row with the database's time, or create the row if it is missing."""
+        now = time.monotonic()
+        if now < self._next_heartbeat_at:
+            return
         if not db.retrying(lambda: self._own_row(db).update(heartbeat_at=RawSQL(db.NOW, []))):
             db.retrier().commit(lambda: self._register(db))
+        self._next_heartbeat_at = now + HEARTBEAT_SECONDS
 
     def _register(self, db: Database) -> None:
         now, workers = db.now(), Worker.objects.on(db)
@@ -209,6 +234,12 @@ def _interval(usual: float, ages: Sequence[timedelta]) -> float:
     If an age is shorter than the usual interval, the job runs that often, but at most each second.
     """
     return max(1, min([usual, *(age.total_seconds() for age in ages)]))
+
+
+def forget_worker(db: Database, name: str) -> None:
+    """Delete the rows of a worker process that has died. All its names start with `name`."""
+    rows = Worker.objects.on(db).filter(name__startswith=name)
+    db.retrier().commit(lambda: _delete_workers(db, rows))
 
 
 def _delete_workers(db: Database, workers: QuerySet[Worker]) -> None:

@@ -27,6 +27,7 @@ class Pool(ThreadPool[Job]):
     - `idle_seconds`: how long an idle thread keeps its database connections.
     - `on_idle`: called when a job ends and none is queued, so that the loop can fetch more.
     - `may_start`: asked just before each job starts. If it returns False, the job is dropped.
+    - `uses_connection_pool`: whether the threads draw on Django's pool, if the project has one.
     """
 
     keeps_idle_threads = True
@@ -42,12 +43,14 @@ class Pool(ThreadPool[Job]):
         idle_seconds: float,
         on_idle: Callable[[], None],
         may_start: Callable[[Job], bool] = lambda job: True,
+        uses_connection_pool: bool = False,
     ) -> None:
         super().__init__(name, size, idle_seconds)
         self.group = group
         self.run = run
         self.on_idle = on_idle
         self.may_start = may_start
+        self._uses_connection_pool = uses_connection_pool
         self.throughput = Throughput(max_prefetch)
 
     def __len__(self) -> int:
@@ -79,6 +82,10 @@ class Pool(ThreadPool[Job]):
         with self._changed:
             return [job for job, _ in (*self._running.values(), *self._queue)]
 
+    def queued_jobs(self) -> list[Job]:
+        with self._changed:
+            return [job for job, _ in self._queue]
+
     def running_for(self, seconds: float) -> list[Job]:
         """Return the jobs that have been running for at least that many seconds."""
         cutoff, jobs = time.monotonic() - seconds, []
@@ -89,15 +96,11 @@ class Pool(ThreadPool[Job]):
                 jobs.append(job)
         return jobs
 
-    def can_finish(self) -> bool:
-        """Return whether any running job is worth waiting for, because its thread is not stuck."""
+    def unstuck_jobs(self) -> list[Job]:
+        """Return the running jobs whose threads are not stuck, and so are worth waiting for."""
         stuck = self.group.stuck_threads()
         with self._changed:
-            return any(thread not in stuck for thread in self._running)
-
-    def is_stuck(self, seconds: float) -> bool:
-        """Return whether every thread has been running its job for at least that many seconds."""
-        return len(self.running_for(seconds)) == self.size
+            return [job for thread, (job, _) in self._running.items() if thread not in stuck]
 
     def withdraw(self, waited: float) -> list[Job]:
         """Remove and return the jobs that have been queued for at least `waited` seconds."""
@@ -112,7 +115,12 @@ class Pool(ThreadPool[Job]):
         return withdrawn
 
     def _start_thread(self, number: int) -> None:
-        self.group.start(f"{self.name}-{number}", self._run_jobs, awaited=False)
+        self.group.start(
+            f"{self.name}-{number}",
+            self._run_jobs,
+            awaited=False,
+            uses_connection_pool=self._uses_connection_pool,
+        )
 
     def _run_job(self, job: Job) -> None:
         # A dropped job takes no time, so counting it would overstate the throughput.

@@ -1,20 +1,23 @@
-"""The main thread of a worker: start the work on each database, supervise it, and stop it.
+"""The main thread of a worker process: start the work on each database, watch it, and stop it.
 
-The `actors_worker` command calls `WorkerProcess.run`. That starts a `DatabaseWorker`, the set of
-threads that serves one database, for each database. The main thread then handles signals, and acts
-as the *watchdog*: ten times a second it checks whether any thread has failed or is stuck. It runs
-no query itself, so no database can make it hang.
+`WorkerProcess.run` starts a `DatabaseWorker`, the set of threads that serves one database, for each
+database. The main thread then acts as the *watchdog*: ten times a second it checks whether any
+thread has failed or is stuck. It runs no query itself, so no database can make it hang. Normally
+the process is a child of the supervisor (`supervisor.py`), to which it sends heartbeats.
 
 A *job* is a turn or a send, which runs the project's code. A *burst* is a run with `--burst`, which
 exits once nothing is due.
 """
 
 import gc
+import itertools
+import math
 import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
+from typing import NamedTuple
 
 from django.db import Error
 
@@ -23,10 +26,12 @@ from django_actors.logs import worker_logger as logger
 from django_actors.telemetry import Work, telemetry
 from django_actors.timing import clock
 from django_actors.timing.backoff import Deadline, backoff
-from django_actors.worker import forks, isolated_reruns, signals
+from django_actors.worker.children import Launcher
 from django_actors.worker.database_worker import DatabaseWorker, WorkerOptions
 from django_actors.worker.maintenance import backlog_sizes
-from django_actors.worker.thread_group import ProcessState, ThreadGroup, new_worker_name
+from django_actors.worker.process_state import ProcessState
+from django_actors.worker.signals import StopSignals
+from django_actors.worker.thread_group import ThreadGroup, new_worker_name
 
 #: After a database worker has failed, its threads that are not stuck get these seconds to finish.
 GRACE = 5.0
@@ -36,6 +41,10 @@ _LONGEST_RESTART_WAIT = 30.0
 _HEALTHY_AFTER = 2 * _LONGEST_RESTART_WAIT
 #: The process ends once this many replaced workers of one database still have threads alive.
 _MAX_ABANDONED_GROUPS = 100
+#: However short its claims are, a process may be silent for these seconds, as on a busy machine.
+_SHORTEST_HANG = 2.5
+#: The most running jobs that a stopping worker names in its log.
+_MAX_LOGGED_JOBS = 20
 #: Seconds between the watchdog's checks: normally, and when the process may be about to exit.
 _CHECK_INTERVAL, _CHECK_INTERVAL_NEAR_EXIT = 0.1, 0.01
 
@@ -100,77 +109,157 @@ class SupervisedDatabase:
         replacement.check_database_and_start()
 
 
+class Heartbeat(NamedTuple):
+    """Tells the supervisor that a worker process is alive."""
+
+    name: str
+    #: The process hangs if no heartbeat follows within these seconds.
+    next_within: float
+    #: True if the process has failed or is retiring, and so takes no new work.
+    needs_replacement: bool
+
+
+class WorkerResult(NamedTuple):
+    """How a worker process has ended."""
+
+    #: Sentences on what went wrong, or None after a clean stop.
+    failure: str | None
+    #: True if a turn or a send caused the failure, so that another process could go on.
+    is_caused_by_work: bool
+    #: True if the process refused all its databases, as for migrations that are not applied.
+    could_not_start: bool
+
+
 class WorkerProcess:
     """A worker that serves the databases in `aliases`.
 
-    With one database, any failure ends the process, and a process manager such as systemd is
-    expected to start another. With several databases, only the `DatabaseWorker` that failed is
-    replaced, so that the other databases are still served. A stuck job ends the process in either
-    case, because nothing else can stop its thread.
+    With one database, any failure ends the process, and the supervisor starts another. With several
+    databases, only the `DatabaseWorker` that failed is replaced, so that the other databases are
+    still served. A stuck job ends the process in either case, because nothing else can stop its
+    thread.
     """
 
     def __init__(self, aliases: Sequence[str], options: WorkerOptions, *, burst: bool) -> None:
         self.aliases = aliases
         self.options = options
         self.name = new_worker_name()
-        self._state = ProcessState(burst)
+        self.state = ProcessState(burst)
         self._databases: list[SupervisedDatabase] = []
-        self._fork_server: forks.ForkServer | None = None
-        self._was_signalled = False
-        self._stopping = False
+        self._replacement_numbers = itertools.count(2)
+        self._signals = StopSignals(on_second=lambda number: os._exit(128 + number))
+        self._stopping = self._needs_replacement = False
+        #: What the last heartbeat was based on. A change is reported at once.
+        self._reported: object = None
 
     def stop(self) -> None:
         """Have `run` return once the running jobs have finished. Any thread may call this."""
-        self._stopping = True
+        self.state.is_told_to_stop = True
 
-    def run(self, on_start: Callable[[], None]) -> str | None:
-        """Work until told to stop, or in a burst until nothing is due.
-
-        `on_start` is called just before the work starts, and may start threads. Return a
-        description of what failed, or None after a clean stop.
-        """
-        with clock.in_worker(), ExitStack() as stack:
-            # The fork must come first, because it is only safe while the process has one thread.
-            if self.options.actor_types and forks.can_fork(self.aliases):
-                self._fork_server = stack.enter_context(
-                    closing(forks.ForkServer(isolated_reruns.serve))
-                )
+    def run_without_supervisor(self) -> WorkerResult:
+        """Like `run`, in a process that has no children and must act on stop signals itself."""
+        with self._signals.handled(), clock.in_worker():
             # Freezing spares each full garbage collection a walk through all the imported modules.
             gc.freeze()
-            stack.callback(gc.unfreeze)
-            stack.enter_context(signals.handling_stop_signals(self._on_signal))
-            stack.enter_context(self._state.hard_timeout.armed(GRACE))
-            workers = [self._new_database_worker(alias, self.name) for alias in self.aliases]
-            self._databases = [SupervisedDatabase(worker) for worker in workers]
-            on_start()
+            try:
+                return self.run(None, on_heartbeat=lambda heartbeat: None)
+            finally:
+                gc.unfreeze()
+
+    def run(
+        self, launcher: Launcher | None, on_heartbeat: Callable[[Heartbeat], None]
+    ) -> WorkerResult:
+        """Work until told to stop, or in a burst until nothing is due."""
+        state, options = self.state, self.options
+        if launcher:
+            state.allow_children(launcher, options.channels, options.threads, len(self.aliases))
+        workers = [self._new_database_worker(alias, self.name) for alias in self.aliases]
+        self._databases = [SupervisedDatabase(worker) for worker in workers]
+        with state.hard_timeout.armed(GRACE, lambda limit: on_heartbeat(self._heartbeat(limit))):
             telemetry().report_backlog(self._total_backlog)
             for worker in workers:
-                if self._has_several_databases:
+                if launcher or self._has_several_databases:
                     worker.check_database_and_start()
                 else:
-                    # The command has already checked the only database.
+                    # The command has just checked the only database.
                     worker.start()
             while self._supervise():
-                is_near_exit = self._state.burst or self._stopping
+                is_near_exit = state.burst or self._stopping
                 time.sleep(_CHECK_INTERVAL_NEAR_EXIT if is_near_exit else _CHECK_INTERVAL)
-        return " ".join(self._failure_texts()) or None
+            result = self._result()
+            self._end_children(wait=not result.failure)
+        return result
 
     @property
     def _has_several_databases(self) -> bool:
         return len(self.aliases) > 1
 
     def _new_database_worker(self, alias: str, name: str) -> DatabaseWorker:
-        group = ThreadGroup(alias, name, self._state)
-        return DatabaseWorker(group, self.options, self._fork_server)
+        return DatabaseWorker(ThreadGroup(alias, name, self.state), self.options)
+
+    def _heartbeat(self, hard_timeout: float) -> Heartbeat:
+        """Return a heartbeat. `hard_timeout` is when the process would end itself if it hung."""
+        return Heartbeat(
+            self.name, min(hard_timeout + 1, self._claims_safe_for()), self._needs_replacement
+        )
+
+    def _claims_safe_for(self) -> float:
+        """Return for how many seconds this process may hang before its children must be killed.
+
+        A child would go on sending after this process had stopped extending the child's claim.
+        """
+        if not any(map(len, self.state.children_by_channel.values())):
+            return math.inf
+        return max(self.state.claim_ttl - self.state.claim_extension_interval, _SHORTEST_HANG)
 
     def _supervise(self) -> bool:
         """Make one round of the watchdog's checks. Return False when the process should exit."""
-        self._state.hard_timeout.postpone()
-        if self._was_signalled or (self._state.burst and self._is_all_work_done()):
-            self._stopping = True
+        state, was_stopping = self.state, self._stopping
+        if self._signals.has_first:
+            self.stop()
+        if state.retirement_reason and not self._stopping:
+            logger.critical("The worker is winding down. %s", state.retirement_reason)
+            self._stopping = self._needs_replacement = True
+        self._stopping |= state.is_told_to_stop or (state.burst and self._is_all_work_done())
         for supervised in self._databases:
             self._supervise_database(supervised)
+        if self._stopping and not was_stopping:
+            self._log_running_jobs()
+        for pool in state.child_pools:
+            pool.end_idle_children()
+        basis = self._needs_replacement, self._claims_safe_for()
+        if basis != self._reported:
+            self._reported = basis
+            state.hard_timeout.restart()
+        state.hard_timeout.postpone()
         return not self._stopping or any(each.is_worth_waiting_for for each in self._databases)
+
+    def _log_running_jobs(self) -> None:
+        jobs = [job for each in self._databases for job in each.worker.group.running_jobs()]
+        if jobs:
+            more = len(jobs) - _MAX_LOGGED_JOBS
+            listed = "; ".join(jobs[:_MAX_LOGGED_JOBS]) + (f"; {more:,} more" if more > 0 else "")
+            logger.warning("The worker %s is stopping, and is waiting for: %s.", self.name, listed)
+
+    def _end_children(self, *, wait: bool) -> None:
+        """Ask the children to exit. Any that are left end with this process."""
+        pools = self.state.child_pools
+        for pool in pools:
+            pool.close()
+        while wait and any(map(len, pools)):
+            time.sleep(_CHECK_INTERVAL_NEAR_EXIT)
+            self.state.hard_timeout.postpone()
+            for pool in pools:
+                pool.end_idle_children()
+
+    def _result(self) -> WorkerResult:
+        failures = [self.state.retirement_reason, *self._failure_texts()]
+        workers = [each.worker for each in self._databases]
+        has_stuck_job = any(worker.group.has_stuck_job for worker in workers)
+        return WorkerResult(
+            failure=" ".join(filter(None, failures)) or None,
+            is_caused_by_work=has_stuck_job or bool(self.state.retirement_reason),
+            could_not_start=all(each.group.failure and not each.has_started for each in workers),
+        )
 
     def _supervise_database(self, supervised: SupervisedDatabase) -> None:
         """Notice a failure of the database's worker, and stop or replace the worker as needed."""
@@ -181,16 +270,20 @@ class WorkerProcess:
             if self._must_end_process(supervised):
                 logger.critical("The worker is winding down. %s", group.failure)
                 self._stopping = True
+                # A burst goes on in another process only if a job was at fault.
+                can_go_on = group.has_stuck_job or not self.state.burst
+                self._needs_replacement |= can_go_on and supervised.worker.has_started
             else:
                 logger.critical(
                     "Work on the database %r has stopped. %s", group.alias, group.failure
                 )
         if self._stopping and not group.stopping:
             group.stop()
-        if supervised.needs_replacement and not (self._stopping or self._state.burst):
+        if supervised.needs_replacement and not (self._stopping or self.state.burst):
             # The replacement gets a new name. It then treats the actors and deliveries that the
             # failed worker had taken as it would treat those of any other worker that has died.
-            supervised.replace_worker(self._new_database_worker(group.alias, new_worker_name()))
+            name = f"{self.name}-{next(self._replacement_numbers)}"
+            supervised.replace_worker(self._new_database_worker(group.alias, name))
 
     def _must_end_process(self, failed: SupervisedDatabase) -> bool:
         """Return whether this failure ends the process, and not only one database's worker."""
@@ -205,10 +298,10 @@ class WorkerProcess:
 
     def _is_all_work_done(self) -> bool:
         """Return whether every database is idle or has failed, which ends a burst."""
-        count_before = self._state.ended_work_count
+        count_before = self.state.ended_work_count
         is_idle = all(each.worker.is_idle or each.has_failed for each in self._databases)
         # Work that ended during the check may have enqueued more for a loop that was checked first.
-        return is_idle and count_before == self._state.ended_work_count
+        return is_idle and count_before == self.state.ended_work_count
 
     def _failure_texts(self) -> Iterator[str]:
         for supervised in self._databases:
@@ -231,9 +324,3 @@ class WorkerProcess:
                 with suppress(Error, ActorBusy):
                     total.update(backlog_sizes(group.alias))
         return list(total.items())
-
-    def _on_signal(self, number: int, frame: object) -> None:
-        """Stop gracefully at the first SIGTERM or SIGINT, and exit at once at the second."""
-        if self._was_signalled:
-            os._exit(128 + number)
-        self._was_signalled = True

@@ -1,13 +1,9 @@
 """The worker's thread for deliveries: it polls for due work, and claims it as channels have room.
 
 One thread serves all the channels of one database. It hands each claimed send to the channel's pool
-in `in_flight`, and on every step has that module ack, extend and give back claims. A "queue" is one
-channel's single deliveries or its digests. A "poll" is one statement that finds the queues with due
-rows. All times here are in seconds, and moments are readings of `time.monotonic()`.
-
-A "suspect" is a send whose claims have expired several times in a row, so that it may be what
-crashes workers. A process runs only one suspect at a time, to tell the culprit from the sends that
-merely died with it.
+in `channel_pools`, and on every step has `in_flight` ack, extend and give back claims. A "queue" is
+one channel's single deliveries or its digests. A "poll" is one statement that finds the queues with
+due rows. All times here are in seconds, and moments are readings of `time.monotonic()`.
 """
 
 import math
@@ -16,10 +12,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from django_actors.conf import settings
+from django_actors.conf import MIB, settings
 from django_actors.db import Database
 from django_actors.db.tables import DELIVERY
-from django_actors.deliveries.ack import Unsent, release
 from django_actors.deliveries.claim import ClaimRequest, ClaimResult, claim, claim_ttl
 from django_actors.deliveries.fairness import FairnessState
 from django_actors.deliveries.send import START_WITHIN, Send, group_by_send
@@ -29,18 +24,18 @@ from django_actors.deliveries.store.queues import (
     queues_to_expire,
     queues_to_send,
 )
-from django_actors.deliveries.store.transitions import Records
-from django_actors.models import Delivery
+from django_actors.deliveries.verdicts import Unsent
 from django_actors.registry import Channel
 from django_actors.timing import clock
-from django_actors.worker.in_flight import MAX_CLAIMED_AHEAD, InFlight, records_of
+from django_actors.worker.channel_pools import MAX_CLAIMED_AHEAD, ChannelPools
+from django_actors.worker.in_flight import InFlight
 from django_actors.worker.loop import Loop
 from django_actors.worker.thread_group import ThreadGroup
 
 #: The most digests in one claim. Each costs several statements.
 MAX_DIGESTS = 20
-#: A delivery is a suspect once this many of its claims in a row have expired.
-SUSPECT_AFTER = 3
+#: The most stored bytes that a worker claims for one channel beyond the sends that start at once.
+MAX_BYTES_AHEAD = 16 * MIB
 #: Rows that a rate delays for longer do not count as due, so `--burst` does not wait for them.
 LONGEST_RATE_WAIT = 5.0
 #: The longest pause between steps while sends are running.
@@ -109,7 +104,8 @@ class SendLoop(Loop):
 
     def __init__(self, group: ThreadGroup, channels: Sequence[Channel]) -> None:
         super().__init__(group)
-        self.in_flight = InFlight(group, channels, self.woken.set)
+        self.pools = ChannelPools(group, channels, self.woken.set)
+        self.in_flight = InFlight(group, self.pools)
         self.fairness = FairnessState(in_worker=True)
         self.queues, self.expiring_queues = queues_to_send(channels), queues_to_expire(channels)
         by_name = {channel.name: channel for channel in channels}
@@ -119,10 +115,6 @@ class SendLoop(Loop):
         }
         #: The queues to claim from: what the last poll found, less the queues since found empty.
         self.due: list[DeliveryQueue] = []
-        #: The suspect that this loop is running.
-        self.suspect: Send | None = None
-        #: The queues that are not claimed from, because a suspect in each must wait for its turn.
-        self.queues_with_suspects: set[DeliveryQueue] = set()
         self.polled_at = self.next_poll = self.next_expiry = 0.0
         #: The thread group's count of ended work before the last poll, or None if this loop has
         #: been busy since. It becomes `idle_at_count` once no queue is due.
@@ -138,43 +130,34 @@ class SendLoop(Loop):
 
     def step(self, db: Database) -> float | None:
         """Look after the current claims, and then claim more unless the worker is stopping."""
-        ended_work_count, is_stopping, in_flight = (
-            self.group.ended_work_count,
-            self.group.stopping,
-            self.in_flight,
-        )
-        in_flight.abandon_overdue(db)
-        # These two are read before the acks, so that a send that ends in between counts as running.
+        ended_work_count, is_stopping = self.group.ended_work_count, self.group.stopping
+        in_flight = self.in_flight
+        in_flight.check_timeouts(db)
+        # This is read before the acks, so that a send that ends in between counts as running.
         is_busy = in_flight.is_busy()
-        has_suspect_ended = self.suspect and self.suspect not in in_flight.active_sends()
         if in_flight.give_back_unstarted(db, 0 if is_stopping else START_WITHIN):
             self.wake()
         if acked := in_flight.ack_finished(db):
             self._after_acks(acked)
-        is_busy |= bool(in_flight.finished)
+        is_busy |= bool(self.pools.finished)
         in_flight.extend_claims(db, is_busy=is_busy)
         in_flight.poll_interrupts(db)
-        if has_suspect_ended:
-            self.suspect = None
-            self.group.suspect_lock.release(self)
-        if self.suspect:
-            self.group.suspect_lock.hold(self)
-        elif self.queues_with_suspects and self.group.suspect_lock.is_free:
-            self.queues_with_suspects = set()
         if not is_stopping:
             return self._poll_and_claim(db, ended_work_count, is_busy=is_busy)
         return _BUSY_PAUSE if is_busy else None
 
     def close(self) -> None:
-        for pool in self.in_flight.pools.values():
-            pool.close()
+        self.pools.close()
 
     def _after_acks(self, acked: Sequence[Send]) -> None:
         """Pause the queues whose sends could not start, and return to queues that may be freed."""
         self.group.work_ended()
         self.on_ack()
         for send in acked:
-            first, is_unsent = send.records[0], isinstance(send.verdict, Unsent)
+            first, verdict = send.records[0], send.verdict
+            # A verdict with a reason has a growing wait of its own, and must not hold up the
+            # queue's other tasks.
+            is_unsent = isinstance(verdict, Unsent) and not verdict.reason
             may_unblock_another = first.order_key or send.channel.limits.max_in_flight
             if not (is_unsent or may_unblock_another):
                 continue
@@ -221,15 +204,17 @@ class SendLoop(Loop):
 
     def _claim_from(self, db: Database, queue: DeliveryQueue, state: QueueState) -> bool:
         """Claim what the pool has room for. Return True if any row was claimed or ended."""
-        pool, asked_at = self.in_flight.pools[state.channel], time.monotonic()
+        pool, asked_at = self.pools.by_channel[state.channel], time.monotonic()
         if asked_at < state.not_before:
             return False
         state.not_before = 0
-        largest_claim = MAX_DIGESTS if queue.digested else MAX_CLAIMED_AHEAD
-        room = min(pool.free_slots(is_behind=state.is_behind), largest_claim)
-        # A claim is worth its statements only if it can take as many sends as are still queued.
-        smallest_claim = min(max(1, pool.queued), MAX_CLAIMED_AHEAD)
-        if room < smallest_claim or queue in self.queues_with_suspects:
+        free_slots = pool.free_slots(is_behind=state.is_behind)
+        room = min(free_slots, MAX_DIGESTS if queue.digested else MAX_CLAIMED_AHEAD)
+        # A claim is worth its statements only if the pool has room for as many sends as are still
+        # queued. A channel's two queues meet the same test, so that they take turns.
+        has_slots = free_slots >= min(max(1, pool.queued), MAX_CLAIMED_AHEAD)
+        free_bytes = MAX_BYTES_AHEAD - sum(send.size for send in pool.queued_jobs())
+        if not has_slots or free_bytes < MAX_BYTES_AHEAD / 2:
             if not state.has_more_ordering:
                 return False
             room = 0
@@ -239,6 +224,8 @@ class SendLoop(Loop):
             ttl=claim_ttl(settings.CLAIM_TTL),
             channels=[queue.channel],
             fairness=self.fairness,
+            max_bytes=max(0, free_bytes),
+            min_sends=max(0, pool.size - len(pool)),
             digests=queue.digested,
             only_expired=queue.only_expired,
             is_channel_idle=not (len(pool) or pool.throughput.recent()),
@@ -246,12 +233,19 @@ class SendLoop(Loop):
         result = claim(db, request)
         start_by = state.latest_start(asked_at) if result.claimed else 0
         sends = [
-            Send(state.channel, records, start_by, confirmed_at=asked_at)
+            Send(
+                state.channel,
+                records,
+                start_by,
+                confirmed_at=asked_at,
+                size=sum(result.sizes[record.id] for record in records),
+                host=self.pools,
+            )
             for records in group_by_send(result.claimed)
         ]
-        pool.add(self._without_extra_suspects(db, sends, queue))
+        pool.add(sends)
 
-        is_full = len(sends) == room
+        is_full = len(sends) == room or result.is_out_of_bytes
         if room:
             state.is_behind = is_full
         self._plan_next_claim(queue, result, asked_at, is_full=is_full)
@@ -286,35 +280,3 @@ class SendLoop(Loop):
         state.empty_claims = state.empty_claims + 1 if was_empty else 0
         if state.empty_claims >= _MAX_EMPTY_CLAIMS:
             state.not_before = asked_at + _EMPTY_CLAIM_PAUSE
-
-    def _without_extra_suspects(
-        self, db: Database, sends: list[Send], queue: DeliveryQueue
-    ) -> list[Send]:
-        """Return the sends to run, and give back all suspects but the one that may run now.
-
-        Sends that crashed together are claimed together again. If they kept running together, all
-        of them would end dead, and not only the send that causes the crash.
-        """
-        try:
-            ids = _suspect_ids(db, records_of(sends))
-            suspects = [send for send in sends if any(r.id in ids for r in send.records)]
-            if suspects and not self.suspect and self.group.suspect_lock.hold(self):
-                self.suspect = suspects.pop(0)
-            if suspects:
-                release(db, records_of(suspects))
-                self.queues_with_suspects.add(queue)
-        except BaseException:
-            # The sends are claimed but will reach no pool, so the next step gives them back.
-            self.in_flight.unstarted.extend(sends)
-            raise
-        return [send for send in sends if send not in suspects] if suspects else sends
-
-
-def _suspect_ids(db: Database, records: Records) -> set[int]:
-    """Return the primary keys of the claimed deliveries that are suspects."""
-    # A lost claim counts no attempt, so most records are ruled out with no query.
-    ids = [record.id for record in records if record.claim_count - record.attempts > SUSPECT_AFTER]
-    if not ids:
-        return set()
-    rows = Delivery.objects.on(db).filter(pk__in=ids, lost_claims__gte=SUSPECT_AFTER)
-    return set(rows.values_list("pk", flat=True))

@@ -10,7 +10,6 @@ deadline. The *watchdog*, on the main thread (`process.py`), keeps asking for `s
 A *job* is work that runs the project's code: a batch of an actor's turns, or a channel's send.
 """
 
-import itertools
 import math
 import os
 import secrets
@@ -25,9 +24,10 @@ from django.db import connections
 
 from django_actors.conf import settings
 from django_actors.db import Database, database
+from django_actors.db.connection_pools import leave_connection_pools
 from django_actors.logs import worker_logger as logger
 from django_actors.routing import RoutingScope, routed_to
-from django_actors.worker.hard_timeout import HardTimeout
+from django_actors.worker.process_state import ProcessState
 
 #: A thread that waits for the database counts as stuck after `TURN_TIMEOUT` plus this many seconds.
 #: In a stopping worker, it counts as stuck this many seconds after the last turn has ended.
@@ -67,64 +67,15 @@ class WatchedBlock:
         self.deadline, self.waiting_since = time.monotonic() + seconds + WATCHDOG_SLACK, None
 
 
-class SuspectLock:
-    """Lets a process run only one suspect send at a time, across all its databases.
-
-    A *suspect* is a delivery whose earlier sends may have crashed their workers. A crash ends every
-    send in the process, so two suspects that ran together would both be blamed for it.
-
-    The holder is one database's deliveries loop. The lock expires after `CLAIM_TTL`, as the claim
-    on the delivery does, so that a loop which hangs on its database cannot keep the lock.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._holder: object = None
-        self._expires_at = 0.0
-
-    @property
-    def is_free(self) -> bool:
-        return time.monotonic() >= self._expires_at
-
-    def hold(self, holder: object) -> bool:
-        """Take or renew the lock, without waiting. Return False if another holder has it."""
-        with self._lock:
-            if self.is_free or self._holder is holder:
-                self._holder, self._expires_at = holder, time.monotonic() + settings.CLAIM_TTL
-            return self._holder is holder
-
-    def release(self, holder: object) -> None:
-        """Release the lock, unless it has expired and another holder has taken it."""
-        with self._lock:
-            if self._holder is holder:
-                self._holder, self._expires_at = None, 0.0
-
-
-class ProcessState:
-    """What all the thread groups of one worker process share."""
-
-    def __init__(self, burst: bool) -> None:
-        #: Whether the worker exits once nothing is due (`--burst`).
-        self.burst = burst
-        #: Changes whenever work ends on any database. Such work may have enqueued more, also on
-        #: another database, so a poll that found nothing holds only while this count is unchanged.
-        self.ended_work_count = 0
-        #: The source of that count. Unlike `+= 1`, `next()` gives no two threads the same number.
-        self.counter = itertools.count(1)
-        self.hard_timeout = HardTimeout()
-        self.suspect_lock = SuspectLock()
-
-
 class ThreadGroup:
     """The threads that serve the database `alias`, under the worker name `name`."""
 
     def __init__(self, alias: str, name: str, process: ProcessState) -> None:
         self.alias = alias
         self.name = name
-        self._process = process
+        self.process = process
         self.burst = process.burst
         self.hard_timeout = process.hard_timeout
-        self.suspect_lock = process.suspect_lock
         #: Once this is true, the loops take no new work, and end when their jobs have.
         self.stopping = False
         #: A sentence about the first failure, or None if nothing has failed.
@@ -134,8 +85,8 @@ class ThreadGroup:
         #: The threads that a stopping worker waits for. These are the loops' threads, and each loop
         #: in turn waits for the jobs in its pools.
         self.awaited_threads: list[threading.Thread] = []
-        #: A loop that has jobs adds a function here, which says whether any is still running.
-        self.running_job_checks: list[Callable[[], bool]] = []
+        #: A loop that has jobs adds a function here, which names those that are still running.
+        self.running_job_listers: list[Callable[[], list[str]]] = []
         self._all_threads: list[threading.Thread] = []
         self._stop_callbacks: list[Callable[[], None]] = []
         #: The innermost `under_watchdog` block of each thread that is in one.
@@ -146,29 +97,46 @@ class ThreadGroup:
 
     # Starting and stopping
 
-    def start(self, name: str, target: Callable[[], None], *, awaited: bool = True) -> None:
+    def start(
+        self,
+        name: str,
+        target: Callable[[], None],
+        *,
+        awaited: bool = True,
+        uses_connection_pool: bool = False,
+    ) -> None:
         """Run `target` on a new daemon thread, with the library routed to the group's database.
 
-        If `target` raises, the whole group stops, because a worker that went on without one of its
-        threads would look healthy and leave work undone. A stopping worker waits for the thread
-        only if it is `awaited`.
+        A stopping worker waits for the thread only if it is `awaited`. Only the threads for sends
+        use Django's connection pool, so that sends which take all of it hold up nothing else.
         """
 
         def run() -> None:
-            try:
-                with routed_to(self.alias, RoutingScope.LIBRARY):
+            with self.stopping_if_it_raises(name), routed_to(self.alias, RoutingScope.LIBRARY):
+                try:
+                    if not uses_connection_pool:
+                        leave_connection_pools()
                     target()
-            except BaseException as error:
-                logger.exception("The worker's %s thread failed.", name)
-                self.stop(f"Its {name} thread raised {type(error).__name__}.")
-            finally:
-                connections.close_all()
+                finally:
+                    connections.close_all()
 
         thread = threading.Thread(target=run, name=f"actors-{name}", daemon=True)
         thread.start()
         self._all_threads.append(thread)
         if awaited:
             self.awaited_threads.append(thread)
+
+    @contextmanager
+    def stopping_if_it_raises(self, thread_name: str) -> Iterator[None]:
+        """Log an exception from the block, and stop the whole group.
+
+        A worker that went on without one of its threads would look healthy and leave work undone.
+        """
+        try:
+            yield
+        except BaseException as error:
+            logger.exception("The worker's %s thread failed.", thread_name)
+            self.stop(f"Its {thread_name} thread raised {type(error).__name__}.")
 
     def on_stop(self, callback: Callable[[], None]) -> None:
         """Have `stop` call the callback, which should wake a sleeping thread."""
@@ -193,21 +161,20 @@ class ThreadGroup:
         """True while any thread of the group is alive, even a stuck one."""
         return any(thread.is_alive() for thread in self._all_threads)
 
-    @property
-    def has_running_jobs(self) -> bool:
-        """True while any job is running that a stopping worker waits for."""
-        return any(check() for check in self.running_job_checks)
+    def running_jobs(self) -> list[str]:
+        """Return the words for each running job that a stopping worker waits for."""
+        return [job for list_jobs in self.running_job_listers for job in list_jobs()]
 
     # Telling when a worker with `--burst` has run out of work
 
     @property
     def ended_work_count(self) -> int:
         """A number that changes at each `work_ended` in the process. `Loop.idle` relies on it."""
-        return self._process.ended_work_count
+        return self.process.ended_work_count
 
     def work_ended(self) -> None:
         """Record that something has happened which may have made more work due."""
-        self._process.ended_work_count = next(self._process.counter)
+        self.process.ended_work_count = next(self.process.counter)
 
     # The watchdog
 
@@ -284,14 +251,3 @@ def worker_database(*, long_retries: bool = False) -> Database:
     db.idle_timeout = settings.TURN_TIMEOUT
     db.retry_timeout = None if long_retries else _LOOP_RETRY_TIMEOUT
     return db
-
-
-def leave_connection_pool() -> None:
-    """Make this thread connect directly, even if the project uses Django's connection pool.
-
-    Jobs may take every pooled connection, and the loops must still extend claims and heartbeats.
-    """
-    connection = database().connection
-    options = {k: v for k, v in connection.settings_dict["OPTIONS"].items() if k != "pool"}
-    # All threads share the original dictionary, so this connection gets a changed copy.
-    connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}

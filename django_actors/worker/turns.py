@@ -31,7 +31,6 @@ from django_actors.mailbox.timers import wake_due
 from django_actors.mailbox.worker_batch import MarkerLost, WorkerBatchResult, run_marked_batch
 from django_actors.timing import clock
 from django_actors.worker.contended_actors import ContendedActors
-from django_actors.worker.forks import ForkServer
 from django_actors.worker.isolated_reruns import IsolatedReruns
 from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
 from django_actors.worker.pool import Pool
@@ -65,7 +64,6 @@ class TurnLoop(Loop):
         actor_types: Collection[str],
         threads: int,
         sends: SendLoop | None,
-        forks: ForkServer | None,
     ) -> None:
         super().__init__(group)
         # A turn may enqueue a delivery, and the end of a delivery may enqueue a report. So this
@@ -82,9 +80,9 @@ class TurnLoop(Loop):
             idle_seconds=settings.TURN_TIMEOUT / 2,
             on_idle=self.wake,
         )
-        self.reruns = IsolatedReruns(group, threads, forks, self._after_rerun, self.wake)
+        self.reruns = IsolatedReruns(group, threads, self._after_rerun, self.wake)
         self.contended_actors = ContendedActors(group, threads, self.pool.add)
-        group.running_job_checks.append(self._has_running_turns)
+        group.running_job_listers.append(self._running_turns)
         self.scheduler = ActorScheduler(actor_types)
         #: The actors whose start marker the next step must remove.
         self.to_unmark: deque[Address] = deque()
@@ -124,11 +122,11 @@ class TurnLoop(Loop):
         withdrawn = [m.address for m in self.pool.withdraw(0 if stopping else LONGEST_QUEUE_WAIT)]
         self.to_unmark.extend(withdrawn)
         self.scheduler.give_back(withdrawn)
-        running = self._has_running_turns() if stopping else len(self.pool) + len(self.reruns.pool)
+        running = self._running_turns() if stopping else len(self.pool) + len(self.reruns.pool)
         # On SQLite a running turn has the write lock. The resulting errors must not end the loop.
         with db.retrier().ignoring_transient_errors() if running else nullcontext():
             self._unmark(db)
-            self.reruns.clean_up(db)
+            self.reruns.undo_crash_counts(db)
         if not stopping:
             return self._find_work(db)
         if running:
@@ -138,12 +136,13 @@ class TurnLoop(Loop):
         return None
 
     def close(self) -> None:
-        for pool in self.pool, self.reruns, self.contended_actors.pool:
+        for pool in self.pool, self.reruns.pool, self.contended_actors.pool:
             pool.close()
 
-    def _has_running_turns(self) -> bool:
-        """Return whether a stopping worker has turns to wait for. Stuck turns do not count."""
-        return self.pool.can_finish() or self.reruns.pool.can_finish()
+    def _running_turns(self) -> list[str]:
+        """Return the words for the turns that a stopping worker waits for, which are not stuck."""
+        marked = [marker.address for marker in self.pool.unstuck_jobs()]
+        return [f"A turn of {address}" for address in marked + self.reruns.pool.unstuck_jobs()]
 
     def _unmark(self, db: Database) -> None:
         # Other threads append meanwhile, and an error must lose no address. So this works on a
@@ -283,7 +282,9 @@ class TurnLoop(Loop):
             return WorkerBatchResult()
         except TurnTimedOut as turn:
             limit = turn_timeout_name(turn.seconds)
-            self.group.stop(f"The turn {turn} overran {limit}, and was rolled back.")
+            # The marker stays, and only a worker of another name takes it for a crash.
+            self.group.process.retire(f"The turn {turn} overran {limit}, and was rolled back.")
+            self.unrunnable[address] = math.inf
             return WorkerBatchResult()
         self._after_batch(address, result)
         return result

@@ -183,10 +183,19 @@ class DeliveryStore:
         """Give back rows that were never handed to their channel. This counts no attempt."""
         return self._update_claimed(records, {"status": PENDING, **_GIVE_BACK})
 
-    def snooze(self, records: Records, until: datetime, *, unsent: bool) -> int:
-        """Make rows due later, and count no attempt. `unsent` means the channel never saw them."""
-        claim = _GIVE_BACK if unsent else _RECORD_ACK
-        return self._update_claimed(records, {**_REQUEUE, "next_attempt_at": until, **claim})
+    def snooze(self, records: Records, until: datetime) -> int:
+        """Make rows due later, and count no attempt."""
+        return self._update_claimed(records, {**_REQUEUE, "next_attempt_at": until, **_RECORD_ACK})
+
+    def put_off_unsent(self, records: Records, until: datetime, reason: str | None) -> int:
+        """Make rows due later that were never handed to their channel. A reason becomes `error`."""
+        columns = {**_REQUEUE, "next_attempt_at": until, **_GIVE_BACK}
+        return self._update_claimed(records, columns | ({"error": reason} if reason else {}))
+
+    def record_crash(self, records: Records, error: str | None, failures: str | None) -> int:
+        """Count a lost claim for rows whose child process died, and make them pending again."""
+        crash = {"error": error, "failures": failures, "lost_claims": SQL("lost_claims + 1")}
+        return self._update_claimed(records, {"status": PENDING, **crash, **_CLEAR_CLAIM})
 
     def postpone(
         self, records: Records, error: str | None, failures: str | None, until: datetime
@@ -223,6 +232,26 @@ class DeliveryStore:
     def _update_claimed(self, records: Records, columns: dict[str, Any]) -> int:
         ids = [record.id for record in records]
         return self.db.update(DELIVERY, ids, columns, where=_has_credential(records[0]))
+
+    # The claims of a worker process that has ended
+
+    def lock_claims_of(self, worker_name: str) -> Sequence[tuple[Any, ...]]:
+        """Lock the free rows that the process had claimed. Return `id, channel, lost_claims`.
+
+        A process may have claimed under several names, which all start with `worker_name`.
+        """
+        # Every row in flight has a `next_attempt_at`. The test lets the partial index be used.
+        rows = Delivery.objects.on(self.db).filter(status=IN_FLIGHT, next_attempt_at__isnull=False)
+        ids = list(rows.filter(claimed_by__startswith=worker_name).values_list("pk", flat=True))
+        is_still_theirs = f"SUBSTR(claimed_by, 1, {len(worker_name):d}) = %s", [worker_name]
+        return self.db.lock(DELIVERY, ids, "id, channel, lost_claims", is_still_theirs, wait=False)
+
+    def hand_back(self, ids: Sequence[int]) -> None:
+        """Make rows pending whose sends were cut short. This counts no attempt and no crash."""
+        self.db.update(DELIVERY, ids, {"status": PENDING, **_CLEAR_CLAIM})
+
+    def expire_claims(self, ids: Sequence[int], now: datetime) -> None:
+        self.db.update(DELIVERY, ids, {"claim_expires_at": now})
 
     # Changes that need no claim
 

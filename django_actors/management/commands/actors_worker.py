@@ -1,69 +1,98 @@
 """The `actors_worker` command: check the options, and run a worker until it is told to stop.
 
-The worker itself is in `django_actors/worker/`. With `--reload`, this process only watches the
-code, and runs the same command line in a child process (`management/reloading.py`).
+From a command line, this process becomes the supervisor of the worker processes. Every child
+process runs the same command line, and `run_from_argv` hands it over to its parent. Through
+`call_command` there are no child processes. The worker itself is in `django_actors/worker/`.
 """
 
+import argparse
+import math
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 
 from django_actors.authorization import SHELL, authorize_administration
 from django_actors.db import database
-from django_actors.management import reloading
+from django_actors.db.connection_pools import stop_pooling
+from django_actors.exceptions import InvalidPayload
+from django_actors.logs import worker_logger as logger
+from django_actors.management import launching
 from django_actors.management.command import (
     ActorsCommand,
-    actor_type_named,
     as_command_errors,
     databases_named,
+    duration,
     printable,
     require_usable,
 )
+from django_actors.management.reloading import FileWatcher
+from django_actors.management.work_selection import WorkSelection
 from django_actors.operating.schema import refusal_of_worker
-from django_actors.registry import actor_types, channels, get_channel
 from django_actors.routing import served_aliases
-from django_actors.worker import WorkerOptions, WorkerProcess
+from django_actors.sizes import memory_size
+from django_actors.worker import WorkerProcess, child_main
+from django_actors.worker.children import Launcher
+from django_actors.worker.cores import usable_cores
+from django_actors.worker.supervisor import Supervisor, SupervisorOptions
 
-#: The highest value that `--threads` accepts.
-MAX_THREADS = 256
+#: The highest value that `--threads` and `--processes` accept.
+MAX_COUNT = 256
+#: The options that need a supervisor.
+_SUPERVISOR_OPTIONS = "processes", "grace", "max_memory", "reload"
 #: Seconds that the interpreter gets to exit by itself after the command has failed.
 _EXIT_SECONDS = 2
 
 
 class Command(ActorsCommand):
-    help = "Run enqueued messages and reminders, send deliveries, and prune old rows."
-    #: False when the command is run through `call_command`.
-    from_command_line = False
+    help = "Run enqueued messages, reminders and tasks, send deliveries, and prune old rows."
+    #: The command line, or None when the command is run through `call_command`.
+    argv: Sequence[str] | None = None
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument(
+        add = parser.add_argument
+        add(
+            "--processes",
+            type=_process_count,
+            metavar="N|auto",
+            help="worker processes (default 1); auto is one for each core that may be used",
+        )
+        add(
             "--threads",
             type=int,
             default=4,
             metavar="N",
-            help="actors to run at once on each database (default 4; always 1 on SQLite)",
+            help="actors to run at once in each process (default 4; always 1 on SQLite)",
         )
-        parser.add_argument("--burst", action="store_true", help="exit when nothing is due")
-        parser.add_argument(
-            "--reload", action="store_true", help="restart when code changes; for development"
+        add(
+            "--grace",
+            type=duration,
+            metavar="AGE",
+            help="when stopping, hand back what still runs after this long (default: wait)",
         )
-        parser.add_argument(
-            "--only", type=str.lower, choices=["messages", "deliveries"], help="do only this"
+        add(
+            "--max-memory",
+            type=_size,
+            metavar="SIZE",
+            help="replace a worker process that uses more than this, such as 500MiB",
         )
-        parser.add_argument(
-            "--type",
-            action="append",
-            metavar="T",
-            help="run actors of this type only; may be repeated",
-        )
-        parser.add_argument(
+        add("--burst", action="store_true", help="exit when nothing is due")
+        add("--reload", action="store_true", help="restart when code changes; for development")
+        add("--only", type=str.lower, choices=["messages", "deliveries"], help="do only this")
+        add_list = partial(add, action="append")
+        add_list("--type", metavar="T", help="run actors of this type only; may be repeated")
+        add_list(
             "--channel",
-            action="append",
             metavar="C",
-            help="send on this channel only; may be repeated",
+            help="send on this channel only, or on those like 'task:*'; may be repeated",
+        )
+        add_list(
+            "--exclude-channel",
+            metavar="C",
+            help="leave out this channel, or those like 'task:*'; may be repeated",
         )
 
     def add_database_argument(self, parser: CommandParser) -> None:
@@ -77,16 +106,34 @@ class Command(ActorsCommand):
 
     def run_from_argv(self, argv: Sequence[str]) -> None:
         """Run the command from a shell, and make sure that the process exits after a failure."""
-        self.from_command_line = True
+        self.argv = argv
         try:
             super().run_from_argv(list(argv))
         except SystemExit as stop:
-            # At exit, Python waits for every thread that is not a daemon, and a stuck turn may have
+            # At exit, Python waits for every thread that is not a daemon, and the project may have
             # started one.
-            timer = threading.Timer(_EXIT_SECONDS, os._exit, [1 if stop.code else 0])
+            code = stop.code if isinstance(stop.code, int) else 1
+            timer = threading.Timer(_EXIT_SECONDS, os._exit, [code])
             timer.daemon = True
             timer.start()
             raise
+
+    def execute(self, *args: Any, **options: Any) -> Any:
+        """Run the command or, in a child process, serve the parent instead."""
+        if self.argv and child_main.is_child():
+            with as_command_errors():
+                return child_main.serve_parent(partial(self._load_project, options))
+        return super().execute(*args, **options)
+
+    def _load_project(self, options: dict[str, Any]) -> None:
+        """In a child, import what the system checks have imported in the supervisor."""
+        if options["skip_checks"]:
+            return
+        if options["reload"]:
+            # The code may have changed since the supervisor checked it.
+            self.check()
+        else:
+            launching.import_urls()
 
     def handle(self, *args: Any, **options: Any) -> None:
         """Call `run` once for all the databases, where the base class calls it once for each."""
@@ -94,63 +141,73 @@ class Command(ActorsCommand):
             self.run(**options)
 
     def run(self, **options: Any) -> None:
-        aliases = databases_named(_distinct(options["database"] or served_aliases()))
+        self._verbosity = options["verbosity"]
+        aliases = databases_named(options["database"] or served_aliases())
         _check_databases(aliases)
-        self._check_options(options)
-        if any(database(alias).in_transaction for alias in aliases):
-            raise CommandError(
-                "A worker's threads cannot see this open transaction. "
-                "In a test, use django_actors.testing.drain()."
-            )
-        chosen_channels = [get_channel(name) for name in _distinct(options["channel"] or channels)]
-        type_names = _distinct(options["type"] or actor_types)
-        chosen_types = _distinct(actor_type_named(name).name for name in type_names)
-        worker_options = WorkerOptions(
+        if not 1 <= options["threads"] <= MAX_COUNT:
+            raise CommandError(f"--threads must be from 1 to {MAX_COUNT}.")
+        if options["reload"] and options["burst"]:
+            raise CommandError("--reload keeps running, and --burst exits. Leave one of them out.")
+        selection = WorkSelection(
+            aliases=aliases,
             threads=options["threads"],
-            actor_types=[] if options["only"] == "deliveries" else chosen_types,
-            channels=[] if options["only"] == "messages" else chosen_channels,
+            burst=options["burst"],
+            only=options["only"],
+            types=options["type"] or [],
+            channels=options["channel"] or [],
+            excluded_channels=options["exclude_channel"] or [],
         )
-        worker = WorkerProcess(aliases, worker_options, burst=options["burst"])
+        # This also refuses unknown names, before any process is started.
+        worker = selection.build_worker()
         # The main thread makes no query from here on, so its connections would only stand idle.
         for alias in aliases:
             database(alias).connection.close()
+        try:
+            launcher = launching.launcher_for(self.argv, aliases)
+        except launching.NoChildProcesses as obstacle:
+            failure = self._work_in_this_process(worker, str(obstacle), options)
+        else:
+            failure = self._supervise(selection, launcher, options)
+        if failure:
+            raise CommandError(printable(f"The worker stopped. {failure}"))
 
-        def say(text: str) -> None:
-            if options["verbosity"]:
-                self.stdout.write(printable(text))
-                self.stdout.flush()
+    def _work_in_this_process(
+        self, worker: WorkerProcess, obstacle: str, options: dict[str, Any]
+    ) -> str | None:
+        for name in _SUPERVISOR_OPTIONS:
+            if options[name] is not None and options[name] is not False:
+                raise CommandError(
+                    f"--{name.replace('_', '-')} needs child processes, and a worker has none "
+                    f"{obstacle}. Leave it out."
+                )
+        logger.warning(
+            "A worker has no child processes %s. It runs in this process, with thread executors, "
+            "so a task that crashes, hangs or computes affects all its other work.",
+            obstacle,
+        )
+        self._say(f"Worker {worker.name} started.")
+        if not (failure := worker.run_without_supervisor().failure):
+            self._say(f"Worker {worker.name} stopped.")
+        return failure
 
-        # The reloader's child has `--reload` on its command line too, but also has a stop pipe.
-        stop_pipe = reloading.take_stop_pipe()
-        if options["reload"] and stop_pipe is None:
-            reloading.Reloader(say).run()
-            return
+    def _supervise(
+        self, selection: WorkSelection, launcher: Launcher, options: dict[str, Any]
+    ) -> str | None:
+        supervisor_options = SupervisorOptions(
+            aliases=selection.aliases,
+            processes=_processes_to_start(options["processes"], selection.aliases),
+            burst=options["burst"],
+            grace=math.inf if options["grace"] is None else options["grace"].total_seconds(),
+            max_memory=options["max_memory"],
+            changed_file=FileWatcher().changed_file if options["reload"] else None,
+        )
+        stop_pooling()
+        return Supervisor(selection.build_worker, launcher, supervisor_options, self._say).run()
 
-        def on_start() -> None:
-            # This starts a thread, so it must wait until the worker has forked.
-            if stop_pipe is not None:
-                reloading.stop_when_closed(stop_pipe, worker.stop)
-            say(f"Worker {worker.name} started.")
-
-        if failure := worker.run(on_start=on_start):
-            raise CommandError(f"The worker stopped. {failure}")
-        say(f"Worker {worker.name} stopped.")
-
-    def _check_options(self, options: dict[str, Any]) -> None:
-        if not 1 <= options["threads"] <= MAX_THREADS:
-            raise CommandError(f"--threads must be from 1 to {MAX_THREADS}.")
-        if options["only"] == "messages" and options["channel"]:
-            raise CommandError("--channel has no effect with --only messages.")
-        if options["only"] == "deliveries" and options["type"]:
-            raise CommandError("--type has no effect with --only deliveries.")
-        if options["reload"] and options["burst"]:
-            raise CommandError("--reload keeps running, and --burst exits. Leave one of them out.")
-        if options["reload"] and not self.from_command_line:
-            raise CommandError(
-                "--reload runs its command line again, so call_command cannot use it."
-            )
-        if options["reload"] and os.name != "posix":
-            raise CommandError("--reload does not work on Windows. Leave it out, or use WSL.")
+    def _say(self, text: str) -> None:
+        if self._verbosity:
+            self.stdout.write(printable(text))
+            self.stdout.flush()
 
 
 def _check_databases(aliases: list[str]) -> None:
@@ -161,8 +218,37 @@ def _check_databases(aliases: list[str]) -> None:
         # With several databases, the worker checks each on a thread of its own instead, so that an
         # unreachable database does not delay the rest.
         require_usable(database(aliases[0]), refusal_of_worker)
+    if any(database(alias).in_transaction for alias in aliases):
+        raise CommandError(
+            "A worker's threads cannot see this open transaction. "
+            "In a test, use django_actors.testing.drain()."
+        )
 
 
-def _distinct(names: Iterable[str]) -> list[str]:
-    """Return the names in order, without repeats. `call_command` may pass one name as a string."""
-    return list(dict.fromkeys([names] if isinstance(names, str) else names))
+def _processes_to_start(given: int | str | None, aliases: Sequence[str]) -> int:
+    has_single_writer = any(database(alias).has_single_writer for alias in aliases)
+    if not isinstance(given, int):
+        return min(usable_cores(), MAX_COUNT) if given and not has_single_writer else 1
+    if given > 1 and has_single_writer:
+        raise CommandError(
+            f"--processes {given} is refused on SQLite, where only one process can write at a "
+            "time. Tasks still run side by side, each in a child process."
+        )
+    return given
+
+
+def _process_count(text: str) -> int | str:
+    """Parse `--processes` for argparse."""
+    if (text := text.strip().lower()) == "auto":
+        return text
+    if not (text.isascii() and text.isdigit() and 1 <= int(text) <= MAX_COUNT):
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto or a number from 1 to {MAX_COUNT}.")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    """Parse a `SIZE` option for argparse."""
+    try:
+        return memory_size(text, "the size")
+    except InvalidPayload as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -1,0 +1,146 @@
+"""The pools that run the sends of a worker's channels on one database.
+
+A *send* is one call of a channel's function, or one attempt at a task. Each channel has a pool that
+runs up to `concurrency` sends at once. The pool hands a send to one of three executors:
+
+    a thread of the worker process   `thread_executor.py`
+    the process's event loop         `async_pool.py`, for an `async def` channel
+    a child process                  `process_executor.py`, while a thread of the pool waits
+
+A pool only appends the send to `finished`, or to `unstarted` if it is too late to start. The loop
+in `sends.py` does all that follows, through `in_flight.py`.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.db import Error
+
+from django_actors.db import database
+from django_actors.deliveries.recovery import needs_child_process
+from django_actors.deliveries.running import with_saved_progress
+from django_actors.deliveries.send import Send
+from django_actors.deliveries.verdicts import HitByStopSignal
+from django_actors.registry import Channel
+from django_actors.registry.channels import MAX_THREADS
+from django_actors.tenant_schemas import aliases_with_schemas
+from django_actors.worker.async_pool import AsyncPool
+from django_actors.worker.child_pool import ChildPool
+from django_actors.worker.pool import Pool
+from django_actors.worker.process_executor import send_in_child
+from django_actors.worker.process_state import MAX_SUSPECT_CHILDREN
+from django_actors.worker.thread_executor import send_in_thread
+from django_actors.worker.thread_group import ThreadGroup
+
+#: The most sends that a worker claims for one channel beyond the channel's `concurrency`.
+MAX_CLAIMED_AHEAD = 1000
+
+
+class ChannelPools:
+    """A pool for each channel. This is also the `SendHost` of the sends in the worker process."""
+
+    def __init__(
+        self, group: ThreadGroup, channels: Sequence[Channel], on_idle: Callable[[], None]
+    ) -> None:
+        self._group = group
+        self.by_channel = {channel: self._new_pool(channel, on_idle) for channel in channels}
+        #: Sends that have a verdict, and wait for their ack.
+        self.finished: deque[Send] = deque()
+        #: Sends that will not start, and wait for their claims to be given back.
+        self.unstarted: deque[Send] = deque()
+        #: The sends that are running in a child process, or are waiting for one.
+        self.in_children: set[Send] = set()
+        #: The threads on which an async channel's sends wait for child processes.
+        self._waiting_threads = ThreadPoolExecutor(MAX_SUSPECT_CHILDREN, "actors-async-suspects")
+
+    def sends(self) -> list[Send]:
+        """Return the sends that are running or queued."""
+        return [send for pool in self.by_channel.values() for send in pool.jobs()]
+
+    def running_for(self, seconds: float) -> list[Send]:
+        return [send for pool in self.by_channel.values() for send in pool.running_for(seconds)]
+
+    def close(self) -> None:
+        self._waiting_threads.shutdown(wait=False)
+        for pool in self.by_channel.values():
+            pool.close()
+
+    def _new_pool(self, channel: Channel, on_idle: Callable[[], None]) -> Pool[Send]:
+        name, size = f"channel-{channel.name}", channel.concurrency
+        options: dict[str, Any] = {"max_prefetch": MAX_CLAIMED_AHEAD, "idle_seconds": 1}
+        options |= {"on_idle": on_idle, "may_start": self._may_start, "uses_connection_pool": True}
+        # django-tenants keeps the current schema on the connection. Sends in an `AsyncPool` share
+        # a connection, so with django-tenants each async send gets a thread for its sync code.
+        if channel.is_async and not aliases_with_schemas():
+            return AsyncPool(self._group, name, self._asend, size=size, **options)
+        return Pool(self._group, name, self._send, size=min(size, MAX_THREADS), **options)
+
+    # What a running send asks of its host
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._group.stopping
+
+    @property
+    def signalled_at(self) -> float:
+        return self._group.process.signalled_at()
+
+    def send_starts(self, send: Send) -> None:
+        """Do nothing, since `InFlight` reads the start from the send itself."""
+
+    # Called by the pools
+
+    def _may_start(self, send: Send) -> bool:
+        """Return False, and have the claim given back, if the send is too late or was cancelled."""
+        if time.monotonic() > send.start_by or send.is_interrupted:
+            self.unstarted.append(send)
+            return False
+        return True
+
+    def _send(self, send: Send) -> None:
+        self._execute(send, children := self._children_for(send))
+        if isinstance(send.verdict, HitByStopSignal):
+            # A stopping worker finishes what it was running, so the send runs once more. If its
+            # progress cannot be read, the verdict leaves the delivery to another worker.
+            with suppress(Error):
+                send.records = with_saved_progress(database(self._group.alias), send.records)
+                self._execute(send, children)
+        self.finished.append(send)
+
+    async def _asend(self, send: Send) -> None:
+        if (children := self._children_for(send)) is not None:
+            loop = asyncio.get_running_loop()
+            await loop.run_in_executor(self._waiting_threads, self._execute, send, children)
+        else:
+            await send.arun()
+            if send.is_overdue or send.is_interrupted:
+                # A cancel does not stop code that the send has passed to `sync_to_async`. One
+                # thread runs all such code in order, so that code has ended when this call has.
+                await sync_to_async(time.monotonic)()
+        self.finished.append(send)
+
+    def _execute(self, send: Send, children: ChildPool | None) -> None:
+        if children is None:
+            send_in_thread(send)
+            return
+        self.in_children.add(send)
+        try:
+            send_in_child(send, children)
+        finally:
+            self.in_children.discard(send)
+
+    def _children_for(self, send: Send) -> ChildPool | None:
+        """Return the child processes that must run the send, or None if this process runs it."""
+        children = self._group.process.children_by_channel.get(send.channel.name)
+        lost_claims = max(record._lost_claims for record in send.records)
+        if children is None or needs_child_process(send.channel, lost_claims):
+            return children
+        # Most sends that died with a worker were not the cause, and there may be thousands. So the
+        # first time, only those for which a child is free are kept out of the worker process.
+        return children if lost_claims and children.has_room else None

@@ -1,0 +1,216 @@
+"""Start a child process, have it call functions, and end it with everything that it has started.
+
+This one mechanism serves the supervisor's worker processes, and a worker process's own children,
+which run tasks and rerun suspect messages. `Child` is the parent's end. The child's end is in
+`child_main.py`.
+
+A child is a fresh interpreter, because forking a process that has imported the project would break
+the project's threads and sockets. The child runs the `actors_worker` command line again, so that
+`manage.py` sets it up as it did the supervisor. `multiprocessing` would skip that set-up, and could
+neither give the child a process group nor tie the child's life to its parent's.
+
+Parent and child share three file descriptors:
+
+    calls     carries a pickled function to the child, and its messages and result back
+    notices   carries short messages to a child that is busy with a call
+    lifeline  carries nothing. On Linux, the kernel kills the child's process group when the
+              parent's end closes. That works even if the parent gets SIGKILL, and even if no Python
+              code can run in the child
+"""
+
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from multiprocessing import Pipe
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import psutil
+
+if sys.platform == "linux":
+    import fcntl
+if TYPE_CHECKING:
+    from django_actors.worker.child_main import Parent
+
+#: The environment variable that gives a child its three file descriptors.
+DESCRIPTORS_VARIABLE = "DJANGO_ACTORS_PARENT"
+#: A child's first message, once it has loaded the project.
+READY = "ready"
+#: Seconds that a child may take to load the project, or to import a task.
+LOAD_TIMEOUT = 300.0
+#: Seconds that a child gets to exit by itself, which lets its exit handlers send their last data.
+EXIT_TIMEOUT = 5.0
+
+
+class Launcher(NamedTuple):
+    """How to start a child. The supervisor works this out, and hands it down to its children."""
+
+    arguments: Sequence[str]
+    folder: str
+    environment: Mapping[str, str]
+
+
+class ChildEnded(Exception):
+    """The child process has exited, or has been killed."""
+
+
+class Child:
+    """A child process in a process group of its own. Only one thread may use it at a time."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._calls, their_calls = Pipe()
+        their_notices, self._notices = Pipe(duplex=False)
+        their_lifeline, self._lifeline = Pipe(duplex=False)
+        with their_calls, their_notices, their_lifeline:
+            descriptors = [end.fileno() for end in (their_calls, their_notices, their_lifeline)]
+            self._process = subprocess.Popen(
+                launcher.arguments,
+                cwd=launcher.folder,
+                env={**launcher.environment, DESCRIPTORS_VARIABLE: ",".join(map(str, descriptors))},
+                pass_fds=descriptors,
+                # In a new session, Ctrl-C does not reach the child, and a debugger can still read
+                # from the terminal.
+                start_new_session=True,
+            )
+            _kill_group_on_close(their_lifeline.fileno(), self._process.pid)
+        self.pid = self._process.pid
+        self.started_at = time.monotonic()
+        #: The number of calls that the child has been given.
+        self.call_count = 0
+        self._usage = psutil.Process(self.pid)
+        self._readable = select.poll()
+        self._readable.register(self._calls, select.POLLIN)
+        #: Set by `ask_to_exit`: the `time.monotonic()` from which `has_ended` kills the child.
+        self._exit_by: float | None = None
+        self._is_cleaned_up = False
+
+    # Talking to the child
+
+    def call(self, function: Callable[["Parent"], object]) -> None:
+        """Have the child call a picklable function. `receive` then gives what the call sends."""
+        self.call_count += 1
+        # If the child has died, `receive` says so.
+        with suppress(ConnectionError):
+            self._calls.send_bytes(pickle.dumps(function, pickle.HIGHEST_PROTOCOL))
+
+    def notify(self, notice: object) -> None:
+        """Send a notice to the present call, which must already have sent a message."""
+        with suppress(ConnectionError):
+            self._notices.send((self.call_count, notice))
+
+    def receive(self, timeout: float) -> Any:
+        """Return the child's next message, or None after `timeout` seconds. Raise `ChildEnded`."""
+        if self._readable.poll(max(timeout, 0) * 1000):
+            with suppress(EOFError, OSError):
+                return pickle.loads(self._calls.recv_bytes())
+        elif self._process.poll() is None:
+            return None
+        elif self._readable.poll(0):
+            # The child sent a last message, and exited, since the first look.
+            return self.receive(0)
+        # An exiting interpreter may close the pipe a moment before its exit code is known.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self.kill()
+        raise ChildEnded(self.how_it_ended)
+
+    def fileno(self) -> int:
+        """Return a descriptor that is readable when `receive` has something to return."""
+        return self._calls.fileno()
+
+    def memory(self, *, with_descendants: bool = False) -> int:
+        """Return the child's resident bytes, and optionally those of the processes it started."""
+        total = 0
+        with suppress(psutil.Error):
+            total = self._usage.memory_info().rss
+        for descendant in self._descendants() if with_descendants else ():
+            # Only what is unique to a descendant counts, since a fork shares its parent's pages.
+            with suppress(psutil.Error):
+                total += descendant.memory_full_info().uss
+        return total
+
+    # Ending the child
+
+    def ask_to_exit(self, seconds: float = EXIT_TIMEOUT) -> None:
+        """Have an idle child exit. Call `has_ended` until it is true."""
+        self._exit_by = time.monotonic() + seconds
+        self._calls.close()
+
+    def has_ended(self) -> bool:
+        """Return True if the child is gone. Kill one that was asked to exit and has not in time."""
+        is_late = self._exit_by is not None and time.monotonic() > self._exit_by
+        if self._process.poll() is None and not is_late:
+            return False
+        self.kill()
+        return True
+
+    def end(self, seconds: float) -> None:
+        """Have an idle child exit, and wait for that. After `seconds`, kill it."""
+        self.ask_to_exit(seconds)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        self.kill()
+
+    def kill(self) -> None:
+        """Kill the child and all that it has started, and wait until the child is gone."""
+        if self._is_cleaned_up:
+            return
+        self._is_cleaned_up = True
+        # Some descendants may have left the process group.
+        for descendant in self._descendants():
+            with suppress(psutil.Error):
+                descendant.kill()
+        # macOS raises `PermissionError` for a group that has only zombies.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.wait()
+        for end in self._calls, self._notices, self._lifeline:
+            end.close()
+
+    @property
+    def how_it_ended(self) -> str:
+        """Words that complete "The process ...", once the child has ended."""
+        code = self._process.returncode
+        if code >= 0:
+            return f"exited with status {code}"
+        if -code == signal.SIGKILL:
+            return "was killed by SIGKILL, which the system sends when memory runs out"
+        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        return f"was killed by {name} ({signal.strsignal(-code)})"
+
+    def _descendants(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return self._usage.children(recursive=True)
+        return []
+
+
+def _kill_group_on_close(read_end: int, group: int) -> None:
+    """Have Linux send SIGKILL to a process group when the pipe's other end closes.
+
+    Other systems cannot choose the signal. There, a thread in the child does the same.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def reap_orphans(own_children: Sequence[Child]) -> None:
+    """Collect the exit status of processes that this process has inherited as PID 1.
+
+    Otherwise each would stay in the process table as a zombie.
+    """
+    own_ids = {child.pid for child in own_children}
+    with suppress(ChildProcessError):
+        # WNOWAIT only looks, which leaves the status of this process's own child to its `Child`.
+        while sys.platform == "linux" and (
+            ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        ):
+            if ended.si_pid in own_ids:
+                return
+            os.waitpid(ended.si_pid, 0)
