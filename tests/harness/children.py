@@ -1,18 +1,32 @@
 """Child processes that run with `tests.settings`."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
+
+import psutil
 
 from tests.harness import environment
 from tests.harness.concurrency import eventually
+from tests.harness.janitor import is_alive
 from tests.harness.workspace import PROJECT_ROOT, Workspace
 
 # Collecting garbage among Django's modules, at the start and the exit, is a third of a short life.
 QUICK_SET_UP = "import gc; gc.disable(); import django; django.setup(); gc.freeze(); gc.enable()"
 PLAIN_SET_UP = "import django; django.setup()"
 MANAGE = "import runpy; runpy.run_module('django', run_name='__main__', alter_sys=True)"
+# Django reports a `CommandError` in this way only for a command line.
+UNSUPERVISED_WORKER = """
+import sys
+from django.core.management import CommandError, call_command
+try:
+    call_command("actors_worker", *sys.argv[1:])
+except CommandError as error:
+    sys.exit(f"CommandError: {error}")
+"""
 
 
 class Child:
@@ -30,6 +44,31 @@ class Child:
     @property
     def running(self):
         return self.process.poll() is None
+
+    def worker_processes(self):
+        """A supervisor's live worker processes, as `psutil.Process`, oldest first."""
+        return self._live_processes(recursive=False)
+
+    def descendants(self):
+        """Every live process below this one, as `psutil.Process`, oldest first."""
+        return self._live_processes(recursive=True)
+
+    def wait_for_worker_process(self, other_than=None, timeout=30):
+        """The newest worker process whose start the supervisor has announced."""
+
+        def announced():
+            assert self.running, self.report()
+            ids = re.findall(r"^Worker .*:(\d+):\w+ started\.$", self.output, re.MULTILINE)
+            found = [each for each in self.worker_processes() if str(each.pid) in ids]
+            return [each for each in found if each != other_than]
+
+        return eventually(announced, timeout)[-1]
+
+    def _live_processes(self, *, recursive):
+        found = []
+        with suppress(psutil.NoSuchProcess):
+            found = psutil.Process(self.pid).children(recursive) if self.running else []
+        return sorted(filter(is_alive, found), key=psutil.Process.create_time)
 
     def wait(self, timeout=30):
         """Its exit code, which is minus the signal's number if a signal ended it."""
@@ -61,7 +100,7 @@ class Child:
 class Spawner:
     """Starts children on the database at `url` (by default this process's), and ends them.
 
-    Both ways to start one take `env`, and the overrides of `environment.for_child`. With a
+    All ways to start one take `env`, and the overrides of `environment.for_child`. With a
     `forker`, a child is forked unless it needs a new interpreter or is given an `env`.
     """
 
@@ -79,10 +118,18 @@ class Spawner:
         self.close()
 
     def __call__(self, *arguments, **options):
-        """Start a management command."""
+        """Start a management command. For `actors_worker`, the child is the supervisor."""
         if self.quick:
             return self.python(MANAGE, *arguments, **options)
         return self._start(["-m", "django", *map(str, arguments)], **options)
+
+    def unsupervised_worker(self, *arguments, **options):
+        """Start a worker that is a single process, with thread executors and no system checks.
+
+        It starts about a second sooner than `actors_worker`, so it suits a test whose subject is
+        not processes. After a failure, it exits with status 1.
+        """
+        return self.python(UNSUPERVISED_WORKER, *arguments, **options)
 
     def python(self, code, *arguments, **options):
         """Start a snippet, with Django set up and `arguments` in `sys.argv[1:]`."""

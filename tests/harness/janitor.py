@@ -38,11 +38,12 @@ def end(process, quit_signal):
 def _wait_for_exit(processes, timeout):
     # psutil.wait_procs would reap our own children, and Popen would then lose their exit codes.
     deadline = time.monotonic() + timeout
-    while any(map(_runs, processes)) and time.monotonic() < deadline:
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
-def _runs(process):
+def is_alive(process):
+    """False once a `psutil.Process` has ended, even if no parent has collected its status."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 CHAOS = ("chaos",)
 WORKERS = ("faults", "deployments", "worker", "live")
+PROCESSES = ("supervisor", "executors")
 PROJECTS = ("package", "example", "docs")
 OPERATING = ("operating", "admin", "commands")
 OUTBOX = ("outbox", "model")
@@ -53,13 +54,11 @@ def divided(names):
     # It checks how long work waits, so it gets the cores nearly to itself.
     chaos = [Part(name, CHAOS, load=2.5) for name in full]
     # These mostly wait, so two run beside two of the others.
-    waiting = [Part(name, WORKERS, load=0.5) for name in full]
+    waiting = [Part(name, folders, load=0.5) for folders in (WORKERS, PROCESSES) for name in full]
     # The projects' tests are for SQLite. One for another database would run with the rest.
     projects = [Part(name, PROJECTS) for name in full if name == "sqlite"]
-    rest = [
-        Part(name, without=CHAOS + WORKERS + OPERATING + OUTBOX + PROJECTS * (name == "sqlite"))
-        for name in full
-    ]
+    elsewhere = CHAOS + WORKERS + PROCESSES + OPERATING + OUTBOX
+    rest = [Part(name, without=elsewhere + PROJECTS * (name == "sqlite")) for name in full]
     short = [Part(name, folders) for folders in (OUTBOX, OPERATING) for name in full]
     short += [
         Part(n, ("clusters",), options=("-k", k)) for n, k in CLUSTER_CASES.items() if n in full
