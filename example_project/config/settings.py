@@ -40,7 +40,6 @@ TASKS = {
                     "timeout": "1m",
                     "max_memory": "512MiB",
                     "max_attempts": 3,
-                    "executor": "process",
                 }
             }
         },

@@ -148,6 +148,13 @@ class Story:
             found=(task.status, self.show(order.buyer).overview(order.buyer.pk).orders[0].ticket),
             expected=("success", "ready"),
         )
+        # A worker process is named HOST:PID:RANDOM.
+        worker, child = int(str(task.attempted_by).split(":")[1]), task.result["process"]
+        self.say.claim(
+            f"The worker, process {worker}, left the drawing to its child, process {child}.",
+            found=child != worker,
+            expected=True,
+        )
         self.say.quote(storages["tickets"].path(tickets.file_name(order)))
         self.say.claim(
             f"The receipt's link gives it to {order.buyer}, and {other} finds nothing there.",

@@ -4,6 +4,7 @@ import re
 import signal
 import socket
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 
@@ -74,6 +75,11 @@ def test_a_buyer_pays_once_though_replies_are_lost_and_an_idle_hold_runs_out(sta
     assert rows("SELECT paid FROM payments_charge ORDER BY id") == [(0,), (1,)]
     site.child.wait_for_output("Your ticket for The Evening Concert")
     site.child.wait_for_output(f"{site.url}/orders/2/ticket.svg")
+    [(worker, child)] = rows(
+        "SELECT attempted_by, json_extract(result, '$.process') FROM django_actors_delivery "
+        "WHERE channel = 'task:tickets'"
+    )
+    assert psutil.Process(child).ppid() == int(worker.split(":")[1])
 
 
 def test_serve_names_a_port_that_is_taken_and_ctrl_c_ends_site_and_worker(start, manage):
