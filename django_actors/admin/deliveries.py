@@ -206,11 +206,14 @@ def _summary(row: Delivery) -> object:
 
 def _failure(stored: dict[str, Any]) -> dict[str, object]:
     """Return the template's context for one entry of `Delivery.failures`."""
+    error, traceback = display.shortened(stored["error"], 1_000), stored["traceback"] or ""
+    # An exception that was never raised, such as `ProcessDied`, has no frames to show.
+    only_repeats_error = traceback.count("\n") == 1 and traceback.endswith(f"{error}\n")
     return {
         "at": display.moment_and_age(datetime.fromisoformat(stored["at"])),
         "by": display.exact(stored["by"]),
-        "error": display.shortened(stored["error"], 1_000),
-        "traceback": display.text_block(stored["traceback"]),
+        "error": error,
+        "traceback": None if only_repeats_error else display.text_block(traceback),
     }
 
 

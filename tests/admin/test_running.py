@@ -6,6 +6,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from django_actors import outbox
+from django_actors.exceptions import ProcessDied
 from django_actors.models import Delivery
 from tests.admin.scenes import confirm, links, listed, page_of, url, words
 from tests.operating import rows
@@ -93,6 +94,18 @@ def test_a_task_that_no_worker_can_run_shows_its_function_and_the_cause(admin_cl
     assert "A worker will try again at" in words(page)
     assert "Last error" not in words(page)
     assert MARKUP not in overview.text + page.text
+
+
+def test_a_failure_offers_a_traceback_only_if_it_has_frames(admin_client):
+    row, died = send(), ProcessDied("It was killed by SIGSEGV.")
+    outbox.ack(*claim(), outbox.Retry(died, after=0))
+    page = words(admin_client.get(page_of(row)))
+    assert "ProcessDied: It was killed by SIGSEGV." in page
+    assert "Traceback" not in page
+    with pytest.raises(ProcessDied):
+        raise died
+    outbox.ack(*claim(), outbox.Retry(died, after=0))
+    assert "Traceback (most recent call last)" in words(admin_client.get(page_of(row)))
 
 
 def test_the_overview_marks_a_stopping_worker_and_says_when_no_other_is_left(admin_client):

@@ -66,17 +66,17 @@ class TestCannotRun:
     @pytest.mark.parametrize("wait", [60, -1])
     def test_the_reason_names_each_function_and_its_cause(self, tasks, report, command, wait):
         tasks.add.enqueue(0)
-        rows.give_back(tasks.add.enqueue(1).id, "No module named 'sums'", wait)
+        rows.give_back(tasks.add.enqueue(1).id, f"{ADD} could not be loaded.", wait)
         for _ in range(2):
             rows.give_back(tasks.echo.enqueue(1).id, "no \x1b[2J echo", wait)
         [reason] = report()["waiting"]
         assert (reason["reason"], reason["count"]) == ("cannot_run", 3)
         assert [(each["function"], each["count"], each["cause"]) for each in reason["causes"]] == [
             (ECHO, 2, "no \x1b[2J echo"),
-            (ADD, 1, "No module named 'sums'"),
+            (ADD, 1, "could not be loaded."),
         ]
         output = command("actors_status").output
-        assert f"1 of {ADD}: No module named 'sums'" in output
+        assert f"1 of {ADD}: could not be loaded." in output
         assert "\x1b" not in output
 
     def test_it_replaces_an_earlier_failure_as_the_reason_and_names_no_recipient(self, report):

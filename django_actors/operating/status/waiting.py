@@ -254,6 +254,8 @@ def _causes(db: Database, queue: ChannelFigures, cap: int) -> Iterator[Cause]:
     for function, ids in largest:
         # The row may have been deleted, or have run, since its id was read.
         if (row := oldest.get(min(ids))) and (cause := cannot_run_cause(row)) is not None:
+            # A stored cause may start with the function, which `Cause` names by itself.
+            cause = cause.removeprefix(f"{function} ") if function else cause
             yield Cause(function, Count(len(ids), queue.cannot_run.capped), row.delivery_id, cause)
 
 
