@@ -1,4 +1,4 @@
-"""The code on the page about moving from Celery, in a new project."""
+"""The code on the pages about moving from Celery and about failing tasks, in a new project."""
 
 import pytest
 
@@ -23,14 +23,28 @@ HALF_A_DAY = """\
 """
 
 
-def test_the_page_works_and_its_schedules_run(tmp_path):
+def task_blocks(page):
+    """With the import that the manual gives a reader on Django 5.2."""
+    return [
+        block._replace(text=block.text.replace("from django.tasks ", f"from {PACKAGE} "))
+        for block in blocks(page)
+    ]
+
+
+@pytest.fixture
+def reader(tmp_path):
     reader = Reader(tmp_path / "project")
     reader.env["PYTHONPATH"] = str(PROJECT_ROOT)
     reader.follow([b for b in blocks("docs/tutorial.md") if b.section == "Start a project"])
-    # As the page tells a reader on Django 5.2 to.
-    page = [
-        block._replace(text=block.text.replace("from django.tasks ", f"from {PACKAGE} "))
-        for block in blocks("docs/how-to/celery.md")
-    ]
-    reader.follow([*page, Block("", "pycon", HALF_A_DAY, "")])
+    return reader
+
+
+def test_a_task_that_crashes_is_logged_as_the_page_on_failures_shows(reader):
+    setting = 'TASKS = {"default": {"BACKEND": "django_actors.tasks.Backend"}}'
+    set_up = Block("", "python", f"# mysite/settings.py, at the end\n{setting}\n", "")
+    reader.follow([set_up, *task_blocks("docs/how-to/task-failures.md")])
+
+
+def test_the_celery_page_works_and_its_schedules_run(reader):
+    reader.follow([*task_blocks("docs/how-to/celery.md"), Block("", "pycon", HALF_A_DAY, "")])
     reader.run("python manage.py actors_worker --channel task:partner --only deliveries --burst")
