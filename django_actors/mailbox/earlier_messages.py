@@ -138,6 +138,9 @@ class EarlierMessages:
 
 
 def _has_worker(db: Database, address: Address) -> bool:
-    """Return whether a worker with a recent heartbeat serves the actor's type."""
-    live = Worker.objects.on(db).filter(live_at(db.now()))
+    """Return whether a worker with a recent heartbeat serves the actor's type.
+
+    A stopping worker does not count, because it takes no new work.
+    """
+    live = Worker.objects.on(db).filter(live_at(db.now()), stopping_at=None)
     return any(address.actor_type in types for types in live.values_list("actor_types", flat=True))

@@ -129,7 +129,7 @@ def test_a_call_behind_a_workers_turn_is_run_by_its_caller(spawn, scope):
     journal, seen = Journal.ref("j"), []
     for _ in range(10):
         journal.write.enqueue("earlier", seconds=0.05)
-    spawn("actors_worker")
+    spawn.unsupervised_worker()
     eventually(lambda: journal.snapshot().entries)
 
     def note(sender, outcome, **details):
@@ -210,7 +210,7 @@ def test_a_worker_gets_its_turn_among_callers_who_roll_back(spawn):
             queue_up(stack, journal, [keep_calling] * 4)
         stack.callback(done.set)
         journal.write.enqueue("mail")
-        spawn("actors_worker")
+        spawn.unsupervised_worker()
         eventually(lambda: journal.snapshot().entries == ["first", "held", "mail"], PATIENCE)
 
 
@@ -232,7 +232,7 @@ def test_a_worker_that_has_stood_in_line_runs_the_whole_backlog(spawn):
         stack.callback(done.set)
         for _ in range(20):
             journal.write.enqueue("mail", seconds=0.03)
-        spawn("actors_worker")
+        spawn.unsupervised_worker()
         eventually(lambda: 22 in seen, PATIENCE)
 
     # Each turn is a batch of its own. A worker may slip in for one, or be slow to start another.
@@ -344,6 +344,13 @@ class TestABacklogThatATransactionCannotFinish:
     def test_is_still_run_if_no_worker_serves_the_type(self, backlog):
         actor, starts = backlog
         self.live_worker("Journal")
+        self.try_for(actor, 1)
+        assert len(starts) > 3
+
+    def test_is_still_run_if_the_only_worker_is_stopping(self, backlog):
+        actor, starts = backlog
+        self.live_worker()
+        Worker.objects.update(stopping_at=clock.now())
         self.try_for(actor, 1)
         assert len(starts) > 3
 
