@@ -75,9 +75,8 @@ class Host:
         eventually(self.file.with_name(f"ahead.{seconds}").exists)
 
     def start(self, code, **options):
-        preamble = _PREAMBLE.format(**{**vars(self), "file": str(self.file)})
         options["settings"] = IN_CHILD | options.get("settings", {})
-        return self.spawn.python(preamble + textwrap.dedent(code), **options)
+        return self.spawn.python(self._preamble + textwrap.dedent(code), **options)
 
     def run(self, code, **options):
         child = self.start(code, **options)
@@ -89,6 +88,13 @@ class Host:
 
     def worker(self, **options):
         return self.start("call_command('actors_worker')", **options)
+
+    def supervised_worker(self):
+        return self.spawn.worker_with_set_up(self._preamble, settings=IN_CHILD)
+
+    @property
+    def _preamble(self):
+        return _PREAMBLE.format(**{**vars(self), "file": str(self.file)})
 
 
 @pytest.fixture

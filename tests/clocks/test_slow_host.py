@@ -18,7 +18,7 @@ lags = pytest.mark.parametrize(("lag", "runs"), [(0, True), (50, False), (70, Tr
 
 def test_an_operation_finds_that_the_deadline_of_its_reminder_has_passed(host, eventually):
     host.set(-2)
-    host.worker()
+    host.supervised_worker()
     Timer.ref("started").ring.enqueue()
     eventually(lambda: rings("started"))
     deadline = timezone.now()

@@ -20,6 +20,11 @@ DESCRIBE = """
 
     pathlib.Path(sys.argv[1]).write_text(json.dumps(surface.describe(pathlib.Path.cwd())))
 """
+#: The promises that are broken on purpose. The changelog says what to do about each.
+DELIBERATE_BREAKS = [
+    # `timeout=None` now means no limit, so it cannot also stand for an option that was left out.
+    "django_actors.channels.configure, parameters: the default of timeout is no longer None",
+]
 
 
 @pytest.fixture(scope="module")
@@ -33,12 +38,12 @@ def today(tmp_path_factory):
 
 @pytest.mark.processes
 def test_the_latest_releases_public_surface_still_holds(today):
-    assert breaks(releases.surface(), today) == []
+    assert breaks(releases.surface(), today) == DELIBERATE_BREAKS
 
 
 @pytest.mark.processes
 def test_the_manual_still_shows_all_that_the_latest_release_made_public(today):
-    assert breaks(releases.surface(), manual.only_public(today, PROJECT_ROOT)) == []
+    assert breaks(releases.surface(), manual.only_public(today, PROJECT_ROOT)) == DELIBERATE_BREAKS
 
 
 def breaks_after(change):

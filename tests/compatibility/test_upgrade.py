@@ -81,7 +81,9 @@ def test_it_deadlocks_with_no_transaction_whichever_table_that_began_with(record
 @pytest.mark.processes
 def test_a_worker_recovers_from_the_releases_crashes_and_finishes_its_work(recording):
     with recording.upgraded() as url, Spawner(url, quick=True) as spawn:
-        child = worker.start(spawn, expected.NEXT_MORNING, "--burst", "--channel=bulletin")
+        child = worker.start_supervised(
+            spawn, expected.NEXT_MORNING, "--burst", "--channel=bulletin"
+        )
         assert child.wait() == 0, child.report()
         assert expected.lines() == expected.LINES
         assert expected.deliveries() == expected.DELIVERIES

@@ -64,16 +64,10 @@ def test_values_reach_all_that_follows_from_a_send_also_after_a_retry(eventually
 def test_they_reach_another_process_after_it_has_crashed(worker, eventually, tmp_path):
     with sender("acme", "n") as expected:
         Recorder.ref("w").set_off.enqueue(str(tmp_path))
-    children = [worker(CARRY=CARRY)]
+    supervisor = worker(CARRY=CARRY)
+    eventually(all_finished, 50, interval=0.1)
 
-    def supervised():
-        if not children[-1].running:
-            children.append(worker(CARRY=CARRY))
-        return all_finished()
-
-    eventually(supervised, 50, interval=0.1)
-
-    assert len(children) == 3
+    assert len(supervisor.worker_failures) == 2
     assert Recorder.ref("w").snapshot().seen == dict.fromkeys(STOPS, expected)
 
 

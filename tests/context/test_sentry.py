@@ -4,15 +4,14 @@ import pytest
 
 from django_actors import outbox
 from tests.context.actors import Recorder
+from tests.faults.workers import finish
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
-WORKER = """
+SENTRY = """
     import json, logging
     import sentry_sdk
     from sentry_sdk.integrations.logging import LoggingIntegration
-    from django.core.management import call_command
-    from tests.faults.workers import all_finished
 
     class Printing(sentry_sdk.transport.Transport):
         def capture_envelope(self, envelope):
@@ -24,9 +23,6 @@ WORKER = """
 
     errors = LoggingIntegration(event_level=logging.ERROR)
     sentry_sdk.init(dsn="http://key@127.0.0.1/1", transport=Printing, integrations=[errors])
-    while not all_finished():
-        call_command("actors_worker", "--burst")
-    sentry_sdk.flush()
 """
 
 
@@ -37,7 +33,9 @@ def test_a_dead_message_and_a_dead_delivery_each_give_one_event_with_the_excepti
     for payload in {"fatal": True}, {"failures": 2}, {"failures": 1}:
         outbox.enqueue("context.look", payload=payload)
     apps = {"INSTALLED_APPS": [*settings.INSTALLED_APPS, "tests.context"]}
-    child = spawn.python(WORKER, settings=apps, actors={"RETRY_BACKOFF": 0.001})
+    child = spawn.worker_with_set_up(SENTRY, settings=apps, actors={"RETRY_BACKOFF": 0.001})
+    finish()
+    child.terminate()
 
     assert child.wait() == 0
     lines = [line for line in child.output.splitlines() if line.startswith("event ")]

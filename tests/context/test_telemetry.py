@@ -26,6 +26,17 @@ from tests.context.actors import Recorder
 pytestmark = pytest.mark.django_db(transaction=True)
 
 TYPE = "context.Recorder"
+# The processor exports nothing until its process exits.
+PRINT_SPANS_AT_EXIT = """
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
+
+    exporter = ConsoleSpanExporter(formatter=lambda s: f"span {s.context.trace_id} {s.name}\\n")
+    provider = TracerProvider()
+    provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=600_000))
+    trace.set_tracer_provider(provider)
+"""
 
 
 def post(request):
@@ -92,6 +103,28 @@ def test_request_turn_delivery_and_report_are_one_trace(recorded, client):
     }
     assert again.context.trace_id != request.context.trace_id
     assert len(recorded.spans("process")) == 3
+
+
+def test_a_supervised_worker_continues_the_trace_and_exports_it_before_it_exits(
+    recorded, spawn, settings
+):
+    Recorder.ref("w").post.enqueue()
+    apps = {"INSTALLED_APPS": [*settings.INSTALLED_APPS, "tests.context"]}
+    worker = spawn.worker_with_set_up(
+        PRINT_SPANS_AT_EXIT, "--burst", settings=apps, actors={"TELEMETRY": True}
+    )
+
+    assert worker.wait() == 0
+    [send] = recorded.spans()
+    assert {line for line in worker.output.splitlines() if line.startswith("span ")} == {
+        f"span {send.context.trace_id} {name}"
+        for name in (
+            f"process {TYPE}.post",
+            "send context.look",
+            "process context.look",
+            f"process {TYPE}.delivered",
+        )
+    }
 
 
 def test_each_attempt_has_a_span_that_names_its_error_and_no_value(recorded, eventually):

@@ -285,6 +285,8 @@ def test_no_database_error_is_suppressed_but_where_no_transaction_can_go_on():
         # Closing a connection.
         "db/aborts.py": 1,
         "db/database.py": 1,
+        # Rolling back and closing a connection after a send.
+        "db/connection_state.py": 2,
         # A notification, outside any transaction.
         "db/postgresql/__init__.py": 1,
         # Opening caches, and receivers after a commit.
@@ -297,6 +299,8 @@ def test_no_database_error_is_suppressed_but_where_no_transaction_can_go_on():
         "db/migration_locks.py": 1,
         # Reading settings.
         "registry/channels.py": 1,
+        # Reading a send's saved progress, outside any transaction.
+        "worker/channel_pools.py": 1,
         # Reading a metric.
         "worker/process.py": 1,
     }

@@ -111,7 +111,7 @@ def test_a_flooded_actor_does_not_starve_another(spawn):
         for _ in range(300):
             Journal.ref("flooded").write.enqueue("x", seconds=0.003)
         quiet = Journal.ref("quiet").write.enqueue("x")
-    assert spawn("actors_worker", "--burst", "--threads", "1").wait() == 0
+    assert spawn.unsupervised_worker("--burst", "--threads", "1").wait() == 0
     assert set(Message.objects.values_list("status", flat=True)) == {"completed"}
     served = Message.objects.get(request_id=quiet.request_id).finished_at
     assert Message.objects.filter(finished_at__gt=served).count() > 150

@@ -185,7 +185,7 @@ def test_a_worker_goes_on_when_a_column_is_widened(spawn, eventually):
             message = JOURNAL.write.enqueue(entry)
             eventually(lambda message=message: message.outcome().status == "completed")
 
-    worker = spawn("actors_worker", "--threads=1", actors={"POLL_INTERVAL": 0.02})
+    worker = spawn.unsupervised_worker("--threads=1", actors={"POLL_INTERVAL": 0.02})
     run_each(BUSY)
     with columns_widened():
         run_each(["after"])

@@ -43,3 +43,4 @@ def prove_order_in_a_crowd(workers, gate, folder, eventually, database):
     assert (endings(Message), endings(Delivery)) == ({("completed", 1)}, {("success", 1)})
     assert Delivery.objects.count() == 2 * ROUNDS
     assert all(child.running and "Traceback" not in child.output for child in running)
+    assert [child.worker_failures for child in running] == [[], []]

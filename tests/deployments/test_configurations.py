@@ -6,18 +6,10 @@ from django.db import connection
 from django_actors import outbox
 from django_actors.models import Delivery, Message, Worker
 from tests.faults.actors import Subject
-from tests.faults.workers import PATIENCE, endings, finish, with_subjects
+from tests.faults.workers import PATIENCE, endings, finish
 from tests.harness import environment
 
 pytestmark = pytest.mark.timeout(240)
-
-WORKER_WITH_SHORT_TIMEOUTS = """
-    from django.core.management import call_command
-    from django_actors.worker import thread_group
-
-    thread_group.DATABASE_WAIT_MARGIN = 2
-    call_command("actors_worker")
-"""
 
 postgres = pytest.mark.databases("postgres")
 
@@ -50,56 +42,41 @@ def test_djangos_pool_at_its_default_size(play):
 
 
 @postgres
-def test_a_worker_keeps_its_claims_and_heartbeat_while_its_jobs_fill_djangos_pool(
+def test_claims_the_heartbeat_and_turns_go_on_while_sends_fill_djangos_pool(
     workers, gate, eventually
 ):
-    outbox.enqueue("faults.held", payload=gate.path)
-    for number in range(5):
-        Subject.ref(number).hold.enqueue(gate.path)
+    for _ in range(5):
+        outbox.enqueue("faults.held", payload=gate.path)
     child = workers.start(database=options(pool=True), CLAIM_TTL=1.5, TURN_TIMEOUT=3600)
     eventually(lambda: len(gate.arrivals) == 4, PATIENCE)
 
+    def earliest_expiry():
+        return min(Delivery.objects.values_list("claim_expires_at", flat=True))
+
     for _ in range(2):
-        expiry = Delivery.objects.get().claim_expires_at
-        eventually(lambda expiry=expiry: Delivery.objects.get().claim_expires_at != expiry, 20)
+        expiry = earliest_expiry()
+        eventually(lambda expiry=expiry: earliest_expiry() > expiry, 20)
     assert Worker.objects.exists()
+    Subject.ref("s").write.enqueue("a")
+    eventually(lambda: endings(Message) == {("completed", 1)})
+    assert len(gate.arrivals) == 4
     gate.open()
     finish()
 
-    assert gate.arrivals == [child.pid] * 6
-    assert (endings(Message), endings(Delivery)) == ({("completed", 1)}, {("success", 1)})
+    assert gate.arrivals == child.worker_ids * 5
+    assert endings(Delivery) == {("success", 1)}
 
 
 @postgres
-def test_waiting_for_a_pooled_connection_is_no_part_of_a_turns_time(workers):
+def test_turns_do_not_wait_for_djangos_pool(workers, gate, eventually):
     for number in range(4):
-        Subject.ref(number).take.enqueue(1.5)
-
-    child = workers.start(
-        "--burst", database=options(pool={"min_size": 1, "max_size": 1}), TURN_TIMEOUT=3
-    )
-
-    assert child.wait(PATIENCE) == 0
-    assert endings(Message) == {("completed", 1)}
-
-
-@postgres
-def test_sigterm_finishes_a_turn_whose_connection_another_waits_for(workers, gate, eventually):
-    for number in range(2):
         Subject.ref(number).hold.enqueue(gate.path)
-    child = workers.spawn.python(
-        WORKER_WITH_SHORT_TIMEOUTS,
-        database=options(pool={"min_size": 1, "max_size": 1}),
-        settings=with_subjects(),
-    )
-    eventually(lambda: gate.arrivals, PATIENCE)
-    child.terminate()
-    with pytest.raises(AssertionError, match="No exit"):
-        child.wait(3)
+    child = workers.start("--burst", database=options(pool={"min_size": 1, "max_size": 1}))
+    eventually(lambda: len(gate.arrivals) == 4)
     gate.open()
 
     assert child.wait(PATIENCE) == 0
-    assert Message.objects.filter(status="completed").count() == len(gate.arrivals)
+    assert endings(Message) == {("completed", 1)}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from django.db import connection
 from django.utils import timezone
 
-from django_actors.models import Instance
+from django_actors.models import Instance, Message
 from tests.deployments.crowd import prove_order_in_a_crowd
 from tests.faults.actors import Subject
 from tests.faults.workers import PATIENCE, finish, notes, with_subjects
@@ -19,6 +19,11 @@ from tests.harness.server import HOST, Unavailable
 
 pytestmark = [pytest.mark.databases("postgres"), pytest.mark.timeout(240)]
 
+SHORT_WAIT_FOR_THE_DATABASE = """
+    from django_actors.worker import thread_group
+
+    thread_group.DATABASE_WAIT_MARGIN = 2
+"""
 # PgBouncer itself sets the excepted names for each client.
 LEFTOVERS = """
     SELECT 'setting ' || name FROM pg_settings WHERE source = 'session'
@@ -91,7 +96,7 @@ def test_order_holds_and_running_workers_leave_nothing_behind(
 
 def test_a_frozen_worker_loses_its_actor_after_turn_timeout(pooled, workers, gate, eventually):
     sent = Subject.ref("s").hold.enqueue(gate.path)
-    frozen = workers.start(database=pooled, TURN_TIMEOUT=2)
+    frozen = workers.start_unsupervised(database=pooled, TURN_TIMEOUT=2)
     eventually(lambda: gate.arrivals, PATIENCE)
     frozen.send_signal(signal.SIGSTOP)
     gate.open()
@@ -103,6 +108,24 @@ def test_a_frozen_worker_loses_its_actor_after_turn_timeout(pooled, workers, gat
     assert (gate.arrivals[0], len(gate.arrivals), successor.running) == (frozen.pid, 2, True)
     assert (sent.outcome().result, notes()) == (gate.arrivals[1], ["s held"])
     assert on_both_server_connections(pooled, LEFTOVERS) == []
+
+
+def test_sigterm_finishes_the_turns_whose_connections_another_waits_for(
+    pooled, workers, gate, eventually
+):
+    for number in range(3):
+        Subject.ref(number).hold.enqueue(gate.path)
+    child = workers.spawn.worker_with_set_up(
+        SHORT_WAIT_FOR_THE_DATABASE, database=pooled, settings=with_subjects()
+    )
+    eventually(lambda: len(gate.arrivals) == 2, PATIENCE)
+    child.terminate()
+    with pytest.raises(AssertionError, match="No exit"):
+        child.wait(3)
+    gate.open()
+
+    assert (child.wait(PATIENCE), child.worker_failures) == (0, [])
+    assert Message.objects.filter(status="completed").count() == len(gate.arrivals)
 
 
 def test_callers_of_a_dead_workers_actor_leave_the_pool_to_those_who_can_free_it(

@@ -66,7 +66,7 @@ def test_a_worker_outlives_a_restart_and_a_crash_of_the_server(
     do_a_bit_of_everything()
 
     # The turn ran again, and the send did not: its ack waited for the server.
-    assert gate.arrivals == [child.pid] * 3
+    assert gate.arrivals == child.worker_ids * 3
     assert notes() == ["s held"]
     assert (endings(Message), endings(Delivery)) == ({("completed", 1)}, {("success", 1)})
     assert Journal.ref("j").snapshot().entries == ["delivery success"] * 3
@@ -91,7 +91,7 @@ def test_an_outage_makes_no_suspects(workers, proxy, gate, eventually):
     gate.open()
     finish()
 
-    assert gate.arrivals == [child.pid for child in children]
+    assert gate.arrivals == [pid for child in children for pid in child.worker_ids]
     assert (ending(sent), notes()) == (("completed", 1), ["s held"])
 
 
@@ -141,10 +141,10 @@ def test_a_message_after_an_idle_workers_connections_were_dropped_takes_one_atte
 
     assert (endings(Message), endings(Delivery)) == ({("completed", 1)}, {("success", 1)})
     child.terminate()
-    assert child.wait(PATIENCE) == 0
+    assert (child.wait(PATIENCE), child.worker_failures) == (0, [])
 
 
-def test_a_worker_whose_database_falls_silent_exits_and_sooner_after_sigterm(workers, proxy):
+def test_a_worker_process_whose_database_falls_silent_ends_and_sooner_after_sigterm(workers, proxy):
     left_alone = workers.start(database=through(proxy), TURN_TIMEOUT=1)
     signalled = workers.start(database=through(proxy), TURN_TIMEOUT=3600)
     for child in left_alone, signalled:
@@ -153,9 +153,10 @@ def test_a_worker_whose_database_falls_silent_exits_and_sooner_after_sigterm(wor
     proxy.freeze()
     signalled.terminate()
 
-    for child in left_alone, signalled:
-        assert child.wait(PATIENCE) == 1
-        assert "wait for the database" in child.output
+    assert "wait for the database" in left_alone.wait_for_replacement(PATIENCE)
+    assert signalled.wait(PATIENCE) == 0
+    [failure] = signalled.worker_failures
+    assert "wait for the database" in failure
 
 
 @pytest.mark.parametrize("key", [None, "k"])
@@ -205,7 +206,7 @@ def test_a_workers_turn_whose_commit_lands_unheard_is_not_run_again(
     finish()
 
     assert proxy.replies_cut == 1
-    assert (gate.arrivals, ending(sent)) == ([child.pid], ("completed", 1))
+    assert (gate.arrivals, ending(sent)) == (child.worker_ids, ("completed", 1))
     assert Subject.ref("s").snapshot().entries == ["held", "after"]
 
 
@@ -227,7 +228,7 @@ def test_a_worker_outlives_a_server_that_turns_read_only(own_server, workers, ev
 
     eventually(lambda: ending(sent) == ("completed", 1), PATIENCE)
     child.terminate()
-    assert child.wait(PATIENCE) == 0
+    assert (child.wait(PATIENCE), child.worker_failures) == (0, [])
 
 
 @pytest.mark.databases("mariadb", "mysql")

@@ -1,9 +1,7 @@
 """Work that kills, or tries to end, the process that runs it."""
 
 import signal
-from contextlib import suppress
 
-import psutil
 import pytest
 from django.core.management import call_command
 
@@ -13,13 +11,13 @@ from django_actors.models import Delivery, Instance, Message
 from tests.faults.actors import Gate, Subject
 from tests.faults.workers import (
     PATIENCE,
-    all_finished,
     ending,
     endings,
     finish,
     notes,
     with_subjects,
 )
+from tests.harness.janitor import is_alive
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -52,13 +50,14 @@ def test_a_message_that_kills_its_worker_alone_ends_dead(workers, gate):
         other.write.enqueue("once")
         outbox.enqueue("faults.slow", payload=None)
 
-    workers.supervise(all_finished, CLAIM_TTL=3)
+    [supervisor] = workers.finish_all()
 
     assert killer.outcome().status == "dead"
     assert killer.outcome().error.name.endswith("WorkerCrashed")
     # Once in company, which proves nothing, and three times in a process of its own.
     assert len(set(gate.arrivals)) == len(gate.arrivals) == 4
-    assert workers.exit_codes == [-signal.SIGKILL]
+    [failure] = supervisor.worker_failures
+    assert "killed by SIGKILL" in failure
     neighbours = Message.objects.exclude(request_id=killer.request_id)
     assert set(neighbours.values_list("status", "attempts")) == {("completed", 1)}
     assert endings(Delivery) == {("success", 1)}
@@ -102,7 +101,7 @@ def test_other_work_goes_on_beside_a_suspect_and_outlives_it(workers, tmp_path, 
     bystanders.open()
     finish()
 
-    assert (len(gate.arrivals), bystanders.arrivals) == (3, [child.pid] * 2)
+    assert (len(gate.arrivals), bystanders.arrivals) == (3, child.worker_ids * 2)
     assert (ending(bystander), endings(Delivery)) == (("completed", 1), {("success", 1)})
     child.terminate()
     assert child.wait(PATIENCE) == 0
@@ -114,13 +113,13 @@ def test_a_suspect_does_not_end_dead_because_other_work_keeps_killing_its_worker
 ):
     gate, killers = Gate(tmp_path / "suspect"), Gate(tmp_path / "killers")
     innocent = Subject.ref("s").hold.enqueue(gate.path)
+    supervisor = workers.start()
     for count in range(1, 6):
-        child = workers.start()
         eventually(lambda count=count: len(gate.arrivals) == count, PATIENCE)
         Subject.ref(count).kill.enqueue(killers.path)
-        assert child.wait(PATIENCE) == -signal.SIGKILL
+        eventually(lambda count=count: len(supervisor.worker_failures) == count, PATIENCE)
     gate.open()
-    workers.supervise(all_finished)
+    finish()
 
     assert ending(innocent) == ("completed", 1)
 
@@ -140,21 +139,15 @@ def test_no_child_outlives_its_worker(workers, gate, eventually):
     Message.objects.update(crashes=0)
     child = workers.start()
     eventually(lambda: gate.arrivals, PATIENCE)
-    family = psutil.Process(child.pid).children(recursive=True)
-    assert gate.arrivals[0] in [process.pid for process in family]
+    family = child.descendants()
+    assert [process.pid for process in family] == [*child.worker_ids, *gate.arrivals]
 
-    child.kill()
+    child.send_signal(signal.SIGKILL)
     eventually(lambda: not any(map(is_alive, family)))
 
 
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-
-
 @pytest.mark.databases("sqlite")
-def test_a_suspect_is_run_where_no_child_can_be_forked(transactional_db, monkeypatch):
-    monkeypatch.delattr("os.fork")
+def test_a_suspect_is_run_by_a_worker_that_has_no_child_processes(transactional_db):
     sent = [Subject.ref("s").write.enqueue(entry) for entry in "ab"]
     Message.objects.update(crashes=0)
     call_command("actors_worker", "--burst", verbosity=0)
@@ -170,10 +163,12 @@ def test_a_delivery_that_kills_its_worker_alone_ends_dead(workers):
     # As after seven crashes in company, which would take as many processes to bring about.
     Delivery.objects.update(claim_count=7, lost_claims=7)
 
-    workers.supervise(all_finished, CLAIM_TTL=1)
+    [supervisor] = workers.finish_all()
 
     statuses = dict(Delivery.objects.values_list("pk", "status"))
     assert statuses == {killer.pk: "dead"} | {row.pk: "success" for row in neighbours}
+    # Suspects run in child processes, so the last crashes did not reach the worker process.
+    assert supervisor.worker_failures == []
 
 
 def test_a_message_that_has_killed_a_worker_kills_no_caller(workers, spawn, gate):
@@ -183,8 +178,8 @@ def test_a_message_that_has_killed_a_worker_kills_no_caller(workers, spawn, gate
     killer = Subject.ref("s").kill.enqueue(gate.path)
     # Nothing is known against the message yet, so a caller runs it.
     assert caller("lost").wait(PATIENCE) == -signal.SIGKILL
-    # The first worker leaves only its mark.
-    assert workers.start().wait(PATIENCE) == -signal.SIGKILL
+    # The first worker leaves only its mark. A supervisor would go on to rerun the message.
+    assert workers.start_unsupervised().wait(PATIENCE) == -signal.SIGKILL
     survivor = caller("marked")
     assert (survivor.wait(PATIENCE), survivor.output) == (0, "timed out\n")
     # As a second worker leaves it.
@@ -195,7 +190,7 @@ def test_a_message_that_has_killed_a_worker_kills_no_caller(workers, spawn, gate
     assert len(gate.arrivals) == 2
 
     assert killer.cancel()
-    workers.supervise(all_finished)
+    workers.finish_all()
     assert Subject.ref("s").write("free") == 3
     assert Subject.ref("s").snapshot().entries == ["marked", "suspected", "free"]
 
@@ -234,12 +229,12 @@ def test_a_worker_outlives_an_exit_in_a_turn_and_callbacks_and_receivers_that_ra
     exiting = subject.exit.using(max_attempts=2).enqueue()
     upsetting = [subject.upset.enqueue(f"raise {name}") for name in ("RuntimeError", "SystemExit")]
 
-    [child] = workers.supervise(all_finished, settings={"LOGGING": DISPATCH_LOG})
+    [child] = workers.finish_all(settings={"LOGGING": DISPATCH_LOG})
     subject.write.enqueue("later")
     finish()
     child.terminate()
 
-    assert (workers.exit_codes, child.wait(PATIENCE)) == ([], 0)
+    assert (child.wait(PATIENCE), child.worker_failures) == (0, [])
     assert ending(exiting) == ("dead", 2)
     assert exiting.outcome().error.name.endswith("SystemExit")
     assert [ending(sent) for sent in upsetting] == [("completed", 1)] * 2

@@ -8,8 +8,9 @@ from django.db import transaction
 from django_actors import outbox
 from django_actors.models import Delivery, Message
 from tests.faults.actors import Gate, Subject
-from tests.faults.workers import PATIENCE, all_finished, ending, endings, finish, notes
+from tests.faults.workers import PATIENCE, ending, endings, finish, notes
 from tests.harness.concurrency import eventually
+from tests.harness.janitor import is_alive
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -26,32 +27,36 @@ def test_a_turn_that_hangs_ends_dead_and_blocks_no_worker_for_good(
     for name in [*ways, "other"]:
         Subject.ref(name).write.enqueue("after")
 
-    workers.supervise(all_finished, count=len(ways), TURN_TIMEOUT=1)
+    supervisors = workers.finish_all(count=len(ways), TURN_TIMEOUT=1)
 
     for sent in hung:
         assert sent.outcome().status == "dead"
         assert sent.outcome().error.name.endswith("WorkerCrashed")
     # Three times alone, and once before that unless its first worker ended without starting it.
     assert {len(gate.arrivals) for gate in gates.values()} <= {3, 4}
-    assert set(workers.exit_codes) == {1}
+    failures = [failure for each in supervisors for failure in each.worker_failures]
+    assert {"TURN_TIMEOUT" in failure for failure in failures} == {True}
     assert notes() == sorted(f"{name} after" for name in [*ways, "other"])
 
 
 @pytest.mark.databases("sqlite")
-def test_a_turn_that_stops_every_other_thread_still_ends_its_worker(workers, gate):
+def test_a_turn_that_stops_every_other_thread_still_ends_its_worker_process(workers, gate):
     Subject.ref("s").hang.enqueue("in a regular expression", gate.path)
     child = workers.start(TURN_TIMEOUT=1)
 
-    assert child.wait(PATIENCE) == 1
-    assert gate.arrivals == [child.pid]
+    assert child.wait_for_replacement(PATIENCE) == "The process exited with status 1."
+    assert gate.arrivals[0] == child.worker_ids[0]
     assert "in hang" in child.output
 
 
 @pytest.mark.databases("sqlite")
-def test_a_thread_that_a_hung_turn_started_does_not_keep_its_worker_alive(workers, gate):
+def test_a_thread_that_a_hung_turn_started_does_not_keep_its_worker_process_alive(workers, gate):
     Subject.ref("s").hang.enqueue("on another thread", gate.path)
+    child = workers.start(TURN_TIMEOUT=1)
+    hung = child.wait_for_worker_process()
 
-    assert workers.start(TURN_TIMEOUT=1).wait(PATIENCE) == 1
+    assert "outlasted TURN_TIMEOUT" in child.wait_for_replacement(PATIENCE)
+    assert (gate.arrivals[0], is_alive(hung)) == (hung.pid, False)
 
 
 @pytest.mark.databases("postgres")
@@ -75,8 +80,7 @@ def test_a_turn_that_ends_late_does_not_commit(workers):
     prompt, late = Subject.ref("a").take.enqueue(0.1), Subject.ref("b").take.enqueue(2.2)
     child = workers.start(TURN_TIMEOUT=2)
 
-    assert child.wait(PATIENCE) == 1
-    assert "TURN_TIMEOUT" in child.output
+    assert "TURN_TIMEOUT" in child.wait_for_replacement(PATIENCE)
     assert [ending(prompt), ending(late)] == [("completed", 1), ("pending", 0)]
 
 
@@ -93,10 +97,11 @@ def test_an_operation_may_take_longer_than_the_usual_time_out(workers):
 def test_an_operation_may_be_given_less_time(workers):
     late = Subject.ref("s").take_short.enqueue(0.5)
 
-    child = workers.start()
-    assert child.wait(PATIENCE) == 1
-    assert "overran its turn_timeout" in child.output
-    assert ending(late) == ("pending", 0)
+    [child] = workers.finish_all()
+
+    assert "overran its turn_timeout" in child.worker_failures[0]
+    assert late.outcome().status == "dead"
+    assert late.outcome().error.name.endswith("WorkerCrashed")
 
 
 @pytest.mark.databases("postgres", "mariadb", "mysql")
@@ -108,7 +113,8 @@ def test_a_call_on_a_workers_actor_may_outlast_the_time_out(workers):
     eventually(Message.objects.filter(status="completed").exists, PATIENCE)
     subject.take.using(timeout=PATIENCE)(1.5)
 
-    assert (endings(Message), child.running) == ({("completed", 1)}, True)
+    assert endings(Message) == {("completed", 1)}
+    assert (child.running, "winding down" in child.output) == (True, False)
 
 
 @pytest.mark.databases("postgres", "mariadb", "mysql")
@@ -117,17 +123,21 @@ def test_a_frozen_worker_loses_its_actor_and_cannot_commit_afterwards(workers, g
     sent = subject.hold.enqueue(gate.path)
     frozen = workers.start(TURN_TIMEOUT=2)
     eventually(lambda: gate.arrivals, PATIENCE)
+    # The supervisor is frozen too, as on a suspended machine. It would otherwise kill the process.
+    frozen_process = frozen.wait_for_worker_process()
     frozen.send_signal(signal.SIGSTOP)
+    frozen_process.suspend()
     gate.open()
     subject.write.enqueue("after")
     successor = workers.start()
     finish()
 
+    frozen_process.resume()
     frozen.send_signal(signal.SIGCONT)
-    assert frozen.wait(PATIENCE) != 0
-    assert gate.arrivals == [frozen.pid, sent.outcome().result]
-    assert frozen.pid != sent.outcome().result
-    assert successor.running
+    frozen.wait_for_replacement(PATIENCE)
+    assert gate.arrivals == [frozen_process.pid, sent.outcome().result]
+    assert frozen_process.pid != sent.outcome().result
+    assert (successor.running, successor.worker_failures) == (True, [])
     assert list(Message.objects.values_list("attempts", flat=True)) == [1, 1]
     assert subject.snapshot().entries == ["held", "after"]
     assert notes() == ["s after", "s held"]

@@ -5,7 +5,6 @@ import sqlite3
 import uuid
 from contextlib import closing
 
-import psutil
 import pytest
 from django.core.management import call_command
 from django.db import connection, transaction
@@ -41,7 +40,7 @@ def test_workers_that_start_together_on_one_backlog_never_overlap_and_keep_its_o
         for entry in entries:
             subject.alone.enqueue(entry, str(tmp_path))
 
-    children = [workers.start("--burst") for _ in range(3)]
+    children = [workers.start_unsupervised("--burst") for _ in range(3)]
 
     assert [child.wait(PATIENCE) for child in children] == [0, 0, 0]
     assert subject.snapshot().entries == entries
@@ -119,13 +118,12 @@ def test_a_worker_carries_on_after_another_process_held_the_write_lock(
     finish()
 
     assert (endings(Message), endings(Delivery)) == ({("completed", 1)}, {("success", 1)})
-    assert (child.running, gate.arrivals) == (True, [child.pid])
+    assert (child.running, gate.arrivals) == (True, child.worker_ids)
 
 
 @pytest.mark.databases("mariadb", "mysql", *["postgres", "sqlite"] * FULL_SIZE)
 def test_memory_and_connections_level_off_with_large_state_and_debug_on(workers):
-    child = workers.start(settings={"DEBUG": True})
-    process = psutil.Process(child.pid)
+    process = workers.start(settings={"DEBUG": True}).wait_for_worker_process()
 
     def work(turns):
         for done in range(0, turns, 1000):

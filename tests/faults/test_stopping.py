@@ -21,7 +21,7 @@ def test_a_second_sigterm_stops_a_worker_at_once(workers, gate, eventually):
     child = workers.start(TURN_TIMEOUT=3600)
     eventually(lambda: gate.arrivals, PATIENCE)
 
-    # Signals that arrive together count as one.
+    # Signals within a second of the first count as that one.
     eventually(lambda: child.terminate() or not child.running, PATIENCE, interval=0.2)
 
     assert child.wait() == 128 + signal.SIGTERM

@@ -17,31 +17,33 @@ def with_subjects(**others):
 class Workers:
     def __init__(self, spawn):
         self.spawn = spawn
-        self.exit_codes = []
 
-    def start(self, *arguments, database=None, settings=None, **actors):
-        return self.spawn(
-            "actors_worker",
-            "--skip-checks",
-            *arguments,
-            actors={"POLL_INTERVAL": 0.05, "RETRY_BACKOFF": 0.01, **actors},
-            database=database,
-            settings=with_subjects(**settings or {}),
-        )
+    def start(self, *arguments, **options):
+        """Start a worker from a command line, and give its supervisor."""
+        return self.spawn("actors_worker", "--skip-checks", *arguments, **_overrides(**options))
 
-    def supervise(self, until, *arguments, count=1, timeout=150, **options):
-        """Replace each worker that exits, as a supervisor would, until the condition holds."""
-        children = [self.start(*arguments, **options) for _ in range(count)]
+    def start_unsupervised(self, *arguments, **options):
+        """Start a worker that is a single process."""
+        return self.spawn.unsupervised_worker(*arguments, **_overrides(**options))
 
-        def step():
-            for index, child in enumerate(children):
-                if not child.running:
-                    self.exit_codes.append(child.wait())
-                    children[index] = self.start(*arguments, **options)
-            return until()
+    def finish_all(self, count=1, **options):
+        """Start workers and wait until no work is left. Give the supervisors, which must remain."""
+        supervisors = [self.start(**options) for _ in range(count)]
 
-        eventually(step, timeout, interval=0.1)
-        return children
+        def is_done():
+            assert all(supervisor.running for supervisor in supervisors)
+            return all_finished()
+
+        eventually(is_done, 150, interval=0.1)
+        return supervisors
+
+
+def _overrides(database=None, settings=None, **actors):
+    return {
+        "actors": {"POLL_INTERVAL": 0.05, "RETRY_BACKOFF": 0.01, **actors},
+        "database": database,
+        "settings": with_subjects(**settings or {}),
+    }
 
 
 def all_finished():

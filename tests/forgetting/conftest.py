@@ -30,8 +30,7 @@ def desk():
 @pytest.fixture
 def worker(spawn):
     def start(*arguments, **actors):
-        return spawn(
-            "actors_worker",
+        return spawn.unsupervised_worker(
             *arguments,
             actors={"POLL_INTERVAL": 0.05, **actors},
             settings={"INSTALLED_APPS": [*settings.INSTALLED_APPS, "tests.forgetting"]},

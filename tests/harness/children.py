@@ -18,6 +18,14 @@ from tests.harness.workspace import PROJECT_ROOT, Workspace
 QUICK_SET_UP = "import gc; gc.disable(); import django; django.setup(); gc.freeze(); gc.enable()"
 PLAIN_SET_UP = "import django; django.setup()"
 MANAGE = "import runpy; runpy.run_module('django', run_name='__main__', alter_sys=True)"
+MANAGE_PY = """
+import sys
+sys.path.insert(0, {root!r})
+{set_up}
+from django.core.management import execute_from_command_line
+execute_from_command_line()
+"""
+RUN_FILE = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 # Django reports a `CommandError` in this way only for a command line.
 UNSUPERVISED_WORKER = """
 import sys
@@ -45,6 +53,27 @@ class Child:
     def running(self):
         return self.process.poll() is None
 
+    @property
+    def worker_ids(self):
+        """The process id of each worker process that has started so far, in order."""
+        started = re.findall(r"^Worker .*:(\d+):\w+ started\.$", self.output, re.MULTILINE)
+        return list(map(int, started))
+
+    @property
+    def worker_failures(self):
+        """What a supervisor has logged about each worker process that died or failed."""
+        return re.findall(r"The worker \S+ has ended\. (.*)\n", self.output)
+
+    def wait_for_replacement(self, timeout=30):
+        """Wait until the first worker process has failed and another has started. Give the cause."""
+
+        def is_replaced():
+            assert self.running, self.report()
+            return self.worker_failures and len(self.worker_ids) > 1
+
+        eventually(is_replaced, timeout)
+        return self.worker_failures[0]
+
     def worker_processes(self):
         """A supervisor's live worker processes, as `psutil.Process`, oldest first."""
         return self._live_processes(recursive=False)
@@ -58,8 +87,7 @@ class Child:
 
         def announced():
             assert self.running, self.report()
-            ids = re.findall(r"^Worker .*:(\d+):\w+ started\.$", self.output, re.MULTILINE)
-            found = [each for each in self.worker_processes() if str(each.pid) in ids]
+            found = [each for each in self.worker_processes() if each.pid in self.worker_ids]
             return [each for each in found if each != other_than]
 
         return eventually(announced, timeout)[-1]
@@ -122,6 +150,13 @@ class Spawner:
         if self.quick:
             return self.python(MANAGE, *arguments, **options)
         return self._start(["-m", "django", *map(str, arguments)], **options)
+
+    def worker_with_set_up(self, code, *arguments, **options):
+        """Start a supervised worker from a manage.py that has each process first run `code`."""
+        script = self._workspace.path / f"manage_{os.urandom(8).hex()}.py"
+        set_up = f"{QUICK_SET_UP}\n{textwrap.dedent(code)}"
+        script.write_text(MANAGE_PY.format(root=str(PROJECT_ROOT), set_up=set_up))
+        return self.python(RUN_FILE, script, "actors_worker", *arguments, **options)
 
     def unsupervised_worker(self, *arguments, **options):
         """Start a worker that is a single process, with thread executors and no system checks.

@@ -91,7 +91,7 @@ def test_several_workers_run_each_occurrence_once(spawn):
     with time_machine.travel(timezone.now() - 9 * DAY - HOUR):
         for number in range(30):
             turn(Alarm.ref(number), lambda self: self.remind(self.note, every=DAY)())
-    workers = [spawn("actors_worker", "--burst", settings=IN_CHILD) for _ in range(3)]
+    workers = [spawn.unsupervised_worker("--burst", settings=IN_CHILD) for _ in range(3)]
     assert [worker.wait() for worker in workers] == [0, 0, 0]
     assert sorted(Note.objects.values_list("text", flat=True)) == sorted(
         f"{number} 0" for number in range(30)

@@ -140,13 +140,13 @@ def test_a_burst_worker_prunes_a_backlog_of_several_batches(spawn):
     finished_messages(1100, days_ago=31)
     one_of_each(days_ago=181)
     one_of_each(days_ago=29)
-    assert spawn("actors_worker", "--burst").wait() == 0
+    assert spawn.unsupervised_worker("--burst").wait() == 0
     assert len(statuses()) == 7
 
 
 def test_a_running_worker_keeps_pruning(spawn, eventually):
     finished_messages(1, days_ago=1)
-    worker = spawn("actors_worker", actors={"MESSAGE_RETENTION": "1s"})
+    worker = spawn.unsupervised_worker(actors={"MESSAGE_RETENTION": "1s"})
     eventually(lambda: not Message.objects.exists())
     finished_messages(1, days_ago=0)
     eventually(lambda: not Message.objects.exists())

@@ -152,7 +152,9 @@ async def test_a_refusal_or_an_error_ends_only_that_watch(actors_settings):
 
 def test_many_watchers_share_a_few_threads_which_end_with_the_last(eventually):
     def ours():
-        return [t for t in threading.enumerate() if t.name.startswith("actors-")]
+        # An earlier test's worker may have started the event loop, which lasts with the process.
+        names = [t.name for t in threading.enumerate() if t.name != "actors-event-loop"]
+        return [name for name in names if name.startswith("actors-")]
 
     async def next_of(watch):
         await following(watch)

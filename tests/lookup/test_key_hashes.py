@@ -211,7 +211,7 @@ def test_a_worker_leaves_hashes_and_deletes_those_past_their_retention(spawn):
     for key, days in ("old", 91), ("new", 31):
         ended = timezone.now() - timedelta(days=days)
         Delivery.objects.filter(idempotency_key=key).update(finished_at=ended)
-    assert spawn("actors_worker", "--burst", actors={"KEY_RETENTION": "90d"}).wait() == 0
+    assert spawn.unsupervised_worker("--burst", actors={"KEY_RETENTION": "90d"}).wait() == 0
     with pytest.raises(DeliveryPruned):
         deliver("new")
     assert deliver("old") == Delivery.objects.get()

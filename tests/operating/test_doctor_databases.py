@@ -161,7 +161,7 @@ class TestSQLite:
     def test_djangos_defaults_are_warnings(self, doctor):
         run = doctor()
         assert run.code == 0
-        assert "IMMEDIATE" in run.found("warning", "settings")[0]
+        assert sum("IMMEDIATE" in finding for finding in run.found("warning", "settings")) == 1
         [finding] = run.found("warning", "server")
         assert "journal_mode=WAL" in finding
 

@@ -16,7 +16,7 @@ def test_a_worker_skips_a_paused_channel_and_sends_it_all_once_resumed(spawn, co
     mail = {"EMAIL_BACKEND": "django.core.mail.backends.locmem.EmailBackend"}
 
     def after_a_worker():
-        assert spawn("actors_worker", "--burst", settings=mail).wait() == 0
+        assert spawn.unsupervised_worker("--burst", settings=mail).wait() == 0
         return list(Delivery.objects.order_by("pk").values_list("status", "claim_count"))
 
     assert after_a_worker() == [("pending", 0), ("pending", 0), ("success", 1)]

@@ -1,4 +1,5 @@
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from django.conf import settings
@@ -33,14 +34,20 @@ def declare():
     channels.update(before)
 
 
+def start_worker(start, *arguments, **actors):
+    return start(
+        *arguments,
+        actors={"POLL_INTERVAL": 0.05, **actors},
+        settings={"INSTALLED_APPS": [*settings.INSTALLED_APPS, "tests.outbox"]},
+    )
+
+
 @pytest.fixture
 def worker(spawn):
-    def start(*arguments, **actors):
-        return spawn(
-            "actors_worker",
-            *arguments,
-            actors={"POLL_INTERVAL": 0.05, **actors},
-            settings={"INSTALLED_APPS": [*settings.INSTALLED_APPS, "tests.outbox"]},
-        )
+    """Starts a worker that is a single process."""
+    return partial(start_worker, spawn.unsupervised_worker)
 
-    return start
+
+@pytest.fixture
+def supervised_worker(spawn):
+    return partial(start_worker, partial(spawn, "actors_worker"))

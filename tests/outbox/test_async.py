@@ -35,7 +35,7 @@ def test_drain_cancels_one_at_its_timeout(declare):
 
     delivery = declare(send, timeout=0.05).enqueue()
     testing.drain()
-    assert stored(delivery).error == "TimeoutError: The send did not end within 0.05 s."
+    assert stored(delivery).error == "TimeLimitExceeded: The send did not end within 0.05 s."
 
 
 def test_a_fake_stands_in_for_one_and_may_be_async_itself():
@@ -59,12 +59,12 @@ def test_only_an_async_channel_may_have_thousands_at_once(declare):
     assert declare(send, concurrency=10_000).concurrency == 10_000
 
 
-def test_hundreds_wait_together_on_a_few_threads_and_may_use_the_orm(worker):
+def test_hundreds_wait_together_on_a_few_threads_and_may_use_the_orm(supervised_worker):
     with django_actors.bulk():
         for _ in range(400):
             outbox.enqueue("outbox.async", payload={"together": 400})
     note = outbox.enqueue("outbox.async", payload={"note": "from the loop"})
-    child = worker("--burst")
+    child = supervised_worker("--burst")
     assert child.wait() == 0, child.report()
     assert stored(note).result == Note.objects.get().text
     threads = [row.result for row in Delivery.objects.exclude(pk=note.pk)]
@@ -88,14 +88,23 @@ def test_a_worker_cancels_one_at_its_timeout_and_another_when_asked(worker, tmp_
 
 
 @pytest.mark.databases("sqlite")
-@pytest.mark.parametrize("turn_timeout", [1, 600])
-def test_a_sync_call_that_hangs_ends_the_worker_or_at_least_does_not_keep_it(
-    worker, eventually, turn_timeout
-):
+def test_a_sync_call_that_hangs_has_the_worker_process_replaced(supervised_worker, eventually):
     hung = outbox.enqueue("outbox.async-impatient", payload={"block": 3600})
-    child = worker(TURN_TIMEOUT=turn_timeout)
-    eventually(lambda: stored(hung).attempts)
-    if turn_timeout > 1:
-        child.terminate()
-    assert child.wait() == 1
-    assert "is stuck in a send" in child.output
+    child = supervised_worker(TURN_TIMEOUT=1)
+    assert "is stuck in a send" in child.wait_for_replacement()
+    # The send then runs in a child process, which can be killed.
+    eventually(lambda: stored(hung).attempts, 30)
+    assert "TimeLimitExceeded" in stored(hung).error
+    assert len(child.worker_failures) == 1
+
+
+@pytest.mark.databases("sqlite")
+def test_a_sync_call_that_hangs_does_not_keep_a_stopping_worker(supervised_worker, eventually):
+    hung = outbox.enqueue("outbox.async-impatient", payload={"block": 3600})
+    child = supervised_worker(TURN_TIMEOUT=600)
+    eventually(lambda: stored(hung).timed_out_at)
+    child.terminate()
+    assert child.wait() == 0
+    [failure] = child.worker_failures
+    assert "is stuck in a send" in failure
+    assert (stored(hung).status, stored(hung).attempts) == ("pending", 0)

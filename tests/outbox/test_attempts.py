@@ -240,4 +240,5 @@ def test_nor_does_one_that_has_a_send_locked_as_it_times_out(worker, tmp_path, e
         eventually(lambda: timezone.now() > overdue)
         gates.open()
         assert outbox.wait(other.delivery_id, 15).status == "success"
-    assert "did not end within" in eventually(lambda: stored(slow).error)
+        assert stored(slow).timed_out_at is None
+    eventually(lambda: stored(slow).timed_out_at)

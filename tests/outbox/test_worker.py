@@ -56,9 +56,11 @@ def test_sends_overlap_up_to_concurrency_in_no_transaction_and_starve_nothing(
     assert [stored(row).result for row in slow] == [{"in_transaction": False}] * 8
 
 
-def test_a_slow_sends_claim_is_kept_alive_also_while_the_worker_stops(worker, gates, eventually):
+def test_a_slow_sends_claim_is_kept_alive_also_while_the_worker_stops(
+    supervised_worker, gates, eventually
+):
     slow = [gates.enqueue(singles), *(gates.enqueue(digests, digest_key="d") for _ in range(2))]
-    child = worker(CLAIM_TTL=2)
+    child = supervised_worker(CLAIM_TTL=2)
     eventually(lambda: gates.starts(*slow) == [1, 1, 0], 30)
 
     def outlives_its_ttl():
@@ -79,24 +81,25 @@ def test_a_slow_sends_claim_is_kept_alive_also_while_the_worker_stops(worker, ga
     assert gates.starts(*slow) == [1, 1, 0]
 
 
-def test_a_send_past_the_timeout_costs_one_attempt_and_its_late_result_is_dropped(
-    worker, gates, eventually
+def test_a_send_past_the_timeout_keeps_its_claim_and_its_late_result_counts(
+    supervised_worker, gates, eventually
 ):
     hung = [gates.enqueue(queue, channel="outbox.impatient") for queue in (singles, digests)]
-    child = worker()
-    eventually(lambda: states(*hung) == [("pending", 1)] * 2, 30)
-    assert "within 1 s" in stored(hung[0]).error
+    child = supervised_worker()
+    eventually(lambda: all(stored(row).timed_out_at for row in hung), 30)
+    assert states(*hung) == [("in_flight", 0)] * 2
+    child.wait_for_output("has passed its timeout of 1 s, and is still running")
     gates.open()
     later = gates.enqueue(singles, channel="outbox.impatient")
     eventually(lambda: sent_once(later))
     child.send_signal(signal.SIGTERM)
-    assert child.wait() == 0
-    assert states(*hung) == [("pending", 1)] * 2
+    assert (child.wait(), child.worker_failures) == (0, [])
+    assert sent_once(*hung)
     assert gates.starts(*hung) == [1, 1]
 
 
 def test_one_hung_send_among_ten_holds_up_none_and_alone_is_sent_again_after_a_kill(
-    worker, gates, eventually, queue
+    worker, supervised_worker, gates, eventually, queue
 ):
     hung = gates.enqueue(queue)
     nine = [gates.enqueue(queue, gate=None) for _ in range(9)]
@@ -105,7 +108,7 @@ def test_one_hung_send_among_ten_holds_up_none_and_alone_is_sent_again_after_a_k
     doomed.kill()
     orphan = stored(hung)
     assert (orphan.status, orphan.attempts) == ("in_flight", 0)
-    worker()
+    supervised_worker()
     eventually(lambda: gates.starts(hung) == [2], 30)
     assert stored(hung).claimed_at >= orphan.claim_expires_at
     gates.open()

@@ -127,7 +127,7 @@ def test_a_worker_with_no_key_does_not_spin_on_a_backlog(spawn, settings, eventu
         for _ in range(400):
             log_in.enqueue(payload=LOGIN)
     apps = [*settings.INSTALLED_APPS, "tests.secrets"]
-    spawn("actors_worker", settings={"INSTALLED_APPS": apps})
+    spawn.unsupervised_worker(settings={"INSTALLED_APPS": apps})
     given_back = Delivery.objects.filter(unsent_claims__gt=0)
     eventually(given_back.exists, 30)
     time.sleep(2)

@@ -79,8 +79,6 @@ def relay(delivery):
         note.enqueue("relayed")
 
 
-@outbox.channel("several.timed")
-def timed(delivery):
-    began = time.monotonic()
-    time.sleep(0.3)
-    return [began, time.monotonic()]
+@outbox.channel("several.located")
+def located(delivery):
+    return [current_database(), os.getpid()]

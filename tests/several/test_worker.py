@@ -11,13 +11,10 @@ from tests.harness import environment
 from tests.harness.proxy import Proxy
 from tests.several.actors import Tenant, all_that_start_leads_to
 
-WORKER_WITH_SHORT_TIMEOUTS = """
-    import sys
-    from django.core.management import call_command
+SHORT_TIMEOUTS = """
     from django_actors.worker import process, thread_group
 
     thread_group.DATABASE_WAIT_MARGIN = process.GRACE = 1
-    call_command("actors_worker", *sys.argv[1:])
 """
 
 servers = pytest.mark.databases("postgres", "mariadb", "mysql")
@@ -27,8 +24,8 @@ servers = pytest.mark.databases("postgres", "mariadb", "mysql")
 def start(spawn):
     def start(others, *arguments, default=None, **actors):
         entries = {"default": environment.database() | (default or {}), **others}
-        return spawn.python(
-            WORKER_WITH_SHORT_TIMEOUTS,
+        return spawn.worker_with_set_up(
+            SHORT_TIMEOUTS,
             *arguments,
             actors={"POLL_INTERVAL": 0.05, "DATABASES": list(entries), **actors},
             settings={
@@ -87,20 +84,22 @@ def test_a_burst_also_runs_what_a_channel_sends_across(us, start):
 
 def test_a_suspect_is_tried_on_its_own_database(us, start, tmp_path):
     message = on("us").crash_once.enqueue(str(tmp_path / "crashed"))
-    assert start(us, "--burst").wait(PATIENCE) != 0
-    assert start(us, "--burst").wait(PATIENCE) == 0
+    worker = start(us, "--burst")
+    assert (worker.wait(PATIENCE), len(worker.worker_failures)) == (0, 1)
     assert message.outcome().result == "us"
 
 
 @pytest.mark.databases("sqlite")
-def test_sends_that_crashed_together_on_two_databases_run_one_at_a_time(us, start):
+def test_sends_that_crashed_together_on_two_databases_each_run_in_a_child_process(us, start):
     for alias in "default", "us":
         with on_database(alias):
-            outbox.enqueue("several.timed")
+            outbox.enqueue("several.located")
             Delivery.objects.update(claim_count=7, lost_claims=7)
-    assert start(us, "--burst").wait(PATIENCE) == 0
-    first, second = sorted(Delivery.objects.using(a).get().result for a in ("default", "us"))
-    assert first[1] <= second[0]
+    worker = start(us, "--burst")
+    assert worker.wait(PATIENCE) == 0
+    results = [Delivery.objects.using(alias).get().result for alias in ("default", "us")]
+    assert [alias for alias, _ in results] == ["default", "us"]
+    assert not {pid for _, pid in results} & {worker.pid, *worker.worker_ids}
 
 
 @pytest.mark.databases("sqlite")
@@ -145,7 +144,8 @@ def test_one_that_hangs_in_a_turn_holds_up_no_other_and_resumes(
     proxy.thaw()
     eventually(lambda: has_run(caught), PATIENCE)
     assert Message.objects.filter(actor_id="neighbour").count() == 1
-    assert (worker.running, Worker.objects.using("us").count()) == (True, 1)
+    assert (worker.running, worker.worker_failures) == (True, [])
+    assert Worker.objects.using("us").count() == 1
 
 
 @pytest.mark.databases("postgres")
@@ -154,16 +154,17 @@ def test_a_send_across_to_one_that_hangs_does_not_end_the_worker(us, start, prox
     with on_database("us"):
         outbox.enqueue("several.relay", recipient="default")
     worker = start(us, default={"PORT": proxy.port}, TURN_TIMEOUT=1.5)
-    worker.wait_for_output("Work on the database 'us' has stopped. Every thread", PATIENCE)
+    assert "is stuck in a send" in worker.wait_for_replacement(PATIENCE)
+    other = on("us").note.enqueue()
+    eventually(lambda: has_run(other), PATIENCE)
     proxy.thaw()
     eventually(lambda: on("default").snapshot().seen == ["relayed on default"], PATIENCE)
     assert worker.running
 
 
-def test_a_turn_that_is_stuck_by_itself_still_ends_the_worker(us, start, tmp_path):
+def test_a_turn_that_is_stuck_by_itself_still_ends_the_worker_process(us, start, tmp_path):
     on("default").wait_for.enqueue(str(tmp_path / "never"))
     worker = start(us, TURN_TIMEOUT=2)
-    assert (worker.wait(PATIENCE), "The worker stopped. On 'default':" in worker.output) == (
-        1,
-        True,
-    )
+    failure = worker.wait_for_replacement(PATIENCE)
+    assert failure.startswith("On 'default':")
+    assert "outlasted TURN_TIMEOUT" in failure

@@ -14,21 +14,20 @@ from tests.testapp.actors import Cart
 pytestmark = pytest.mark.django_db(transaction=True)
 
 ENDED = [-signal.SIGTERM] * 3
-WORK = "from django.core.management import call_command; call_command('actors_worker')"
 
 
 @pytest.fixture
 def worker(spawn, settings):
     apps = {"INSTALLED_APPS": [*settings.INSTALLED_APPS, "tests.stacks"]}
-    return lambda first="", **actors: spawn.python(f"{first}\n{WORK}", settings=apps, actors=actors)
+    return lambda set_up="": spawn.worker_with_set_up(set_up, settings=apps)
 
 
 def test_turns_sends_and_suspects_can_start_and_end_child_processes(worker, tmp_path):
     suspect = Parent.ref("suspect").breed.enqueue(str(tmp_path / "crashed"))
-    assert worker().wait() == -signal.SIGKILL
+    child = worker()
+    assert "killed by SIGKILL" in child.wait_for_replacement()
     turn = Parent.ref("p").breed.enqueue()
     outbox.enqueue("stacks.breed")
-    child = worker()
     finish()
     child.terminate()
 

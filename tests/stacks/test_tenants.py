@@ -214,9 +214,10 @@ DJANGO_ACTORS["CARRY"] = ["customers.carriers.schema"]
 
 STORED_BY_RELEASE_0_2 = """# stored.py
 import hashlib
+import subprocess
+import sys
 
 from django.conf import settings
-from django.core.management import call_command
 from django_tenants.utils import schema_context
 
 from django_actors import SYSTEM, find_by, outbox
@@ -242,7 +243,7 @@ Instance.objects.update(tenant=None)
 with schema_context("acme"):
     assert send() == first
     Cart.own("main").add.enqueue("rye")
-call_command("actors_worker", "--burst")
+subprocess.run([sys.executable, "manage.py", "actors_worker", "--burst"], check=True)
 with schema_context("acme"):
     assert Cart.own("main").find_by(idempotency_key="k").outcome().status == "completed"
     print(sorted(line.text for line in Line.objects.all()))

@@ -225,11 +225,18 @@ def test_a_task_costs_no_more_statements_than_another_delivery():
     assert statements(lambda: add.enqueue(1)) <= statements(lambda: outbox.enqueue("email", **mail))
 
 
-@pytest.mark.parametrize(
-    "path",
-    ["tests.tasks.actors.not_a_task", "this.s", "pip.__main__.x", "gone.task", "x", "os.getpid"],
-)
-def test_a_stored_name_that_is_no_task_runs_nothing(path):
+@pytest.mark.parametrize("path", ["tests.tasks.actors.not_a_task", "gone.task"])
+def test_a_stored_name_that_is_no_task_here_runs_nothing_and_waits_for_another_worker(path):
+    result = add.enqueue(1)
+    Delivery.objects.update(recipient=path)
+    assert (finished(result).status, ran) == ("READY", [])
+    delivery = Delivery.objects.get()
+    assert (delivery.status, delivery.attempts) == ("pending", 0)
+    assert f"{path} could not be loaded" in delivery.error
+
+
+@pytest.mark.parametrize("path", ["this.s", "pip.__main__.x", "x", "os.getpid"])
+def test_a_stored_name_that_can_be_no_task_runs_nothing_and_fails(path):
     result = add.enqueue(1)
     Delivery.objects.update(recipient=path)
     assert (finished(result).status, ran) == ("FAILED", [])
@@ -251,7 +258,8 @@ def test_the_outbox_refuses_a_queues_channel():
 def test_a_killed_workers_task_runs_again(spawn, child_settings, tmp_path):
     result = actors.crash_once.enqueue(str(tmp_path / "crashed"))
     options = {"settings": child_settings}
-    assert spawn("actors_worker", **options).wait() == -signal.SIGKILL
+    # In a child process, the task would kill only that child.
+    assert spawn.unsupervised_worker(**options).wait() == -signal.SIGKILL
     Delivery.objects.update(claim_expires_at=timezone.now() - timedelta(minutes=1))
     Delivery.objects.update(next_attempt_at=timezone.now() - timedelta(minutes=1))
     assert spawn("actors_worker", "--burst", **options).wait() == 0

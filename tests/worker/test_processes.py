@@ -34,9 +34,8 @@ def all_finished():
 
 
 def test_three_workers_keep_each_mailboxs_order(worker, eventually):
-    workers = {child.pid: child for child in [worker(), worker(), worker()]}
-    for child in workers.values():
-        child.wait_for_output("started")
+    supervisors = [worker(), worker(), worker()]
+    workers = {child.wait_for_worker_process().pid: child for child in supervisors}
     probes = [Probe.ref(number) for number in range(5)]
 
     def send(numbers):
@@ -55,7 +54,8 @@ def test_three_workers_keep_each_mailboxs_order(worker, eventually):
 
     assert [probe.snapshot().numbers for probe in probes] == [list(range(60))] * 5
     assert set(Message.objects.values_list("status", "attempts")) == {("completed", 1)}
-    assert sum(child.running for child in workers.values()) == 2
+    assert sum(child.running for child in supervisors) == 2
+    assert [child.worker_failures for child in supervisors] == [[]] * 3
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
