@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import chdir
 from pathlib import Path
 
 from django.conf import settings
@@ -32,16 +32,63 @@ def launcher_for(argv: Sequence[str] | None, aliases: Sequence[str]) -> Launcher
         raise NoChildProcesses("on Windows")
     if any(database(alias).is_in_memory for alias in aliases):
         raise NoChildProcesses("with an in-memory database")
-    environment, folder = dict(os.environ), str(Path.cwd())
-    if list(argv[1:]) == sys.argv[1:]:
-        # Django raises if the program was no file, as with `python -c`.
-        with suppress(RuntimeError):
-            return Launcher(list(map(str, autoreload.get_child_arguments())), folder, environment)
+    launcher = _same_program(argv[1:]) or _django_itself(argv[1:])
+    program, *arguments = launcher.arguments
+    return launcher._replace(arguments=[program, *_interpreter_flags(), *arguments])
+
+
+def _same_program(arguments: Sequence[str]) -> Launcher | None:
+    """Return how to run this process's program again, if a shell gave it exactly `arguments`."""
+    # A script may have changed `sys.argv`, and would then change the child's a second time.
+    if not list(arguments) == sys.argv[1:] == sys.orig_argv[-len(arguments) :]:
+        return None
+    folder = _starting_folder()
+    try:
+        with chdir(folder):
+            command = list(map(str, autoreload.get_child_arguments()))
+    except RuntimeError:
+        # The program was no file, as with `python -c`.
+        return None
+    return Launcher(command, folder, dict(os.environ))
+
+
+def _django_itself(arguments: Sequence[str]) -> Launcher:
+    """Return how to run Django's command line, with this process's settings and import path."""
     if not settings.SETTINGS_MODULE:
         raise NoChildProcesses("in a script that has no settings module")
-    environment["DJANGO_SETTINGS_MODULE"] = settings.SETTINGS_MODULE
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    return Launcher([sys.executable, "-m", "django", *argv[1:]], folder, environment)
+    # The variable PYTHONPATH would also reach any other Python that a task starts, and break it.
+    code = (
+        f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
+        "from django.core.management import execute_from_command_line; execute_from_command_line()"
+    )
+    environment = {**os.environ, "DJANGO_SETTINGS_MODULE": settings.SETTINGS_MODULE}
+    return Launcher([sys.executable, "-c", code, *arguments], str(Path.cwd()), environment)
+
+
+def _starting_folder() -> str:
+    """Return the folder that this process was started in, though it may have changed folder since.
+
+    Relative paths on the command line are meant from there. Python keeps no record of the folder,
+    except that it makes a script's relative path absolute by putting the folder in front.
+    """
+    script, typed = getattr(sys.modules["__main__"], "__file__", ""), os.sep + sys.argv[0]
+    if not script.endswith(typed):
+        return str(Path.cwd())
+    return script.removesuffix(typed) or os.sep
+
+
+def _interpreter_flags() -> list[str]:
+    """Return the options of `python` that this process has, and that Django does not pass on."""
+    flags = sys.flags
+    counts = {
+        "-B": flags.dont_write_bytecode,
+        "-E": flags.ignore_environment,
+        "-O": flags.optimize,
+        "-P": flags.safe_path,
+        "-s": flags.no_user_site,
+        "-u": getattr(sys.__stdout__, "write_through", False),
+    }
+    return [flag for flag, count in counts.items() for _ in range(count)]
 
 
 def import_urls() -> None:

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
+from django.db import connections
 
 from django_actors.authorization import SHELL, authorize_administration
 from django_actors.db import database
@@ -34,7 +35,7 @@ from django_actors.management.work_selection import WorkSelection
 from django_actors.operating.schema import refusal_of_worker
 from django_actors.routing import served_aliases
 from django_actors.sizes import memory_size
-from django_actors.worker import WorkerProcess, child_main
+from django_actors.worker import child_main
 from django_actors.worker.children import Launcher
 from django_actors.worker.cores import usable_cores
 from django_actors.worker.supervisor import Supervisor, SupervisorOptions
@@ -106,7 +107,7 @@ class Command(ActorsCommand):
 
     def run_from_argv(self, argv: Sequence[str]) -> None:
         """Run the command from a shell, and make sure that the process exits after a failure."""
-        self.argv = argv
+        self.argv, is_child = argv, child_main.is_child()
         try:
             super().run_from_argv(list(argv))
         except SystemExit as stop:
@@ -117,6 +118,9 @@ class Command(ActorsCommand):
             timer.daemon = True
             timer.start()
             raise
+        if is_child:
+            # Whatever the project's script does after the command is for the supervisor alone.
+            raise SystemExit(0)
 
     def execute(self, *args: Any, **options: Any) -> Any:
         """Run the command or, in a child process, serve the parent instead."""
@@ -157,22 +161,19 @@ class Command(ActorsCommand):
             channels=options["channel"] or [],
             excluded_channels=options["exclude_channel"] or [],
         )
-        # This also refuses unknown names, before any process is started.
-        worker = selection.build_worker()
-        # The main thread makes no query from here on, so its connections would only stand idle.
-        for alias in aliases:
-            database(alias).connection.close()
+        # This refuses unknown names before any process is started.
+        selection.resolve()
         try:
             launcher = launching.launcher_for(self.argv, aliases)
         except launching.NoChildProcesses as obstacle:
-            failure = self._work_in_this_process(worker, str(obstacle), options)
+            failure = self._work_in_this_process(selection, str(obstacle), options)
         else:
             failure = self._supervise(selection, launcher, options)
         if failure:
             raise CommandError(printable(f"The worker stopped. {failure}"))
 
     def _work_in_this_process(
-        self, worker: WorkerProcess, obstacle: str, options: dict[str, Any]
+        self, selection: WorkSelection, obstacle: str, options: dict[str, Any]
     ) -> str | None:
         for name in _SUPERVISOR_OPTIONS:
             if options[name] is not None and options[name] is not False:
@@ -185,6 +186,10 @@ class Command(ActorsCommand):
             "so a task that crashes, hangs or computes affects all its other work.",
             obstacle,
         )
+        # The main thread makes no query from here on, so its connections would only stand idle.
+        for alias in selection.aliases:
+            database(alias).connection.close()
+        worker = selection.build_worker()
         self._say(f"Worker {worker.name} started.")
         if not (failure := worker.run_without_supervisor().failure):
             self._say(f"Worker {worker.name} stopped.")
@@ -201,6 +206,7 @@ class Command(ActorsCommand):
             max_memory=options["max_memory"],
             changed_file=FileWatcher().changed_file if options["reload"] else None,
         )
+        connections.close_all()
         stop_pooling()
         return Supervisor(selection.build_worker, launcher, supervisor_options, self._say).run()
 
