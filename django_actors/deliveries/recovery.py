@@ -11,6 +11,7 @@ be what crashed the worker. A worker reruns a suspect in a child process, if it 
 from django_actors.db import Database
 from django_actors.db.tables import DELIVERY
 from django_actors.deliveries.store.transitions import DeliveryStore
+from django_actors.models import Worker
 from django_actors.registry.channels import ChannelOptions, options_of_channel
 
 #: With this many lost claims in a row, a suspect waits for a child process if none is free.
@@ -20,6 +21,16 @@ _ISOLATE_AFTER = 2
 def needs_child_process(options: ChannelOptions, lost_claims: int) -> bool:
     """Return True if a worker that has child processes never runs this send in its own process."""
     return options.executor == "process" or lost_claims >= _ISOLATE_AFTER
+
+
+def record_stop(db: Database, worker_name: str) -> None:
+    """Mark the row of a worker process that was killed after it had been told to stop.
+
+    The mark tells other workers that the turns which the process left unfinished did not crash it.
+    A process normally marks its own row, but cannot while it hangs or, on SQLite, runs a turn.
+    """
+    rows = Worker.objects.on(db).filter(name__startswith=worker_name, stopping_at=None)
+    db.retrying(lambda: rows.update(stopping_at=db.now()))
 
 
 def free_claims(db: Database, worker_name: str, *, was_stopping: bool) -> None:

@@ -43,6 +43,8 @@ _HEALTHY_AFTER = 2 * _LONGEST_RESTART_WAIT
 _MAX_ABANDONED_GROUPS = 100
 #: However short its claims are, a process may be silent for these seconds, as on a busy machine.
 _SHORTEST_HANG = 2.5
+#: Seconds that the supervisor needs to notice that a process has been silent, and to kill it.
+_TIME_TO_KILL = 0.5
 #: The most running jobs that a stopping worker names in its log.
 _MAX_LOGGED_JOBS = 20
 #: Seconds between the watchdog's checks: normally, and when the process may be about to exit.
@@ -209,7 +211,8 @@ class WorkerProcess:
         """
         if not any(map(len, self.state.children_by_channel.values())):
             return math.inf
-        return max(self.state.claim_ttl - self.state.claim_extension_interval, _SHORTEST_HANG)
+        claims_last_for = self.state.claim_ttl - self.state.claim_extension_interval
+        return max(claims_last_for - _TIME_TO_KILL, _SHORTEST_HANG)
 
     def _supervise(self) -> bool:
         """Make one round of the watchdog's checks. Return False when the process should exit."""

@@ -12,6 +12,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from django.db import connections
+
+from django_actors.conf import MIB
+from django_actors.sizes import in_mebibytes
 from django_actors.worker.child_main import Parent
 from django_actors.worker.children import (
     EXIT_TIMEOUT,
@@ -28,6 +32,11 @@ WorkerFactory = Callable[[], WorkerProcess]
 
 #: Seconds that a failed process gets to exit. A stuck thread may keep it from exiting by itself.
 _EXIT_TIMEOUT_AFTER_FAILURE = 1.0
+#: Even with `--grace 0s`, a process gets these seconds to record that it is stopping, or to exit.
+_SHORTEST_GRACE = 0.5
+#: The bytes that a worker's threads and connections add to a process that has loaded the project.
+#: Under a `--max-memory` that leaves less, each process would be replaced as soon as it started.
+_ROOM_TO_WORK = 8 * MIB
 
 
 class _Notice(NamedTuple):
@@ -39,6 +48,8 @@ class _Notice(NamedTuple):
 
 class State(enum.Enum):
     #: It is loading the project.
+    LOADING = enum.auto()
+    #: It has been given its call, and has sent no heartbeat yet.
     STARTING = enum.auto()
     #: It takes new work.
     WORKING = enum.auto()
@@ -50,6 +61,7 @@ class State(enum.Enum):
 def work_under_supervisor(build: WorkerFactory, launcher: Launcher, parent: Parent) -> WorkerResult:
     """Be a worker process. This is the one function of this module that runs in the child."""
     worker = build()
+    _close_connections()
 
     def on_notice(notice: _Notice) -> None:
         if notice.retirement_reason:
@@ -62,84 +74,120 @@ def work_under_supervisor(build: WorkerFactory, launcher: Launcher, parent: Pare
     return worker.run(launcher, on_heartbeat=parent.send)
 
 
-class SupervisedProcess:
-    """The supervisor's view of a worker process. All times are readings of `time.monotonic()`."""
+def _close_connections() -> None:
+    """Close what loading the project has opened, since the main thread makes no further query."""
+    for connection in connections.all(initialized_only=True):
+        connection.close()
+        # Django's pool keeps several connections open. A send that needs the pool opens it again.
+        if hasattr(connection, "close_pool"):
+            connection.close_pool()
 
-    def __init__(self, build: WorkerFactory, launcher: Launcher) -> None:
+
+class SupervisedProcess:
+    """The supervisor's view of a worker process. All times are readings of `time.monotonic()`.
+
+    Only `update` changes `state`, so the supervisor sees every change in one place.
+    """
+
+    def __init__(self, build: WorkerFactory, launcher: Launcher, max_memory: int | None) -> None:
         self.child = Child(launcher)
         self._work = partial(work_under_supervisor, build, launcher)
-        self.state = State.STARTING
+        self._max_memory = max_memory
+        self.state = State.LOADING
         #: The worker's name, which its first heartbeat gives.
         self.name: str | None = None
         #: What the process said at its end. It stays None if the process dies or is killed.
         self.result: WorkerResult | None = None
-        #: If the process died or was killed: words that complete "The process ...".
-        self.cause_of_death: str | None = None
+        #: Sentences on what went wrong, once the process has failed, died or been killed.
+        self.failure: str | None = None
         #: True once `stop` has been called, as in a deploy.
         self.is_told_to_stop = False
-        self.finishing_since = math.inf
-        self._has_been_called = False
+        self._has_got_stop_notice = False
+        self._kill_at = math.inf
         self._heard_at, self._allowed_silence = time.monotonic(), LOAD_TIMEOUT
-        self._pending_notices: list[_Notice] = []
 
-    def stop(self) -> None:
-        """Have the process finish its running work and exit, because the whole worker stops."""
+    @property
+    def is_active(self) -> bool:
+        """True while the process counts towards `--processes`: it takes new work, or soon will."""
+        return self.state not in (State.FINISHING, State.ENDED)
+
+    @property
+    def has_started(self) -> bool:
+        """True if the process has sent a heartbeat, unless it then refused all its databases."""
+        return self.name is not None and not (self.result and self.result.could_not_start)
+
+    def stop(self, grace: float) -> None:
+        """Have the process finish its running work and exit. Kill it after `grace` seconds."""
         if not self.is_told_to_stop:
-            self.is_told_to_stop = True
-            self._finish(_Notice(None))
-
-    def retire(self, reason: str) -> None:
-        """Have the process finish its running work and exit, so that another can replace it."""
-        self._finish(_Notice(reason))
-
-    def kill(self, cause: str) -> None:
-        """End the process at once. Its own children end with it."""
-        self.child.kill()
-        self.state, self.cause_of_death = State.ENDED, cause
+            self.is_told_to_stop, grace = True, max(grace, _SHORTEST_GRACE)
+        self._kill_at = min(self._kill_at, time.monotonic() + grace)
 
     def update(self) -> None:
-        """Read the process's messages, and notice if it has ended or hangs. This never waits."""
-        if self.state is State.ENDED:
-            return
+        """Read the process's messages, and stop or kill it as needed. This never waits for it."""
         try:
-            while self.result is None and (message := self.child.receive(0)):
+            while self._is_talking and (message := self.child.receive(0)):
                 self._handle(message)
         except ChildEnded as ending:
-            self.state, self.cause_of_death = State.ENDED, str(ending)
-            return
-        if self.result:
-            if self.child.has_ended():
-                self.state = State.ENDED
-        elif time.monotonic() > self._heard_at + self._allowed_silence:
-            self.kill(f"hung for {self._allowed_silence:.3g} s, and was killed")
-        # A process listens for notices only from its first heartbeat on.
-        while self._pending_notices and self.name and self.state is not State.ENDED:
-            self.child.notify(self._pending_notices.pop(0))
+            self._kill(str(ending))
+        if self._is_talking:
+            self._enforce_limits()
+        elif self.child.has_ended():
+            self.state = State.ENDED
+
+    @property
+    def _is_talking(self) -> bool:
+        return self.result is None and self.state is not State.ENDED
 
     def _handle(self, message: object) -> None:
         self._heard_at = time.monotonic()
         if message == READY:
-            self._has_been_called = True
-            self.child.call(self._work)
+            self._begin_work()
         elif isinstance(message, Heartbeat):
             self.name, self._allowed_silence = message.name, message.next_within
             if message.needs_replacement:
-                self._mark_finishing()
+                self.state = State.FINISHING
             elif self.state is State.STARTING:
                 self.state = State.WORKING
         elif isinstance(message, WorkerResult):
-            self.result = message
+            self.result, self.failure = message, message.failure
             self.child.ask_to_exit(_EXIT_TIMEOUT_AFTER_FAILURE if message.failure else EXIT_TIMEOUT)
 
-    def _finish(self, notice: _Notice) -> None:
-        if self._has_been_called:
-            self._mark_finishing()
-            self._pending_notices.append(notice)
-            self.update()
-        else:
-            self.kill("was stopped before it had started")
+    def _begin_work(self) -> None:
+        """Give a process that has loaded the project its call, unless it is too large already."""
+        if self._max_memory and (used := self.child.memory()) + _ROOM_TO_WORK > self._max_memory:
+            self._kill(
+                f"uses {in_mebibytes(used)} before any work, so --max-memory of "
+                f"{in_mebibytes(self._max_memory)} is too low"
+            )
+        elif not self.is_told_to_stop:
+            self.state = State.STARTING
+            self.child.call(self._work)
 
-    def _mark_finishing(self) -> None:
-        if self.state is not State.ENDED:
-            self.state = State.FINISHING
-            self.finishing_since = min(self.finishing_since, time.monotonic())
+    def _enforce_limits(self) -> None:
+        now, limit = time.monotonic(), self._max_memory
+        if self.is_told_to_stop and self.state is State.LOADING:
+            self._kill("was stopped before it had started")
+        elif now >= self._kill_at:
+            self._kill("still had running work when its time to stop was up, and was killed")
+        elif now > self._heard_at + self._allowed_silence:
+            self._kill(f"hung for {self._allowed_silence:.3g} s, and was killed")
+        elif self.name is None:
+            # A process listens for notices only from its first heartbeat on.
+            return
+        elif self.is_told_to_stop and not self._has_got_stop_notice:
+            self._has_got_stop_notice = True
+            self._ask_to_finish(None)
+        elif self.state is State.WORKING and limit and (used := self.child.memory()) > limit:
+            self._ask_to_finish(
+                f"It uses {in_mebibytes(used)}, which is over --max-memory of "
+                f"{in_mebibytes(limit)}."
+            )
+
+    def _ask_to_finish(self, retirement_reason: str | None) -> None:
+        self.state = State.FINISHING
+        self.child.notify(_Notice(retirement_reason))
+
+    def _kill(self, cause: str) -> None:
+        """End the process, and with it its children. `cause` completes "The process ..."."""
+        self.child.kill()
+        self.state, self.failure = State.ENDED, f"The process {cause}."

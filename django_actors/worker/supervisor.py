@@ -6,6 +6,8 @@ and stops them all at SIGTERM or SIGINT. `supervised.py` has the dealings with o
 
 The main thread never queries a database. When a process has died, a short-lived thread frees that
 process's claims on deliveries, so that they need not expire first.
+
+A *burst* is a run with `--burst`, in which each process exits once it finds nothing due.
 """
 
 import math
@@ -19,10 +21,9 @@ from typing import Any
 from django.db import Error, connections
 
 from django_actors.db import database
-from django_actors.deliveries.recovery import free_claims
+from django_actors.deliveries.recovery import free_claims, record_stop
 from django_actors.exceptions import ActorBusy
 from django_actors.logs import worker_logger as logger
-from django_actors.sizes import in_mebibytes
 from django_actors.timing.backoff import Deadline, backoff
 from django_actors.worker.children import Launcher, reap_orphans
 from django_actors.worker.maintenance import forget_worker
@@ -36,17 +37,16 @@ _CHECK_INTERVAL, _CHECK_INTERVAL_NEAR_EXIT = 0.1, 0.01
 _FIRST_RESTART_WAIT, _LONGEST_RESTART_WAIT, _HEALTHY_AFTER = 0.1, 5.0, 30.0
 #: The supervisor gives up after this many replacements in a row have failed to start.
 _MAX_FAILED_STARTS = 5
-#: Seconds for which an exiting supervisor waits for claims to be freed.
-_FREEING_TIMEOUT = 3.0
+#: The most seconds that an exit, or a burst's next process, waits for claims to be freed.
+_CLEANUP_TIMEOUT = 3.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SupervisorOptions:
     aliases: Sequence[str]
     processes: int
-    #: Whether to exit once nothing is due.
     burst: bool
-    #: Seconds after which a process that is finishing its work is killed. It may be infinity.
+    #: Seconds after which a process that has been told to stop is killed. It may be infinity.
     grace: float
     #: The bytes of memory at which a worker process is replaced.
     max_memory: int | None
@@ -66,14 +66,13 @@ class Supervisor:
     ) -> None:
         self._build, self._launcher, self._options, self._say = build, launcher, options, say
         self._processes: list[SupervisedProcess] = []
-        #: How many processes should be taking work. In a burst, each clean exit lowers it.
+        #: How many processes should be taking work. It is 0 once the worker stops, and in a burst
+        #: it falls as the processes run out of work.
         self._wanted = options.processes
-        #: The processes whose start has been announced, and those whose replacement is planned.
-        self._announced, self._replaced = set[SupervisedProcess](), set[SupervisedProcess]()
-        self._has_ever_started = self._is_stopping = self._is_reloading = False
-        self._quick_endings = self._failed_starts = 0
-        self._no_start_before = 0.0
-        self._freeing_threads: list[threading.Thread] = []
+        self._restarts = _RestartBackoff()
+        self._cleanups: list[_Cleanup] = []
+        #: The `time.monotonic()` at which a process last ended that may have left work undone.
+        self._work_left_at = -math.inf
         self._failure: str | None = None
 
     def run(self) -> str | None:
@@ -83,158 +82,167 @@ class Supervisor:
         """
         signals = StopSignals()
         with signals.handled():
-            while self._processes or (self._wanted and not self._is_stopping):
-                self._is_stopping |= signals.has_first
-                self._supervise(grace=0 if signals.second else self._options.grace)
-            deadline = Deadline(_FREEING_TIMEOUT)
-            for thread in self._freeing_threads:
-                thread.join(deadline.remaining)
+            while self._wanted or self._processes or self._cleanups:
+                self._wait_for_news()
+                if signals.has_first:
+                    self._shut_down(grace=0 if signals.second else self._options.grace)
+                self._reload_if_changed()
+                for process in self._processes.copy():
+                    self._check(process)
+                reap_orphans([process.child for process in self._processes])
+                self._cleanups = [each for each in self._cleanups if each.is_worth_waiting_for]
+                self._start_missing_processes()
         if signals.second:
             raise SystemExit(128 + signals.second)
         return self._failure
 
-    def _supervise(self, grace: float) -> None:
-        """Make one round of checks, and wait for a message or for the next round."""
-        self._reload_if_changed()
-        self._start_missing_processes()
-        for process in self._processes.copy():
-            process.update()
-            self._check(process, grace)
-            if process.state is State.ENDED:
-                self._processes.remove(process)
-                self._after_end(process)
-        reap_orphans([process.child for process in self._processes])
-        self._freeing_threads = [thread for thread in self._freeing_threads if thread.is_alive()]
-        talking: list[Any] = [each.child for each in self._processes if each.result is None]
-        is_near_exit = len(talking) < max(len(self._processes), 1) and not self._is_waiting
-        wait(talking, _CHECK_INTERVAL_NEAR_EXIT if is_near_exit else _CHECK_INTERVAL)
+    def _wait_for_news(self) -> None:
+        """Wait for a message from a process, or until the next check is due."""
+        connected: list[Any] = [each.child for each in self._processes if each.result is None]
+        is_one_exiting = len(connected) < len(self._processes) or self._cleanups
+        if self._processes or self._cleanups or not self._restarts.allows_start:
+            wait(connected, _CHECK_INTERVAL_NEAR_EXIT if is_one_exiting else _CHECK_INTERVAL)
 
-    @property
-    def _is_waiting(self) -> bool:
-        return time.monotonic() < self._no_start_before
+    # Starting and stopping processes
+
+    def _start_missing_processes(self) -> None:
+        # With `--reload`, the old code finishes its work before the new code starts.
+        awaits_old_code = any(process.is_told_to_stop for process in self._processes)
+        # A burst would find nothing due, and exit, if it started before the claims were freed.
+        awaits_claims = self._options.burst and self._cleanups
+        if awaits_old_code or awaits_claims or not self._restarts.allows_start:
+            return
+        for _ in range(self._wanted - sum(process.is_active for process in self._processes)):
+            try:
+                process = SupervisedProcess(self._build, self._launcher, self._options.max_memory)
+            except OSError as error:
+                self._after_failed_start(f"A worker process could not start: {error}.")
+                return
+            self._processes.append(process)
 
     def _reload_if_changed(self) -> None:
         changed_file = self._options.changed_file
-        if changed_file and not self._is_stopping and (path := changed_file()):
+        if changed_file and self._wanted and (path := changed_file()):
             self._say(f"{path} changed. Restarting once current work has finished.")
-            self._is_reloading, self._no_start_before = True, 0.0
-        self._is_reloading &= bool(self._processes)
+            self._restarts = _RestartBackoff()
+            for process in self._processes:
+                process.stop(self._options.grace)
 
-    def _start_missing_processes(self) -> None:
-        # A burst would find nothing due, and exit, if it started before the claims were freed.
-        awaits_claims = self._options.burst and self._freeing_threads
-        if self._is_stopping or self._is_reloading or self._is_waiting or awaits_claims:
-            return
-        serving = [process for process in self._processes if process not in self._replaced]
-        for _ in range(self._wanted - len(serving)):
-            try:
-                self._processes.append(SupervisedProcess(self._build, self._launcher))
-            except OSError as error:
-                self._after_failed_start(f"A worker process could not be started: {error}")
-                return
+    def _shut_down(self, grace: float) -> None:
+        self._wanted = 0
+        for process in self._processes:
+            process.stop(grace)
 
-    def _check(self, process: SupervisedProcess, grace: float) -> None:
-        """Announce, stop, replace or kill a process, as its state requires."""
-        if process.name and process not in self._announced:
-            self._announced.add(process)
+    # Reacting to what a process does
+
+    def _check(self, process: SupervisedProcess) -> None:
+        had_name, was_active = process.name is not None, process.is_active
+        process.update()
+        if process.name and not had_name:
             self._say(f"Worker {process.name} started.")
-        if self._is_stopping or self._is_reloading:
-            process.stop()
-        elif process.state is State.WORKING and process.result is None:
-            self._check_memory(process)
-        if process.state is State.FINISHING:
-            if not process.is_told_to_stop:
-                self._plan_replacement(process)
-            if process.result is None and time.monotonic() >= process.finishing_since + grace:
-                process.kill("still had running work when its time to stop was up, and was killed")
+        if was_active and not process.is_active and process.has_started:
+            self._restarts.after_ending(lifetime=time.monotonic() - process.child.started_at)
+        if process.state is State.ENDED:
+            self._processes.remove(process)
+            if process.has_started:
+                self._after_work(process)
+            elif not process.is_told_to_stop:
+                self._after_failed_start(f"A worker process could not start. {process.failure}")
 
-    def _check_memory(self, process: SupervisedProcess) -> None:
-        limit = self._options.max_memory
-        if not limit or (used := process.child.memory()) <= limit:
-            self._has_ever_started = True
-            return
-        over = f"uses {in_mebibytes(used)}, which is over --max-memory of {in_mebibytes(limit)}"
-        if self._has_ever_started:
-            process.retire(f"It {over}.")
+    def _after_work(self, process: SupervisedProcess) -> None:
+        """Report the end of a process that had started, and free any claims that it has left."""
+        name, was_stopping = str(process.name), process.is_told_to_stop
+        if process.failure:
+            log = logger.warning if was_stopping else logger.error
+            log("The worker %s has ended. %s", name, process.failure)
+            self._cleanups += [_Cleanup(name, each, was_stopping) for each in self._options.aliases]
         else:
-            self._give_up(f"A new worker process {over}.")
+            self._say(f"Worker {name} stopped.")
+        if self._options.burst and not was_stopping:
+            self._plan_rest_of_burst(process)
 
-    def _plan_replacement(self, process: SupervisedProcess) -> None:
-        """Let another process start in this one's place, after a wait that grows in a bad spell."""
-        if process not in self._replaced:
-            self._replaced.add(process)
-            was_healthy = time.monotonic() - process.child.started_at > _HEALTHY_AFTER
-            self._quick_endings = 1 if was_healthy else self._quick_endings + 1
-            pause = backoff(self._quick_endings, _FIRST_RESTART_WAIT, _LONGEST_RESTART_WAIT)
-            self._no_start_before = max(self._no_start_before, time.monotonic() + pause)
-
-    def _after_end(self, process: SupervisedProcess) -> None:
-        result, name = process.result, process.name
-        failure = result.failure if result else f"The process {process.cause_of_death}."
-        if name and failure:
-            self._start_freeing_claims(name, was_stopping=process.is_told_to_stop)
-        if result and result.could_not_start:
-            self._after_failed_start(str(failure))
-        elif not name and not process.is_told_to_stop:
-            self._after_failed_start(f"A worker process could not start. {failure}")
-        elif name:
-            self._failed_starts = 0
-            self._after_work(process, failure)
-        self._announced.discard(process)
-        self._replaced.discard(process)
-
-    def _after_work(self, process: SupervisedProcess, failure: str | None) -> None:
-        """Report the end of a process that had started, and decide whether another follows it."""
-        if failure:
-            log = logger.warning if process.is_told_to_stop else logger.error
-            log("The worker %s has ended. %s", process.name, failure)
-        else:
-            self._say(f"Worker {process.name} stopped.")
-        if process.is_told_to_stop:
-            return
-        if self._options.burst and process.result and not process.result.is_caused_by_work:
-            # The process has run out of work, or has failed in a way that another would repeat.
-            self._wanted -= 1
-            self._failure = self._failure or failure
-        else:
-            self._plan_replacement(process)
+    def _plan_rest_of_burst(self, ended: SupervisedProcess) -> None:
+        """End a burst only after a process that started after the last crash found nothing due."""
+        if ended.result is None or ended.result.is_caused_by_work:
+            self._wanted, self._work_left_at = max(self._wanted, 1), time.monotonic()
+        elif ended.failure or ended.child.started_at > self._work_left_at:
+            # No turn or send caused such a failure, so another process would repeat it.
+            self._failure = self._failure or ended.failure
+            self._wanted = max(self._wanted - 1, 0)
 
     def _after_failed_start(self, failure: str) -> None:
-        self._failed_starts += 1
-        is_serving = any(process.state is State.WORKING for process in self._processes)
-        is_hopeless = self._failed_starts >= _MAX_FAILED_STARTS or not self._has_ever_started
         if self._options.changed_file:
             self._say(f"{failure} It starts again when a file changes.")
-            self._no_start_before = math.inf
-        elif is_hopeless and not is_serving:
-            self._give_up(failure)
+            self._restarts.wait_for_ever()
+            return
+        self._restarts.after_failed_start()
+        is_another_working = any(process.state is State.WORKING for process in self._processes)
+        if self._restarts.is_hopeless and not is_another_working:
+            self._failure = self._failure or failure
+            self._shut_down(self._options.grace)
         else:
             logger.error("%s", failure)
-            pause = backoff(self._failed_starts, 1, _LONGEST_RESTART_WAIT)
-            self._no_start_before = time.monotonic() + pause
-
-    def _give_up(self, failure: str) -> None:
-        self._failure, self._is_stopping = self._failure or failure, True
-
-    def _start_freeing_claims(self, name: str, *, was_stopping: bool) -> None:
-        for alias in self._options.aliases:
-            thread = threading.Thread(
-                target=_clean_up_after, args=(name, alias, was_stopping), daemon=True
-            )
-            thread.start()
-            self._freeing_threads.append(thread)
 
 
-def _clean_up_after(name: str, alias: str, was_stopping: bool) -> None:
-    """Free the claims of an ended worker process on one database, and remove its heartbeat."""
-    db = database(alias)
-    try:
-        # The row of a stopping worker stays. It tells other workers that the turns which this
-        # worker left unfinished did not crash it.
-        if not was_stopping:
-            forget_worker(db, name)
-        free_claims(db, name, was_stopping=was_stopping)
-    except (ActorBusy, Error) as error:
-        logger.warning("The claims of the worker %s on %r must expire: %s", name, alias, error)
-    finally:
-        connections.close_all()
+class _RestartBackoff:
+    """Decides when the next worker process may start, and when to stop trying."""
+
+    def __init__(self) -> None:
+        self._no_start_before = -math.inf
+        #: Both count events in a row.
+        self._quick_endings = self._failed_starts = 0
+
+    @property
+    def allows_start(self) -> bool:
+        return time.monotonic() >= self._no_start_before
+
+    @property
+    def is_hopeless(self) -> bool:
+        """True if the first process has failed to start, or several replacements in a row have."""
+        return self._failed_starts >= (_MAX_FAILED_STARTS if self._quick_endings else 1)
+
+    def after_ending(self, lifetime: float) -> None:
+        """Record that a process which had started takes no more work."""
+        self._failed_starts = 0
+        self._quick_endings = 1 if lifetime > _HEALTHY_AFTER else self._quick_endings + 1
+        self._wait(backoff(self._quick_endings, _FIRST_RESTART_WAIT, _LONGEST_RESTART_WAIT))
+
+    def after_failed_start(self) -> None:
+        # These waits are longer, which gives a deploy the time to finish replacing the files.
+        self._failed_starts += 1
+        self._wait(backoff(self._failed_starts, 1, _LONGEST_RESTART_WAIT))
+
+    def wait_for_ever(self) -> None:
+        self._wait(math.inf)
+
+    def _wait(self, seconds: float) -> None:
+        self._no_start_before = max(self._no_start_before, time.monotonic() + seconds)
+
+
+class _Cleanup:
+    """A thread that frees the claims of an ended worker process on one database."""
+
+    def __init__(self, name: str, alias: str, was_stopping: bool) -> None:
+        self._deadline = Deadline(_CLEANUP_TIMEOUT)
+        self._thread = threading.Thread(
+            target=self._run, args=(name, alias, was_stopping), name="actors-cleanup", daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def is_worth_waiting_for(self) -> bool:
+        return self._thread.is_alive() and self._deadline.remaining > 0
+
+    @staticmethod
+    def _run(name: str, alias: str, was_stopping: bool) -> None:
+        db = database(alias)
+        try:
+            if was_stopping:
+                record_stop(db, name)
+            else:
+                forget_worker(db, name)
+            free_claims(db, name, was_stopping=was_stopping)
+        except (ActorBusy, Error) as error:
+            logger.warning("The claims of the worker %s on %r must expire: %s", name, alias, error)
+        finally:
+            connections.close_all()
