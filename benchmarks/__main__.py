@@ -11,6 +11,7 @@ from benchmarks.catalogue import (
     CONTENDERS,
     DATABASES,
     EXTRAS,
+    ISOLATION,
     KEYED,
     PARTS,
     ROWS,
@@ -26,6 +27,7 @@ GROUPS = {
     "fairness": ["flood", "behind", "bothered"],
     "stress": list(STRESS),
     "background": list(BACKGROUND),
+    "isolation": list(ISOLATION),
 }
 
 

@@ -43,7 +43,22 @@ BACKGROUND = {
     "bulk-memory": "bulk.memory",
     "tasks": "tasks.throughput",
 }
-PARTS = EXTRAS | STRESS | HASHES | BACKGROUND
+
+#: The same, for the parts on tasks in child processes. They need a database server.
+ISOLATION = {
+    "bad-tasks": "isolation.bad_tasks",
+    "busy-tasks": "isolation.busy_tasks",
+    "cpu-tasks": "tasks.computing",
+    "no-op-tasks": "tasks.no_op",
+    "first-task": "supervisor.first_task",
+    "deploys": "isolation.deploys",
+    "footprint": "supervisor.footprint",
+    "processes": "supervisor.two_processes",
+}
+PARTS = EXTRAS | STRESS | HASHES | BACKGROUND | ISOLATION
+
+#: part: the contenders that it compares us with, on any database.
+PEERS = {"tasks": ["tasks-db"], "cpu-tasks": ["celery"], "no-op-tasks": ["celery", "tasks-db"]}
 
 #: name: its class under `benchmarks.contenders`.
 CONTENDERS = {
@@ -59,7 +74,21 @@ CONTENDERS = {
 }
 
 SETTINGS = {"INSTALLED_APPS": ["django_actors", "benchmarks.app"], "ROOT_URLCONF": None}
-OUR_TASKS_SETTINGS = SETTINGS | {"TASKS": {"default": {"BACKEND": "django_actors.tasks.Backend"}}}
+
+
+def app_settings(config):
+    """Return the settings for a worker that loads this class of `benchmarks.app.apps`."""
+    return SETTINGS | {"INSTALLED_APPS": ["django_actors", f"benchmarks.app.apps.{config}"]}
+
+
+def task_settings(**queues):
+    """Return the settings for our task backend, given each queue's options."""
+    entry = {"QUEUES": list(queues), "OPTIONS": {"queues": queues}}
+    return SETTINGS | {"TASKS": {"default": {"BACKEND": "django_actors.tasks.Backend", **entry}}}
+
+
+CHANNELS_SETTINGS = app_settings("WithChannels")
+OUR_TASKS_SETTINGS = task_settings(default={})
 TASKS_DB_SETTINGS = SETTINGS | {
     "INSTALLED_APPS": [*SETTINGS["INSTALLED_APPS"], "django_tasks_db"],
     "TASKS": {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}},

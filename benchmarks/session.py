@@ -15,7 +15,9 @@ from benchmarks.catalogue import (
     DISTANT,
     EXTRAS,
     HASHES,
+    ISOLATION,
     PARTS,
+    PEERS,
     ROWS,
     SETTINGS,
     STRESS,
@@ -33,15 +35,16 @@ def run(database, options):
         # MariaDB takes 25 minutes to fill the table.
         *(HASHES if database == "postgres" else ()),
         *BACKGROUND,
+        *ISOLATION,
     ]
     with_peers = database == "postgres" and set(parts) & set(ROWS)
     in_rows = [name for name in options.contender if with_peers or name == "actors"]
-    in_tasks = ["tasks-db"] if "tasks" in parts else []
+    in_tasks = [name for part in parts for name in PEERS.get(part, [])]
     names = [name for name in options.contender if name in in_rows + in_tasks]
     settings = TASKS_DB_SETTINGS if "tasks-db" in names else SETTINGS
     failed = False
     with open_stage(database, options, settings) as stage:
-        contenders = {name: _contender(name, stage) for name in names}
+        stage.contenders = contenders = {name: _contender(name, stage) for name in names}
         packages = (contender.package for contender in contenders.values())
         versions = machine.versions(dict.fromkeys(filter(None, packages)))
         for part in parts:
@@ -83,7 +86,7 @@ def _contender(name, stage):
 
 
 def _measure(part, stage, contenders):
-    if part in {*STRESS, *HASHES, *DISTANT} and not stage.server:
+    if part in {*STRESS, *HASHES, *DISTANT, *ISOLATION} and not stage.server:
         print(f"\nSkipped {part}: it needs a database server.")
         return []
     if function := PARTS.get(part):

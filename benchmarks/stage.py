@@ -61,6 +61,8 @@ class Stage:
         #: Enters a context manager until the end of the stage.
         self.keep = stack.enter_context
         self.is_distant = False
+        #: The contenders that this run has installed, by their names in the catalogue.
+        self.contenders = {}
         self._spawner = self.keep(Spawner(url))
         self._distant_ports = {}
 
@@ -100,7 +102,7 @@ class Stage:
 
     @contextmanager
     def command(self, *arguments, **overrides):
-        """A management command, running until the block ends."""
+        """A management command, running until the block's end kills all of its processes."""
         yield from self._running(self._spawner, arguments, overrides)
 
     @contextmanager

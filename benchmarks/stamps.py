@@ -40,3 +40,12 @@ def mark(n):
 def started(n):
     """The moment, or 0 if the item has not started."""
     return _times[n]
+
+
+def tally(n):
+    """Count one more run of the item, in place of its moment. `started` is then true as well."""
+    _times[n] += 1
+
+
+def tallied(n):
+    return int(_times[n])

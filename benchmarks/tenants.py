@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from statistics import median
 
 import django
-import psutil
 from django.core.management import call_command
 from django.db import connections
 
+from benchmarks import processes
 from tests.harness import environment
 from tests.harness.children import Spawner
 from tests.harness.concurrency import eventually
@@ -58,10 +58,10 @@ def drain(count, sample):
 
 
 def measure(worker, proxy, options):
-    process, seen = psutil.Process(worker.pid), []
+    seen = []
 
     def sample():
-        seen.append(len(process.net_connections("tcp")))
+        seen.append(processes.open_connections(worker))
         return True
 
     worker.wait_for_output("started")

@@ -7,6 +7,7 @@ import redis
 from celery import Celery
 
 from benchmarks import stamps
+from benchmarks.app import tasks
 from benchmarks.contenders import Contender
 from benchmarks.stage import expect, wait_for_starts
 from tests.harness.server import HOST, Server, Unavailable
@@ -38,12 +39,20 @@ def make_app(port):
         stamps.mark(n)
         return n
 
+    for task in tasks.hold, tasks.compute:
+        app.task(name=task.name, ignore_result=True, shared=False)(task.func)
     return app
 
 
 def work(port, actors):
     one_at_a_time = ["--concurrency=1"] if actors == 1 else []
     make_app(port).worker_main(["worker", "--without-mingle", *one_at_a_time])
+
+
+def work_tuned(port, processes, prefetch):
+    pool = ["--pool=prefork", f"--concurrency={processes}", f"--prefetch-multiplier={prefetch}"]
+    quiet = ["--without-mingle", "--without-gossip", "--without-heartbeat"]
+    make_app(port).worker_main(["worker", *pool, *quiet])
 
 
 class CeleryOnRedis(Contender):
@@ -79,6 +88,20 @@ class CeleryOnRedis(Contender):
 
     def worker(self, actors=None):
         return self.stage.python(f"from {__name__} import work; work({self.port}, {actors})")
+
+    def tuned_worker(self, processes, prefetch):
+        """A worker with a prefork pool, which exchanges no events with other workers."""
+        call = f"work_tuned({self.port}, {processes}, {prefetch})"
+        return self.stage.python(f"from {__name__} import work_tuned; {call}")
+
+    def enqueue_tasks(self, task, numbers, *, stores_results):
+        """Enqueue Celery's counterpart of a task of `benchmarks.app.tasks`."""
+        with make_app(self.port) as app:
+            for n in numbers:
+                app.tasks[task.name].apply_async([n], ignore_result=not stores_results)
+
+    def stored_results(self):
+        return len(self.redis.keys("celery-task-meta-*"))
 
     def fill(self, count, actors):
         self.enqueue_each(range(count))

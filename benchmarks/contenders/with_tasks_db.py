@@ -24,9 +24,13 @@ class TasksDb(Contender):
             database={"CONN_MAX_AGE": None},
         )
 
-    @transaction.atomic
     def fill(self, count, actors):
-        self.enqueue_each(range(count))
+        self.enqueue_tasks(mark, range(count))
+
+    @transaction.atomic
+    def enqueue_tasks(self, task, numbers):
+        for n in numbers:
+            task.enqueue(n)
 
     def enqueue_each(self, numbers, keys=None):
         for n in numbers:

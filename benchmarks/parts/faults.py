@@ -11,6 +11,7 @@ from benchmarks import stamps, tables
 from benchmarks.app.actors import Bother, Counter
 from benchmarks.contenders.ours import check_progress
 from benchmarks.figures import Figure
+from benchmarks.processes import LostProcesses
 from benchmarks.stage import PATIENCE, WrongResult, expect
 from django_actors import outbox
 from django_actors.models import Delivery, Message, Worker
@@ -25,12 +26,14 @@ DEATHS = 100_000
 
 
 class Fleet:
-    """Two workers, their supervisor, and a client that sends them unrelated work."""
+    """Two workers, restarted as by a service manager, and a client that sends unrelated work."""
 
     def __init__(self, stage, stack):
         self._start = lambda: stack.enter_context(stage.command("actors_worker"))
         self.workers = [self._start(), self._start()]
-        self.deaths = 0
+        self._lost = LostProcesses()
+        #: The worker processes that were lost, which `finish` counts.
+        self.deaths = None
         self.numbers = count(BACKLOG)
         #: For each kind of unrelated work, when each number was enqueued.
         self.sent = {"message": {}, "delivery": {}}
@@ -44,8 +47,8 @@ class Fleet:
                 raise WrongResult(f"The workers stalled.\n{reports}")
             for index, worker in enumerate(self.workers):
                 if not worker.running:
-                    self.deaths += 1
                     self.workers[index] = self._start()
+            self._lost.watch(self.workers)
             if probing and time.monotonic() > self._next_probe:
                 self._probe()
             time.sleep(0.02)
@@ -71,6 +74,7 @@ class Fleet:
         """Let the unrelated work end, stop the workers, and check that what started is stored."""
         probes = [n for sent in self.sent.values() for n in sent]
         self.run_until(lambda: all(map(stamps.started, probes)))
+        self.deaths = self._lost.count()
         for worker in self.workers:
             worker.wait_for_output("started")
             worker.terminate()
@@ -117,7 +121,7 @@ def _waits(fault):
 def _recovery(stage, fault, strike, kills):
     waits = _waits(fault)
     back = Figure(f"{fault}: throughput by {RECOVERED_BY} s against before", "x", at_least=0.8)
-    errors = Figure(f"{fault}: messages charged, and other workers lost", "", at_most=0)
+    errors = Figure(f"{fault}: messages charged, and other worker processes lost", "", at_most=0)
     for _ in range(stage.repeats):
         with _busy_fleet(stage) as fleet:
             fleet.run_to(time.monotonic() + WINDOW)
@@ -150,7 +154,7 @@ def poison(stage):
     fault, actor = "a message that kills", Counter.ref("poisoned")
     took = Figure(f"{fault}: from its first run until it is dead", "s")
     runs = Figure(f"{fault}: processes killed", "")
-    deaths = Figure(f"{fault}: workers among them", "")
+    deaths = Figure(f"{fault}: worker processes among them", "")
     harmed = Figure(f"{fault}: bystanders charged or dead", "", at_most=0)
     waits = _waits(fault)
     pending = Message.objects.filter(actor_id="poisoned", status="pending")

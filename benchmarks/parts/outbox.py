@@ -5,13 +5,13 @@ import time
 from bisect import bisect_left
 from itertools import count as numbers_from
 
-import psutil
 from django.db import transaction
 
-from benchmarks import stamps, tables
+from benchmarks import processes, stamps, tables
 from benchmarks.app.channels import RATES, TOGETHER
+from benchmarks.catalogue import CHANNELS_SETTINGS
 from benchmarks.figures import Figure
-from benchmarks.parts.workers import WORKER, team
+from benchmarks.parts.workers import team
 from benchmarks.stage import expect, wait_for_starts, wait_until
 from django_actors import bulk, outbox
 from django_actors.deliveries.store import positions
@@ -79,7 +79,7 @@ def stuck_key(stage):
 
     pending = Delivery.objects.filter(status="pending", channel="nothing", digested=False)
     for _ in range(stage.repeats):
-        with team(stage) as workers:
+        with team(stage, settings=CHANNELS_SETTINGS) as workers:
             # A warm-up, in which workers connect their threads and enlarge their claims.
             for channel in "nothing", "twin":
                 _send_all(tables.fill_deliveries, plain // 5, workers, channel)
@@ -102,7 +102,7 @@ def stuck_key(stage):
 def rates(stage):
     """Measure how closely workers keep to a channel's rate while it has a backlog."""
     seconds, figures = stage.sized(4, least=2), []
-    with team(stage) as workers:
+    with team(stage, settings=CHANNELS_SETTINGS) as workers:
         for channel, rate in RATES.items():
             count, at = rate * seconds, f'at `"{rate}/s"`'
             busiest = Figure(f"the busiest second {at}", "starts", items=count, at_most=rate * 1.1)
@@ -140,7 +140,7 @@ def _passing(stage, backlog, keys):
         outbox.enqueue("slow", payload={"n": n}, **options)
         return n, began
 
-    with team(stage) as workers:
+    with team(stage, settings=CHANNELS_SETTINGS) as workers:
         for repeat in range(stage.repeats):
             with bulk():
                 for _ in range(backlog - pending.count()):
@@ -164,11 +164,11 @@ def async_memory(stage):
     for _ in range(stage.repeats):
         tables.empty(tables.OURS)
         tables.fill_deliveries(count, "waiting")
-        with stage.python(WORKER) as worker:
+        with stage.command("actors_worker", settings=CHANNELS_SETTINGS) as worker:
             wait_for_starts(range(count), [worker])
             sizes = []
             for _ in range(20):
-                sizes.append(psutil.Process(worker.pid).memory_info().rss)
+                sizes.append(processes.resident_bytes(worker))
                 time.sleep(0.05)
             waiting = Delivery.objects.filter(status="in_flight", claim_count=1)
             expect("Waiting together", waiting.count(), count)

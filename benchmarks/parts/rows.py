@@ -65,9 +65,14 @@ def drain(contender, count, actors):
         return finish(contender, count, actors, [worker])
 
 
-def latency(contender, count):
+def idle_gap(stage):
+    """Return the range of the seconds between two items that are each to find the worker idle."""
     # Without notifications, a worker is idle only once it has slowed to its longest poll.
-    gap = (0.05, 0.1) if contender.stage.name == "postgres" else (0.6, 1.1)
+    return (0.05, 0.1) if stage.name == "postgres" else (0.6, 1.1)
+
+
+def latency(contender, count):
+    gap = idle_gap(contender.stage)
     warm_up, waits = 2, []
 
     def numbers():

@@ -4,11 +4,11 @@ import re
 import time
 from contextlib import ExitStack, contextmanager
 
-import psutil
 from django.db import transaction
 
-from benchmarks import tables
+from benchmarks import processes, tables
 from benchmarks.app.actors import Counter
+from benchmarks.catalogue import app_settings
 from benchmarks.contenders.ours import Actors, check_progress
 from benchmarks.figures import Figure
 from benchmarks.parts.rows import MESSAGES_EACH, finish
@@ -16,41 +16,44 @@ from benchmarks.stage import expect, wait_for_starts, wait_until
 from benchmarks.yardsticks import Bracket
 from django_actors.models import Instance, Message, Worker
 
-WORKER = """
-import benchmarks.app.channels
-from django.core.management import call_command
-
-call_command("actors_worker")
-"""
-_TRACED_WORKER = """
-from django.core.management import call_command
-from django.db.backends.signals import connection_created
-
-def trace(connection, **kwargs):
-    connection.connection.set_trace_callback(lambda sql: print("LOG:  statement:", sql))
-
-connection_created.connect(trace)
-call_command("actors_worker")
-"""
+#: Seconds until a worker is idle. It polls faster for a moment after it starts, and after work.
+SETTLE_SECONDS = 1.5
 _LOGGED = re.compile(r"LOG:  (statement|execute)")
 
 
 @contextmanager
-def team(stage, **overrides):
-    """The stage's number of workers, all up, on empty tables."""
+def team(stage, size=None, **overrides):
+    """Workers on empty tables, by default the stage's number of them.
+
+    All are up before there is work, or the slowest start would be timed.
+    """
+    size = size or stage.workers
     tables.empty(tables.OURS)
     with ExitStack() as stack:
         workers = [
-            stack.enter_context(stage.python(WORKER, **overrides)) for _ in range(stage.workers)
+            stack.enter_context(stage.command("actors_worker", **overrides)) for _ in range(size)
         ]
-        wait_until(lambda: Worker.objects.count() == stage.workers, workers, pause=0.05)
+        wait_until(lambda: Worker.objects.count() == size, workers, pause=0.05)
         yield workers
 
 
+class _Turns(Actors):
+    def unfinished(self):
+        """A drain of turns does not wait for the tasks that run beside it."""
+        return Message.objects.filter(status="pending").exists()
+
+
+def drain_rate(stage, workers, count):
+    """Give running workers `count` messages, five for each actor, and return the turns a second."""
+    ours, actors = _Turns(stage), count // MESSAGES_EACH
+    with transaction.atomic():
+        ours.fill(count, actors)
+        tables.analyze([Message._meta.db_table])
+    return finish(ours, count, actors, workers)
+
+
 def several(stage):
-    ours = Actors(stage)
-    actors = stage.sized(2000, least=20)
-    count = actors * MESSAGES_EACH
+    count = stage.sized(2000, least=20) * MESSAGES_EACH
     figures = {
         n: Figure(f"drain, 5 messages for each actor, {n} worker{'s' * (n > 1)}", "H", items=count)
         for n in (1, 2, 4)
@@ -58,25 +61,18 @@ def several(stage):
     bracket = Bracket(stage)
     for _ in range(stage.repeats):
         for n, figure in figures.items():
-            tables.empty(tables.OURS)
-            with ExitStack() as stack:
-                workers = [stack.enter_context(ours.worker()) for _ in range(n)]
-                # All are up before there is work, or the slowest start would be timed.
-                wait_until(lambda n=n: Worker.objects.count() == n, workers, pause=0.05)
-                with transaction.atomic():
-                    ours.fill(count, actors)
-                    tables.analyze([Message._meta.db_table])
-                rate = finish(ours, count, actors, workers)
+            with team(stage, n) as workers:
+                rate = drain_rate(stage, workers, count)
             figure.add_ratio(rate, bracket.close())
     return list(figures.values())
 
 
 def _peak_memory(worker, has_begun, samples):
     """From its start until `samples` readings after its work has begun."""
-    process, sizes = psutil.Process(worker.pid), []
+    sizes = []
 
     def read():
-        sizes.append(process.memory_info().rss)
+        sizes.append(processes.resident_bytes(worker))
         return len(sizes)
 
     wait_until(lambda: read() and has_begun(), [worker], pause=0.02)
@@ -110,7 +106,7 @@ def idle(stage):
     tables.empty(tables.OURS)
     figure = Figure("an idle worker's queries", "a second", at_most=5)
     if stage.name == "sqlite":
-        running = stage.python(_TRACED_WORKER)
+        running = stage.command("actors_worker", settings=app_settings("WithTracing"))
     else:
         running = stage.command("actors_worker", env={"PGOPTIONS": "-c log_statement=all"})
 
@@ -121,8 +117,7 @@ def idle(stage):
 
     with running as worker:
         wait_until(Worker.objects.exists, [worker], pause=0.05)
-        # It polls faster for a moment after it starts.
-        time.sleep(1.5)
+        time.sleep(SETTLE_SECONDS)
         seconds = stage.sized(5, least=2)
         for _ in range(stage.repeats):
             before = received()
