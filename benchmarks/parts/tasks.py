@@ -19,7 +19,7 @@ from django_actors import bulk
 CONCURRENCY = 4
 #: The set-ups of Celery's prefork pool that are tried on no-op tasks: its processes, and the tasks
 #: that it prefetches for each.
-CELERY_SET_UPS = [(2, 64), (CONCURRENCY, 64)]
+CELERY_SET_UPS = [(2, 256), (CONCURRENCY, 64)]
 
 
 @contextmanager
@@ -133,7 +133,7 @@ def no_op(stage):
     comparison = _executors(stage, "no-op tasks", tasks.mark, stage.sized(6000, least=200))
     for name, stores_results in ("Celery with results", True), ("Celery without", False):
         measure = partial(celery, stores_results=stores_results)
-        comparison.add(name, measure, stage.sized(3000, least=200), "celery")
+        comparison.add(name, measure, stage.sized(4000, least=200), "celery")
         comparison.compare("processes", name, at_least=2)
     tasks_db = partial(_tasks_db, stage, workers=CONCURRENCY)
     comparison.add("django-tasks-db", tasks_db, stage.sized(800, least=30), "tasks-db")
