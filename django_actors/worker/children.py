@@ -161,13 +161,15 @@ class Child:
         if self._is_cleaned_up:
             return
         self._is_cleaned_up = True
-        # Some descendants may have left the process group.
-        for descendant in self._descendants():
-            with suppress(psutil.Error):
-                descendant.kill()
+        # Some descendants may have left the process group. They are killed after the child, which
+        # could otherwise see them die and record that as a failure of their work.
+        descendants = self._descendants()
         # macOS raises `PermissionError` for a group that has only zombies.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
+        for descendant in descendants:
+            with suppress(psutil.Error):
+                descendant.kill()
         self._process.wait()
         for end in self._calls, self._notices, self._lifeline:
             end.close()
