@@ -56,7 +56,7 @@ def test_a_stopping_worker_keeps_an_ack_until_its_own_turn_frees_the_database(
         ("messages", "django_actors.worker.turns.wake_due"),
         ("turns-1", "django_actors.mailbox.store.messages.MessageStore.outcome_statements"),
         ("maintenance", "django_actors.operating.prune.ExpiredRows.delete_batch"),
-        ("deliveries", "django_actors.worker.in_flight.ack_many"),
+        ("deliveries", "django_actors.deliveries.ack.ack_many"),
         ("channel-echo-1", "django_actors.deliveries.send.Send.run"),
     ],
 )

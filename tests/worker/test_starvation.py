@@ -19,7 +19,8 @@ from django_actors.mailbox.scheduler import MAX_BATCH_COST
 from django_actors.mailbox.start_markers import MarkingResult, StartMarker
 from django_actors.mailbox.store import polls
 from django_actors.timing import clock
-from django_actors.worker.thread_group import ProcessState, ThreadGroup
+from django_actors.worker.process_state import ProcessState
+from django_actors.worker.thread_group import ThreadGroup
 from django_actors.worker.turns import TurnLoop
 
 RANK = polls.rank_of(0)
@@ -45,7 +46,7 @@ class Simulation:
         #: When the batch of each running actor ends.
         self.running = {}
         group = ThreadGroup("default", "worker", ProcessState(burst=False))
-        self.loop = TurnLoop(group, types, self.threads, sends=None, forks=None)
+        self.loop = TurnLoop(group, types, self.threads, sends=None)
 
     def install(self, monkeypatch):
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
