@@ -65,7 +65,7 @@ def retry_delivery(db: Database, delivery_id: UUID) -> list[Delivery]:
     rows, store = Delivery.objects.on(db), DeliveryStore(db)
 
     def retry() -> list[Delivery]:
-        delivery = rows.filter(delivery_id=delivery_id).defer("payload").first()
+        delivery = rows.filter(delivery_id=delivery_id).defer("payload", "progress").first()
         if delivery is None or delivery.status != DeliveryStatus.DEAD:
             return []
         by_pk = {row.pk: row for row in retried_with(db, delivery) or [delivery]}
@@ -90,7 +90,7 @@ def retried_with(db: Database, delivery: Delivery) -> list[Delivery]:
     if delivery.digest_id is None:
         return [delivery]
     dead = Delivery.objects.on(db).filter(digest_id=delivery.digest_id, status=DeliveryStatus.DEAD)
-    return list(dead.defer("payload").order_by("pk"))
+    return list(dead.defer("payload", "progress").order_by("pk"))
 
 
 def pause_channel(db: Database, name: str) -> bool:

@@ -8,6 +8,7 @@ here is a special case of one of those, and `ack` stores it.
 from dataclasses import dataclass
 
 from django_actors.deliveries.outcomes import DescribedError, error_text
+from django_actors.deliveries.store.transitions import CANNOT_RUN
 from django_actors.records import (
     ClaimedDelivery,
     Dead,
@@ -65,7 +66,7 @@ class Unsent(Snooze):
     @classmethod
     def for_another_worker(cls, record: ClaimedDelivery, cause: object) -> "Unsent":
         """Return the verdict on a delivery that this worker cannot run."""
-        return cls(growing_wait(record), f"Waiting for a worker that can run it: {cause}")
+        return cls(growing_wait(record), f"{CANNOT_RUN}{cause}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,15 +31,13 @@ from django_actors.db.ranges import FilteredRange, Range
 from django_actors.db.tables import DELIVERY, VACANCY
 from django_actors.deliveries.store import order_groups, positions
 from django_actors.deliveries.store.queues import UNFINISHED, DeliveryQueue, Due
+from django_actors.deliveries.store.transitions import CANNOT_RUN
 
 #: The statuses of the filter "done": deliveries that finished, and did not die.
 _DONE = "success", "suppressed"
 _FINISHED = *_DONE, "dead"
 #: The index of dead deliveries is partial, so a query must spell out this condition to use it.
 _IS_DEAD = "status = 'dead'"
-#: How a pending delivery's `error` starts if a worker gave the delivery back, because the worker
-#: could not load its code or start its child process. The cause follows.
-CANNOT_RUN = "Waiting for a worker that can run it: "
 
 #: Numbers of deliveries, by recipient, channel and status.
 RecipientCounts = dict[tuple[str, ...], int]

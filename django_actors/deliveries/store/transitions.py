@@ -32,6 +32,14 @@ from django_actors.records import ClaimedDelivery, DeliveryStatus
 
 Records = Sequence[ClaimedDelivery]
 
+#: How a pending delivery's `error` starts if a worker gave the delivery back, because the worker
+#: could not load its code or start its child process. The cause follows.
+CANNOT_RUN = "Waiting for a worker that can run it: "
+#: A claim removes that error, which says nothing about the worker that now has the delivery.
+_ERROR_UNLESS_CANNOT_RUN = SQL(
+    f"CASE WHEN SUBSTR(error, 1, {len(CANNOT_RUN)}) = '{CANNOT_RUN}' THEN NULL ELSE error END"
+)
+
 # Sets of column assignments that several UPDATEs share. `lost_claims` counts the claims in a row
 # that expired with no ack. `unsent_claims` counts the claims that were given back before the
 # channel was called, by which a cancel can tell that nothing was ever sent.
@@ -134,6 +142,7 @@ class DeliveryStore:
             "status": IN_FLIGHT,
             "claim_expires_at": until,
             "digest_id": digest,
+            "error": _ERROR_UNLESS_CANNOT_RUN,
         }
         self.db.update(DELIVERY, ids, columns)
 

@@ -21,6 +21,7 @@ from django_actors.db.fields import read_time
 from django_actors.deliveries.store import monitoring, order_groups, positions
 from django_actors.deliveries.store.queues import UNFINISHED, Due
 from django_actors.deliveries.store.rate_limits import sends_in_flight
+from django_actors.deliveries.store.transitions import CANNOT_RUN
 from django_actors.models import Delivery
 from django_actors.models.deliveries import Gate
 from django_actors.operating.status.figures import (
@@ -261,8 +262,8 @@ def _causes(db: Database, queue: ChannelFigures, cap: int) -> Iterator[Cause]:
 
 def cannot_run_cause(row: Delivery) -> str | None:
     """Return why the last worker to claim an unfinished delivery could not run it, or None."""
-    if row.status in UNFINISHED and row.error and row.error.startswith(monitoring.CANNOT_RUN):
-        return str(row.error).removeprefix(monitoring.CANNOT_RUN)
+    if row.status in UNFINISHED and row.error and row.error.startswith(CANNOT_RUN):
+        return str(row.error).removeprefix(CANNOT_RUN)
     return None
 
 
