@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import tzinfo
+from datetime import datetime, tzinfo
 from functools import partial
 from typing import Any, ParamSpec, Protocol
 
@@ -138,6 +138,11 @@ def _task_work(target: Any) -> _Work:
     calls.require_our_backend(target.get_backend(), "A schedule")
     given = calls.options_of(target)
     _refuse_options(target.module_path, {**given._asdict(), "run_after": target.run_after})
+    if isinstance(given.expires_at, datetime):
+        raise InvalidArguments(
+            f"{target.module_path} cannot be scheduled with a fixed time as expires_at: later "
+            "occurrences would have expired. Give a duration, such as '5m'."
+        )
     task = calls.using(target, reply_to=trusted(given.reply_to)) if given.reply_to else target
 
     def bind(args: Args, kwargs: Kwargs) -> Occurrence:

@@ -31,6 +31,7 @@ from django_actors.records import (
     Retry,
     Snooze,
     Success,
+    Suppressed,
     Verdict,
 )
 from django_actors.tasks import calls
@@ -81,14 +82,8 @@ def run(sender: type, delivery: ClaimedDelivery) -> Verdict:
     )
     result = _result_of_claim(task, delivery)
     _send_signals(STARTED, sender, result)
-    context = [base.TaskContext(task_result=result)] if task.takes_context else []
     try:
-        if iscoroutinefunction(task.func):
-            returned = send.run_coroutine(
-                partial(task.acall, *context, *result.args, **result.kwargs)
-            )
-        else:
-            returned = task.call(*context, *result.args, **result.kwargs)
+        returned = _call_task(send, task, result)
     except BaseException as error:
         if _is_final(send, send.verdict_on(error)):
             _signal_failure(sender, result, error)
@@ -97,17 +92,38 @@ def run(sender: type, delivery: ClaimedDelivery) -> Verdict:
     if isinstance(verdict, Success):
         return _succeed(send, sender, result, verdict.result)
     if _is_final(send, verdict):
-        cause = getattr(verdict, "error", getattr(verdict, "reason", "It was cancelled."))
-        failure = cause if isinstance(cause, BaseException) else ActorError(cause)
-        _signal_failure(sender, result, failure)
+        _signal_failure(sender, result, _exception_for(verdict))
     return verdict
+
+
+def _call_task(send: Send, task: AnyTask, result: Result) -> Any:
+    context = [base.TaskContext(task_result=result)] if task.takes_context else []
+    if iscoroutinefunction(task.func):
+        return send.run_coroutine(partial(task.acall, *context, *result.args, **result.kwargs))
+    try:
+        return task.call(*context, *result.args, **result.kwargs)
+    finally:
+        # The task's answer counts, so `TimeLimitExceeded` must not be raised while it is encoded.
+        send.is_in_function = False
+
+
+def _exception_for(verdict: Verdict) -> BaseException:
+    """Return the error to signal for a task whose last attempt has returned this verdict."""
+    match verdict:
+        case Retry(cause) | Dead(cause) | Suppressed(cause):
+            return cause if isinstance(cause, BaseException) else ActorError(cause)
+    # A snooze is final only after a cancel.
+    return ActorError("It was cancelled.")
 
 
 def _is_final(send: Send, verdict: Verdict) -> bool:
     """Return True if no attempt will follow one that ends with this verdict."""
     delivery = send.decoded[0]
+    if not isinstance(verdict, Retry | Snooze):
+        return True
     is_last = delivery.attempts + 1 >= send.options.max_attempts
-    if not isinstance(verdict, Retry | Snooze) or (is_last and isinstance(verdict, Retry)):
+    has_expired = delivery.expires_at and clock.utc(delivery.expires_at) <= clock.now()
+    if isinstance(verdict, Retry) and (is_last or has_expired):
         return True
     # A cancelled task is not tried again. A time-out makes `interrupted()` true as well.
     return send.is_interrupted or (not send.is_overdue and delivery.interrupted())
