@@ -8,16 +8,49 @@ starts at the first use, and lasts as long as the process.
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
-from typing import TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from asgiref.sync import SyncToAsync, async_to_sync
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _starting = threading.Lock()
+#: The set that the enclosing `recording_thread_calls` block has yielded.
+_thread_calls: ContextVar[set[Future[Any]] | None] = ContextVar(
+    "django_actors_thread_calls", default=None
+)
+
+
+@contextmanager
+def recording_thread_calls() -> Iterator[set[Future[Any]]]:
+    """Yield a set that holds the unfinished calls which the block has passed to other threads.
+
+    A cancel does not stop what a coroutine has given to `sync_to_async` or `asyncio.to_thread`.
+    The set tells when that code has ended too. It has the calls of each `RecordingExecutor`.
+    """
+    calls = set[Future[Any]]()
+    token = _thread_calls.set(calls)
+    try:
+        yield calls
+    finally:
+        _thread_calls.reset(token)
+
+
+class RecordingExecutor(ThreadPoolExecutor):
+    """An executor whose calls show in `recording_thread_calls`, such as the loop's default one."""
+
+    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future = super().submit(function, *args, **kwargs)
+        if (calls := _thread_calls.get()) is not None:
+            calls.add(future)
+            future.add_done_callback(calls.discard)
+        return future
 
 
 def process_event_loop() -> asyncio.AbstractEventLoop:
@@ -30,6 +63,7 @@ def process_event_loop() -> asyncio.AbstractEventLoop:
 def _start_loop(process_id: int) -> asyncio.AbstractEventLoop:
     """Start a loop. The cache is by process, since a forked process lacks the loop's thread."""
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(RecordingExecutor(thread_name_prefix="asyncio"))
 
     def run() -> None:
         asyncio.set_event_loop(loop)

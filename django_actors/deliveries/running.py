@@ -5,6 +5,7 @@ worker tells its running sends when they should end, so such a send needs no que
 project may also claim deliveries by hand, and those ask the database.
 """
 
+import asyncio
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -22,9 +23,9 @@ if TYPE_CHECKING:
 
 #: The send whose function is running in this context.
 current_send: ContextVar["Send | None"] = ContextVar("django_actors_send", default=None)
-#: The sends that a worker is running in this process, by the `claim_key` of each delivery. A thread
-#: that a send starts has no context of the send's, but can still find the send here.
-_sends_of_worker: dict[tuple[str, int, int], "Send"] = {}
+#: The sends that are running in this process, by the `claim_key` of each delivery. A thread that a
+#: send starts has no context of the send's, but can still find the send here.
+_running_sends: dict[tuple[str, int, int], "Send"] = {}
 
 
 def claim_key(claimed: ClaimedDelivery) -> tuple[str, int, int]:
@@ -33,28 +34,36 @@ def claim_key(claimed: ClaimedDelivery) -> tuple[str, int, int]:
 
 
 def register(send: "Send") -> None:
-    """Have a worker's send answer the questions about its deliveries, until `unregister`."""
-    if send.host:
-        for record in send.records:
-            _sends_of_worker[claim_key(record)] = send
+    """Have a send answer the questions about its deliveries, until `unregister`."""
+    for record in send.records:
+        _running_sends[claim_key(record)] = send
 
 
 def unregister(send: "Send") -> None:
     for record in send.records:
-        _sends_of_worker.pop(claim_key(record), None)
+        _running_sends.pop(claim_key(record), None)
 
 
 def is_interrupted(claimed: ClaimedDelivery) -> bool:
     """Return True if the send of a claimed delivery has been asked to end."""
-    if send := _sends_of_worker.get(claim_key(claimed)):
-        return send.is_interrupted or send.is_overdue
+    send = _running_sends.get(claim_key(claimed))
+    # Under `testing.drain` only the database knows of a cancel, and a coroutine may not query it.
+    if send and (send.host or _is_in_coroutine()):
+        return send.should_end
     rows = Delivery.objects.on(database(claimed._database))
     return rows.filter(pk=claimed.id, interrupted_at__isnull=False).exists()
 
 
+def _is_in_coroutine() -> bool:
+    try:
+        return asyncio.current_task() is not None
+    except RuntimeError:
+        return False
+
+
 def is_stopping(claimed: ClaimedDelivery) -> bool:
     """Return True if the worker that is sending a claimed delivery is stopping."""
-    send = _sends_of_worker.get(claim_key(claimed))
+    send = _running_sends.get(claim_key(claimed))
     return bool(send and send.host and send.host.is_stopping)
 
 

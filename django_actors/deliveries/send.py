@@ -47,7 +47,7 @@ from django_actors.deliveries.verdicts import (
     Unsent,
     growing_wait,
 )
-from django_actors.event_loop import run_on_event_loop
+from django_actors.event_loop import recording_thread_calls, run_on_event_loop
 from django_actors.exceptions import NonRetryableError, SecretUnavailable, TimeLimitExceeded
 from django_actors.logs import logger
 from django_actors.records import ClaimedDelivery, Dead, Digest, Retry, Snooze, Success, Verdict
@@ -124,6 +124,8 @@ class Send:
     started_at: float = math.inf
     #: True once the send has been cancelled.
     is_interrupted: bool = False
+    #: True in the worker process if a child process runs the send.
+    is_in_child: bool = False
     #: True once the worker has seen that the send, which runs in a child process, was taken over.
     has_lost_claim: bool = False
     #: True while the thread that called `run` is in the channel's function, and not in a coroutine.
@@ -155,8 +157,18 @@ class Send:
     def is_overdue(self) -> bool:
         return time.monotonic() >= self.deadline
 
+    @property
+    def should_end(self) -> bool:
+        """The answer to `ClaimedDelivery.interrupted()`.
+
+        A coroutine gets `CancelledError` at its time-out as well as at a cancel. So for a coroutine
+        only a cancel counts here, by which it can tell the two apart.
+        """
+        return self.is_interrupted or (self.is_overdue and self._task is None)
+
     def run(self) -> None:
         """Send in this thread, and set `verdict`. It inherits none of the caller's context."""
+        self.error = None
         ExecutionContext.empty().run(self._run)
 
     def _run(self) -> None:
@@ -190,7 +202,7 @@ class Send:
         """Ask the send to end, from any thread. A coroutine is also cancelled."""
         was_interrupted, self.is_interrupted = self.is_interrupted, True
         if (task := self._task) and not was_interrupted:
-            task.get_loop().call_soon_threadsafe(task.cancel)
+            task.get_loop().call_soon_threadsafe(lambda: self._task and task.cancel())
 
     def acks(self) -> list[tuple[ClaimedDelivery, Verdict]]:
         """Return each record with the send's verdict, as `ack_many` takes them."""
@@ -276,17 +288,25 @@ class Send:
             self.is_in_function = False
 
     async def _await_in_time(self, function: Callable[[], Awaitable[Any]]) -> Any:
-        self._task = asyncio.current_task()
-        limit = asyncio.timeout(None if self.deadline == math.inf else self.options.timeout)
-        try:
-            async with limit:
-                return await function()
-        except TimeoutError as error:
-            if limit.expired():
-                raise TimeLimitExceeded(self.options.timeout_error) from error
-            raise
-        finally:
-            self._task = None
+        """Await the project's coroutine, which a time-out or an interrupt cancels."""
+        self._task, remaining = asyncio.current_task(), self.deadline - time.monotonic()
+        limit = asyncio.timeout(None if remaining == math.inf else remaining)
+        with recording_thread_calls() as thread_calls:
+            try:
+                if self.is_interrupted:
+                    raise asyncio.CancelledError
+                async with limit:
+                    return await function()
+            except TimeoutError as error:
+                if limit.expired():
+                    raise TimeLimitExceeded(self.options.timeout_error) from error
+                raise
+            finally:
+                self._task = None
+                if self.should_end:
+                    # The send has not ended while another thread still runs its code.
+                    calls = map(asyncio.wrap_future, thread_calls.copy())
+                    await asyncio.gather(*calls, return_exceptions=True)
 
     def _call_function(self) -> Any:
         channel, first = self.channel, self.decoded[0]

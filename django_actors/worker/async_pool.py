@@ -12,28 +12,29 @@ from concurrent.futures import Future, wait
 from contextvars import Context
 from typing import Any
 
-from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from asgiref.sync import sync_to_async
 from django.db import connections
 
-from django_actors.db.connection_state import clean_up_connections, reset_connections
+from django_actors.db.connection_state import clean_up_connections
+from django_actors.deliveries.send import Send
 from django_actors.event_loop import process_event_loop
-from django_actors.thread_pool import Job
 from django_actors.worker.pool import Pool
+from django_actors.worker.sync_thread import SyncThread
 from django_actors.worker.thread_group import ThreadGroup
 
 #: Seconds that `AsyncPool.close` waits for the pool's database connections to be closed.
 _CLOSE_TIMEOUT = 1.0
 
 
-class AsyncPool(Pool[Job]):
+class AsyncPool(Pool[Send]):
     """A pool whose `run` is a coroutine function. Up to `size` jobs run at once, as asyncio tasks.
 
     Sync code that the jobs pass to `sync_to_async`, such as ORM queries, runs on one further thread
-    for each pool. That *sync thread* owns the pool's database connections.
+    for each pool. That *sync thread* (`sync_thread.py`) owns the pool's database connections.
     """
 
     def __init__(
-        self, group: ThreadGroup, name: str, run: Callable[[Job], Awaitable[None]], **options: Any
+        self, group: ThreadGroup, name: str, run: Callable[[Send], Awaitable[None]], **options: Any
     ) -> None:
         super().__init__(group, name, run, **options)
         self._arun = run
@@ -41,8 +42,7 @@ class AsyncPool(Pool[Job]):
         self._wake_event = asyncio.Event()
         #: The run of `_serve`, which starts with the first job.
         self._serving: Future[None] | None = None
-        #: True at first too, since the first reset begins to watch the connections.
-        self._has_run_since_reset = True
+        self._sync_thread = SyncThread(f"actors-{name}")
 
     def close(self) -> None:
         self._closed = True
@@ -63,15 +63,10 @@ class AsyncPool(Pool[Job]):
     async def _serve(self) -> None:
         """Start a task for each queued job as `size` allows, until the pool is closed."""
         with self.group.stopping_if_it_raises(self.name):
-            # This gives the pool its own sync thread, so that its jobs wait for no other pool's.
-            async with ThreadSensitiveContext():
+            async with self._sync_thread.running_sync_code():
                 cleanup = asyncio.create_task(self._keep_closing_old_connections())
                 while await self._wake_event.wait() and not self._closed:
                     self._wake_event.clear()
-                    if self._has_run_since_reset and not self._running:
-                        # While any job runs, it may be using the connections.
-                        self._has_run_since_reset = False
-                        await sync_to_async(reset_connections)()
                     self._start_queued_jobs()
                 cleanup.cancel()
                 await sync_to_async(connections.close_all)()
@@ -83,14 +78,14 @@ class AsyncPool(Pool[Job]):
                 task = asyncio.create_task(self._arun_job(job))
                 self._running[task] = job, time.monotonic()
 
-    async def _arun_job(self, job: Job) -> None:
+    async def _arun_job(self, job: Send) -> None:
         with self.group.stopping_if_it_raises(self.name):
             try:
                 if self.may_start(job):
-                    await self._arun(job)
+                    with self._sync_thread.used_by(job):
+                        await self._arun(job)
                     self.throughput.record()
             finally:
-                self._has_run_since_reset = True
                 self._job_ended(asyncio.current_task())
                 self._wake_event.set()
 

@@ -19,7 +19,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from asgiref.sync import sync_to_async
 from django.db import Error
 
 from django_actors.db import database
@@ -54,8 +53,6 @@ class ChannelPools:
         self.finished: deque[Send] = deque()
         #: Sends that will not start, and wait for their claims to be given back.
         self.unstarted: deque[Send] = deque()
-        #: The sends that are running in a child process, or are waiting for one.
-        self.in_children: set[Send] = set()
         #: The threads on which an async channel's sends wait for child processes.
         self._waiting_threads = ThreadPoolExecutor(MAX_SUSPECT_CHILDREN, "actors-async-suspects")
 
@@ -104,7 +101,8 @@ class ChannelPools:
         return True
 
     def _send(self, send: Send) -> None:
-        self._execute(send, children := self._children_for(send))
+        children = self._children_for(send)
+        self._execute(send, children)
         if isinstance(send.verdict, HitByStopSignal):
             # A stopping worker finishes what it was running, so the send runs once more. If its
             # progress cannot be read, the verdict leaves the delivery to another worker.
@@ -119,21 +117,14 @@ class ChannelPools:
             await loop.run_in_executor(self._waiting_threads, self._execute, send, children)
         else:
             await send.arun()
-            if send.is_overdue or send.is_interrupted:
-                # A cancel does not stop code that the send has passed to `sync_to_async`. One
-                # thread runs all such code in order, so that code has ended when this call has.
-                await sync_to_async(time.monotonic)()
         self.finished.append(send)
 
     def _execute(self, send: Send, children: ChildPool | None) -> None:
         if children is None:
             send_in_thread(send)
-            return
-        self.in_children.add(send)
-        try:
+        else:
+            send.is_in_child = True
             send_in_child(send, children)
-        finally:
-            self.in_children.discard(send)
 
     def _children_for(self, send: Send) -> ChildPool | None:
         """Return the child processes that must run the send, or None if this process runs it."""
@@ -141,6 +132,6 @@ class ChannelPools:
         lost_claims = max(record._lost_claims for record in send.records)
         if children is None or needs_child_process(send.channel, lost_claims):
             return children
-        # Most sends that died with a worker were not the cause, and there may be thousands. So the
-        # first time, only those for which a child is free are kept out of the worker process.
+        # Most sends that died with a worker were not the cause, and there may be thousands. So
+        # after one lost claim, a send leaves the worker process only if a child is free for it.
         return children if lost_claims and children.has_room else None

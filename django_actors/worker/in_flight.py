@@ -129,7 +129,7 @@ class InFlight:
         allowed = settings.TURN_TIMEOUT
         if self.group.stopping:
             allowed = min(allowed, KILL_AFTER)
-        in_this_process = (send for send in overdue if send not in self.pools.in_children)
+        in_this_process = (send for send in overdue if not send.is_in_child)
         self._stuck = {send for send in in_this_process if send.deadline + allowed < now}
         for send in self._stuck:
             self.group.process.retire(
@@ -160,7 +160,7 @@ class InFlight:
                 if any((record.id, record.claim_count) in cancelled for record in send.records):
                     send.interrupt()
         # Only a send in a child process can be stopped, so only those are worth the query.
-        if in_children := [send for send in slow if send in self.pools.in_children]:
+        if in_children := [send for send in slow if send.is_in_child]:
             firsts = [send.records[0] for send in in_children]
             lost = {claim_key(record) for record in ack.taken_over(db, firsts)}
             for send in in_children:

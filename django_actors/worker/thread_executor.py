@@ -15,7 +15,12 @@ def send_in_thread(send: Send) -> None:
     # The first call on a thread begins to watch what is done with the thread's connections.
     reset_connections()
     send.run()
-    if reset_connections():
+    reset_connections_after(send)
+
+
+def reset_connections_after(send: Send, *, keep_iterators: bool = False) -> None:
+    """Reset this thread's connections, and log it if that loses writes of the send's."""
+    if reset_connections(keep_iterators=keep_iterators):
         logger.error(
             "%s left a transaction open. The transaction has been rolled back.",
             name_of(send.records[0]),
