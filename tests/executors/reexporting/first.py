@@ -1,0 +1,6 @@
+from tests.tasks.framework import task
+
+
+@task
+def one():
+    return 1
