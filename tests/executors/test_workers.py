@@ -125,6 +125,8 @@ class Account:
         else:
             self._run("CREATE USER {} IDENTIFIED BY 'secret'")
             self._run(f"GRANT ALL ON {connection.settings_dict['NAME']}.* TO {{}}")
+        # MariaDB counts only the connections that a user opens while it has a limit.
+        self.limit_connections(100)
         return self
 
     def __exit__(self, *exc_info):
