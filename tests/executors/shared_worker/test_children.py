@@ -98,8 +98,8 @@ def test_tasks_whose_code_is_missing_wait_for_it_and_hold_up_no_other(worker, qu
 @on_one_database
 def test_the_first_two_tasks_may_come_from_a_package_that_re_exports_them():
     with bulk():
-        results = [on("threads", task).enqueue() for task in (reexporting.two, reexporting.one)]
-    assert [result_of(each) for each in results] == [2, 1]
+        results = [on("threads", task).enqueue() for task in (reexporting.one, reexporting.two)]
+    assert [result_of(each) for each in results] == [1, 2]
     assert [stored(each).claim_count for each in results] == [1, 1]
 
 
