@@ -8,6 +8,7 @@ project may also claim deliveries by hand, and those ask the database.
 import asyncio
 from contextvars import ContextVar
 from dataclasses import replace
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from django_actors.codec import encode_plain
@@ -20,6 +21,10 @@ from django_actors.records import ClaimedDelivery
 
 if TYPE_CHECKING:
     from django_actors.deliveries.send import Send
+
+#: A worker cannot extend a claim while `save_progress` has the row locked. So each save makes the
+#: claim last at least these seconds, which are as few as the claims of a stopping worker last.
+_CLAIM_TTL_AFTER_SAVE = 3.0
 
 #: The send whose function is running in this context.
 current_send: ContextVar["Send | None"] = ContextVar("django_actors_send", default=None)
@@ -77,6 +82,12 @@ def with_saved_progress(db: Database, records: Records) -> Records:
 def save_progress(claimed: ClaimedDelivery, value: Any) -> None:
     """Store a value for the delivery's later attempts, or raise `AckError` if the claim is lost."""
     text = encode_plain(value, place="progress", limit=settings.MAX_PAYLOAD_BYTES)
-    db = database(claimed._database)
-    if not db.retrier().commit(lambda: DeliveryStore(db).save_progress(claimed, text)):
+    db, send = database(claimed._database), _running_sends.get(claim_key(claimed))
+    ttl = timedelta(seconds=min(settings.CLAIM_TTL, _CLAIM_TTL_AFTER_SAVE))
+
+    def save() -> int:
+        claim_until = db.now() + ttl if send and send.host else None
+        return DeliveryStore(db).save_progress(claimed, text, claim_until)
+
+    if not db.retrier().commit(save):
         raise lost(claimed)

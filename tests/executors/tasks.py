@@ -9,12 +9,15 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 
 import psutil
-from django.utils import translation
+from django.db import transaction
+from django.utils import timezone, translation
 
 from django_actors import current_database, outbox, tasks
 from django_actors.exceptions import AckError, TimeLimitExceeded
+from django_actors.models import Delivery
 from tests.executors import actors
 from tests.executors.probes import Probe
 from tests.tasks.framework import signals, task
@@ -237,6 +240,20 @@ def save_progress_after_gate(probe):
         tasks.current().save_progress("late")
     except AckError:
         Probe(probe).note("AckError")
+
+
+@task
+def save_progress_with_claim_left(seconds):
+    """Return by how many seconds the save has extended a claim that had this long to go."""
+    delivery = tasks.current()
+    row, expiry = Delivery.objects.filter(pk=delivery.id), timezone.now() + timedelta(0, seconds)
+    # The transaction keeps the worker from extending the claim, or taking it over.
+    with transaction.atomic():
+        row.update(claim_expires_at=expiry)
+        delivery.save_progress(1)
+        extended = row.get().claim_expires_at - expiry
+        transaction.set_rollback(True)
+    return extended.total_seconds()
 
 
 @task

@@ -180,9 +180,15 @@ class DeliveryStore:
         """Move the claim's expiry."""
         return self._update_claimed(records, {"claim_expires_at": until})
 
-    def save_progress(self, record: ClaimedDelivery, progress: str | None) -> int:
-        """Store the JSON text that later attempts receive."""
-        return self._update_claimed([record], {"progress": progress})
+    def save_progress(
+        self, record: ClaimedDelivery, progress: str | None, claim_until: datetime | None
+    ) -> int:
+        """Store the JSON text that later attempts receive. Extend a claim that would end sooner."""
+        columns: dict[str, Any] = {"progress": progress}
+        if claim_until:
+            later = "CASE WHEN claim_expires_at < %s THEN %s ELSE claim_expires_at END"
+            columns["claim_expires_at"] = SQL(later, adapt(claim_until), adapt(claim_until))
+        return self._update_claimed([record], columns)
 
     def record_time_out(self, records: Records, now: datetime) -> int:
         """Note, for operators, that the send has passed its time-out and is still running."""

@@ -107,6 +107,11 @@ def test_progress_outlasts_a_crash_and_a_failure():
     assert result_of(result) == stored(result).progress == [0, 1, 2]
 
 
+def test_saving_progress_extends_a_claim_that_is_about_to_expire_and_shortens_none():
+    assert result_of(tasks.save_progress_with_claim_left.enqueue(0)) > 2
+    assert result_of(tasks.save_progress_with_claim_left.enqueue(600)) == 0
+
+
 @pytest.mark.parametrize("queue", ["default", "threads"])
 def test_an_async_task_saves_progress(queue):
     result = on(queue, tasks.acount_pages).enqueue()
