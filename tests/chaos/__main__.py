@@ -17,6 +17,7 @@ from django.core.management import call_command
 
 from tests.chaos import config
 from tests.chaos.broken import EFFECT_CHECK, PROCESSES_CHECK
+from tests.chaos.process_tree import CHILD, SUPERVISOR, WHOLE_TREE, WORKER_PROCESS
 from tests.chaos.sabotages import SABOTAGES, hooks_without_effect
 from tests.harness import databases, environment
 from tests.harness.server import Unavailable
@@ -25,15 +26,15 @@ from tests.harness.workspace import Workspace
 #: The labels of the report's figures about faults, in order.
 FAULT_FIGURES = [
     "kills",
-    "kills of workers",
     "freezes",
     "freezes past the time-outs",
     "faults at a chosen moment",
+    "deploys",
+    "faults of task workers",
+    *(f"faults that hit a {scope}" for scope in (SUPERVISOR, WORKER_PROCESS, CHILD, WHOLE_TREE)),
     "cuts",
     "connections cut",
     "server crashes",
-    "workers that timed out",
-    "  of which never frozen",
 ]
 #: The most violations of one check that the report shows.
 MOST_SHOWN = 5
@@ -56,6 +57,13 @@ def parse_options():
     add("--freezes", type=count, help="default: 2, and one for every 8 kills")
     add("--cuts", type=count, help="each of half the connections; default: as many as freezes")
     add("--server-crashes", type=count, help="in a cluster, failovers or lost nodes; default: 1")
+    add("--bad-tasks", type=count, help="default: 5, and one for every 5 kills")
+    add("--deploys", type=count, help="over long tasks; default: 1, and one for every 10 kills")
+    add(
+        "--task-faults",
+        type=count,
+        help="kills and freezes of task workers; default: 3, and one for every 5 kills",
+    )
     add("--side-share", type=float, default=1, help="of each minute, in which side-loads run")
     add("--batch", type=count, default=40, help="the most messages in a caller's transaction")
     add("--lead", type=count, default=25, help="the steps that a caller may be ahead of workers")
@@ -81,17 +89,23 @@ def parse_options():
         databases.require(options.database)
     except Unavailable as reason:
         parser.error(f"cannot run on {options.database}: {reason}")
-    if options.freezes is None:
-        options.freezes = 2 + options.kills // 8
-    if options.cuts is None:
-        options.cuts = options.freezes if has_server else 0
-    if options.server_crashes is None:
-        options.server_crashes = 1 if has_server else 0
+    freezes = 2 + options.kills // 8 if options.freezes is None else options.freezes
+    defaults = {
+        "freezes": freezes,
+        "cuts": freezes if has_server else 0,
+        "server_crashes": int(has_server),
+        "bad_tasks": 5 + options.kills // 5,
+        "deploys": 1 + options.kills // 10,
+        "task_faults": 3 + options.kills // 5,
+    }
+    for name, default in defaults.items():
+        if getattr(options, name) is None:
+            setattr(options, name, default)
     return options
 
 
-def set_up_django(url, folder, side_share):
-    """Set Django up in this process, which the children are forked from, and create the tables."""
+def set_up_django(url, folder, options):
+    """Set Django up for this process and for those that it starts, and create the tables."""
     actors = {
         "TURN_TIMEOUT": config.TURN_TIMEOUT,
         "CLAIM_TTL": config.CLAIM_TTL,
@@ -102,9 +116,27 @@ def set_up_django(url, folder, side_share):
         "ENCRYPTION_KEYS": config.ENCRYPTION_KEYS,
     }
     apps = ["django.contrib.auth", "django.contrib.contenttypes", "django_actors", "tests.chaos"]
-    tasks = {"default": {"BACKEND": "django_actors.tasks.Backend"}}
-    settings = {"INSTALLED_APPS": apps, "CHAOS_FOLDER": str(folder), "TASKS": tasks}
-    settings["CHAOS_SIDE_SHARE"] = side_share
+    queues = {
+        # The schedule's tasks run on threads. So the bank's worker processes seldom have children,
+        # and mostly live through a freeze, to come back with stale claims.
+        "default": {"executor": "thread"},
+        config.TASK_QUEUE: {
+            "concurrency": 3,
+            "max_attempts": 20,
+            "backoff": 0.05,
+            "max_memory": config.TASK_MAX_MEMORY,
+        },
+    }
+    backend = {"BACKEND": "django_actors.tasks.Backend", "QUEUES": list(queues)}
+    settings = {
+        "INSTALLED_APPS": apps,
+        "ROOT_URLCONF": None,
+        "TASKS": {"default": {**backend, "OPTIONS": {"queues": queues}}},
+        "CHAOS_FOLDER": str(folder),
+        "CHAOS_BEGAN": time.monotonic(),
+        "CHAOS_SIDE_SHARE": options.side_share,
+        "CHAOS_SABOTAGE": options.sabotage,
+    }
     os.environ.update(environment.for_child(url, actors=actors, settings=settings))
     django.setup()
     call_command("migrate", run_syncdb=True, verbosity=0)
@@ -116,44 +148,39 @@ def run(options, server):
     from tests.chaos.checks import ALL_CHECKS
     from tests.chaos.evidence import Evidence
     from tests.chaos.faults import FaultInjector, Stalled
-    from tests.chaos.processes import Supervisor
+    from tests.chaos.processes import Programs
+    from tests.chaos.workers import explain_endings
 
-    began, cpu_before = time.monotonic(), _cpu_seconds()
-    with Supervisor(options, SABOTAGES.get(options.sabotage)) as supervisor:
-        injector = FaultInjector(options, server, supervisor)
+    began = time.monotonic()
+    with Programs(options) as programs:
+        injector = FaultInjector(options, server, programs)
         try:
             injector.run()
         except Stalled as stalled:
-            supervisor.failures.append(str(stalled))
+            programs.failures.append(str(stalled))
     ended = time.monotonic()
     evidence = Evidence()
     violations = {check.__name__.replace("_", " "): list(check(evidence)) for check in ALL_CHECKS}
     violations["steady worker stays flat"] = list(injector.resources.violations())
-    violations[PROCESSES_CHECK] = supervisor.failures
+    ending_figures, unexplained_endings = explain_endings(evidence)
+    violations[PROCESSES_CHECK] = programs.failures + unexplained_endings
     if cluster_faults := injector.cluster_faults:
         violations["every node was in use"] = cluster_faults.unused_nodes()
     if options.sabotage:
         violations[EFFECT_CHECK] = hooks_without_effect()
-    fault_counts = injector.counts + supervisor.counts
     figures = {
         "database": options.database,
         "seed": str(options.seed),
         "the side-loads' share of the time": f"{options.side_share:.0%}",
         **evidence.figures(),
-        **{label: fault_counts[label] for label in FAULT_FIGURES},
+        **{label: injector.counts[label] for label in FAULT_FIGURES},
+        **ending_figures,
         **(cluster_faults.figures() if cluster_faults else {}),
         **injector.resources.figures(),
         "seconds to run": round(ended - began),
         "seconds to check": round(time.monotonic() - ended),
-        "CPU seconds, without the server's": round(_cpu_seconds() - cpu_before),
     }
     return figures, violations
-
-
-def _cpu_seconds():
-    """Return the CPU time of this process and of its children that have exited."""
-    times = os.times()
-    return times.user + times.system + times.children_user + times.children_system
 
 
 def report_lines(figures, violations):
@@ -180,7 +207,7 @@ def main():
             # The run kills its server, so it starts its own, whatever the environment names.
             server = SERVERS[options.database](durable=not options.no_sync)
             url = stack.enter_context(server).url
-        set_up_django(url, folder, options.side_share)
+        set_up_django(url, folder, options)
         figures, violations = run(options, server)
     sys.stdout.writelines(f"{line}\n" for line in report_lines(figures, violations))
     return int(any(violations.values()))

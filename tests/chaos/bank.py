@@ -4,7 +4,7 @@ A payment uses most of the library in one turn. It changes state, writes an ORM 
 to the payee, and enqueues a delivery (the *receipt*), and it asks for a report on both. Nothing
 here guards against a repeat: that is left to the library. `checks.py` judges the result.
 
-A *caller* is a child process that sends its messages in *steps*. A step is one call, one call in a
+A *caller* is a process that sends its messages in *steps*. A step is one call, one call in a
 transaction, one enqueue, or one transaction of enqueues. Each message has its own idempotency key.
 The caller journals a step, sends it until there is an answer, and then journals the answer.
 """
@@ -22,7 +22,7 @@ from django.dispatch import receiver
 from django_actors import Actor, MessageReport, operation, outbox, query
 from django_actors.exceptions import ActorBusy, CallTimeout, MessageFailed, Rejected
 from django_actors.signals import delivery_finished
-from tests.chaos import carried_context, config, coordination, journal
+from tests.chaos import carried_context, config, coordination, journal, overlaps
 from tests.chaos.models import Entry
 
 #: The journal of every delivery's ack, and of each send of a receipt.
@@ -126,15 +126,16 @@ def send_receipt(delivery):
     carried_context.expect_sender(delivery.payload["key"], "send")
     is_refused = delivery.payload["trouble"] == "send" and delivery.attempts == 0
     token = None if is_refused else os.urandom(8).hex()
-    journal.write(
-        RECEIPTS,
-        "sent",
-        delivery_id=str(delivery.delivery_id),
-        key=delivery.payload["key"],
-        claim=delivery.claim_count,
-        token=token,
-    )
-    coordination.pause_point(coordination.SENT)
+    with overlaps.watching(delivery):
+        journal.write(
+            RECEIPTS,
+            "sent",
+            delivery_id=str(delivery.delivery_id),
+            key=delivery.payload["key"],
+            claim=delivery.claim_count,
+            token=token,
+        )
+        coordination.pause_point(coordination.SENT)
     return token or outbox.Retry("This receipt fails once.")
 
 

@@ -15,9 +15,12 @@ from tests.chaos import (
     live_queries,
     message_scenarios,
     ordered_deliveries,
+    overlaps,
     probes,
     schedules,
     stored_data,
+    task_checks,
+    workers,
 )
 
 #: The schedule goes on until the workers stop, so a task this close to the stop may stay pending.
@@ -171,7 +174,7 @@ def each_report_arrived_once(evidence):
 
 
 def nothing_dead_or_unfinished(evidence):
-    """Check that all work of every load ended well, apart from what the run itself cancelled."""
+    """Check that all work of every load ended well, apart from bad tasks and what was cancelled."""
     messages = (
         Message.objects.exclude(status__in=["completed", "rejected"])
         .exclude(actor_type=config.SCENARIO_TYPE, status="cancelled")
@@ -186,6 +189,7 @@ def nothing_dead_or_unfinished(evidence):
     deliveries = (
         Delivery.objects.exclude(status="success")
         .exclude(channel=config.ORDERED_CHANNEL, recipient__in=cancelled)
+        .exclude(channel=config.TASK_CHANNEL, status="dead", idempotency_key__startswith="bad")
         .exclude(channel=schedules.TASK_CHANNEL, status="pending", created_at__gt=last_moments)
     )
     for row in deliveries.values():
@@ -218,6 +222,9 @@ ALL_CHECKS = [
     *fairness_and_rates.CHECKS,
     *stored_data.CHECKS,
     schedules.each_occurrence_is_enqueued_once,
+    *task_checks.CHECKS,
+    overlaps.runs_overlap_only_if_a_host_was_away,
+    workers.no_process_outlives_its_supervisor,
     nothing_dead_or_unfinished,
     probes.other_work_starts_in_time,
 ]

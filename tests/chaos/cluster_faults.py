@@ -39,7 +39,7 @@ class ClusterFaults:
     def inject(self, tick):
         """Cause one fault, and return when the cluster is whole again.
 
-        The fault runs in a thread, so that `tick` can go on resuming and restarting children.
+        The fault runs in a thread, so that `tick` can go on resuming and restarting programs.
         """
         with ThreadPoolExecutor(1) as pool:
             fault = pool.submit(self._inject)

@@ -6,7 +6,7 @@ line can use it before Django is set up.
 
 import base64
 
-# The names of the child processes. A process's log has its name, and so has its journal, if any.
+# The names of the programs. A program's log has its name, and so has its journal, if any.
 
 CALLERS = [f"caller{number}" for number in range(3)]
 MESSAGE_SCENARIOS = "message-scenarios"
@@ -16,11 +16,16 @@ ORDERED_PRODUCER = "ordered-producer"
 SIDE_LOADS = [MESSAGE_SCENARIOS, ORDERED_PRODUCER, FEATURE_SCENARIOS]
 PROBER = "prober"
 WATCHER = "watcher"
+TASK_PRODUCER = "task-producer"
 #: The worker that is never killed or frozen, so that its memory and connections can be measured.
 STEADY_WORKER = "steady"
-#: The workers that are killed and frozen.
+#: The other workers of the bank and the side-loads. They are killed and frozen.
 TARGET_WORKERS = ["worker0", "worker1"]
-WORKERS = [STEADY_WORKER, *TARGET_WORKERS]
+BANK_WORKERS = [STEADY_WORKER, *TARGET_WORKERS]
+#: The workers of `TASK_QUEUE`. They are killed, frozen and deployed.
+TASK_WORKERS = ["task-worker0", "task-worker1"]
+#: The workers that have `--processes 2`, except on SQLite.
+WITH_TWO_PROCESSES = ["worker0"]
 
 # The actor types and channels that are named outside the modules that declare them.
 
@@ -32,14 +37,16 @@ RECEIPT_CHANNEL = "chaos.receipt"
 PROBE_CHANNEL = "chaos.probe"
 ORDERED_CHANNEL = "chaos.ordered"
 FAIRNESS_CHANNEL = "chaos.fairness"
+TASK_QUEUE = "chaos"
+TASK_CHANNEL = f"task:{TASK_QUEUE}"
 
 #: The ids of the bank's actors.
 ACCOUNTS = [f"a{number}" for number in range(24)]
 OPENING_BALANCE = 5_000
 
-#: The number of threads that run turns in each worker.
+#: The number of threads that run turns in each worker process.
 WORKER_THREADS = 2
-#: The number of receipts that each worker may send at once.
+#: The number of receipts that each worker process may send at once.
 RECEIPT_CONCURRENCY = 2
 #: The library's settings of the same names, in seconds. They are short so that recovery is quick.
 TURN_TIMEOUT = 2
@@ -48,6 +55,13 @@ CLAIM_TTL = 2
 LONG_FREEZE = max(TURN_TIMEOUT, CLAIM_TTL) + 1.5
 #: The most seconds that a probe may wait. A worker may take a probe just before a long freeze.
 LONGEST_WAIT = LONG_FREEZE + 2.5
+#: The task workers' `CLAIM_TTL`. A supervisor lets a worker process hang for at least 2.5 s, so
+#: with a shorter claim, that process's children could overlap another run by design.
+TASK_CLAIM_TTL = 4
+#: The seconds of a freeze that outlasts such a claim.
+LONG_TASK_FREEZE = TASK_CLAIM_TTL + 1.5
+#: The `max_memory` of `TASK_QUEUE`, in bytes.
+TASK_MAX_MEMORY = 200 * 1024 * 1024
 #: The seconds by which the scenarios delay their messages, reminders and deliveries.
 DELAY = 0.2
 #: The seconds between two occurrences of the schedule.

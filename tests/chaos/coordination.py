@@ -1,11 +1,11 @@
-"""How the chaos run's parent process tells its children when to stop, to idle and to pause.
+"""How the chaos run's parent process tells the other processes when to stop, to idle and to pause.
 
-The parent and the children use flag files in the run's folder, because a restarted child must see
-the flags too, and because the database may be down.
+They use flag files in the run's folder, because a restarted process must see the flags too, and
+because the database may be down.
 
 A *pause point* is a place in the tests' own actors and channels that a signal from outside would
-seldom hit, such as just after a send. The parent arms a point. The next child to reach the point
-stops itself with SIGSTOP, and `faults.py` then kills that child or leaves it frozen for a while.
+seldom hit, such as just after a send. The parent arms a point. The next process to reach it stops
+itself with SIGSTOP. `faults.py` then kills or freezes that process, or another part of its worker.
 """
 
 import os
@@ -20,7 +20,7 @@ from tests.chaos import journal
 
 
 def start_winding_down():
-    """Tell every child that the faults are over, and that it should start no new work."""
+    """Tell every process that the faults are over, and that it should start no new work."""
     (journal.folder() / "winding-down").touch()
 
 
@@ -33,11 +33,10 @@ def is_winding_down():
 # them to the first part of each minute.
 
 _PERIOD_SECONDS = 60
-_began = time.monotonic()
 
 
 def is_side_load_time():
-    return (time.monotonic() - _began) % _PERIOD_SECONDS < (
+    return (time.monotonic() - settings.CHAOS_BEGAN) % _PERIOD_SECONDS < (
         settings.CHAOS_SIDE_SHARE * _PERIOD_SECONDS
     )
 
@@ -56,22 +55,23 @@ SENT = "sent-but-not-acked"
 IN_CAPPED_SEND = "in-a-capped-send"
 SCHEDULING = "enqueueing-an-occurrence"
 COMMITTED = "committed-but-not-journalled"
+IN_LONG_TASK = "in-a-long-task"
 
-#: In a child that faults may hit, the child's process id. A worker's own subprocesses inherit the
-#: value but have other ids, so they never pause: the parent does not know them.
-pausable_pid = None
+#: True in a caller, a side-load, a target worker's worker process, and a task worker's child.
+may_pause = False
 
 
 def pause_point(point):
-    """In a child: stop this process if the point is armed, and disarm the point."""
-    if pausable_pid != os.getpid():
-        return
+    """Stop this process if the point is armed, and disarm the point. Return whether it was."""
+    if not may_pause:
+        return False
     try:
         # Only one process can win the rename.
         _flag_of(point).rename(journal.folder() / f"paused.{os.getpid()}")
     except FileNotFoundError:
-        return
+        return False
     signal.raise_signal(signal.SIGSTOP)
+    return True
 
 
 def arm(point):

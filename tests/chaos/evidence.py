@@ -1,6 +1,6 @@
 """Gather what the chaos run's checks need: the journals, and the database after the wind-down.
 
-`__main__.py` builds one `Evidence` when every child has exited, and passes it to each check.
+`__main__.py` builds one `Evidence` when every program has exited, and passes it to each check.
 `bank.py` describes the records in the callers' journals.
 """
 
@@ -16,11 +16,13 @@ from typing import NamedTuple
 from django.db import connections
 
 from django_actors.models import Delivery, Message
-from tests.chaos import bank, config, journal, probes, scenarios, stored_data
+from tests.chaos import bank, config, journal, overlaps, probes, scenarios, stored_data, workers
 from tests.chaos.bank import Account
+from tests.chaos.fault_history import FaultHistory
 from tests.chaos.message_scenarios import MessageScenarioEvidence
 from tests.chaos.models import Entry, Note
 from tests.chaos.ordered_deliveries import OrderedEvidence
+from tests.chaos.task_checks import TaskEvidence
 
 #: The number of journal records that a helper process is given to look up at a time.
 _RECORDS_PER_TASK = 20
@@ -101,7 +103,10 @@ class Evidence:
         self.receipts = list(receipts.values_list(*columns, named=True).iterator())
         self.message_scenarios = MessageScenarioEvidence()
         self.feature_scenarios = scenarios.read_runs(config.FEATURE_SCENARIOS)
-        self.ordered_deliveries = OrderedEvidence()
+        self.faults = FaultHistory.read()
+        self.process_endings = workers.process_endings()
+        self.ordered_deliveries = OrderedEvidence(self.process_endings)
+        self.tasks = TaskEvidence()
         self.probe_waits = probes.waits()
         #: When the workers were told to stop, and when the last one had exited.
         self.stopped_at, self.exited_at = _time_of("stop"), _time_of("exited")
@@ -170,6 +175,11 @@ class Evidence:
         """Return the key of each run of one of the scenarios in `feature_scenarios.py`."""
         return [run.key for run in self.feature_scenarios if run.name == function.__name__]
 
+    def ending_of(self, pid, at):
+        """Return the `ProcessEnding` of the worker process that had this id at a Unix time."""
+        endings = [ending for ending in self.process_endings if ending.member.pid == pid]
+        return min(endings, key=lambda ending: (ending.gone_at < at, abs(ending.gone_at - at)))
+
     def figures(self):
         """Return the figures for the report, by label."""
         accepted = [sum(1 for send in sends if send.token) for sends in self.sends.values()]
@@ -194,6 +204,12 @@ class Evidence:
             "ordered deliveries": len(self.ordered_deliveries.planned),
             "their sends": len(self.ordered_deliveries.starts),
             "the schedule's occurrences": Note.objects.filter(kind="occurrence").count(),
+            "bad tasks": len(self.tasks.keys("bad")),
+            "quick tasks": len(self.tasks.keys("quick")),
+            "long tasks": len(self.tasks.keys("long")),
+            "innocent runs cut short": sum(1 for _ in self.tasks.cut_short()),
+            "  of which by deploys": self.tasks.cut_short_by_deploys(self.faults),
+            "overlaps of two runs": len(overlaps.seen()),
             "probes": len(self.probe_waits),
             "a probe's median wait, in ms": round(1000 * median(waits)),
             "its longest, in ms": round(1000 * max(waits)),

@@ -34,8 +34,8 @@ class Planned(NamedTuple):
 
 #: The deliveries of one batch, in the order of their enqueues. The least urgent comes first and the
 #: most urgent last, and the small key's only delivery stands behind all of the big key's.
-BATCH = [Planned(-1, ""), *[Planned(0, "big")] * 7, Planned(0, "small"), Planned(1, "")]
-#: The most deliveries of the big key that one worker may send before the small key's. Each worker
+BATCH = [Planned(-1, ""), *[Planned(0, "big")] * 9, Planned(0, "small"), Planned(1, "")]
+#: The most deliveries of the big key that one worker process may send before the small key's. Each
 #: has its own round robin over the keys, and a claim that is rolled back may use up a key's turn.
 _MOST_AHEAD = 2
 

@@ -2,7 +2,7 @@
 
 A journal has one JSON object on each line, and any number of processes may append to it. It is
 outside the database, so neither a SIGKILL nor a rollback can undo a record. The checks read the
-journals after the run, and a restarted child reads its own to find where it was.
+journals after the run, and a restarted process reads its own to find where it was.
 
 This module also writes the occasional line on stderr that shows how far a long run has got.
 """
@@ -55,6 +55,17 @@ def read_backwards(name):
             partial_line, *lines = (file.read(end - start) + partial_line).split(b"\n")
             yield from _parse(reversed(lines))
             end = start
+
+
+def log_of(name):
+    """Return the file with the output of the program of this name, and of all its restarts."""
+    return folder() / f"{name}.log"
+
+
+def read_log(name, start, end=None):
+    with log_of(name).open("rb") as file:
+        file.seek(start)
+        return file.read(None if end is None else end - start).decode(errors="replace")
 
 
 @cache

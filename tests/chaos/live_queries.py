@@ -1,6 +1,6 @@
 """The chaos run's watcher, and the check on what it saw.
 
-The watcher is a child process that follows a busy account and a quiet account through a live query,
+The watcher is a process that follows a busy account and a quiet account through a live query,
 and journals each result. It is never killed or frozen, but its connections can be cut.
 """
 

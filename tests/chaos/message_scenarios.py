@@ -1,6 +1,6 @@
 """The chaos run's scenarios for delays, reminders, cancel, retry, destroy, digests and pruning.
 
-One child process runs these scenarios in a loop, and is killed and frozen like the callers.
+One process runs these scenarios in a loop, and is killed and frozen like the callers.
 `scenarios.py` says what a scenario is. This file has the actor that the scenarios use, then the
 scenarios, and then their checks. Each turn writes a `Note` under its scenario's key, and the checks
 count those notes.

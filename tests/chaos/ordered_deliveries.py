@@ -1,6 +1,6 @@
 """The chaos run's load and checks for order keys and for `max_in_flight`.
 
-The *producer* is a child process that enqueues numbered batches of deliveries, on a few order keys
+The *producer* is a process that enqueues numbered batches of deliveries, on a few order keys
 of one channel. Each batch has one delivery with each kind of *trouble*, such as failing once. The
 producer is killed and frozen like the callers, and after a kill it repeats its last batch.
 
@@ -21,7 +21,7 @@ from django.core.management import call_command
 
 from django_actors import bulk, outbox
 from django_actors.models import Delivery
-from tests.chaos import config, coordination, journal
+from tests.chaos import config, coordination, journal, overlaps, process_tree
 from tests.chaos.models import EnqueuedBatch
 from tests.chaos.scenarios import repeat_until_done
 
@@ -72,11 +72,13 @@ def send_ordered(delivery):
         claim = delivery.claim_count
         journal.write(CHANNEL, event, delivery=name, claim=claim, time=time.time(), **fields)
 
-    write("began", expires=delivery.claim_expires_at.timestamp(), is_retried=is_retried)
-    coordination.pause_point(coordination.IN_CAPPED_SEND)
-    time.sleep(_SEND_SECONDS)
-    result = _wait_for_other_slot_tests(name) if name in SLOT_TESTS else None
-    write("ended")
+    expires, member = delivery.claim_expires_at.timestamp(), process_tree.this_process()
+    with overlaps.watching(delivery):
+        write("began", expires=expires, is_retried=is_retried, member=member)
+        coordination.pause_point(coordination.IN_CAPPED_SEND)
+        time.sleep(_SEND_SECONDS)
+        result = _wait_for_other_slot_tests(name) if name in SLOT_TESTS else None
+        write("ended")
     if trouble == "fails" and not delivery.attempts:
         return outbox.Retry("This delivery fails once.")
     if trouble == "snoozes" and delivery.claim_count == 1:
@@ -157,7 +159,9 @@ class LiveSend(NamedTuple):
 class OrderedEvidence:
     """What the producer planned, the sends that the workers journalled, and the stored rows."""
 
-    def __init__(self):
+    def __init__(self, process_endings):
+        #: When each worker process was last seen alive, by its tree and its id.
+        self._seen_at = {(e.member.tree, e.member.pid): e.seen_at for e in process_endings}
         begun = {record["batch"] for record in journal.read(config.ORDERED_PRODUCER, "began")}
         self.planned = [planned for batch in sorted(begun) for planned in plan(batch)]
         #: When the producer first set out to cancel a delivery, by name.
@@ -176,8 +180,11 @@ class OrderedEvidence:
 
     def _live_part(self, start, ends):
         name, claim = start["delivery"], start["claim"]
-        # A killed worker's send has no recorded end, and its claim is live until it expires.
-        ended = ends.get((name, claim), start["expires"])
+        member = process_tree.Member(*start["member"])
+        # A killed worker's send has no recorded end. Its claim is live until it expires, or until
+        # its worker process has died, since a supervisor then frees the claim at once.
+        seen_at = self._seen_at.get((member.tree, member.worker_process), inf)
+        ended = ends.get((name, claim), min(start["expires"], seen_at))
         # A delivery's last claim was never taken over, so only earlier claims end at their expiry.
         if name not in self.row_by_name or claim != self.row_by_name[name].claim_count:
             ended = min(ended, start["expires"])

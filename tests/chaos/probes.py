@@ -1,6 +1,6 @@
 """The chaos run's check of liveness: new work must keep starting, whatever else is wrong.
 
-The *prober* is a child process that is never killed or frozen. Five times a second it sends two
+The *prober* is a process that is never killed or frozen. Five times a second it sends two
 *probes*: a message to a new actor, and a delivery. The journal records when each probe was sent and
 when it started. The prober also keeps some *backlogged* actors supplied with slow messages, so that
 the probes always compete with a backlog.
@@ -19,7 +19,7 @@ from tests.chaos import carried_context, config, coordination, journal
 
 SECONDS_BETWEEN_PROBES = 0.2
 #: The ids of the backlogged actors. There are more of them than the workers have threads.
-BACKLOGGED_IDS = [f"m{number}" for number in range(8)]
+BACKLOGGED_IDS = [f"m{number}" for number in range(10)]
 #: The number of pending messages that each backlogged actor is topped up to.
 BACKLOG_LENGTH = 100
 SLOW_TURN_SECONDS = 0.1

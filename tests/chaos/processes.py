@@ -1,12 +1,13 @@
-"""Start, signal, restart and measure the child processes of the chaos run.
+"""Start, signal and restart the programs of the chaos run.
 
-The children are forked from the run's own process, in which Django is already set up, so a restart
-takes no time. `faults.py` decides which child to kill or freeze, and calls `Supervisor.poll` often.
+A *program* is a direct child of the run's own process, with all its descendants. The callers and
+side-loads are single processes. They are forked with Django already set up, so a restart takes no
+time. A worker is a tree of processes that starts from a command line (`workers.py`). `faults.py`
+decides what to kill or freeze, and calls `Programs.poll` often.
 """
 
 import ctypes
 import gc
-import math
 import multiprocessing
 import os
 import signal
@@ -14,40 +15,36 @@ import sys
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
+from typing import NamedTuple
 
 import psutil
-from django.conf import settings
-from django.core.management import CommandError, call_command
 from django.db import connections
 
 from tests.chaos import (
     config,
     coordination,
+    fault_history,
     feature_scenarios,
     journal,
     live_queries,
     message_scenarios,
     ordered_deliveries,
     probes,
+    process_tree,
+    queries,
+    sabotages,
+    task_load,
+    workers,
 )
 from tests.chaos.bank import Caller
+from tests.chaos.process_tree import WHOLE_TREE
 
-#: The exit code of a worker that has stopped itself after a time-out, as a freeze can make it do.
-_TIMED_OUT = 3
 #: The option of Linux's `prctl` that has a process signalled when its parent dies.
 _PR_SET_PDEATHSIG = 1
-
-MIB = 1024 * 1024
-#: The most bytes by which the steady worker may grow between the run's second and last quarter.
-MOST_GROWTH = 8 * MIB
-#: The most connections that the steady worker may hold: one for each of its threads. Those are the
-#: threads that run turns, as many again that may wait for a locked actor, the threads that send,
-#: and one each for polling messages, polling deliveries, schedules, maintenance and listening.
-MOST_CONNECTIONS = 2 * config.WORKER_THREADS + config.RECEIPT_CONCURRENCY + 5
 
 
 class Progress:
@@ -75,49 +72,62 @@ class Progress:
 
 
 @dataclass
-class Child:
+class Program:
     name: str
+    #: Names this start of the program, such as "worker0.3".
+    tree: str
+    #: The id of its first process, which for a worker is the supervisor.
     pid: int
-    #: The offset at which this process's output begins, in the log that its restarts share.
+    #: The offset at which this start's output begins, in the log that its restarts share.
     log_start: int
-    #: When the child is due for SIGCONT, on the monotonic clock. None unless it is frozen.
-    frozen_until: float | None = None
-    killed: bool = False
-    ever_frozen: bool = False
+    #: None unless the program is a worker.
+    watch: workers.TreeWatch | None
+    is_killed: bool = False
+    is_told_to_stop: bool = False
+
+    def log(self):
+        return journal.read_log(self.name, self.log_start)
 
 
-def _log_of(name):
-    return journal.folder() / f"{name}.log"
+class Target(NamedTuple):
+    """What a fault hits: one process with the role `scope`, or a program's `WHOLE_TREE`."""
+
+    program: Program
+    scope: str
+    pid: int
+
+    def for_history(self):
+        return {"tree": self.program.tree, "scope": self.scope, "pid": self.pid}
 
 
-def _run_worker(name):
-    """Run `actors_worker`, and return the process's exit code."""
-    if name == config.STEADY_WORKER:
-        # This worker is measured throughout, so a slow machine must not make it stop itself.
-        settings.DJANGO_ACTORS["TURN_TIMEOUT"] = 60
-    try:
-        call_command("actors_worker", threads=config.WORKER_THREADS)
-    except CommandError as error:
-        if "TURN_TIMEOUT" not in str(error) and "got no answer" not in str(error):
-            raise
-        return _TIMED_OUT
-    return 0
+class Freeze(NamedTuple):
+    target: Target
+    processes: list[psutil.Process]
+    #: The Unix time of its start.
+    since: float
+    is_over: Callable[[], bool]
+    #: True if one of the processes holds the one write lock of an SQLite database.
+    blocks_all_writes: bool
 
 
-class Supervisor:
-    """A context manager that forks all children on entry, and kills any that remain on exit."""
+class Programs:
+    """A context manager that starts the workers on entry, and kills all that remains on exit."""
 
-    def __init__(self, options, sabotage):
+    def __init__(self, options):
         self.progress = Progress()
-        self.sabotage = sabotage
-        #: Each `Child` that has not exited, by name.
-        self.children = {}
-        #: Figures for the report, by label.
-        self.counts = Counter()
-        #: A sentence for each child that exited when it should not have.
+        #: Each `Program` whose first process has not exited, by name.
+        self.running = {}
+        #: Each `Freeze` that is going on.
+        self.freezes = []
+        #: A sentence for each program that exited when it should not have. `workers.py` judges the
+        #: workers after the run, since their reasons depend on the faults.
         self.failures = []
-        self.stopping = False
-        self.main_functions = {name: partial(_run_worker, name) for name in config.WORKERS} | {
+        self._is_stopping = False
+        self._starts = Counter()
+        #: The `TreeWatch` of each worker whose supervisor has ended, until all its processes have.
+        self._dying_trees = []
+        self.worker_names = list(config.BANK_WORKERS)
+        self._main_functions = {
             config.MESSAGE_SCENARIOS: message_scenarios.run,
             config.PROBER: probes.run,
             config.ORDERED_PRODUCER: ordered_deliveries.run,
@@ -126,156 +136,152 @@ class Supervisor:
         }
         for index, name in enumerate(config.CALLERS):
             quota = len(range(index, options.messages, len(config.CALLERS)))
-            self.main_functions[name] = Caller(name, options, quota, self.progress).run
+            self._main_functions[name] = Caller(name, options, quota, self.progress).run
+        if options.bad_tasks or options.deploys or options.task_faults:
+            self.worker_names += config.TASK_WORKERS
+            producer = partial(task_load.run, options, self.progress)
+            self._main_functions[config.TASK_PRODUCER] = producer
 
     def __enter__(self):
-        # Without this, each child's garbage collector would copy the pages shared with the parent.
+        # Without this, each fork's garbage collector would copy the pages shared with the parent.
         gc.freeze()
-        for name in self.main_functions:
-            self._fork(name)
+        for name in self.worker_names:
+            self._start(name)
         return self
 
     def __exit__(self, *exc_info):
-        for child in self.children.values():
-            os.kill(child.pid, signal.SIGKILL)
-            os.waitpid(child.pid, 0)
+        for program in self.running.values():
+            _kill_all(process_tree.freeze_with_descendants(program.pid))
+            os.waitpid(program.pid, 0)
+            if program.watch:
+                program.watch.look(is_stopping=True, at_once=True)
+        while not all(watch.has_no_survivors() for watch in self._dying_trees):
+            time.sleep(0.1)
+
+    def start_loads(self):
+        for name in self._main_functions:
+            self._start(name)
 
     def is_any_running(self, *names):
-        return any(name in self.children for name in names)
+        return any(name in self.running for name in names)
 
-    @property
-    def frozen(self):
-        return [child for child in self.children.values() if child.frozen_until]
+    def is_frozen(self, *names):
+        """Return whether any process of these programs is frozen."""
+        return any(freeze.target.program.name in names for freeze in self.freezes)
 
-    def kill(self, child):
-        child.killed = True
-        os.kill(child.pid, signal.SIGKILL)
+    def kill(self, target, kind=fault_history.KILL):
+        with fault_history.recording(kind, **target.for_history()):
+            target.program.is_killed |= target.pid == target.program.pid
+            if target.scope == WHOLE_TREE:
+                # Freezing them first keeps each process from acting on the death of another.
+                _kill_all(process_tree.freeze_with_descendants(target.pid))
+            else:
+                process_tree.send_signal(target.pid, signal.SIGKILL)
 
-    def freeze(self, child, seconds):
-        child.ever_frozen = True
-        os.kill(child.pid, signal.SIGSTOP)
-        child.frozen_until = time.monotonic() + seconds
+    def freeze(self, target, seconds, is_long_enough=lambda: False):
+        """Stop the target for that many seconds, or until `is_long_enough()`."""
+        since, processes = time.time(), []
+        if target.scope == WHOLE_TREE:
+            processes = process_tree.freeze_with_descendants(target.pid)
+        else:
+            with suppress(psutil.NoSuchProcess):
+                processes = [psutil.Process(target.pid)]
+                processes[0].suspend()
+        blocks_all_writes = queries.is_write_lock_held()
+
+        def is_over():
+            # No other process can bring `is_long_enough` about while nothing can be written.
+            limit = min(seconds, config.LONG_TASK_FREEZE) if blocks_all_writes else seconds
+            return time.time() > since + limit or is_long_enough()
+
+        self.freezes.append(Freeze(target, processes, since, is_over, blocks_all_writes))
+
+    def tell_to_stop(self, program):
+        program.is_told_to_stop = True
+        os.kill(program.pid, signal.SIGTERM)
 
     def stop(self):
-        """Ask every child to exit, and restart none from now on."""
-        self.stopping = True
-        for child in self.children.values():
-            os.kill(child.pid, signal.SIGTERM)
+        """Ask every program to exit, and restart none from now on."""
+        self._is_stopping = True
+        for program in self.running.values():
+            self.tell_to_stop(program)
 
     def poll(self):
-        """Resume the children whose freeze is over, and deal with those that have exited."""
-        for child in self.frozen:
-            if time.monotonic() > child.frozen_until:
-                child.frozen_until = None
-                os.kill(child.pid, signal.SIGCONT)
-        for child in list(self.children.values()):
-            pid, status = os.waitpid(child.pid, os.WNOHANG)
+        """End the freezes that are over, and deal with the processes that have exited."""
+        for freeze in [each for each in self.freezes if each.is_over()]:
+            self._thaw(freeze)
+        for program in list(self.running.values()):
+            pid, status = os.waitpid(program.pid, os.WNOHANG)
             if pid:
-                del self.children[child.name]
-                self._handle_exit(child, os.waitstatus_to_exitcode(status))
+                del self.running[program.name]
+                self._handle_exit(program, os.waitstatus_to_exitcode(status))
+            elif program.watch:
+                program.watch.look(is_stopping=program.is_killed or program.is_told_to_stop)
+        self._dying_trees = [watch for watch in self._dying_trees if not watch.has_no_survivors()]
 
-    def _handle_exit(self, child, code):
-        """Restart a child that had not finished, and record an exit that no fault explains."""
-        # A worker that has only just been forked has no handler for SIGTERM yet.
-        if code in (0, -signal.SIGTERM) and (self.stopping or child.name not in config.WORKERS):
-            return
-        with _log_of(child.name).open("rb") as file:
-            file.seek(child.log_start)
-            log = file.read().decode(errors="replace")
-        # `faulthandler` writes this text at a worker's hard time-out, which a freeze can cause.
-        timed_out = code == _TIMED_OUT or "Timeout (0:" in log
-        if child.name in config.TARGET_WORKERS and timed_out:
-            self.counts["workers that timed out"] += 1
-            if not child.ever_frozen:
-                self.counts["  of which never frozen"] += 1
-        elif not child.killed:
-            self.failures.append(f"{child.name} exited with {code}: ...{log[-1500:]}")
-        if not self.stopping and child.name != config.STEADY_WORKER:
-            self._fork(child.name)
+    def _thaw(self, freeze):
+        self.freezes.remove(freeze)
+        for process in reversed(freeze.processes):
+            # A supervisor may have killed a frozen worker process.
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+        fault_history.record(fault_history.FREEZE, freeze.since, **freeze.target.for_history())
+        if freeze.blocks_all_writes:
+            fault_history.record(fault_history.UNREACHABLE, freeze.since)
+            now, seconds = time.monotonic(), time.time() - freeze.since
+            journal.write(journal.FAULTS, "outage", since=now - seconds, until=now)
 
-    def _fork(self, name):
+    def _handle_exit(self, program, code):
+        """Restart a program that had not finished, and record how it ended."""
+        # A program that has only just started has no handler for SIGTERM yet.
+        is_done = code in (0, -signal.SIGTERM) and (program.is_told_to_stop or not program.watch)
+        is_expected = is_done or (program.is_killed and code == -signal.SIGKILL)
+        if program.watch:
+            log_range = program.log_start, journal.log_of(program.name).stat().st_size
+            program.watch.supervisor_has_ended(code, log_range, is_expected=is_expected)
+            self._dying_trees.append(program.watch)
+        elif not is_expected:
+            self.failures.append(f"{program.name} exited with {code}: ...{program.log()[-1500:]}")
+        should_run = program.name != config.STEADY_WORKER and (program.watch or not is_done)
+        if should_run and not self._is_stopping:
+            self._start(program.name)
+
+    def _start(self, name):
         connections.close_all()
         sys.stdout.flush()
-        _log_of(name).touch()
-        log_start = _log_of(name).stat().st_size
+        self._starts[name] += 1
+        tree, log = f"{name}.{self._starts[name]}", journal.log_of(name)
+        log.touch()
+        log_start = log.stat().st_size
+        watch = workers.TreeWatch(tree) if name in self.worker_names else None
         if pid := os.fork():
-            self.children[name] = Child(name, pid, log_start)
+            self.running[name] = Program(name, tree, pid, log_start, watch)
             return
         code = 1
         try:
-            code = self._run_child(name) or 0
+            code = self._run_in_fork(name, tree) or 0
         except BaseException:
             traceback.print_exc()
         finally:
             # Unwinding would run the parent's clean-up, and remove the database server.
             os._exit(code)
 
-    def _run_child(self, name):
-        # In a session of its own, the child gets no Ctrl-C or job control from the terminal.
+    def _run_in_fork(self, name, tree):
+        # In a session of its own, the program gets no Ctrl-C or job control from the terminal.
         os.setsid()
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        log = os.open(_log_of(name), os.O_WRONLY | os.O_APPEND)
+        log = os.open(journal.log_of(name), os.O_WRONLY | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        if name not in (config.STEADY_WORKER, config.PROBER):
-            coordination.pausable_pid = os.getpid()
-        if self.sabotage and self.sabotage.only_in in (None, name):
-            self.sabotage.install()
-        return self.main_functions[name]()
+        if name in self.worker_names:
+            return workers.become_supervisor(name, tree)
+        coordination.may_pause = name in (*config.CALLERS, *config.SIDE_LOADS)
+        sabotages.install_in(name)
+        return self._main_functions[name]()
 
 
-class ResourceMonitor:
-    """Samples the memory and the connections of the steady worker, to find leaks."""
-
-    def __init__(self, pid, messages):
-        self.process = psutil.Process(pid)
-        #: The samples, in bytes and in open connections.
-        self.memory = []
-        self.connections = []
-        # Listing connections is slow, and a run with many messages has samples to spare.
-        self._seconds_between_samples = max(0.25, messages / 500_000)
-        self._next_sample = 0
-
-    def sample_if_due(self):
-        if time.monotonic() < self._next_sample:
-            return
-        self._next_sample = time.monotonic() + self._seconds_between_samples
-        with suppress(psutil.Error):
-            memory, sqlite_path = self.process.memory_info(), settings.DATABASES["default"]["NAME"]
-            files = [file for file in self.process.open_files() if file.path == sqlite_path]
-            self.connections.append(len(self.process.net_connections("tcp")) + len(files))
-            # Shared pages are left out. A forked process maps the libraries' pages in again as it
-            # touches them, which would look like growth.
-            self.memory.append(memory.rss - getattr(memory, "shared", 0))
-
-    def stop(self):
-        self._next_sample = math.inf
-
-    def status(self):
-        latest = self.memory[-1] if self.memory else 0
-        return f"the steady worker has {latest / MIB:.1f} MiB"
-
-    def figures(self):
-        memory = " ".join(f"{median(part) / MIB:.1f}" for part in _quarters(self.memory))
-        connections = " ".join(str(max(part)) for part in _quarters(self.connections))
-        return {
-            "steady worker's MiB, by quarter": memory,
-            "its most connections, by quarter": connections,
-        }
-
-    def violations(self):
-        if not self.memory or not any(self.connections):
-            yield "Its memory and connections could not be read."
-        # The first quarter is the worker's warm-up.
-        _, early, _, late = map(median, _quarters(self.memory))
-        if late - early > MOST_GROWTH:
-            yield f"Its memory grew from {early / MIB:.1f} to {late / MIB:.1f} MiB."
-        if max(self.connections, default=0) > MOST_CONNECTIONS:
-            yield f"It held {max(self.connections)} connections, for {MOST_CONNECTIONS} threads."
-
-
-def _quarters(samples):
-    """Split the samples into four lists, none of which is empty even if there are too few."""
-    size = len(samples)
-    return [samples[size * i // 4 : size * (i + 1) // 4] or samples or [0] for i in range(4)]
+def _kill_all(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()

@@ -1,21 +1,16 @@
-"""A schedule that every worker of the chaos run declares, and the check on its occurrences."""
+"""A schedule that each of the bank's workers declares, and the check on its occurrences."""
 
 from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
-import django
 from django.dispatch import receiver
 
 import django_actors
 from django_actors.models import Delivery, Schedule
 from tests.chaos import config, coordination
 from tests.chaos.models import Note
-
-if django.VERSION >= (6, 0):
-    from django.tasks import signals, task
-else:
-    from django_tasks import signals, task
+from tests.chaos.task_framework import signals, task
 
 #: The channel of the deliveries in which the library stores the schedule's tasks.
 TASK_CHANNEL = "task:default"
@@ -44,6 +39,8 @@ def note_occurrence(task_result, **kwargs):
 
     This runs in the transaction that enqueues the task, before the schedule's row is moved on.
     """
+    if task_result.task.func is not tick.func:
+        return
     due_at = Schedule.objects.get(name="tick").next_run_at.timestamp()
     Note.objects.create(kind="occurrence", key=task_result.id.replace("-", ""), at=due_at)
     coordination.pause_point(coordination.SCHEDULING)

@@ -8,6 +8,8 @@ import pytest
 
 from tests.chaos import broken
 from tests.chaos.broken import run_broken, run_chaos
+from tests.chaos.fault_history import CUT, FREEZE, UNREACHABLE, Fault, FaultHistory
+from tests.chaos.process_tree import CHILD, SUPERVISOR, WHOLE_TREE, WORKER_PROCESS, Member
 from tests.chaos.sabotages import SABOTAGES
 
 pytestmark = [pytest.mark.processes, pytest.mark.timeout(400)]
@@ -33,6 +35,12 @@ def test_nothing_is_lost_doubled_reordered_or_stalled_under_faults(database_name
     assert (figure(run, "kills"), figure(run, "freezes")) == (4, 2)
     assert figure(run, "faults at a chosen moment") > 0
     assert figure(run, "server crashes") == (database_name != "sqlite")
+    assert figure(run, "bad tasks") == 5
+    assert figure(run, "quick tasks") > 0
+    assert (figure(run, "deploys"), figure(run, "faults of task workers")) == (1, 3)
+    assert figure(run, "  of which by deploys") > 0
+    for scope in "supervisor", "child", "whole tree":
+        assert figure(run, f"faults that hit a {scope}") > 0
 
 
 def test_the_checks_catch_a_build_that_ignores_keys(database_name):
@@ -63,6 +71,42 @@ def test_a_build_is_caught_only_if_its_sabotage_acted_and_its_own_check_failed(f
 
 def test_a_build_that_crashes_before_its_report_is_not_caught():
     assert broken.judge("named", "") == broken.OTHER_FAILURE
+
+
+ON_A_THREAD = Member("worker.1", WORKER_PROCESS, 20, 0, 20)
+IN_A_CHILD = Member("worker.1", CHILD, 30, 0, 20)
+
+
+def freeze(scope, pid, since=100, until=110, tree="worker.1"):
+    return Fault(FREEZE, since, until, tree, scope, pid)
+
+
+@pytest.mark.parametrize(
+    ("member", "faults", "is_allowed"),
+    [
+        (IN_A_CHILD, [], False),
+        (IN_A_CHILD, [freeze(WHOLE_TREE, 10)], True),
+        (IN_A_CHILD, [freeze(WHOLE_TREE, 10, tree="other.1")], False),
+        (IN_A_CHILD, [freeze(WHOLE_TREE, 10, since=104)], False),
+        (IN_A_CHILD, [freeze(WHOLE_TREE, 10, since=90, until=105)], False),
+        (IN_A_CHILD, [freeze(SUPERVISOR, 10)], False),
+        (IN_A_CHILD, [freeze(WORKER_PROCESS, 20)], False),
+        (IN_A_CHILD, [freeze(CHILD, 30)], False),
+        (ON_A_THREAD, [freeze(WORKER_PROCESS, 20)], True),
+        (ON_A_THREAD, [freeze(WORKER_PROCESS, 21)], False),
+        (IN_A_CHILD, [Fault(UNREACHABLE, 100, 105.5)], True),
+        (IN_A_CHILD, [Fault(UNREACHABLE, 104, 105.5)], False),
+        (IN_A_CHILD, [Fault(CUT, 100, 110)], False),
+        (IN_A_CHILD, [Fault(UNREACHABLE, 100, 103), freeze(WHOLE_TREE, 10, since=103)], True),
+        (IN_A_CHILD, [Fault(UNREACHABLE, 100, 102), freeze(WHOLE_TREE, 10, since=104)], False),
+    ],
+)
+def test_an_overlap_is_allowed_only_if_the_host_was_away_while_its_claim_ran_out(
+    member, faults, is_allowed
+):
+    history = FaultHistory(faults)
+
+    assert history.kept_from_extending(member, ttl=6, taken_over_at=106) == is_allowed
 
 
 def test_the_chaos_run_imports_only_public_modules_of_the_library():

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from django.apps import apps
+from django.conf import settings
 from django.db.backends.signals import connection_created
 
 from tests.chaos import journal
@@ -33,7 +34,7 @@ class Sabotage(NamedTuple):
     check: str
     #: The options for a run that is long enough, and has enough faults, for the bug to show.
     run_options: list[str]
-    #: The name of the only process to sabotage, or None for all.
+    #: The name of the only program to sabotage, or None for all.
     only_in: str | None
     #: True if the bug cannot show on SQLite, which has one writer at a time.
     needs_server: bool
@@ -42,16 +43,30 @@ class Sabotage(NamedTuple):
 SABOTAGES = {}
 
 
-def caught_by(check, *, messages=600, kills=0, freezes=0, only_in=None, needs_server=False):
+#: The options of a broken build's run, unless its sabotage gives other values.
+_DEFAULT_COUNTS = {"messages": 600} | dict.fromkeys(
+    ["kills", "freezes", "bad_tasks", "deploys", "task_faults"], 0
+)
+
+
+def caught_by(check, *, only_in=None, needs_server=False, **counts):
     """Register the decorated function as a sabotage, under its name with hyphens."""
 
     def register(install):
-        options = [f"--messages={messages}", f"--kills={kills}", f"--freezes={freezes}"]
+        given = _DEFAULT_COUNTS | counts
+        options = [f"--{option.replace('_', '-')}={value}" for option, value in given.items()]
         name = install.__name__.replace("_", "-")
         SABOTAGES[name] = Sabotage(install, check, options, only_in, needs_server)
         return install
 
     return register
+
+
+def install_in(program):
+    """Install the run's sabotage, if it has one for this process of the named program."""
+    sabotage = SABOTAGES.get(settings.CHAOS_SABOTAGE)
+    if sabotage and sabotage.only_in in (None, program):
+        sabotage.install()
 
 
 def stored_rows(model_name, **filters):
@@ -155,7 +170,7 @@ def after_statements(pattern, *, mentioning=""):
 
 
 def replace_method(owner, name):
-    """Replace a public method of a class by the decorated function.
+    """Replace a public method of a class, or a module's function, by the decorated function.
 
     The function gets `note_effect`, the original method, and then the method's own arguments. It
     calls `note_effect()` whenever it departs from the original.
