@@ -137,16 +137,18 @@ def explain_endings(evidence):
     """Return figures on why workers' processes ended, and a sentence for each unexplained end."""
     figures = {"worker processes that timed out": 0, "  of which never frozen": 0}
     figures["worker processes killed as hung"] = 0
-    unexplained, logs = [], {}
+    unexplained, logs, never_started = [], {}, set()
     for record in journal.read(_JOURNAL, "supervisor"):
         tree, code = record["tree"], record["code"]
         log = logs[tree] = journal.read_log(tree.partition(".")[0], *record["log_range"])
-        if not (record["is_expected"] or _could_not_start(evidence.faults, record, log)):
+        if _could_not_start(evidence.faults, record, log):
+            never_started.add(tree)
+        elif not record["is_expected"]:
             unexplained.append(f"{tree}'s supervisor exited with {code}: ...{log[-1500:]}")
     for member, seen_at, gone_at, is_expected in evidence.process_endings:
         faults = evidence.faults.between(member.started - 1, gone_at, KILL, FREEZE, DEPLOY)
         kinds = {fault.kind for fault in faults if fault.hit(member)}
-        if is_expected or KILL in kinds:
+        if is_expected or KILL in kinds or member.tree in never_started:
             continue
         log = logs.get(member.tree, "")
         cause = "".join(re.findall(rf":{member.pid}:\w+ has ended\. (.*)", log))
