@@ -26,17 +26,18 @@ from tests.chaos.sabotages.hooks import (
 _COUNTING_SENDS = rf"COUNT\(DISTINCT.* FROM {DELIVERY} .*status = 'in_flight'"
 
 
-@caught_by("each delivery sent and acked once", messages=3000, freezes=8)
+@caught_by("each delivery sent and acked once", messages=3000, freezes=10)
 def ack_without_credential():
-    """Let a worker finish a receipt even after another worker has taken its claim over."""
+    """Let a worker ack a receipt even after another worker has taken its claim over."""
     credential = "claimed_by = %s AND claimed_at = %s AND claim_count = %s"
     weakened = f"(channel = '{config.RECEIPT_CHANNEL}' OR {credential})"
 
     @rewrite_statements
     def ignore_the_credential(statement):
-        # Other changes keep the credential. A stale one could make a finished row pending with no
-        # due time, which crashes the workers before the check has anything to find.
-        if credential in statement.sql and statement.matches("^SELECT |finished_at = "):
+        # Every ack sets the due time. Other changes keep the credential: a stale one could make a
+        # finished row pending with no due time, which crashes the workers before the check has
+        # anything to find.
+        if credential in statement.sql and statement.matches("^SELECT |next_attempt_at = "):
             return Statement(statement.sql.replace(credential, weakened), statement.params)
         return None
 
