@@ -106,7 +106,7 @@ def retry_forgets_the_order_key():
         return revived.filter(pk__in=dead_before).update(convoy=None, track=0)
 
 
-@caught_by("live claims keep to the cap")
+@caught_by("live claims keep to the cap", messages=2000)
 def cap_for_each_claim():
     """Apply `max_in_flight` to each claim alone, as if no other send were in flight."""
 
