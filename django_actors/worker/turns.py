@@ -282,8 +282,10 @@ class TurnLoop(Loop):
             return WorkerBatchResult()
         except TurnTimedOut as turn:
             limit = turn_timeout_name(turn.seconds)
-            # The marker stays, and only a worker of another name takes it for a crash.
-            self.group.process.retire(f"The turn {turn} overran {limit}, and was rolled back.")
+            # The marker stays, and only a worker of another name takes it for a crash. A group that
+            # has failed, as when its database hung, is already being replaced under another name.
+            if not self.group.failure:
+                self.group.process.retire(f"The turn {turn} overran {limit}, and was rolled back.")
             self.unrunnable[address] = math.inf
             return WorkerBatchResult()
         self._after_batch(address, result)

@@ -144,7 +144,7 @@ def test_one_that_hangs_in_a_turn_holds_up_no_other_and_resumes(
     proxy.thaw()
     eventually(lambda: has_run(caught), PATIENCE)
     assert Message.objects.filter(actor_id="neighbour").count() == 1
-    assert (worker.running, worker.worker_failures) == (True, [])
+    assert (worker.running, "winding down" in worker.output) == (True, False)
     assert Worker.objects.using("us").count() == 1
 
 
