@@ -29,8 +29,8 @@ def live_at(now: datetime) -> models.Q:
 class Worker(models.Model):
     """A worker process and its latest heartbeat.
 
-    Operators use the table to see which workers are alive. The engines read it only to tell a deploy
-    from a crash, and to decide whether a caller can leave a long backlog to a worker.
+    Operators use the table to see which workers are alive. The engines read it only to tell a
+    deploy from a crash, and to decide whether a caller can leave a long backlog to a worker.
     """
 
     name = ExactCharField(_("name"), max_length=MAX_ID_LENGTH, unique=True)

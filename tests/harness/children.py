@@ -65,7 +65,7 @@ class Child:
         return re.findall(r"The worker \S+ has ended\. (.*)\n", self.output)
 
     def wait_for_replacement(self, timeout=30):
-        """Wait until the first worker process has failed and another has started. Give the cause."""
+        """Wait until a worker process has failed and another has started. Give the cause."""
 
         def is_replaced():
             assert self.running, self.report()
