@@ -12,14 +12,21 @@ def leave_connection_pools() -> None:
         connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
 
 
+def close_connections_and_pools() -> None:
+    """Close this thread's connections, and their pools. A pool opens again when it is needed."""
+    for connection in connections.all(initialized_only=True):
+        connection.close()
+        if hasattr(connection, "close_pool"):
+            connection.close_pool()
+
+
 def stop_pooling() -> None:
     """Close the pools of a process that needs one connection at most, and open none again.
 
     A pool keeps several connections open, even while nothing uses them.
     """
+    close_connections_and_pools()
     for alias in _pooled_aliases():
-        connections[alias].close()
-        connections[alias].close_pool()  # type: ignore[attr-defined]
         del connections.settings[alias]["OPTIONS"]["pool"]
 
 

@@ -29,6 +29,7 @@ These modules help the steps, and never call back into them:
     limits          a channel's `rate`, `rate_per_key` and `max_in_flight`
     digests         locks all the deliveries of one digest
     outcomes        what follows a failure or an end: the failure list, report, log and signal
+    claimed_records groups a claim's records by send, and decodes their payloads
     verdicts        the verdicts that only the library gives
     running         what a running send can ask and do: `interrupted()`, `save_progress()`, ...
     recovery        frees the claims of a worker process that is known to have ended

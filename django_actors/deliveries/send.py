@@ -26,7 +26,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
 from typing import Any, Protocol
 
 from asgiref.sync import async_to_sync, sync_to_async
@@ -39,6 +38,7 @@ from django_actors.db.execution_context import ExecutionContext
 from django_actors.db.retry import failed_to_connect
 from django_actors.deliveries import outcomes, running
 from django_actors.deliveries.ack import confirm
+from django_actors.deliveries.claimed_records import decode_payloads
 from django_actors.deliveries.store.transitions import Records
 from django_actors.deliveries.verdicts import (
     AllowedRetry,
@@ -48,10 +48,10 @@ from django_actors.deliveries.verdicts import (
     growing_wait,
 )
 from django_actors.event_loop import recording_thread_calls, run_on_event_loop
-from django_actors.exceptions import NonRetryableError, SecretUnavailable, TimeLimitExceeded
+from django_actors.exceptions import NonRetryableError, TimeLimitExceeded
 from django_actors.logs import logger
 from django_actors.records import ClaimedDelivery, Dead, Digest, Retry, Snooze, Success, Verdict
-from django_actors.registry.channels import Channel, ChannelOptions, CodeMissing, conversion_of
+from django_actors.registry.channels import Channel, ChannelOptions, CodeMissing
 from django_actors.routing import Route, current_route, routed_to
 from django_actors.telemetry import telemetry
 
@@ -60,32 +60,6 @@ START_WITHIN = 1.0
 #: A confirmation that takes too long is already out of date, and is repeated. After this many, the
 #: send is given up as `Unsent`.
 _MAX_CONFIRMATIONS = 3
-#: Seconds for which a delivery is put off if this process lacks the key to decrypt its secrets.
-#: The wait is short, since another process may have the key.
-_MISSING_KEY_WAIT = 1
-
-
-def group_by_send(claimed: Records) -> list[list[ClaimedDelivery]]:
-    """Split a claim's records into sends: one for each single delivery, and one for each digest."""
-    groups = groupby(claimed, lambda record: record.digest_id or record.id)
-    return [list(records) for _, records in groups]
-
-
-def decode_payloads(records: Records, decode: Callable[[Any, Any], Any]) -> Records | Unsent:
-    """Return one send's records with their payloads in the channel's type.
-
-    If this process lacks an encryption key that the payloads or the result need, return the verdict
-    that leaves the whole send for later.
-    """
-    first = records[0]
-    try:
-        conversion_of(first.channel).require_key_for_result()
-        return [replace(r, payload=decode(r.payload, r._fields_set)) for r in records]
-    except SecretUnavailable as error:
-        logger.warning(
-            "Delivery %s on channel %s waits. %s", first.delivery_id, first.channel, error
-        )
-        return Unsent(_MISSING_KEY_WAIT)
 
 
 class SendHost(Protocol):
@@ -113,6 +87,9 @@ class Send:
     records: Records
     #: After this moment a worker gives the claim back instead of starting.
     start_by: float = math.inf
+    #: After this moment a start could exceed the channel's rate. It matters if the send has had to
+    #: wait for a child process, or for its code to be imported.
+    rate_allows_until: float = math.inf
     #: The moment just before the claim, or the latest confirmation, locked the rows.
     confirmed_at: float = math.inf
     #: The stored bytes of the records, which count towards what a worker claims in advance.
@@ -179,7 +156,8 @@ class Send:
             if self._load() and self._decode():
                 while self._needs_confirmation():
                     self._confirm()
-                self._set_verdict(Unsent(0) if self._is_given_up else self._call_in_thread())
+                is_too_late = self._is_given_up or time.monotonic() > self.rate_allows_until
+                self._set_verdict(Unsent(0) if is_too_late else self._call_in_thread())
 
     async def arun(self) -> None:
         """Send on an async channel, and set `verdict`. It must have an asyncio task to itself."""

@@ -16,7 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from django.db import Error
@@ -30,9 +30,8 @@ from django_actors.registry import Channel
 from django_actors.registry.channels import MAX_THREADS
 from django_actors.tenant_schemas import aliases_with_schemas
 from django_actors.worker.async_pool import AsyncPool
-from django_actors.worker.child_pool import ChildPool
 from django_actors.worker.pool import Pool
-from django_actors.worker.process_executor import send_in_child
+from django_actors.worker.process_executor import ProcessExecutor
 from django_actors.worker.process_state import MAX_SUSPECT_CHILDREN
 from django_actors.worker.thread_executor import send_in_thread
 from django_actors.worker.thread_group import ThreadGroup
@@ -49,6 +48,13 @@ class ChannelPools:
     ) -> None:
         self._group = group
         self.by_channel = {channel: self._new_pool(channel, on_idle) for channel in channels}
+        children = group.process.children_by_channel
+        #: Empty in a worker that has no child processes.
+        self._process_executors = {
+            channel: ProcessExecutor(children[channel.name], pool)
+            for channel, pool in self.by_channel.items()
+            if channel.name in children
+        }
         #: Sends that have a verdict, and wait for their ack.
         self.finished: deque[Send] = deque()
         #: Sends that will not start, and wait for their claims to be given back.
@@ -101,37 +107,57 @@ class ChannelPools:
         return True
 
     def _send(self, send: Send) -> None:
-        children = self._children_for(send)
-        self._execute(send, children)
-        if isinstance(send.verdict, HitByStopSignal):
-            # A stopping worker finishes what it was running, so the send runs once more. If its
-            # progress cannot be read, the verdict leaves the delivery to another worker.
-            with suppress(Error):
-                send.records = with_saved_progress(database(self._group.alias), send.records)
-                self._execute(send, children)
-        self.finished.append(send)
+        executor, hit_by_signal = self._executor_for(send), list[Send]()
+
+        def on_verdict(ended: Send) -> None:
+            is_hit = isinstance(ended.verdict, HitByStopSignal)
+            (hit_by_signal if is_hit else self.finished).append(ended)
+
+        # A suspect has its child to itself, and is followed by no send that could run on a thread.
+        _execute(send, executor, on_verdict, with_queued=send.channel.executor == "process")
+        for hit in hit_by_signal:
+            self._run_again(hit, executor)
+
+    def _run_again(self, send: Send, executor: ProcessExecutor | None) -> None:
+        """Run a send once more that a stop signal has hit, since a stopping worker finishes it."""
+        self.by_channel[send.channel].continue_with(send)
+        try:
+            send.records = with_saved_progress(database(self._group.alias), send.records)
+        except Error:
+            # The send's verdict leaves the delivery to another worker.
+            self.finished.append(send)
+        else:
+            _execute(send, executor, self.finished.append)
 
     async def _asend(self, send: Send) -> None:
-        if (children := self._children_for(send)) is not None:
-            loop = asyncio.get_running_loop()
-            await loop.run_in_executor(self._waiting_threads, self._execute, send, children)
+        if executor := self._executor_for(send):
+            run = partial(_execute, send, executor, self.finished.append)
+            await asyncio.get_running_loop().run_in_executor(self._waiting_threads, run)
         else:
             await send.arun()
-        self.finished.append(send)
+            self.finished.append(send)
 
-    def _execute(self, send: Send, children: ChildPool | None) -> None:
-        if children is None:
-            send_in_thread(send)
-        else:
-            send.is_in_child = True
-            send_in_child(send, children)
-
-    def _children_for(self, send: Send) -> ChildPool | None:
-        """Return the child processes that must run the send, or None if this process runs it."""
-        children = self._group.process.children_by_channel.get(send.channel.name)
+    def _executor_for(self, send: Send) -> ProcessExecutor | None:
+        """Return the executor that runs the send in a child, or None if this process runs it."""
+        executor = self._process_executors.get(send.channel)
         lost_claims = max(record._lost_claims for record in send.records)
-        if children is None or needs_child_process(send.channel, lost_claims):
-            return children
+        if executor is None or needs_child_process(send.channel, lost_claims):
+            return executor
         # Most sends that died with a worker were not the cause, and there may be thousands. So
         # after one lost claim, a send leaves the worker process only if a child is free for it.
-        return children if lost_claims and children.has_room else None
+        return executor if lost_claims and executor.children.has_room else None
+
+
+def _execute(
+    send: Send,
+    executor: ProcessExecutor | None,
+    on_verdict: Callable[[Send], None],
+    *,
+    with_queued: bool = False,
+) -> None:
+    """Run the send on this thread, or in a child if there is an executor."""
+    if executor:
+        executor.run(send, on_verdict, with_queued=with_queued)
+    else:
+        send_in_thread(send)
+        on_verdict(send)

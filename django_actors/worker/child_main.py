@@ -9,15 +9,13 @@ import faulthandler
 import gc
 import math
 import os
-import pickle
-import select
 import signal
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 from django.db import connections
@@ -26,6 +24,7 @@ from django_actors.timing import clock
 from django_actors.worker import signals
 from django_actors.worker.children import DESCRIPTORS_VARIABLE, READY
 from django_actors.worker.hard_timeout import STDERR
+from django_actors.worker.pipes import MessagePipe
 
 #: Seconds for which a child with no call keeps its database connections.
 _IDLE_CONNECTION_SECONDS = 1.0
@@ -56,8 +55,8 @@ class Parent:
     def __init__(self, calls: int, notices: int, lifeline: int) -> None:
         for descriptor in calls, notices, lifeline:
             os.set_inheritable(descriptor, False)
-        self._calls: Connection[Any, Any] = Connection(calls)
-        self._notices: Connection[Any, Any] = Connection(notices, writable=False)
+        self._calls = MessagePipe(socket.socket(fileno=calls))
+        self._notices = MessagePipe(socket.socket(fileno=notices))
         #: The `time.monotonic()` at which SIGTERM or SIGINT last reached this process.
         self.signalled_at = -math.inf
         self._call_count = 0
@@ -73,7 +72,7 @@ class Parent:
 
     def send(self, message: object) -> None:
         """Send a message, which must not be None. Only one thread may do so at a time."""
-        self._calls.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        self._calls.send(message)
 
     def listen(self, on_notice: Callable[[Any], None]) -> None:
         """Have another thread call `on_notice` with each notice for the present call."""
@@ -89,30 +88,32 @@ class Parent:
 
     def serve_calls(self) -> None:
         """Call each function that arrives and send its result, until the parent closes the pipe."""
-        readable = select.poll()
-        readable.register(self._calls, select.POLLIN)
-        self.send(READY)
-        while True:
-            if not readable.poll(_IDLE_CONNECTION_SECONDS * 1000):
-                # A server or a proxy may drop an idle connection, which would fail the next call.
-                connections.close_all()
-            try:
-                request = self._calls.recv_bytes()
-            except (EOFError, ConnectionError):
-                return
-            self._call_count += 1
-            result = pickle.loads(request)(self)
-            self._listener = None
-            # The child may be killed at any time from now on, which would lose buffered output.
-            with suppress(OSError, ValueError, AttributeError):
-                sys.stdout.flush()
-            self.send(result)
-            del request, result
+        # The parent may close the pipe at any time, even before it has read the last result.
+        with suppress(EOFError, BrokenPipeError):
+            self.send(READY)
+            while True:
+                self.send(self._call(self._next_function()))
+
+    def _next_function(self) -> Callable[["Parent"], object]:
+        function: Callable[[Parent], object] | None = self._calls.receive(_IDLE_CONNECTION_SECONDS)
+        if function is None:
+            # A server or a proxy may drop an idle connection, which would fail the next call.
+            connections.close_all()
+        return function or self._calls.receive()
+
+    def _call(self, function: Callable[["Parent"], object]) -> object:
+        self._call_count += 1
+        result = function(self)
+        self._listener = None
+        # The child may be killed at any time from now on, which would lose buffered output.
+        with suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
+        return result
 
     def _read_notices(self) -> None:
-        with suppress(EOFError, OSError):
+        with suppress(EOFError):
             while True:
-                call_number, notice = self._notices.recv()
+                call_number, notice = self._notices.receive()
                 if (listener := self._listener) and listener[0] == call_number:
                     listener[1](notice)
         # The parent has died. On Linux, the kernel has already done this.

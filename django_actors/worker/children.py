@@ -19,9 +19,8 @@ Parent and child share three file descriptors:
 """
 
 import os
-import pickle
-import select
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -31,6 +30,8 @@ from multiprocessing import Pipe
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
+
+from django_actors.worker.pipes import MessagePipe
 
 if sys.platform == "linux":
     import fcntl
@@ -63,9 +64,10 @@ class Child:
     """A child process in a process group of its own. Only one thread may use it at a time."""
 
     def __init__(self, launcher: Launcher) -> None:
-        self._calls, their_calls = Pipe()
-        their_notices, self._notices = Pipe(duplex=False)
+        calls, their_calls = socket.socketpair()
+        notices, their_notices = socket.socketpair()
         their_lifeline, self._lifeline = Pipe(duplex=False)
+        self._calls, self._notices = MessagePipe(calls), MessagePipe(notices)
         with their_calls, their_notices, their_lifeline:
             descriptors = [end.fileno() for end in (their_calls, their_notices, their_lifeline)]
             self._process = subprocess.Popen(
@@ -80,39 +82,40 @@ class Child:
             _kill_group_on_close(their_lifeline.fileno(), self._process.pid)
         self.pid = self._process.pid
         self.started_at = time.monotonic()
-        #: The number of calls that the child has been given.
-        self.call_count = 0
+        #: The number of tasks or sends that the child has started. The child's user counts them.
+        self.run_count = 0
+        self._call_count = 0
         self._usage = psutil.Process(self.pid)
-        self._readable = select.poll()
-        self._readable.register(self._calls, select.POLLIN)
         #: Set by `ask_to_exit`: the `time.monotonic()` from which `has_ended` kills the child.
         self._exit_by: float | None = None
-        self._is_cleaned_up = False
+        #: True once `kill` has run, as it also does after the child has exited by itself.
+        self.is_dead = False
 
     # Talking to the child
 
     def call(self, function: Callable[["Parent"], object]) -> None:
         """Have the child call a picklable function. `receive` then gives what the call sends."""
-        self.call_count += 1
+        self._call_count += 1
         # If the child has died, `receive` says so.
         with suppress(ConnectionError):
-            self._calls.send_bytes(pickle.dumps(function, pickle.HIGHEST_PROTOCOL))
+            self._calls.send(function)
 
     def notify(self, notice: object) -> None:
         """Send a notice to the present call, which must already have sent a message."""
         with suppress(ConnectionError):
-            self._notices.send((self.call_count, notice))
+            self._notices.send((self._call_count, notice))
 
     def receive(self, timeout: float) -> Any:
         """Return the child's next message, or None after `timeout` seconds. Raise `ChildEnded`."""
-        if self._readable.poll(max(timeout, 0) * 1000):
-            with suppress(EOFError, OSError):
-                return pickle.loads(self._calls.recv_bytes())
-        elif self._process.poll() is None:
-            return None
-        elif self._readable.poll(0):
-            # The child sent a last message, and exited, since the first look.
-            return self.receive(0)
+        with suppress(EOFError):
+            if (message := self._calls.receive(timeout)) is not None:
+                return message
+            # A process that the child has forked may keep the pipe open after the child's death.
+            if self._process.poll() is None:
+                return None
+            # The child may have sent a last message just before it exited.
+            if (message := self._calls.receive(0)) is not None:
+                return message
         # An exiting interpreter may close the pipe a moment before its exit code is known.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
@@ -129,9 +132,8 @@ class Child:
         with suppress(psutil.Error):
             total = self._usage.memory_info().rss
         for descendant in self._descendants() if with_descendants else ():
-            # Only what is unique to a descendant counts, since a fork shares its parent's pages.
             with suppress(psutil.Error):
-                total += descendant.memory_full_info().uss
+                total += _own_memory(descendant)
         return total
 
     # Ending the child
@@ -158,9 +160,9 @@ class Child:
 
     def kill(self) -> None:
         """Kill the child and all that it has started, and wait until the child is gone."""
-        if self._is_cleaned_up:
+        if self.is_dead:
             return
-        self._is_cleaned_up = True
+        self.is_dead = True
         # Some descendants may have left the process group. They are killed after the child, which
         # could otherwise see them die and record that as a failure of their work.
         descendants = self._descendants()
@@ -189,6 +191,17 @@ class Child:
         with suppress(psutil.Error):
             return self._usage.children(recursive=True)
         return []
+
+
+def _own_memory(process: psutil.Process) -> int:
+    """Return the bytes that a process does not share with others, as a fork does with its parent.
+
+    macOS tells that only to root, so there all its resident bytes count.
+    """
+    try:
+        return process.memory_full_info().uss
+    except psutil.AccessDenied:
+        return process.memory_info().rss
 
 
 def _kill_group_on_close(read_end: int, group: int) -> None:

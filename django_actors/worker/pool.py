@@ -9,6 +9,7 @@ jobs that have waited too long. Taking more jobs than there are free threads is 
 The queue and the threads themselves are managed by the base class, in `thread_pool.py`.
 """
 
+import threading
 import time
 from bisect import bisect
 from collections import deque
@@ -113,6 +114,34 @@ class Pool(ThreadPool[Job]):
                 self._queue.popleft()
                 withdrawn.append(job)
         return withdrawn
+
+    # A running job may take over queued jobs, if running several together is quicker.
+
+    def take_queued(self, count: int) -> list[Job]:
+        """Remove and return up to `count` queued jobs that may start.
+
+        The pool knows nothing of those jobs until the calling thread passes them to `continue_with`
+        or `put_back`, which it must do within moments.
+        """
+        with self._changed:
+            taken = [self._queue.popleft()[0] for _ in range(min(count, len(self._queue)))]
+        return list(filter(self.may_start, taken))
+
+    def continue_with(self, job: Job) -> None:
+        """Record that the calling thread has finished its job, and is now running this one."""
+        self.throughput.record()
+        thread = threading.current_thread()
+        with self._changed:
+            # The entry moves to the end, which keeps the running jobs sorted by their start.
+            del self._running[thread]
+            self._running[thread] = job, time.monotonic()
+
+    def put_back(self, jobs: list[Job]) -> None:
+        """Return jobs from `take_queued` to the front of the queue."""
+        with self._changed:
+            added_at = self._queue[0][1] if self._queue else time.monotonic()
+            self._queue.extendleft((job, added_at) for job in reversed(jobs))
+            self._dispatch(len(jobs))
 
     def _start_thread(self, number: int) -> None:
         self.group.start(

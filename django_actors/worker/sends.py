@@ -16,8 +16,9 @@ from django_actors.conf import MIB, settings
 from django_actors.db import Database
 from django_actors.db.tables import DELIVERY
 from django_actors.deliveries.claim import ClaimRequest, ClaimResult, claim, claim_ttl
+from django_actors.deliveries.claimed_records import group_by_send
 from django_actors.deliveries.fairness import FairnessState
-from django_actors.deliveries.send import START_WITHIN, Send, group_by_send
+from django_actors.deliveries.send import START_WITHIN, Send
 from django_actors.deliveries.store.queues import (
     DeliveryQueue,
     Due,
@@ -232,11 +233,13 @@ class SendLoop(Loop):
         )
         result = claim(db, request)
         start_by = state.latest_start(asked_at) if result.claimed else 0
+        rate_slack = min((r.latest_start for r in state.channel.limits.rates), default=math.inf)
         sends = [
             Send(
                 state.channel,
                 records,
                 start_by,
+                rate_allows_until=max(start_by, asked_at + rate_slack),
                 confirmed_at=asked_at,
                 size=sum(result.sizes[record.id] for record in records),
                 host=self.pools,

@@ -12,9 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from django.db import connections
-
 from django_actors.conf import MIB
+from django_actors.db.connection_pools import close_connections_and_pools
 from django_actors.sizes import in_mebibytes
 from django_actors.worker.child_main import Parent
 from django_actors.worker.children import (
@@ -61,7 +60,8 @@ class State(enum.Enum):
 def work_under_supervisor(build: WorkerFactory, launcher: Launcher, parent: Parent) -> WorkerResult:
     """Be a worker process. This is the one function of this module that runs in the child."""
     worker = build()
-    _close_connections()
+    # The main thread makes no query after loading the project.
+    close_connections_and_pools()
 
     def on_notice(notice: _Notice) -> None:
         if notice.retirement_reason:
@@ -72,15 +72,6 @@ def work_under_supervisor(build: WorkerFactory, launcher: Launcher, parent: Pare
     parent.listen(on_notice)
     worker.state.signalled_at = lambda: parent.signalled_at
     return worker.run(launcher, on_heartbeat=parent.send)
-
-
-def _close_connections() -> None:
-    """Close what loading the project has opened, since the main thread makes no further query."""
-    for connection in connections.all(initialized_only=True):
-        connection.close()
-        # Django's pool keeps several connections open. A send that needs the pool opens it again.
-        if hasattr(connection, "close_pool"):
-            connection.close_pool()
 
 
 class SupervisedProcess:
