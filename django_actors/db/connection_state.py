@@ -11,6 +11,7 @@ from weakref import WeakSet
 from django.conf import settings
 from django.db import Error, connections, reset_queries
 from django.db.backends.signals import connection_created
+from django.db.transaction import TransactionManagementError
 from django.dispatch import receiver
 
 from django_actors.db.postgresql.prepared import OUTSIDE_TRANSACTION
@@ -80,6 +81,18 @@ def reset_connections(*, keep_iterators: bool = False) -> bool:
         reset_queries()
     rolled_back = [_reset(connection, keep_iterators) for connection in connections.all()]
     return any(rolled_back)
+
+
+def refuse_uncommitted_writes() -> None:
+    """Raise if a send has returned with writes that `reset_connections` is going to roll back."""
+    for connection in connections.all(initialized_only=True):
+        session: SessionWatch | None = vars(connection).get("actors_session")
+        is_open = connection.connection is not None or connection.in_atomic_block
+        if session and session.has_written and is_open and _inspect(connection, session)[0]:
+            raise TransactionManagementError(
+                "The code returned without committing its writes to the database "
+                f"{connection.alias!r}, so they are rolled back. Use `with transaction.atomic():`."
+            )
 
 
 def _reset(connection: Any, keep_iterators: bool) -> bool:

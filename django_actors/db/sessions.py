@@ -23,6 +23,9 @@ _ORDINARY_START = re.compile(
 #: What lets even such a statement change the session: a second statement, a setting, a lock that
 #: outlasts the transaction, a temporary table, or one of MySQL's user variables.
 _SIGNS_OF_CHANGE = ";", "set_config", "advisory_lock", "get_lock", "into temp", "into @", ":="
+#: The beginnings of the statements that change data, and of those that begin or end a transaction.
+_WRITE = re.compile(r"\s*(?:insert|update|delete|replace|merge|create|alter|drop)\b", re.IGNORECASE)
+_BOUNDARY = re.compile(r"\s*(?:begin|start|commit|end|rollback(?!\s+to))\b", re.IGNORECASE)
 #: The modules whose statements need no undoing. The library releases its locks and means its
 #: time-outs to stay, and django-tenants sets the search path again for each tenant.
 _TRUSTED_MODULES = frozenset(
@@ -45,11 +48,15 @@ class SessionWatch:
         self._connection = connection
         #: Whether the session may differ from a new one. What ran before the watch is not known.
         self.has_changed = connection.connection is not None
+        #: Whether a statement has changed data since a transaction last began or ended.
+        self.has_written = False
         #: The execute wrappers that belong to the project's set-up: those that were there before
         #: the watch, and those that receivers of `connection_created` add.
         self.permanent_wrappers = list(connection.execute_wrappers)
         connection.connect = partial(self._connect, connection.connect)
         connection._close = partial(self._close, connection._close)
+        for name in "_commit", "_rollback", "_set_autocommit":
+            setattr(connection, name, partial(self._pass_boundary, getattr(connection, name)))
         for name in "make_cursor", "make_debug_cursor":
             setattr(connection, name, partial(_make_watched_cursor, getattr(connection, name)))
 
@@ -62,7 +69,10 @@ class SessionWatch:
         return watch
 
     def notice(self, sql: object, sending_module: str | None) -> None:
-        """Set `has_changed` unless the statement is known to leave the session as it was."""
+        """Note a write, and set `has_changed` unless the statement leaves the session as it was."""
+        if isinstance(sql, str):
+            is_earlier_write_open = self.has_written and not _BOUNDARY.match(sql)
+            self.has_written = is_earlier_write_open or bool(_WRITE.match(sql))
         if self.has_changed or sending_module in _TRUSTED_MODULES:
             return
         text = sql.lower().rstrip("; \n") if isinstance(sql, str) else ""
@@ -71,6 +81,11 @@ class SessionWatch:
             return
         is_ordinary = _ORDINARY_START.match(text) and not any(s in text for s in _SIGNS_OF_CHANGE)
         self.has_changed = not is_ordinary
+
+    def _pass_boundary(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Call one of the connection's methods that begin or end a transaction."""
+        self.has_written = False
+        return method(*arguments)
 
     def _connect(self, connect: Callable[[], None]) -> None:
         """Connect, and take the state that Django and the project then set up as the normal one."""

@@ -34,6 +34,7 @@ from django_actors.carried import Values, common_values, restoring
 from django_actors.codec import dumps, redaction
 from django_actors.conf import settings
 from django_actors.db import database
+from django_actors.db.connection_state import refuse_uncommitted_writes
 from django_actors.db.execution_context import ExecutionContext
 from django_actors.db.retry import failed_to_connect
 from django_actors.deliveries import outcomes, running
@@ -257,13 +258,14 @@ class Send:
         self.started_at = time.monotonic()
         if self.host:
             self.host.send_starts(self)
-        if self.channel.is_async:
-            return self.run_coroutine(self._call_function)
         try:
             self.is_in_function = True
-            return self._call_function()
+            is_async = self.channel.is_async
+            answer = self.run_coroutine(self._call_function) if is_async else self._call_function()
         finally:
             self.is_in_function = False
+        refuse_uncommitted_writes()
+        return answer
 
     async def _await_in_time(self, function: Callable[[], Awaitable[Any]]) -> Any:
         """Await the project's coroutine, which a time-out or an interrupt cancels."""

@@ -19,6 +19,7 @@ from django.dispatch import Signal
 from django.utils import timezone
 
 from django_actors.codec import redaction
+from django_actors.db.connection_state import refuse_uncommitted_writes
 from django_actors.deliveries.running import current_send
 from django_actors.deliveries.send import Send
 from django_actors.deliveries.verdicts import EncodedSuccess
@@ -84,6 +85,7 @@ def run(sender: type, delivery: ClaimedDelivery) -> Verdict:
     _send_signals(STARTED, sender, result)
     try:
         returned = _call_task(send, task, result)
+        refuse_uncommitted_writes()
     except BaseException as error:
         if _is_final(send, send.verdict_on(error)):
             _signal_failure(sender, result, error)

@@ -12,7 +12,7 @@ import time
 from datetime import timedelta
 
 import psutil
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils import timezone, translation
 
 from django_actors import current_database, outbox, tasks
@@ -43,6 +43,27 @@ def write(text, probe=None):
     Note.objects.create(text=text)
     if probe:
         actors.block(probe)
+
+
+@task
+def write_around(text, how):
+    """Write once before a transaction, and once inside it unless `how` says "read"."""
+    Note.objects.create(text=f"{text} before")
+    if "raw" in how:
+        connection.cursor().execute("BEGIN")
+    else:
+        actors.spoil_connection("open atomic block" if "atomic" in how else "autocommit off")
+    if "read" in how:
+        Note.objects.exists()
+    else:
+        Note.objects.create(text=f"{text} inside")
+    if "commit" in how:
+        transaction.commit()
+
+
+@task
+def note_start(probe):
+    Probe(probe).note("quick")
 
 
 @task

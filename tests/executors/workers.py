@@ -19,6 +19,7 @@ QUEUES = {
     "two-children": {"concurrency": 2},
     "small": {"concurrency": 2, "max_memory": "256MiB"},
     "two-runs": {"concurrency": 1, "max_runs_per_process": 2},
+    "many-runs": {"concurrency": 1, "max_runs_per_process": 100},
     "unused": {},
     "ordered-children": ONE_AT_A_TIME,
     "ordered-threads": {**ONE_AT_A_TIME, "executor": "thread"},
