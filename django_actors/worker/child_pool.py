@@ -19,6 +19,9 @@ _START_CHECK_INTERVAL = 0.005
 #: The seconds after a failed start in which no child is started double from 1 up to this value.
 _LONGEST_START_WAIT = 15.0
 
+#: All the pools of this process, which creates them before it starts any thread.
+_pools: "list[ChildPool]" = []
+
 
 class CannotStart(Exception):
     """No child process can be started at present. The text says why."""
@@ -29,8 +32,8 @@ class ChildPool:
 
     def __init__(self, launcher: Launcher, size: int, idle_seconds: float) -> None:
         self._launcher, self._size, self._idle_seconds = launcher, size, idle_seconds
-        #: Loading a project keeps a core busy, so starting more at once would delay the first.
-        self._max_starting = usable_cores()
+        self._cores = usable_cores()
+        _pools.append(self)
         #: Guards every attribute below, and wakes the threads that wait for a child.
         self._changed = threading.Condition()
         self._starting: list[Child] = []
@@ -116,8 +119,10 @@ class ChildPool:
             if not self._lent:
                 raise CannotStart(self._start_failure)
             return
-        wanted = min(self._waiting_threads, self._max_starting)
-        if len(self._starting) < wanted and len(self) < self._size:
+        # Loading a project keeps a core busy. So a pool that is already starting a child starts
+        # another only if the process has a core to spare.
+        has_core = not self._starting or sum(len(pool._starting) for pool in _pools) < self._cores
+        if has_core and len(self._starting) < self._waiting_threads and len(self) < self._size:
             try:
                 self._starting.append(Child(self._launcher))
             except OSError as error:
