@@ -63,4 +63,5 @@ def _become(source, arguments, log, variables):
     os.environ.update(variables)
     time.tzset()
     sys.argv[:] = ["-c", *arguments]
+    sys.orig_argv[:] = [sys.executable, "-c", source, *arguments]
     return compile(source, "<string>", "exec")
