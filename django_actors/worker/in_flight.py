@@ -27,6 +27,8 @@ from django_actors.worker.thread_group import ThreadGroup
 
 #: Seconds between checks for cancelled sends. Only sends that have run this long cause a check.
 _INTERRUPT_POLL_INTERVAL = 0.7
+#: Seconds between acks while the channels have a backlog, so that more sends share a commit.
+_ACK_INTERVAL_IN_BACKLOG = 0.1
 #: Seconds between checks for sends that have passed their time-out.
 _TIMEOUT_CHECK_INTERVAL = 0.25
 
@@ -42,6 +44,7 @@ class InFlight:
         #: The running sends that are past their time-out, and whose rows say so.
         self._recorded_overruns: set[Send] = set()
         self._extended_at = self._polled_interrupts_at = self._checked_timeouts_at = 0.0
+        self._acked_at = 0.0
         #: Claims that could not be extended, because another transaction had locked their rows.
         self._not_extended: list[ClaimedDelivery] = []
         group.running_job_listers.append(self._describe_running_sends)
@@ -63,8 +66,11 @@ class InFlight:
         step, and delays no other ack. If the ack raises, all the sends stay in `finished`.
         """
         queue = self.pools.finished
-        finished = list(queue.copy())
-        locked = self._ack(db, finished) if finished else set()
+        finished, now = list(queue.copy()), time.monotonic()
+        may_wait = now < self._acked_at + _ACK_INTERVAL_IN_BACKLOG and not self.group.stopping
+        if not finished or (may_wait and all(map(self._can_wait_for_ack, finished))):
+            return []
+        locked, self._acked_at = self._ack(db, finished), now
         acked = []
         for send in finished:
             if remaining := locked and [record for record in send.records if record.id in locked]:
@@ -74,6 +80,10 @@ class InFlight:
                 acked.append(send)
             queue.popleft()
         return acked
+
+    def _can_wait_for_ack(self, send: Send) -> bool:
+        """Return True if the send's channel has a backlog, which the ack would not speed up."""
+        return self.pools.by_channel[send.channel].queued > 0 and not may_unblock_another(send)
 
     def _ack(self, db: Database, sends: Sequence[Send]) -> set[int]:
         """Ack, and return the primary keys of the rows that were locked and must be acked later."""
@@ -165,6 +175,11 @@ class InFlight:
             lost = {claim_key(record) for record in ack.taken_over(db, firsts)}
             for send in in_children:
                 send.has_lost_claim |= claim_key(send.records[0]) in lost
+
+
+def may_unblock_another(send: Send) -> bool:
+    """Return True if another delivery may be waiting for this send's ack."""
+    return bool(send.records[0].order_key or send.channel.limits.max_in_flight)
 
 
 def records_of(sends: Sequence[Send]) -> list[ClaimedDelivery]:

@@ -29,7 +29,7 @@ from django_actors.deliveries.verdicts import Unsent
 from django_actors.registry import Channel
 from django_actors.timing import clock
 from django_actors.worker.channel_pools import MAX_CLAIMED_AHEAD, ChannelPools
-from django_actors.worker.in_flight import InFlight
+from django_actors.worker.in_flight import InFlight, may_unblock_another
 from django_actors.worker.loop import Loop
 from django_actors.worker.thread_group import ThreadGroup
 
@@ -41,8 +41,11 @@ MAX_BYTES_AHEAD = 16 * MIB
 LONGEST_RATE_WAIT = 5.0
 #: The longest pause between steps while sends are running.
 _BUSY_PAUSE = 0.02
-#: The shortest time between polls. Notifications and turns can wake the loop far more often.
+#: The shortest time between regular polls, and between polls that follow a wake-up. Notifications
+#: and turns can wake the loop far more often.
 _SHORTEST_POLL_INTERVAL = 0.02
+#: The longest time between polls while the loop works through a backlog.
+_BACKLOG_POLL_INTERVAL = 0.1
 #: The time between looks for expired digests on channels whose digests this worker cannot send.
 _EXPIRY_INTERVAL = 1.0
 #: The bounds of a pause for a rate. It is short, since work may come for a key that need not wait.
@@ -116,7 +119,8 @@ class SendLoop(Loop):
         }
         #: The queues to claim from: what the last poll found, less the queues since found empty.
         self.due: list[DeliveryQueue] = []
-        self.polled_at = self.next_poll = self.next_expiry = 0.0
+        #: A `next_poll` of 0 means that the loop has been woken.
+        self.next_poll = self.next_expiry = self.polled_at = self.polled_after_wake_at = 0.0
         #: The thread group's count of ended work before the last poll, or None if this loop has
         #: been busy since. It becomes `idle_at_count` once no queue is due.
         self.endings_at_poll: int | None = None
@@ -159,13 +163,13 @@ class SendLoop(Loop):
             # A verdict with a reason has a growing wait of its own, and must not hold up the
             # queue's other tasks.
             is_unsent = isinstance(verdict, Unsent) and not verdict.reason
-            may_unblock_another = first.order_key or send.channel.limits.max_in_flight
-            if not (is_unsent or may_unblock_another):
+            may_unblock = may_unblock_another(send)
+            if not (is_unsent or may_unblock):
                 continue
             queue = DeliveryQueue(first.channel, first.digest_id is not None)
             if is_unsent:
                 self.states[queue].pause(_UNSENT_PAUSE)
-            if may_unblock_another:
+            if may_unblock:
                 if queue not in self.due:
                     self.due.append(queue)
                 self.states[queue].expect_work()
@@ -193,10 +197,14 @@ class SendLoop(Loop):
         return max(0, min(*pauses, _BUSY_PAUSE if is_busy else math.inf))
 
     def _earliest_poll(self) -> float:
-        return max(self.next_poll, self.polled_at + _SHORTEST_POLL_INTERVAL)
+        return self.next_poll or self.polled_after_wake_at + _SHORTEST_POLL_INTERVAL
 
     def _poll(self, db: Database, now: float) -> None:
-        self.polled_at, self.next_poll, queues = now, now + self.next_poll_pause(), self.queues
+        self.polled_at = now
+        if not self.next_poll:
+            self.polled_after_wake_at = now
+        self.next_poll = now + max(self.next_poll_pause(), _SHORTEST_POLL_INTERVAL)
+        queues = self.queues
         if now >= self.next_expiry:
             self.next_expiry, queues = now + _EXPIRY_INTERVAL, queues + self.expiring_queues
         self.due = Due(db, clock.now(db)).queues_with_due_rows(queues)
@@ -256,7 +264,10 @@ class SendLoop(Loop):
             # Ending rows may have enqueued reports, or unblocked the rows behind them.
             self.group.work_ended()
             self.next_expiry = 0
-        if sends or result.ended:
+        if is_full and not result.ended:
+            # This queue stays due with no poll. Other queues are still looked at fairly often.
+            self.next_poll = min(self.next_poll, self.polled_at + _BACKLOG_POLL_INTERVAL)
+        elif sends or result.ended:
             self.wake()
         return bool(sends or result.ended)
 
