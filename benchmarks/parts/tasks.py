@@ -147,7 +147,7 @@ def computing(stage):
     def celery(count):
         return _celery(stage, tasks.compute, count, CONCURRENCY, 4, stores_results=True)
 
-    count = stage.sized(120, least=12)
+    count = stage.sized(300, least=12)
     comparison = _executors(stage, "tasks of 50 ms", tasks.compute, count)
     comparison.add("Celery", celery, count, "celery")
     comparison.compare("processes", "threads", at_least=1.8)

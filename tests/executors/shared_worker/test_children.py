@@ -77,7 +77,7 @@ def test_a_task_whose_child_cannot_start_waits_and_spends_no_attempt(worker):
 def test_a_task_whose_import_kills_its_child_waits_and_spends_no_attempt(worker):
     with worker.flag("import-crashes"):
         result = on("two-runs", new_release.new_task).enqueue()
-        row = stored_once(result, error__contains="status 9. It was loading the code")
+        row = stored_once(result, error__contains="status 9. The code was still being loaded")
         assert counts(row) == {"attempts": 0, "lost_claims": 0}
     assert result_of(result) == "ran"
 
