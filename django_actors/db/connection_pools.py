@@ -27,7 +27,8 @@ def stop_pooling() -> None:
     """
     close_connections_and_pools()
     for alias in _pooled_aliases():
-        del connections.settings[alias]["OPTIONS"]["pool"]
+        # Two aliases may share one dictionary of options.
+        connections.settings[alias]["OPTIONS"].pop("pool", None)
 
 
 def _pooled_aliases() -> list[str]:

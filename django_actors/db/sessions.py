@@ -23,8 +23,12 @@ _ORDINARY_START = re.compile(
 #: What lets even such a statement change the session: a second statement, a setting, a lock that
 #: outlasts the transaction, a temporary table, or one of MySQL's user variables.
 _SIGNS_OF_CHANGE = ";", "set_config", "advisory_lock", "get_lock", "into temp", "into @", ":="
-#: The beginnings of the statements that change data, and of those that begin or end a transaction.
-_WRITE = re.compile(r"\s*(?:insert|update|delete|replace|merge|create|alter|drop)\b", re.IGNORECASE)
+#: The beginnings of the statements that are taken to change no data, and of those that begin or end
+#: a transaction.
+_NO_WRITE = re.compile(
+    r"(?:[\s(]|/\*[^!*]*\*/)*(?:select|savepoint|release|rollback|set|show|pragma|lock)\b",
+    re.IGNORECASE,
+)
 _BOUNDARY = re.compile(r"\s*(?:begin|start|commit|end|rollback(?!\s+to))\b", re.IGNORECASE)
 #: The modules whose statements need no undoing. The library releases its locks and means its
 #: time-outs to stay, and django-tenants sets the search path again for each tenant.
@@ -48,7 +52,7 @@ class SessionWatch:
         self._connection = connection
         #: Whether the session may differ from a new one. What ran before the watch is not known.
         self.has_changed = connection.connection is not None
-        #: Whether a statement has changed data since a transaction last began or ended.
+        #: Whether a statement may have changed data since a transaction last began or ended.
         self.has_written = False
         #: The execute wrappers that belong to the project's set-up: those that were there before
         #: the watch, and those that receivers of `connection_created` add.
@@ -70,9 +74,10 @@ class SessionWatch:
 
     def notice(self, sql: object, sending_module: str | None) -> None:
         """Note a write, and set `has_changed` unless the statement leaves the session as it was."""
-        if isinstance(sql, str):
-            is_earlier_write_open = self.has_written and not _BOUNDARY.match(sql)
-            self.has_written = is_earlier_write_open or bool(_WRITE.match(sql))
+        if isinstance(sql, str) and _BOUNDARY.match(sql):
+            self.has_written = False
+        elif not (isinstance(sql, str) and _NO_WRITE.match(sql)):
+            self.has_written = True
         if self.has_changed or sending_module in _TRUSTED_MODULES:
             return
         text = sql.lower().rstrip("; \n") if isinstance(sql, str) else ""
@@ -139,13 +144,15 @@ def _watched_class(cursor_class: Any) -> Any:
             return super().executemany(sql, *args, **kwargs)
 
         def callproc(self, *args: Any, **kwargs: Any) -> Any:
-            self.db.actors_session.has_changed = True
+            self.db.actors_session.notice(None, None)
             return super().callproc(*args, **kwargs)
 
         def __getattr__(self, name: str) -> Any:
             # These methods of SQLite's and psycopg's cursors also run any SQL.
             if name in ("executescript", "stream"):
-                self.db.actors_session.has_changed = True
+                self.db.actors_session.notice(None, None)
+            elif name == "copy":
+                self.db.actors_session.has_written = True
             return super().__getattr__(name)
 
     return WatchedCursor

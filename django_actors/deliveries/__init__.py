@@ -31,6 +31,7 @@ These modules help the steps, and never call back into them:
     outcomes        what follows a failure or an end: the failure list, report, log and signal
     claimed_records groups a claim's records by send, and decodes their payloads
     verdicts        the verdicts that only the library gives
+    send_host       what a send needs to know of the worker's process
     running         what a running send can ask and do: `interrupted()`, `save_progress()`, ...
     recovery        frees the claims of a worker process that is known to have ended
     mail_addresses  indexes email by address, so that it can be erased

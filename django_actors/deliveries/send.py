@@ -26,7 +26,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from asgiref.sync import async_to_sync, sync_to_async
 
@@ -40,6 +40,7 @@ from django_actors.db.retry import failed_to_connect
 from django_actors.deliveries import outcomes, running
 from django_actors.deliveries.ack import confirm
 from django_actors.deliveries.claimed_records import decode_payloads
+from django_actors.deliveries.send_host import SendHost, is_about_to_stop
 from django_actors.deliveries.store.transitions import Records
 from django_actors.deliveries.verdicts import (
     AllowedRetry,
@@ -61,20 +62,6 @@ START_WITHIN = 1.0
 #: A confirmation that takes too long is already out of date, and is repeated. After this many, the
 #: send is given up as `Unsent`.
 _MAX_CONFIRMATIONS = 3
-
-
-class SendHost(Protocol):
-    """The worker process, or the worker's child process, in which a send runs."""
-
-    @property
-    def is_stopping(self) -> bool: ...
-
-    @property
-    def signalled_at(self) -> float:
-        """When a stop signal last reached this process and not only its supervisor."""
-
-    def send_starts(self, send: Send) -> None:
-        """Take note that the send's code is loaded, and that its time-out counts from now."""
 
 
 @dataclass(eq=False, slots=True)
@@ -319,7 +306,7 @@ class Send:
         if isinstance(error, NonRetryableError):
             return Dead(error)
         if self.host and not self.is_overdue:
-            if self.host.signalled_at >= self.started_at:
+            if self.host.signalled_at >= self.started_at and is_about_to_stop(self.host):
                 return HitByStopSignal(0)
             if failed_to_connect(error, self.records[0]._database):
                 return Snooze(growing_wait(self.records[0]))

@@ -3,14 +3,16 @@
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import chdir
+from contextlib import chdir, suppress
 from pathlib import Path
 
+import psutil
 from django.conf import settings
 from django.urls import get_resolver
 from django.utils import autoreload
 
 from django_actors.db import database
+from django_actors.logs import worker_logger as logger
 from django_actors.worker.children import Launcher
 
 
@@ -49,20 +51,36 @@ def _same_program(arguments: Sequence[str]) -> Launcher | None:
     except RuntimeError:
         # The program was no file, as with `python -c`.
         return None
-    return Launcher(command, folder, dict(os.environ))
+    return Launcher(command, folder, _environment())
 
 
 def _django_itself(arguments: Sequence[str]) -> Launcher:
     """Return how to run Django's command line, with this process's settings and import path."""
     if not settings.SETTINGS_MODULE:
         raise NoChildProcesses("in a script that has no settings module")
+    logger.warning(
+        "This script builds the worker's command line itself, so child processes do not run it. "
+        "They lack any actor, channel or set-up that only the script has."
+    )
     # The variable PYTHONPATH would also reach any other Python that a task starts, and break it.
     code = (
         f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
         "from django.core.management import execute_from_command_line; execute_from_command_line()"
     )
-    environment = {**os.environ, "DJANGO_SETTINGS_MODULE": settings.SETTINGS_MODULE}
+    environment = {**_environment(), "DJANGO_SETTINGS_MODULE": settings.SETTINGS_MODULE}
     return Launcher([sys.executable, "-c", code, *arguments], str(Path.cwd()), environment)
+
+
+def _environment() -> dict[str, str]:
+    """Return this process's environment, with the PYTHONPATH that the process was started with.
+
+    A wrapper such as `opentelemetry-instrument` gets into a process through that variable, and then
+    removes itself from it. The children do the worker's work, and so need the wrapper too.
+    """
+    environment = dict(os.environ)
+    with suppress(psutil.Error, KeyError):
+        environment["PYTHONPATH"] = psutil.Process().environ()["PYTHONPATH"]
+    return environment
 
 
 def _starting_folder() -> str:

@@ -49,15 +49,16 @@ def _removed_at(row: Schedule) -> datetime | None:
 class RemovalMarker:
     """Marks the schedules that one worker lacks as removed, on one database.
 
-    A row is marked when the worker starts. In a rolling deploy the old workers clear that mark, so
-    the row is marked once more when they have stopped renewing it. If the schedule comes back even
-    then, this worker's code is not the latest, and the worker leaves the row alone.
+    The worker marks such a row when it starts. In a rolling deploy, the old workers still declare
+    the schedule and clear that mark. So the worker marks the row a second time once no other worker
+    renews it. If that mark is cleared too, a later deploy has brought the schedule back, and this
+    worker never marks the row again.
     """
 
     def __init__(self) -> None:
         self._is_starting = True
         #: The names of the schedules that have had their second mark.
-        self._finished: set[str] = set()
+        self._marked_twice: set[str] = set()
         #: A value of `time.monotonic()`.
         self._next_check_at = 0.0
 
@@ -70,13 +71,13 @@ class RemovalMarker:
     def check(self, db: Database) -> bool:
         """Mark the rows that are due for it. Return True if a row may soon need a mark."""
         ours = Schedule.objects.on(db).filter(settings_module=settings_module())
-        lacked = ours.exclude(name__in=[*runnable_schedules(db.alias), *self._finished])
+        lacked = ours.exclude(name__in=[*runnable_schedules(db.alias), *self._marked_twice])
         unmarked = [row for row in db.retrying(lambda: list(lacked)) if not _removed_at(row)]
         for row in unmarked:
             now = clock.now(db)
             is_abandoned = now - clock.utc(row.declared_at) > timedelta(seconds=LIVE_SECONDS)
             if (is_abandoned or self._is_starting) and _mark(db, row, now) and is_abandoned:
-                self._finished.add(row.name)
+                self._marked_twice.add(row.name)
         self._is_starting = False
         return bool(unmarked)
 

@@ -32,6 +32,7 @@ thread starts a `DatabaseWorker` (`database_worker.py`), which has the threads b
                   (`contended_actors.py`)
     deliveries    claims deliveries, extends the claims, and acks the results (`sends.py`,
                   `in_flight.py`)
+    claims        extends the claims if "deliveries" is held up (`in_flight.py`)
     channel-C-N   calls the function of the channel C, or waits for a child process that does; up to
                   the channel's `concurrency` (`channel_pools.py`)
     schedules     enqueues each occurrence of a schedule when it is due (`schedules.py`)

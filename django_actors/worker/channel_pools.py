@@ -25,7 +25,8 @@ from django_actors.db import database
 from django_actors.deliveries.recovery import needs_child_process
 from django_actors.deliveries.running import with_saved_progress
 from django_actors.deliveries.send import Send
-from django_actors.deliveries.verdicts import HitByStopSignal
+from django_actors.deliveries.verdicts import HitByStopSignal, Unsent
+from django_actors.records import Snooze
 from django_actors.registry import Channel
 from django_actors.registry.channels import MAX_THREADS
 from django_actors.tenant_schemas import aliases_with_schemas
@@ -47,6 +48,7 @@ class ChannelPools:
         self, group: ThreadGroup, channels: Sequence[Channel], on_idle: Callable[[], None]
     ) -> None:
         self._group = group
+        group.on_abandon.append(self.kill_children)
         self.by_channel = {channel: self._new_pool(channel, on_idle) for channel in channels}
         children = group.process.children_by_channel
         #: Empty in a worker that has no child processes.
@@ -68,6 +70,11 @@ class ChannelPools:
 
     def running_for(self, seconds: float) -> list[Send]:
         return [send for pool in self.by_channel.values() for send in pool.running_for(seconds)]
+
+    def kill_children(self) -> None:
+        """Have the sends in child processes killed, because nothing extends their claims now."""
+        for send in self.sends():
+            send.has_lost_claim = True
 
     def close(self) -> None:
         self._waiting_threads.shutdown(wait=False)
@@ -113,7 +120,7 @@ class ChannelPools:
             is_hit = isinstance(ended.verdict, HitByStopSignal)
             (hit_by_signal if is_hit else self.finished).append(ended)
 
-        # A suspect has its child to itself, and is followed by no send that could run on a thread.
+        # On a channel with the thread executor, the queued sends do not belong in a child.
         _execute(send, executor, on_verdict, with_queued=send.channel.executor == "process")
         for hit in hit_by_signal:
             self._run_again(hit, executor)
@@ -127,7 +134,11 @@ class ChannelPools:
             # The send's verdict leaves the delivery to another worker.
             self.finished.append(send)
         else:
-            _execute(send, executor, self.finished.append)
+            _execute(send, executor, lambda ended: None)
+            if isinstance(send.verdict, Unsent):
+                # The first run did reach the channel's function.
+                send.verdict = Snooze(0)
+            self.finished.append(send)
 
     async def _asend(self, send: Send) -> None:
         if executor := self._executor_for(send):

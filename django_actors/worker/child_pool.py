@@ -51,6 +51,11 @@ class ChildPool:
         return len(self._starting) + len(self._idle) + len(self._lent) + len(self._exiting)
 
     @property
+    def is_in_use(self) -> bool:
+        """True if a thread has a child, or is about to get one."""
+        return bool(self._lent or self._waiting_threads)
+
+    @property
     def has_room(self) -> bool:
         """True if `borrow` would not have to wait for another thread to give a child back."""
         return len(self._lent) + self._waiting_threads < self._size

@@ -46,6 +46,9 @@ READY = "ready"
 LOAD_TIMEOUT = 300.0
 #: Seconds that a child gets to exit by itself, which lets its exit handlers send their last data.
 EXIT_TIMEOUT = 5.0
+#: Seconds for which a list of a child's descendants serves to measure its memory. Making the list
+#: reads every process of the host.
+_DESCENDANTS_MAX_AGE = 0.5
 
 
 class Launcher(NamedTuple):
@@ -86,6 +89,8 @@ class Child:
         self.run_count = 0
         self._call_count = 0
         self._usage = psutil.Process(self.pid)
+        self._descendants: set[psutil.Process] = set()
+        self._descendants_listed_at = 0.0
         #: Set by `ask_to_exit`: the `time.monotonic()` from which `has_ended` kills the child.
         self._exit_by: float | None = None
         #: True once `kill` has run, as it also does after the child has exited by itself.
@@ -126,21 +131,28 @@ class Child:
         """Return a descriptor that is readable when `receive` has something to return."""
         return self._calls.fileno()
 
-    def memory(self, *, with_descendants: bool = False) -> int:
-        """Return the child's resident bytes, and optionally those of the processes it started."""
-        total = 0
-        with suppress(psutil.Error):
-            total = self._usage.memory_info().rss
-        for descendant in self._descendants() if with_descendants else ():
-            with suppress(psutil.Error):
-                total += _own_memory(descendant)
-        return total
+    def memory(self) -> int:
+        """Return the child's resident bytes."""
+        return _resident_bytes(self._usage)
+
+    def memory_over(self, limit: int) -> int | None:
+        """Return the bytes of the child and all that it has started, if they exceed the limit."""
+        if time.monotonic() > self._descendants_listed_at + _DESCENDANTS_MAX_AGE:
+            self._list_descendants()
+        own = self.memory()
+        # Resident bytes are quick to read, but count the pages that a fork shares with its parent.
+        if own + sum(map(_resident_bytes, self._descendants)) <= limit:
+            return None
+        total = own + sum(map(_unshared_bytes, self._descendants))
+        return total if total > limit else None
 
     # Ending the child
 
     def ask_to_exit(self, seconds: float = EXIT_TIMEOUT) -> None:
         """Have an idle child exit. Call `has_ended` until it is true."""
         self._exit_by = time.monotonic() + seconds
+        # Once the child has exited, nothing shows which processes were its descendants.
+        self._list_descendants()
         self._calls.close()
 
     def has_ended(self) -> bool:
@@ -165,11 +177,11 @@ class Child:
         self.is_dead = True
         # Some descendants may have left the process group. They are killed after the child, which
         # could otherwise see them die and record that as a failure of their work.
-        descendants = self._descendants()
+        self._list_descendants()
         # macOS raises `PermissionError` for a group that has only zombies.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
-        for descendant in descendants:
+        for descendant in self._descendants:
             with suppress(psutil.Error):
                 descendant.kill()
         self._process.wait()
@@ -183,25 +195,29 @@ class Child:
         if code >= 0:
             return f"exited with status {code}"
         if -code == signal.SIGKILL:
-            return "was killed by SIGKILL, which the system sends when memory runs out"
+            return "was killed by SIGKILL, which may mean that memory ran out"
         name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
         return f"was killed by {name} ({signal.strsignal(-code)})"
 
-    def _descendants(self) -> list[psutil.Process]:
+    def _list_descendants(self) -> None:
+        """Add the child's present descendants to those that are known and still run."""
+        self._descendants_listed_at = time.monotonic()
+        self._descendants = {each for each in self._descendants if each.is_running()}
         with suppress(psutil.Error):
-            return self._usage.children(recursive=True)
-        return []
+            self._descendants.update(self._usage.children(recursive=True))
 
 
-def _own_memory(process: psutil.Process) -> int:
-    """Return the bytes that a process does not share with others, as a fork does with its parent.
-
-    macOS tells that only to root, so there all its resident bytes count.
-    """
-    try:
-        return process.memory_full_info().uss
-    except psutil.AccessDenied:
+def _resident_bytes(process: psutil.Process) -> int:
+    with suppress(psutil.Error):
         return process.memory_info().rss
+    return 0
+
+
+def _unshared_bytes(process: psutil.Process) -> int:
+    """Return the bytes that only this process uses. macOS tells that only to root."""
+    with suppress(psutil.Error):
+        return process.memory_full_info().uss
+    return _resident_bytes(process)
 
 
 def _kill_group_on_close(read_end: int, group: int) -> None:

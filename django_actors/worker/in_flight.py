@@ -8,25 +8,32 @@ A send keeps its claim for as long as its code runs, even past its time-out. So 
 order key and its slot under `max_in_flight`, and never overlaps its own retry.
 """
 
+import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 
+from django.db import Error, connections
+
 from django_actors.conf import settings
-from django_actors.db import Database
+from django_actors.db import Busy, Database
 from django_actors.deliveries import ack
 from django_actors.deliveries.lifecycle import interrupted_claims
 from django_actors.deliveries.outcomes import name_of
 from django_actors.deliveries.running import claim_key
 from django_actors.deliveries.send import Send
+from django_actors.exceptions import ActorBusy
 from django_actors.logs import worker_logger as logger
 from django_actors.records import ClaimedDelivery
 from django_actors.worker.channel_pools import ChannelPools
 from django_actors.worker.process_executor import KILL_AFTER
-from django_actors.worker.thread_group import ThreadGroup
+from django_actors.worker.thread_group import ThreadGroup, worker_database
 
 #: Seconds between checks for cancelled sends. Only sends that have run this long cause a check.
 _INTERRUPT_POLL_INTERVAL = 0.7
+#: Seconds by which the loop may be late with extending the claims, before another thread does so.
+_LATE_AFTER = 0.5
 #: Seconds between acks while the channels have a backlog, so that more sends share a commit.
 _ACK_INTERVAL_IN_BACKLOG = 0.1
 #: Seconds between checks for sends that have passed their time-out.
@@ -45,6 +52,7 @@ class InFlight:
         self._recorded_overruns: set[Send] = set()
         self._extended_at = self._polled_interrupts_at = self._checked_timeouts_at = 0.0
         self._acked_at = 0.0
+        self.has_closed = threading.Event()
         #: Claims that could not be extended, because another transaction had locked their rows.
         self._not_extended: list[ClaimedDelivery] = []
         group.running_job_listers.append(self._describe_running_sends)
@@ -125,6 +133,21 @@ class InFlight:
             self._not_extended = ack.extend_without_waiting(db, records, ttl)
         if is_time:
             self._extended_at = now
+
+    def extend_claims_if_loop_is_late(self) -> None:
+        """Extend the claims whenever the loop's thread has not, until `has_closed` is set.
+
+        This needs a thread of its own. An ack runs the project's signal receivers and log handlers,
+        and a slow one must not cost the running sends their claims.
+        """
+        while not self.has_closed.wait(_LATE_AFTER):
+            due_at = self._extended_at + self.group.process.claim_extension_interval
+            is_late = time.monotonic() > due_at + _LATE_AFTER and not self.group.failure
+            if is_late and self.pools.sends():
+                with suppress(Busy, ActorBusy, Error):
+                    self.extend_claims(worker_database(), is_busy=True)
+            # The loop is rarely late, so this thread keeps no connection.
+            connections.close_all()
 
     def check_timeouts(self, db: Database) -> None:
         """Record which sends have passed their time-out, and retire the process if one is stuck.

@@ -51,7 +51,7 @@ _MAX_LOGGED_JOBS = 20
 _CHECK_INTERVAL, _CHECK_INTERVAL_NEAR_EXIT = 0.1, 0.01
 
 
-class SupervisedDatabase:
+class ServedDatabase:
     """One database's current `DatabaseWorker`, and the record of its failures and replacements."""
 
     def __init__(self, worker: DatabaseWorker) -> None:
@@ -104,6 +104,8 @@ class SupervisedDatabase:
 
     def replace_worker(self, replacement: DatabaseWorker) -> None:
         """Abandon the failed worker's remaining threads, and start the replacement."""
+        for callback in self.worker.group.on_abandon:
+            callback()
         groups = [*self.abandoned_groups, self.worker.group]
         self.abandoned_groups = [group for group in groups if group.has_threads]
         self.worker = replacement
@@ -146,12 +148,11 @@ class WorkerProcess:
         self.options = options
         self.name = new_worker_name()
         self.state = ProcessState(burst)
-        self._databases: list[SupervisedDatabase] = []
+        self._databases: list[ServedDatabase] = []
         self._replacement_numbers = itertools.count(2)
         self._signals = StopSignals(on_second=lambda number: os._exit(128 + number))
         self._stopping = self._needs_replacement = False
-        #: What the last heartbeat was based on. A change is reported at once.
-        self._reported: object = None
+        self._last_news: tuple[bool, float] | None = None
 
     def stop(self) -> None:
         """Have `run` return once the running jobs have finished. Any thread may call this."""
@@ -175,7 +176,7 @@ class WorkerProcess:
         if launcher:
             state.allow_children(launcher, options.channels, options.threads, len(self.aliases))
         workers = [self._new_database_worker(alias, self.name) for alias in self.aliases]
-        self._databases = [SupervisedDatabase(worker) for worker in workers]
+        self._databases = [ServedDatabase(worker) for worker in workers]
         with state.hard_timeout.armed(GRACE, lambda limit: on_heartbeat(self._heartbeat(limit))):
             telemetry().report_backlog(self._total_backlog)
             for worker in workers:
@@ -184,7 +185,7 @@ class WorkerProcess:
                 else:
                     # The command has just checked the only database.
                     worker.start()
-            while self._supervise():
+            while self._watch():
                 is_near_exit = state.burst or self._stopping
                 time.sleep(_CHECK_INTERVAL_NEAR_EXIT if is_near_exit else _CHECK_INTERVAL)
             result = self._result()
@@ -209,12 +210,12 @@ class WorkerProcess:
 
         A child would go on sending after this process had stopped extending the child's claim.
         """
-        if not any(map(len, self.state.children_by_channel.values())):
+        if not any(pool.is_in_use for pool in self.state.children_by_channel.values()):
             return math.inf
         claims_last_for = self.state.claim_ttl - self.state.claim_extension_interval
         return max(claims_last_for - _TIME_TO_KILL, _SHORTEST_HANG)
 
-    def _supervise(self) -> bool:
+    def _watch(self) -> bool:
         """Make one round of the watchdog's checks. Return False when the process should exit."""
         state, was_stopping = self.state, self._stopping
         if self._signals.has_first:
@@ -223,18 +224,22 @@ class WorkerProcess:
             logger.critical("The worker is winding down. %s", state.retirement_reason)
             self._stopping = self._needs_replacement = True
         self._stopping |= state.is_told_to_stop or (state.burst and self._is_all_work_done())
-        for supervised in self._databases:
-            self._supervise_database(supervised)
+        for served in self._databases:
+            self._watch_database(served)
         if self._stopping and not was_stopping:
             self._log_running_jobs()
         for pool in state.child_pools:
             pool.end_idle_children()
-        basis = self._needs_replacement, self._claims_safe_for()
-        if basis != self._reported:
-            self._reported = basis
-            state.hard_timeout.restart()
-        state.hard_timeout.postpone()
+        self._send_heartbeat_if_due()
         return not self._stopping or any(each.is_worth_waiting_for for each in self._databases)
+
+    def _send_heartbeat_if_due(self) -> None:
+        """Restart the hard time-out, which sends a heartbeat: regularly, and at once with news."""
+        news = self._needs_replacement, self._claims_safe_for()
+        if news != self._last_news:
+            self._last_news = news
+            self.state.hard_timeout.restart()
+        self.state.hard_timeout.postpone()
 
     def _log_running_jobs(self) -> None:
         jobs = [job for each in self._databases for job in each.worker.group.running_jobs()]
@@ -264,31 +269,31 @@ class WorkerProcess:
             could_not_start=all(each.group.failure and not each.has_started for each in workers),
         )
 
-    def _supervise_database(self, supervised: SupervisedDatabase) -> None:
+    def _watch_database(self, served: ServedDatabase) -> None:
         """Notice a failure of the database's worker, and stop or replace the worker as needed."""
-        group = supervised.worker.group
-        supervised.worker.stop_if_stuck()
-        if group.failure and not supervised.has_failed:
-            supervised.record_failure()
-            if self._must_end_process(supervised):
+        group = served.worker.group
+        served.worker.stop_if_stuck()
+        if group.failure and not served.has_failed:
+            served.record_failure()
+            if self._must_end_process(served):
                 logger.critical("The worker is winding down. %s", group.failure)
                 self._stopping = True
                 # A burst goes on in another process only if a job was at fault.
                 can_go_on = group.has_stuck_job or not self.state.burst
-                self._needs_replacement |= can_go_on and supervised.worker.has_started
+                self._needs_replacement |= can_go_on and served.worker.has_started
             else:
                 logger.critical(
                     "Work on the database %r has stopped. %s", group.alias, group.failure
                 )
         if self._stopping and not group.stopping:
             group.stop()
-        if supervised.needs_replacement and not (self._stopping or self.state.burst):
+        if served.needs_replacement and not (self._stopping or self.state.burst):
             # The replacement gets a new name. It then treats the actors and deliveries that the
             # failed worker had taken as it would treat those of any other worker that has died.
             name = f"{self.name}-{next(self._replacement_numbers)}"
-            supervised.replace_worker(self._new_database_worker(group.alias, name))
+            served.replace_worker(self._new_database_worker(group.alias, name))
 
-    def _must_end_process(self, failed: SupervisedDatabase) -> bool:
+    def _must_end_process(self, failed: ServedDatabase) -> bool:
         """Return whether this failure ends the process, and not only one database's worker."""
         # A job that seems stuck may only be waiting for a query on another database.
         others = (each for each in self._databases if each is not failed)
@@ -307,9 +312,9 @@ class WorkerProcess:
         return is_idle and count_before == self.state.ended_work_count
 
     def _failure_texts(self) -> Iterator[str]:
-        for supervised in self._databases:
-            supervised.worker.stop_if_stuck()
-            group = supervised.worker.group
+        for served in self._databases:
+            served.worker.stop_if_stuck()
+            group = served.worker.group
             if group.failure and self._has_several_databases:
                 yield f"On {group.alias!r}: {group.failure}"
             elif group.failure:
@@ -321,8 +326,8 @@ class WorkerProcess:
         The thread that collects metrics calls this, and the main thread never does.
         """
         total: Counter[Work] = Counter()
-        for supervised in self._databases:
-            group = supervised.worker.group
+        for served in self._databases:
+            group = served.worker.group
             if not (group.is_database_unresponsive or group.failure):
                 with suppress(Error, ActorBusy):
                     total.update(backlog_sizes(group.alias))

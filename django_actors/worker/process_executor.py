@@ -19,7 +19,8 @@ from django_actors.deliveries import outcomes
 from django_actors.deliveries.send import Send
 from django_actors.deliveries.verdicts import Crashed, Unsent
 from django_actors.exceptions import ActorError, ProcessDied, TimeLimitExceeded
-from django_actors.records import Dead, Retry, Verdict
+from django_actors.logs import worker_logger as logger
+from django_actors.records import Dead, Retry, Snooze, Verdict
 from django_actors.registry.channels import ChannelOptions
 from django_actors.sizes import in_mebibytes
 from django_actors.worker.child_pool import CannotStart, ChildPool
@@ -66,10 +67,13 @@ class ProcessExecutor:
             call.run(on_verdict)
         finally:
             self.children.give_back(child, is_reusable=_is_reusable(child, send.channel))
-        fitting = call.verdict_count * _CALL_SECONDS / (time.monotonic() - call.called_at)
-        # Half of what would fit leaves room for a child that has to wait for a core.
-        most = min(2 * self._sends_in_call, _MAX_SENDS_IN_CALL)
-        self._sends_in_call = max(1, min(int(fitting / 2), most))
+        seconds_each = (time.monotonic() - call.called_at) / call.verdict_count
+        # The next call gets as many sends as fill half its time, which leaves room for a child that
+        # has to wait for a core. The number at most doubles from one call to the next.
+        sends_in_time = int(_CALL_SECONDS / 2 / seconds_each)
+        self._sends_in_call = max(
+            1, min(sends_in_time, 2 * self._sends_in_call, _MAX_SENDS_IN_CALL)
+        )
 
     def _borrow_child(self, send: Send) -> Child | None:
         """Return a child for the send. If there is none, set the send's verdict."""
@@ -182,8 +186,13 @@ class _Monitor:
         """Pass any news on to the child. Return a verdict if the child has had to be killed."""
         send, limit = self._send, self._send.channel.max_memory
         if send.has_lost_claim:
-            return self._failed(ProcessDied("The send lost its claim, so its process was killed."))
-        if limit and (used := self._child.memory(with_descendants=True)) > limit:
+            self._child.kill()
+            logger.warning(
+                "%s has lost its claim, and was killed.", outcomes.name_of(send.records[0])
+            )
+            # The ack is normally refused. If it is not, the send must not be charged.
+            return Snooze(0)
+        if limit and (used := self._child.memory_over(limit)):
             return self._died(
                 f"The child process used {in_mebibytes(used)}, which is over its max_memory of "
                 f"{in_mebibytes(limit)}, and was killed."
@@ -216,7 +225,8 @@ class _Monitor:
             outcomes.log_wait(first, reason)
             return Unsent.for_another_worker(first, reason)
         if self._send.channel.executor == "thread":
-            # The send is a suspect, and its next run must be in a child process too.
+            # The send is here as a suspect. `Crashed` counts a lost claim in place of an attempt,
+            # which makes its next run go to a child process too.
             self._failure = Crashed("")
         return self._failed(ProcessDied(cause))
 

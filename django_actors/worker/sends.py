@@ -119,13 +119,22 @@ class SendLoop(Loop):
         }
         #: The queues to claim from: what the last poll found, less the queues since found empty.
         self.due: list[DeliveryQueue] = []
-        #: A `next_poll` of 0 means that the loop has been woken.
-        self.next_poll = self.next_expiry = self.polled_at = self.polled_after_wake_at = 0.0
-        #: The thread group's count of ended work before the last poll, or None if this loop has
-        #: been busy since. It becomes `idle_at_count` once no queue is due.
+        #: When the next regular poll is due. `wake` sets it to 0, which asks for a poll at once.
+        self.next_poll = 0.0
+        #: When the loop last polled, and when it last did so because it was woken.
+        self.polled_at = self.polled_after_wake_at = 0.0
+        #: When a poll next includes `expiring_queues`.
+        self.next_expiry = 0.0
+        #: For `--burst`, which may exit only if no work has ended since a poll that found nothing:
+        #: the group's `ended_work_count` before the last poll. None if this loop has been busy
+        #: since. Once no queue is due, it is copied to `Loop.idle_at_count`.
         self.endings_at_poll: int | None = None
         #: Called after acks, which may have enqueued reports for the loop that runs turns.
         self.on_ack: Callable[[], None] = lambda: None
+
+    def start(self) -> None:
+        super().start()
+        self.group.start("claims", self.in_flight.extend_claims_if_loop_is_late, awaited=False)
 
     def wake(self) -> None:
         """Poll as soon as possible. Repeated calls before that poll do nothing."""
@@ -152,6 +161,7 @@ class SendLoop(Loop):
         return _BUSY_PAUSE if is_busy else None
 
     def close(self) -> None:
+        self.in_flight.has_closed.set()
         self.pools.close()
 
     def _after_acks(self, acked: Sequence[Send]) -> None:

@@ -189,6 +189,7 @@ class _RestartBackoff:
 
     def __init__(self) -> None:
         self._no_start_before = -math.inf
+        self._has_one_started = False
         #: Both count events in a row.
         self._quick_endings = self._failed_starts = 0
 
@@ -199,11 +200,11 @@ class _RestartBackoff:
     @property
     def is_hopeless(self) -> bool:
         """True if the first process has failed to start, or several replacements in a row have."""
-        return self._failed_starts >= (_MAX_FAILED_STARTS if self._quick_endings else 1)
+        return self._failed_starts >= (_MAX_FAILED_STARTS if self._has_one_started else 1)
 
     def after_ending(self, lifetime: float) -> None:
         """Record that a process which had started takes no more work."""
-        self._failed_starts = 0
+        self._has_one_started, self._failed_starts = True, 0
         self._quick_endings = 1 if lifetime > _HEALTHY_AFTER else self._quick_endings + 1
         self._wait(backoff(self._quick_endings, _FIRST_RESTART_WAIT, _LONGEST_RESTART_WAIT))
 

@@ -87,6 +87,8 @@ class ThreadGroup:
         self.awaited_threads: list[threading.Thread] = []
         #: A loop that has jobs adds a function here, which names those that are still running.
         self.running_job_listers: list[Callable[[], list[str]]] = []
+        #: The functions to call when another group replaces this one, which has failed.
+        self.on_abandon: list[Callable[[], None]] = []
         self._all_threads: list[threading.Thread] = []
         self._stop_callbacks: list[Callable[[], None]] = []
         #: The innermost `under_watchdog` block of each thread that is in one.
@@ -218,8 +220,8 @@ class ThreadGroup:
         if self.stopping and any(
             block.waiting_since is None and now < block.deadline for block in watched.values()
         ):
-            # Those seconds start when no turn is running. With a connection pool, a running turn
-            # may hold the very connection that the other threads are waiting for.
+            # Those seconds start when no turn is running. A running turn may hold the very lock,
+            # or the pooler's very connection, that the other threads are waiting for.
             self._ready_to_exit_since = now
         stuck = {}
         for thread, block in watched.items():

@@ -55,6 +55,8 @@ def write_around(text, how):
         actors.spoil_connection("open atomic block" if "atomic" in how else "autocommit off")
     if "read" in how:
         Note.objects.exists()
+    elif "comment" in how:
+        connection.cursor().execute(f"/* why */ UPDATE {Note._meta.db_table} SET text = text")
     else:
         Note.objects.create(text=f"{text} inside")
     if "commit" in how:
@@ -137,6 +139,19 @@ def die(probe, how):
         code = f"import time; kept = b'x' * {300 * MIB}; time.sleep(600)"
         subprocess.run([sys.executable, "-S", "-c", code], check=False)
     time.sleep(600)
+
+
+@task
+@tasks.options(timeout=0.5)
+def outlast_limit_with_a_detached_program(probe):
+    start_sleeper(probe, start_new_session=True)
+    time.sleep(600)
+
+
+@task
+def signal_own_process_group(probe):
+    Probe(probe).note("start")
+    subprocess.run(["sh", "-c", "kill 0"], check=True)
 
 
 @task

@@ -127,6 +127,7 @@ def test_a_frozen_worker_loses_its_actor_and_cannot_commit_afterwards(workers, g
     frozen_process = frozen.wait_for_worker_process()
     frozen.send_signal(signal.SIGSTOP)
     frozen_process.suspend()
+    eventually(lambda: frozen_process.status() == "stopped")
     gate.open()
     subject.write.enqueue("after")
     successor = workers.start()

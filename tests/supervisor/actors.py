@@ -12,8 +12,10 @@ import time
 from pathlib import Path
 
 from django.conf import settings
+from django.dispatch import receiver
 
 from django_actors import Actor, operation, outbox, schedule, tasks
+from django_actors.signals import delivery_finished
 from tests.supervisor.gate import Gate
 from tests.tasks.framework import task
 
@@ -63,6 +65,17 @@ class Subject(Actor):
 def wait_on_thread(delivery):
     Gate(delivery.payload).pass_through()
     return {"pid": os.getpid(), "stopping": delivery.stopping()}
+
+
+@outbox.channel("supervised.slow-receiver")
+def name_a_gate(delivery):
+    return {"receiver waits at": delivery.payload}
+
+
+@receiver(delivery_finished)
+def wait_in_receiver(channel, result, **details):
+    if channel == name_a_gate.name:
+        Gate(result["receiver waits at"]).pass_through()
 
 
 @outbox.channel("supervised.crash")

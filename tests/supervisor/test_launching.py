@@ -54,6 +54,14 @@ def test_children_get_the_set_up_of_manage_py_and_the_interpreters_options(proje
     assert found["output"].count("after the command") == 1
 
 
+def test_children_get_a_wrapper_that_removes_itself_from_pythonpath(project, run):
+    """That is how `opentelemetry-instrument` gets into a process."""
+    code = "import builtins, os; builtins.SET_UP = True; del os.environ['PYTHONPATH']"
+    project.write("wrapper/sitecustomize.py", code)
+    wrapper = f"PYTHONPATH={project.folder / 'wrapper'}"
+    assert run("env", wrapper, sys.executable, "manage.py", *BURST)["set_up"] is True
+
+
 def test_a_relative_manage_py_is_found_though_the_settings_change_folder(project, run):
     project.write("manage.py", WITH_SET_UP)
     project.write("shop/settings.py", f"{SETTINGS}\nimport os; os.chdir('site/shop')")

@@ -11,6 +11,7 @@ from django_actors import outbox
 from django_actors.models import Delivery, Message, Worker
 from django_actors.worker.cores import usable_cores
 from tests.supervisor.actors import Subject
+from tests.supervisor.project import SETTINGS
 from tests.supervisor.stored import wait_until_all_is_done
 
 on_servers = pytest.mark.databases("postgres", "mariadb", "mysql")
@@ -137,3 +138,10 @@ def test_an_idle_worker_is_two_processes_with_at_most_four_connections(
     time.sleep(1)
     eventually(lambda: 0 < connections() <= 4)
     assert len(supervisor.descendants()) == 1
+
+
+@pytest.mark.databases("postgres")
+def test_two_aliases_may_share_the_options_that_ask_for_a_pool(project):
+    shared = "a = DATABASES['default']; a['OPTIONS']['pool'] = True; DATABASES['b'] = {**a}"
+    project.write("shop/settings.py", f"{SETTINGS}\n{shared}")
+    assert project.worker("--burst").wait() == 0

@@ -165,6 +165,25 @@ def test_a_signal_does_not_wait_for_a_process_that_is_still_loading(project, gat
     assert "could not start" not in supervisor.output
 
 
+def test_a_slow_signal_receiver_costs_a_stopping_worker_no_claim(worker, new_gate):
+    send_gate, receiver_gate = new_gate(), new_gate()
+    start_sends(send_gate)
+    supervisor = worker(actors=LONG_CLAIMS)
+    send_gate.wait_for_arrivals(2)
+    outbox.enqueue("supervised.slow-receiver", payload=receiver_gate.path)
+    receiver_gate.wait_for_arrivals()
+    supervisor.terminate()
+
+    wait_until_ready_to_be_killed(supervisor)
+    claims = Delivery.objects.filter(status="in_flight")
+    latest = max(claims.values_list("claim_expires_at", flat=True))
+    eventually(lambda: claims.filter(claim_expires_at__gt=latest).count() == 2)
+    receiver_gate.open()
+    send_gate.open()
+    assert supervisor.wait() == 0
+    assert deliveries() == [("success", 1, 0)] * 3
+
+
 def test_grace_hands_back_what_still_runs_and_counts_nothing_against_it(worker, new_gate):
     send_gate, turn_gate = new_gate(), new_gate()
     start_sends(send_gate)

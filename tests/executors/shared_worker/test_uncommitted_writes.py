@@ -18,7 +18,7 @@ def run(queue, how):
     return row, [note.text.split()[1] for note in notes]
 
 
-@pytest.mark.parametrize("how", ["autocommit off", "atomic", "raw"])
+@pytest.mark.parametrize("how", ["autocommit off", "atomic", "raw", "atomic, comment"])
 def test_a_task_that_returns_without_committing_its_writes_fails(queue, how):
     row, notes = run(queue, how)
     assert (row.status, notes) == ("dead", ["before"])
