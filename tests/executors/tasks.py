@@ -59,7 +59,7 @@ def write_around(text, how):
         connection.cursor().execute(f"/* why */ UPDATE {Note._meta.db_table} SET text = text")
     else:
         Note.objects.create(text=f"{text} inside")
-    if "commit" in how:
+    if how == "commit":
         transaction.commit()
 
 
