@@ -299,8 +299,8 @@ def test_no_database_error_is_suppressed_but_where_no_transaction_can_go_on():
         "db/migration_locks.py": 1,
         # Reading settings.
         "registry/channels.py": 1,
-        # Reading a send's saved progress, outside any transaction.
-        "worker/channel_pools.py": 1,
+        # Extending claims, in a transaction of its own.
+        "worker/in_flight.py": 1,
         # Reading a metric.
         "worker/process.py": 1,
     }
