@@ -72,14 +72,18 @@ def _django_itself(arguments: Sequence[str]) -> Launcher:
 
 
 def _environment() -> dict[str, str]:
-    """Return this process's environment, with the PYTHONPATH that the process was started with.
+    """Return this process's environment, with any folders that PYTHONPATH has lost put back.
 
     A wrapper such as `opentelemetry-instrument` gets into a process through that variable, and then
     removes itself from it. The children do the worker's work, and so need the wrapper too.
     """
     environment = dict(os.environ)
     with suppress(psutil.Error, KeyError):
-        environment["PYTHONPATH"] = psutil.Process().environ()["PYTHONPATH"]
+        original = psutil.Process().environ()["PYTHONPATH"]
+        kept = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
+        # If folders have been added, the project has set the variable on purpose.
+        if set(kept) <= set(original.split(os.pathsep)):
+            environment["PYTHONPATH"] = original
     return environment
 
 
