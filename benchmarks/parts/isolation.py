@@ -226,10 +226,10 @@ def deploys(stage):
         (Figure(f"{work}: steps taken again", ""), _Deploys.repeated_steps),
         (Figure(f"{work}: longest wait of a quick task", "s", at_most=5), _Deploys.longest_wait),
     ]
-    for _ in range(stage.repeats):
-        series = _Deploys(stage)
-        with our_backend():
-            series.run(times)
-        for figure, read in readings:
-            figure.values.append(read(series))
+    # The deploys are themselves the repeats, and each figure is a total or a maximum over them.
+    series = _Deploys(stage)
+    with our_backend():
+        series.run(times)
+    for figure, read in readings:
+        figure.values.append(read(series))
     return [figure for figure, _ in readings]
