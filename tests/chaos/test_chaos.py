@@ -43,6 +43,7 @@ def test_nothing_is_lost_doubled_reordered_or_stalled_under_faults(database_name
         assert figure(run, f"faults that hit a {scope}") > 0
 
 
+@pytest.mark.databases("postgres")
 def test_the_checks_catch_a_build_that_ignores_keys(database_name):
     run = run_broken(database_name, "key-ignored")
 

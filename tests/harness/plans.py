@@ -4,6 +4,7 @@ Parts keep the cores busy to the end. They also save work: a part imports only i
 channels, and each poll, status and doctor asks about every one that is registered.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 CHAOS = ("chaos",)
@@ -51,8 +52,8 @@ def undivided(names):
 def divided(names):
     """The tests of `undivided`, each once, and a case of each cluster. Long parts come first."""
     full = [name for name in names if name != MEMORY]
-    # It checks how long work waits, so it gets the cores nearly to itself.
-    chaos = [Part(name, CHAOS, load=2.5) for name in full]
+    # It checks how long work waits, so it gets the cores to itself.
+    chaos = [Part(name, CHAOS, load=math.inf) for name in full]
     # These mostly wait, so two run beside two of the others.
     waiting = [Part(name, folders, load=0.5) for folders in (WORKERS, PROCESSES) for name in full]
     # The projects' tests are for SQLite. One for another database would run with the rest.
