@@ -16,6 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -24,13 +25,14 @@ from django.db import Error
 from django_actors.db import database
 from django_actors.deliveries.recovery import needs_child_process
 from django_actors.deliveries.running import with_saved_progress
-from django_actors.deliveries.send import Send
+from django_actors.deliveries.send import START_WITHIN, Send
 from django_actors.deliveries.verdicts import HitByStopSignal, Unsent
 from django_actors.records import Snooze
 from django_actors.registry import Channel
 from django_actors.registry.channels import MAX_THREADS
 from django_actors.tenant_schemas import aliases_with_schemas
 from django_actors.worker.async_pool import AsyncPool
+from django_actors.worker.child_pool import CannotStart, ChildPool
 from django_actors.worker.pool import Pool
 from django_actors.worker.process_executor import ProcessExecutor
 from django_actors.worker.process_state import MAX_SUSPECT_CHILDREN
@@ -61,12 +63,17 @@ class ChannelPools:
         self.finished: deque[Send] = deque()
         #: Sends that will not start, and wait for their claims to be given back.
         self.unstarted: deque[Send] = deque()
-        #: The threads on which an async channel's sends wait for child processes.
-        self._waiting_threads = ThreadPoolExecutor(MAX_SUSPECT_CHILDREN, "actors-async-suspects")
+        #: The *suspects*, sends that may have crashed a worker, that are out of their pools while
+        #: child processes start for them.
+        self.awaiting_children: set[Send] = set()
+        #: The threads on which those sends, and an async channel's suspects, wait for the children.
+        self._waiting_threads = ThreadPoolExecutor(MAX_SUSPECT_CHILDREN, "actors-waiting-suspects")
 
     def sends(self) -> list[Send]:
-        """Return the sends that are running or queued."""
-        return [send for pool in self.by_channel.values() for send in pool.jobs()]
+        """Return the sends that are running or waiting."""
+        awaiting = self.awaiting_children.copy()
+        in_pools = [send for pool in self.by_channel.values() for send in pool.jobs()]
+        return [*in_pools, *awaiting.union(self.awaiting_children.copy()).difference(in_pools)]
 
     def running_for(self, seconds: float) -> list[Send]:
         return [send for pool in self.by_channel.values() for send in pool.running_for(seconds)]
@@ -115,6 +122,12 @@ class ChannelPools:
 
     def _send(self, send: Send) -> None:
         executor, hit_by_signal = self._executor_for(send), list[Send]()
+        is_suspect = executor and send.channel.executor == "thread" and not send.is_in_child
+        if executor and is_suspect and not executor.children.has_idle_child:
+            send.is_in_child = True
+            self.awaiting_children.add(send)
+            self._waiting_threads.submit(self._start_child_for, send, executor.children)
+            return
 
         def on_verdict(ended: Send) -> None:
             is_hit = isinstance(ended.verdict, HitByStopSignal)
@@ -124,6 +137,17 @@ class ChannelPools:
         _execute(send, executor, on_verdict, with_queued=send.channel.executor == "process")
         for hit in hit_by_signal:
             self._run_again(hit, executor)
+
+    def _start_child_for(self, suspect: Send, children: ChildPool) -> None:
+        """Have a child ready, and queue the suspect again. Other sends use its slot meanwhile."""
+        with self._group.stopping_if_it_raises("waiting-suspects"):
+            # The suspect's own `borrow` reports a child that cannot start.
+            with suppress(CannotStart):
+                if child := children.borrow(lambda: self.is_stopping):
+                    children.give_back(child, is_reusable=True)
+            suspect.start_by = time.monotonic() + START_WITHIN
+            self.by_channel[suspect.channel].put_back([suspect])
+            self.awaiting_children.discard(suspect)
 
     def _run_again(self, send: Send, executor: ProcessExecutor | None) -> None:
         """Run a send once more that a stop signal has hit, since a stopping worker finishes it."""
@@ -152,11 +176,12 @@ class ChannelPools:
         """Return the executor that runs the send in a child, or None if this process runs it."""
         executor = self._process_executors.get(send.channel)
         lost_claims = max(record._lost_claims for record in send.records)
-        if executor is None or needs_child_process(send.channel, lost_claims):
+        if executor is None or send.is_in_child or needs_child_process(send.channel, lost_claims):
             return executor
         # Most sends that died with a worker were not the cause, and there may be thousands. So
         # after one lost claim, a send leaves the worker process only if a child is free for it.
-        return executor if lost_claims and executor.children.has_room else None
+        has_room = executor.children.has_room and len(self.awaiting_children) < MAX_SUSPECT_CHILDREN
+        return executor if lost_claims and has_room else None
 
 
 def _execute(

@@ -56,6 +56,10 @@ class ChildPool:
         return bool(self._lent or self._waiting_threads)
 
     @property
+    def has_idle_child(self) -> bool:
+        return bool(self._idle)
+
+    @property
     def has_room(self) -> bool:
         """True if `borrow` would not have to wait for another thread to give a child back."""
         return len(self._lent) + self._waiting_threads < self._size

@@ -61,7 +61,9 @@ class InFlight:
         """Return True if any send is queued or running, apart from stuck sends."""
         if self._stuck:
             return any(send not in self._stuck for send in self.pools.sends())
-        return any(map(len, self.pools.by_channel.values()))
+        # A send joins `awaiting_children` before it leaves its pool, and leaves after it is back.
+        pools, awaiting = self.pools.by_channel.values(), self.pools.awaiting_children
+        return bool(awaiting) or any(map(len, pools)) or bool(awaiting)
 
     def _describe_running_sends(self) -> list[str]:
         running = self.pools.running_for(0)

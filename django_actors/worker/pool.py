@@ -137,7 +137,7 @@ class Pool(ThreadPool[Job]):
             self._running[thread] = job, time.monotonic()
 
     def put_back(self, jobs: list[Job]) -> None:
-        """Return jobs from `take_queued` to the front of the queue."""
+        """Return jobs that have not started to the front of the queue."""
         with self._changed:
             added_at = self._queue[0][1] if self._queue else time.monotonic()
             self._queue.extendleft((job, added_at) for job in reversed(jobs))

@@ -5,9 +5,11 @@ with it too. So every process of a worker runs `main`, which is how a sabotage r
 """
 
 import sys
+import time
 from importlib import import_module
 
 import django
+import psutil
 from django.conf import settings
 from django.core.management import execute_from_command_line
 
@@ -26,6 +28,7 @@ _MODULES = [
 
 
 def main():
+    began = time.monotonic() - _age_of_this_process()
     role, worker = process_tree.register_this_process(), settings.CHAOS_WORKER
     django.setup()
     if worker in config.TASK_WORKERS:
@@ -36,8 +39,15 @@ def main():
         )
         for module in _MODULES:
             import_module(f"tests.chaos.{module}")
+        import_module("tests.chaos.probes").loading_period[:] = began, time.monotonic()
     sabotages.install_in(worker)
     execute_from_command_line(sys.argv)
+
+
+def _age_of_this_process():
+    """Return the seconds since the start. Both readings count from the boot, in whole ticks."""
+    since_boot = time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+    return max(0, since_boot - (psutil.Process().create_time() - psutil.boot_time()))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from django.db import Error, connection, transaction
 from django_actors import Actor, operation, outbox
 from django_actors.exceptions import ActorBusy
 from django_actors.models import Message
-from tests.chaos import carried_context, config, coordination, journal
+from tests.chaos import carried_context, config, coordination, journal, process_tree
 
 SECONDS_BETWEEN_PROBES = 0.2
 #: The ids of the backlogged actors. There are more of them than the workers have threads.
@@ -23,6 +23,8 @@ BACKLOGGED_IDS = [f"m{number}" for number in range(10)]
 #: The number of pending messages that each backlogged actor is topped up to.
 BACKLOG_LENGTH = 100
 SLOW_TURN_SECONDS = 0.1
+#: When this process began and finished loading, on the monotonic clock. `manage.py` fills it in.
+loading_period = []
 
 
 class Backlogged(Actor):
@@ -40,13 +42,19 @@ class Probe(Actor):
     @operation
     def start(self) -> None:
         carried_context.expect_sender(None, "probe")
-        journal.write(config.PROBER, "started", probe=f"Message {self.actor_id}")
+        _journal_start(f"Message {self.actor_id}")
 
 
 @outbox.channel(config.PROBE_CHANNEL, concurrency=1)
 def send_probe(delivery):
     carried_context.expect_sender(None, "probe")
-    journal.write(config.PROBER, "started", probe=f"Delivery {delivery.recipient}")
+    _journal_start(f"Delivery {delivery.recipient}")
+
+
+def _journal_start(probe):
+    """Journal a probe's start and, for a suspect, when its child process loaded the project."""
+    is_in_child = process_tree.this_process().role == process_tree.CHILD
+    journal.write(config.PROBER, "started", probe=probe, loading=is_in_child and loading_period)
 
 
 def run():
@@ -79,23 +87,29 @@ def _top_up_backlogs():
 def waits():
     """Return the seconds that each probe waited to start, or None for one that has not started.
 
-    Outages, in which the database could commit nothing, do not count as waiting.
+    Outages, in which the database could commit nothing, do not count as waiting. Nor does the time
+    that a suspect's own child process took to load the project, which every other probe counts.
     """
-    times = defaultdict(dict)
+    times, loading = defaultdict(dict), {}
     for record in journal.read(config.PROBER):
         times[record["event"]].setdefault(record["probe"], record["at"])
+        if record["event"] == "started":
+            loading.setdefault(record["probe"], record["loading"])
     outages = [(r["since"], r["until"]) for r in journal.read(journal.FAULTS, "outage")]
 
-    def waited(sent, started):
+    def waited(sent, started, child_loading):
         # A worker can start a probe before the prober has journalled that it was sent.
         if started <= sent:
             return 0
-        overlaps = (min(until, started) - max(since, sent) for since, until in outages)
-        return max(0, started - sent - sum(seconds for seconds in overlaps if seconds > 0))
+        excused, counted_to = 0, sent
+        for since, until in sorted([*outages, *([tuple(child_loading)] if child_loading else [])]):
+            excused += max(0, min(until, started) - max(since, counted_to))
+            counted_to = max(counted_to, until)
+        return started - sent - excused
 
     started = times["started"]
     return {
-        probe: waited(sent, started[probe]) if probe in started else None
+        probe: waited(sent, started[probe], loading[probe]) if probe in started else None
         for probe, sent in times["sent"].items()
     }
 

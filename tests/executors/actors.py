@@ -21,6 +21,8 @@ from tests.testapp.models import Note
 #: The beginning of the name of each channel here.
 PREFIX = "executors."
 
+while has_flag("slow-project"):
+    time.sleep(0.02)
 if has_flag("broken-project"):
     raise RuntimeError("The project is half deployed.")
 if getattr(settings, "TEST_SPANS_FILE", None):
@@ -89,6 +91,11 @@ def block(probe):
 def plain(delivery):
     if delivery.payload:
         block(delivery.payload)
+    return os.getpid()
+
+
+@outbox.channel("executors.one-slot", concurrency=1)
+def one_slot(delivery):
     return os.getpid()
 
 

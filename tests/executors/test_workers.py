@@ -4,14 +4,14 @@ import random
 
 import psutil
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 from opentelemetry import trace
 
 from django_actors import on_database
 from django_actors.models import Delivery
 from tests.executors import actors, tasks
 from tests.executors.probes import PATIENCE
-from tests.executors.workers import counts, ended, on, result_of, stored, stored_once
+from tests.executors.workers import counts, ended, on, result_of, rows, stored, stored_once
 from tests.harness import environment
 from tests.harness.children import MANAGE
 from tests.harness.concurrency import eventually
@@ -79,6 +79,20 @@ def test_running_tasks_find_stopping_true_and_can_hand_themselves_back(start_wor
     for row in map(stored, results):
         assert (row.status, row.progress) == ("pending", "page 7")
         assert counts(row) == {"attempts": 0, "lost_claims": 0}
+
+
+@pytest.mark.databases("sqlite")
+def test_a_suspect_whose_child_is_still_starting_holds_up_no_other_send(start_worker):
+    worker = start_worker()
+    assert result_of(actors.one_slot.enqueue()) == worker.process.pid
+    with worker.flag("slow-project"):
+        with transaction.atomic():
+            suspect = actors.one_slot.enqueue()
+            rows(suspect).update(lost_claims=2)
+        eventually(worker.process.children)
+        assert result_of(actors.one_slot.enqueue()) == worker.process.pid
+        assert stored(suspect).status == "in_flight"
+    assert result_of(suspect) != worker.process.pid
 
 
 @pytest.mark.databases("sqlite")
