@@ -1,4 +1,8 @@
-"""Work out how `actors_worker` starts a child process, and finish loading the project in one."""
+"""Work out how `actors_worker` starts a child process, and finish loading the project in one.
+
+Each child is a new interpreter that runs the command line again. This module finds the program, the
+arguments, the folder and the environment variables that give the child the same project.
+"""
 
 import os
 import sys

@@ -50,7 +50,7 @@ class ChannelPools:
         self, group: ThreadGroup, channels: Sequence[Channel], on_idle: Callable[[], None]
     ) -> None:
         self._group = group
-        group.on_abandon.append(self.kill_children)
+        group.on_abandon.append(self.mark_claims_as_lost)
         self.by_channel = {channel: self._new_pool(channel, on_idle) for channel in channels}
         children = group.process.children_by_channel
         #: Empty in a worker that has no child processes.
@@ -71,6 +71,8 @@ class ChannelPools:
 
     def sends(self) -> list[Send]:
         """Return the sends that are running or waiting."""
+        # Another thread may be moving a send between its pool and `awaiting_children`, so that set
+        # is read both before and after the pools.
         awaiting = self.awaiting_children.copy()
         in_pools = [send for pool in self.by_channel.values() for send in pool.jobs()]
         return [*in_pools, *awaiting.union(self.awaiting_children.copy()).difference(in_pools)]
@@ -78,7 +80,7 @@ class ChannelPools:
     def running_for(self, seconds: float) -> list[Send]:
         return [send for pool in self.by_channel.values() for send in pool.running_for(seconds)]
 
-    def kill_children(self) -> None:
+    def mark_claims_as_lost(self) -> None:
         """Have the sends in child processes killed, because nothing extends their claims now."""
         for send in self.sends():
             send.has_lost_claim = True

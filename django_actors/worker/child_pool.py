@@ -8,6 +8,7 @@ of `time.monotonic()`.
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
 
 from django_actors.logs import worker_logger as logger
 from django_actors.timing.backoff import backoff
@@ -21,6 +22,8 @@ _LONGEST_START_WAIT = 15.0
 
 #: All the pools of this process, which creates them before it starts any thread.
 _pools: "list[ChildPool]" = []
+#: Counting the cores reads several files, and a process has a pool for each channel.
+_cores = cache(usable_cores)
 
 
 class CannotStart(Exception):
@@ -32,7 +35,6 @@ class ChildPool:
 
     def __init__(self, launcher: Launcher, size: int, idle_seconds: float) -> None:
         self._launcher, self._size, self._idle_seconds = launcher, size, idle_seconds
-        self._cores = usable_cores()
         _pools.append(self)
         #: Guards every attribute below, and wakes the threads that wait for a child.
         self._changed = threading.Condition()
@@ -102,7 +104,7 @@ class ChildPool:
                 self._end(self._idle.pop(0)[0])
 
     def close(self) -> None:
-        """Kill the busy children, and ask the idle ones to exit. `end_idle_children` reaps them."""
+        """Kill the starting children, and ask the idle ones to exit. Busy ones are left alone."""
         with self._changed:
             self._size = self._idle_seconds = 0
             while self._starting:
@@ -130,7 +132,7 @@ class ChildPool:
             return
         # Loading a project keeps a core busy. So a pool that is already starting a child starts
         # another only if the process has a core to spare.
-        has_core = not self._starting or sum(len(pool._starting) for pool in _pools) < self._cores
+        has_core = not self._starting or sum(len(pool._starting) for pool in _pools) < _cores()
         if has_core and len(self._starting) < self._waiting_threads and len(self) < self._size:
             try:
                 self._starting.append(Child(self._launcher))

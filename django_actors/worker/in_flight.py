@@ -2,7 +2,8 @@
 
 A *claim* reserves a delivery for this worker until an expiry, a *send* is the call of the channel's
 function, and an *ack* stores the send's verdict. The sends run in `channel_pools.py`. Everything
-here is done in batches, by the one thread that runs `sends.SendLoop`.
+here is done in batches, by the thread that runs `sends.SendLoop`. A second thread extends the
+claims if that loop is held up.
 
 A send keeps its claim for as long as its code runs, even past its time-out. So it also keeps its
 order key and its slot under `max_in_flight`, and never overlaps its own retry.
@@ -61,7 +62,8 @@ class InFlight:
         """Return True if any send is queued or running, apart from stuck sends."""
         if self._stuck:
             return any(send not in self._stuck for send in self.pools.sends())
-        # A send joins `awaiting_children` before it leaves its pool, and leaves after it is back.
+        # Another thread may be moving a send between its pool and `awaiting_children`, in either
+        # direction. Reading that set both before and after the pools cannot miss the send.
         pools, awaiting = self.pools.by_channel.values(), self.pools.awaiting_children
         return bool(awaiting) or any(map(len, pools)) or bool(awaiting)
 

@@ -21,6 +21,8 @@ _CLAIM_TTL_WHILE_STOPPING = 3.0
 
 
 class ProcessState:
+    """Whether the process is stopping, its pools of child processes, and its hard time-out."""
+
     def __init__(self, burst: bool) -> None:
         #: Whether the worker exits once nothing is due (`--burst`).
         self.burst = burst

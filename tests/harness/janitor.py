@@ -50,6 +50,13 @@ def is_alive(process):
         return False
 
 
+def is_gone(pid):
+    try:
+        return not is_alive(psutil.Process(pid))
+    except psutil.NoSuchProcess:
+        return True
+
+
 def main(folder):
     # A psutil.Process remembers when it began, so a process that later reuses the id is safe.
     started = []

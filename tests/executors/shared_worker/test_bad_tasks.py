@@ -5,7 +5,6 @@ The fixture `worker` checks after each test that the worker process is still the
 
 from contextlib import contextmanager
 
-import psutil
 import pytest
 from django.db import transaction
 
@@ -14,14 +13,7 @@ from tests.executors import actors, tasks
 from tests.executors.probes import PATIENCE
 from tests.executors.workers import counts, ended, on, result_of, rows, stored, stored_once
 from tests.harness.concurrency import eventually
-from tests.harness.janitor import is_alive
-
-
-def is_gone(pid):
-    try:
-        return not is_alive(psutil.Process(pid))
-    except psutil.NoSuchProcess:
-        return True
+from tests.harness.janitor import is_gone
 
 
 def take_a_turn():

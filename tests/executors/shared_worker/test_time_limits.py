@@ -12,6 +12,7 @@ from django_actors.tasks import using
 from tests.executors import actors, tasks
 from tests.executors.workers import ended, on, result_of, stored, stored_once
 from tests.harness.concurrency import eventually
+from tests.harness.janitor import is_gone
 
 TIMED_OUT = "TimeLimitExceeded: The send did not end within 0.5 s."
 on_one_database = pytest.mark.databases("sqlite")
@@ -23,13 +24,6 @@ def status_of(channel):
     call_command("actors_status", "--json", stdout=output)
     [found] = [row for row in json.loads(output.getvalue())["channels"] if row["name"] == channel]
     return {"in_flight": found["in_flight"], "overrunning": found["overrunning"]}
-
-
-def is_alive_id(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def overrunning(sent):
@@ -53,7 +47,7 @@ def test_a_task_that_answers_after_its_time_limit_succeeds_and_its_child_is_not_
 @on_one_database
 def test_a_timed_out_task_takes_with_it_a_program_that_has_left_its_process_group(probe):
     assert ended(tasks.outlast_limit_with_a_detached_program.enqueue(probe)).error == TIMED_OUT
-    eventually(lambda: not is_alive_id(probe.wait_for("sleeper")))
+    eventually(lambda: is_gone(probe.wait_for("sleeper")))
 
 
 @on_one_database
