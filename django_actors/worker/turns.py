@@ -2,47 +2,37 @@
 
 Each step of the loop wakes the messages that have come due, asks the scheduler for the next actors,
 commits a *start marker* on each (see `mailbox.start_markers`), and queues them for a pool of
-threads. A thread runs one batch of an actor's turns. If no thread has started an actor soon, the
-loop removes the marker, so that another worker or a caller can run that actor.
+threads. `turn_runner.py` has what those threads do. If no thread has started an actor soon, the loop
+removes the marker, so that another worker or a caller can run that actor.
 """
 
 import math
 import time
-from collections import deque
 from collections.abc import Collection
 from contextlib import nullcontext
-from functools import partial
 
 from django.db import Error
 
 from django_actors import registry
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
-from django_actors.db.connection_state import clean_up_connections
 from django_actors.db.tables import MESSAGE
 from django_actors.identifiers import Address
 from django_actors.logs import worker_logger as logger
 from django_actors.mailbox import start_markers
-from django_actors.mailbox.batch import Progress, RollbackRecovery, TurnTimedOut
 from django_actors.mailbox.scheduler import ActorScheduler
-from django_actors.mailbox.start_markers import StartMarker
 from django_actors.mailbox.store import polls
 from django_actors.mailbox.timers import wake_due
-from django_actors.mailbox.worker_batch import MarkerLost, WorkerBatchResult, run_marked_batch
+from django_actors.mailbox.worker_batch import WorkerBatchResult
 from django_actors.timing import clock
 from django_actors.worker.contended_actors import ContendedActors
-from django_actors.worker.isolated_reruns import IsolatedReruns
 from django_actors.worker.loop import LONGEST_RECONNECT_WAIT, Loop
-from django_actors.worker.pool import Pool
 from django_actors.worker.sends import SendLoop
-from django_actors.worker.thread_group import ThreadGroup, turn_timeout_name, worker_database
+from django_actors.worker.thread_group import ThreadGroup
+from django_actors.worker.turn_runner import TurnRunner
 
-#: The most marked actors that may wait for a thread.
-MAX_QUEUED = 200
 #: Seconds after which a marked actor that no thread has started is unmarked.
 LONGEST_QUEUE_WAIT = 0.25
-#: Seconds for which to skip an actor if this process lacks the code for its next message.
-UNRUNNABLE_WAIT = 10.0
 #: Seconds after a database outage in which other workers' old start markers do not count as
 #: crashes.
 GRACE_AFTER_OUTAGE = 4 * LONGEST_RECONNECT_WAIT
@@ -71,25 +61,14 @@ class TurnLoop(Loop):
         self.sends = sends
         if sends:
             sends.on_ack = self.wake
-        self.pool: Pool[StartMarker] = Pool(
-            group,
-            "turns",
-            self._run_actor,
-            size=threads,
-            max_prefetch=MAX_QUEUED,
-            idle_seconds=settings.TURN_TIMEOUT / 2,
-            on_idle=self.wake,
-        )
-        self.reruns = IsolatedReruns(group, threads, self._after_rerun, self.wake)
+        self.scheduler = ActorScheduler(actor_types)
+        runner = TurnRunner(group, threads, self.scheduler.costs, self._after_commit, self.wake)
+        self.pool, self.reruns = runner.pool, runner.reruns
+        self.to_unmark, self.unrunnable = runner.to_unmark, runner.unrunnable
         self.contended_actors = ContendedActors(group, threads, self.pool.add)
         group.running_job_listers.append(self._running_turns)
-        self.scheduler = ActorScheduler(actor_types)
-        #: The actors whose start marker the next step must remove.
-        self.to_unmark: deque[Address] = deque()
         #: The actor types that a warning has already named as not imported.
         self.unknown_types: set[str] = set()
-        #: The actors whose next message this process has no code for, and until when to skip them.
-        self.unrunnable: dict[Address, float] = {}
         #: The actors that someone else had locked. They are skipped until the scheduler has no
         #: other actor or, from the time `retry_contended_at`, until another actor has been marked.
         self.contended: set[Address] = set()
@@ -242,68 +221,8 @@ class TurnLoop(Loop):
         self.pause_while_locked = min(2 * pause, settings.POLL_INTERVAL)
         return has_ready
 
-    # The methods below run on the pools' threads.
-
-    def _run_actor(self, marker: StartMarker) -> None:
-        """Run a batch of a marked actor or, after a failed commit, each of its messages alone."""
-        db, address = worker_database(long_retries=True), marker.address
-        recovery = RollbackRecovery(db.retrier(start_markers.LOCK_WAIT))
-        result = self._run_batch(marker, recovery)
-        while result.progress is Progress.MORE and recovery.count_to_run_alone:
-            result = self._run_batch(marker, recovery)
-        if result.renewed and self.group.stopping:
-            # If it were queued, a free thread would start it before `step` could withdraw it.
-            self.to_unmark.append(address)
-        elif result.renewed:
-            self.pool.add([result.renewed])
-        # The actor may be in `reruns` already, if `contended_actors` marked it between two reruns.
-        elif result.progress is Progress.SUSPECT and address not in self.reruns.pool.jobs():
-            self.reruns.pool.add([address])
-        with self.group.under_watchdog("A turn thread"):
-            clean_up_connections()
-            db.yield_write_lock()
-
-    def _run_batch(self, marker: StartMarker, recovery: RollbackRecovery) -> WorkerBatchResult:
-        address, retrier = marker.address, recovery.retrier
-        what = f"A turn of {address}"
-        # The turn's time-out starts only with the lock, and so excludes any wait for a connection.
-        start_watchdog = partial(self.group.turn_begins, what)
-        try:
-            while True:
-                with self.group.under_watchdog(what), retrier.ignoring_transient_errors():
-                    began = time.monotonic()
-                    result = run_marked_batch(recovery, marker, self.group.name, start_watchdog)
-                    self.scheduler.costs.record(address.actor_type, time.monotonic() - began)
-                    break
-                if not retrier.pause(retrier.db.longest_retry_pause):
-                    self.to_unmark.append(address)
-                    return WorkerBatchResult()
-        except MarkerLost:
-            return WorkerBatchResult()
-        except TurnTimedOut as turn:
-            limit = turn_timeout_name(turn.seconds)
-            # The marker stays, and only a worker of another name takes it for a crash. A group that
-            # has failed, as when its database hung, is already being replaced under another name.
-            if not self.group.failure:
-                self.group.process.retire(f"The turn {turn} overran {limit}, and was rolled back.")
-            self.unrunnable[address] = math.inf
-            return WorkerBatchResult()
-        self._after_batch(address, result)
-        return result
-
-    def _after_rerun(self, address: Address, result: WorkerBatchResult) -> None:
-        if not result.ran:
-            self.to_unmark.append(address)
-        self._after_batch(address, result)
-
-    def _after_batch(self, address: Address, result: WorkerBatchResult) -> None:
-        """Tell this loop, and the loop for deliveries, about any work that a batch has left."""
-        if result.progress is Progress.UNRUNNABLE:
-            logger.warning("%s is left for another process: %s.", address, result.held_up_by)
-            wait = math.inf if self.group.burst else UNRUNNABLE_WAIT
-            self.unrunnable[address] = time.monotonic() + wait
-        if not result.ran:
-            return
+    def _after_commit(self, result: WorkerBatchResult) -> None:
+        """Tell both loops about any work that a batch has left. This runs on the batch's thread."""
         if result.retry_at:
             self.next_poll_at = 0
             if result.conflicted:
