@@ -14,8 +14,11 @@ from benchmarks.catalogue import (
     ISOLATION,
     KEYED,
     PARTS,
+    POOLED,
+    PRESSURE,
     ROWS,
     STRESS,
+    WRAPPED,
 )
 from tests.harness import databases
 from tests.harness.server import Unavailable
@@ -23,11 +26,14 @@ from tests.harness.server import Unavailable
 GROUPS = {
     "table": ROWS,
     "keyed": KEYED,
+    "pooled": POOLED,
+    "wrapped": WRAPPED,
     "extras": list(EXTRAS),
     "fairness": ["flood", "behind", "bothered"],
     "stress": list(STRESS),
     "background": list(BACKGROUND),
     "isolation": list(ISOLATION),
+    "pressure": list(PRESSURE),
 }
 
 

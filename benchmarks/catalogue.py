@@ -4,7 +4,13 @@ DATABASES = {"postgres": "PostgreSQL", "mariadb": "MariaDB", "sqlite": "SQLite"}
 KEYED = ["keyed-call", "keyed-order", "keyed-enqueue"]
 #: The keyed call and enqueue, across a network. They need a database server.
 DISTANT = ["distant-call", "distant-enqueue"]
-ROWS = [*KEYED, *DISTANT, "call", "enqueue", "many", "spread", "one", "deliveries", "latency"]
+#: The same two, behind PgBouncer. They need PostgreSQL.
+POOLED = ["pooled-call", "pooled-enqueue"]
+#: The same two, on a connection that has an execute wrapper.
+WRAPPED = ["wrapped-call", "wrapped-enqueue"]
+#: The rows in which a worker does the work.
+WORKED = ["many", "spread", "spread-orm", "one", "chain", "steps", "deliveries", "latency"]
+ROWS = [*KEYED, *DISTANT, *POOLED, *WRAPPED, "call", "enqueue", *WORKED]
 
 #: name: its function under `benchmarks.parts`.
 EXTRAS = {
@@ -55,7 +61,12 @@ ISOLATION = {
     "footprint": "supervisor.footprint",
     "processes": "supervisor.two_processes",
 }
-PARTS = EXTRAS | STRESS | HASHES | BACKGROUND | ISOLATION
+
+#: The same, for the parts on speed under pressure. Unless named, they run only on a server.
+PRESSURE = {
+    # One line for each part.
+}
+PARTS = EXTRAS | STRESS | HASHES | BACKGROUND | ISOLATION | PRESSURE
 
 #: part: the contenders that it compares us with, on any database.
 PEERS = {"tasks": ["tasks-db"], "cpu-tasks": ["celery"], "no-op-tasks": ["celery", "tasks-db"]}

@@ -29,6 +29,13 @@ class Figure:
         self.rates.append(rate)
         self.yardsticks.append(yardstick)
 
+    def aim_at(self, target):
+        """Set the target, which is the most for a wait and the least for a rate."""
+        if self.unit == "ms":
+            self.at_most = target
+        else:
+            self.at_least = target
+
     @property
     def value(self):
         return median(self.values)

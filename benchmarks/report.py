@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import chart, figures
-from benchmarks.catalogue import BACKGROUND, DATABASES, ISOLATION, PARTS, ROWS, STRESS
+from benchmarks.catalogue import BACKGROUND, DATABASES, ISOLATION, PARTS, PRESSURE, ROWS, STRESS
 from benchmarks.figures import OURS, markdown, number
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -27,6 +27,7 @@ SECTIONS = {
     "stress": list(STRESS),
     "background": list(BACKGROUND),
     "isolation": list(ISOLATION),
+    "pressure": list(PRESSURE),
 }
 
 

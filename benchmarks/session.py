@@ -18,6 +18,8 @@ from benchmarks.catalogue import (
     ISOLATION,
     PARTS,
     PEERS,
+    POOLED,
+    PRESSURE,
     ROWS,
     SETTINGS,
     STRESS,
@@ -30,12 +32,13 @@ from tests.harness.server import Unavailable
 def run(database, options):
     parts = options.only or [
         *ROWS,
-        *{"postgres": EXTRAS, "mariadb": ["growth"]}.get(database, []),
+        *{"postgres": EXTRAS, "mariadb": ["growth", "idle"]}.get(database, []),
         *STRESS,
         # MariaDB takes 25 minutes to fill the table.
         *(HASHES if database == "postgres" else ()),
         *BACKGROUND,
         *ISOLATION,
+        *(PRESSURE if database != "sqlite" else ()),
     ]
     with_peers = database == "postgres" and set(parts) & set(ROWS)
     in_rows = [name for name in options.contender if with_peers or name == "actors"]
@@ -88,6 +91,9 @@ def _contender(name, stage):
 def _measure(part, stage, contenders):
     if part in {*STRESS, *HASHES, *DISTANT, *ISOLATION} and not stage.server:
         print(f"\nSkipped {part}: it needs a database server.")
+        return []
+    if part in POOLED and stage.name != "postgres":
+        print(f"\nSkipped {part}: it needs PostgreSQL.")
         return []
     if function := PARTS.get(part):
         return import_string(f"benchmarks.parts.{function}")(stage)

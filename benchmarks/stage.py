@@ -13,6 +13,7 @@ from benchmarks import stamps
 from benchmarks.catalogue import SETTINGS
 from tests.harness import databases, environment
 from tests.harness.children import Spawner
+from tests.harness.pgbouncer import PgBouncer
 from tests.harness.proxy import Proxy
 from tests.harness.server import HOST
 from tests.harness.workspace import Workspace
@@ -53,6 +54,11 @@ def delay(port):
         signal.pause()
 
 
+def _reconnect(port):
+    connection.close()
+    connection.settings_dict["PORT"] = port
+
+
 class Stage:
     def __init__(self, name, url, server, stack, options):
         self.name, self._url, self.server = name, url, server
@@ -63,6 +69,8 @@ class Stage:
         self.is_distant = False
         #: The contenders that this run has installed, by their names in the catalogue.
         self.contenders = {}
+        #: Our figure in each row of the main table that this run has measured.
+        self.measured = {}
         self._spawner = self.keep(Spawner(url))
         self._distant_ports = {}
 
@@ -94,8 +102,18 @@ class Stage:
 
     def _move(self, *, is_distant):
         self.is_distant = is_distant
-        connection.close()
-        connection.settings_dict["PORT"] = self.port_of(self.server)
+        _reconnect(self.port_of(self.server))
+
+    @contextmanager
+    def behind_pgbouncer(self):
+        """This process reaches the database through PgBouncer, in transaction mode."""
+        # 20 is PgBouncer's default.
+        with PgBouncer(connection.settings_dict, server_connections=20) as pooler:
+            try:
+                _reconnect(pooler.port)
+                yield
+            finally:
+                _reconnect(self.server.port)
 
     def sized(self, count, least=1):
         return max(least, round(count * self.scale))

@@ -91,13 +91,13 @@ _NUMBERED = ("""'{"n":'""", "n", "'}'")
 
 
 @transaction.atomic
-def fill_messages(count, actors, prefix="a", ms=0):
+def fill_messages(count, actors, prefix="a", ms=0, operation="add"):
     """Message n waits for the actor `prefix` + n % `actors`, and its turn sleeps for `ms`."""
     if ms:
         Counter.ref("pattern").add_slowly.enqueue(0, ms)
         arguments = text(f"""'{{"ms":{ms},"n":'""", "n", "'}'")
     else:
-        Counter.ref("pattern").add.enqueue(0)
+        getattr(Counter.ref("pattern"), operation).enqueue(0)
         arguments = text(*_NUMBERED)
     actor_id = text(f"'{prefix}'", f"n % {actors}")
     multiply(Message, "request_id", range(count), actor_id=actor_id, arguments=arguments)

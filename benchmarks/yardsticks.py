@@ -51,6 +51,11 @@ def hand_written_update(stage, new_rows=0):
     return numbers.rate
 
 
+def hand_written_insert(stage):
+    """With a row of the project's own."""
+    return hand_written_update(stage, new_rows=1)
+
+
 def hand_written_order(stage):
     """With a row of the project's own, and one that stands for its outbox."""
     return hand_written_update(stage, new_rows=2)

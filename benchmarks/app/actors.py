@@ -32,6 +32,25 @@ class Counter(Actor):
         return self.add(n)
 
     @operation
+    def insert(self, n: int) -> int:
+        Account.objects.create(state={"n": n})
+        return self.add(n)
+
+    @operation
+    def step(self, n: int, actors: int, steps: int) -> None:
+        """Start step `n`, of `steps` that the actors share. This actor's next is `n` + `actors`."""
+        self.add(n)
+        if n < steps:
+            # The sends have the stamps after those of the turns.
+            payload = {"n": steps + actors + n, "actors": actors, "steps": steps}
+            outbox.enqueue("nothing", payload=payload, reply_to=self.stepped)
+
+    @operation
+    def stepped(self, report: outbox.DeliveryReport) -> None:
+        actors = report.payload["actors"]
+        self.step(self.last + actors, actors, report.payload["steps"])
+
+    @operation
     def touch(self) -> int:
         self.calls += 1
         return self.calls

@@ -6,6 +6,7 @@ from benchmarks.contenders import Contender
 from benchmarks.figures import OURS
 from benchmarks.stage import expect
 from benchmarks.yardsticks import ROWS
+from django_actors import bulk
 from django_actors.conf import settings
 from django_actors.models import Delivery, Instance, Message
 
@@ -50,11 +51,18 @@ class Actors(Contender):
         "keyed-enqueue": 1500,
         "distant-call": 200,
         "distant-enqueue": 300,
+        "pooled-call": 1500,
+        "pooled-enqueue": 1500,
+        "wrapped-call": 1500,
+        "wrapped-enqueue": 1500,
         "call": 1500,
         "enqueue": 1500,
         "many": 20_000,
         "spread": 20_000,
+        "spread-orm": 5000,
         "one": 20_000,
+        "chain": 5000,
+        "steps": 300,
         "deliveries": 20_000,
         "latency": 40,
     }
@@ -62,11 +70,16 @@ class Actors(Contender):
     def worker(self, actors=None):
         return self.stage.command("actors_worker")
 
-    def fill(self, count, actors):
+    def fill(self, count, actors, operation="add"):
         if actors:
-            tables.fill_messages(count, actors)
+            tables.fill_messages(count, actors, operation=operation)
         else:
             tables.fill_deliveries(count)
+
+    def start_chains(self, steps, actors):
+        with bulk():
+            for n in range(actors):
+                Counter.ref(f"a{n}").step.enqueue(n, actors, steps)
 
     def enqueue_each(self, numbers, keys=None):
         if keys:

@@ -18,6 +18,8 @@ from django_actors.models import Instance, Message, Worker
 
 #: Seconds until a worker is idle. It polls faster for a moment after it starts, and after work.
 SETTLE_SECONDS = 1.5
+#: The most queries a second. SQLite has no target, since its polls reach no server.
+_IDLE_QUERIES = {"postgres": 5, "mariadb": 25}
 _LOGGED = re.compile(r"LOG:  (statement|execute)")
 
 
@@ -104,7 +106,7 @@ def memory(stage):
 def idle(stage):
     """Counts what the database receives, from every connection of the worker."""
     tables.empty(tables.OURS)
-    figure = Figure("an idle worker's queries", "a second", at_most=5)
+    figure = Figure("an idle worker's queries", "a second", at_most=_IDLE_QUERIES.get(stage.name))
     if stage.name == "sqlite":
         running = stage.command("actors_worker", settings=app_settings("WithTracing"))
     else:
