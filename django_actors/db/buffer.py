@@ -1,7 +1,8 @@
-"""Collects the new messages and deliveries of a `bulk()` block, to insert many at a time.
+"""Collects new messages and deliveries, to insert many at a time.
 
-`bulk()` opens `buffering`. While that block is open, the stores add their new rows to the
-connection's `Buffer`, and send no INSERT for each row.
+While `Database.buffer` is set, the stores add their new rows to that `Buffer`, and send no INSERT
+for each row. Two things set it: `bulk()`, through `buffering`, and a worker's transaction of turns
+(see `turn_scope.py`).
 """
 
 from collections import defaultdict
@@ -12,7 +13,7 @@ from typing import Any
 from django.db import transaction
 
 from django_actors.db.database import Database
-from django_actors.db.statements import PLAIN_TYPES, adapt
+from django_actors.db.statements import NULL, PLAIN_TYPES, Statement, adapt
 
 #: The buffer is written once it holds this many rows, or this many characters of text.
 MAX_ROWS = 1000
@@ -20,15 +21,14 @@ MAX_CHARACTERS = 1024 * 1024
 
 
 class Buffer:
-    """Rows that wait to be inserted in the open transaction.
+    """Rows that wait to be inserted in the open transaction. Its owner must call `write`."""
 
-    The buffer is also a Django execute wrapper. It writes its rows before any statement that names
-    one of the library's tables, so that queries see them, and before any SAVEPOINT. So the waiting
-    rows are always newer than every savepoint, and a rollback to any savepoint discards them all.
-    """
+    is_bulk = False
 
     def __init__(self, db: Database) -> None:
         self.db = db
+        #: The channel of each delivery that has ever been added.
+        self.channels: set[str] = set()
         self._clear()
 
     def _clear(self) -> None:
@@ -41,39 +41,91 @@ class Buffer:
 
     @staticmethod
     def of(db: Database) -> "Buffer | None":
-        """Return the connection's buffer, or None outside `bulk()`.
+        """Return the buffer to which a store must add its new row, or None to insert the row.
 
-        Reading `connection.connection` makes a running turn create its savepoint (see `TurnScope`).
-        If the turn fails, the rollback to that savepoint discards the rows that it buffered.
+        If a turn runs inside `bulk()`, reading `connection.connection` makes the turn create its
+        savepoint (see `TurnScope`). A rollback to that savepoint discards the turn's rows.
         """
-        return db.buffer if db.buffer and db.connection.connection else None
+        buffer = db.buffer
+        return None if buffer and buffer.is_bulk and not db.connection.connection else buffer
 
     def add(self, model: Any, columns: dict[str, Any]) -> None:
         """Add a row of the model's table, and write the buffer if it is full."""
-        self.db.connection.validate_no_broken_transaction()
-        row, characters = {}, 0
+        if self.is_bulk:
+            self.db.connection.validate_no_broken_transaction()
+        row = {}
         for name, value in columns.items():
             if value is None:
                 continue
             if type(value) is str:
-                characters += len(value)
+                self._characters += len(value)
             row[name] = value if type(value) in PLAIN_TYPES else adapt(value)
-        self._characters += characters
+        if "channel" in row:
+            self.channels.add(row["channel"])
         self._rows[model].append(row)
         self._count += 1
+        self._write_if_full()
+
+    def take_rows_of(self, later: "Buffer") -> None:
+        """Move the rows of another buffer to the end of this buffer."""
+        self.channels |= later.channels
+        if later._count:
+            for model, rows in later._rows.items():
+                self._rows[model] += rows
+            self._count += later._count
+            self._characters += later._characters
+            later._clear()
+            self._write_if_full()
+
+    def _write_if_full(self) -> None:
         if self._count >= MAX_ROWS or self._characters >= MAX_CHARACTERS:
             self.write()
 
     def write(self) -> None:
         """Insert all waiting rows, and notify the workers."""
-        rows_by_model = self._rows
-        self._clear()
+        if not self._count:
+            return
         # Each enqueue has already returned as a success. So if the INSERT fails, the transaction
         # must not commit, even if the project catches the error.
         with transaction.mark_for_rollback_on_error(self.db.alias):
-            for model, rows in rows_by_model.items():
-                self.db.insert_many(model._meta.db_table, _with_defaults(model, rows))
+            for model, rows in self._take_rows().items():
+                self._insert(model, rows)
+
+    def last_statements(self) -> list[Statement]:
+        """Empty the buffer, and return INSERTs to send in the round trip that commits.
+
+        Only a table's single row is inserted that way. Many rows are inserted at once.
+        """
+        statements = []
+        for model, rows in self._take_rows().items():
+            if len(rows) == 1:
+                # The values are adapted, so a None among them stands for NULL.
+                row = {name: NULL if value is None else value for name, value in rows[0].items()}
+                statements.append(self.db.insert_statement(model._meta.db_table, row))
                 self.db.notify(model._meta.db_table)
+            else:
+                self._insert(model, rows)
+        return statements
+
+    def _take_rows(self) -> dict[Any, list[dict[str, Any]]]:
+        rows_by_model = self._rows
+        self._clear()
+        return rows_by_model
+
+    def _insert(self, model: Any, rows: list[dict[str, Any]]) -> None:
+        self.db.insert_many(model._meta.db_table, _with_defaults(model, rows))
+        self.db.notify(model._meta.db_table)
+
+
+class _BulkBuffer(Buffer):
+    """The buffer of a `bulk()` block, which is also a Django execute wrapper.
+
+    The rows are written before any statement that names one of the library's tables, so that
+    queries see them, and before any SAVEPOINT. So the waiting rows are always newer than every
+    savepoint, and a rollback to any savepoint discards them all.
+    """
+
+    is_bulk = True
 
     def __call__(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
         if self._count:
@@ -109,9 +161,10 @@ def buffering(db: Database) -> Iterator[None]:
     retrier = db.retrier()
     with ExitStack() as stack:
         retrier.run(lambda: stack.enter_context(db.transaction(retrier.remaining)))
+        # In a worker's turn, the SAVEPOINT above has written and removed the turn's own buffer.
         buffer = db.buffer
         if buffer is None:
-            buffer = db.buffer = Buffer(db)
+            buffer = db.buffer = _BulkBuffer(db)
             stack.callback(setattr, db, "buffer", None)
             stack.enter_context(db.connection.execute_wrapper(buffer))
         yield
