@@ -66,7 +66,19 @@ ISOLATION = {
 PRESSURE = {
     # One line for each part.
 }
-PARTS = EXTRAS | STRESS | HASHES | BACKGROUND | ISOLATION | PRESSURE
+
+#: The same, for the parts that time an interface against hand-written code.
+INTERFACES = {
+    "views": "interfaces.views",
+    "twins": "interfaces.twins",
+    "lookups": "interfaces.lookups",
+    "waits": "interfaces.waits",
+    "reminders": "timed_work.reminders",
+    "cron": "timed_work.cron",
+    "mail": "sending.mail",
+    "webhooks": "sending.webhooks",
+}
+PARTS = EXTRAS | STRESS | HASHES | BACKGROUND | ISOLATION | PRESSURE | INTERFACES
 
 #: part: the contenders that it compares us with, on any database.
 PEERS = {"tasks": ["tasks-db"], "cpu-tasks": ["celery"], "no-op-tasks": ["celery", "tasks-db"]}
@@ -99,6 +111,7 @@ def task_settings(**queues):
 
 
 CHANNELS_SETTINGS = app_settings("WithChannels")
+INTERFACES_SETTINGS = app_settings("WithInterfaces")
 OUR_TASKS_SETTINGS = task_settings(default={})
 TASKS_DB_SETTINGS = SETTINGS | {
     "INSTALLED_APPS": [*SETTINGS["INSTALLED_APPS"], "django_tasks_db"],

@@ -7,7 +7,16 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import chart, figures
-from benchmarks.catalogue import BACKGROUND, DATABASES, ISOLATION, PARTS, PRESSURE, ROWS, STRESS
+from benchmarks.catalogue import (
+    BACKGROUND,
+    DATABASES,
+    INTERFACES,
+    ISOLATION,
+    PARTS,
+    PRESSURE,
+    ROWS,
+    STRESS,
+)
 from benchmarks.figures import OURS, markdown, number
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -18,6 +27,7 @@ MOST_BUSY = 15
 #: marker: the parts whose figures go there, with a column for each database.
 SECTIONS = {
     "databases": ROWS,
+    "interfaces": list(INTERFACES),
     "growth": ["growth"],
     "hashes": ["hashes"],
     "live": ["live"],

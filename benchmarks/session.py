@@ -15,6 +15,7 @@ from benchmarks.catalogue import (
     DISTANT,
     EXTRAS,
     HASHES,
+    INTERFACES,
     ISOLATION,
     PARTS,
     PEERS,
@@ -39,6 +40,8 @@ def run(database, options):
         *BACKGROUND,
         *ISOLATION,
         *(PRESSURE if database != "sqlite" else ()),
+        # Last, because their actor type stays registered in this process.
+        *INTERFACES,
     ]
     with_peers = database == "postgres" and set(parts) & set(ROWS)
     in_rows = [name for name in options.contender if with_peers or name == "actors"]

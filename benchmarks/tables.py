@@ -87,7 +87,9 @@ def copy_actor(count):
     sql(f"DELETE FROM {table} WHERE state IS NOT NULL")
 
 
-_NUMBERED = ("""'{"n":'""", "n", "'}'")
+def numbered():
+    """An expression for the JSON object that holds the number `n`."""
+    return text("""'{"n":'""", "n", "'}'")
 
 
 @transaction.atomic
@@ -98,7 +100,7 @@ def fill_messages(count, actors, prefix="a", ms=0, operation="add"):
         arguments = text(f"""'{{"ms":{ms},"n":'""", "n", "'}'")
     else:
         getattr(Counter.ref("pattern"), operation).enqueue(0)
-        arguments = text(*_NUMBERED)
+        arguments = numbered()
     actor_id = text(f"'{prefix}'", f"n % {actors}")
     multiply(Message, "request_id", range(count), actor_id=actor_id, arguments=arguments)
 
@@ -112,4 +114,4 @@ def refill(count, actors, **options):
 @transaction.atomic
 def fill_deliveries(count, channel="nothing", **options):
     outbox.enqueue(channel, payload={"n": 0}, **options)
-    multiply(Delivery, "delivery_id", range(count), payload=text(*_NUMBERED))
+    multiply(Delivery, "delivery_id", range(count), payload=numbered())

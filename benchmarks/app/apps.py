@@ -18,6 +18,14 @@ class WithChannels(AppConfig):
         import_module("benchmarks.app.channels")
 
 
+class WithInterfaces(AppConfig):
+    name = "benchmarks.app"
+    default = False
+
+    def ready(self):
+        import_module("benchmarks.app.interfaces")
+
+
 class WithTracing(AppConfig):
     """Prints each statement that SQLite receives, in the form of PostgreSQL's log."""
 
