@@ -3,108 +3,36 @@
 Three rules apply, in this order:
 
 1. A higher priority comes first. The index stores a priority as a *rank*, and lower ranks go first.
-2. At one rank, the actor types get equal shares of the worker's time (`TimeShares`).
+2. At one rank, the actor types get equal shares of the worker's time (`TimeShares`). A type
+   whose turn has come gets a *slice*: as many actors as should take the time of one full batch.
 3. Within one type, the actors go in rounds, in the order of their ids (`_RoundPosition`).
 
 So neither one actor with a flood of messages, nor one type with very many actors, starves the rest.
-The scheduler only reads. The worker then marks and runs the chosen actors.
+The scheduler only reads (`ready_index.py`). The worker then marks and runs the chosen actors.
 
 A *batch* is the messages of one actor that a worker runs in one transaction.
 """
 
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator
 from datetime import UTC, datetime
-from itertools import count
-from operator import itemgetter
-from typing import Any, NamedTuple
+from itertools import count, islice
+from typing import NamedTuple
 
 from django_actors.db import Database
 from django_actors.db.fields import read_time
-from django_actors.db.statements import Rows
-from django_actors.identifiers import MAX_ID_LENGTH, Address
+from django_actors.identifiers import Address
 from django_actors.mailbox import batch_size
-from django_actors.mailbox.store import polls
-from django_actors.mailbox.store.polls import IndexEntry
+from django_actors.mailbox.ready_index import Backlogs, IndexReader
 from django_actors.timing import clock
 
-#: Rows in a page that is read only to see which rank or actor type comes next.
-LOOKAHEAD_PAGE = 10
-#: The limits on the rows in a page that is read to find actors.
-SHORTEST_PAGE, LONGEST_PAGE = 50, 1000
 #: A round skips the actors whose messages came after it began, but takes one in this many of them.
 #: If it took none, finding one older actor could mean reading past thousands of new ones.
 NEW_ACTOR_STRIDE = 50
 #: No batch counts as more seconds, so that one slow batch cannot keep its type waiting for long.
 MAX_BATCH_COST = 1.0
 
-# Values that sort before or after every stored value.
-_BEFORE_ALL = IndexEntry(polls.ALL_RANKS[0] - 1, "", "")
-_AFTER_ALL_TYPES = "\x7f"
-_AFTER_ALL_IDS = "\U0010ffff" * MAX_ID_LENGTH
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
-#: Returns the `IndexEntry` fields of a row from `polls.ready_after`.
-_entry_of = itemgetter(0, 1, 2)
-
-
-class _Page(NamedTuple):
-    """Rows of the index that follow the entry `start`. `is_last` if the index ends with them."""
-
-    start: IndexEntry
-    rows: Rows
-    is_last: bool
-
-
-class _IndexReader:
-    """Reads the index of ready messages in pages, and keeps them so that no row is read twice."""
-
-    def __init__(self, db: Database, page_size: int) -> None:
-        self.db, self.page_size = db, page_size
-        self.pages: list[_Page] = []
-
-    def entry_after(self, entry: IndexEntry) -> IndexEntry | None:
-        row = self._row_after(entry, LOOKAHEAD_PAGE)
-        return IndexEntry(*_entry_of(row)) if row else None
-
-    def actor_types(self, rank: int) -> Iterator[str]:
-        """Yield each actor type that has a ready message at this rank."""
-        entry = self.entry_after(IndexEntry(rank - 1, _AFTER_ALL_TYPES, ""))
-        while entry and entry.rank == rank:
-            yield entry.actor_type
-            entry = self.entry_after(entry._replace(actor_id=_AFTER_ALL_IDS))
-
-    def actors(
-        self, rank: int, actor_type: str, after_id: str, last_id: str
-    ) -> Iterator[tuple[Address, Any]]:
-        """Yield each actor in a range of ids, with the stored `queued_at` of its first entry."""
-        entry, end = IndexEntry(rank, actor_type, after_id), IndexEntry(rank, actor_type, last_id)
-        while entry < end:
-            row = self._row_after(entry, self.page_size)
-            if row is None or _entry_of(row) > end:
-                return
-            entry = IndexEntry(*_entry_of(row))
-            yield Address(actor_type, entry.actor_id), row[-1]
-
-    def last_id(self, rank: int, actor_type: str) -> str:
-        """Return the highest actor id at this rank and type, from a kept page if one shows it."""
-        end = IndexEntry(rank, actor_type, _AFTER_ALL_IDS)
-        for _, rows, is_last in self.pages:
-            index = bisect_right(rows, end, key=_entry_of)
-            reaches_end = index < len(rows) or is_last
-            if reaches_end and index and rows[index - 1][:2] == (rank, actor_type):
-                return IndexEntry(*_entry_of(rows[index - 1])).actor_id
-        return polls.last_ready(self.db, rank, actor_type)
-
-    def _row_after(self, entry: IndexEntry, page_size: int) -> tuple[Any, ...] | None:
-        for start, rows, is_last in reversed(self.pages):
-            if start <= entry and (is_last or entry < _entry_of(rows[-1])):
-                break
-        else:
-            rows = polls.ready_after(self.db, entry, page_size)
-            self.pages.append(_Page(entry, rows, len(rows) < page_size))
-        index = bisect_right(rows, entry, key=_entry_of)
-        return rows[index] if index < len(rows) else None
 
 
 class BatchCosts:
@@ -119,6 +47,10 @@ class BatchCosts:
 
     def of(self, actor_type: str) -> float:
         return self._seconds.get(actor_type, batch_size.MAX_SECONDS)
+
+    def slice_size(self, actor_type: str) -> int:
+        """Return how many of the type's actors should together take as long as a full batch."""
+        return max(1, int(batch_size.MAX_SECONDS / max(self.of(actor_type), 1e-6)))
 
 
 class TimeShares:
@@ -143,7 +75,7 @@ class TimeShares:
         return min(actor_types, key=lambda name: (leads.get(name, 0), self._last_choice[name]))
 
     def give_time(self, rank: int, actor_type: str, seconds: float) -> int:
-        """Count a batch of this length for the type. Return the value that `undo` needs."""
+        """Count a slice of this length for the type. Return the value that `undo` needs."""
         leads, previous_choice = self._leads[rank], self._last_choice[actor_type]
         own = leads.get(actor_type, 0)
         self._leads[rank] = {name: lead - own for name, lead in leads.items() if lead > own}
@@ -151,7 +83,7 @@ class TimeShares:
         return previous_choice
 
     def undo(self, rank: int, actor_type: str, previous_choice: int) -> None:
-        """Undo `give_time` for a batch that never started."""
+        """Undo `give_time` for a slice that did not all start."""
         self._leads[rank].pop(actor_type, None)
         self._last_choice[actor_type] = min(self._last_choice[actor_type], previous_choice)
 
@@ -174,26 +106,52 @@ class _RoundPosition(NamedTuple):
     newest_skipped: datetime = _LONG_AGO
 
 
-class _Chosen(NamedTuple):
-    """What is needed to undo the choice of an actor."""
+class _Slice(NamedTuple):
+    """Actors of one type that were chosen together, and what is needed to undo that choice."""
 
     rank: int
-    previous_position: _RoundPosition
     previous_choice: int
+    #: For each actor, the position of the round just before the actor was chosen.
+    previous_positions: dict[Address, _RoundPosition]
+
+
+class _Search:
+    """The actors that one call of `ActorScheduler.next_actors` has found so far."""
+
+    def __init__(
+        self, limit: int, skip: Container[Address], in_progress: Container[Address]
+    ) -> None:
+        self.limit, self._skip, self._in_progress = limit, skip, in_progress
+        self.found: dict[Address, None] = {}
+        self.saw_in_progress = False
+
+    @property
+    def room(self) -> int:
+        return self.limit - len(self.found)
+
+    def take(self, addresses: Iterable[Address]) -> Iterator[Address]:
+        """Yield the actors that are available, and add each one to `found`."""
+        for address in addresses:
+            if address in self._in_progress:
+                self.saw_in_progress = True
+            elif not (address in self._skip or address in self.found):
+                self.found[address] = None
+                yield address
 
 
 class ActorScheduler:
     """One worker's progress through the actors of the types that it serves."""
 
-    def __init__(self, actor_types: Container[str]) -> None:
+    def __init__(self, actor_types: Collection[str]) -> None:
         self.actor_types = actor_types
         #: Every type that has been seen with a ready message, including those that are not served.
         self.seen_types: set[str] = set()
         #: The worker records each batch here. Until it does, all types cost the same.
         self.costs = BatchCosts()
         self._shares = TimeShares()
+        self._backlogs = Backlogs(actor_types)
         self._positions: dict[tuple[int, str], _RoundPosition] = defaultdict(_RoundPosition)
-        self._chosen: dict[Address, _Chosen] = {}
+        self._chosen: dict[Address, _Slice] = {}
 
     def next_actors(
         self,
@@ -209,46 +167,55 @@ class ActorScheduler:
         priority has work, in progress or not, a lower priority only fills the `idle_threads`.
         """
         self._chosen = {a: choice for a, choice in self._chosen.items() if a in in_progress}
-        index = _IndexReader(db, max(SHORTEST_PAGE, min(limit * 8, LONGEST_PAGE)))
-        found: dict[Address, None] = {}
-        entry, saw_in_progress = index.entry_after(_BEFORE_ALL), False
-        while entry and len(found) < limit:
-            rank = entry.rank
-            waiting_types = list(index.actor_types(rank))
-            self.seen_types.update(waiting_types)
-            served = [name for name in waiting_types if name in self.actor_types]
-            rounds = {name: self._actors_in_turn(index, rank, name) for name in served}
-            while rounds and len(found) < limit:
-                actor_type = self._shares.next_type(rank, rounds)
-                for address in rounds[actor_type]:
-                    saw_in_progress |= address in in_progress
-                    if not (address in in_progress or address in skip or address in found):
-                        found[address] = None
-                        self._choose(rank, address)
-                        break
-                else:
-                    del rounds[actor_type]
-            if (found or saw_in_progress) and idle_threads is not None:
-                limit = min(limit, idle_threads)
-            entry = index.entry_after(IndexEntry(rank, _AFTER_ALL_TYPES, ""))
-        return list(found)
+        search = _Search(limit, skip, in_progress)
+        index = IndexReader(db, self._backlogs, limit + len(in_progress))
+        rank = index.first_rank()
+        while rank is not None:
+            is_complete = self._search_rank(search, index, rank)
+            if search.room > 0 and not is_complete:
+                continue
+            if (search.found or search.saw_in_progress) and idle_threads is not None:
+                search.limit = min(search.limit, idle_threads)
+            rank = index.rank_after(rank) if search.room > 0 else None
+        return list(search.found)
 
     def give_back(self, addresses: Iterable[Address]) -> None:
         """Undo the choice of actors that never started, so they keep their place in the round."""
         for address in addresses:
             if chosen := self._chosen.pop(address, None):
                 key = chosen.rank, address.actor_type
-                self._positions[key] = min(self._positions[key], chosen.previous_position)
+                self._positions[key] = min(self._positions[key], chosen.previous_positions[address])
                 self._shares.undo(*key, chosen.previous_choice)
 
-    def _choose(self, rank: int, address: Address) -> None:
-        actor_type = address.actor_type
-        position = self._positions[rank, actor_type]
-        self._positions[rank, actor_type] = position._replace(reached_id=address.actor_id)
-        previous_choice = self._shares.give_time(rank, actor_type, self.costs.of(actor_type))
-        self._chosen[address] = _Chosen(rank, position, previous_choice)
+    def _search_rank(self, search: _Search, index: IndexReader, rank: int) -> bool:
+        """Choose actors at one rank. Return False if some types of that rank were not looked at."""
+        waiting, is_complete = index.actor_types(rank)
+        self.seen_types |= waiting
+        served = sorted(name for name in waiting if name in self.actor_types)
+        rounds = {name: self._actors_in_turn(index, rank, name) for name in served}
+        while rounds and search.room > 0:
+            actor_type = self._shares.next_type(rank, rounds)
+            size = min(self.costs.slice_size(actor_type), search.room)
+            index.actors_wanted = max(size, search.room // len(rounds))
+            if self._choose(rank, actor_type, islice(search.take(rounds[actor_type]), size)) < size:
+                del rounds[actor_type]
+                waiting.remove(actor_type)
+        self._backlogs.remember(rank, waiting if rounds else ())
+        return is_complete
 
-    def _actors_in_turn(self, index: _IndexReader, rank: int, actor_type: str) -> Iterator[Address]:
+    def _choose(self, rank: int, actor_type: str, addresses: Iterable[Address]) -> int:
+        """Move the type's round past these actors, and count their time. Return their number."""
+        positions, key, previous_positions = self._positions, (rank, actor_type), {}
+        for address in addresses:
+            number, _, last_id, began, skipped = previous_positions[address] = positions[key]
+            positions[key] = _RoundPosition(number, address.actor_id, last_id, began, skipped)
+        if previous_positions:
+            seconds = len(previous_positions) * self.costs.of(actor_type)
+            chosen = _Slice(rank, self._shares.give_time(*key, seconds), previous_positions)
+            self._chosen.update(dict.fromkeys(previous_positions, chosen))
+        return len(previous_positions)
+
+    def _actors_in_turn(self, index: IndexReader, rank: int, actor_type: str) -> Iterator[Address]:
         """Yield the actors that are left in the type's round, and then those of the next round."""
         positions, key, new_actors = self._positions, (rank, actor_type), count(1)
         _, reached_id, last_id, began, _ = positions[key]

@@ -2,8 +2,8 @@
 
 Each step of the loop wakes the messages that have come due, asks the scheduler for the next actors,
 commits a *start marker* on each (see `mailbox.start_markers`), and queues them for a pool of
-threads. `turn_runner.py` has what those threads do. If no thread has started an actor soon, the loop
-removes the marker, so that another worker or a caller can run that actor.
+threads. `turn_runner.py` has what those threads do. If no thread has started an actor soon, the
+loop removes the marker, so that another worker or a caller can run that actor.
 """
 
 import math

@@ -6,8 +6,9 @@ the message's *rank*, which is `1 - priority`. So the index on (ready, actor_typ
 the highest priority first, and a message with the default priority has the value 1.
 """
 
+from collections.abc import Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django_actors.db import Database
 from django_actors.db.fields import read_time
@@ -44,6 +45,30 @@ def ready_after(db: Database, entry: IndexEntry, limit: int) -> Rows:
         f"WHERE {later} {_INDEX_ORDER} {db.limit_clause(limit)}"
     )
     return db.rows(Preparable(sql), params)
+
+
+def first_rank_between(db: Database, after: int, before: int) -> int | None:
+    """Return the first rank that has a ready message and lies strictly between the two ranks."""
+    rank: int | None = _first(db, "ready", "ready > %s AND ready < %s", [after, before])
+    return rank
+
+
+def first_type_between(db: Database, rank: int, after: str, before: str) -> str | None:
+    """Return the first actor type with a message at this rank, strictly between the two names."""
+    # Given `ready = %s`, PostgreSQL could take the order from the index of mailboxes, which also
+    # holds the finished messages. With a list, only the index of ready messages has the order.
+    between = "ready IN (%s, %s) AND actor_type > %s AND actor_type < %s"
+    actor_type: str | None = _first(db, "actor_type", between, [rank, rank, after, before])
+    return actor_type
+
+
+def _first(db: Database, column: str, where: str, params: Sequence[Any]) -> Any:
+    sql = (
+        f"SELECT {column} FROM {dialect(db).READY_MESSAGES} WHERE ready IS NOT NULL AND {where} "
+        f"{_INDEX_ORDER} {db.limit_clause(1)}"
+    )
+    rows = db.rows(Preparable(sql), params)
+    return rows[0][0] if rows else None
 
 
 def last_ready(db: Database, rank: int, actor_type: str) -> str:
