@@ -106,7 +106,7 @@ class _Drain:
         for name, due_at in scheduler.refresh(self.db, now).items() if declared else ():
             try:
                 if due_at <= now:
-                    scheduler.enqueue(self.db, name, now)
+                    scheduler.enqueue(self.db, [name], now)
             except Exception:
                 if self.raise_errors:
                     raise

@@ -19,15 +19,15 @@ def _compare(stage, work, count, ours):
     return by_hand.compare(stage, work, count, ours, yardstick)
 
 
-def _run_rate(count, workers):
-    """Return the turns a second, from the first start until each actor has committed its turn."""
+def _finish(count, workers):
+    """Return the `time.monotonic()` by which each actor has committed one turn."""
     wait_for_starts(range(count), workers)
     completed = Message.objects.filter(operation="expire", status="completed", attempts=1)
     wait_until(lambda: completed.count() == count, workers)
-    seconds = time.monotonic() - min(map(stamps.started, range(count)))
+    ended = time.monotonic()
     states = Instance.objects.filter(actor_id__startswith="a").values_list("state", flat=True)
     expect("Each actor's turns", [state["count"] for state in states], [1] * count)
-    return count / seconds
+    return ended
 
 
 def _forget_turns():
@@ -62,9 +62,9 @@ def _run_reminders(workers, count, cron):
         columns = {"actor_id": tables.text("'a'", "n"), "arguments": tables.numbered()}
         tables.multiply(Message, "request_id", range(count), **columns)
         tables.analyze([Message._meta.db_table])
-    rate = _run_rate(count, workers)
+    seconds = _finish(count, workers) - min(map(stamps.started, range(count)))
     expect("Next occurrences", scheduled.count(), count if cron else 0)
-    return rate
+    return count / seconds
 
 
 def reminders(stage):
@@ -81,9 +81,10 @@ def _run_schedules(start_worker, count):
     _forget_turns()
     Schedule.objects.update(next_run_at=timezone.now())
     with start_worker() as worker:
-        rate = _run_rate(count, [worker])
+        ended = _finish(count, [worker]) + time.time() - time.monotonic()
     expect("Advanced", Schedule.objects.filter(next_run_at__gt=timezone.now()).count(), count)
-    return rate
+    # The clock starts when the worker finds the schedules due, so that enqueuing is timed too.
+    return count / (ended - Schedule.objects.earliest("last_run_at").last_run_at.timestamp())
 
 
 def cron(stage):

@@ -9,6 +9,7 @@ How a schedule runs:
 3. When a schedule is due, `Scheduler.enqueue` locks its row. In one transaction it enqueues the
    operation or task, and advances the row. Other workers skip the locked row, and afterwards find
    that the schedule is not due. So each occurrence is enqueued once, with no coordinator.
+   Schedules that are due together share that transaction, unless one of them fails.
 4. From there on the work is an ordinary message or task, with the usual retries.
 
 Occurrences that were missed while no worker ran are enqueued as one. A schedule that is removed

@@ -77,30 +77,32 @@ class Scheduler:
         known = [rows[name] for name in self.declared if name in rows]
         return {row.name: due_at for row in known if (due_at := self._next_run(row, now))}
 
-    def enqueue(self, db: Database, name: str, now: datetime) -> bool:
-        """Enqueue the schedule's due occurrence, and advance its row, in one transaction.
+    def enqueue(self, db: Database, names: Collection[str], now: datetime) -> set[str]:
+        """Enqueue the schedules' due occurrences, and advance their rows, in one transaction.
 
-        Return False if the schedule is not due after all, or if another process has locked its row.
+        Return the names of the schedules that were enqueued. A schedule is left out if it is not
+        due after all, or if another process has locked its row.
         """
-        declared, due_by = self.declared[name], clock.due_cutoff(now)
+        due_by = clock.due_cutoff(now)
 
-        def enqueue_if_due() -> bool:
-            row = _locking_rows(db).filter(name=name).first()
-            if row is None or declared.occurrence is None:
-                return False
-            due_at = self._next_run(row, now)
-            if due_at is None or due_at > due_by:
-                return False
-            # A schedule has no sender, so it must not carry the calling code's tenant or language.
-            ExecutionContext.empty().on_database(db.alias).run(declared.occurrence.enqueue)
-            # The next run is counted from the present, so missed occurrences collapse into one.
-            columns = _declared_columns(declared, clock.utc(row.created_at), due_by)
-            columns |= {"declared_at": now, "last_run_at": now}
-            return bool(Schedule.objects.on(db).filter(pk=row.pk).update(**columns))
+        def enqueue_those_due() -> set[str]:
+            advanced = {}
+            for row in _locking_rows(db).filter(name__in=names).order_by("name"):
+                declared, due_at = self.declared[row.name], self._next_run(row, now)
+                if declared.occurrence is None or due_at is None or due_at > due_by:
+                    continue
+                # A schedule has no sender, so it must not carry the caller's tenant or language.
+                ExecutionContext.empty().on_database(db.alias).run(declared.occurrence.enqueue)
+                # The next run is counted from the present, so missed occurrences collapse into one.
+                created_at = clock.utc(row.created_at)
+                next_run_at = declared.timing_from(created_at).next_after(due_by)
+                columns = _declared_columns(declared, created_at, now, next_run_at)
+                advanced[row] = columns | {"last_run_at": now}
+            _update_rows(db, advanced)
+            return {row.name for row in advanced}
 
-        enqueued = db.retrier().commit(enqueue_if_due)
-        if enqueued:
-            self._not_yet_written.discard(name)
+        enqueued = db.retrier().commit(enqueue_those_due)
+        self._not_yet_written -= enqueued
         return enqueued
 
     def _next_run(self, row: Schedule, now: datetime) -> datetime | None:
@@ -129,7 +131,9 @@ class Scheduler:
     def _create_rows(self, db: Database, names: Collection[str], now: datetime) -> None:
         """Insert a row for each schedule, unless another worker has just done so."""
         for name in names:
-            columns = _declared_columns(self.declared[name], now, now)
+            declared = self.declared[name]
+            first_run_at = declared.timing_from(now).next_after(now)
+            columns = _declared_columns(declared, now, now, first_run_at)
             # Unlike `create`, `bulk_create` sends no signals, and can ignore a duplicate.
             row = Schedule(name=name, created_at=now, **columns)
             Schedule.objects.on(db).bulk_create([row], ignore_conflicts=True)
@@ -137,15 +141,15 @@ class Scheduler:
     def _refresh_rows(self, db: Database, ids: Collection[int], now: datetime) -> set[str]:
         """Lock the rows, rewrite or delete those still outdated, and return their names."""
         rows = [row for row in _locking_rows(db).filter(pk__in=ids) if self._is_outdated(row, now)]
+        renewed = {}
         for row in rows:
-            this_row = Schedule.objects.on(db).filter(pk=row.pk)
             if declared := self.declared.get(row.name):
-                columns = _declared_columns(declared, clock.utc(row.created_at), now)
-                columns["next_run_at"] = self._next_run(row, now)
-                this_row.update(**columns)
+                created_at, next_run_at = clock.utc(row.created_at), self._next_run(row, now)
+                renewed[row] = _declared_columns(declared, created_at, now, next_run_at)
             else:
                 # `delete()` would call the receivers that a project has connected for all models.
-                this_row._raw_delete(db.alias)
+                Schedule.objects.on(db).filter(pk=row.pk)._raw_delete(db.alias)
+        _update_rows(db, renewed)
         return {row.name for row in rows}
 
 
@@ -158,14 +162,34 @@ def _locking_rows(db: Database) -> QuerySet[Schedule]:
     return Schedule.objects.on(db).select_for_update(skip_locked=True)
 
 
-def _declared_columns(declared: Declaration, created_at: datetime, now: datetime) -> dict[str, Any]:
-    """Return the field values that describe this declaration, with its next run after `now`."""
-    timing = declared.timing_from(created_at)
+def _update_rows(db: Database, columns_by_row: Mapping[Schedule, dict[str, Any]]) -> None:
+    """Write the values that differ from those of each locked row.
+
+    Rows with the same changes share a statement, so renewing all schedules takes only one.
+    """
+    alike: dict[str, tuple[dict[str, Any], list[int]]] = {}
+    for row, columns in columns_by_row.items():
+        changes = {name: new for name, new in columns.items() if new != _value_of(row, name)}
+        # The values include dicts, which cannot be part of a key themselves.
+        alike.setdefault(repr(changes), (changes, []))[1].append(row.pk)
+    for changes, ids in alike.values():
+        Schedule.objects.on(db).filter(pk__in=ids).update(**changes)
+
+
+def _value_of(row: Schedule, name: str) -> Any:
+    value = getattr(row, name)
+    return clock.utc(value) if isinstance(value, datetime) else value
+
+
+def _declared_columns(
+    declared: Declaration, created_at: datetime, now: datetime, next_run_at: datetime | None
+) -> dict[str, Any]:
+    """Return the field values that describe this declaration, as of `now`."""
     return {
         "runs": declared.runs,
         "target": declared.target,
-        "timing": loads(timing.stored()),
-        "next_run_at": timing.next_after(now),
+        "timing": loads(declared.timing_from(created_at).stored()),
+        "next_run_at": next_run_at,
         "declared_at": now,
         "settings_module": settings_module(),
         "removed_at": None,

@@ -25,6 +25,8 @@ from django_actors.worker.thread_group import ThreadGroup
 _LONGEST_RETRY_WAIT = 60.0
 #: Seconds before the next step, when an occurrence that is due could not be enqueued in this one.
 _RECHECK_PAUSE = 0.05
+#: The most schedules that are enqueued in one transaction.
+_SCHEDULES_PER_COMMIT = 50
 
 
 class ScheduleLoop(Loop):
@@ -76,31 +78,48 @@ class ScheduleLoop(Loop):
                 return None
         # Even with nothing due, steps must go on: each renews this worker's rows in `Schedule`.
         pause, due_by = float(HEARTBEAT_SECONDS), clock.due_cutoff(now)
+        due = []
         for name, due_at in next_runs.items():
             until_retry = self._retry_at.get(name, monotonic_now) - monotonic_now
             wait = max((due_at - due_by).total_seconds(), until_retry)
-            if wait <= 0:
-                wait = 0 if self._enqueue(db, scheduler, name, now) else _RECHECK_PAUSE
-            pause = min(pause, wait)
+            if wait > 0:
+                pause = min(pause, wait)
+            else:
+                due.append(name)
+        for start in range(0, len(due), _SCHEDULES_PER_COMMIT):
+            enqueued = self._enqueue(db, scheduler, due[start : start + _SCHEDULES_PER_COMMIT], now)
+            pause = min(pause, 0 if enqueued else _RECHECK_PAUSE)
         return pause
 
-    def _enqueue(self, db: Database, scheduler: Scheduler, name: str, now: datetime) -> bool:
-        """Enqueue the due occurrence. Return False if that raised, or another worker has it."""
+    def _enqueue(self, db: Database, scheduler: Scheduler, names: list[str], now: datetime) -> bool:
+        """Enqueue the due occurrences. Return False if each raised, or another worker has it."""
         try:
-            enqueued = scheduler.enqueue(db, name, now)
+            enqueued = scheduler.enqueue(db, names, now)
         except BaseException as error:
             cause = error.__cause__ if isinstance(error, ActorBusy) else error
             if cause and db.is_transient(cause):
-                # A locked or unreachable database is not this schedule's fault. `Loop` retries.
+                # A locked or unreachable database is no schedule's fault. `Loop` retries.
                 raise
-            log_failure(name)
-            self._failures[name] += 1
-            wait = backoff(self._failures[name], 1, _LONGEST_RETRY_WAIT)
-            self._retry_at[name] = time.monotonic() + wait
-            return False
-        self._failures.pop(name, None)
+            if len(names) == 1:
+                self._note_failure(names[0])
+                return False
+        else:
+            self._note_success(enqueued)
+            return bool(enqueued)
+        # One schedule's failure has rolled back the others, so each gets a commit of its own.
+        return sum(self._enqueue(db, scheduler, [name], now) for name in names) > 0
+
+    def _note_failure(self, name: str) -> None:
+        """Log the exception that is being handled, and delay the schedule's next try."""
+        log_failure(name)
+        self._failures[name] += 1
+        wait = backoff(self._failures[name], 1, _LONGEST_RETRY_WAIT)
+        self._retry_at[name] = time.monotonic() + wait
+
+    def _note_success(self, enqueued: set[str]) -> None:
+        for name in enqueued:
+            self._failures.pop(name, None)
         if enqueued:
             self.group.work_ended()
             for loop in self._work_loops:
                 loop.wake()
-        return enqueued

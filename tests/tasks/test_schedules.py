@@ -244,3 +244,15 @@ def test_operators_see_what_is_declared_here_and_by_live_workers():
     assert theirs.next_run_at == Schedule.objects.get().created_at + timedelta(hours=1)
     Schedule.objects.update(declared_at=datetime.now(UTC) - timedelta(minutes=1))
     assert [each.name for each in schedules(database())] == ["mine"]
+
+
+def test_all_rows_are_renewed_by_one_statement(wait):
+    for hour in range(5):
+        schedule(echo, name=f"at {hour}", cron=f"0 {hour} * * *")(value=hour)
+    wait()
+    before = Schedule.objects.latest("declared_at").declared_at
+    with CaptureQueriesContext(connection) as queries:
+        assert wait(minutes=1) == 0
+    writes = [each["sql"] for each in queries if each["sql"].startswith("UPDATE")]
+    assert sum("declared_at" in sql for sql in writes) == 1
+    assert Schedule.objects.filter(declared_at__gt=before).count() == 5
