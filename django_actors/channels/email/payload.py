@@ -15,6 +15,7 @@ from difflib import get_close_matches
 from email import message_from_bytes, policy
 from email.errors import NonASCIILocalPartDefect, ObsoleteHeaderDefect
 from email.headerregistry import Address
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import idna
@@ -220,9 +221,10 @@ def read_address(value: object, place: str) -> Address:
     return found[0]
 
 
-def default_sender(value: object) -> Address:
+@lru_cache(maxsize=1)
+def default_sender(value: str) -> Address:
     """Parse `DEFAULT_FROM_EMAIL`, which may be a local address: `webmaster` or `root@mailhost`."""
-    place, given = "DEFAULT_FROM_EMAIL", str(value).strip()
+    place, given = "DEFAULT_FROM_EMAIL", value.strip()
     if local := re.fullmatch(r"([\w.+-]+)(?:@([\w-]+))?", given, re.ASCII):
         return Address(username=local[1], domain=local[2] or "")
     if local := re.fullmatch(r"(.*<[^<>@]+)@([\w-]+)>", given, re.ASCII):

@@ -82,7 +82,7 @@ def deliver(mail: Mail, identity: UUID, channel: str) -> Verdict:
     `identity` is the id of the delivery or digest. The Message-ID is made from it, so every attempt
     has the same Message-ID.
     """
-    sender = mail.sender or default_sender(settings.DEFAULT_FROM_EMAIL)
+    sender = mail.sender or default_sender(str(settings.DEFAULT_FROM_EMAIL))
     with Watchdog(channel) as watchdog:
         backend, conversation = _backend(), _Conversation(watchdog)
         # The Message-ID uses the sender's domain, since the host's name could differ on a retry.
