@@ -115,7 +115,8 @@ class MessageReference(Generic[R_co]):
                 lambda db: wait_for_message(db.retrier(deadline.seconds), address, request_id)
             )
         else:
-            result = await await_message(waiter, address, request_id, message.status, deadline)
+            with waiter.closing_callers_connections_soon():
+                result = await await_message(waiter, address, request_id, message.status, deadline)
         return result_or_raise(self, result)
 
     def _begin_to_wait(self) -> tuple[AsyncWaiter, Message]:
@@ -127,8 +128,6 @@ class MessageReference(Generic[R_co]):
         waiter = AsyncWaiter(db)
         message = waiter.read(db, partial(self._fetch, tenants.current()))
         lookup.authorize_stored(message, "read", self._context)
-        if message.status in UNFINISHED:
-            waiter.close_callers_connections()
         return waiter, message
 
     async def acancel(self) -> bool:

@@ -35,6 +35,8 @@ T = TypeVar("T")
 
 #: Seconds between the polls of a waiter that cannot use the hub.
 _OWN_POLL_INTERVAL = 0.05
+#: A wait for a message keeps its caller's connections open for this many seconds.
+_SHORT_WAIT = 0.02
 #: While the database is unavailable, the seconds between attempts double from the first value up to
 #: the second.
 _FIRST_RETRY_WAIT, _LONGEST_RETRY_WAIT = 0.02, 1.0
@@ -77,7 +79,27 @@ class AsyncWaiter:
         Call this from that thread. It does nothing if the waiter needs those connections.
         """
         if not self.uses_callers_thread:
-            connections.close_all()
+            for connection in connections.all(initialized_only=True):
+                # Another of the caller's tasks may have begun to use a connection by now.
+                if not is_in_use(connection):
+                    connection.close()
+
+    @contextmanager
+    def closing_callers_connections_soon(self) -> Iterator[None]:
+        """On the event loop: close the caller's connections, unless the block ends within moments.
+
+        Many waits take less time than the caller would need to connect again.
+        """
+
+        async def close() -> None:
+            await asyncio.sleep(_SHORT_WAIT)
+            await sync_to_async(self.close_callers_connections)()
+
+        closing = asyncio.create_task(close())
+        try:
+            yield
+        finally:
+            closing.cancel()
 
     async def run(self, work: Callable[[Database], T], pool: HubExecutor | None = None) -> T:
         """Run sync work in the waiter's context, by default on the hub's pool for queries."""

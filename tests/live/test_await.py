@@ -66,6 +66,15 @@ def test_a_request_gives_up_its_connection_while_it_waits():
     assert asyncio.run(request()) is None
 
 
+@pytest.mark.databases("postgres", "mariadb", "mysql", "sqlite")
+@asynchronous
+async def test_a_short_wait_leaves_the_caller_its_connection(monkeypatch):
+    monkeypatch.setattr("django_actors.live.waiter._SHORT_WAIT", 60)
+    message = await board.write.aenqueue("")
+    assert await message.await_() == 1
+    assert await sync_to_async(lambda: connection.connection)() is not None
+
+
 @pytest.mark.databases("postgres", "mariadb", "mysql")
 @asynchronous
 async def test_others_slow_turns_do_not_keep_it_from_its_time_out():
