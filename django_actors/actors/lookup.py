@@ -12,7 +12,6 @@ hash of its key's *owner*, so that another user with the same key does not get t
 """
 
 from contextlib import ExitStack
-from copy import deepcopy
 from typing import Any
 from uuid import UUID, uuid5
 
@@ -28,13 +27,15 @@ from django_actors.authorization import (
     authorize,
     hook_for,
 )
-from django_actors.codec import masked
+from django_actors.codec import dumps, loads, masked
+from django_actors.codec.sealed import mask
 from django_actors.db import Database
 from django_actors.exceptions import InvalidArguments, InvalidPayload, MessagePruned, Unauthorized
 from django_actors.identifiers import Address, Id, exact_id, parse_uuid
 from django_actors.logs import logger
 from django_actors.mailbox import ownership
 from django_actors.mailbox.idempotency import read_key_history
+from django_actors.mailbox.store import lookups
 from django_actors.models import Message
 from django_actors.records import Origin
 from django_actors.registry import find_operation
@@ -87,8 +88,7 @@ def by_request_id(db: Database, request_id: Any) -> Message | None:
     parsed = parse_uuid(request_id, "request_id")
     if parsed is None:
         return None
-    rows = Message.objects.on(db)
-    return db.retrying(lambda: next(iter(rows.filter(request_id=parsed)), None))
+    return db.retrying(lambda: lookups.by_request_id(db, parsed))
 
 
 def require_own_tenant(db: Database, tenant: Tenant, message: Message) -> None:
@@ -142,7 +142,8 @@ def _find_by_key(
 
 def _authorization_request(message: Message, action: str, context: Any) -> AuthorizationRequest:
     """Return what the hook is asked about a stored message, with its secrets masked."""
-    arguments = deepcopy(masked(message.arguments))
+    # The hook gets a copy, so that it cannot change the message.
+    arguments = loads(mask(dumps(message.arguments)))
     return AuthorizationRequest(
         action, *message.address, message.operation, arguments, context, str(message._state.db)
     )

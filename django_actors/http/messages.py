@@ -24,6 +24,7 @@ from django_actors.http.base import ActorView, BaseView
 from django_actors.http.problems import not_found, problem
 from django_actors.identifiers import Id
 from django_actors.logs import logger
+from django_actors.mailbox.store import lookups
 from django_actors.mailbox.wait import CallResult
 from django_actors.models import Message
 from django_actors.records import MessageStatus
@@ -108,8 +109,7 @@ class OperationView(ActorView):
         # If the key was sent before, its message may be past "pending". The message is stored in
         # any case, so a busy database must not turn this response into an error.
         with db.retrier().ignoring_transient_errors():
-            row = Message.objects.on(db).filter(request_id=request_id)
-            status = row.values_list("status", flat=True).first() or status
+            status = lookups.status_of(db, request_id) or status
         response = JsonResponse({"request_id": request_id, "status": status}, status=202)
         try:
             response["Location"] = reverse(self.lookup_url_name, kwargs={"request_id": request_id})

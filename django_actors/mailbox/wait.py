@@ -29,7 +29,7 @@ from django_actors.mailbox.batch import (
     save_or_roll_back,
 )
 from django_actors.mailbox.earlier_messages import EarlierMessages
-from django_actors.mailbox.store import instances, pending
+from django_actors.mailbox.store import instances, lookups, pending
 from django_actors.mailbox.store.instances import LockIf
 from django_actors.mailbox.store.rows import Attempt
 from django_actors.mailbox.timers import wake_actor
@@ -124,8 +124,7 @@ def check_message(awaited: AwaitedMessage, *, may_run: bool) -> Check:
     """Read the message. If it is unfinished, and `may_run`, run one batch of its mailbox."""
     db, request_id = awaited.retrier.db, awaited.request_id
     with awaited.retrier.ignoring_transient_errors():
-        rows = Message.objects.on(db).filter(request_id=request_id).defer("arguments")
-        message = next(iter(rows), None)
+        message = lookups.by_request_id(db, request_id, defer="arguments")
         if message is None:
             raise gone_error(db, awaited.address, request_id, awaited.was_seen_unfinished)
         if message.status not in UNFINISHED:

@@ -144,3 +144,15 @@ def test_a_message_that_was_rolled_back_is_not_found(till):
 def test_a_lookup_runs_nothing(till, sent):
     assert till.find_by(idempotency_key="k").outcome().status == "pending"
     assert till.snapshot().payments == 0
+
+
+@pytest.mark.parametrize("use_tz", [True, False])
+def test_a_found_row_has_the_values_that_a_queryset_gives(settings, sent, use_tz):
+    def values(row):
+        return {name: (value, type(value)) for name, value in vars(row).items() if name != "_state"}
+
+    settings.USE_TZ = use_tz
+    sent.wait()
+    found = Message.objects.find_by(request_id=sent.request_id)
+    assert values(found) == values(Message.objects.get(request_id=sent.request_id))
+    assert (found._state.db, found._state.adding) == ("default", False)
