@@ -94,12 +94,14 @@ class DatabaseWorker:
 
     def _listen(self) -> None:
         group = self.group
-        listen_for_notifications(group.alias, self._wake_loop_of, lambda: group.stopping, logger)
+        listen_for_notifications(
+            group.alias, self._notify_loop_of, lambda: group.stopping, logger, may_probe=True
+        )
 
-    def _wake_loop_of(self, table: str) -> None:
+    def _notify_loop_of(self, table: str) -> None:
         for loop in self._work_loops:
             if loop.table == table:
-                loop.wake()
+                (loop.notify if "expect_work" in vars(type(loop)) else loop.wake)()
 
 
 class _StartupLoop(Loop):

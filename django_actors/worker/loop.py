@@ -44,7 +44,7 @@ class Loop(ABC):
 
     #: The thread's name, which also appears in logs and error messages.
     name: str
-    #: A notification from the database that names this table wakes the loop.
+    #: A notification from the database that names this table calls `notify`.
     table: str | None = None
 
     def __init__(self, group: ThreadGroup) -> None:
@@ -73,7 +73,18 @@ class Loop(ABC):
     def wake(self) -> None:
         """Take the next step at once, and then poll quickly. Any thread may call this."""
         self._poll_pause = _SHORTEST_POLL_PAUSE
+        self.notify()
+
+    def notify(self) -> None:
+        """Look for work once, at once, because the table has new rows. Any thread may call this.
+
+        Every worker hears of the same rows, and only one gets them. So no quick polls follow.
+        """
+        self.expect_work()
         self.woken.set()
+
+    def expect_work(self) -> None:  # noqa: B027
+        """Make the next step look for work. A subclass may override this."""
 
     def next_poll_pause(self, queries: int = 1) -> float:
         """Return the seconds until the next poll. Each call doubles them, and `wake` resets them.

@@ -83,9 +83,8 @@ class TurnLoop(Loop):
         self.busy_until = 0.0
         self.outage_grace_until = 0.0
 
-    def wake(self) -> None:
+    def expect_work(self) -> None:
         self.expects_work = True
-        super().wake()
 
     def reconnecting(self) -> None:
         """Keep a database outage from looking like a crash, although it ages every start marker.
@@ -156,7 +155,8 @@ class TurnLoop(Loop):
         if found:
             self.idle_at_count = None
             some_were_busy = self._mark_and_queue(db, found)
-            if some_were_busy or len(found) == room:
+            # A search that found fewer actors than there are idle threads has left none out.
+            if len(found) == room or (some_were_busy and len(found) >= idle_threads):
                 self.expects_work = True
                 return 0
         now = time.monotonic()

@@ -182,11 +182,20 @@ class PostgreSQL(PostgreSQLStatements):
                 return
             listener.execute(f"LISTEN {NOTIFY_CHANNEL}")
             selector.register(listener, selectors.EVENT_READ)
+            # A process that has notified sends nothing for `NOTIFY_INTERVAL`. So each table is
+            # reported once more after that time, for the rows that were added meanwhile.
+            repeat_at: dict[str, float] = {}
             while not stopping():
-                if selector.select(0.25):
+                now = time.monotonic()
+                for table in [table for table, moment in repeat_at.items() if moment <= now]:
+                    del repeat_at[table]
+                    wake(table)
+                if selector.select(min(repeat_at.values(), default=now + 0.25) - now):
                     listener.pgconn.consume_input()
                     while notification := listener.pgconn.notifies():
-                        wake(notification.extra.decode(errors="replace"))
+                        table = notification.extra.decode(errors="replace")
+                        repeat_at[table] = time.monotonic() + NOTIFY_INTERVAL
+                        wake(table)
 
     def settings_problems(self) -> list[CheckProblem]:
         level = self.connection.settings_dict["OPTIONS"].get("isolation_level")
