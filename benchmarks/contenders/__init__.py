@@ -48,6 +48,14 @@ class Contender(ABC):
         """Run each to its end, one at a time, and check the work."""
         raise NotImplementedError
 
+    def start_chains(self, steps, actors):
+        """Store a chain for each actor. Step n is followed by step n + `actors`, or by the end."""
+        raise NotImplementedError
+
+    def check_chains(self, steps, actors):
+        """Raise `WrongResult` unless the database holds every step as done."""
+        raise NotImplementedError
+
     @abstractmethod
     def waiting(self):
         """How many items the database holds as not yet finished."""

@@ -81,6 +81,11 @@ class Actors(Contender):
             for n in range(actors):
                 Counter.ref(f"a{n}").step.enqueue(n, actors, steps)
 
+    def check_chains(self, steps, actors):
+        # Each actor's last report has a turn too, which starts no step.
+        self.check(steps + actors, actors)
+        self.check(steps, None)
+
     def enqueue_each(self, numbers, keys=None):
         if keys:
             fill_remembered_keys()

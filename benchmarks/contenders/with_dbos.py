@@ -39,6 +39,16 @@ def work(url, actors):
         def mark(n):
             stamps.mark(n)
 
+        @DBOS.step()
+        def step(n):
+            stamps.mark(n)
+
+        @DBOS.workflow(name="chain")
+        def chain(first, chains, steps):
+            for n in range(first, steps, chains):
+                step(n)
+            stamps.mark(n + chains)
+
     with launched(url, declare):
         threading.Event().wait()
 
@@ -60,6 +70,8 @@ class Dbos(Contender):
         "many": 250,
         "spread": 250,
         "one": 60,
+        "chain": 1000,
+        "steps": 300,
         "deliveries": 250,
         "latency": 40,
     }
@@ -88,14 +100,21 @@ class Dbos(Contender):
     def fill(self, count, actors):
         self.enqueue_each(range(count), actors=actors)
 
-    def enqueue_each(self, numbers, keys=None, actors=None):
+    def start_chains(self, steps, actors):
+        self.enqueue_each(range(actors), workflow="chain", arguments=(actors, steps))
+
+    def check_chains(self, steps, actors):
+        self.check(actors, None)
+        expect("Steps", self.count("dbos.operation_outputs"), steps)
+
+    def enqueue_each(self, numbers, keys=None, actors=None, workflow="mark", arguments=()):
         client = DBOSClient(system_database_url=self.url, application_name=APP)
-        options = {"workflow_name": "mark", "queue_name": _queue(actors), "app_version": "1"}
+        options = {"workflow_name": workflow, "queue_name": _queue(actors), "app_version": "1"}
         try:
             for n in numbers:
                 partition = {"queue_partition_key": f"a{n % actors}"} if actors else {}
                 key = {"workflow_id": keys[n]} if keys else {}
-                client.enqueue(options | partition | key, n)
+                client.enqueue(options | partition | key, n, *arguments)
                 if actors:
                     # It orders by the millisecond of the enqueue.
                     time.sleep(0.001)

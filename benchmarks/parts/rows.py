@@ -49,17 +49,23 @@ def enqueue(contender, count, *, keyed=False):
     return numbers.rate
 
 
-def finish(contender, count, actors, workers):
-    """Items a second, from the first one's start until the database holds all as finished."""
+def _seconds_to_finish(contender, count, actors, workers):
+    """From the first item's start until the database holds all as finished."""
     wait_for_starts(range(count), workers)
     wait_until(lambda: not contender.unfinished(), workers)
     ended = time.monotonic()
     starts = [stamps.started(n) for n in range(count)]
-    contender.check(count, actors)
     if actors:
         early = [n for n in range(actors, count) if starts[n] < starts[n - actors]]
         expect(f"{contender.name}'s items that started out of order", early, [])
-    return count / (ended - min(starts))
+    return ended - min(starts)
+
+
+def finish(contender, count, actors, workers):
+    """Wait for the items, check the work, and return the items a second."""
+    seconds = _seconds_to_finish(contender, count, actors, workers)
+    contender.check(count, actors)
+    return count / seconds
 
 
 def drain(contender, count, actors, **options):
@@ -81,11 +87,10 @@ def _run_chains(contender, count, actors):
     """Return the steps a second. A step is a turn, its delivery, and that delivery's report."""
     contender.start_chains(count, actors)
     tables.analyze(contender.tables)
-    # Each actor's last report has a turn too, which starts no step.
-    turns = count + actors
-    with contender.worker(actors) as worker:
-        seconds = turns / finish(contender, turns, actors, [worker])
-    contender.check(count, None)
+    with contender.worker(None) as worker:
+        # The end of each chain is stamped too.
+        seconds = _seconds_to_finish(contender, count + actors, actors, [worker])
+    contender.check_chains(count, actors)
     return count / seconds
 
 
