@@ -8,6 +8,8 @@ not ask which database they are on. The SQL for messages and deliveries is not h
 
 The rest of the package:
 
+- `round_trips.py` sends several statements at once, and `wrappers.py` shows each of them to
+  Django's execute wrappers.
 - `retry.py` repeats work after a deadlock or a lost connection.
 - `aborts.py` makes sure that nobody carries on in a transaction that the server has rolled back.
 - `buffer.py` collects new rows inside `bulk()`, to insert many at a time.

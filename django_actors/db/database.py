@@ -8,7 +8,7 @@ The library cannot retry that transaction. It can retry its "own", which it bega
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -101,8 +101,7 @@ class Database(Statements, ABC):
                 inner,
                 self._marked_retryable() if outermost and can_retry else nullcontext(),
             ):
-                needs_opening = outermost and (first or self.idle_timeout)
-                opening = self._opening_statements() if needs_opening else []
+                opening = self._opening_statements(first) if outermost else []
                 yield (
                     self.execute_together(*opening, *first)[len(opening) :]
                     if opening or first
@@ -152,11 +151,11 @@ class Database(Statements, ABC):
         raise NotImplementedError
 
     def _atomic(self, wait: float | None) -> AbstractContextManager[None]:
-        """Return Django's `atomic()`. SQLite overrides this to take its write lock too."""
+        """Return Django's `atomic()`, or a subclass's own way to enter and leave it."""
         return transaction.atomic(using=self.alias)
 
-    def _opening_statements(self) -> list[Statement]:
-        """Return the statements with which the library's own transactions begin."""
+    def _opening_statements(self, first: Sequence[Statement]) -> list[Statement]:
+        """Return the statements that precede `first` in one of the library's own transactions."""
         return []
 
     def without_waiting_for_disk(self) -> list[Statement]:

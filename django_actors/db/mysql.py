@@ -1,20 +1,24 @@
 """The `Database` for MySQL and MariaDB, including clusters (Galera and group replication).
 
 The methods override those of `Statements` and `Database`, whose docstrings say what each is for.
+
+Django spends three round trips on a transaction: it turns autocommit off, commits, and turns
+autocommit on again. In the library's own transactions the same three statements travel with others.
 """
 
 import math
 import re
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from django.db import IntegrityError, InterfaceError
 
 from django_actors.db.aborts import AbortGuard
-from django_actors.db.database import CheckProblem, Database
-from django_actors.db.statements import SQL, Rows, Statement
+from django_actors.db.database import CheckProblem
+from django_actors.db.round_trips import JoiningDatabase
+from django_actors.db.statements import SQL, Rows, Statement, TransactionControl
 from django_actors.db.tables import DELIVERY, GATE, INSTANCE
 from django_actors.logs import worker_logger as logger
 
@@ -67,6 +71,14 @@ _SNAPSHOT_ISOLATION_SINCE = {
     release[:2]: release
     for release in [(10, 6, 18), (10, 11, 8), (11, 0, 6), (11, 1, 5), (11, 2, 4)]
 }
+#: The bit of a driver's `client_flag` that lets one string hold several statements. mysqlclient
+#: sets it by default, and PyMySQL does not.
+_MULTI_STATEMENTS = 1 << 16
+#: Statements with more characters than this in their parameters are not joined, so that
+#: `max_allowed_packet` need only have room for the largest statement.
+_MAX_JOINED_CHARACTERS = 256 * 1024
+# With a plain BEGIN, the statements after an abort would each be committed.
+_BEGIN = TransactionControl("SET autocommit = 0")
 _LOCKS_AND_READS = re.compile(
     r"SELECT .*\(SELECT .* FOR UPDATE|(INSERT|UPDATE|DELETE) .*SELECT .* FROM ", re.DOTALL
 )
@@ -83,7 +95,24 @@ def _code(error: BaseException) -> Any:
     return error.args[0] if error.args else None
 
 
-class MySQL(Database):
+def _accepts_joined(driver: Any) -> bool:
+    """Whether the driver's connection takes several statements in one string."""
+    return bool(getattr(driver, "client_flag", 0) & _MULTI_STATEMENTS)
+
+
+def _commit_unless_committed(connection: Any, commit: Callable[[], None]) -> None:
+    """Replace a connection's `_commit`, to skip its round trip after `MySQL.COMMIT` was sent.
+
+    Only then has the server turned autocommit on while Django has it off.
+    """
+    driver = connection.connection
+    if connection.autocommit or not (_accepts_joined(driver) and driver.get_autocommit()):
+        commit()
+
+
+class MySQL(JoiningDatabase):
+    # The driver knows the server's mode, and so sends nothing when Django turns autocommit on.
+    COMMIT = (*JoiningDatabase.COMMIT, (TransactionControl("SET autocommit = 1"), ()))
     NOW = "UTC_TIMESTAMP(6)"
     # If the ids are a large share of a small table, MySQL would scan the table, and so wait for
     # every locked row.
@@ -91,6 +120,42 @@ class MySQL(Database):
     seeks_by_outer_row = False
     #: The driver's connection on which `set_idle_timeout` last ran, and the seconds that it set.
     _session_timeout: object = None
+
+    def __init__(self, connection: Any) -> None:
+        super().__init__(connection)
+        connection._commit = partial(_commit_unless_committed, connection, connection._commit)
+
+    @property
+    def can_execute_together(self) -> bool:
+        self.connection.ensure_connection()
+        return _accepts_joined(self.connection.connection)
+
+    def send(self, cursor: Any, statements: Sequence[Statement]) -> list[Rows]:
+        size = sum(
+            [len(value) for _, values in statements for value in values if type(value) is str]
+        )
+        if size <= _MAX_JOINED_CHARACTERS:
+            return super().send(cursor, statements)
+        send = super().send
+        return [send(cursor, [statement])[0] for statement in statements]
+
+    @contextmanager
+    def _atomic(self, wait: float | None) -> Iterator[None]:
+        connection = self.connection
+        with ExitStack() as stack:
+            connection.close_if_health_check_failed()
+            is_joined = not self.in_transaction and self.can_execute_together
+            if is_joined:
+                # If a connection has this method, `atomic()` calls it and leaves autocommit alone.
+                connection._start_transaction_under_autocommit = lambda: None
+            try:
+                stack.enter_context(super()._atomic(wait))
+            finally:
+                vars(connection).pop("_start_transaction_under_autocommit", None)
+            yield
+            can_commit = is_joined and not connection.needs_rollback
+            if can_commit and not connection.connection.get_autocommit():
+                self.execute_together(*self.COMMIT)
 
     def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
         return super().rows(self._without_snapshot_isolation(sql), params)
@@ -142,6 +207,9 @@ class MySQL(Database):
                 return None
             raise
 
+    def _is_duplicate(self, error: IntegrityError, table: str) -> bool:
+        return bool(_code(error) == _DUPLICATE)
+
     @cached_property
     def is_multi_primary(self) -> bool:
         return any(on == "ON" for _, on in self.rows("SHOW VARIABLES LIKE 'wsrep\\_on'"))
@@ -186,10 +254,10 @@ class MySQL(Database):
     def has_undone_transaction(self, error: BaseException) -> bool:
         return _code(error) in {*_DEADLOCKS, _TOO_MANY_LOCKS} or self.is_lost_connection(error)
 
-    def _opening_statements(self) -> list[Statement]:
+    def _opening_statements(self, first: Sequence[Statement]) -> list[Statement]:
         if self.idle_timeout is not None:
             self.set_idle_timeout(self.idle_timeout)
-        return []
+        return [(_BEGIN, ())] if self.can_execute_together else []
 
     def set_idle_timeout(self, seconds: float) -> None:
         # These time-outs outlast the transaction, so they are sent only when they change.

@@ -35,7 +35,8 @@ _BOUNDARY = re.compile(r"\s*(?:begin|start|commit|end|rollback(?!\s+to))\b", re.
 _TRUSTED_MODULES = frozenset(
     {
         "django_actors.db.statements",
-        "django_actors.db.postgresql.round_trips",
+        "django_actors.db.round_trips",
+        "django_actors.db.wrappers",
         "django_tenants.postgresql_backend.base",
     }
 )
@@ -44,8 +45,8 @@ _TRUSTED_MODULES = frozenset(
 class SessionWatch:
     """Follows what is done with one Django connection, through all its reconnections.
 
-    It replaces methods of the connection. An execute wrapper would be simpler, but while one is
-    installed the library cannot send several statements to PostgreSQL in one round trip.
+    It replaces methods of the connection. An execute wrapper would be simpler, but would not see
+    the ends of transactions, and would slow the library's own statements down.
     """
 
     def __init__(self, connection: Any) -> None:
@@ -74,11 +75,14 @@ class SessionWatch:
 
     def notice(self, sql: object, sending_module: str | None) -> None:
         """Note a write, and set `has_changed` unless the statement leaves the session as it was."""
-        if isinstance(sql, str) and _BOUNDARY.match(sql):
-            self.has_written = False
-        elif not (isinstance(sql, str) and _NO_WRITE.match(sql)):
-            self.has_written = True
-        if self.has_changed or sending_module in _TRUSTED_MODULES:
+        is_trusted = sending_module in _TRUSTED_MODULES
+        # The library joins its statements in this way, and has their values in parameters.
+        for statement in str(sql).split("; ") if is_trusted else [sql]:
+            if isinstance(statement, str) and _BOUNDARY.match(statement):
+                self.has_written = False
+            elif not (isinstance(statement, str) and _NO_WRITE.match(statement)):
+                self.has_written = True
+        if self.has_changed or is_trusted:
             return
         text = sql.lower().rstrip("; \n") if isinstance(sql, str) else ""
         # This is how `atomic()` begins on SQLite, whose driver tells if the transaction stays open.

@@ -50,6 +50,15 @@ class Preparable(str):
     __slots__ = ()
 
 
+class TransactionControl(str):
+    """SQL text that begins or ends a transaction, where Django would call a method of the driver.
+
+    Execute wrappers are not called for it, just as they are not for Django's BEGIN and COMMIT.
+    """
+
+    __slots__ = ()
+
+
 def adapt(value: Any) -> Any:
     """Convert a Python value to a parameter, in the form that the library's columns store."""
     if isinstance(value, datetime):
@@ -137,7 +146,7 @@ class Statements:
     def execute_last(self, *statements: Statement) -> None:
         """Run the last statements of a transaction. Nothing may be run in it afterwards.
 
-        On PostgreSQL the COMMIT is sent in the same round trip, unless the block is only a
+        The COMMIT is sent in the same round trip where possible, unless the block is only a
         savepoint.
         """
         self.execute_together(*statements)

@@ -109,8 +109,7 @@ def guard_connection(connection: Any, **kwargs: Any) -> None:
     """Make a connection check the statements of each cursor that is opened in a turn or a query.
 
     This replaces the connection's private `_prepare_cursor`. An execute wrapper would not see COPY,
-    and while one is installed the library cannot send several statements to PostgreSQL in one round
-    trip.
+    and would slow the library's own statements down.
     """
     if "actors_guarded" in vars(connection):
         return

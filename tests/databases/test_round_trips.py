@@ -1,4 +1,4 @@
-"""On PostgreSQL, BEGIN and COMMIT travel with other statements. A project must not notice."""
+"""On a server, BEGIN and COMMIT travel with other statements. A project must not notice."""
 
 import pytest
 from django.db import connection, transaction
@@ -11,10 +11,14 @@ from django_actors.mailbox import start_markers
 from django_actors.models import Instance
 from tests.actors.scripted import Scripted, step
 from tests.databases.test_aborts import sql
+from tests.harness.redirection import redirected
 from tests.testapp.actors import Cart, Journal
 from tests.testapp.models import Note
 
-pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.databases("postgres")]
+pytestmark = pytest.mark.django_db(transaction=True)
+on_servers = pytest.mark.databases("postgres", "mariadb", "mysql")
+on_postgres = pytest.mark.databases("postgres")
+on_innodb = pytest.mark.databases("mariadb", "mysql")
 
 
 class Stocktaker(Actor):
@@ -31,15 +35,41 @@ def round_trips(work):
     return [text for text in sent if not text.startswith("NOTIFY")]
 
 
+@on_servers
 @pytest.mark.parametrize("key", [None, "k"])
 def test_a_call_on_an_idle_actor_is_two_round_trips(key):
     cart = Cart.ref("c")
     cart.add.using(idempotency_key="earlier")("tea")
     first, last = round_trips(lambda: cart.add.using(idempotency_key=key)("tea"))
-    assert first.startswith("BEGIN")
-    assert last.endswith("COMMIT")
+    assert first.startswith(("BEGIN", "SET autocommit = 0"))
+    assert "; COMMIT" in last
 
 
+@on_innodb
+def test_django_adds_no_statements_of_its_own_to_a_call():
+    def counts():
+        return dict(
+            sql("SHOW SESSION STATUS WHERE Variable_name IN ('Com_commit', 'Com_set_option')")
+        )
+
+    Cart.ref("c").add("tea")
+    before = counts()
+    Cart.ref("c").add("tea")
+    added = {name: int(count) - int(before[name]) for name, count in counts().items()}
+    assert added == {"Com_commit": 1, "Com_set_option": 2}
+    assert sql("SELECT @@autocommit") == ((1,),)
+
+
+@on_innodb
+def test_a_connection_that_takes_one_statement_at_a_time_only_needs_more_round_trips():
+    add = Cart.ref("c").add
+    with redirected(OPTIONS={**connection.settings_dict["OPTIONS"], "multi_statements": False}):
+        add.using(idempotency_key="e").enqueue("tea")
+        assert not [text for text in round_trips(lambda: add("tea")) if ";" in text]
+    assert add("tea") == 3
+
+
+@on_postgres
 @pytest.mark.parametrize("key", [None, "k"])
 def test_an_enqueue_is_one(key):
     connection.ensure_connection()
@@ -47,12 +77,14 @@ def test_an_enqueue_is_one(key):
     assert len(round_trips(lambda: add.enqueue("tea"))) == 1
 
 
+@on_servers
 def test_a_turns_savepoint_costs_none():
     fail = Journal.ref("j").fail
     fail("first", times=0)
     assert len(round_trips(lambda: fail("second", times=0))) == 3
 
 
+@on_servers
 @pytest.mark.parametrize("earlier", ["no actor", "no mail", "mail"])
 def test_a_savepoint_that_was_made_ahead_undoes_only_its_turn(earlier):
     Journal.ref("other").fail("other", times=0)
@@ -70,6 +102,7 @@ def test_a_savepoint_that_was_made_ahead_undoes_only_its_turn(earlier):
     assert Instance.objects.get(actor_id="j").remembered_keys[0]["key"] == "k"
 
 
+@on_postgres
 def test_a_turn_that_ends_the_transaction_itself_fails():
     def commit(actor):
         actor.entries.append("unlocked")
@@ -83,6 +116,7 @@ def test_a_turn_that_ends_the_transaction_itself_fails():
     assert scripted.snapshot().entries == ["first"]
 
 
+@on_postgres
 def test_marks_do_not_keep_a_callers_transaction_from_waiting_for_the_disk():
     cart = Cart.ref("c")
     with transaction.atomic():
@@ -91,11 +125,13 @@ def test_marks_do_not_keep_a_callers_transaction_from_waiting_for_the_disk():
         assert sql("SHOW synchronous_commit") == [("on",)]
 
 
+@on_postgres
 def test_a_turn_can_lock_rows_through_a_server_side_cursor():
     Note.objects.create(text="tea")
     assert Stocktaker.ref("s").walk() == ["tea"]
 
 
+@on_servers
 def test_a_call_joins_the_transaction_of_a_caller_that_turned_autocommit_off():
     cart = Cart.ref("c")
     transaction.set_autocommit(False)
@@ -107,6 +143,7 @@ def test_a_call_joins_the_transaction_of_a_caller_that_turned_autocommit_off():
     assert not cart.exists()
 
 
+@on_postgres
 def test_an_execute_wrapper_may_send_a_statement_of_its_own_first():
     def with_context(execute, sql, params, many, context):
         result = execute(f"SET application_name = 'shop'; {sql}", params, many, context)

@@ -163,7 +163,7 @@ def test_a_delivery_whose_key_is_sent_and_pruned_meanwhile_is_not_stored(race):
         prune()
 
     def before_insert(execute, sql, *arguments):
-        if sql.startswith("INSERT"):
+        if "INSERT INTO" in sql:
             assert race(overtake) == [None]
         return execute(sql, *arguments)
 

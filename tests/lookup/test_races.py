@@ -118,7 +118,7 @@ def test_an_enqueue_whose_key_is_run_and_pruned_meanwhile_runs_nothing(
         prune()
 
     def before_insert(execute, sql, *arguments):
-        if sql.startswith("INSERT") and len(starts) == 1:
+        if "INSERT INTO" in sql and len(starts) == 1:
             assert race(overtake) == [None]
         return execute(sql, *arguments)
 

@@ -105,8 +105,8 @@ class PostgreSQL(PostgreSQLStatements):
         self._repeat_cancelled_standby_wait()
         return count
 
-    def _send(self, statements: Sequence[Statement]) -> list[Rows]:
-        results = super()._send(statements)
+    def execute_together(self, *statements: Statement) -> list[Rows]:
+        results = super().execute_together(*statements)
         self._repeat_cancelled_standby_wait()
         return results
 
@@ -139,13 +139,11 @@ class PostgreSQL(PostgreSQLStatements):
         raw = vars(self.connection).get("connection")
         return super().is_broken() or bool(raw and raw.info.transaction_status == IN_ERROR)
 
-    def _opening_statements(self) -> list[Statement]:
-        statements: list[Statement] = [(BEGIN, ())] if self.can_execute_together else []
-        return (
-            [*statements, _timeout_statement(self.idle_timeout, "'0'")]
-            if self.idle_timeout
-            else statements
-        )
+    def _opening_statements(self, first: Sequence[Statement]) -> list[Statement]:
+        timeout = [_timeout_statement(self.idle_timeout, "'0'")] if self.idle_timeout else []
+        # With no statement to travel with, BEGIN is left to psycopg.
+        sends_begin = (first or timeout) and self.can_execute_together
+        return [(BEGIN, ()), *timeout] if sends_begin else timeout
 
     def without_waiting_for_disk(self) -> list[Statement]:
         return [] if self.in_transaction else [("SET LOCAL synchronous_commit = off", ())]

@@ -62,10 +62,10 @@ class PreparedStatements:
         self._unprepared_uses: Counter[str] = Counter()
         self._expiry, self._is_due = 0.0, False
 
-    def text_for(self, sql: str, connection: Any) -> str:
+    def text_for(self, sql: str) -> str:
         """Return an EXECUTE with the same parameters if `sql` is prepared, and otherwise `sql`.
 
-        This also counts the use, and prepares the frequent statements when that is due.
+        This also counts the use.
         """
         if self._execute_sql and time.monotonic() > self._expiry:
             self.forget()
@@ -74,10 +74,14 @@ class PreparedStatements:
                 self._unprepared_uses.clear()
             self._unprepared_uses[sql] += 1
             self._is_due |= self._unprepared_uses[sql] >= _USES_BEFORE_PREPARING
-        if self._is_due and connection.connection.pgconn.transaction_status == OUTSIDE_TRANSACTION:
+        return self._execute_sql.get(sql, sql)
+
+    def prepare_if_due(self, connection: Any) -> None:
+        """Prepare the frequent statements, if there are new ones and no transaction is open."""
+        is_due = self._is_due and self.is_enabled
+        if is_due and connection.connection.pgconn.transaction_status == OUTSIDE_TRANSACTION:
             with connection.wrap_database_errors:
                 self._prepare(connection.connection)
-        return self._execute_sql.get(sql, sql)
 
     def forget(self) -> None:
         """Send every statement unprepared, until it has been used often enough again."""

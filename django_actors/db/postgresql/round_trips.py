@@ -1,16 +1,16 @@
 """Sends statements to PostgreSQL in as few round trips as possible, and with predictable plans.
 
 Round trips and query planning are most of the time that a call to an actor takes. So
-`PostgreSQLStatements` joins statements into one string, BEGIN and COMMIT included, and has frequent
-statements prepared (`prepared.py`). Some statements are also written so that the planner uses the
-right index even if the table's statistics are stale.
+`PostgreSQLStatements` joins statements (`db/round_trips.py`), and has frequent statements prepared
+(`prepared.py`). Some statements are also written so that the planner uses the right index even if
+the table's statistics are stale.
 
 Citus is a PostgreSQL extension whose coordinator passes statements on to the data node that holds
 the tables. Comments say where a statement has an unusual form for its sake.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -19,14 +19,23 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.expressions import RawSQL
 
 from django_actors.codec import dumps
-from django_actors.db.database import Database
 from django_actors.db.postgresql.prepared import (
     OUTSIDE_TRANSACTION,
     PREFIX,
     PreparedStatements,
     without_implicit_begin,
 )
-from django_actors.db.statements import SQL, Columns, Preparable, Rows, Statement, Texts, id_list
+from django_actors.db.round_trips import JoiningDatabase
+from django_actors.db.statements import (
+    SQL,
+    Columns,
+    Preparable,
+    Rows,
+    Statement,
+    Texts,
+    TransactionControl,
+    id_list,
+)
 
 #: libpq's transaction status after a failed statement, when only a rollback is accepted.
 IN_ERROR = 3
@@ -34,7 +43,8 @@ _DJANGOS_CURSOR_METHOD = vars(BaseDatabaseWrapper)["_cursor"]
 #: The SQLSTATE codes of a unique violation, and of an unknown prepared statement.
 _DUPLICATE, _NOT_PREPARED = "23505", "26000"
 _ISOLATION = "ISOLATION LEVEL READ COMMITTED"
-BEGIN = f"BEGIN {_ISOLATION}"
+BEGIN = TransactionControl(f"BEGIN {_ISOLATION}")
+_SET_ISOLATION = TransactionControl(f"SET TRANSACTION {_ISOLATION}")
 #: An array of ids whose length the planner cannot see. The shorter form, a cast of a subquery, is
 #: refused by Citus in an UPDATE or DELETE.
 _OPAQUE_ID_ARRAY = "ARRAY(SELECT unnest(%s::bigint[]))"
@@ -59,11 +69,6 @@ def _has_outdated_result(error: BaseException) -> bool:
     return sqlstate(error) == "0A000" and cause.diag.source_function == "RevalidateCachedQuery"
 
 
-def _rows_of(cursor: Any) -> Rows:
-    """Return the rows of the cursor's current result, which has none if it is not a query's."""
-    return () if cursor.rownumber is None else cursor.fetchall()
-
-
 @cache
 def _select_id_sql(table: str, names: tuple[str, ...]) -> str:
     """Return a query that finds a row's id through the unique index on the columns `names`.
@@ -83,7 +88,7 @@ def _select_id_sql(table: str, names: tuple[str, ...]) -> str:
     return f"SELECT ({first}) FROM (VALUES ({', '.join(['%s::text'] * len(names))})) k({row})"
 
 
-class PostgreSQLStatements(Database):
+class PostgreSQLStatements(JoiningDatabase):
     """PostgreSQL's versions of the methods of `Statements`, whose docstrings describe them."""
 
     max_ids_per_statement = 1000
@@ -93,57 +98,42 @@ class PostgreSQLStatements(Database):
     def can_execute_together(self) -> bool:
         """Whether several statements can be sent as one string, and each one's result read.
 
-        That needs psycopg 3 with client-side binding, which is Django's default. It also needs a
-        connection without execute wrappers, since a wrapper may add statements of its own or move
-        the cursor between the results.
+        That needs psycopg 3 with client-side binding, which is Django's default.
         """
         driver = self.connection.connection
         binding_in_client = getattr(self.connection.Database, "ClientCursor", ())
-        return (
-            hasattr(driver, "_autocommit")
-            and issubclass(driver.cursor_factory, binding_in_client)
-            and not self.connection.execute_wrappers
+        return hasattr(driver, "_autocommit") and issubclass(
+            driver.cursor_factory, binding_in_client
         )
 
-    def _texts_for(self, sqls: list[str]) -> list[str]:
-        """Return the texts to send, which use prepared statements where that is safe."""
-        # The project may drop prepared statements, with DISCARD ALL for example. The next EXECUTE
-        # then fails, so it is sent only where a retry is possible: never in the caller's
-        # transaction.
-        if Preparable not in map(type, sqls) or (
-            not self._in_retryable_transaction and self.in_transaction
-        ):
-            return sqls
-        if not (self._is_unobserved and (prepared := self._prepared()).is_enabled):
-            return sqls
-        connection = self.connection
-        return [
-            prepared.text_for(sql, connection) if type(sql) is Preparable else sql for sql in sqls
-        ]
-
-    @property
-    def _is_unobserved(self) -> bool:
-        """Whether statements can be sent together, and Django is not logging the queries.
-
-        A log should show each statement's real SQL, and needs Django's debug cursor.
-        """
-        return self.can_execute_together and not self.connection.queries_logged
-
-    def _cursor(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def _cursor(self) -> Iterator[Any]:
         """Reuse one cursor, unless a backend or a debugging tool makes cursors in its own way."""
         connection = self.connection
         connection.close_if_health_check_failed()
-        is_plain = type(connection)._cursor is _DJANGOS_CURSOR_METHOD and "cursor" not in vars(
-            connection
-        )
-        if not (is_plain and self._is_unobserved):
-            return super()._cursor()
-        if (
-            self._reused_cursor is None
-            or self._reused_cursor.cursor.connection is not connection.connection
-        ):
-            self._reused_cursor = connection.cursor()
-        return nullcontext(self._reused_cursor)
+        # A log should show each statement's real SQL, and needs Django's debug cursor.
+        is_quick = self.can_execute_together and not connection.queries_logged
+        if is_quick and self._can_retry:
+            # This comes first, since django-tenants begins the transaction as it makes a cursor.
+            self._prepared().prepare_if_due(connection)
+        is_plain = type(connection)._cursor is _DJANGOS_CURSOR_METHOD
+        if not (is_quick and is_plain and "cursor" not in vars(connection)):
+            with connection.cursor() as cursor:
+                yield cursor
+            return
+        # The cursor is taken away while in use, since an execute wrapper may call the library.
+        cursor, self._reused_cursor = self._reused_cursor, None
+        if cursor is None or cursor.cursor.connection is not connection.connection:
+            cursor = connection.cursor()
+        yield cursor
+        # A cursor that was made in a query would go on checking each statement (`writes.py`).
+        if "actors_guarded" not in vars(cursor):
+            self._reused_cursor = cursor
+
+    @property
+    def _can_retry(self) -> bool:
+        """Whether a statement that fails can be tried again, unlike in the caller's transaction."""
+        return self._in_retryable_transaction or not self.in_transaction
 
     def _prepared(self) -> PreparedStatements:
         """Return the prepared statements of the psycopg connection that is in use.
@@ -158,8 +148,10 @@ class PostgreSQLStatements(Database):
         return attributes["actors_prepared"]  # type: ignore[no-any-return]
 
     def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
+        if type(sql) is not Preparable:
+            return super().rows(sql, params)
         try:
-            return super().rows(self._texts_for([sql])[0], params)
+            return self.execute_together((sql, params))[0]
         except NotSupportedError as error:
             # A prepared statement's result type may have changed. In a transaction the error has
             # aborted everything, so the code that began the transaction has to retry.
@@ -168,53 +160,46 @@ class PostgreSQLStatements(Database):
         return super().rows(sql, params)
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> int:
-        return super().execute(self._texts_for([sql])[0], params)
-
-    def execute_together(self, *statements: Statement) -> list[Rows]:
-        if not self.can_execute_together:
-            return super().execute_together(*statements)
-        return self._send(statements)
-
-    def _send(self, statements: Sequence[Statement]) -> list[Rows]:
-        """Send the statements as one string, and return the rows of each."""
-        texts = self._texts_for([sql for sql, _ in statements])
-        params = [value for _, values in statements for value in values]
+        if type(sql) is not Preparable or not self.can_execute_together:
+            return super().execute(sql, params)
         with self._cursor() as cursor:
-            raw, begins = cursor.cursor, texts[0] == BEGIN
-            if begins and raw.connection.pgconn.transaction_status != OUTSIDE_TRANSACTION:
-                # The backend began the transaction when it ran a statement for the new cursor, as
-                # django-tenants does. An empty SELECT takes BEGIN's place among the results.
-                texts, begins = ["SELECT", *texts[1:]], False
-            with without_implicit_begin(raw.connection) if begins else nullcontext():
-                cursor.execute("; ".join(texts), params)
-            results = [_rows_of(raw)]
-            while raw.nextset():
-                results.append(_rows_of(raw))
-            return results
+            self._run(cursor, [(sql, params)])
+            return cursor.cursor.rowcount  # type: ignore[no-any-return]
 
-    def execute_last(self, *statements: Statement) -> None:
-        # After this COMMIT, Django's own commit finds no open transaction, and so only runs the
-        # `on_commit` callbacks.
-        outermost = self.connection.commit_on_exit and not self.connection.savepoint_ids
-        if outermost and self.can_execute_together:
-            statements = (*statements, ("COMMIT", ()))
-        self.execute_together(*statements)
+    def send(self, cursor: Any, statements: Sequence[Statement]) -> list[Rows]:
+        statements, driver = self._with_prepared(statements), cursor.cursor.connection
+        if statements[0][0] is not BEGIN:
+            return super().send(cursor, statements)
+        if driver.pgconn.transaction_status != OUTSIDE_TRANSACTION:
+            # The backend began the transaction when it ran a statement for the new cursor, as
+            # django-tenants does. An empty SELECT takes BEGIN's place among the results.
+            return super().send(cursor, [("SELECT", ()), *statements[1:]])
+        with without_implicit_begin(driver):
+            return super().send(cursor, statements)
 
-    def execute_last_with_insert(
-        self, first: Sequence[Statement], table: str, columns: Columns
-    ) -> bool:
-        # A duplicate must raise, which stops the COMMIT in the same round trip. With ON CONFLICT,
-        # the COMMIT could be sent only after the INSERT's answer.
-        try:
-            self.execute_last(*first, self.insert_statement(table, columns))
-        except IntegrityError as error:
-            # The error may instead come from a deferred constraint on a table of the project's.
-            # Only the start of the name is compared, because Citus appends a shard's number.
-            cause: Any = error.__cause__
-            if sqlstate(error) == _DUPLICATE and str(cause.diag.table_name).startswith(table):
-                return False
-            raise
-        return True
+    def _with_prepared(self, statements: Sequence[Statement]) -> Sequence[Statement]:
+        """Replace each prepared statement with its EXECUTE, where that is safe.
+
+        A statement that an execute wrapper has changed is no longer `Preparable`.
+        """
+        # The project may drop prepared statements, with DISCARD ALL for example. The next EXECUTE
+        # then fails, so it is sent only where a retry is possible.
+        prepared = self._prepared()
+        if not (prepared.is_enabled and self._can_retry) or self.connection.queries_logged:
+            return statements
+        return [
+            (prepared.text_for(sql) if type(sql) is Preparable else sql, params)
+            for sql, params in statements
+        ]
+
+    def _rows_of(self, driver_cursor: Any) -> Rows:
+        return () if driver_cursor.rownumber is None else driver_cursor.fetchall()
+
+    def _is_duplicate(self, error: IntegrityError, table: str) -> bool:
+        # The error may instead come from a deferred constraint on a table of the project's. Only
+        # the start of the name is compared, because Citus appends a shard's number.
+        cause: Any = error.__cause__
+        return sqlstate(error) == _DUPLICATE and str(cause.diag.table_name).startswith(table)
 
     def insert_in_one_round_trip(
         self, table: str, columns: Columns, *, unless: Statement, undo_where: Statement
@@ -238,8 +223,8 @@ class PostgreSQLStatements(Database):
         ]
         if not self.in_transaction:
             # PostgreSQL runs the statements of one round trip as one transaction.
-            statements.insert(0, (f"SET TRANSACTION {_ISOLATION}", ()))
-        *_, inserted, undone = self._send(statements)
+            statements.insert(0, (_SET_ISOLATION, ()))
+        *_, inserted, undone = self.execute_together(*statements)
         return inserted[0][0] if inserted and not undone else None
 
     def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:

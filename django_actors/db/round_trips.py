@@ -1,0 +1,90 @@
+"""Sends several statements to a database server in one round trip, as one string.
+
+`JoiningDatabase` is the base class for PostgreSQL and MySQL, whose drivers can read one result for
+each statement of such a string. BEGIN and COMMIT travel with the first and last statements of the
+library's own transactions. Django's execute wrappers still see single statements: see
+`wrappers.py`.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from django.db import IntegrityError
+
+from django_actors.db.database import Database
+from django_actors.db.statements import Columns, Rows, Statement, TransactionControl
+from django_actors.db.wrappers import WrappedRoundTrip
+
+
+class JoiningDatabase(Database):
+    """A `Database` that joins statements, on a connection where `can_execute_together` is true."""
+
+    #: What ends one of the library's own transactions.
+    COMMIT: tuple[Statement, ...] = ((TransactionControl("COMMIT"), ()),)
+
+    def execute_together(self, *statements: Statement) -> list[Rows]:
+        if not (statements and self.can_execute_together):
+            return super().execute_together(*statements)
+        with self._cursor() as cursor:
+            return self._run(cursor, statements)
+
+    def _run(self, cursor: Any, statements: Sequence[Statement]) -> list[Rows]:
+        """Pass the statements through the connection's execute wrappers, and send them."""
+        wrappers = self.connection.execute_wrappers
+        if not wrappers:
+            return self.send(cursor, statements)
+        if wrappers == [self.aborts]:
+            # The tracker does not read the SQL, but must see the error of any of the statements.
+            return self.aborts(self.send, cursor, statements)  # type: ignore[no-any-return]
+        return WrappedRoundTrip(self, cursor, statements).run()
+
+    def send(self, cursor: Any, statements: Sequence[Statement]) -> list[Rows]:
+        """Send the statements as one string, and return the rows of each.
+
+        The server runs nothing after a statement that fails. MySQL's drivers raise that statement's
+        error only when its result is read.
+        """
+        params = [value for _, values in statements for value in values]
+        cursor.execute("; ".join([sql for sql, _ in statements]), params)
+        driver_cursor = cursor.cursor
+        with self.connection.wrap_database_errors:
+            results = [self._rows_of(driver_cursor)]
+            for _ in statements[1:]:
+                driver_cursor.nextset()
+                results.append(self._rows_of(driver_cursor))
+        return results
+
+    def _rows_of(self, driver_cursor: Any) -> Rows:
+        """Return the rows of the cursor's current result, which has none if it is not a query's."""
+        return driver_cursor.fetchall()  # type: ignore[no-any-return]
+
+    def execute_last(self, *statements: Statement) -> None:
+        # After this COMMIT, Django's own commit only runs the `on_commit` callbacks. A project's
+        # execute wrapper may raise or write after a statement, and expects the transaction to be
+        # open then. So with such a wrapper, the COMMIT is left to the end of the block.
+        connection, own_wrappers = self.connection, (self.aborts, self.buffer)
+        if (
+            connection.commit_on_exit
+            and not connection.savepoint_ids
+            and all(wrapper in own_wrappers for wrapper in connection.execute_wrappers)
+            and self.can_execute_together
+        ):
+            statements += self.COMMIT
+        self.execute_together(*statements)
+
+    def execute_last_with_insert(
+        self, first: Sequence[Statement], table: str, columns: Columns
+    ) -> bool:
+        # A duplicate must raise, which stops the COMMIT in the same round trip.
+        try:
+            self.execute_last(*first, self.insert_statement(table, columns))
+        except IntegrityError as error:
+            if self._is_duplicate(error, table):
+                return False
+            raise
+        return True
+
+    @abstractmethod
+    def _is_duplicate(self, error: IntegrityError, table: str) -> bool:
+        """Whether the error says that a new row violates a unique constraint of the table."""

@@ -1,0 +1,162 @@
+"""A project's execute wrappers work as Django documents, though statements share round trips."""
+
+from contextlib import suppress
+
+import pytest
+from django.db import IntegrityError, connection
+
+from django_actors import bulk
+from django_actors.exceptions import MessageFailed
+from django_actors.models import Message
+from tests.databases.test_aborts import sql
+from tests.databases.test_round_trips import round_trips
+from tests.testapp.actors import Cart
+from tests.testapp.models import Note
+
+pytestmark = [
+    pytest.mark.django_db(transaction=True),
+    pytest.mark.databases("postgres", "mariadb", "mysql"),
+]
+
+CART = Cart.ref("c")
+
+
+class Refused(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def _existing_cart(transactional_db):
+    CART.add("tea")
+
+
+def call(key="k"):
+    return CART.add.using(idempotency_key=key)("tea")
+
+
+def enqueue(key="e"):
+    return CART.add.using(idempotency_key=key).enqueue("tea")
+
+
+def observing(execute, *statement):
+    return execute(*statement)
+
+
+def commenting(execute, text, *rest):
+    """As sqlcommenter and OpenTelemetry do."""
+    return execute(f"{text} /*route='a%%2Fb'*/", *rest)
+
+
+def commenting_to_the_end_of_the_line(execute, text, *rest):
+    return execute(f"{text} -- a view", *rest)
+
+
+def prefixing(execute, text, params, many, context):
+    """As django-pghistory does."""
+    result = execute(f"SELECT 'context'; {text}", params, many, context)
+    context["cursor"].nextset()
+    return result
+
+
+def querying_first(execute, text, params, many, context):
+    if text != "SELECT 'own'":
+        context["cursor"].execute("SELECT 'own'")
+    return execute(text, params, many, context)
+
+
+def querying_afterwards(execute, text, *rest):
+    result = execute(text, *rest)
+    if text != "SELECT 'own'":
+        assert list(sql("SELECT 'own'")) == [("own",)]
+    return result
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [commenting, commenting_to_the_end_of_the_line, prefixing, querying_first, querying_afterwards],
+)
+def test_a_wrapper_may_change_statements_and_run_its_own(wrapper):
+    with connection.execute_wrapper(wrapper):
+        assert [call(), call()] == [2, 2]
+        assert enqueue().request_id == enqueue().request_id
+        assert call("later") == 4
+    assert Message.objects.count() == 4
+
+
+def test_a_wrapper_sees_each_statement_alone_and_never_as_a_prepared_one():
+    seen = []
+
+    def note(execute, text, *rest):
+        seen.append(text)
+        return execute(text, *rest)
+
+    with connection.execute_wrapper(note):
+        for key in range(12):
+            seen.clear()
+            call(key)
+
+    assert [text.split()[0] for text in seen if "django_actors_" in text][-3:] == [
+        "SET" if "SET STATEMENT" in seen[0] else "SELECT",
+        "UPDATE",
+        "INSERT",
+    ]
+    assert not [text for text in seen if ";" in text]
+    if connection.vendor == "postgresql":
+        assert sql("SELECT SUM(generic_plans + custom_plans) FROM pg_prepared_statements")[0][0]
+
+
+@pytest.mark.parametrize("wrapper", [observing, commenting])
+def test_a_wrapper_costs_a_call_no_round_trip_but_the_commits(wrapper):
+    with connection.execute_wrapper(wrapper):
+        sent = round_trips(call)
+    assert len([text for text in sent if not text.startswith("COMMIT")]) == 2
+    assert ("route=" in sent[1]) == (wrapper is commenting)
+
+
+def test_bulk_does_not_split_a_calls_round_trips():
+    with bulk():
+        assert len([text for text in round_trips(call) if "django_actors_" in text]) == 2
+
+
+@pytest.mark.parametrize("send", [call, enqueue])
+def test_a_statement_that_a_wrapper_refuses_stores_nothing(send):
+    def refuse_inserts(execute, text, *rest):
+        if "INSERT" in text:
+            raise Refused
+        return execute(text, *rest)
+
+    with connection.execute_wrapper(refuse_inserts), pytest.raises(Refused):
+        send()
+    assert (CART.count(), Message.objects.count()) == (1, 1)
+
+
+def test_what_a_wrapper_does_after_a_statement_is_part_of_the_calls_transaction():
+    def audit_and_refuse(execute, text, *rest):
+        execute(text, *rest)
+        if text.startswith("INSERT INTO django_actors_"):
+            Note.objects.create(text="audit")
+            raise Refused
+
+    with connection.execute_wrapper(audit_and_refuse), pytest.raises(Refused):
+        call()
+    assert (Note.objects.count(), Message.objects.count()) == (0, 1)
+
+
+def test_a_wrapper_sees_the_error_of_a_later_statement_and_cannot_hide_it():
+    errors = []
+
+    def spoil_and_hide(execute, text, params, *rest):
+        if text.startswith("INSERT INTO django_actors_"):
+            params = [taken, *params[1:]]
+        with suppress(IntegrityError):
+            try:
+                execute(text, params, *rest)
+            except IntegrityError:
+                errors.append(text)
+                raise
+
+    taken = Message.objects.get().request_id.hex
+    with connection.execute_wrapper(spoil_and_hide), pytest.raises((IntegrityError, MessageFailed)):
+        CART.add("tea")
+    assert errors[0].startswith("INSERT")
+    assert CART.count() == 1
