@@ -165,6 +165,14 @@ class Database(Statements, ABC):
         """
         return []
 
+    def without_table_scans(self) -> list[Statement]:
+        """Return `first` statements for `transaction` that make its queries read by index.
+
+        A prepared statement keeps its plan. So a scan that was chosen for a nearly empty table
+        would go on after a burst of new rows. Use this only where no code of the project's runs.
+        """
+        return []
+
     def set_idle_timeout(self, seconds: float) -> None:
         """Replace `idle_timeout` for the open transaction."""
 

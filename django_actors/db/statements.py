@@ -230,7 +230,7 @@ class Statements:
         condition, condition_params = self._id_condition(ids, where)
         target = f"{table}{self.BY_PRIMARY_KEY}"
         sql = f"UPDATE {target} SET {', '.join(assignments)} WHERE {condition}"
-        return sql, [*params, *condition_params]
+        return Preparable(sql) if len(ids) == 1 else sql, [*params, *condition_params]
 
     def update_each_statement(
         self, table: str, columns: Columns, name: str, texts: Texts, only_if: str
@@ -240,10 +240,16 @@ class Statements:
         The ids of the rows are the keys of `texts`. A row that does not meet the SQL condition
         `only_if` gets NULL in place of its text.
         """
+        text = self.text_by_id(texts)
+        each = SQL(f"CASE WHEN {only_if} THEN {text.text} END", *text.params)
+        sql, params = self.update_statement(table, [*texts], {**columns, name: each})
+        return Preparable(sql), params
+
+    def text_by_id(self, texts: Texts) -> SQL:
+        """Return an expression that gives each row of an UPDATE its own text, by the row's id."""
         given = {id_: text for id_, text in texts.items() if text is not None}
         cases = " ".join(f"WHEN {id_:d} THEN %s" for id_ in given)
-        each = SQL(f"CASE WHEN {only_if} THEN CASE id {cases} END END", *given.values())
-        return self.update_statement(table, [*texts], {**columns, name: each if given else None})
+        return SQL(f"CASE id {cases} END" if given else "NULL", *given.values())
 
     def lock(
         self, table: str, ids: Sequence[int], columns: str, where: Statement, *, wait: bool = True
@@ -258,7 +264,8 @@ class Statements:
         for part in self._split_ids(sorted(ids)):
             condition, params = self._id_condition(part, where)
             source = f"{table}{self.BY_PRIMARY_KEY} WHERE {condition}"
-            found += self.rows(f"SELECT {columns} FROM {source} ORDER BY id {lock}", params)
+            sql = f"SELECT {columns} FROM {source} ORDER BY id {lock}"
+            found += self.rows(Preparable(sql) if len(part) == 1 else sql, params)
         return found
 
     def _split_ids(self, ids: Sequence[int]) -> list[Sequence[int]]:

@@ -23,11 +23,12 @@ from django_actors.registry import actor_types
 def enqueue(db: Database, message: MessageRow, timeout: float) -> UUID:
     """Store the message. Return its request id, or that of the earlier message with its key."""
     if db.buffer and message.idempotency_key is None:
-        # This is inside `bulk()`, where a query for each row would be too slow. So the check that
-        # the actor belongs to the sender's tenant is left to the message's turn, which ends the
-        # message as dead if not. A mailbox with a length limit is queried anyway, and there the
-        # check is made now, so that another tenant cannot fill the mailbox.
-        if actor_types[message.address.actor_type].cls.max_mailbox_length is not None:
+        # Inside `bulk()`, a query for each row would be too slow. So there the check that the actor
+        # belongs to the sender's tenant is left to the message's turn, which ends the message as
+        # dead if not. A mailbox with a length limit is queried anyway, and there the check is made
+        # now, so that another tenant cannot fill the mailbox.
+        has_limit = actor_types[message.address.actor_type].cls.max_mailbox_length is not None
+        if has_limit or not db.buffer.is_bulk:
             ownership.require_use(db, message.address, tenants.of_carried(message.carried))
         require_room(db, message)
         MessageStore(db).add(message)

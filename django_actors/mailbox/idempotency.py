@@ -17,7 +17,7 @@ from django_actors.db import Database
 from django_actors.exceptions import IdempotencyConflict, MessagePruned
 from django_actors.identifiers import Address
 from django_actors.mailbox import remembered_keys
-from django_actors.mailbox.store import instances
+from django_actors.mailbox.store import instances, lookups
 from django_actors.mailbox.store.rows import InstanceRow, MessageRow
 from django_actors.models import Message
 from django_actors.models.key_hash import KeyHash
@@ -50,7 +50,7 @@ def read_key_history(db: Database, address: Address, key: str) -> KeyHistory:
         message_id, hash_id, stored = instances.read_key(db, address, key)
         # The row that was found may be deleted before it is read, and then the loop asks again.
         if message_id is not None:
-            for message in Message.objects.on(db).filter(pk=message_id):
+            if message := lookups.by_id(db, message_id):
                 return KeyHistory(message)
         elif hash_id is not None:
             for key_hash in KeyHash.objects.on(db).filter(pk=hash_id):

@@ -259,16 +259,21 @@ class PostgreSQLStatements(JoiningDatabase):
     def for_pk_in(self, ids: Sequence[int]) -> RawSQL:
         return RawSQL(f"SELECT unnest({_OPAQUE_ID_ARRAY})", self.id_in(ids)[1])
 
-    def update_each_statement(
-        self, table: str, columns: Columns, name: str, texts: Texts, only_if: str
-    ) -> Statement:
+    def _id_condition(self, ids: Sequence[int], where: Statement | None) -> Statement:
+        # If old statistics say that no row meets `where`, the planner would read the whole of a
+        # partial index on that condition. It cannot see the condition inside COALESCE.
+        return super()._id_condition(ids, where and (f"COALESCE({where[0]}, false)", where[1]))
+
+    def without_table_scans(self) -> list[Statement]:
+        # A scan that cannot be avoided gets a huge cost, which would start the JIT compiler.
+        off = "SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)"
+        is_wanted = self.can_execute_together and not self.in_transaction
+        return [(Preparable(off), ())] if is_wanted else []
+
+    def text_by_id(self, texts: Texts) -> SQL:
         # The texts go in one JSON parameter, so that the SQL does not vary and can be prepared.
-        each = SQL(
-            f"CASE WHEN {only_if} THEN (SELECT %s::jsonb) ->> id::text END",
-            dumps({str(id_): text for id_, text in texts.items()}),
-        )
-        sql, params = self.update_statement(table, [*texts], {**columns, name: each})
-        return Preparable(sql), params
+        by_id = dumps({str(id_): text for id_, text in texts.items()})
+        return SQL("(SELECT %s::jsonb) ->> id::text", by_id)
 
     def select_id_statement(self, table: str, key: Columns) -> Statement:
         return _select_id_sql(table, tuple(key)), [*key.values()]
