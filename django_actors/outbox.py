@@ -20,6 +20,7 @@ from asgiref.sync import sync_to_async
 
 from django_actors.channels.declared import DeclaredChannel, database_to_write, enqueue_on
 from django_actors.deliveries import ack as service
+from django_actors.deliveries import held_claims
 from django_actors.deliveries.claim import claim_ttl, given_time
 from django_actors.deliveries.lifecycle import cancel_delivery
 from django_actors.deliveries.wait import Wait
@@ -202,7 +203,7 @@ def ack_many(
     return [
         refused
         for alias, pairs_on_database in by_alias.items()
-        for refused in service.ack_many(database_to_write(alias), pairs_on_database, at)
+        for refused in service.ack_many(database_to_write(alias), pairs_on_database, at).refused
     ]
 
 
@@ -212,7 +213,7 @@ def extend(claimed: ClaimedDelivery, ttl: clock.Duration, *, now: datetime | Non
     `claimed` stays valid for a later `extend` or `ack`.
     """
     db = database_to_write(service.require_credential(claimed)._database)
-    if not service.extend(db, [claimed], claim_ttl(ttl), given_time(now)):
+    if not held_claims.extend(db, [claimed], claim_ttl(ttl), given_time(now)):
         raise service.lost(claimed)
 
 

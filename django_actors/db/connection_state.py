@@ -4,6 +4,8 @@
 a call of a project's channel or task, and may have left a connection in any state.
 """
 
+import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
@@ -21,6 +23,18 @@ from django_actors.db.sessions import SessionWatch, is_pooled
 _STATUS_UNKNOWN = 4
 #: MySQL's error for a statement that is not allowed while a transaction is open.
 _TRANSACTION_IN_PROGRESS = 1568
+
+
+class _Watched(threading.local):
+    """The connections that `reset_connections` last found on this thread, and watches.
+
+    Asking Django for a thread's connections takes longer than the rest of a quick send.
+    """
+
+    connections: Sequence[Any] = ()
+
+
+_watched = _Watched()
 
 
 @receiver(connection_created)
@@ -65,6 +79,12 @@ def clean_up_connections() -> None:
                 connection.close()
 
 
+def watch_connections() -> None:
+    """Call `reset_connections`, unless this thread has done so before."""
+    if not _watched.connections:
+        reset_connections()
+
+
 def reset_connections(*, keep_iterators: bool = False) -> bool:
     """Make this thread's connections sound again, after a send that may have done anything.
 
@@ -79,16 +99,17 @@ def reset_connections(*, keep_iterators: bool = False) -> bool:
     """
     if settings.DEBUG:
         reset_queries()
-    rolled_back = [_reset(connection, keep_iterators) for connection in connections.all()]
+    _watched.connections = connections.all()
+    rolled_back = [_reset(connection, keep_iterators) for connection in _watched.connections]
     return any(rolled_back)
 
 
 def refuse_uncommitted_writes() -> None:
     """Raise if a send has returned with writes that `reset_connections` is going to roll back."""
-    for connection in connections.all(initialized_only=True):
-        session: SessionWatch | None = vars(connection).get("actors_session")
+    for connection in _watched.connections:
+        session = SessionWatch.of(connection)
         is_open = connection.connection is not None or connection.in_atomic_block
-        if session and session.has_written and is_open and _inspect(connection, session)[0]:
+        if session.has_written and is_open and _inspect(connection, session)[0]:
             raise TransactionManagementError(
                 "The code returned without committing its writes to the database "
                 f"{connection.alias!r}, so they are rolled back. Use `with transaction.atomic():`."

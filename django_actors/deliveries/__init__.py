@@ -27,6 +27,7 @@ These modules help the steps, and never call back into them:
 
     ordering        makes a claim respect order keys, and wakes delayed deliveries
     limits          a channel's `rate`, `rate_per_key` and `max_in_flight`
+    held_claims     extends, confirms or gives back a claim before its ack
     digests         locks all the deliveries of one digest
     outcomes        what follows a failure or an end: the failure list, report, log and signal
     claimed_records groups a claim's records by send, and decodes their payloads

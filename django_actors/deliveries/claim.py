@@ -123,7 +123,25 @@ class _PreparedQueue(NamedTuple):
 
 def claim(db: Database, request: ClaimRequest) -> ClaimResult:
     """Claim due deliveries in one transaction, which is repeated after a transient error."""
-    result, selectors = db.retrier().commit(lambda: _claim_in_transaction(db, request))
+    retrier = db.retrier()
+
+    def try_once() -> tuple[ClaimResult, list[QueueSelector]]:
+        # This is the process's estimate of the database's time, and decides which rows are due. The
+        # expiry of claims goes by the exact time, which the summaries read from the database.
+        now = request.now or clock.now(db)
+        names = waiting_channels(db) if request.channels is None else sorted(request.channels)
+        queues = [DeliveryQueue(name, request.digests) for name in names]
+        if not queues:
+            return ClaimResult([]), []
+        reads = [claims.summary_statement(Due(db, now, request.now), queue) for queue in queues]
+        with db.transaction(retrier.remaining, *reads) as rows:
+            retrier.wait_for_replica_if_in_doubt()
+            summaries = map(claims.QueueSummary.of, rows[-len(reads) :])
+            return _claim_in_transaction(
+                db, request, now, dict(zip(queues, summaries, strict=True))
+            )
+
+    result, selectors = retrier.run(try_once)
     delays = [seconds for selector in selectors for seconds in selector.retry_delays()]
     return result._replace(retry_after=min(delays, default=None))
 
@@ -145,15 +163,13 @@ def claim_until_any(db: Database, request: ClaimRequest) -> list[ClaimedDelivery
 
 
 def _claim_in_transaction(
-    db: Database, request: ClaimRequest
+    db: Database,
+    request: ClaimRequest,
+    now: datetime,
+    summaries: Mapping[DeliveryQueue, claims.QueueSummary],
 ) -> tuple[ClaimResult, list[QueueSelector]]:
-    """Run the four steps. Also return the selectors, which know when a rate allows more sends."""
-    # This is the process's estimate of the database's time, and decides which rows are due. The
-    # expiry of claims goes by the exact time, which a statement below reads from the database.
-    now = request.now or clock.now(db)
-    names = waiting_channels(db) if request.channels is None else sorted(request.channels)
-    queues = [DeliveryQueue(name, request.digests) for name in names]
-    database_time, summaries = claims.summarize(Due(db, now, request.now), queues)
+    """Run steps 2 to 4. Also return the selectors, which know when a rate allows more sends."""
+    database_time = max(summary.read_at for summary in summaries.values())
     if not (request.now or clock.is_settled(db, database_time, now)):
         # The database's clock has just jumped, so due times and expiries cannot be trusted yet.
         return ClaimResult([]), []
@@ -165,7 +181,7 @@ def _claim_in_transaction(
 
     prepared = [
         _prepare_queue(context, request, queue, summary)
-        for queue, summary in zip(queues, summaries, strict=True)
+        for queue, summary in summaries.items()
         if (summary.highest_position is not None or summary.has_expired_claims)
         and not summary.is_paused
     ]
@@ -173,7 +189,7 @@ def _claim_in_transaction(
 
     claimed: list[ClaimedDelivery] = []
     if request.only_expired:
-        ended = sum(_end_expired_digests(context, name) for name in names)
+        ended = sum(_end_expired_digests(context, queue.channel) for queue in summaries)
     elif request.digests:
         claimed, ended = _claim_digests(context, request, selectors)
     else:

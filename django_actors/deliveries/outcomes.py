@@ -233,8 +233,9 @@ def _announce(
             content is ERASED_CONTENT,
         )
         enqueue_report(db, row.reply_to, subject, {**report, **content}, now)
-    context = ExecutionContext.empty().on_database(db.alias)
-    db.connection.on_commit(AfterCommit(context, _tell_observers, row, cause))
+    if has_observers(row.status):
+        context = ExecutionContext.empty().on_database(db.alias)
+        db.connection.on_commit(AfterCommit(context, _tell_observers, row, cause))
 
 
 def _log_level(status: str) -> int:

@@ -38,8 +38,8 @@ from django_actors.db.connection_state import refuse_uncommitted_writes
 from django_actors.db.execution_context import ExecutionContext
 from django_actors.db.retry import failed_to_connect
 from django_actors.deliveries import outcomes, running
-from django_actors.deliveries.ack import confirm
 from django_actors.deliveries.claimed_records import decode_payloads
+from django_actors.deliveries.held_claims import confirm
 from django_actors.deliveries.send_host import SendHost, is_about_to_stop
 from django_actors.deliveries.store.transitions import Records
 from django_actors.deliveries.verdicts import (

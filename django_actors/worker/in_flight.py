@@ -19,7 +19,7 @@ from django.db import Error, connections
 
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
-from django_actors.deliveries import ack
+from django_actors.deliveries import ack, held_claims
 from django_actors.deliveries.lifecycle import interrupted_claims
 from django_actors.deliveries.outcomes import name_of
 from django_actors.deliveries.running import claim_key
@@ -71,8 +71,8 @@ class InFlight:
         running = self.pools.running_for(0)
         return [name_of(send.records[0]) for send in running if send not in self._stuck]
 
-    def ack_finished(self, db: Database) -> list[Send]:
-        """Ack the finished sends, and return the sends that are now done with.
+    def ack_finished(self, db: Database) -> tuple[list[Send], bool]:
+        """Ack the finished sends. Return those that are done with, and `AckResult.has_announced`.
 
         A project's open transaction may have locked a row. That row stays in `finished` for a later
         step, and delays no other ack. If the ack raises, all the sends stay in `finished`.
@@ -81,8 +81,10 @@ class InFlight:
         finished, now = list(queue.copy()), time.monotonic()
         may_wait = now < self._acked_at + _ACK_INTERVAL_IN_BACKLOG and not self.group.stopping
         if not finished or (may_wait and all(map(self._can_wait_for_ack, finished))):
-            return []
-        locked, self._acked_at = self._ack(db, finished), now
+            return [], False
+        pairs = [pair for send in finished for pair in send.acks()]
+        result = ack.ack_many(db, pairs, wait=self.group.stopping and not self.is_busy())
+        locked, self._acked_at = self._locked_among(db, result.refused), now
         acked = []
         for send in finished:
             if remaining := locked and [record for record in send.records if record.id in locked]:
@@ -91,17 +93,15 @@ class InFlight:
             else:
                 acked.append(send)
             queue.popleft()
-        return acked
+        return acked, result.has_announced
 
     def _can_wait_for_ack(self, send: Send) -> bool:
         """Return True if the send's channel has a backlog, which the ack would not speed up."""
         return self.pools.by_channel[send.channel].queued > 0 and not may_unblock_another(send)
 
-    def _ack(self, db: Database, sends: Sequence[Send]) -> set[int]:
-        """Ack, and return the primary keys of the rows that were locked and must be acked later."""
-        pairs = [pair for send in sends for pair in send.acks()]
-        refused = ack.ack_many(db, pairs, wait=self.group.stopping and not self.is_busy())
-        locked = {record.id for record in ack.still_claimed(db, refused)}
+    def _locked_among(self, db: Database, refused: Sequence[ClaimedDelivery]) -> set[int]:
+        """Return the primary keys of the rows that an ack skipped as locked, and log the rest."""
+        locked = {record.id for record in held_claims.still_claimed(db, refused)}
         for record in refused:
             if record.id not in locked:
                 text = "The claim on delivery %s was lost before its ack."
@@ -114,7 +114,7 @@ class InFlight:
         for pool in self.pools.by_channel.values():
             queue.extend(pool.withdraw(seconds))
         if unstarted := list(queue.copy()):
-            ack.release(db, records_of(unstarted))
+            held_claims.release(db, records_of(unstarted))
         # The sends are removed only now, so that the next step tries again if the release raises.
         for _ in unstarted:
             queue.popleft()
@@ -134,7 +134,7 @@ class InFlight:
             records = self._not_extended
         if records:
             ttl = timedelta(seconds=process.claim_ttl)
-            self._not_extended = ack.extend_without_waiting(db, records, ttl)
+            self._not_extended = held_claims.extend_without_waiting(db, records, ttl)
         if is_time:
             self._extended_at = now
 
@@ -175,7 +175,9 @@ class InFlight:
             )
         self._recorded_overruns.intersection_update(overdue)
         if new := [send for send in overdue if send not in self._recorded_overruns]:
-            skipped = ack.still_claimed(db, ack.record_time_outs(db, records_of(new)))
+            skipped = held_claims.still_claimed(
+                db, held_claims.record_time_outs(db, records_of(new))
+            )
             locked = {record.id for record in skipped}
             for send in new:
                 if send.records[0].id not in locked:
@@ -199,7 +201,7 @@ class InFlight:
         # Only a send in a child process can be stopped, so only those are worth the query.
         if in_children := [send for send in slow if send.is_in_child]:
             firsts = [send.records[0] for send in in_children]
-            lost = {claim_key(record) for record in ack.taken_over(db, firsts)}
+            lost = {claim_key(record) for record in held_claims.taken_over(db, firsts)}
             for send in in_children:
                 send.has_lost_claim |= claim_key(send.records[0]) in lost
 

@@ -9,7 +9,7 @@ due rows. All times here are in seconds, and moments are readings of `time.monot
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from django_actors.conf import MIB, settings
@@ -44,6 +44,10 @@ _BUSY_PAUSE = 0.02
 #: The shortest time between regular polls, and between polls that follow a wake-up. Notifications
 #: and turns can wake the loop far more often.
 _SHORTEST_POLL_INTERVAL = 0.02
+#: After claims that served several calls of `expect_deliveries` at once, the next such claims wait
+#: this long for each further call, and at most `_SHORTEST_POLL_INTERVAL`. So commits that come one
+#: after the other get a claim each, and a flood of commits shares few claims.
+_PAUSE_FOR_EACH_EXPECTATION = 0.002
 #: The longest time between polls while the loop works through a backlog.
 _BACKLOG_POLL_INTERVAL = 0.1
 #: The time between looks for expired digests on channels whose digests this worker cannot send.
@@ -79,8 +83,8 @@ class QueueState:
         """Put off the next claim by this much more."""
         self.not_before = max(self.not_before, time.monotonic()) + seconds
 
-    def expect_work(self) -> None:
-        """End a pause for empty claims, because an ack may have unblocked a delivery."""
+    def end_empty_pause(self) -> None:
+        """End a pause for empty claims, because a delivery may have come or been unblocked."""
         if self.empty_claims >= _MAX_EMPTY_CLAIMS:
             self.not_before = 0
         self.empty_claims = 0
@@ -129,7 +133,11 @@ class SendLoop(Loop):
         #: the group's `ended_work_count` before the last poll. None if this loop has been busy
         #: since. Once no queue is due, it is copied to `Loop.idle_at_count`.
         self.endings_at_poll: int | None = None
-        #: Called after acks, which may have enqueued reports for the loop that runs turns.
+        #: The arguments of the calls of `expect_deliveries` that the loop has yet to act on, and
+        #: the moment before which it will not.
+        self._expected: deque[Collection[str]] = deque()
+        self._expected_not_before = 0.0
+        #: Called after a commit that may have enqueued reports for the loop that runs turns.
         self.on_ack: Callable[[], None] = lambda: None
 
     def start(self) -> None:
@@ -142,6 +150,14 @@ class SendLoop(Loop):
             self.next_poll = 0
             super().wake()
 
+    def expect_deliveries(self, channels: Collection[str]) -> None:
+        """Claim from these channels with no poll, since a commit has just enqueued on them.
+
+        Any thread may call this.
+        """
+        self._expected.append(channels)
+        self.woken.set()
+
     def step(self, db: Database) -> float | None:
         """Look after the current claims, and then claim more unless the worker is stopping."""
         ended_work_count, is_stopping = self.group.ended_work_count, self.group.stopping
@@ -151,8 +167,11 @@ class SendLoop(Loop):
         is_busy = in_flight.is_busy()
         if in_flight.give_back_unstarted(db, 0 if is_stopping else START_WITHIN):
             self.wake()
-        if acked := in_flight.ack_finished(db):
+        acked, has_announced = in_flight.ack_finished(db)
+        if acked:
             self._after_acks(acked)
+        if has_announced:
+            self.on_ack()
         is_busy |= bool(self.pools.finished)
         in_flight.extend_claims(db, is_busy=is_busy)
         in_flight.poll_interrupts(db)
@@ -167,7 +186,6 @@ class SendLoop(Loop):
     def _after_acks(self, acked: Sequence[Send]) -> None:
         """Pause the queues whose sends could not start, and return to queues that may be freed."""
         self.group.work_ended()
-        self.on_ack()
         for send in acked:
             first, verdict = send.records[0], send.verdict
             # A verdict with a reason has a growing wait of its own, and must not hold up the
@@ -182,7 +200,7 @@ class SendLoop(Loop):
             if may_unblock:
                 if queue not in self.due:
                     self.due.append(queue)
-                self.states[queue].expect_work()
+                self.states[queue].end_empty_pause()
 
     def _poll_and_claim(self, db: Database, ended_work_count: int, *, is_busy: bool) -> float:
         """Poll if it is time, claim from each due queue, and return the pause to take next."""
@@ -190,10 +208,15 @@ class SendLoop(Loop):
         if now >= self._earliest_poll():
             self._poll(db, now)
             self.endings_at_poll = ended_work_count
+        unpolled = self._take_expected(now)
+        self.due += unpolled
         if self.due:
             self.idle_at_count = None
         for queue in self.due.copy():
-            is_busy |= self._claim_from(db, queue, self.states[queue])
+            found_rows = self._claim_from(db, queue, self.states[queue])
+            is_busy |= found_rows
+            if queue in unpolled and not found_rows and queue not in self.due:
+                self._expected_in_vain(queue)
         if is_busy:
             self.endings_at_poll = None
         self.idle_at_count = None if self.due else self.endings_at_poll
@@ -204,7 +227,28 @@ class SendLoop(Loop):
         # its pool runs out of work and wakes the loop.
         pauses = [wait if wait > -_BUSY_PAUSE else _BUSY_PAUSE for wait in waits]
         pauses.append(self._earliest_poll() - now)
+        if self._expected:
+            pauses.append(self._expected_not_before - now)
         return max(0, min(*pauses, _BUSY_PAUSE if is_busy else math.inf))
+
+    def _take_expected(self, now: float) -> list[DeliveryQueue]:
+        """Act on `expect_deliveries`, if it is time. Return the queues to add to `due`."""
+        if not self._expected or now < self._expected_not_before:
+            return []
+        calls = [self._expected.popleft() for _ in range(len(self._expected))]
+        pause = (len(calls) - 1) * _PAUSE_FOR_EACH_EXPECTATION
+        self._expected_not_before = now + min(pause, _SHORTEST_POLL_INTERVAL)
+        named = (DeliveryQueue(name, digested=False) for name in sorted(set().union(*calls)))
+        queues = [queue for queue in named if queue in self.states]
+        for queue in queues:
+            self.states[queue].end_empty_pause()
+        return [queue for queue in queues if queue not in self.due]
+
+    def _expected_in_vain(self, queue: DeliveryQueue) -> None:
+        """Go back to polling for a moment: the new rows are not due, are digests, or were taken."""
+        self.states[queue].end_empty_pause()
+        self._expected_not_before = time.monotonic() + _SHORTEST_POLL_INTERVAL
+        self.wake()
 
     def _earliest_poll(self) -> float:
         return self.next_poll or self.polled_after_wake_at + _SHORTEST_POLL_INTERVAL
@@ -273,11 +317,14 @@ class SendLoop(Loop):
         if result.ended:
             # Ending rows may have enqueued reports, or unblocked the rows behind them.
             self.group.work_ended()
+            self.on_ack()
             self.next_expiry = 0
         if is_full and not result.ended:
             # This queue stays due with no poll. Other queues are still looked at fairly often.
             self.next_poll = min(self.next_poll, self.polled_at + _BACKLOG_POLL_INTERVAL)
         elif sends or result.ended:
+            # More work may follow. A poll at once would only hold up the ack of a quick send.
+            self.polled_after_wake_at = asked_at if sends else self.polled_after_wake_at
             self.wake()
         return bool(sends or result.ended)
 

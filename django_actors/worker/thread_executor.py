@@ -4,7 +4,7 @@ A *send* is one call of a channel's function, or one attempt at a task. The call
 to a channel's pool in the worker process, or is the main thread of a child process.
 """
 
-from django_actors.db.connection_state import reset_connections
+from django_actors.db.connection_state import reset_connections, watch_connections
 from django_actors.deliveries.outcomes import name_of
 from django_actors.deliveries.send import Send
 from django_actors.logs import worker_logger as logger
@@ -12,8 +12,7 @@ from django_actors.logs import worker_logger as logger
 
 def send_in_thread(send: Send) -> None:
     """Set the send's verdict, and undo whatever the send did to the database connections."""
-    # The first call on a thread begins to watch what is done with the thread's connections.
-    reset_connections()
+    watch_connections()
     send.run()
     reset_connections_after(send)
 

@@ -21,14 +21,13 @@ A `Due` holds the database and two times: `due.now` decides whether a pending ro
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
-from itertools import islice
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from django_actors.db import Database, ranges
 from django_actors.db.fields import read_time
 from django_actors.db.ranges import Range
-from django_actors.db.statements import Statement, adapt, as_uuid, id_list
+from django_actors.db.statements import Preparable, Rows, Statement, adapt, as_uuid, id_list
 from django_actors.db.tables import DELIVERY, PAUSED_CHANNEL, VACANCY
 from django_actors.deliveries.store import positions
 from django_actors.deliveries.store.queues import (
@@ -53,28 +52,29 @@ _DELAYED_BOUNDS = positions.DELAYED, positions.DELAYED
 class QueueSummary(NamedTuple):
     """What a claim needs to know of a queue before it reads any of the queue's rows."""
 
+    #: The database's time when the summary was read.
+    read_at: datetime
     is_paused: bool
     #: The highest queue position that has a pending row, or None if no row is pending.
     highest_position: int | None
     has_expired_claims: bool
 
+    @classmethod
+    def of(cls, rows: Rows) -> "QueueSummary":
+        [(read_at, pause_id, highest_position, expired_id)] = rows
+        return cls(read_time(read_at), bool(pause_id), highest_position, bool(expired_id))
 
-def summarize(due: Due, queues: Sequence[DeliveryQueue]) -> tuple[datetime, list[QueueSummary]]:
-    """Return the database's time and a summary of each queue, read together in one SELECT."""
-    db = due.db
-    selects: list[Statement] = [(f"SELECT {db.NOW}", ())]
-    for queue in queues:
-        selects += [
-            (f"SELECT id FROM {PAUSED_CHANNEL} WHERE channel = %s", [queue.channel]),
-            positions.select_highest(db, queue),
-            due.due_rows(queue, IN_FLIGHT).select("id"),
-        ]
-    values = iter(ranges.values(db, dict(enumerate(selects))).values())
-    database_time, summaries = read_time(next(values)), []
-    for _ in queues:
-        pause_id, highest_position, expired_id = islice(values, 3)
-        summaries.append(QueueSummary(bool(pause_id), highest_position, bool(expired_id)))
-    return database_time, summaries
+
+def summary_statement(due: Due, queue: DeliveryQueue) -> Statement:
+    """Return the query for a queue's summary. Pass its rows to `QueueSummary.of`."""
+    selects = [
+        (f"SELECT id FROM {PAUSED_CHANNEL} WHERE channel = %s", [queue.channel]),
+        positions.select_highest(due.db, queue),
+        due.due_rows(queue, IN_FLIGHT).select("id"),
+    ]
+    values = ", ".join(f"({sql})" for sql, _ in selects)
+    params = [value for _, some in selects for value in some]
+    return Preparable(f"SELECT {due.db.NOW}, {values}"), params
 
 
 class OrderingSummary(NamedTuple):
@@ -233,7 +233,10 @@ def ready_candidates(
 ) -> list[Candidate]:
     """Read the first ready rows within the bounds, by position. Some may not be due yet."""
     columns = _candidate_columns(queue, "next_attempt_at, id, track")
-    rows = db.rows(*positions.select_first(db, queue, bounds, columns, limit, condition))
+    # The LIMIT is part of the text. With a power of two, few texts have to be prepared.
+    rounded_limit = 1 << (limit - 1).bit_length()
+    sql, params = positions.select_first(db, queue, bounds, columns, rounded_limit, condition)
+    rows = db.rows(Preparable(sql), params)[:limit]
     return [
         Candidate(read_time(due_at), id_, position, digest_columns)
         for due_at, id_, position, *digest_columns in rows

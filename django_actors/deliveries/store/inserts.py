@@ -43,10 +43,10 @@ def add(db: Database, content: Mapping[str, Any], due_at: datetime) -> Delivery:
     columns = _columns(content, due_at, buffer)
     if buffer:
         buffer.add(Delivery, columns)
-        return _as_model(db, None, columns)
+        return _as_inserted(db, None, columns)
     id_ = db.insert(DELIVERY, columns)
     db.notify(DELIVERY)
-    return _as_model(db, id_, columns)
+    return _as_inserted(db, id_, columns)
 
 
 def add_unless_duplicate(
@@ -131,10 +131,10 @@ def _if_inserted(db: Database, id_: int | None, columns: dict[str, Any]) -> Deli
     if id_ is None:
         return None
     db.notify(DELIVERY)
-    return _as_model(db, id_, columns)
+    return _as_inserted(db, id_, columns)
 
 
-def _as_model(db: Database, id_: int | None, columns: dict[str, Any]) -> Delivery:
+def _as_inserted(db: Database, id_: int | None, columns: dict[str, Any]) -> Delivery:
     """Build the `Delivery` object for the inserted columns, without reading the row back."""
     values = {**_DEFAULTS, **columns, "id": id_}
     # `NULL` is the marker that makes an INSERT store SQL NULL instead of the column's default.
@@ -144,6 +144,11 @@ def _as_model(db: Database, id_: int | None, columns: dict[str, Any]) -> Deliver
         values[name] = values[name] and loads(values[name])
     for name in _TIME_COLUMNS:
         values[name] = values[name] and clock.for_project(values[name])
+    return as_model(db, values)
+
+
+def as_model(db: Database, values: Mapping[str, Any]) -> Delivery:
+    """Build the `Delivery` object of a stored row. A field that `values` lacks is deferred."""
     # This is how unpickling builds a model. The constructor would take a fifth of the time of an
     # enqueue inside `bulk()`.
     row, state = Delivery.__new__(Delivery), ModelState()

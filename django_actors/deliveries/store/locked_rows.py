@@ -3,6 +3,8 @@
 A claim is the transaction in which a worker reserves deliveries (rows of the outbox) for sending.
 It may lock more rows than it has memory for. So the statement that locks returns each row's size,
 but the payload only of a small row. The large rows that the claim keeps take a second statement.
+
+An ack, which stores a send's outcome, reads the rows that it has ended with `read_ended`.
 """
 
 from collections.abc import Sequence
@@ -16,7 +18,9 @@ from django_actors.db.fields import read_time
 from django_actors.db.statements import as_uuid
 from django_actors.db.tables import DELIVERY
 from django_actors.deliveries.store import positions
+from django_actors.deliveries.store.inserts import as_model
 from django_actors.deliveries.store.queues import PENDING, Due
+from django_actors.models import Delivery
 from django_actors.records import ClaimedDelivery
 from django_actors.timing import clock
 
@@ -104,6 +108,30 @@ def read_in_full(db: Database, rows: Sequence[DeliveryRow]) -> list[DeliveryRow]
     partial_ids = [row.id for row in rows if row.is_partial]
     full = {row.id: row for row in lock_rows(db, partial_ids, max_size=None)}
     return [full[row.id] if row.is_partial else row for row in rows]
+
+
+#: The columns from which a delivery's end is announced: those with JSON, with a UUID, and all.
+_ENDED_JSON = "payload", "fields_set", "result", "result_fields_set", "reply_arguments", "carried"
+_ENDED_UUIDS = "delivery_id", "sender"
+_ENDED_COLUMNS = (
+    *("id", "channel", "recipient", "priority", "status", "error", "attempts", "isolated_by"),
+    *("trace", "reply_type", "reply_id", "reply_operation", *_ENDED_JSON, *_ENDED_UUIDS),
+)
+
+
+def read_ended(db: Database, ids: Sequence[int]) -> list[Delivery]:
+    """Return deliveries that this transaction has ended, lowest id first, to announce their ends.
+
+    Other fields than `_ENDED_COLUMNS` are deferred. A queryset would take several times as long.
+    """
+    rows = []
+    for row in db.lock(DELIVERY, ids, ", ".join(_ENDED_COLUMNS), ("1 = 1", ())):
+        values = dict(zip(_ENDED_COLUMNS, row, strict=True))
+        for names, convert in (_ENDED_JSON, loads), (_ENDED_UUIDS, as_uuid):
+            for name in names:
+                values[name] = values[name] and convert(values[name])
+        rows.append(as_model(db, values))
+    return rows
 
 
 def as_claimed(

@@ -16,7 +16,7 @@ is the head (`order_groups`). The column `track` is the row's queue position (`p
 delayed (perhaps not due yet), blocked (behind a head) or new (its order key is not checked yet).
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -39,6 +39,10 @@ CANNOT_RUN = "Waiting for a worker that can run it: "
 _ERROR_UNLESS_CANNOT_RUN = SQL(
     f"CASE WHEN SUBSTR(error, 1, {len(CANNOT_RUN)}) = '{CANNOT_RUN}' THEN NULL ELSE error END"
 )
+
+#: One UPDATE stores at most this many results, since the database tests each row against the id of
+#: each result. It also ends with the result that reaches this many characters.
+_MAX_RESULTS, _MAX_RESULT_CHARACTERS = 100, 256 * 1024
 
 # Sets of column assignments that several UPDATEs share. `lost_claims` counts the claims in a row
 # that expired with no ack. `unsent_claims` counts the claims that were given back before the
@@ -224,18 +228,24 @@ class DeliveryStore:
         records: Records,
         status: str,
         error: str | None,
-        result: str | None,
+        results: Mapping[int, str],
         failures: str | None,
         now: datetime,
         result_fields_set: str | None,
     ) -> int:
-        """Count the attempt, end the rows, and promote the next delivery of each order key."""
-        columns = {**_ended(status, error, now), "result": result, **_RECORD_ATTEMPT}
+        """Count the attempt, end the rows, and promote the next delivery of each order key.
+
+        `results` has the JSON text of each row that has a result, by primary key.
+        """
+        columns = {**_ended(status, error, now), **_RECORD_ATTEMPT}
         if result_fields_set:
             columns["result_fields_set"] = result_fields_set
         if failures:
             columns["failures"] = failures
-        count = self._update_claimed(records, columns)
+        count = sum(
+            self._update_claimed(part, {**columns, "result": _result_of_each(part, results)})
+            for part in _split_by_results(records, results)
+        )
         channel_by_group = {
             order_groups.number_of(record.channel, record.order_key): record.channel
             for record in records
@@ -316,6 +326,26 @@ class DeliveryStore:
         """Delete old finished rows. A hash of each idempotency key stays, to refuse a resend."""
         hash_delivery_keys(self.db, ids)
         return self.db.delete(DELIVERY, ids)
+
+
+def _split_by_results(records: Records, results: Mapping[int, str]) -> Iterator[Records]:
+    """Split the records into parts whose results fit in one statement."""
+    start = count = characters = 0
+    for end, record in enumerate(records, start=1):
+        if result := results.get(record.id):
+            count, characters = count + 1, characters + len(result)
+        if count == _MAX_RESULTS or characters >= _MAX_RESULT_CHARACTERS or end == len(records):
+            yield records[start:end]
+            start, count, characters = end, 0, 0
+
+
+def _result_of_each(records: Records, results: Mapping[int, str]) -> SQL | str | None:
+    """Return the value for the column `result` in an UPDATE of these rows."""
+    if len(records) == 1:
+        return results.get(records[0].id)
+    given = {record.id: results[record.id] for record in records if record.id in results}
+    cases = " ".join(f"WHEN id = {id_:d} THEN %s" for id_ in given)
+    return SQL(f"CASE {cases} END", *given.values()) if given else None
 
 
 def _has_credential(record: ClaimedDelivery) -> Statement:

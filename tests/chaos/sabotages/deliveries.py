@@ -8,7 +8,6 @@ import random
 import uuid
 from datetime import timedelta
 
-from django.db import connections
 from django.utils import timezone
 
 from tests.chaos import config, journal
@@ -57,12 +56,13 @@ def success_without_a_send():
 
 @caught_by("each report arrived once")
 def report_twice():
-    """Enqueue the report on each receipt twice."""
+    """Enqueue the last report of each ack of receipts twice."""
 
-    @after_statements(f"INSERT INTO {MESSAGE} ", mentioning="'receipted'")
+    @after_statements(f"INSERT INTO {MESSAGE} ", mentioning="receipted")
     def insert_a_copy(statement):
-        with connections["default"].cursor() as cursor:
-            cursor.execute(*statement.with_values(request_id=uuid.uuid4().hex))
+        report = stored_rows("Message", operation="receipted").latest("pk")
+        report.pk, report.request_id = None, uuid.uuid4()
+        report.save()
         return True
 
 
