@@ -65,6 +65,10 @@ ISOLATION = {
 #: The same, for the parts on speed under pressure. Unless named, they run only on a server.
 PRESSURE = {
     # One line for each part.
+    "many-types": "finding_work.many_types",
+    "message-snapshot": "finding_work.held_snapshot",
+    "first-send": "finding_work.first_send",
+    "fleet": "finding_work.fleet",
 }
 
 #: The same, for the parts that time an interface against hand-written code.

@@ -99,6 +99,10 @@ class Server(abc.ABC):
         return self.folder / "server.log"
 
     @property
+    def pid(self):
+        return self._process.pid
+
+    @property
     def running(self):
         return self._process is not None and self._process.poll() is None
 
