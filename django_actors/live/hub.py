@@ -23,7 +23,6 @@ from django_actors.conf import settings
 from django_actors.db import Database, database
 from django_actors.db.connection_state import clean_up_connections
 from django_actors.db.listener import listen_for_notifications
-from django_actors.db.postgresql import NOTIFY_INTERVAL
 from django_actors.db.tables import INSTANCE
 from django_actors.identifiers import Address
 from django_actors.logs import logger
@@ -183,12 +182,8 @@ class Hub:
 
     def _keep_polling(self) -> None:
         """Poll twice in each `POLL_INTERVAL` and at each notification, while anyone subscribes."""
-        was_notified = False
         while self.subscriptions:
-            # A process that has sent a notification sends no other for `NOTIFY_INTERVAL`. A second
-            # poll after that interval finds the changes that were made in between.
-            timeout = NOTIFY_INTERVAL if was_notified else settings.POLL_INTERVAL / 2
-            was_notified = self._notified.wait(timeout)
+            was_notified = self._notified.wait(settings.POLL_INTERVAL / 2)
             self._notified.clear()
             try:
                 # Polling on the pool spares this thread a database connection of its own.
