@@ -74,6 +74,15 @@ class Scheduler:
             refreshed = db.retrier().commit(lambda: self._refresh_rows(db, outdated, now))
             self._not_yet_written -= refreshed
             rows = _read_rows(db)
+        return self._next_runs(rows, now)
+
+    def read_next_runs(
+        self, db: Database, names: Collection[str], now: datetime
+    ) -> dict[str, datetime]:
+        """Return the next run of each of these schedules, without writing any row."""
+        return self._next_runs(_read_rows(db, name__in=names), now)
+
+    def _next_runs(self, rows: Mapping[str, Schedule], now: datetime) -> dict[str, datetime]:
         known = [rows[name] for name in self.declared if name in rows]
         return {row.name: due_at for row in known if (due_at := self._next_run(row, now))}
 
@@ -153,8 +162,8 @@ class Scheduler:
         return {row.name for row in rows}
 
 
-def _read_rows(db: Database) -> dict[str, Schedule]:
-    return db.retrying(lambda: {row.name: row for row in Schedule.objects.on(db)})
+def _read_rows(db: Database, **filters: Any) -> dict[str, Schedule]:
+    return db.retrying(lambda: {row.name: row for row in Schedule.objects.on(db).filter(**filters)})
 
 
 def _locking_rows(db: Database) -> QuerySet[Schedule]:

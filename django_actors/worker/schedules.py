@@ -46,6 +46,10 @@ class ScheduleLoop(Loop):
         self._failures = Counter[str]()
         #: By schedule name: the `time.monotonic()` before which a failed schedule is not retried.
         self._retry_at: dict[str, float] = {}
+        #: By schedule name: the next run, as last read.
+        self._next_runs: dict[str, datetime] = {}
+        #: The `time.monotonic()` at which all rows are next read and renewed.
+        self._refresh_at = 0.0
         self._has_finished_burst = False
 
     @property
@@ -64,7 +68,7 @@ class ScheduleLoop(Loop):
         scheduler = self._scheduler
         # If the clock has been set back, the scheduler's start must not lie in the future.
         scheduler.since = min(scheduler.since, now)
-        next_runs = scheduler.refresh(db, now)
+        next_runs = self._update_next_runs(db, scheduler, now)
         if self.group.burst:
             # A burst enqueues only what was due at its start, and retries no failure. Otherwise a
             # schedule with a short interval could keep the worker from ever exiting.
@@ -76,8 +80,8 @@ class ScheduleLoop(Loop):
             if not next_runs:
                 self._has_finished_burst = True
                 return None
-        # Even with nothing due, steps must go on: each renews this worker's rows in `Schedule`.
-        pause, due_by = float(HEARTBEAT_SECONDS), clock.due_cutoff(now)
+        # Even with nothing due, steps must go on, to renew this worker's rows in `Schedule`.
+        pause, due_by = max(0.0, self._refresh_at - time.monotonic()), clock.due_cutoff(now)
         due = []
         for name, due_at in next_runs.items():
             until_retry = self._retry_at.get(name, monotonic_now) - monotonic_now
@@ -90,6 +94,23 @@ class ScheduleLoop(Loop):
             enqueued = self._enqueue(db, scheduler, due[start : start + _SCHEDULES_PER_COMMIT], now)
             pause = min(pause, 0 if enqueued else _RECHECK_PAUSE)
         return pause
+
+    def _update_next_runs(
+        self, db: Database, scheduler: Scheduler, now: datetime
+    ) -> dict[str, datetime]:
+        """Return each schedule's next run. Between refreshes, only rows that seem due are read.
+
+        Another worker's enqueue can only postpone a run, so the other rows need no reading yet.
+        """
+        if time.monotonic() >= self._refresh_at:
+            self._next_runs = scheduler.refresh(db, now)
+            self._refresh_at = time.monotonic() + HEARTBEAT_SECONDS
+        else:
+            due_by = clock.due_cutoff(now)
+            later = {name: at for name, at in self._next_runs.items() if at > due_by}
+            due = self._next_runs.keys() - later.keys()
+            self._next_runs = later | scheduler.read_next_runs(db, due, now)
+        return self._next_runs
 
     def _enqueue(self, db: Database, scheduler: Scheduler, names: list[str], now: datetime) -> bool:
         """Enqueue the due occurrences. Return False if each raised, or another worker has it."""
