@@ -69,6 +69,9 @@ PRESSURE = {
     "message-snapshot": "finding_work.held_snapshot",
     "first-send": "finding_work.first_send",
     "fleet": "finding_work.fleet",
+    "due-deliveries": "pressure_deliveries.due_flood",
+    "old-statistics": "pressure_deliveries.old_statistics",
+    "held-snapshot": "pressure_deliveries.held_snapshot",
 }
 
 #: The same, for the parts that time an interface against hand-written code.
