@@ -22,6 +22,7 @@ The rest of the package:
   on the time fields come out right.
 - `migrating.py` and `migration_locks.py` keep migrations from blocking other work.
 - `ranges.py` and `sweeps.py` read and change large tables a part at a time.
+- `listener.py` hears of new work on PostgreSQL, and `probes.py` notices it on the other databases.
 - `inspection/` asks a live server about its settings and health.
 """
 

@@ -38,8 +38,8 @@ thread starts a `DatabaseWorker` (`database_worker.py`), which has the threads b
     schedules     enqueues each occurrence of a schedule when it is due (`schedules.py`)
     maintenance   writes the heartbeat, prunes old rows, expires idle actors, and repairs times
                   that a wrong clock stored (`maintenance.py`)
-    listener      wakes "messages" or "deliveries" when PostgreSQL notifies it of new work
-                  (`db/listener.py`)
+    listener      wakes "messages" or "deliveries" when PostgreSQL notifies it of new work, or
+                  when it finds new rows on another database (`db/listener.py`, `db/probes.py`)
 
 "messages", "deliveries", "schedules" and "maintenance" are polling loops (`loop.py`). The numbered
 threads belong to pools (`pool.py`). All the threads of one database form a `ThreadGroup`

@@ -139,13 +139,14 @@ class TurnLoop(Loop):
         if room < max(1, self.pool.queued):
             # The threads have enough work. Due messages are still woken, for other workers.
             self.idle_at_count = None
-            self.expects_work |= is_poll_due and self._poll(db)
+            if is_poll_due and self._poll(db, has_ready=self.expects_work):
+                self.expects_work = True
             return _BUSY_PAUSE
         has_ready, self.expects_work = self.expects_work, False
         in_pool = {marker.address for marker in self.pool.jobs()}
         marked_elsewhere = {*self.reruns.pool.jobs(), *self.to_unmark.copy()}
         if is_poll_due or not has_ready or self.group.burst:
-            has_ready |= self._poll(db)
+            has_ready = self._poll(db, has_ready=has_ready)
         skip = marked_elsewhere | self.contended | self.unrunnable.copy().keys()
         idle_threads = self.pool.size - len(in_pool)
         found = (
@@ -200,13 +201,19 @@ class TurnLoop(Loop):
         self.contended_actors.record(db, marking.contended)
         return bool(marking.contended)
 
-    def _poll(self, db: Database) -> bool:
-        """Wake the messages that have come due, and return whether any message is ready."""
+    def _poll(self, db: Database, *, has_ready: bool) -> bool:
+        """Wake the messages that have come due, and return whether any message may be ready.
+
+        If `has_ready` already says so, the database is not asked. That question reads the index
+        from its start, where a busy worker leaves the entries of the messages that it has run.
+        """
         now = time.monotonic()
         for address, until in self.unrunnable.copy().items():
             if until < now:
                 del self.unrunnable[address]
-        has_ready, due_at = polls.ready_and_next_due(db)
+        has_ready, due_at = (
+            (True, polls.next_due(db)) if has_ready else polls.ready_and_next_due(db)
+        )
         wait = (due_at - clock.due_cutoff(clock.now())).total_seconds() if due_at else math.inf
         self.next_poll_at, self.next_due_at = now + settings.POLL_INTERVAL, now + wait
         pause, self.pause_while_locked = self.pause_while_locked, _BUSY_PAUSE

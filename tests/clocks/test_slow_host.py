@@ -64,7 +64,14 @@ def test_a_worker_does_not_poll_faster_while_it_waits_for_its_clock(host):
         from django_actors.db.database import Database
 
         statements, rows = [], Database.rows
-        Database.rows = lambda *args, **more: statements.append(1) or rows(*args, **more)
+
+        def counted(db, sql, *args, **more):
+            # The probe for new rows keeps its own pace, and is no poll.
+            if "MAX(id)" not in sql:
+                statements.append(1)
+            return rows(db, sql, *args, **more)
+
+        Database.rows = counted
 
         def count():
             while not statements:

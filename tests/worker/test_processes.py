@@ -4,7 +4,7 @@ import signal
 import time
 
 import pytest
-from django.db import transaction
+from django.db import connection, transaction
 
 from django_actors import outbox
 from django_actors.models import Delivery, Message
@@ -96,13 +96,12 @@ def test_sigterm_acks_the_current_sends_and_leaves_the_rest_pending(worker, even
 @pytest.mark.parametrize(
     "foreign_messages", [False, True], ids=["alone", "beside-foreign-messages"]
 )
-def test_an_idle_worker_makes_at_most_five_queries_a_second_and_still_wakes(
-    spawn, eventually, foreign_messages
-):
+def test_an_idle_worker_makes_few_queries_and_still_wakes(spawn, eventually, foreign_messages):
     if foreign_messages:
         # This child does not know the actor type.
         Probe.ref("p").record.enqueue(1)
     settling, window = 1.5, 5
+    most_a_second = 25 if connection.vendor == "mysql" else 5
     child = spawn.python(COUNTING_WORKER)
     child.wait_for_output("started")
     Journal.ref("j").post.enqueue("a")
@@ -114,7 +113,9 @@ def test_an_idle_worker_makes_at_most_five_queries_a_second_and_still_wakes(
         return [float(line.split()[1]) for line in lines if line.startswith("statement ")]
 
     eventually(lambda: max(moments()) > start + window, 30, interval=0.2)
-    assert 0 < sum(start <= moment < start + window for moment in moments()) <= 5 * window
+    assert (
+        0 < sum(start <= moment < start + window for moment in moments()) <= most_a_second * window
+    )
 
     sent = Journal.ref("j").write.enqueue("b")
     eventually(lambda: sent.outcome().status == "completed")

@@ -52,6 +52,7 @@ class Simulation:
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(clock, "now", self.moment)
         monkeypatch.setattr(polls, "ready_and_next_due", lambda db: (True, None))
+        monkeypatch.setattr(polls, "next_due", lambda db: None)
         monkeypatch.setattr(polls, "ready_after", self.ready_after)
         monkeypatch.setattr(polls, "first_rank_between", lambda db, after, before: None)
         monkeypatch.setattr(polls, "first_type_between", self.first_type_between)

@@ -18,6 +18,7 @@ from django_actors.identifiers import MAX_PRIORITY
 from django_actors.mailbox.store.dialects import dialect
 
 _INDEX_ORDER = "ORDER BY ready, actor_type, actor_id"
+_NEXT_DUE = f"SELECT due_at FROM {MESSAGE} WHERE due_at IS NOT NULL ORDER BY due_at LIMIT 1"
 
 
 def rank_of(priority: int) -> int:
@@ -85,6 +86,12 @@ def ready_and_next_due(db: Database) -> tuple[bool, datetime | None]:
     """Return whether any message is ready, and the earliest due time of any message."""
     [(rank, due_at)] = db.rows(
         f"SELECT (SELECT ready FROM {MESSAGE} WHERE ready IS NOT NULL {_INDEX_ORDER} LIMIT 1), "
-        f"(SELECT due_at FROM {MESSAGE} WHERE due_at IS NOT NULL ORDER BY due_at LIMIT 1)"
+        f"({_NEXT_DUE})"
     )
     return rank is not None, read_time(due_at) if due_at else None
+
+
+def next_due(db: Database) -> datetime | None:
+    """Return the earliest due time of any message."""
+    rows = db.rows(_NEXT_DUE)
+    return read_time(rows[0][0]) if rows else None
