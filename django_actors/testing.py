@@ -17,7 +17,8 @@ from django_actors.conf import LONGEST_WAIT
 from django_actors.current_turn import refuse_inside_turn
 from django_actors.db import database
 from django_actors.deliveries.ack import ack_many
-from django_actors.deliveries.claim import ClaimRequest, claim_ttl, claim_until_any
+from django_actors.deliveries.claim import claim_ttl, claim_until_any
+from django_actors.deliveries.claim_request import ClaimRequest
 from django_actors.deliveries.fairness import FairnessState
 from django_actors.deliveries.send import Send
 from django_actors.deliveries.store.queues import Due, queues_to_expire, queues_to_send

@@ -1,8 +1,10 @@
 """Deliveries under pressure: a flood that comes due, old statistics, and a held snapshot."""
 
+import time
 from contextlib import closing, contextmanager
 from datetime import timedelta
 
+from django.core.management import call_command
 from django.db import connection
 from django.utils import timezone
 
@@ -12,7 +14,7 @@ from benchmarks.figures import Figure
 from benchmarks.parts.rows import finish
 from benchmarks.stage import wait_for_starts, wait_until
 from django_actors import bulk, outbox
-from django_actors.models import Delivery
+from django_actors.models import Delivery, Worker
 
 _TABLE = Delivery._meta.db_table
 
@@ -35,10 +37,15 @@ def due_flood(stage):
         tables.fill_deliveries(count, run_after=due, fairness_key="a")
         tables.analyze([_TABLE])
         wait_until(lambda later=later: timezone.now() > later, [])
+        # The pause makes all of them come due for the running worker at a known moment.
+        call_command("actors_pause", "nothing", verbosity=0)
         with stage.command("actors_worker") as worker:
+            wait_until(Worker.objects.exists, [worker], pause=0.05)
+            call_command("actors_resume", "nothing", verbosity=0)
+            resumed = time.monotonic()
             wait_for_starts([0, *figures], [worker])
         for n, figure in figures.items():
-            figure.values.append(1000 * max(0, stamps.started(n) - stamps.started(0)))
+            figure.values.append(1000 * (stamps.started(n) - resumed))
     return list(figures.values())
 
 

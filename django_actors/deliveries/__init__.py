@@ -25,7 +25,10 @@ Read these in order:
 A worker (`worker.sends`, `worker.in_flight`) and `testing.drain` call claim, send and ack in order.
 These modules help the steps, and never call back into them:
 
-    ordering        makes a claim respect order keys, and wakes delayed deliveries
+    claim_request   what a claim is asked for, and what it returns
+    ordering        makes a claim respect order keys
+    delayed         makes delayed deliveries ready once they are due
+    resuming        lets a worker skip index entries that an old snapshot keeps
     limits          a channel's `rate`, `rate_per_key` and `max_in_flight`
     held_claims     extends, confirms or gives back a claim before its ack
     digests         locks all the deliveries of one digest

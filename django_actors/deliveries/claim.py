@@ -7,9 +7,9 @@ ack is "lost", and the row can be taken over. "A claim" also means one call of `
 many rows in one transaction:
 
 1. Read what each queue holds. A queue is one channel's single deliveries, or its digests.
-2. Prepare each queue: make rows ready (`ordering`), and work out the budget, which is how many
-   sends the channel's limits still allow (`limits`). Limits and order keys need the channel lock,
-   a row that only one claim at a time can lock.
+2. Prepare each queue: make rows ready (`ordering`, `delayed`), and work out the budget, which is
+   how many sends the channel's limits still allow (`limits`). Limits and order keys need the
+   channel lock, a row that only one claim at a time can lock.
 3. Read candidates with no lock (`fairness`), lock them, and check them again. End the rows that
    must not be sent, and write the claim to the rest (`claim_rows`), as far as the claimer has
    memory for their payloads (`byte_budget`).
@@ -22,23 +22,23 @@ A pending row's queue position is an indexed number that says whether the row is
 Workers, `testing.drain` and `Delivery.objects.claim()` (through `manual_claim`) all call `claim`.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cache, partial
-from types import MappingProxyType
 from typing import NamedTuple
 
-from django_actors.db import Database
+from django_actors.db import Database, Retrier
 from django_actors.deliveries import digests, ordering
 from django_actors.deliveries.byte_budget import ByteBudget
+from django_actors.deliveries.claim_request import ClaimRequest, ClaimResult
 from django_actors.deliveries.claim_rows import (
     ClaimContext,
     end_unsendable,
     lock_claimable,
     write_claim,
 )
-from django_actors.deliveries.fairness import FairnessState, QueueSelector, next_candidates
+from django_actors.deliveries.fairness import QueueSelector, next_candidates
 from django_actors.deliveries.limits import Budget
 from django_actors.deliveries.store import claims, positions, rate_limits
 from django_actors.deliveries.store.claims import Candidate, DigestGroup
@@ -61,58 +61,6 @@ _DIGEST_CANDIDATES = 200
 _CHANNEL_LOCK_WAIT = 1.0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ClaimRequest:
-    """What to claim, and for whom. The caller has validated the values."""
-
-    #: The claimer's name, which is stored in `claimed_by`.
-    node_id: str
-    #: The most sends to claim. A digest is one send. With 0, the queues are only prepared.
-    limit: int
-    #: How long the claim lasts unless it is extended.
-    ttl: timedelta
-    #: The channels' names, or None for every channel that has unfinished deliveries.
-    channels: Collection[str] | None
-    #: Which fairness key (such as a customer) was served last, so that the keys take turns. The
-    #: claim updates it.
-    fairness: FairnessState
-    #: The most stored bytes to claim, as `ClaimResult.sizes` counts them. None for no limit.
-    max_bytes: int | None = None
-    #: This many sends are claimed whatever their size, within `limit`. They count to `max_bytes`.
-    min_sends: int = 1
-    #: True to claim digests instead of single deliveries.
-    digests: bool = False
-    #: With `digests`: claim nothing, and only end the rows that are past their `expires_at`.
-    only_expired: bool = False
-    #: False to ignore `rate` and `rate_per_key`. `max_in_flight` always applies.
-    obeys_rates: bool = True
-    #: True if the claimer has nothing else to send on the channel. The claim may then spend time on
-    #: marking a long backlog of one order key as blocked. That is not urgent, and only saves later
-    #: claims from reading those rows again.
-    is_channel_idle: bool = True
-    #: For tests: a time that replaces every clock.
-    now: datetime | None = None
-
-
-class ClaimResult(NamedTuple):
-    """What a claim took, and whether another claim could get more."""
-
-    #: In the order in which to send them. The deliveries of one digest are next to each other.
-    claimed: list[ClaimedDelivery]
-    #: How many rows were ended instead: cancelled, expired, or with too many lost claims.
-    ended: int = 0
-    #: True if more rows wait to be made ready, so another claim should follow at once.
-    has_more_ordering: bool = False
-    #: True if another claim held a channel lock that this claim needed.
-    was_lock_busy: bool = False
-    #: If a rate kept rows from being claimed: the seconds until another claim may get more.
-    retry_after: float | None = None
-    #: The stored bytes of each claimed row's payload, progress and failures, by primary key.
-    sizes: Mapping[int, int] = MappingProxyType({})
-    #: True if the next send was due, and was left because it did not fit in `max_bytes`.
-    is_out_of_bytes: bool = False
-
-
 class _PreparedQueue(NamedTuple):
     #: Finds the queue's candidates. None if the channel has limits and its lock was busy, so that
     #: nothing may be claimed.
@@ -124,24 +72,7 @@ class _PreparedQueue(NamedTuple):
 def claim(db: Database, request: ClaimRequest) -> ClaimResult:
     """Claim due deliveries in one transaction, which is repeated after a transient error."""
     retrier = db.retrier()
-
-    def try_once() -> tuple[ClaimResult, list[QueueSelector]]:
-        # This is the process's estimate of the database's time, and decides which rows are due. The
-        # expiry of claims goes by the exact time, which the summaries read from the database.
-        now = request.now or clock.now(db)
-        names = waiting_channels(db) if request.channels is None else sorted(request.channels)
-        queues = [DeliveryQueue(name, request.digests) for name in names]
-        if not queues:
-            return ClaimResult([]), []
-        reads = [claims.summary_statement(Due(db, now, request.now), queue) for queue in queues]
-        with db.transaction(retrier.remaining, *reads) as rows:
-            retrier.wait_for_replica_if_in_doubt()
-            summaries = map(claims.QueueSummary.of, rows[-len(reads) :])
-            return _claim_in_transaction(
-                db, request, now, dict(zip(queues, summaries, strict=True))
-            )
-
-    result, selectors = retrier.run(try_once)
+    result, selectors = retrier.run(lambda: _try_to_claim(retrier, request))
     delays = [seconds for selector in selectors for seconds in selector.retry_delays()]
     return result._replace(retry_after=min(delays, default=None))
 
@@ -160,6 +91,31 @@ def claim_until_any(db: Database, request: ClaimRequest) -> list[ClaimedDelivery
         made_progress = result.ended or result.has_more_ordering
         if not (made_progress or (result.was_lock_busy and deadline.pause(0.01))):
             return []
+
+
+def _try_to_claim(
+    retrier: Retrier, request: ClaimRequest
+) -> tuple[ClaimResult, list[QueueSelector]]:
+    """Begin the transaction and read what each queue holds, in one round trip. Then go on."""
+    db = retrier.db
+    # This is the process's estimate of the database's time, and decides which rows are due. The
+    # expiry of claims goes by the exact time, which the summaries read from the database.
+    now = request.now or clock.now(db)
+    names = waiting_channels(db) if request.channels is None else sorted(request.channels)
+    queues = [DeliveryQueue(name, request.digests) for name in names]
+    if not queues:
+        return ClaimResult([]), []
+    points = {queue: request.fairness.resume_points(db.alias, queue) for queue in queues}
+    skipping = {queue for queue in queues if points[queue].skips_expired_claims}
+    due, began = Due(db, now, request.now), time.monotonic()
+    reads = [claims.summary_statement(due, q, skips_expired=q in skipping) for q in queues]
+    with db.transaction(retrier.remaining, *db.without_table_scans(), *reads) as rows:
+        summaries = dict(zip(queues, map(claims.QueueSummary.of, rows[-len(reads) :]), strict=True))
+        for queue, summary in summaries.items():
+            if not (summary.has_expired_claims or queue in skipping):
+                points[queue].note_no_expired_claims(began)
+        retrier.wait_for_replica_if_in_doubt()
+        return _claim_in_transaction(db, request, now, summaries)
 
 
 def _claim_in_transaction(
@@ -248,7 +204,7 @@ def _prepare_queue(
     if lock and any(limits):
         budget = Budget(db, queue.channel, limits, lock, request.now or lock.locked_at)
     if state.has_due_delayed_rows:
-        has_more |= ordering.wake_delayed_rows(db, queue, now)
+        has_more |= request.fairness.delayed_searches[db.alias, queue].wake_due_rows(db, queue, now)
         state = claims.summarize_ordering(db, queue, now)
 
     highest_ready, has_expired = state.highest_ready_position, summary.has_expired_claims

@@ -22,6 +22,7 @@ import heapq
 import math
 import random
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -29,7 +30,9 @@ from itertools import groupby, islice, zip_longest
 from operator import attrgetter
 
 from django_actors.db.statements import Statement
+from django_actors.deliveries.delayed import DelayedSearch
 from django_actors.deliveries.limits import Budget
+from django_actors.deliveries.resuming import ResumePoints
 from django_actors.deliveries.store import claims, positions
 from django_actors.deliveries.store.claims import Candidate
 from django_actors.deliveries.store.queues import DeliveryQueue, Due
@@ -104,7 +107,7 @@ class _RoundRobin:
 
 
 class FairnessState:
-    """The round robins that a claimer keeps in memory from one claim to the next.
+    """What a claimer keeps in memory from one claim to the next, such as its round robins.
 
     With `in_worker`, a claim bounds its walk and serves newcomers early. With `repeatable`, each
     round robin begins at its first key, so that `testing.drain` always sends in the same order.
@@ -116,6 +119,13 @@ class FairnessState:
         #: The mean bytes of the rows that a claim last locked, by database alias and queues. The
         #: next claim judges by this size how many candidates to choose (`byte_budget`).
         self.mean_row_sizes: dict[tuple[str, tuple[DeliveryQueue, ...]], int] = {}
+        #: By database alias and queue.
+        self.delayed_searches = defaultdict[tuple[str, DeliveryQueue], DelayedSearch](DelayedSearch)
+        self._resume_points = defaultdict[tuple[str, DeliveryQueue], ResumePoints](ResumePoints)
+
+    def resume_points(self, alias: str, queue: DeliveryQueue) -> ResumePoints:
+        """Return what the next claim may skip. Only a worker is sure to come back for the rest."""
+        return self._resume_points[alias, queue] if self.in_worker else ResumePoints()
 
     def round_robin(self, alias: str, queue: DeliveryQueue, position: int) -> _RoundRobin:
         """Return the round robin of the priority that a ready position belongs to."""
@@ -299,7 +309,18 @@ class QueueSelector:
         return [rows[0] for rows in self._startable_by_key(first_rows)]
 
     def _read(self, bounds: tuple[int, int], limit: int, condition: Statement) -> list[Candidate]:
-        return claims.ready_candidates(self.due.db, self.queue, bounds, limit, condition)
+        """Read the first ready rows within the bounds, skipping what `ResumePoints` allows."""
+        db, queue, (low, high) = self.due.db, self.queue, bounds
+        points, page = self.fairness.resume_points(db.alias, queue), list[Candidate]()
+        resume_at = points.first_within(low, high)
+        if low <= (read_up_to := resume_at.position - 1 if resume_at else high):
+            began, rows = time.monotonic(), positions.index_range(db, queue, low, read_up_to)
+            page = claims.ready_candidates(db, queue, rows, limit, condition)
+            points.note_page(page, began)
+        if resume_at and len(page) < limit:
+            rows = claims.rows_from(db, queue, resume_at, high)
+            page += claims.ready_candidates(db, queue, rows, limit - len(page), condition)
+        return page
 
     def _startable_by_key(self, page: Sequence[Candidate]) -> Iterator[list[Candidate]]:
         """Yield each key's rows that are due and within the key's rate. Yield no empty list."""

@@ -14,7 +14,8 @@ from datetime import datetime
 from django_actors import tenants
 from django_actors.db import Database
 from django_actors.deliveries.ack import ack_many
-from django_actors.deliveries.claim import ClaimRequest, claim_ttl, claim_until_any, given_time
+from django_actors.deliveries.claim import claim_ttl, claim_until_any, given_time
+from django_actors.deliveries.claim_request import ClaimRequest
 from django_actors.deliveries.claimed_records import decode_payloads, group_by_send
 from django_actors.deliveries.fairness import FairnessState
 from django_actors.deliveries.store.transitions import Records

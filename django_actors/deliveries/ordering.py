@@ -1,26 +1,21 @@
-"""Make pending deliveries (rows of the outbox) ready to be claimed.
+"""Make deliveries (rows of the outbox) with an order key ready to be claimed, one at a time.
 
 A claim is the transaction in which a worker reserves rows for sending, and it calls this module
 before it looks for rows. An ack is the transaction that stores a send's outcome. A row's `position`
 is the indexed number that sorts its queue, and says whether the row is ready, delayed, blocked or
 new (`store.positions`).
 
-Order keys. The unfinished deliveries with one channel and order key are an order group, known here
+The unfinished deliveries with one channel and order key are an order group, known here
 by a number. Only the first, the group's head, may be claimed. The rest are followers, and are
 blocked until the head's ack promotes the next one to head. To tell whether its row is the first, an
 enqueue would have to lock the group's head. That would stall the head's ack for as long as the
 caller's transaction lasts. So the row is inserted as "new", and a claim later promotes or blocks
 it. That claim holds the channel lock, a row that only one claim can lock (`store.rate_limits`), so
 no two claims do this work at once.
-
-Delayed rows. Claims step through the fairness keys (labels such as a customer's id) in turn, and a
-key with nothing due would waste a step. So a delivery with a fairness key waits outside the ready
-part of the queue's index until it is due, and a claim then moves it there.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 
 from django_actors.db import Database
 from django_actors.deliveries.store import claims, order_groups, positions
@@ -34,8 +29,6 @@ _MAX_PAGES = 4
 #: If one order group fills a whole page and the channel has other work, only this many of the
 #: page's rows are handled.
 _ROWS_WHILE_BUSY = 20
-#: How many delayed rows one claim makes ready.
-_MAX_WOKEN = 1000
 
 
 def order_new_rows(db: Database, queue: DeliveryQueue, *, is_channel_idle: bool) -> bool:
@@ -111,11 +104,3 @@ def _put_in_order(db: Database, new_ids_by_group: Mapping[int, Sequence[int]]) -
     store.block(to_block)
     store.promote(to_promote)
     return in_order
-
-
-def wake_delayed_rows(db: Database, queue: DeliveryQueue, now: datetime) -> bool:
-    """Make delayed rows that have come due ready. Return True if another claim should follow."""
-    ids = claims.due_delayed_ids(db, queue, now, _MAX_WOKEN)
-    position_by_id = claims.lock_delayed(db, ids)
-    DeliveryStore(db).make_ready(position_by_id)
-    return len(ids) == _MAX_WOKEN and bool(position_by_id)

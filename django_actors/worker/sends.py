@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 from django_actors.conf import MIB, settings
 from django_actors.db import Database
 from django_actors.db.tables import DELIVERY
-from django_actors.deliveries.claim import ClaimRequest, ClaimResult, claim, claim_ttl
+from django_actors.deliveries.claim import claim, claim_ttl
+from django_actors.deliveries.claim_request import ClaimRequest, ClaimResult
 from django_actors.deliveries.claimed_records import group_by_send
 from django_actors.deliveries.fairness import FairnessState
 from django_actors.deliveries.send import START_WITHIN, Send
@@ -48,6 +49,9 @@ _SHORTEST_POLL_INTERVAL = 0.02
 #: this long for each further call, and at most `_SHORTEST_POLL_INTERVAL`. So commits that come one
 #: after the other get a claim each, and a flood of commits shares few claims.
 _PAUSE_FOR_EACH_EXPECTATION = 0.002
+#: From one poll to the next is at least this many times the poll's duration, up to `POLL_INTERVAL`.
+#: Polls are slow while another transaction holds an old snapshot (see `deliveries.resuming`).
+_POLL_REST_FACTOR = 4
 #: The longest time between polls while the loop works through a backlog.
 _BACKLOG_POLL_INTERVAL = 0.1
 #: The time between looks for expired digests on channels whose digests this worker cannot send.
@@ -127,6 +131,8 @@ class SendLoop(Loop):
         self.next_poll = 0.0
         #: When the loop last polled, and when it last did so because it was woken.
         self.polled_at = self.polled_after_wake_at = 0.0
+        #: No poll is made before this moment, however much the loop is woken.
+        self.no_poll_before = 0.0
         #: When a poll next includes `expiring_queues`.
         self.next_expiry = 0.0
         #: For `--burst`, which may exit only if no work has ended since a poll that found nothing:
@@ -144,11 +150,8 @@ class SendLoop(Loop):
         super().start()
         self.group.start("claims", self.in_flight.extend_claims_if_loop_is_late, awaited=False)
 
-    def wake(self) -> None:
-        """Poll as soon as possible. Repeated calls before that poll do nothing."""
-        if self.next_poll:
-            self.next_poll = 0
-            super().wake()
+    def expect_work(self) -> None:
+        self.next_poll = 0
 
     def expect_deliveries(self, channels: Collection[str]) -> None:
         """Claim from these channels with no poll, since a commit has just enqueued on them.
@@ -201,6 +204,7 @@ class SendLoop(Loop):
                 if queue not in self.due:
                     self.due.append(queue)
                 self.states[queue].end_empty_pause()
+                self.fairness.resume_points(self.group.alias, queue).forget()
 
     def _poll_and_claim(self, db: Database, ended_work_count: int, *, is_busy: bool) -> float:
         """Poll if it is time, claim from each due queue, and return the pause to take next."""
@@ -251,7 +255,8 @@ class SendLoop(Loop):
         self.wake()
 
     def _earliest_poll(self) -> float:
-        return self.next_poll or self.polled_after_wake_at + _SHORTEST_POLL_INTERVAL
+        wanted = self.next_poll or self.polled_after_wake_at + _SHORTEST_POLL_INTERVAL
+        return max(wanted, self.no_poll_before)
 
     def _poll(self, db: Database, now: float) -> None:
         self.polled_at = now
@@ -261,7 +266,13 @@ class SendLoop(Loop):
         queues = self.queues
         if now >= self.next_expiry:
             self.next_expiry, queues = now + _EXPIRY_INTERVAL, queues + self.expiring_queues
-        self.due = Due(db, clock.now(db)).queues_with_due_rows(queues)
+        # A queue with a backlog stays due until a claim comes short.
+        behind = {queue for queue in self.due if self.states[queue].is_behind}
+        others = [queue for queue in queues if queue not in behind]
+        found = behind.union(Due(db, clock.now(db)).queues_with_due_rows(others))
+        self.due = [queue for queue in queues if queue in found]
+        rest = min(_POLL_REST_FACTOR * (time.monotonic() - now), settings.POLL_INTERVAL)
+        self.no_poll_before = now + rest
         for queue in self.states.keys() - self.due:
             self.states[queue].is_behind = False
 
@@ -313,6 +324,8 @@ class SendLoop(Loop):
         is_full = len(sends) == room or result.is_out_of_bytes
         if room:
             state.is_behind = is_full
+        if not is_full:
+            self.fairness.resume_points(db.alias, queue).forget()
         self._plan_next_claim(queue, result, asked_at, is_full=is_full)
         if result.ended:
             # Ending rows may have enqueued reports, or unblocked the rows behind them.

@@ -8,7 +8,8 @@ from django.test.utils import CaptureQueriesContext
 
 from django_actors import outbox
 from django_actors.db import database
-from django_actors.deliveries.claim import ClaimRequest, claim
+from django_actors.deliveries.claim import claim
+from django_actors.deliveries.claim_request import ClaimRequest
 from django_actors.deliveries.fairness import FairnessState
 from django_actors.models import Delivery
 from tests.outbox import actors  # noqa: F401

@@ -11,7 +11,8 @@ from django.utils import timezone
 
 from django_actors import outbox
 from django_actors.db import database
-from django_actors.deliveries.claim import ENOUGH_ENDED, ClaimRequest, claim
+from django_actors.deliveries.claim import ENOUGH_ENDED, claim
+from django_actors.deliveries.claim_request import ClaimRequest
 from django_actors.deliveries.fairness import FairnessState
 from django_actors.exceptions import AckError, InvalidPayload
 from django_actors.models import Delivery

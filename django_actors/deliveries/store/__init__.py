@@ -17,6 +17,7 @@ The statements, in the order in which a delivery meets them:
     inserts       insert a delivery, and look up an idempotency key
     queues        which deliveries are due, a worker's poll, and pausing a channel
     claims        what a claim reads to choose its candidates
+    delayed_rows  find and lock the delayed rows that have come due
     locked_rows   lock the chosen rows, and read their payloads
     rate_limits   lock, read and write the rate-limit rows
     transitions   `DeliveryStore`: each step from one status or queue position to the next

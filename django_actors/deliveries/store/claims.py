@@ -43,7 +43,6 @@ from django_actors.deliveries.store.queues import (
 MAX_DIGEST_ROWS = 500
 #: The most expired claims of one queue that a claim reads at a time.
 _MAX_EXPIRED_CLAIMS = 10_000
-_DELAYED_BOUNDS = positions.DELAYED, positions.DELAYED
 
 
 # What a queue holds
@@ -65,12 +64,15 @@ class QueueSummary(NamedTuple):
         return cls(read_time(read_at), bool(pause_id), highest_position, bool(expired_id))
 
 
-def summary_statement(due: Due, queue: DeliveryQueue) -> Statement:
-    """Return the query for a queue's summary. Pass its rows to `QueueSummary.of`."""
+def summary_statement(due: Due, queue: DeliveryQueue, *, skips_expired: bool) -> Statement:
+    """Return the query for a queue's summary. Pass its rows to `QueueSummary.of`.
+
+    With `skips_expired`, the summary says that no claim has expired.
+    """
     selects = [
         (f"SELECT id FROM {PAUSED_CHANNEL} WHERE channel = %s", [queue.channel]),
         positions.select_highest(due.db, queue),
-        due.due_rows(queue, IN_FLIGHT).select("id"),
+        ("SELECT NULL", ()) if skips_expired else due.due_rows(queue, IN_FLIGHT).select("id"),
     ]
     values = ", ".join(f"({sql})" for sql, _ in selects)
     params = [value for _, some in selects for value in some]
@@ -92,7 +94,7 @@ def summarize_ordering(db: Database, queue: DeliveryQueue, now: datetime) -> Ord
     """Return the queue's `OrderingSummary`, read in one SELECT."""
     selects = [
         (f"SELECT id FROM {VACANCY} WHERE channel = %s LIMIT 1", [queue.channel]),
-        positions.select_first(db, queue, _DELAYED_BOUNDS, "next_attempt_at"),
+        positions.select_first(db, queue, positions.DELAYED_BOUNDS, "next_attempt_at"),
         positions.select_highest(db, queue, positions.LAST_READY),
     ]
     promotion_id, first_due_at, highest = ranges.values(db, dict(enumerate(selects))).values()
@@ -117,22 +119,6 @@ def new_rows(db: Database, queue: DeliveryQueue, from_position: int, limit: int)
     return [
         NewRow(*row) for row in positions.read_first(db, queue, bounds, "id, convoy, track", limit)
     ]
-
-
-def due_delayed_ids(db: Database, queue: DeliveryQueue, now: datetime, limit: int) -> list[int]:
-    """Return the ids of the queue's delayed rows that have come due."""
-    rows = positions.read_first(db, queue, _DELAYED_BOUNDS, "id, next_attempt_at", limit)
-    return [id_ for id_, due_at in rows if read_time(due_at) <= now]
-
-
-def lock_delayed(db: Database, ids: Sequence[int]) -> dict[int, int]:
-    """Lock the rows that are free and still delayed. Return each id with its ready position."""
-    is_delayed = f"status = 'pending' AND track = {positions.DELAYED:d}", ()
-    rows = db.lock(DELIVERY, ids, "id, priority, fairness_key", is_delayed, wait=False)
-    return {
-        id_: positions.ready_position(priority, fairness_key)
-        for id_, priority, fairness_key in rows
-    }
 
 
 # Candidates
@@ -229,18 +215,27 @@ def _candidate_columns(queue: DeliveryQueue, columns: str) -> str:
 
 
 def ready_candidates(
-    db: Database, queue: DeliveryQueue, bounds: tuple[int, int], limit: int, condition: Statement
+    db: Database, queue: DeliveryQueue, rows: Range, limit: int, condition: Statement
 ) -> list[Candidate]:
-    """Read the first ready rows within the bounds, by position. Some may not be due yet."""
+    """Read the first rows of a range of ready positions. Some may not be due yet."""
     columns = _candidate_columns(queue, "next_attempt_at, id, track")
     # The LIMIT is part of the text. With a power of two, few texts have to be prepared.
     rounded_limit = 1 << (limit - 1).bit_length()
-    sql, params = positions.select_first(db, queue, bounds, columns, rounded_limit, condition)
-    rows = db.rows(Preparable(sql), params)[:limit]
+    wanted = rows.narrowed(condition[0], *condition[1])
+    sql, params = wanted.select_in_index_order(db, columns, rounded_limit)
     return [
         Candidate(read_time(due_at), id_, position, digest_columns)
-        for due_at, id_, position, *digest_columns in rows
+        for due_at, id_, position, *digest_columns in db.rows(Preparable(sql), params)[:limit]
     ]
+
+
+def rows_from(db: Database, queue: DeliveryQueue, first: Candidate, high: int) -> Range:
+    """Return the index range of the queue's pending rows from `first` to the position `high`."""
+    is_from_first, params = positions.sorts_after(
+        db, track=first.position, next_attempt_at=first.due_at, id=first.id - 1
+    )
+    rows = positions.pending_rows(db, queue)
+    return rows.narrowed(f"{is_from_first} AND track < %s", *params, high + 1)
 
 
 def takeover_candidates(due: Due, queue: DeliveryQueue, condition: Statement) -> list[Candidate]:

@@ -43,7 +43,11 @@ def add(db: Database, content: Mapping[str, Any], due_at: datetime) -> Delivery:
     columns = _columns(content, due_at, buffer)
     if buffer:
         buffer.add(Delivery, columns)
-        return _as_inserted(db, None, columns)
+        row = _as_inserted(db, None, columns)
+        if not buffer.is_bulk:
+            # A worker's turn has buffered the row. Its id is read if the turn ever asks for it.
+            del vars(row)["id"]
+        return row
     id_ = db.insert(DELIVERY, columns)
     db.notify(DELIVERY)
     return _as_inserted(db, id_, columns)

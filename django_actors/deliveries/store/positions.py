@@ -21,8 +21,9 @@ share a position. A claim can step from one key to the next however many rows ea
 priority and no key the position is 0, which is also the column's default.
 
 The delayed state keeps fairness keys that have nothing due out of the ready range, where each of
-those keys would cost every claim a step. `deliveries.ordering` moves rows out of the delayed and
-new states. Existing rows hold these numbers, so the way of computing them must never change.
+those keys would cost every claim a step. `deliveries.delayed` moves rows out of the delayed state,
+and `deliveries.ordering` out of the new state. Existing rows hold these numbers, so the way of
+computing them must never change.
 """
 
 from __future__ import annotations
@@ -45,6 +46,8 @@ POSITIONS_PER_PRIORITY = 1 << 52
 FIRST = -MAX_PRIORITY * POSITIONS_PER_PRIORITY
 #: The position of every delayed delivery.
 DELAYED = 1 << 60
+#: The bounds of a range that holds only the delayed deliveries.
+DELAYED_BOUNDS = DELAYED, DELAYED
 #: The position of every blocked delivery.
 BLOCKED = DELAYED + 1
 _NEW_BASE = 1 << 61
@@ -115,32 +118,38 @@ def distance(start: int, end: int) -> int:
     return (end - start) % POSITIONS_PER_PRIORITY
 
 
-def index_range(db: Database, queue: DeliveryQueue, low: int, high: int) -> Range:
-    """Return the index range of the queue's pending rows from position `low` to `high`."""
+def pending_rows(db: Database, queue: DeliveryQueue) -> Range:
+    """Return the index range of all the queue's pending rows, by position and due time."""
     # There is no condition on the due time, which would let a planner choose the index by due time
     # (`actors_delivery_queue`) instead. `by_index` adds FORCE INDEX where that is needed.
     source = db.by_index(DELIVERY, "actors_delivery_track")
+    where = "status = 'pending' AND channel = %s AND digested = %s"
+    return Range(source, "track, next_attempt_at, id", where, (queue.channel, queue.digested))
+
+
+def index_range(db: Database, queue: DeliveryQueue, low: int, high: int) -> Range:
+    """Return the index range of the queue's pending rows from position `low` to `high`."""
     # The bounds are exclusive, since MariaDB sorts every row of a range whose two ends are equal.
-    where = "status = 'pending' AND channel = %s AND digested = %s AND track > %s AND track < %s"
-    params = queue.channel, queue.digested, low - 1, high + 1
-    return Range(source, "track, next_attempt_at, id", where, params)
+    return pending_rows(db, queue).narrowed("track > %s AND track < %s", low - 1, high + 1)
+
+
+def sorts_after(db: Database, **values: object) -> Statement:
+    """Return the condition that a row follows these values of adjacent columns of an index."""
+    if db.connection.vendor != "mysql":
+        return f"({', '.join(values)}) > ({', '.join(['%s'] * len(values))})", [*values.values()]
+    # MySQL cannot start an index scan at a comparison of rows.
+    *outer, (last_name, last_value) = values.items()
+    sql, params = f"{last_name} > %s", [last_value]
+    for name, value in reversed(outer):
+        sql, params = f"({name} > %s OR ({name} = %s AND {sql}))", [value, value, *params]
+    return sql, params
 
 
 def select_first(
-    db: Database,
-    queue: DeliveryQueue,
-    bounds: tuple[int, int],
-    columns: str,
-    limit: int = 1,
-    where: Statement = ("1 = 1", ()),
+    db: Database, queue: DeliveryQueue, bounds: tuple[int, int], columns: str, limit: int = 1
 ) -> Statement:
     """Return a SELECT of the first rows within the inclusive bounds, by position and due time."""
-    found, (condition, params) = index_range(db, queue, *bounds), where
-    sql = (
-        f"SELECT {columns} FROM {found.table} WHERE {found.where} AND {condition} "
-        f"ORDER BY track, next_attempt_at, id {db.limit_clause(limit)}"
-    )
-    return sql, [*found.params, *params]
+    return index_range(db, queue, *bounds).select_in_index_order(db, columns, limit)
 
 
 def read_first(

@@ -124,6 +124,8 @@ class Due(NamedTuple):
 
         This is a worker's poll. It ignores order keys and limits, so a claim may still get nothing.
         """
+        if not queues:
+            return []
         if self.db.seeks_by_outer_row:
             # This database can use an index in a correlated subquery, which is planned once for all
             # queues. `column1` to `column4` are its names for the columns of the VALUES list.
@@ -150,7 +152,9 @@ class Due(NamedTuple):
         def select_first(status: str) -> Statement:
             is_due, due_params = self._comparison(status, "<=")
             where = (
-                f"status = '{status}' AND channel = {channel.text} AND digested = {digested.text} "
+                # If it saw the status, PostgreSQL might sort the whole index of pending rows.
+                f"status = (SELECT '{status}') "
+                f"AND channel = {channel.text} AND digested = {digested.text} "
                 f"AND (NOT {only_expired.text} OR expires_at <= %s) "
                 f"AND {has_carriers} AND {is_due_on_host} "
                 f"AND next_attempt_at IS NOT NULL AND {is_due}"

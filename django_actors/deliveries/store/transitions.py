@@ -40,9 +40,10 @@ _ERROR_UNLESS_CANNOT_RUN = SQL(
     f"CASE WHEN SUBSTR(error, 1, {len(CANNOT_RUN)}) = '{CANNOT_RUN}' THEN NULL ELSE error END"
 )
 
-#: One UPDATE stores at most this many results, since the database tests each row against the id of
-#: each result. It also ends with the result that reaches this many characters.
-_MAX_RESULTS, _MAX_RESULT_CHARACTERS = 100, 256 * 1024
+#: The most rows that get a value of their own in one UPDATE. Each row is tested against each id.
+_MAX_CASES = 100
+#: An UPDATE of results ends with the result that reaches this many characters.
+_MAX_RESULT_CHARACTERS = 256 * 1024
 
 # Sets of column assignments that several UPDATEs share. `lost_claims` counts the claims in a row
 # that expired with no ack. `unsent_claims` counts the claims that were given back before the
@@ -75,7 +76,10 @@ class DeliveryStore:
 
     def make_ready(self, position_by_id: Mapping[int, int]) -> None:
         """Move delayed rows to their ready positions."""
-        self.db.update(DELIVERY, [*position_by_id], {"track": by_id_cases(position_by_id)})
+        pairs = [*position_by_id.items()]
+        for start in range(0, len(pairs), _MAX_CASES):
+            part = dict(pairs[start : start + _MAX_CASES])
+            self.db.update(DELIVERY, [*part], {"track": by_id_cases(part)})
 
     def promote(self, ids: Sequence[int]) -> None:
         """Make each row the head of its order group. It must be the first of a headless group."""
@@ -242,10 +246,10 @@ class DeliveryStore:
             columns["result_fields_set"] = result_fields_set
         if failures:
             columns["failures"] = failures
-        count = sum(
-            self._update_claimed(part, {**columns, "result": _result_of_each(part, results)})
-            for part in _split_by_results(records, results)
-        )
+        count = 0
+        for part in _split_by_results(records, results):
+            columns["result"] = _result_of_each(self.db, part, results)
+            count += self._update_claimed(part, columns)
         channel_by_group = {
             order_groups.number_of(record.channel, record.order_key): record.channel
             for record in records
@@ -334,18 +338,17 @@ def _split_by_results(records: Records, results: Mapping[int, str]) -> Iterator[
     for end, record in enumerate(records, start=1):
         if result := results.get(record.id):
             count, characters = count + 1, characters + len(result)
-        if count == _MAX_RESULTS or characters >= _MAX_RESULT_CHARACTERS or end == len(records):
+        if count == _MAX_CASES or characters >= _MAX_RESULT_CHARACTERS or end == len(records):
             yield records[start:end]
             start, count, characters = end, 0, 0
 
 
-def _result_of_each(records: Records, results: Mapping[int, str]) -> SQL | str | None:
+def _result_of_each(db: Database, records: Records, results: Mapping[int, str]) -> SQL | str | None:
     """Return the value for the column `result` in an UPDATE of these rows."""
     if len(records) == 1:
         return results.get(records[0].id)
     given = {record.id: results[record.id] for record in records if record.id in results}
-    cases = " ".join(f"WHEN id = {id_:d} THEN %s" for id_ in given)
-    return SQL(f"CASE {cases} END", *given.values()) if given else None
+    return db.text_by_id(given) if given else None
 
 
 def _has_credential(record: ClaimedDelivery) -> Statement:

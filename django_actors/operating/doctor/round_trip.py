@@ -16,7 +16,8 @@ from django_actors.db.inspection import Problem
 from django_actors.db.statements import DO_NOTHING
 from django_actors.deliveries import enqueue as outbox
 from django_actors.deliveries.ack import ack_many
-from django_actors.deliveries.claim import ClaimRequest, claim
+from django_actors.deliveries.claim import claim
+from django_actors.deliveries.claim_request import ClaimRequest
 from django_actors.deliveries.fairness import FairnessState
 from django_actors.identifiers import Address, new_uuid
 from django_actors.mailbox.call import call
