@@ -1,8 +1,9 @@
 """Collects new messages and deliveries, to insert many at a time.
 
 While `Database.buffer` is set, the stores add their new rows to that `Buffer`, and send no INSERT
-for each row. Two things set it: `bulk()`, through `buffering`, and a worker's transaction of turns
-(see `turn_scope.py`).
+for each row. Two things set it: `bulk()`, through `buffering`, and a worker's transaction of turns,
+through `buffering_turns`. A turn is one run of an actor's operation. `turn_scope.py` keeps a failed
+turn's rows out of the buffer.
 """
 
 from collections import defaultdict
@@ -27,8 +28,9 @@ class Buffer:
 
     def __init__(self, db: Database) -> None:
         self.db = db
-        #: The channel of each delivery that has ever been added.
+        #: The channel of each delivery that has ever been added, and whether a message has.
         self.channels: set[str] = set()
+        self.has_had_message = False
         self._clear()
 
     def _clear(self) -> None:
@@ -62,24 +64,23 @@ class Buffer:
             row[name] = value if type(value) in PLAIN_TYPES else adapt(value)
         if "channel" in row:
             self.channels.add(row["channel"])
+        else:
+            self.has_had_message = True
         self._rows[model].append(row)
         self._count += 1
-        self._write_if_full()
+        if self._count >= MAX_ROWS or self._characters >= MAX_CHARACTERS:
+            self.write()
 
     def take_rows_of(self, later: "Buffer") -> None:
         """Move the rows of another buffer to the end of this buffer."""
-        self.channels |= later.channels
         if later._count:
+            self.channels |= later.channels
+            self.has_had_message |= later.has_had_message
             for model, rows in later._rows.items():
                 self._rows[model] += rows
             self._count += later._count
             self._characters += later._characters
             later._clear()
-            self._write_if_full()
-
-    def _write_if_full(self) -> None:
-        if self._count >= MAX_ROWS or self._characters >= MAX_CHARACTERS:
-            self.write()
 
     def write(self) -> None:
         """Insert all waiting rows, and notify the workers."""
@@ -150,6 +151,16 @@ def _with_defaults(model: Any, rows: list[dict[str, Any]]) -> list[dict[str, Any
         if field.has_db_default()
     }
     return [defaults | row for row in rows] if defaults else rows
+
+
+@contextmanager
+def buffering_turns(db: Database) -> Iterator[Buffer]:
+    """Collect the rows that turns enqueue in the open transaction. `mailbox.saving` writes them."""
+    db.buffer = Buffer(db)
+    try:
+        yield db.buffer
+    finally:
+        db.buffer = None
 
 
 @contextmanager

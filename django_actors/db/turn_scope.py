@@ -8,16 +8,22 @@ Most turns run no query, so a turn's savepoint is created only when the turn fir
 connection. To notice that moment, the scope removes the `connection` attribute, which holds the
 driver's connection, from Django's connection object. The next read of the attribute reaches
 `_ConnectionOnFirstUse`.
+
+In a worker, the messages and deliveries that a turn enqueues need no connection either. They wait
+in a `Buffer` of the turn's own, which joins the transaction's buffer if the turn succeeds. If the
+turn does use the connection, all buffered rows are written first, so that its queries see them.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import TracebackType
 from typing import Any
 
+from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_actors.carried import Carried, restoring
+from django_actors.db.buffer import Buffer
 from django_actors.db.database import Database
 from django_actors.db.execution_context import AfterCommit, ExecutionContext
 from django_actors.db.statements import Statement
@@ -25,15 +31,29 @@ from django_actors.db.statements import Statement
 _SPARE_NAME = "django_actors_turn"
 
 
+class NeedsOwnTransaction(BaseException):
+    """Stops a turn that is about to run SQL in a transaction that other actors share.
+
+    The turn is then run again, in a transaction of its own. This is not an `Exception`, so that the
+    project's error handling does not take it for a failure.
+    """
+
+
 class Savepoints:
     """Creates and releases the savepoints of one transaction's turns, in few round trips.
 
     With `lazy`, on a connection that can send several statements at once, SAVEPOINT and RELEASE can
     travel with other statements. The code that commits must then send `release_statements()` first.
+
+    `is_shared` says that the transaction has locked several actors, so that no turn may run the
+    project's SQL in it.
     """
 
-    def __init__(self, db: Database, *, lazy: bool = False) -> None:
-        self.db, self.lazy = db, lazy and db.can_execute_together
+    def __init__(self, db: Database, *, lazy: bool = False, is_shared: bool = False) -> None:
+        self.db, self.lazy, self.is_shared = db, lazy and db.can_execute_together, is_shared
+        #: Whether the latest turn has run SQL or, if `is_shared`, has been stopped from doing so.
+        #: `reminder_statements` does not count.
+        self.turn_used_connection = False
         #: Whether any turn has asked for a savepoint.
         self.were_used = False
         #: The name of a savepoint that was created in advance, and that no write has followed.
@@ -114,12 +134,22 @@ class TurnScope:
         self.savepoint: str | None = None
         self._cursors: ExitStack | None = None
         self._had_errors = False
+        #: The transaction's buffer, with the rows of earlier turns. Only a worker has one.
+        self._earlier_rows = None if self.db.buffer and self.db.buffer.is_bulk else self.db.buffer
 
     def __enter__(self) -> None:
         connection = self.db.connection
         self._earlier_callback_count = len(connection.run_on_commit)
         # Django's flag is cleared for the turn, so that it shows only the turn's own errors.
         self._earlier_errors, connection.errors_occurred = connection.errors_occurred, False
+        self.savepoints.turn_used_connection = False
+        if self._earlier_rows:
+            self.db.buffer = Buffer(self.db)
+        self._watch_for_use()
+
+    def _watch_for_use(self) -> None:
+        """Have the next use of the connection call `open`."""
+        connection = self.db.connection
         self._driver = vars(connection).pop("connection")
         connection.actors_scope = self
         self._restore_validation = _replace_method(
@@ -138,6 +168,9 @@ class TurnScope:
     def open(self) -> None:
         """Create the turn's savepoint, and begin to track the turn's server-side cursors."""
         connection = self.db.connection
+        self.savepoints.turn_used_connection = True
+        if self.savepoints.is_shared:
+            raise NeedsOwnTransaction
         self._stop_watching_for_use()
         create_cursor = connection.create_cursor
         cursors = self._cursors = ExitStack()
@@ -151,11 +184,37 @@ class TurnScope:
             return cursor
 
         cursors.callback(_replace_method(connection, "create_cursor", create_tracked_cursor))
-        if connection.in_atomic_block:
-            self.savepoint = self.savepoints.create()
+        self._create_savepoint()
+
+    def _create_savepoint(self) -> None:
+        """Create the savepoint: after the rows of earlier turns, and before those of this turn."""
+        db, own_rows = self.db, None
+        if self.savepoint or not db.connection.in_atomic_block:
+            return
+        if self._earlier_rows:
+            own_rows, db.buffer = db.buffer, None
+            try:
+                self._earlier_rows.write()
+            except Error as error:
+                # Earlier turns have lost their rows, so the transaction must not commit.
+                db.aborts.cause = error
+                raise
+        self.savepoint = self.savepoints.create()
+        if own_rows:
+            own_rows.write()
+
+    @contextmanager
+    def not_watching(self) -> Iterator[None]:
+        """Let the block use the connection, inside the turn's savepoint, without calling `open`."""
+        self._stop_watching_for_use()
+        try:
+            self._create_savepoint()
+            yield
+        finally:
+            self._watch_for_use()
 
     def _stop_watching_for_use(self) -> None:
-        """Undo what `__enter__` did to the connection in order to notice its first use."""
+        """Undo what `_watch_for_use` did to the connection."""
         attributes = vars(self.db.connection)
         if attributes.pop("actors_scope", None):
             attributes.setdefault("connection", self._driver)
@@ -177,11 +236,20 @@ class TurnScope:
         connection = self.db.connection
         self._stop_watching_for_use()
         self._had_errors = connection.errors_occurred
+        # The turn may have caught `NeedsOwnTransaction`, and must be undone all the same.
+        was_stopped = self.savepoints.is_shared and self.savepoints.turn_used_connection
+        if self._earlier_rows:
+            own_rows, self.db.buffer = self.db.buffer, self._earlier_rows
+            if own_rows and error is None and not was_stopped:
+                self._earlier_rows.take_rows_of(own_rows)
         try:
             if self._cursors:
                 self._cursors.close()
             if not connection.in_atomic_block:
                 return
+            if was_stopped:
+                self._roll_back()
+                raise NeedsOwnTransaction
             if error is None:
                 self._keep_changes()
             elif not (self.lost_transaction(error) or connection.closed_in_transaction):
@@ -228,6 +296,16 @@ class TurnScope:
             except BaseException:
                 connection.needs_rollback = True
                 raise
+
+
+def reminder_statements(db: Database) -> AbstractContextManager[None]:
+    """Return a context manager for the SQL with which a turn sets or cancels a reminder.
+
+    That SQL touches only the rows of the turn's own actor, which is locked. So it is allowed in a
+    transaction that other actors share.
+    """
+    scope: TurnScope | None = vars(db.connection).get("actors_scope")
+    return scope.not_watching() if scope else nullcontext()
 
 
 def _replace_method(

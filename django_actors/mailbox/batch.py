@@ -22,18 +22,26 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
 from django.db import Error
 
 from django_actors import tenants
-from django_actors.db import Busy, Retrier
+from django_actors.db import Busy, Database, Retrier
 from django_actors.db.statements import Columns
-from django_actors.db.turn_scope import Savepoints
+from django_actors.db.turn_scope import NeedsOwnTransaction, Savepoints
 from django_actors.exceptions import Unauthorized
 from django_actors.identifiers import Address
-from django_actors.mailbox import batch_size, outcomes, ownership, remembered_keys, reminders
+from django_actors.mailbox import (
+    batch_size,
+    outcomes,
+    ownership,
+    remembered_keys,
+    reminders,
+    sharing,
+)
 from django_actors.mailbox.change_notifications import announce_change
 from django_actors.mailbox.state import State
 from django_actors.mailbox.store import instances, pending
@@ -85,7 +93,7 @@ class TurnTimedOut(Exception):
 
     def __init__(self, message: MessageRow, seconds: float) -> None:
         super().__init__(f"{message.address}.{message.operation} ({message.request_id})")
-        self.seconds = seconds
+        self.address, self.seconds = message.address, seconds
 
 
 class RollbackRecovery:
@@ -178,6 +186,28 @@ class LockedActor:
         self.time_limit = time_limit
         self.state = State.of(address, instance)
         self.attempts: list[Attempt] = []
+        #: Further columns of the actor's row, for `save_batch` to set.
+        self.more_columns: Columns = {}
+
+
+class TransactionLimits:
+    """Tells when a transaction has run enough turns, whichever actors they belong to."""
+
+    def __init__(self, db: Database) -> None:
+        self._connection, self._bytes = db.connection, 0
+        self._stop_at = time.monotonic() + batch_size.MAX_SECONDS
+        # Django counts the savepoints of a connection in `savepoint_state`.
+        self._last_savepoint = db.connection.savepoint_state + MAX_BATCH_SAVEPOINTS
+        #: Whether the transaction may start no further turn.
+        self.are_reached = False
+
+    def count(self, attempt: Attempt) -> None:
+        self._bytes += len(attempt.message.arguments) + len(attempt.result or "")
+        self.are_reached = (
+            self._bytes > MAX_BATCH_BYTES
+            or self._connection.savepoint_state >= self._last_savepoint
+            or time.monotonic() > self._stop_at
+        )
 
 
 def _is_not_suspect(message: MessageRow) -> bool:
@@ -191,14 +221,17 @@ def run_batch(
     *,
     stop_after: UUID | None = None,
     may_run: Callable[[MessageRow], bool] = _is_not_suspect,
+    limits: TransactionLimits | None = None,
 ) -> BatchResult:
     """Run up to `size` of the messages, which are the front of the actor's mailbox.
 
     Pass one message more than `size` if there is one, so that the result can say whether the
     mailbox is empty. The batch ends early after the message whose request id is `stop_after`.
+    Pass `limits` if the transaction has the batches of several actors.
     """
     attempts, recovery, began = actor.attempts, actor.recovery, time.monotonic()
-    progress, held_up_by = _run_turns(actor, messages[:size], stop_after, may_run)
+    limits = limits or TransactionLimits(actor.db)
+    progress, held_up_by = _run_turns(actor, messages[:size], stop_after, may_run, limits)
     seconds = time.monotonic() - began
     if attempts and attempts[-1].changed_reminders:
         # The last turn may have deleted some of the messages that were passed in.
@@ -229,12 +262,9 @@ def _run_turns(
     messages: list[MessageRow],
     stop_after: UUID | None,
     may_run: Callable[[MessageRow], bool],
+    limits: TransactionLimits,
 ) -> tuple[Progress, str]:
     """Run the messages until one cannot run or the batch is full. Return why, as code and words."""
-    connection, total_bytes = actor.db.connection, 0
-    stop_at = time.monotonic() + batch_size.MAX_SECONDS
-    # Django counts the savepoints of a connection in `savepoint_state`.
-    last_savepoint = connection.savepoint_state + MAX_BATCH_SAVEPOINTS
     for message in messages:
         if message.carried.isolated_by != messages[0].carried.isolated_by:
             # `isolated_by` identifies the sender's tenant. Two tenants never share a commit.
@@ -247,7 +277,10 @@ def _run_turns(
             attempt = run_turn(actor, message)
         except Unrunnable as lacking:
             return Progress.UNRUNNABLE, f"in this process, {lacking}"
-        total_bytes += len(message.arguments) + len(attempt.result or "")
+        except NeedsOwnTransaction:
+            sharing.record_refusal(message)
+            break
+        limits.count(attempt)
         if (
             not attempt.finished
             or (stop_after and message.request_id == stop_after)
@@ -255,9 +288,7 @@ def _run_turns(
             # the batch is saved once a reminder has run, or has been deleted from the mailbox.
             or attempt.changed_reminders
             or message.reminder is not None
-            or total_bytes > MAX_BATCH_BYTES
-            or connection.savepoint_state >= last_savepoint
-            or time.monotonic() > stop_at
+            or limits.are_reached
         ):
             break
     return Progress.MORE, ""
@@ -268,8 +299,10 @@ def run_turn(actor: LockedActor, message: MessageRow) -> Attempt:
 
     Raises `Unrunnable`, with nothing changed, if this process lacks the code or an encryption key.
     """
+    began = time.monotonic()
     try:
         attempt = _attempt(actor, message)
+        attempt.seconds = time.monotonic() - began
         # A message's `reply_to` names an actor's operation, which is sent a *report* of the
         # outcome. The report is enqueued now, so that it comes before anything that later turns
         # send.
@@ -294,23 +327,29 @@ def _attempt(actor: LockedActor, message: MessageRow) -> Attempt:
         return outcomes.failed(db, message, refusal, final=True)
     started[-1] = message, turn
     try:
-        return turn.run(is_callers_own=message.request_id == actor.own_request_id)
+        attempt = turn.run(is_callers_own=message.request_id == actor.own_request_id)
     except Unrunnable:
         started.pop()
         raise
+    attempt.used_connection = actor.savepoints.turn_used_connection
+    if attempt.used_connection and actor.savepoints.is_shared:
+        # The turn was stopped before its first statement, and has not failed.
+        raise NeedsOwnTransaction
+    return attempt
 
 
-def save_batch(actor: LockedActor, more_columns: Columns | None = None) -> None:
-    """Write the actor's state and the messages' outcomes, and `more_columns` of the actor's row.
+def save_batch(*actors: LockedActor) -> None:
+    """Write the states of the transaction's actors, and the outcomes of their messages.
 
     Run no statement afterwards in the transaction: the COMMIT may be sent in the same round trip.
     """
-    context = actor.attempts[-1].context if actor.attempts else None
+    attempts = [attempt for actor in actors for attempt in actor.attempts]
+    context = attempts[-1].context if attempts else None
     if context and context.schemas:
         # With django-tenants, deferred triggers run at the COMMIT and need their turn's schema.
-        context.for_commit().run(_write, actor, more_columns)
+        context.for_commit().run(_write, actors, attempts)
     else:
-        _write(actor, more_columns)
+        _write(actors, attempts)
 
 
 def save_or_roll_back(actor: LockedActor) -> None:
@@ -325,22 +364,21 @@ def save_or_roll_back(actor: LockedActor) -> None:
         actor.db.roll_back()
 
 
-def _write(actor: LockedActor, more_columns: Columns | None) -> None:
-    db, attempts = actor.db, actor.attempts
+def _write(actors: Sequence[LockedActor], attempts: Sequence[Attempt]) -> None:
+    db, savepoints = actors[0].db, actors[0].savepoints
     store, now = MessageStore(db), clock.now(db)
     reminders.schedule_next_occurrences(db, attempts, now)
-    finished = [attempt.message for attempt in attempts if attempt.finished]
     # A message whose sender's data was erased while it waited is deleted once it has run.
+    finished = (attempt.message for attempt in attempts if attempt.finished)
     store.delete([message.id for message in finished if message.is_deleted_when_finished])
-    columns = {"updated_at": now, **_changed_columns(actor, finished), **(more_columns or {})}
-    if actor.state.kind.is_live and any(a.status is MessageStatus.COMPLETED for a in attempts):
-        # The class has a live query, whose watchers must hear of the change.
-        columns.update(instances.NEXT_REVISION)
+    columns = {actor.instance.id: _changed_columns(actor, now) for actor in actors}
+    if any(map(_has_changed_for_watchers, actors)):
         announce_change(db)
     statements = [
         # The turns' savepoints are released only now, which saves a round trip for each turn.
-        *actor.savepoints.release_statements(),
-        instances.update_statement(db, actor.instance.id, columns),
+        *savepoints.release_statements(),
+        *(db.buffer.last_statements() if db.buffer and not db.buffer.is_bulk else ()),
+        *instances.update_statements(db, columns),
     ]
     if attempts and not attempts[0].message.id:
         # A call's message has no row until now. It is always the only turn of its batch.
@@ -352,9 +390,19 @@ def _write(actor: LockedActor, more_columns: Columns | None) -> None:
     outcomes.announce(db, attempts)
 
 
-def _changed_columns(actor: LockedActor, finished: list[MessageRow]) -> dict[str, Any]:
+def _has_changed_for_watchers(actor: LockedActor) -> bool:
+    """Return whether the class has a live query, whose watchers must hear of this batch."""
+    return actor.state.kind.is_live and any(
+        attempt.status is MessageStatus.COMPLETED for attempt in actor.attempts
+    )
+
+
+def _changed_columns(actor: LockedActor, now: datetime) -> dict[str, Any]:
     """Return the columns of the actor's row that the batch has changed."""
-    instance, columns = actor.instance, dict[str, Any]()
+    instance = actor.instance
+    columns: dict[str, Any] = {"updated_at": now}
+    if _has_changed_for_watchers(actor):
+        columns.update(instances.NEXT_REVISION)
     if actor.state.changed:
         columns.update(actor.state.columns)
     if instance.tenant:
@@ -367,6 +415,8 @@ def _changed_columns(actor: LockedActor, finished: list[MessageRow]) -> dict[str
         columns.update(instances.NO_MARKER)
     # The row lists the actor's latest idempotency keys with their arguments, unless those are
     # erased.
+    finished = (attempt.message for attempt in actor.attempts if attempt.finished)
     if keyed := [m for m in finished if m.idempotency_key and not m.erased_arguments]:
         columns["remembered_keys"] = remembered_keys.with_keys_of(instance.remembered_keys, keyed)
+    columns.update(actor.more_columns)
     return columns

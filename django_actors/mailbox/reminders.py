@@ -19,6 +19,7 @@ from django_actors.codec import fields_set, loads
 from django_actors.codec.sealed import for_copying
 from django_actors.current_turn import Turn
 from django_actors.db import Database
+from django_actors.db.turn_scope import reminder_statements
 from django_actors.exceptions import NonRetryableError
 from django_actors.identifiers import new_uuid
 from django_actors.mailbox.store.messages import MessageStore
@@ -59,7 +60,8 @@ def set_reminder(turn: Turn, occurrence: MessageRow, *, replace: bool, is_named:
     # A reminder is set in two steps, as in `self.remind(self.ring, after=60)(argument)`. The first
     # step put the name on this list, so that a turn which forgets the second step fails.
     turn.incomplete_reminders = tuple(other for other in turn.incomplete_reminders if other != name)
-    earlier = _occurrences(turn, name, *(() if is_named else _CONTENT_COLUMNS))
+    with reminder_statements(turn.db):
+        earlier = _occurrences(turn, name, *(() if is_named else _CONTENT_COLUMNS))
     upcoming = [row for row in earlier if _will_run(turn, row)]
     if not is_named and not all(_has_same_content(row, occurrence) for row in upcoming):
         effect = "replace" if replace else "keep only"
@@ -79,7 +81,7 @@ def set_reminder(turn: Turn, occurrence: MessageRow, *, replace: bool, is_named:
         ]
     # `sending` opens a telemetry span, and captures the context values, such as the tenant, that
     # the occurrence will run with.
-    with sending(occurrence.work) as occurrence.carried:
+    with sending(occurrence.work) as occurrence.carried, reminder_statements(turn.db):
         _cancel(turn, earlier)
         _schedule(turn.db, occurrence, occurrence.due_at)
 
@@ -130,7 +132,8 @@ def _schedule(db: Database, original: MessageRow, due_at: datetime | None) -> No
 def cancel_reminder(turn: Turn, name: str) -> bool:
     """Cancel the reminder, and return whether it had an occurrence that was not dead."""
     turn.about_to_write()
-    return _cancel(turn, _occurrences(turn, name))
+    with reminder_statements(turn.db):
+        return _cancel(turn, _occurrences(turn, name))
 
 
 def _cancel(turn: Turn, occurrences: Iterable[Any]) -> bool:

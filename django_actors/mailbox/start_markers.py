@@ -47,6 +47,16 @@ class StartMarker(NamedTuple):
     #: A place in the mailbox's order, from `pending.next_position`. Each batch renews the marker
     #: while the mailbox has a message before that place.
     renew_below_sort_key: int = 0
+    #: The operation and the tenant of one of the actor's messages, and the size of its state. From
+    #: these, `mailbox.sharing` decides which actors share a commit. An actor with no `operation`
+    #: gets a commit of its own.
+    operation: str | None = None
+    isolated_by: str | None = None
+    state_bytes: int = 0
+
+    def alone(self) -> "StartMarker":
+        """Return the marker for a batch that shares its commit with no other actor."""
+        return self._replace(operation=None)
 
 
 @dataclass(slots=True)
@@ -64,26 +74,28 @@ def mark_actors(
     Another worker's marker is replaced once it is `stale_after` seconds old.
     """
     with instances.lock_for_marking(db, addresses, LOCK_WAIT) as locked:
-        available = {
-            address: row
-            for address, row in locked.items()
-            if _is_available(db, address, row, worker, stale_after)
-        }
-        turns = {row.id: batch_size.turns_to_mark(address) for address, row in available.items()}
-        with_pending = instances.set_markers(db, turns, worker)
-        empty = [row for row in available.values() if row.id not in with_pending]
-        instances.clear_markers(db, [row.id for row in empty])
+        result, is_deploy = MarkingResult(), cache(partial(was_stopping, db))
+        turns_by_id, empty = {}, []
+        for address in addresses:
+            row = locked.get(address)
+            if row is None or not _is_available(db, address, row, worker, stale_after):
+                result.contended.append(address)
+            elif row.next_operation is None:
+                empty.append(row)
+            else:
+                turns = turns_by_id[row.id] = batch_size.turns_to_mark(address)
+                result.markers.append(
+                    StartMarker(
+                        address, turns, 0, row.next_operation, row.next_isolated_by, row.state_bytes
+                    )
+                )
+                if row.started_by and row.started_by != worker:
+                    _flag_suspects(db, address, row.started_turns, is_deploy(row.started_by))
+        instances.clear_markers(db, [row.id for row in empty if row.started_by])
         # Locking inserts a row for an actor that has none. An actor that was destroyed since the
         # worker's poll must not come back as an empty row.
         instances.delete(db, [row.id for row in empty if row.created])
-        result, is_deploy = MarkingResult(), cache(partial(was_stopping, db))
-        for address in addresses:
-            if (row := available.get(address)) is None:
-                result.contended.append(address)
-            elif row.id in with_pending:
-                result.markers.append(StartMarker(address, turns[row.id]))
-                if row.started_by and row.started_by != worker:
-                    _flag_suspects(db, address, row.started_turns, is_deploy(row.started_by))
+        instances.mark_and_commit(db, turns_by_id, worker)
     return result
 
 
@@ -98,10 +110,10 @@ def queue_and_mark(
     """
     db, turns = retrier.db, batch_size.turns_to_mark(address)
     with wait_lock.lock_actor(retrier, address, LockIf.UNMARKED) as instance:
-        if is_wanted() and instances.set_markers(db, {instance.id: turns}, worker):
-            return [
-                StartMarker(address, turns, renew_below_sort_key=pending.next_position(db, address))
-            ]
+        if is_wanted() and pending.has_at_least(db, address, 1):
+            marker = StartMarker(address, turns, pending.next_position(db, address))
+            instances.mark_and_commit(db, {instance.id: turns}, worker)
+            return [marker]
         db.roll_back()
         return []
 
@@ -155,6 +167,9 @@ def _flag_suspects(db: Database, address: Address, turns: int, is_deploy: bool) 
     nothing, and a suspect gets back the crash that was counted before its rerun.
     """
     messages, store = pending.first_messages(db, address, turns), MessageStore(db)
+    if not messages:
+        # The mailbox was emptied just before the actor was locked.
+        return
     if is_deploy and messages[0].crashes:
         store.undo_crash_count(messages[0].id, messages[0].crashes)
     elif not (is_deploy or messages[0].is_suspect):

@@ -44,7 +44,7 @@ from django_actors.mailbox.worker_batch import (
     MarkerLost,
     OnLock,
     WorkerBatchResult,
-    lock_marked_actor,
+    lock_marked_actors,
 )
 from django_actors.timing.backoff import Deadline
 
@@ -92,11 +92,13 @@ class _Rerun:
 
     @contextmanager
     def lock(self, retrier: Retrier) -> Iterator[tuple[InstanceRow, list[MessageRow], Deadline]]:
-        """Open a transaction that has locked the actor, as `lock_marked_actor` does."""
-        with lock_marked_actor(
-            retrier, self.address, self.worker, _MESSAGES_TO_READ, self.on_lock
-        ) as (instance, messages, self.time_limit):
-            yield instance, messages, self.time_limit
+        """Open a transaction that has locked the actor, as `lock_marked_actors` does."""
+        address = self.address
+        with lock_marked_actors(
+            retrier, [address], self.worker, _MESSAGES_TO_READ, self.on_lock
+        ) as locked:
+            self.time_limit = locked.time_limit
+            yield locked.instances[address], locked.messages[address], locked.time_limit
 
     def has_counted(self, message: MessageRow) -> bool:
         return self.count is not None and self.count.message_id == message.id
@@ -187,7 +189,7 @@ def _run_alone(recovery: RollbackRecovery, rerun: _Rerun, max_crashes: int) -> W
             if batch.blocked_by:
                 MessageStore(retrier.db).park(batch.blocked_by)
             save_batch(actor)
-            result = WorkerBatchResult.of(batch, ran_sql=actor.savepoints.were_used)
+            result = WorkerBatchResult(ran_sql=actor.savepoints.were_used).with_batch(batch)
             if batch.progress is Progress.MORE and messages[-1].is_suspect:
                 return result._replace(progress=Progress.SUSPECT)
             return result

@@ -8,9 +8,10 @@ ended. An erasure (`outbox.erase`) deletes all deliveries to one recipient.
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from django.db import models
+from django.db.models.query_utils import DeferredAttribute
 from django.utils.translation import gettext_lazy as _
 
 from django_actors.db import database
@@ -234,6 +235,25 @@ class Delivery(Reporting):
 
     def __str__(self) -> str:
         return f"{self.channel} {self.delivery_id}"
+
+
+class _IdOnDemand(DeferredAttribute):
+    """Reads the `id` of a delivery that was returned before its row was inserted.
+
+    A worker inserts the deliveries that turns enqueue together, just before the commit. This query
+    makes it insert them at once (see `db/turn_scope.py`). Django's own deferred fields are read by
+    `id`, so they cannot serve for the `id` itself.
+    """
+
+    def __get__(self, instance: Any, cls: Any = None) -> Any:
+        if instance is None:
+            return self
+        rows = Delivery.objects.using(instance._state.db).filter(delivery_id=instance.delivery_id)
+        instance.id = rows.values_list("id", flat=True).first()
+        return instance.id
+
+
+Delivery.id = _IdOnDemand(Delivery._meta.pk)  # type: ignore[assignment]
 
 
 class PausedChannel(models.Model):

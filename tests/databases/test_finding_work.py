@@ -195,7 +195,12 @@ def test_a_backlog_of_slow_turns_is_read_about_as_it_is_run(monkeypatch):
     with transaction.atomic():
         for _ in range(20):
             Journal.ref("slow").write.enqueue("x", seconds=0.03)
-    read, in_order = [], pending.in_order
-    monkeypatch.setattr(pending, "in_order", lambda *a: read.append(len(a[2])) or in_order(*a))
+    read, messages = [], pending.MailboxRead.messages
+
+    def counting(self, results):
+        read.append(len(results[0]))
+        return messages(self, results)
+
+    monkeypatch.setattr(pending.MailboxRead, "messages", counting)
     assert drain() == 20
     assert max(read[1:]) == 2

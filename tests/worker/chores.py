@@ -43,8 +43,9 @@ class Errand(Chore):
     actor_type = "order.Errand"
 
 
-def burst(*arguments, **options):
-    call_command("actors_worker", "--burst", *arguments, threads=1, stdout=io.StringIO(), **options)
+def burst(*arguments, threads=1, **options):
+    output = io.StringIO()
+    call_command("actors_worker", "--burst", *arguments, threads=threads, stdout=output, **options)
 
 
 def send(actor_id, priority=None, kind=Chore, **arguments):

@@ -1,30 +1,45 @@
 """The mailbox store's SQL that differs between databases.
 
-Three things differ: how to read an index efficiently, how to insert an actor's row without waiting
-for another transaction, and how to take the actor's *wait lock*. The wait lock is a named lock in
-which the callers of a busy actor queue; `mailbox.wait_lock` explains why.
+Three things differ: how to read an index efficiently, for one actor or for many, how to insert an
+actor's row without waiting for another transaction, and how to take the actor's *wait lock*. The
+wait lock is a named lock in which the callers of a busy actor queue; `mailbox.wait_lock` explains
+why.
 
 In the SQL fragments here, `i` is the alias of the instance table, which has one row for each actor.
 """
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections import ChainMap, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime
-from functools import cache
+from itertools import chain, compress
 
-from django.db import Error
+from django.db import Error, IntegrityError
 
+from django_actors.codec import dumps
 from django_actors.db import Busy, Database
 from django_actors.db.fields import stored_time
 from django_actors.db.postgresql import AT_THE_TABLES
-from django_actors.db.statements import Preparable, Rows, Statement
+from django_actors.db.statements import Columns, Preparable, Rows, Statement
 from django_actors.db.tables import INSTANCE, MESSAGE
 from django_actors.identifiers import Address
 from django_actors.mailbox.store.rows import ONE_ACTOR
 
+#: The unique index on the type and id of an instance.
+INSTANCE_KEY = "actors_instance_key"
 _MESSAGES_OF_INSTANCE = "m.actor_type = i.actor_type AND m.actor_id = i.actor_id"
+_FIRST_PENDING_MESSAGE = (
+    f"FROM {MESSAGE} m WHERE {_MESSAGES_OF_INSTANCE} AND m.position >= 0 "
+    "ORDER BY m.position, m.id LIMIT 1"
+)
+# Finished messages have a NULL position, which sorts first. On MySQL a correlated subquery cannot
+# seek past those rows, so it reads the index from the other end.
+_LAST_MESSAGE = (
+    f"FROM {MESSAGE} m WHERE {_MESSAGES_OF_INSTANCE} "
+    "ORDER BY m.actor_type DESC, m.actor_id DESC, m.position DESC LIMIT 1"
+)
 
 
 class Dialect:
@@ -35,12 +50,14 @@ class Dialect:
     READY_MESSAGES = MESSAGE
     #: True if someone holds the wait lock of the instance `i`.
     HAS_WAITERS = "0"
-    #: True if the instance `i` has a pending message. The ORDER BY keeps the planner on the index,
-    #: even if its statistics make a scan of the table look cheaper.
-    HAS_PENDING = (
-        f"(SELECT m.id FROM {MESSAGE} m WHERE {_MESSAGES_OF_INSTANCE} AND m.position >= 0 "
-        "ORDER BY m.position, m.id LIMIT 1) IS NOT NULL"
+    #: The operation and `isolated_by` of one pending message of the instance `i`, with a space
+    #: between them, or NULL. The ORDER BY keeps the planner on the index, even if its statistics
+    #: make a scan of the table look cheaper.
+    A_PENDING_MESSAGE = (
+        f"(SELECT m.operation || ' ' || COALESCE(m.isolated_by, '') {_FIRST_PENDING_MESSAGE})"
     )
+    #: True if the instance `i` has a pending message.
+    HAS_PENDING = f"(SELECT m.id {_FIRST_PENDING_MESSAGE}) IS NOT NULL"
     #: Stands in for the instance `i`, which may not exist. Takes the actor's type and id.
     GIVEN_ACTOR = "(SELECT %s AS actor_type, %s AS actor_id) i"
 
@@ -48,6 +65,26 @@ class Dialect:
         """Return a condition for the ready messages that follow these values in their index."""
         later = "ready IS NOT NULL AND (ready, actor_type, actor_id) > (%s, %s, %s)"
         return later, [rank, actor_type, actor_id]
+
+    def groups(self, addresses: Sequence[Address]) -> list[list[Address]]:
+        """Split the actors into groups that `select_for` can read in one statement each."""
+        by_type = defaultdict(list)
+        for address in addresses:
+            by_type[address.actor_type].append(address)
+        return list(by_type.values())
+
+    def select_for(
+        self, group: Sequence[Address], columns: str, source: str, rest: str, limit: str = ""
+    ) -> Statement:
+        """Build a SELECT of `actor_type`, `actor_id` and `columns`, for the rows of some actors.
+
+        `rest` follows the condition on the actor. If a LIMIT clause cuts the result short, only the
+        last actor in the result has lost some of its rows. For that, `rest` must sort by actor.
+        """
+        if len(group) == 1:
+            return Preparable(_select(columns, source, ONE_ACTOR, rest, limit)), group[0]
+        among, params = _among(group)
+        return _select(columns, source, among, rest, limit), params
 
     def one_actor_if(self, condition: str) -> str:
         """Return a WHERE clause that locks an actor's row only if the row meets `condition`."""
@@ -69,13 +106,25 @@ class Dialect:
 
         An actor that exists, or that another transaction is inserting, is left out without waiting.
         """
-        ids = {address: _insert_instance(db, address, now) for address in addresses}
+        stamp = stored_time(now)
+        ids = {a: db.insert(INSTANCE, _new_instance(a, stamp), unique=True) for a in addresses}
         return {address: id_ for address, id_ in ids.items() if id_ is not None}
 
 
-def _insert_instance(db: Database, address: Address, now: datetime) -> int | None:
-    columns = {"remembered_keys": "[]", "created_at": now, "updated_at": now}
-    return db.insert(INSTANCE, {**address._asdict(), **columns}, unique=True)
+def _select(columns: str, source: str, where: str, rest: str, limit: str) -> str:
+    sql = f"SELECT actor_type, actor_id, {columns} FROM {source} WHERE {where} {rest} {limit}"
+    return sql.strip()
+
+
+def _among(group: Sequence[Address]) -> Statement:
+    """Return the condition for the rows of some actors of one type."""
+    sql = f"actor_type = %s AND actor_id IN ({', '.join(['%s'] * len(group))})"
+    return sql, [group[0].actor_type, *(address.actor_id for address in group)]
+
+
+def _new_instance(address: Address, now: str) -> Columns:
+    """Return the columns of an actor's empty row. `now` is a stored time."""
+    return {**address._asdict(), "remembered_keys": "[]", "created_at": now, "updated_at": now}
 
 
 class PostgreSQLDialect(Dialect):
@@ -101,6 +150,21 @@ class PostgreSQLDialect(Dialect):
         f"THEN NOT pg_advisory_unlock_shared({_WAIT_LOCK_KEY}) ELSE true END"
     )
     GIVEN_ACTOR = f"(SELECT %s::text AS actor_type, %s::text AS actor_id) i WHERE {AT_THE_TABLES}"
+
+    def groups(self, addresses: Sequence[Address]) -> list[list[Address]]:
+        return [list(addresses)]
+
+    def select_for(
+        self, group: Sequence[Address], columns: str, source: str, rest: str, limit: str = ""
+    ) -> Statement:
+        if len(group) == 1:
+            return super().select_for(group, columns, source, rest, limit)
+        # A LATERAL subquery is run for one actor after another, whatever the table's statistics
+        # say. Its LIMIT, or its FOR UPDATE, keeps the planner from turning it into a join.
+        one = "actor_type = given ->> 0 AND actor_id = given ->> 1"
+        each = _select(columns, source, one, rest, limit)
+        sql = f"SELECT found.* FROM jsonb_array_elements(%s) given, LATERAL ({each}) found {limit}"
+        return Preparable(sql.strip()), [dumps(group)]
 
     @contextmanager
     def wait_lock(
@@ -151,7 +215,8 @@ class PostgreSQLDialect(Dialect):
         locks = "coalesce(nullif(current_setting('django_actors.created', true), ''), '0')::int"
         sql = f"""
             WITH absent AS MATERIALIZED (
-                SELECT t, i FROM unnest(%s::text[], %s::text[]) AS a(t, i)
+                SELECT t, i FROM jsonb_array_elements(%s) given,
+                    LATERAL (SELECT given ->> 0, given ->> 1) AS a(t, i)
                 WHERE CASE
                     WHEN (SELECT id FROM {INSTANCE} WHERE actor_type = t AND actor_id = i) > 0
                     THEN false
@@ -165,8 +230,7 @@ class PostgreSQLDialect(Dialect):
             RETURNING actor_type, actor_id, id,
                 set_config('django_actors.created', ({locks} + 1)::text, true)
             """
-        types, ids = map(list, zip(*addresses, strict=True))
-        rows = db.rows(Preparable(sql), [types, ids, stored_time(now), stored_time(now)])
+        rows = db.rows(Preparable(sql), [dumps(addresses), stored_time(now), stored_time(now)])
         return {Address(actor_type, actor_id): id_ for actor_type, actor_id, id_, _ in rows}
 
 
@@ -192,12 +256,11 @@ class MySQLDialect(Dialect):
 
     READY_MESSAGES = f"{MESSAGE} FORCE INDEX (actors_message_ready)"
     HAS_WAITERS = f"IS_USED_LOCK({_mysql_lock_name('i.actor_type', 'i.actor_id')}) IS NOT NULL"
-    # Finished messages have a NULL position, which sorts first. A correlated subquery cannot seek
-    # past those rows, so it reads the index from the other end.
-    HAS_PENDING = (
-        f"(SELECT m.position FROM {MESSAGE} m WHERE {_MESSAGES_OF_INSTANCE} "
-        "ORDER BY m.actor_type DESC, m.actor_id DESC, m.position DESC LIMIT 1) IS NOT NULL"
+    A_PENDING_MESSAGE = (
+        "(SELECT IF(m.position IS NULL, NULL, "
+        f"CONCAT(m.operation, ' ', COALESCE(m.isolated_by, ''))) {_LAST_MESSAGE})"
     )
+    HAS_PENDING = f"(SELECT m.position {_LAST_MESSAGE}) IS NOT NULL"
 
     def ready_after(self, rank: int, actor_type: str, actor_id: str) -> Statement:
         later_actor = "actor_type > %s OR (actor_type = %s AND actor_id > %s)"
@@ -225,38 +288,53 @@ class MySQLDialect(Dialect):
     def create_instances(
         self, db: Database, addresses: Sequence[Address], now: datetime
     ) -> dict[Address, int]:
-        with ExitStack() as stack:
-            # Changing the time-out costs statements, so it is done once, and only before an INSERT.
-            shorten_timeout = cache(lambda: stack.enter_context(_shortest_lock_timeout(db)))
-            ids = {a: self._create_instance(db, a, now, shorten_timeout) for a in addresses}
-        return {address: id_ for address, id_ in ids.items() if id_ is not None}
-
-    def _create_instance(
-        self, db: Database, address: Address, now: datetime, shorten_timeout: Callable[[], None]
-    ) -> int | None:
-        # An INSERT waits for another transaction's uncommitted INSERT of the same actor. NOWAIT
-        # finds such a row without waiting, and the named lock keeps such a row from appearing
-        # between that SELECT and the INSERT.
-        identity = repr((db.connection.settings_dict["NAME"], *address))
-        name = hashlib.sha256(identity.encode()).hexdigest()
-        absent = f"NOT EXISTS (SELECT id FROM {INSTANCE} WHERE {ONE_ACTOR})"
-        [(may_create,)] = db.rows(f"SELECT IF({absent}, GET_LOCK(%s, 0), 0)", [*address, name])
-        if not may_create:
-            return None
+        existing = self._ids(db, addresses)
+        absent = [address for address in addresses if address not in existing]
+        if not absent:
+            return {}
+        # An INSERT waits for another transaction's uncommitted INSERT of the same actor. The named
+        # lock keeps such a row from appearing between the check for one and this INSERT.
+        database = db.connection.settings_dict["NAME"]
+        names = [hashlib.sha256(repr((database, *a)).encode()).hexdigest() for a in absent]
         try:
-            if db.rows(f"SELECT id FROM {INSTANCE} WHERE {ONE_ACTOR} FOR UPDATE NOWAIT", address):
+            [taken] = db.rows(f"SELECT {', '.join(['GET_LOCK(%s, 0)'] * len(names))}", names)
+            # The INSERT can still meet a gap lock, near a deleted row that InnoDB has not purged.
+            with _shortest_lock_timeout(db):
+                return self._insert_absent(db, list(compress(absent, taken)), stored_time(now))
+        finally:
+            db.aborts.clean_up(f"DO {', '.join(['RELEASE_LOCK(%s)'] * len(names))}", names)
+
+    def _insert_absent(
+        self, db: Database, addresses: Sequence[Address], now: str
+    ) -> dict[Address, int]:
+        """Insert the actors' rows, apart from those that another transaction is in the way of."""
+        if not addresses:
+            return {}
+        try:
+            # NOWAIT finds another transaction's uncommitted row without waiting.
+            if created := self._ids(db, addresses, "FOR UPDATE NOWAIT"):
                 # The SELECT has locked the row, which a caller must not hold while it queues for
                 # the wait lock. `Busy` rolls back.
-                raise Busy(f"{address} has just been created by other work.")
-            # The INSERT can still meet a gap lock, near a deleted row that InnoDB has not purged.
-            shorten_timeout()
-            return _insert_instance(db, address, now)
+                raise Busy(f"{min(created)} has just been created by other work.")
+            db.insert_many(INSTANCE, [_new_instance(address, now) for address in addresses])
         except Error as error:
-            if db.is_lock_failure(error) and not db.has_undone_transaction(error):
-                return None
-            raise
-        finally:
-            db.aborts.clean_up("DO RELEASE_LOCK(%s)", [name])
+            is_in_the_way = db.is_lock_failure(error) or isinstance(error, IntegrityError)
+            if not is_in_the_way or db.has_undone_transaction(error):
+                raise
+            # The error does not say which actor caused it, so each half is tried by itself.
+            middle = len(addresses) // 2
+            halves = (addresses[:middle], addresses[middle:]) if middle else ()
+            return dict(ChainMap(*(self._insert_absent(db, half, now) for half in halves)))
+        return self._ids(db, addresses)
+
+    def _ids(
+        self, db: Database, addresses: Sequence[Address], lock: str = ""
+    ) -> dict[Address, int]:
+        """Return the ids of the actors' rows. `lock` is the SELECT's locking clause."""
+        source = db.by_index(INSTANCE, INSTANCE_KEY)
+        selects = (self.select_for(group, "id", source, lock) for group in self.groups(addresses))
+        rows = chain(*db.execute_together(*selects))
+        return {Address(actor_type, actor_id): id_ for actor_type, actor_id, id_ in rows}
 
 
 @contextmanager

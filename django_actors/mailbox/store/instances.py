@@ -10,10 +10,10 @@ messages that the worker may run in its next transaction. See `mailbox.start_mar
 """
 
 import enum
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from itertools import chain, groupby
-from operator import attrgetter
+from itertools import chain
 from typing import Any
 
 from django_actors.db import Busy, Database
@@ -22,7 +22,7 @@ from django_actors.db.statements import SQL, Columns, Preparable, Rows, Statemen
 from django_actors.db.tables import HASH_OF_KEY, INSTANCE, MESSAGE
 from django_actors.identifiers import Address
 from django_actors.mailbox.store import pending
-from django_actors.mailbox.store.dialects import dialect
+from django_actors.mailbox.store.dialects import INSTANCE_KEY, dialect
 from django_actors.mailbox.store.rows import ONE_ACTOR, InstanceRow
 from django_actors.timing import clock
 
@@ -31,6 +31,8 @@ NO_MARKER = {"started_by": None, "started_at": None, "started_turns": None}
 #: A column value by which live queries, which poll the row, notice a change.
 NEXT_REVISION = {"revision": SQL("revision + 1")}
 SELECT_REMEMBERED_KEYS = f"SELECT remembered_keys FROM {INSTANCE} WHERE {ONE_ACTOR}"
+#: The columns that a turn sets to a text of its own.
+_TEXT_COLUMNS = "state", "fields_set", "remembered_keys", "tenant"
 #: The first fields of an `InstanceRow`.
 _COLUMNS = "i.id, i.state, i.state_version, i.remembered_keys, i.started_by, i.fields_set, i.tenant"
 
@@ -103,10 +105,21 @@ def try_lock(db: Database, address: Address, condition: LockIf) -> InstanceRow |
     return InstanceRow(*rows[0]) if rows else None
 
 
-def lock_existing_statement(db: Database, address: Address) -> Statement:
-    """Build a cheaper `lock_statement` for a worker, which reads the mailbox in any case."""
-    sql = f"SELECT {_COLUMNS} FROM {INSTANCE} i WHERE {ONE_ACTOR} {db.SKIP_LOCKED}"
-    return Preparable(sql), address
+def lock_existing_statements(db: Database, addresses: Sequence[Address]) -> list[Statement]:
+    """Build the SELECTs with which a worker locks the actors that it has marked. See `by_actor`."""
+    return _lock_statements(db, addresses, _COLUMNS)
+
+
+def by_actor(results: Iterable[Rows]) -> dict[Address, InstanceRow]:
+    """Return the rows that `lock_existing_statements` have locked."""
+    return {Address(row[0], row[1]): InstanceRow(*row[2:]) for row in chain(*results)}
+
+
+def _lock_statements(db: Database, addresses: Sequence[Address], columns: str) -> list[Statement]:
+    sql, source = dialect(db), db.by_index(f"{INSTANCE} i", INSTANCE_KEY)
+    return [
+        sql.select_for(group, columns, source, db.SKIP_LOCKED) for group in sql.groups(addresses)
+    ]
 
 
 def extend_lock_to_cluster(db: Database, id_: int) -> None:
@@ -169,9 +182,21 @@ def read_key(db: Database, address: Address, key: str) -> tuple[int | None, int 
     return message_id, hash_id, remembered or "[]"
 
 
-def update_statement(db: Database, id_: int, columns: Columns) -> Statement:
-    sql, params = db.update_statement(INSTANCE, [id_], columns)
-    return Preparable(sql), params
+def update_statements(db: Database, columns_by_id: Mapping[int, Columns]) -> list[Statement]:
+    """Build the UPDATEs that set each row's columns. Rows that differ only in text share one."""
+    alike = defaultdict(list)
+    for id_, columns in columns_by_id.items():
+        same = tuple((name, name in _TEXT_COLUMNS or value) for name, value in columns.items())
+        alike[same].append(id_)
+    statements: list[Statement] = []
+    for ids in alike.values():
+        columns = dict(columns_by_id[ids[0]])
+        for name in _TEXT_COLUMNS if len(ids) > 1 else ():
+            if name in columns:
+                columns[name] = db.text_by_id({id_: columns_by_id[id_][name] for id_ in ids})
+        sql, params = db.update_statement(INSTANCE, ids, columns)
+        statements.append((Preparable(sql), params))
+    return statements
 
 
 def delete(db: Database, ids: Sequence[int]) -> None:
@@ -201,34 +226,36 @@ def lock_for_marking(
     The commit does not wait for the disk. A start marker has to survive the crash of a worker, but
     need not survive the crash of the database server.
     """
-    statements = [
-        _lock_markers_statement(db, actor_type, [address.actor_id for address in same_type])
-        for actor_type, same_type in groupby(sorted(addresses), attrgetter("actor_type"))
-    ]
+    sql = dialect(db)
+    columns = (
+        f"id, started_by, started_turns, {sql.HAS_WAITERS}, started_at, {db.NOW}, "
+        f"{db.byte_length('state')}, {sql.A_PENDING_MESSAGE}"
+    )
+    statements = _lock_statements(db, addresses, columns)
     with db.transaction(wait, *db.without_waiting_for_disk(), *statements) as results:
-        locked = {}
-        for actor_type, actor_id, id_, worker, turns, is_awaited, since, now in chain(*results):
-            locked[Address(actor_type, actor_id)] = InstanceRow(
-                id_,
-                started_by=worker,
-                has_waiters=is_awaited,
-                marker_age=_marker_age(since, now),
-                started_turns=turns,
-            )
-        if missing := [address for address in addresses if address not in locked]:
-            for address, id_ in dialect(db).create_instances(db, missing, clock.now(db)).items():
-                locked[address] = InstanceRow(id_, created=True)
+        locked = _rows_for_marking(results)
+        missing = [address for address in addresses if address not in locked]
+        if created := missing and sql.create_instances(db, missing, clock.now(db)):
+            # The mailboxes are read only now, because until now another process could empty them.
+            new_rows = db.execute_together(*_lock_statements(db, list(created), columns))
+            locked |= _rows_for_marking(new_rows, created=True)
         yield locked
 
 
-def _lock_markers_statement(db: Database, actor_type: str, actor_ids: list[str]) -> Statement:
-    sql = (
-        f"SELECT actor_type, actor_id, id, started_by, started_turns, {dialect(db).HAS_WAITERS}, "
-        f"started_at, {db.NOW} FROM {INSTANCE} i "
-        f"WHERE actor_type = %s AND actor_id IN ({', '.join(['%s'] * len(actor_ids))}) "
-        f"{db.SKIP_LOCKED}"
-    )
-    return Preparable(sql) if len(actor_ids) == 1 else sql, [actor_type, *actor_ids]
+def _rows_for_marking(
+    results: Iterable[Rows], *, created: bool = False
+) -> dict[Address, InstanceRow]:
+    rows = {}
+    for type_, actor_id, id_, worker, turns, is_awaited, since, now, size, first in chain(*results):
+        row = rows[Address(type_, actor_id)] = InstanceRow(id_, created=created)
+        row.has_waiters, row.state_bytes = is_awaited, size or 0
+        if worker:
+            row.started_by, row.started_turns = worker, turns
+            row.marker_age = _marker_age(since, now)
+        if first:
+            operation, _, isolated_by = first.partition(" ")
+            row.next_operation, row.next_isolated_by = operation, isolated_by or None
+    return rows
 
 
 def marker_columns(db: Database, worker: str, turns: int | SQL) -> Columns:
@@ -236,23 +263,22 @@ def marker_columns(db: Database, worker: str, turns: int | SQL) -> Columns:
     return {"started_by": worker, "started_at": SQL(db.NOW), "started_turns": turns}
 
 
-def set_markers(db: Database, turns_by_id: Mapping[int, int], worker: str) -> set[int]:
-    """Put a start marker on each locked row. Return the ids of those with a pending message."""
+def mark_and_commit(db: Database, turns_by_id: Mapping[int, int], worker: str) -> None:
+    """Put a start marker on each locked row, as the last statement of the transaction."""
     if not turns_by_id:
-        return set()
-    ids, most = sorted(turns_by_id), max(turns_by_id.values())
-    select = f"SELECT id, {dialect(db).HAS_PENDING} FROM {INSTANCE} i WHERE"
-    if len(ids) == 1:
-        update = update_statement(db, ids[0], marker_columns(db, worker, most))
-        _, rows = db.execute_together(update, (Preparable(f"{select} id = %s"), ids))
-    else:
-        # Most rows get the same number, so the CASE lists only the exceptions.
-        fewer = {id_: turns for id_, turns in turns_by_id.items() if turns != most}
-        turns = SQL(f"COALESCE({by_id_cases(fewer).text}, {most:d})") if fewer else most
-        update = db.update_statement(INSTANCE, ids, marker_columns(db, worker, turns))
-        among, params = db.id_in(ids)
-        _, rows = db.execute_together(update, (f"{select} {among}", params))
-    return {id_ for id_, has_pending in rows if has_pending}
+        return
+    # Most rows get the same number, so the CASE lists only the exceptions.
+    most = max(turns_by_id.values())
+    fewer = {id_: turns for id_, turns in turns_by_id.items() if turns != most}
+    turns = SQL(f"COALESCE({by_id_cases(fewer).text}, {most:d})") if fewer else most
+    columns = marker_columns(db, worker, turns)
+    sql, params = db.update_statement(INSTANCE, sorted(turns_by_id), columns)
+    db.execute_last((sql if fewer else Preparable(sql), params))
+
+
+def renew_markers(db: Database, ids: Sequence[int]) -> None:
+    """Give the start markers of locked rows the present time."""
+    db.update(INSTANCE, ids, {"started_at": SQL(db.NOW)})
 
 
 def clear_markers(db: Database, ids: Sequence[int]) -> None:

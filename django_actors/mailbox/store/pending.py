@@ -13,17 +13,20 @@ The index is sorted by position and id, and so lists all late messages last. A r
 page therefore needs a second statement for the late ones.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any
 
 from django_actors.carried import NOTHING, Carried
 from django_actors.conf import settings
 from django_actors.db import Database
 from django_actors.db.fields import read_time
-from django_actors.db.statements import Preparable, Rows, Statement, as_uuid
+from django_actors.db.statements import Rows, Statement, as_uuid
 from django_actors.db.tables import MESSAGE
 from django_actors.identifiers import Address
+from django_actors.mailbox.store.dialects import dialect
 from django_actors.mailbox.store.rows import ONE_ACTOR, MessageRow
 from django_actors.records import ReplyTo
 
@@ -67,38 +70,78 @@ def has_at_least(db: Database, address: Address, count: int, before: int | None 
 
 def first_messages(db: Database, address: Address, limit: int) -> list[MessageRow]:
     """Return up to `limit` messages from the front of the mailbox, in running order."""
-    return in_order(db, address, db.rows(*page_statement(db, address, limit)), limit)
+    read = MailboxRead(db, [address], limit)
+    return read.messages(db.execute_together(*read.statements))[address]
 
 
-def page_statement(db: Database, address: Address, limit: int, start: int = BY_ID) -> Statement:
-    """Build the SELECT for a page of the mailbox, from the position `start`. See `in_order`."""
-    sql = (
-        "SELECT id, position, request_id, operation, "
+class MailboxRead:
+    """Reads the mailboxes of some actors, and at most `limit` messages in all.
+
+    Run `statements`, possibly together with others, and pass their rows to `messages`.
+    """
+
+    def __init__(self, db: Database, addresses: Sequence[Address], limit: int) -> None:
+        self.db, self._is_one_actor = db, len(addresses) == 1
+        #: The actors that each statement reads, with its share of the limit.
+        self._pages = [
+            (group, limit * len(group) // len(addresses)) for group in dialect(db).groups(addresses)
+        ]
+        self.statements = [_page_statement(db, *page) for page in self._pages]
+        #: The actors whose mailbox had more messages than were left of the limit.
+        self.too_long: set[Address] = set()
+
+    def messages(self, results: Sequence[Rows]) -> dict[Address, list[MessageRow]]:
+        """Return each actor's messages, in running order.
+
+        A single actor gets the front of its mailbox. Of several actors, each gets its whole mailbox
+        or, if the limit was reached first, is left out.
+        """
+        mailboxes = {}
+        for (group, limit), rows in zip(self._pages, results, strict=True):
+            is_full, by_actor = len(rows) == limit, defaultdict(list)
+            if is_full and self._is_one_actor:
+                late = self.db.rows(*_page_statement(self.db, group, limit, BY_ID + 1))
+                rows, is_full = [*(row for row in rows if row[3] == BY_ID), *late], False  # noqa: PLW2901
+            for row in rows:
+                by_actor[row[:2]].append(row)
+            if is_full:
+                self.too_long.add(Address(*by_actor.popitem()[0]))
+            for address in group:
+                if address in by_actor or not is_full:
+                    messages = [_as_message(self.db, address, row) for row in by_actor[address]]
+                    mailboxes[address] = sorted(messages, key=attrgetter("sort_key"))[:limit]
+        return mailboxes
+
+
+def lock_if_free(db: Database, ids: Sequence[int]) -> set[int]:
+    """Lock those of the messages that no other transaction has locked, and return their ids."""
+    if db.has_single_writer:
+        return set(ids)
+    return {id_ for (id_,) in db.lock(MESSAGE, ids, "id", ("1 = 1", ()), wait=False)}
+
+
+def _page_statement(
+    db: Database, group: Sequence[Address], limit: int, start: int = BY_ID
+) -> Statement:
+    """Build the SELECT for a page of the actors' mailboxes, from the position `start`."""
+    columns = (
+        "id, position, request_id, operation, "
         f"CASE WHEN {db.byte_length('arguments')} <= {_MAX_INLINE_BYTES} THEN arguments END, "
         "idempotency_key, max_attempts, reply_type, reply_id, reply_operation, reply_arguments, "
         "due_at, reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set, "
         f"carried, isolated_by, trace, {'queued_at' if settings.TELEMETRY else 'NULL'}, "
-        f"erased_arguments FROM {_MAILBOX} >= {start} ORDER BY position, id LIMIT {limit:d}"
+        "erased_arguments"
     )
-    return Preparable(sql), address
+    rest = f"AND position >= {start} ORDER BY actor_type, actor_id, position, id"
+    source = db.by_index(MESSAGE, "actors_message_mailbox")
+    return dialect(db).select_for(group, columns, source, rest, f"LIMIT {limit:d}")
 
 
-def in_order(db: Database, address: Address, rows: Rows, limit: int) -> list[MessageRow]:
-    """Turn the rows of `page_statement` into messages, in the order in which they run."""
-    if len(rows) == limit:
-        late = db.rows(*page_statement(db, address, limit, BY_ID + 1))
-        rows = [*(row for row in rows if row[1] == BY_ID), *late]
-    keyed_rows = sorted(((sort_key(row[0], row[1]), row) for row in rows), key=itemgetter(0))
-    return [_as_message(db, address, key, row) for key, row in keyed_rows[:limit]]
-
-
-def _as_message(db: Database, address: Address, key: int, row: tuple[Any, ...]) -> MessageRow:
-    id_, _, request_id, operation, arguments, idempotency_key, max_attempts = row[:7]
-    reply_to, carried = row[7:11], row[20:23]
-    due_at, reminder, schedule, ready, attempts, conflicts, crashes, priority, fields_set = row[
-        11:20
-    ]
-    queued_at, erased_arguments = row[23:]
+def _as_message(db: Database, address: Address, row: tuple[Any, ...]) -> MessageRow:
+    id_, position, request_id, operation, arguments, idempotency_key, max_attempts = row[2:9]
+    reply_to, carried = row[9:13], row[22:25]
+    due_at, reminder, schedule, ready, attempts, conflicts, crashes, priority = row[13:21]
+    fields_set, queued_at, erased_arguments = row[21], row[25], row[26]
     message = (MessageRow if arguments else _LongMessage)(
         as_uuid(request_id),
         address,
@@ -120,7 +163,7 @@ def _as_message(db: Database, address: Address, key: int, row: tuple[Any, ...]) 
         queued_at=queued_at and read_time(queued_at),
         erased_arguments=erased_arguments,
         id=id_,
-        sort_key=key,
+        sort_key=sort_key(id_, position),
         ready=ready is not None,
         attempts=attempts,
         conflicts=conflicts,

@@ -47,6 +47,11 @@ class InstanceRow:
     #: The age of the start marker in seconds, and the most turns that the marked batch may hold.
     marker_age: float = 0.0
     started_turns: int = 0
+    #: Read only for marking: the size of the stored state, and the operation and `isolated_by` of a
+    #: pending message. The operation is None if the mailbox is empty.
+    state_bytes: int = 0
+    next_operation: str | None = None
+    next_isolated_by: str | None = None
 
 
 @dataclass(slots=True)
@@ -134,6 +139,9 @@ class Attempt:
     #: The context variables, and any database schema of django-tenants, as the turn left them.
     #: Receivers of the turn's signal run with the same.
     context: ExecutionContext | None = None
+    #: How long the turn took, and whether the project's code ran SQL on the turn's connection.
+    seconds: float = 0.0
+    used_connection: bool = False
 
     @property
     def finished(self) -> bool:

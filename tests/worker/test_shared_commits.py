@@ -1,0 +1,250 @@
+"""Actors whose quick turns share a commit, and what keeps them from harming each other."""
+
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+from django.db import connection, connections, transaction
+
+from django_actors import Actor, MessageReport, bulk, operation, outbox
+from django_actors.exceptions import Rejected
+from django_actors.mailbox import sharing
+from django_actors.models import Delivery, Instance, Message
+from tests.testapp.models import Note
+from tests.worker.chores import burst
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+#: How often each turn has started, and the transaction of its last start, by actor id and step.
+starts, transactions = Counter(), {}
+
+
+class Neighbour(Actor):
+    actor_type = "sharing.Neighbour"
+
+    steps: list[int] = []
+    heard: int = 0
+
+    @operation(max_attempts=1)
+    def act(self, does: str = "nothing", step: int = 0) -> str:
+        starts[self.actor_id, step] += 1
+        # Django starts a new list of callbacks for each transaction.
+        transactions[self.actor_id, step] = connection.run_on_commit
+        self.steps.append(step)
+        for action in does.split():
+            getattr(self, f"_{action}")()
+        return self.actor_id
+
+    @operation
+    def hear(self, report: MessageReport) -> None:
+        self.heard += 1
+
+    def _nothing(self):
+        pass
+
+    def _send(self):
+        outbox.enqueue("sharing.later", payload=self.actor_id, run_after="1h")
+
+    def _read_pk(self):
+        self.heard = outbox.enqueue("sharing.later", payload=self.actor_id, run_after="1h").pk
+
+    def _remind(self):
+        self.remind(self.act, after="1h")()
+
+    def _write(self):
+        Note.objects.create(text=self.actor_id)
+
+    def _write_quietly(self):
+        with suppress(BaseException):
+            self._write()
+
+    def _sleep(self):
+        time.sleep(0.2)
+
+    def _fail(self):
+        raise ValueError
+
+    def _reject(self):
+        raise Rejected("no", "No.")
+
+
+@outbox.channel("sharing.later")
+def later(delivery):
+    raise AssertionError("Not due yet.")
+
+
+@pytest.fixture(autouse=True)
+def an_operation_that_has_proved_quick(monkeypatch):
+    """A pause of a busy machine must not make the operation count as slow."""
+    monkeypatch.setattr(sharing, "_records", type(sharing._records)(sharing._OperationRecord))
+    monkeypatch.setattr(sharing, "TURNS_PER_SLOW_SECOND", 0)
+    run({f"proof{n}": "nothing" for n in range(2 * sharing.TURNS_TO_PROVE)})
+    starts.clear()
+    transactions.clear()
+
+
+def run(actions):
+    """Send each actor one message, and run a worker until all have ended."""
+    with bulk():
+        for actor_id, does in actions.items():
+            Neighbour.ref(actor_id).act.enqueue(does)
+    burst()
+
+
+def crowd(does="nothing", size=60, **exceptions):
+    """Return actions for many actors. The exceptions' ids, such as "n30x", sort among them."""
+    return {f"n{n:03}": does for n in range(size)} | exceptions
+
+
+def companions(actor_id):
+    own = transactions[actor_id, 0]
+    return {other for (other, _), each in transactions.items() if each is own} - {actor_id}
+
+
+def commits():
+    return len({id(each) for each in transactions.values()})
+
+
+def states():
+    rows = Instance.objects.filter(actor_id__startswith="n")
+    return dict(rows.values_list("actor_id", "state"))
+
+
+def outcomes():
+    rows = Message.objects.filter(actor_id__startswith="n", finished_at__isnull=False)
+    return Counter(rows.values_list("status", "attempts"))
+
+
+def sent():
+    return sorted(Delivery.objects.values_list("payload", flat=True))
+
+
+def test_each_actor_of_a_shared_commit_gets_its_own_state_result_and_key():
+    with transaction.atomic():
+        references = {
+            n: [
+                Neighbour.ref(f"n{n}").act.using(idempotency_key=f"{n}/{step}").enqueue(step=step)
+                for step in range(n, n + 1 + n % 3)
+            ]
+            for n in range(40)
+        }
+    burst()
+    assert commits() < 20
+    for n, sent_to_one in references.items():
+        steps, row = list(range(n, n + 1 + n % 3)), Instance.objects.get(actor_id=f"n{n}")
+        assert (row.state["steps"], row.started_by) == (steps, None)
+        assert [entry["key"] for entry in row.remembered_keys] == [f"{n}/{s}" for s in steps]
+        assert {reference.wait(timeout=1) for reference in sent_to_one} == {f"n{n}"}
+
+
+def test_an_operation_runs_alone_until_it_has_proved_quick():
+    sharing._records.clear()
+    run(crowd())
+    alone = [actor_id for actor_id in crowd() if not companions(actor_id)]
+    assert alone[: sharing.TURNS_TO_PROVE] == list(crowd())[: sharing.TURNS_TO_PROVE]
+    assert len(alone) < 30
+
+
+@pytest.mark.parametrize(("does", "status"), [("fail", "dead"), ("reject", "rejected")])
+@pytest.mark.parametrize("first", ["send", "send remind"])
+def test_a_failed_turn_leaves_nothing_and_costs_its_companions_nothing(first, does, status):
+    run(crowd("send", n040x=f"{first} {does}"))
+    assert companions("n040x")
+    assert set(starts.values()) == {1}
+    assert outcomes() == {("completed", 1): 60, (status, 1): 1}
+    assert sent() == list(crowd())
+    assert not Message.objects.filter(status="scheduled").exists()
+    assert states()["n040x"] is None
+
+
+@pytest.mark.parametrize("does", ["write", "write_quietly", "remind write"])
+def test_a_turn_that_begins_to_run_sql_starts_again_alone_and_spends_no_attempt(does):
+    run(crowd("send", n040x=f"send {does}"))
+    assert companions("n039") or companions("n040")
+    assert not companions("n040x")
+    assert [turn for turn, count in starts.items() if count > 1] == [("n040x", 0)]
+    assert outcomes() == {("completed", 1): 61}
+    assert list(Note.objects.values_list("text", flat=True)) == ["n040x"]
+    assert sent() == sorted([*crowd(), "n040x"])
+    assert Message.objects.filter(status="scheduled").count() == ("remind" in does)
+    assert states()["n040x"]["steps"] == [0]
+    # The operation's later turns are not stopped, because they run alone from the start.
+    assert not companions("n059")
+
+
+def test_a_turn_can_read_the_primary_key_of_a_delivery_that_it_enqueued():
+    run(crowd("send", n040x="read_pk"))
+    assert states()["n040x"]["heard"] == Delivery.objects.get(payload="n040x").pk
+
+
+def test_turns_that_set_reminders_share_a_commit():
+    run(crowd("remind"))
+    assert commits() < 30
+    reminded = Message.objects.filter(status="scheduled").values_list("actor_id", flat=True)
+    assert sorted(reminded) == list(crowd())
+
+
+def test_a_slow_turn_ends_its_commit_and_its_operation_then_runs_alone(monkeypatch):
+    monkeypatch.setattr(sharing, "TURNS_PER_SLOW_SECOND", 1000)
+    run(crowd(n020x="sleep"))
+    assert not any(companions(actor_id) for actor_id in crowd() if actor_id > "n020x")
+    assert set(starts.values()) == {1}
+    assert outcomes() == {("completed", 1): 61}
+
+
+def test_a_long_mailbox_among_short_ones_runs_in_order():
+    with bulk():
+        for step in range(600):
+            Neighbour.ref("n030x").act.enqueue(step=step)
+    run(crowd())
+    assert states()["n030x"]["steps"] == list(range(600))
+    assert outcomes() == {("completed", 1): 660}
+
+
+def test_reports_follow_the_messages_of_a_shared_commit():
+    listener = Neighbour.ref("n-listener")
+    with bulk():
+        for actor_id in crowd():
+            Neighbour.ref(actor_id).act.using(reply_to=listener.hear).enqueue()
+    burst()
+    assert companions("n040")
+    assert states()["n-listener"]["heard"] == 60
+
+
+def test_after_a_failed_commit_only_the_message_at_fault_spends_an_attempt(monkeypatch):
+    def refuse_one_delivery(execute, sql, params, many, context):
+        is_refused = "INSERT INTO django_actors_delivery" in sql and "n040x" in str(params)
+        return execute(
+            sql.replace("recipient", "no_column") if is_refused else sql, params, many, context
+        )
+
+    def act_under_the_wrapper(self):
+        if refuse_one_delivery not in connection.execute_wrappers:
+            connection.execute_wrappers.append(refuse_one_delivery)
+
+    monkeypatch.setattr(Neighbour, "_nothing", act_under_the_wrapper)
+    run(crowd("nothing send", n040x="send"))
+    assert max(count for (actor_id, _), count in starts.items() if actor_id != "n040x") == 2
+    assert outcomes() == {("completed", 1): 60, ("dead", 1): 1}
+    assert sent() == list(crowd())
+    assert all(state["steps"] == [0] for state in states().values() if state)
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+def test_a_message_that_is_locked_elsewhere_holds_up_no_other_actor():
+    with bulk():
+        for actor_id in crowd():
+            Neighbour.ref(actor_id).act.enqueue()
+    locked_id = Message.objects.get(actor_id="n040").pk
+    worker = threading.Thread(target=lambda: (burst(threads=2), connections.close_all()))
+    with transaction.atomic():
+        Message.objects.select_for_update().get(pk=locked_id)
+        worker.start()
+        deadline = time.monotonic() + 20
+        while outcomes().total() < 59 and time.monotonic() < deadline:
+            time.sleep(0.02)
+        assert outcomes() == {("completed", 1): 59}
+    worker.join()
+    assert outcomes() == {("completed", 1): 60}
