@@ -1,5 +1,6 @@
 """What it costs to find work: among many types, in many workers, and past many dead rows."""
 
+import random
 import time
 from contextlib import closing, contextmanager, nullcontext, suppress
 from itertools import chain
@@ -96,12 +97,15 @@ def _enqueue_delivery(n):
 
 
 def _waits(workers, enqueues, gap):
-    """Make the enqueues `gap` seconds apart, and return the milliseconds until each started."""
+    """Make the enqueues at random, and return the milliseconds until each started.
+
+    `gap` is the least and the most seconds between two of them.
+    """
     began = []
     for n, enqueue in enumerate(enqueues):
         began.append(time.monotonic())
         enqueue(n)
-        time.sleep(max(0, began[-1] + gap - time.monotonic()))
+        time.sleep(max(0, began[-1] + random.uniform(*gap) - time.monotonic()))
     wait_for_starts(range(len(enqueues)), workers)
     return [1000 * (stamps.started(n) - moment) for n, moment in enumerate(began)]
 
@@ -113,8 +117,7 @@ def first_send(stage):
     figure = Figure("a delivery's enqueue to start, idle worker", "ms", items=count, at_most=most)
     for _ in range(stage.repeats):
         with team(stage, 1) as workers:
-            # The gap is no multiple of the pause between a worker's probes.
-            waits = _waits(workers, [_enqueue_delivery] * count, max(idle_gap(stage)) + 0.007)
+            waits = _waits(workers, [_enqueue_delivery] * count, idle_gap(stage))
         figure.values.append(median(waits))
     return [figure]
 
@@ -151,7 +154,7 @@ def fleet(stage):
             with _counting_cores(stage, workers, idle):
                 time.sleep(pairs / 10)
             with _counting_cores(stage, workers, busy):
-                waits = _waits(workers, [_enqueue_message, _enqueue_delivery] * pairs, 0.1)
+                waits = _waits(workers, [_enqueue_message, _enqueue_delivery] * pairs, (0.05, 0.15))
             expect("Workers that ended", [w for w in workers if not w.running], [])
         longest.values.append(max(waits))
     tables.empty([Schedule._meta.db_table])

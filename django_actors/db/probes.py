@@ -26,9 +26,9 @@ class Probe:
     """The probe for MySQL and MariaDB."""
 
     #: How many probes there are in one `POLL_INTERVAL`, so a longer interval also means fewer.
-    PER_POLL_INTERVAL = 10
+    PER_POLL_INTERVAL = 9
     #: The shortest pause between two probes, in seconds.
-    SHORTEST_PAUSE = 0.05
+    SHORTEST_PAUSE = 0.055
 
     def __init__(self, db: Database) -> None:
         self.db = db
