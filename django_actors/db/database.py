@@ -93,20 +93,20 @@ class Database(Statements, ABC):
         # Around a transaction, the guard must end before the COMMIT and its callbacks. Around a
         # savepoint it ends last, so that it sees the statement that releases the savepoint.
         outer, inner = (atomic, guard) if outermost else (guard, atomic)
+        was_retryable = self._in_retryable_transaction
         if outermost:
             self._replica_wait_requested = False
         try:
-            with (
-                outer,
-                inner,
-                self._marked_retryable() if outermost and can_retry else nullcontext(),
-            ):
-                opening = self._opening_statements(first) if outermost else []
-                yield (
-                    self.execute_together(*opening, *first)[len(opening) :]
-                    if opening or first
-                    else []
-                )
+            with outer, inner:
+                # This is undone before the `on_commit` callbacks run, since they may begin
+                # transactions of the project's, which cannot be retried.
+                self._in_retryable_transaction = can_retry if outermost else was_retryable
+                try:
+                    opening = self._opening_statements(first) if outermost else []
+                    results = self.execute_together(*opening, *first) if opening or first else []
+                    yield results[len(opening) :]
+                finally:
+                    self._in_retryable_transaction = was_retryable
                 # The commit was to wait for the standby, but a rollback waits for nothing.
                 must_wait_again = (
                     outermost and self._replica_wait_requested and self.connection.needs_rollback
@@ -120,19 +120,6 @@ class Database(Statements, ABC):
 
     def _repeat_cancelled_standby_wait(self) -> None:
         """Wait for the standby, if the last commit's own wait for the standby was cancelled."""
-
-    @contextmanager
-    def _marked_retryable(self) -> Iterator[None]:
-        """Note that the block runs in the library's own transaction, which can be retried.
-
-        The note is removed before the `on_commit` callbacks run, since they may begin transactions
-        of the project's.
-        """
-        self._in_retryable_transaction = True
-        try:
-            yield
-        finally:
-            self._in_retryable_transaction = False
 
     def wait_for_replica(self) -> None:
         """Wait until everything that this connection has read is on the synchronous standby.

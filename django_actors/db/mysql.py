@@ -9,21 +9,22 @@ autocommit on again. In the library's own transactions the same three statements
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from django.db import IntegrityError, InterfaceError
+from django.db import DatabaseError, Error, IntegrityError, InterfaceError
 
 from django_actors.db.aborts import AbortGuard
 from django_actors.db.database import CheckProblem
 from django_actors.db.round_trips import JoiningDatabase
-from django_actors.db.statements import SQL, Rows, Statement, TransactionControl
+from django_actors.db.statements import SQL, Columns, Rows, Statement, TransactionControl
 from django_actors.db.tables import DELIVERY, GATE, INSTANCE
 from django_actors.logs import worker_logger as logger
 
 # Error codes of the server and of its client library.
 _DUPLICATE = 1062
+_OUT_OF_RANGE = 1690
 #: A lock wait timed out, or NOWAIT found the row locked.
 _LOCK_NOT_FREE = {1205, 3572}
 #: Conflicts that roll back the whole transaction. 1213 is a deadlock, or on Galera a conflict with
@@ -79,6 +80,8 @@ _MULTI_STATEMENTS = 1 << 16
 _MAX_JOINED_CHARACTERS = 256 * 1024
 # With a plain BEGIN, the statements after an abort would each be committed.
 _BEGIN = TransactionControl("SET autocommit = 0")
+#: Adding an id to this number fails with `_OUT_OF_RANGE`, in every SQL mode. Adding NULL does not.
+_LARGEST_NUMBER = 2**64 - 1
 _LOCKS_AND_READS = re.compile(
     r"SELECT .*\(SELECT .* FOR UPDATE|(INSERT|UPDATE|DELETE) .*SELECT .* FROM ", re.DOTALL
 )
@@ -127,7 +130,8 @@ class MySQL(JoiningDatabase):
 
     @property
     def can_execute_together(self) -> bool:
-        self.connection.ensure_connection()
+        if self.connection.connection is None:
+            self.connection.ensure_connection()
         return _accepts_joined(self.connection.connection)
 
     def send(self, cursor: Any, statements: Sequence[Statement]) -> list[Rows]:
@@ -139,23 +143,25 @@ class MySQL(JoiningDatabase):
         send = super().send
         return [send(cursor, [statement])[0] for statement in statements]
 
+    def _atomic(self, wait: float | None) -> AbstractContextManager[None]:
+        self.connection.close_if_health_check_failed()
+        is_joined = not self.in_transaction and self.can_execute_together
+        return self._joined_atomic() if is_joined else super()._atomic(wait)
+
     @contextmanager
-    def _atomic(self, wait: float | None) -> Iterator[None]:
+    def _joined_atomic(self) -> Iterator[None]:
+        """Open Django's outermost `atomic()`, in which the caller must send `_BEGIN` first."""
         connection = self.connection
-        with ExitStack() as stack:
-            connection.close_if_health_check_failed()
-            is_joined = not self.in_transaction and self.can_execute_together
-            if is_joined:
-                # If a connection has this method, `atomic()` calls it and leaves autocommit alone.
-                connection._start_transaction_under_autocommit = lambda: None
-            try:
-                stack.enter_context(super()._atomic(wait))
-            finally:
-                vars(connection).pop("_start_transaction_under_autocommit", None)
-            yield
-            can_commit = is_joined and not connection.needs_rollback
-            if can_commit and not connection.connection.get_autocommit():
-                self.execute_together(*self.COMMIT)
+        # If a connection has this method, `atomic()` calls it in place of turning autocommit off.
+        connection._start_transaction_under_autocommit = lambda: None
+        try:
+            with super()._atomic(None):
+                del connection._start_transaction_under_autocommit
+                yield
+                if not (connection.needs_rollback or connection.connection.get_autocommit()):
+                    self.execute_together(*self.COMMIT)
+        finally:
+            vars(connection).pop("_start_transaction_under_autocommit", None)
 
     def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:
         return super().rows(self._without_snapshot_isolation(sql), params)
@@ -180,7 +186,7 @@ class MySQL(JoiningDatabase):
             return f"SET STATEMENT innodb_snapshot_isolation = OFF FOR {sql}"
         return sql
 
-    @property
+    @cached_property
     def _has_snapshot_isolation(self) -> bool:
         """Whether the server has `innodb_snapshot_isolation`, judged by its version."""
         if not self.connection.mysql_is_mariadb:
@@ -196,6 +202,51 @@ class MySQL(JoiningDatabase):
             f"DELETE t FROM ({listed}) listed "
             f"STRAIGHT_JOIN {table} t{self.BY_PRIMARY_KEY} ON t.id = listed.id"
         ), ()
+
+    def insert_in_one_round_trip(
+        self, table: str, columns: Columns, *, unless: Statement, undo_where: Statement
+    ) -> int | None:
+        if not self.can_execute_together:
+            return None
+        # Only a plain SELECT is sure to take no locks, and INSERT ... SELECT can hold the table's
+        # auto-increment lock while it waits. So each check is a SELECT that fails if it finds a
+        # row, which stops the statements behind it.
+        undone = f"FROM {table} WHERE {undo_where[0]}"
+        statements = (
+            (f"SELECT {_LARGEST_NUMBER} + ({unless[0]})", unless[1]),
+            self.insert_statement(table, columns),
+            (f"SELECT LAST_INSERT_ID(), (SELECT {_LARGEST_NUMBER} + id {undone})", undo_where[1]),
+        )
+        try:
+            *_, [(id_, _)] = self._execute_atomically(statements)
+        except DatabaseError as error:
+            if _code(error) not in (_DUPLICATE, _OUT_OF_RANGE):
+                raise
+            if self.in_transaction:
+                self.delete(
+                    table, [id_ for (id_,) in self.rows(f"SELECT id {undone}", undo_where[1])]
+                )
+            return None
+        return int(id_)
+
+    def _execute_atomically(self, statements: Sequence[Statement]) -> list[Rows]:
+        """Run statements in the open transaction, or else in their own, in one round trip."""
+        if self.in_transaction:
+            with AbortGuard(self, in_callers_transaction=True):
+                return self.execute_together(*statements)
+        try:
+            begin = TransactionControl("BEGIN"), ()
+            return self.execute_together(begin, *statements, *JoiningDatabase.COMMIT)[1:-1]
+        except BaseException:
+            try:
+                self.connection.rollback()
+            except Error:
+                self.connection.close()
+            raise
+
+    def contains(self, text: str) -> str:
+        # A search by bytes is many times faster than one by a collation.
+        return f"POSITION(CAST(CONVERT(%s USING utf8mb4) AS BINARY) IN {text}) > 0"
 
     def _insert(self, sql: str, params: Sequence[Any], unique: bool) -> int | None:
         # INSERT IGNORE would hide other errors too. Catching the error is safe, because on MySQL a

@@ -8,13 +8,36 @@ library's own transactions. Django's execute wrappers still see single statement
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from django.db import IntegrityError
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_actors.db.database import Database
 from django_actors.db.statements import Columns, Rows, Statement, TransactionControl
 from django_actors.db.wrappers import WrappedRoundTrip
+
+_DJANGOS_CURSOR_METHOD = vars(BaseDatabaseWrapper)["_cursor"]
+
+
+class _LentCursor:
+    """A context manager that gives a Django cursor, and afterwards keeps it for the next use."""
+
+    def __init__(self, db: "JoiningDatabase") -> None:
+        self.db, self.cursor = db, db.connection.cursor()
+        self.driver = db.connection.connection
+
+    def __enter__(self) -> Any:
+        return self.cursor
+
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        # After an exception there may be unread results. And a cursor that was made in a query
+        # would go on checking each statement for writes (`writes.py`).
+        if kind or "actors_guarded" in vars(self.cursor):
+            self.cursor.__exit__(kind, *details)
+        else:
+            self.db._idle_cursor = self
 
 
 class JoiningDatabase(Database):
@@ -22,6 +45,19 @@ class JoiningDatabase(Database):
 
     #: What ends one of the library's own transactions.
     COMMIT: tuple[Statement, ...] = ((TransactionControl("COMMIT"), ()),)
+    #: The cursor that `_cursor` lends out, while nothing is using it.
+    _idle_cursor: _LentCursor | None = None
+
+    def _cursor(self) -> AbstractContextManager[Any]:
+        """Reuse one cursor, unless a backend or a debugging tool makes cursors in its own way."""
+        connection = self.connection
+        connection.close_if_health_check_failed()
+        is_plain = type(connection)._cursor is _DJANGOS_CURSOR_METHOD
+        if connection.queries_logged or not is_plain or "cursor" in vars(connection):
+            return super()._cursor()
+        # The cursor is taken away while in use, since an execute wrapper may call the library.
+        lent, self._idle_cursor = self._idle_cursor, None
+        return lent if lent and lent.driver is connection.connection else _LentCursor(self)
 
     def execute_together(self, *statements: Statement) -> list[Rows]:
         if not (statements and self.can_execute_together):

@@ -330,6 +330,10 @@ class Statements:
         """Return `IN (...)` or its equivalent, to follow a column. It suits thousands of texts."""
         return f"IN ({', '.join(['%s'] * len(texts))})", texts
 
+    def contains(self, text: str) -> str:
+        """Return a condition that the SQL expression `text` contains the one parameter."""
+        return f"POSITION(%s IN {text}) > 0"
+
     def byte_length(self, column: str) -> str:
         """Return an expression for the bytes in a text column.
 

@@ -45,16 +45,17 @@ def with_keys_of(stored: str, finished: Sequence[MessageRow]) -> str:
         prefix = f"{{{search_text(message.idempotency_key)},"
         new.pop(prefix, None)
         new[prefix] = _entry(prefix, message, max_bytes)
-    kept = _entries(stored)
+    # A list has no tab if it has fewer than two entries, or was last written as ordinary JSON.
+    kept = stored[1:-1] if _SEPARATOR in stored else _SEPARATOR.join(map(dumps, loads(stored)))
     # A message that is retried after it died finishes twice. Its older entry is dropped.
-    if repeated := tuple(prefix for prefix in new if prefix in stored):
-        kept = [entry for entry in kept if not entry.startswith(repeated)]
-    kept = [*kept, *filter(None, new.values())][-max_keys:] if max_keys else []
-    excess, dropped = _size(",".join(kept)) + 1 - max_bytes, 0
-    while excess > 0 and dropped < len(kept):
-        excess -= _size(kept[dropped])
-        dropped += 1
-    return f"[{_SEPARATOR.join(kept[dropped:])}]"
+    if repeated := tuple(prefix for prefix in new if prefix in kept):
+        kept = _SEPARATOR.join(e for e in kept.split(_SEPARATOR) if not e.startswith(repeated))
+    entries = _SEPARATOR.join(filter(None, [kept, *new.values()])).encode()
+    # The size limit does not count the tabs.
+    start, count = 0, entries.count(b"\t") + 1
+    while count and (count > max_keys or len(entries) - start - (count - 1) + 2 > max_bytes):
+        start, count = entries.find(b"\t", start) + 1, count - 1
+    return f"[{entries[start:].decode()}]" if count else "[]"
 
 
 def without(stored: str, keys: Container[str | None]) -> str:
@@ -72,11 +73,6 @@ def _entry(prefix: str, message: MessageRow, max_bytes: int) -> str | None:
     arguments = sealed.for_copying(message.arguments).replace("\t", "")
     forms = [f'{named},"arguments":{arguments}}}', f"{named}}}"]
     return next((entry for entry in forms if _size(entry) < max_bytes), None)
-
-
-def _entries(stored: str) -> list[str]:
-    # A list has no tab if it has fewer than two entries, or was last written as ordinary JSON.
-    return stored[1:-1].split(_SEPARATOR) if _SEPARATOR in stored else [*map(dumps, loads(stored))]
 
 
 def _size(entry: str) -> int:

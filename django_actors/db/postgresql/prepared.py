@@ -60,7 +60,7 @@ class PreparedStatements:
         #: For the SQL of each prepared statement, the EXECUTE statement that replaces it.
         self._execute_sql: dict[str, str] = {}
         self._unprepared_uses: Counter[str] = Counter()
-        self._expiry, self._is_due = 0.0, False
+        self._expiry, self.is_due = 0.0, False
 
     def text_for(self, sql: str) -> str:
         """Return an EXECUTE with the same parameters if `sql` is prepared, and otherwise `sql`.
@@ -73,13 +73,15 @@ class PreparedStatements:
             if len(self._unprepared_uses) >= _MAX_STATEMENTS:
                 self._unprepared_uses.clear()
             self._unprepared_uses[sql] += 1
-            self._is_due |= self._unprepared_uses[sql] >= _USES_BEFORE_PREPARING
+            self.is_due |= self._unprepared_uses[sql] >= _USES_BEFORE_PREPARING
         return self._execute_sql.get(sql, sql)
 
-    def prepare_if_due(self, connection: Any) -> None:
-        """Prepare the frequent statements, if there are new ones and no transaction is open."""
-        is_due = self._is_due and self.is_enabled
-        if is_due and connection.connection.pgconn.transaction_status == OUTSIDE_TRANSACTION:
+    def prepare(self, connection: Any) -> None:
+        """Prepare the frequent statements, unless a transaction is open. Call this if `is_due`."""
+        if (
+            self.is_enabled
+            and connection.connection.pgconn.transaction_status == OUTSIDE_TRANSACTION
+        ):
             with connection.wrap_database_errors:
                 self._prepare(connection.connection)
 
@@ -98,7 +100,7 @@ class PreparedStatements:
             *(sql for sql, uses in self._unprepared_uses.items() if uses > 1),
         ]
         self._execute_sql, self._unprepared_uses = {}, Counter()
-        self._is_due = self.is_enabled = False
+        self.is_due = self.is_enabled = False
         with without_implicit_begin(driver):
             if is_behind_pooler(driver):
                 return

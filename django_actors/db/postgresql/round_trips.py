@@ -9,13 +9,12 @@ Citus is a PostgreSQL extension whose coordinator passes statements on to the da
 the tables. Comments say where a statement has an unusual form for its sake.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 from django.db import IntegrityError, NotSupportedError
-from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.expressions import RawSQL
 
 from django_actors.codec import dumps
@@ -39,7 +38,6 @@ from django_actors.db.statements import (
 
 #: libpq's transaction status after a failed statement, when only a rollback is accepted.
 IN_ERROR = 3
-_DJANGOS_CURSOR_METHOD = vars(BaseDatabaseWrapper)["_cursor"]
 #: The SQLSTATE codes of a unique violation, and of an unknown prepared statement.
 _DUPLICATE, _NOT_PREPARED = "23505", "26000"
 _ISOLATION = "ISOLATION LEVEL READ COMMITTED"
@@ -92,7 +90,6 @@ class PostgreSQLStatements(JoiningDatabase):
     """PostgreSQL's versions of the methods of `Statements`, whose docstrings describe them."""
 
     max_ids_per_statement = 1000
-    _reused_cursor: Any = None
 
     @property
     def can_execute_together(self) -> bool:
@@ -106,29 +103,13 @@ class PostgreSQLStatements(JoiningDatabase):
             driver.cursor_factory, binding_in_client
         )
 
-    @contextmanager
-    def _cursor(self) -> Iterator[Any]:
-        """Reuse one cursor, unless a backend or a debugging tool makes cursors in its own way."""
-        connection = self.connection
-        connection.close_if_health_check_failed()
-        # A log should show each statement's real SQL, and needs Django's debug cursor.
-        is_quick = self.can_execute_together and not connection.queries_logged
-        if is_quick and self._can_retry:
-            # This comes first, since django-tenants begins the transaction as it makes a cursor.
-            self._prepared().prepare_if_due(connection)
-        is_plain = type(connection)._cursor is _DJANGOS_CURSOR_METHOD
-        if not (is_quick and is_plain and "cursor" not in vars(connection)):
-            with connection.cursor() as cursor:
-                yield cursor
-            return
-        # The cursor is taken away while in use, since an execute wrapper may call the library.
-        cursor, self._reused_cursor = self._reused_cursor, None
-        if cursor is None or cursor.cursor.connection is not connection.connection:
-            cursor = connection.cursor()
-        yield cursor
-        # A cursor that was made in a query would go on checking each statement (`writes.py`).
-        if "actors_guarded" not in vars(cursor):
-            self._reused_cursor = cursor
+    def _cursor(self) -> AbstractContextManager[Any]:
+        # This comes first, since django-tenants begins the transaction as it makes a cursor.
+        self.connection.close_if_health_check_failed()
+        prepared = getattr(self.connection.connection, "actors_prepared", None)
+        if prepared and prepared.is_due and self._can_retry:
+            prepared.prepare(self.connection)
+        return super()._cursor()
 
     @property
     def _can_retry(self) -> bool:

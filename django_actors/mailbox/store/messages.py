@@ -96,10 +96,8 @@ class MessageStore:
         columns = _new_columns(message, clock.now(db))
         # This is tested after the INSERT. Until then, another sender's message with the key could
         # be stored, run and pruned.
-        was_pruned = (
-            f"request_id = %s AND (EXISTS ({HASH_OF_KEY}) "
-            f"OR POSITION(%s IN ({instances.SELECT_REMEMBERED_KEYS})) > 0)"
-        )
+        is_remembered = db.contains(f"({instances.SELECT_REMEMBERED_KEYS})")
+        was_pruned = f"request_id = %s AND (EXISTS ({HASH_OF_KEY}) OR {is_remembered})"
         params = [message.request_id.hex, address.key_digest(key).hex, remembered_text, *address]
         original = instances.message_id_statement(db, address, key)
         id_ = db.insert_in_one_round_trip(
