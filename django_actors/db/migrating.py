@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.db import OperationalError, connections, migrations, transaction
+from django.db.migrations.operations.base import Operation
 from django.db.models import QuerySet
 
 #: The most rows that one transaction of a data migration changes.
@@ -87,6 +88,47 @@ class SetDefaultInPlace(migrations.AlterField):
         field = model._meta.get_field(self.name)
         definition, _params = editor.column_sql(model, field)
         return f"{editor.quote_name(field.column)} {definition}"
+
+
+class CompressQuickly(Operation):
+    """Have PostgreSQL compress a column's future values with LZ4. No stored row changes.
+
+    PostgreSQL compresses any value of about 2 kB or more, and its default method is several times
+    slower. Nothing is done on a server that was built without LZ4, or that has Citus, which accepts
+    only some forms of ALTER TABLE.
+    """
+
+    def __init__(self, model_name: str, name: str) -> None:
+        self.model_name, self.name = model_name, name
+
+    def describe(self) -> str:
+        return f"Compress field {self.name} on {self.model_name} with LZ4"
+
+    def state_forwards(self, app_label: str, state: Any) -> None:
+        """The model stays as it is."""
+
+    def database_forwards(self, app_label: str, editor: Any, before: Any, after: Any) -> None:
+        self._set_method(editor, after.apps.get_model(app_label, self.model_name), "lz4")
+
+    def database_backwards(self, app_label: str, editor: Any, before: Any, after: Any) -> None:
+        self._set_method(editor, after.apps.get_model(app_label, self.model_name), "default")
+
+    def _set_method(self, editor: Any, model: Any, method: str) -> None:
+        connection = editor.connection
+        if connection.vendor != "postgresql" or not self.allow_migrate_model(
+            connection.alias, model
+        ):
+            return
+        with connection.cursor() as cursor:
+            cursor.execute(
+                "SELECT 1 FROM pg_settings WHERE name = 'default_toast_compression' "
+                "AND 'lz4' = ANY(enumvals) "
+                "AND NOT EXISTS (SELECT 1 FROM pg_extension WHERE extname = 'citus')"
+            )
+            is_possible = cursor.fetchone()
+        if is_possible:
+            table, column = map(editor.quote_name, (model._meta.db_table, self.name))
+            editor.execute(f"ALTER TABLE {table} ALTER COLUMN {column} SET COMPRESSION {method}")
 
 
 def _edit_sqlite_table(connection: Any, table: str, old_sql: str, new_sql: str) -> bool:

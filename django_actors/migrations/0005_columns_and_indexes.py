@@ -13,7 +13,12 @@ from django_actors.db.fields import (
     SparseIndex,
     UTCDateTimeField,
 )
-from django_actors.db.migrating import AddFieldOnce, AddIndexOnline, SetDefaultInPlace
+from django_actors.db.migrating import (
+    AddFieldOnce,
+    AddIndexOnline,
+    CompressQuickly,
+    SetDefaultInPlace,
+)
 
 
 class Migration(migrations.Migration):
@@ -146,4 +151,7 @@ class Migration(migrations.Migration):
                 fields=["concerns", "id"], name="actors_message_concerns", present="concerns"
             ),
         ),
+        # Each turn with a key rewrites the first column, and most turns the second.
+        CompressQuickly(model_name="instance", name="remembered_keys"),
+        CompressQuickly(model_name="instance", name="state"),
     ]

@@ -1,14 +1,17 @@
 """On a server, BEGIN and COMMIT travel with other statements. A project must not notice."""
 
+from contextlib import nullcontext
+
 import pytest
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from django_actors import Actor, operation
 from django_actors.db import database
-from django_actors.exceptions import MessageFailed
+from django_actors.exceptions import MessageFailed, MessagePruned
 from django_actors.mailbox import start_markers
-from django_actors.models import Instance
+from django_actors.models import Instance, Message
+from tests.actors.connections import elsewhere
 from tests.actors.scripted import Scripted, step
 from tests.databases.test_aborts import sql
 from tests.harness.redirection import redirected
@@ -69,12 +72,30 @@ def test_a_connection_that_takes_one_statement_at_a_time_only_needs_more_round_t
     assert add("tea") == 3
 
 
-@on_postgres
+@on_servers
 @pytest.mark.parametrize("key", [None, "k"])
 def test_an_enqueue_is_one(key):
-    connection.ensure_connection()
+    Cart.ref("c").add("tea")
     add = Cart.ref("c").add.using(idempotency_key=key)
     assert len(round_trips(lambda: add.enqueue("tea"))) == 1
+
+
+@on_servers
+@pytest.mark.parametrize("in_transaction", [False, True])
+def test_a_used_key_stores_nothing_and_leaves_the_transaction_as_it_was(in_transaction):
+    add = Cart.ref("c").add
+    add.using(idempotency_key="pruned")("tea")
+    Message.objects.all().delete()
+    first = add.using(idempotency_key="pending").enqueue("tea")
+
+    with transaction.atomic() if in_transaction else nullcontext():
+        Note.objects.create(text="before")
+        assert add.using(idempotency_key="pending").enqueue("tea").request_id == first.request_id
+        with pytest.raises(MessagePruned):
+            add.using(idempotency_key="pruned").enqueue("tea")
+        Note.objects.create(text="after")
+
+    assert elsewhere(lambda: (Note.objects.count(), Message.objects.count())) == (2, 1)
 
 
 @on_servers

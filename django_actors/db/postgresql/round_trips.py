@@ -76,14 +76,12 @@ def _select_id_sql(table: str, names: tuple[str, ...]) -> str:
     only the unique index. The query reads the first entry at or after the given values, and selects
     NULL unless that entry matches them.
     """
-    given = [f"k.{name}" for name in names]
-    same = " AND ".join(f"{name} = k.{name}" for name in names[1:])
-    row = ", ".join(names)
-    first = (
-        f"SELECT CASE WHEN {same} THEN id END FROM {table} WHERE ({row}) >= ({', '.join(given)}) "
-        f"AND {names[0]} <= {given[0]} ORDER BY {row} LIMIT 1"
+    same, row = " AND ".join(f"{name} = %s" for name in names[1:]), ", ".join(names)
+    given = ", ".join(["%s"] * len(names))
+    return (
+        f"SELECT CASE WHEN {same} THEN id END FROM {table} WHERE ({row}) >= ({given}) "
+        f"AND {names[0]} <= %s ORDER BY {row} LIMIT 1"
     )
-    return f"SELECT ({first}) FROM (VALUES ({', '.join(['%s::text'] * len(names))})) k({row})"
 
 
 class PostgreSQLStatements(JoiningDatabase):
@@ -257,7 +255,8 @@ class PostgreSQLStatements(JoiningDatabase):
         return SQL("(SELECT %s::jsonb) ->> id::text", by_id)
 
     def select_id_statement(self, table: str, key: Columns) -> Statement:
-        return _select_id_sql(table, tuple(key)), [*key.values()]
+        first, *others = key.values()
+        return _select_id_sql(table, tuple(key)), [*others, first, *others, first]
 
     def in_clause(self, texts: Sequence[str]) -> Statement:
         return "= ANY(ARRAY(SELECT json_array_elements_text(%s)))", [dumps(texts)]
