@@ -12,13 +12,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from django_actors.codec.parts import parts_of
+from django_actors.codec.parts import SCALARS, parts_of
 
 #: `[names, children]`. `names` lists the fields that were set, or is None if nothing is recorded
 #: for this value. `children` maps a step (a key, index or field name, as text) to that part's tree.
 Tree = list[Any]
-
-_LEAVES = frozenset({str, int, float, bool, type(None)})
 
 
 def read(value: Any, *, whole_models: bool) -> Tree | None:
@@ -62,14 +60,14 @@ def agree(one: Tree, other: Tree) -> bool:
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     """Yield the step and the value of each part that could contain a model."""
     parts = _members(value) if isinstance(value, set | frozenset) else parts_of(value)
-    return ((str(step), part) for step, part in (parts or {}).items() if type(part) not in _LEAVES)
+    return ((str(step), part) for step, part in (parts or {}).items() if type(part) not in SCALARS)
 
 
 def _members(value: Set[Any]) -> dict[str, Any]:
     """Return a set's members by step. A member has no index, so its step is a content hash."""
     by_digest = defaultdict(list)
     for member in value:
-        if type(member) not in _LEAVES and parts_of(member) is not None:
+        if type(member) not in SCALARS and parts_of(member) is not None:
             by_digest[sha256(_content(member).encode()).hexdigest()[:16]].append(member)
     # The text of a secret is always asterisks, so members that differ only in a secret have the
     # same hash. Such members are left out.

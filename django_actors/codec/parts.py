@@ -8,12 +8,18 @@ error.
 import dataclasses
 from collections import deque
 from collections.abc import Mapping
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
+from uuid import UUID
 
 from pydantic import BaseModel
 
 COLLECTIONS = (list, tuple, set, frozenset, deque)
+NON_JSON_SCALARS = frozenset({Decimal, UUID, bytes, date, datetime, time, timedelta})
+#: Common types that have no parts, and whose values cannot change.
+SCALARS = NON_JSON_SCALARS | {str, int, float, bool, type(None)}
 
 
 class Attribute(str):

@@ -11,18 +11,16 @@ one list many times can expand to more JSON than fits in memory.
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain
 from math import isfinite
 from typing import Any
-from uuid import UUID
 
 from pydantic import BaseModel, SecretBytes, SecretStr
 from pydantic_core import from_json, to_json
 
 from django_actors.codec.flaws import Flaw, describe, quote, too_large
-from django_actors.codec.parts import COLLECTIONS, fields_of, parts_of
+from django_actors.codec.parts import COLLECTIONS, NON_JSON_SCALARS, fields_of, parts_of
 from django_actors.codec.sealed import STORED, for_parsing, for_storing, mask
 from django_actors.exceptions import InvalidPayload
 
@@ -36,7 +34,6 @@ MAX_DIGITS = 4000
 _INT_LIMIT = 10**MAX_DIGITS
 #: An integer within this distance of zero is counted as one byte, with no further check.
 _SMALL_INT = 10**9
-_NON_JSON_SCALARS = frozenset({Decimal, UUID, bytes, date, datetime, time, timedelta})
 
 
 def dumps(value: Any) -> str:
@@ -117,7 +114,7 @@ def _screen_items(
                 or item is None
             ):
                 bytes_left -= 1
-            elif kind in _NON_JSON_SCALARS and not plain:
+            elif kind in NON_JSON_SCALARS and not plain:
                 bytes_left -= _screen_non_json(item)
             elif (inner := item if kind is list else _contents(item, plain)) is None:
                 bytes_left -= _screen_scalar(item, plain)

@@ -62,7 +62,7 @@ class OpenedSecrets:
         # A task that calls an actor may quote what the actor's turn opened, and the reverse.
         self._secrets: set[Secret] = set() if outer is None else outer._secrets
         self._input: list[str] = [] if outer is None else outer._input.copy()
-        self._json_input: list[str] = [] if outer is None else outer._json_input.copy()
+        self._json_input: list[tuple[str, ...]] = [] if outer is None else outer._json_input.copy()
         #: The exception that the caller was handling when the work began.
         self._callers_error: BaseException | None = None
 
@@ -82,9 +82,9 @@ class OpenedSecrets:
             self._secrets.update(item for item in items if isinstance(item, Secret) and item)
             self._input += _texts(items)
 
-    def add_json(self, text: str) -> None:
-        """Note stored JSON as input. This is cheaper than `add`: only a failure parses the text."""
-        self._json_input.append(text)
+    def add_json(self, *parts: str) -> None:
+        """Note a JSON text as input. This is cheaper than `add`: only a failure parses the text."""
+        self._json_input.append(parts)
 
     def add_secrets(self, value: Any) -> None:
         """Note only the secrets in a value. The work may have copied a secret into the rest."""
@@ -113,7 +113,7 @@ class OpenedSecrets:
         return self._masker().error(error) if self else error
 
     def _masker(self, *, masks_parts: bool = True) -> "_Masker":
-        parsed = [from_json(mask(text)) for text in self._json_input]
+        parsed = [from_json(mask("".join(parts))) for parts in self._json_input]
         given = _Input([*self._input, *_texts(_keys_and_leaves(parsed))])
         return _Masker(self._secrets, given, self._callers_error, masks_parts=masks_parts)
 

@@ -45,6 +45,8 @@ _DROPPED_KEYS = {
     *("alias", "validation_alias", "serialization_alias", "computed_fields", "init", "strict"),
     *("serialization_exclude", "serialization_exclude_if", "metadata", TO_SEAL),
 }
+#: The keys of a rewritten list or dict that has no rule of its own, apart from its elements' hints.
+_KEYS_OF_PLAIN_COLLECTION = {"type", "items_schema", "keys_schema", "values_schema", "fail_fast"}
 #: Node types: scalars, types that cannot be stored, and types that cannot be a dict's key.
 _SCALARS = {"str", "bool", "int", "float", "enum", "literal", *READERS}
 _UNSTORABLE = {"callable", "generator", "is-subclass"}
@@ -253,11 +255,34 @@ class _ClientFields(dict[str, Any]):
 
 def has_models(node: Any) -> bool:
     """Return whether a rewritten schema contains a pydantic model."""
-    if isinstance(node, dict):
-        return any(map(has_models, node.values()))
-    if isinstance(node, list | tuple):
-        return any(map(has_models, node))
-    return isinstance(node, str) and node.startswith(MODEL_LABEL)
+    return _has_text(node, MODEL_LABEL)
+
+
+def has_validators_with_info(node: Any) -> bool:
+    """Return whether a schema has a validator that can read other fields, through `info.data`."""
+    return _has_text(node, "with-info")
+
+
+def _has_text(node: Any, start: str) -> bool:
+    if isinstance(node, dict | list | tuple):
+        parts = node.values() if isinstance(node, dict) else node
+        return any(_has_text(part, start) for part in parts)
+    return isinstance(node, str) and node.startswith(start)
+
+
+def divisible_names(whole: Schema) -> frozenset[str]:
+    """Return the names, in a schema of named values, whose list or dict may be converted in parts.
+
+    Such a field has no constraint, validator or serializer that would have to see all its elements.
+    """
+
+    def is_divisible(node: Schema) -> bool:
+        if node["type"] == "nullable" and node.keys() == {"type", "schema"}:
+            return is_divisible(node["schema"])
+        return node["type"] in ("list", "dict", "any") and node.keys() <= _KEYS_OF_PLAIN_COLLECTION
+
+    fields = (whole["schema"] if whole["type"] == "definitions" else whole)["fields"]
+    return frozenset(name for name, field in fields.items() if is_divisible(field["schema"]))
 
 
 def _rewrite_model(schema: Schema, client: bool) -> Schema:

@@ -18,7 +18,9 @@ from django_actors.codec.plain import dumps, loads, screen
 from django_actors.codec.schemas import (
     StorageSchemas,
     UnstorableHint,
+    divisible_names,
     has_models,
+    has_validators_with_info,
     object_storage_schemas,
     storage_schemas,
 )
@@ -87,7 +89,7 @@ class FieldsCodec:
     """
 
     def __init__(self, hints: Mapping[str, Any], *, place: str) -> None:
-        self._names = list(hints)
+        self.names = list(hints)
         self._known = frozenset(hints)
         try:
             schemas = object_storage_schemas(hints)
@@ -99,6 +101,10 @@ class FieldsCodec:
         self._converter = converter_for(schemas, place, self._known)
         self.has_secrets = schemas.has_secrets
         self.has_models = has_models(schemas)
+        #: Whether each value may be converted by itself, and the names whose lists and dicts may
+        #: then be converted in parts. See `pieces.py`.
+        self.is_divisible = not (self.has_secrets or has_validators_with_info(schemas))
+        self.divisible_names = divisible_names(schemas.declared or schemas.sealed)
 
     def encode(self, values: Mapping[str, Any], *, limit: int) -> str:
         """Return the values as compact JSON of at most `limit` bytes, in the hints' order."""
@@ -106,7 +112,12 @@ class FieldsCodec:
 
     def round_trip(self, values: Mapping[str, Any], *, limit: int) -> tuple[str, dict[str, Any]]:
         """Return the JSON that `encode` returns, and a copy of `values` decoded from it."""
-        return self._converter.round_trip({name: values[name] for name in self._names}, limit)
+        return self._converter.round_trip({name: values[name] for name in self.names}, limit)
+
+    def round_trip_one(self, name: str, value: Any, *, limit: int) -> tuple[str, Any]:
+        """Return a JSON object that has only this value, and a copy of the value."""
+        text, copy = self._converter.round_trip({name: value}, limit)
+        return text, copy[name]
 
     def decode(self, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return two dicts: the decoded values that have a hint, and the rest as plain JSON.

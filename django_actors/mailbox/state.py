@@ -2,7 +2,7 @@
 
 Each turn gets freshly decoded values, so a turn that fails leaves no trace in the next turn's
 state. State that was stored at an older `state_version` goes through the class's `migrate_state`
-first.
+first. A large state is not converted whole by each turn of a batch: see `codec.pieces`.
 
 Beside the JSON, the column `fields_set` records which fields of pydantic models were set
 explicitly. It holds `[checksum, tree]`: the checksum of the JSON that it describes, and a tree in
@@ -15,11 +15,13 @@ A *turn* is one run of an operation. `kind` is the registered description of the
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 from zlib import crc32
 
 from django_actors.codec import dumps, encode_plain, fields_set, loads, redaction, same, sealed
+from django_actors.codec.pieces import Pieces
 from django_actors.conf import settings
 from django_actors.current_turn import Turn
 from django_actors.exceptions import QueryMutatedState, UndecodableValue
@@ -29,7 +31,10 @@ from django_actors.records import ErrorInfo
 from django_actors.registry import ActorType, Operation, Unrunnable, actor_types
 
 #: The text of the columns `state` and `fields_set`, and a fresh copy of the values in that text.
-Encoded = tuple[str, str | None, dict[str, Any]]
+Encoded = tuple[str, str | None, dict[str, Any] | Pieces]
+
+#: From this many characters of JSON, a state is converted in pieces. Below, that saves no time.
+LARGE_STATE = 4096
 
 
 class State:
@@ -44,7 +49,8 @@ class State:
         #: Stored fields that the class does not declare.
         self._undeclared: dict[str, Any] = {}
         #: The copy that `encode` made to check its text. The next turn uses it, to save decoding.
-        self._decoded: dict[str, Any] | None = None
+        self._decoded: dict[str, Any] | Pieces | None = None
+        self._decoding_seconds = self._dividing_seconds = 0.0
 
     @classmethod
     def of(cls, address: Address, instance: InstanceRow) -> State:
@@ -65,8 +71,22 @@ class State:
                 f"but this code is at {self.kind.cls.state_version}"
             )
 
+    @property
+    def setup_seconds(self) -> float:
+        """How long a large state's whole decoding and encoding took, which later turns skip."""
+        return self._decoding_seconds + self._dividing_seconds
+
+    @property
+    def text_parts(self) -> Sequence[str]:
+        """The JSON in parts. A batch can keep each turn's, since unchanged parts are shared."""
+        if isinstance(self._decoded, Pieces):
+            return self._decoded.text_parts
+        return [self.text or "{}"]
+
     def load(self) -> dict[str, Any]:
-        """Return the state's values by field name. They share no object with any earlier result."""
+        """Return the state's values by field name. No other code can reach or change them."""
+        if isinstance(self._decoded, Pieces):
+            return self._decoded.lend()
         values, self._decoded = self._decoded, None
         if values is not None:
             if self.kind.state.has_secrets:
@@ -79,12 +99,18 @@ class State:
             migrated = self._migrated(self.text)
             self.fields_set = self._migrated_fields_set(self.text, migrated)
             self.text, self.version = migrated, self.kind.cls.state_version
+        began = time.monotonic()
         values, self._undeclared = self.kind.state.decode(self.text)
         if self._undeclared:
             self._refuse_renamed_fields(values)
         if tree := self._stored_fields_set(self.text):
             fields_set.apply(tree, values)
+        if self._is_converted_in_pieces():
+            self._decoding_seconds = time.monotonic() - began
         return self.kind.with_defaults(values)
+
+    def _is_converted_in_pieces(self) -> bool:
+        return len(self.text or "") >= LARGE_STATE and self.kind.state.is_divisible
 
     def _refuse_renamed_fields(self, values: Mapping[str, Any]) -> None:
         """Raise if a field seems to have been renamed without a migration.
@@ -124,18 +150,31 @@ class State:
 
     def encode(self, values: Mapping[str, Any]) -> Encoded:
         """Convert a turn's values for storing. Raises if they are invalid or too large."""
-        fields = {name: values[name] for name in self.kind.defaults}
-        text, copy = self.kind.state.round_trip(fields, limit=settings.MAX_STATE_BYTES)
+        codec, limit = self.kind.state, settings.MAX_STATE_BYTES
+        copy: dict[str, Any] | Pieces
+        if self._is_converted_in_pieces() and (pieces := self._in_pieces(values, limit)):
+            text, copy, tree = pieces.text, pieces, pieces.fields_set_tree()
+        else:
+            (text, copy), tree = codec.round_trip(values, limit=limit), None
+            if codec.has_models:
+                fields = {name: values[name] for name in codec.names}
+                if tree := fields_set.read(fields, whole_models=False):
+                    fields_set.apply(tree, copy)
         if self._undeclared:
             # During a deploy, another version of the class may still use these fields.
             text = dumps({**loads(text), **self._undeclared})
-        if self.kind.state.has_secrets and self.text and sealed.equivalent(text, self.text):
+        if codec.has_secrets and self.text and sealed.equivalent(text, self.text):
             # Encrypting a secret again gives different text, which would look like a change.
             text = self.text
-        if self.kind.state.has_models and (tree := fields_set.read(fields, whole_models=False)):
-            fields_set.apply(tree, copy)
-            return text, dumps([_checksum(text), tree]), copy
-        return text, None, copy
+        return text, dumps([_checksum(text), tree]) if tree else None, copy
+
+    def _in_pieces(self, values: Mapping[str, Any], limit: int) -> Pieces | None:
+        earlier = self._decoded if isinstance(self._decoded, Pieces) else None
+        began = time.monotonic()
+        pieces = Pieces.of(self.kind.state, values, earlier, limit)
+        if earlier is None:
+            self._dividing_seconds = time.monotonic() - began
+        return pieces
 
     def store(self, encoded: Encoded) -> None:
         """Make the result of `encode` the current state."""

@@ -126,6 +126,9 @@ class PreparedTurn:
             if scope.lost_transaction(error):
                 raise TransactionLost(error) from error
             return outcomes.attempt_that_raised(self.db, message, error, self.secrets)
+        finally:
+            # The next turn reuses only those parts of a large state that nothing else refers to.
+            self._actor = None
         if state:
             self.state.store(state)
         attempt = Attempt(message, MessageStatus.COMPLETED, message.attempts + 1, result)
@@ -194,13 +197,13 @@ class PreparedTurn:
         """
         message, secrets = self.message, self.secrets
         secrets.add_json(dumps([message.address.actor_id, message.idempotency_key]))
-        for codec, stored, values in (
-            (self.operation.arguments, self._arguments, arguments),
-            (self.state.kind.state, self.state.text, state),
-        ):
-            # The stored text may hold an unencrypted secret, from before the field was made secret.
-            # So the decoded values are used, in which the type says what is secret.
-            if codec.has_secrets:
-                secrets.add(list(values.values()))
-            elif stored:
-                secrets.add_json(stored)
+        # The stored text may hold an unencrypted secret, from before the field was made secret. So
+        # the decoded values are used, in which the type says what is secret.
+        if self.operation.arguments.has_secrets:
+            secrets.add(list(arguments.values()))
+        else:
+            secrets.add_json(self._arguments)
+        if self.state.kind.state.has_secrets:
+            secrets.add(list(state.values()))
+        else:
+            secrets.add_json(*self.state.text_parts)
