@@ -154,4 +154,20 @@ class Migration(migrations.Migration):
         # Each turn with a key rewrites the first column, and most turns the second.
         CompressQuickly(model_name="instance", name="remembered_keys"),
         CompressQuickly(model_name="instance", name="state"),
+        AddIndexOnline(
+            model_name="message",
+            index=SparseIndex(
+                fields=["priority", "actor_type", "due_at", "id"],
+                name="actors_message_due_group",
+                present="due_at",
+            ),
+        ),
+        AddIndexOnline(
+            model_name="message",
+            index=SparseIndex(
+                fields=["actor_id", "actor_type", "due_at"],
+                name="actors_message_due_actor",
+                present="due_at",
+            ),
+        ),
     ]

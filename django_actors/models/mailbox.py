@@ -260,6 +260,18 @@ class Message(Reporting):
             ),
             # What workers poll for the messages that have come due.
             SparseIndex(fields=["due_at", "id"], present="due_at", name="actors_message_due"),
+            # For sharing a backlog of due messages between priorities and actor types.
+            SparseIndex(
+                fields=["priority", "actor_type", "due_at", "id"],
+                present="due_at",
+                name="actors_message_due_group",
+            ),
+            # One actor's messages that have a due time, without all of its finished ones.
+            SparseIndex(
+                fields=["actor_id", "actor_type", "due_at"],
+                present="due_at",
+                name="actors_message_due_actor",
+            ),
             # For moving or cancelling a reminder by its name.
             SparseIndex(
                 fields=["actor_type", "actor_id", "reminder"],
