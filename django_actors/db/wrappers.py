@@ -13,7 +13,7 @@ sent alone, because only that wrapper knows which result is which.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -81,13 +81,13 @@ class WrappedRoundTrip:
         """Act as the `execute` that the wrappers call, for the statement with this index."""
         if self._error:
             raise self._error
-        if index in self._results or not _can_join(sql, params, self.statements[index][0]):
+        original = self.statements[index][0]
+        if index in self._results or not _can_join(sql, params, original):
             self._split()
             self._results[index] = None
-            with self._without_wrappers():
-                return self.cursor.execute(sql, params)
+            return self._without_wrappers(self.cursor.execute, sql, params)
         # A wrapper may have ended the statement with a comment that lasts to the end of the line.
-        self._unsent[index] = f"{sql}\n" if "--" in sql or "#" in sql else sql, params
+        self._unsent[index] = original if sql == original else f"{sql}\n", params
         try:
             self._pass_on(remaining)
         except BaseException as error:
@@ -112,17 +112,15 @@ class WrappedRoundTrip:
     def _send_unsent(self) -> None:
         unsent, self._unsent = self._unsent, {}
         if unsent:
-            with self._without_wrappers():
-                results = self.db.send(self.cursor, [*unsent.values()])
+            results = self._without_wrappers(self.db.send, self.cursor, [*unsent.values()])
             self._results.update(zip(unsent, results, strict=True))
 
-    @contextmanager
-    def _without_wrappers(self) -> Iterator[None]:
-        """Keep the wrappers from being called again for statements that they have seen."""
+    def _without_wrappers(self, send: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `send`, and keep Django from showing the wrappers again what they have seen."""
         connection = self.db.connection
         wrappers, connection.execute_wrappers = connection.execute_wrappers, []
         try:
-            yield
+            return send(*arguments)
         finally:
             connection.execute_wrappers = wrappers
 
@@ -132,5 +130,5 @@ def _can_join(sql: Any, params: Any, original_sql: str) -> bool:
     return (
         isinstance(sql, str)
         and isinstance(params, list | tuple)
-        and sql.count(";") == original_sql.count(";")
+        and (sql is original_sql or sql.count(";") == original_sql.count(";"))
     )
