@@ -1,9 +1,9 @@
-"""Look after the claims that a worker holds on one database: extend them, and ack their sends.
+"""Look after the claims that a worker holds on one database: extend them, or give them back.
 
 A *claim* reserves a delivery for this worker until an expiry, a *send* is the call of the channel's
-function, and an *ack* stores the send's verdict. The sends run in `channel_pools.py`. Everything
-here is done in batches, by the thread that runs `sends.SendLoop`. A second thread extends the
-claims if that loop is held up.
+function, and an *ack* (`acks.py`) stores the send's verdict. The sends run in `channel_pools.py`.
+Everything here is done in batches, by the thread that runs `sends.SendLoop`. A second thread
+extends the claims if that loop is held up.
 
 A send keeps its claim for as long as its code runs, even past its time-out. So it also keeps its
 order key and its slot under `max_in_flight`, and never overlaps its own retry.
@@ -19,7 +19,7 @@ from django.db import Error, connections
 
 from django_actors.conf import settings
 from django_actors.db import Busy, Database
-from django_actors.deliveries import ack, held_claims
+from django_actors.deliveries import held_claims
 from django_actors.deliveries.lifecycle import interrupted_claims
 from django_actors.deliveries.outcomes import name_of
 from django_actors.deliveries.running import claim_key
@@ -35,8 +35,6 @@ from django_actors.worker.thread_group import ThreadGroup, worker_database
 _INTERRUPT_POLL_INTERVAL = 0.7
 #: Seconds by which the loop may be late with extending the claims, before another thread does so.
 _LATE_AFTER = 0.5
-#: Seconds between acks while the channels have a backlog, so that more sends share a commit.
-_ACK_INTERVAL_IN_BACKLOG = 0.1
 #: Seconds between checks for sends that have passed their time-out.
 _TIMEOUT_CHECK_INTERVAL = 0.25
 
@@ -52,7 +50,6 @@ class InFlight:
         #: The running sends that are past their time-out, and whose rows say so.
         self._recorded_overruns: set[Send] = set()
         self._extended_at = self._polled_interrupts_at = self._checked_timeouts_at = 0.0
-        self._acked_at = 0.0
         self.has_closed = threading.Event()
         #: Claims that could not be extended, because another transaction had locked their rows.
         self._not_extended: list[ClaimedDelivery] = []
@@ -70,43 +67,6 @@ class InFlight:
     def _describe_running_sends(self) -> list[str]:
         running = self.pools.running_for(0)
         return [name_of(send.records[0]) for send in running if send not in self._stuck]
-
-    def ack_finished(self, db: Database) -> tuple[list[Send], bool]:
-        """Ack the finished sends. Return those that are done with, and `AckResult.has_announced`.
-
-        A project's open transaction may have locked a row. That row stays in `finished` for a later
-        step, and delays no other ack. If the ack raises, all the sends stay in `finished`.
-        """
-        queue = self.pools.finished
-        finished, now = list(queue.copy()), time.monotonic()
-        may_wait = now < self._acked_at + _ACK_INTERVAL_IN_BACKLOG and not self.group.stopping
-        if not finished or (may_wait and all(map(self._can_wait_for_ack, finished))):
-            return [], False
-        pairs = [pair for send in finished for pair in send.acks()]
-        result = ack.ack_many(db, pairs, wait=self.group.stopping and not self.is_busy())
-        locked, self._acked_at = self._locked_among(db, result.refused), now
-        acked = []
-        for send in finished:
-            if remaining := locked and [record for record in send.records if record.id in locked]:
-                send.records = remaining
-                queue.append(send)
-            else:
-                acked.append(send)
-            queue.popleft()
-        return acked, result.has_announced
-
-    def _can_wait_for_ack(self, send: Send) -> bool:
-        """Return True if the send's channel has a backlog, which the ack would not speed up."""
-        return self.pools.by_channel[send.channel].queued > 0 and not may_unblock_another(send)
-
-    def _locked_among(self, db: Database, refused: Sequence[ClaimedDelivery]) -> set[int]:
-        """Return the primary keys of the rows that an ack skipped as locked, and log the rest."""
-        locked = {record.id for record in held_claims.still_claimed(db, refused)}
-        for record in refused:
-            if record.id not in locked:
-                text = "The claim on delivery %s was lost before its ack."
-                logger.warning(text, record.delivery_id)
-        return locked
 
     def give_back_unstarted(self, db: Database, seconds: float) -> list[Send]:
         """Release and return the sends that may not start, or have been queued for `seconds`."""
@@ -204,11 +164,6 @@ class InFlight:
             lost = {claim_key(record) for record in held_claims.taken_over(db, firsts)}
             for send in in_children:
                 send.has_lost_claim |= claim_key(send.records[0]) in lost
-
-
-def may_unblock_another(send: Send) -> bool:
-    """Return True if another delivery may be waiting for this send's ack."""
-    return bool(send.records[0].order_key or send.channel.limits.max_in_flight)
 
 
 def records_of(sends: Sequence[Send]) -> list[ClaimedDelivery]:

@@ -1,9 +1,9 @@
 """The worker's thread for deliveries: it polls for due work, and claims it as channels have room.
 
 One thread serves all the channels of one database. It hands each claimed send to the channel's pool
-in `channel_pools`, and on every step has `in_flight` ack, extend and give back claims. A "queue" is
-one channel's single deliveries or its digests. A "poll" is one statement that finds the queues with
-due rows. All times here are in seconds, and moments are readings of `time.monotonic()`.
+in `channel_pools`. On every step it has `acks` store verdicts, and `in_flight` extend and give back
+claims. A "queue" is one channel's single deliveries or its digests. A "poll" is one statement that
+finds the queues with due rows. Times are in seconds, and moments are `time.monotonic()`.
 """
 
 import math
@@ -29,8 +29,9 @@ from django_actors.deliveries.store.queues import (
 from django_actors.deliveries.verdicts import Unsent
 from django_actors.registry import Channel
 from django_actors.timing import clock
+from django_actors.worker.acks import Acks, may_unblock_another
 from django_actors.worker.channel_pools import MAX_CLAIMED_AHEAD, ChannelPools
-from django_actors.worker.in_flight import InFlight, may_unblock_another
+from django_actors.worker.in_flight import InFlight
 from django_actors.worker.loop import Loop
 from django_actors.worker.thread_group import ThreadGroup
 
@@ -118,6 +119,7 @@ class SendLoop(Loop):
         super().__init__(group)
         self.pools = ChannelPools(group, channels, self.woken.set)
         self.in_flight = InFlight(group, self.pools)
+        self.acks = Acks(group, self.pools, self._after_acks, self.woken.set)
         self.fairness = FairnessState(in_worker=True)
         self.queues, self.expiring_queues = queues_to_send(channels), queues_to_expire(channels)
         by_name = {channel.name: channel for channel in channels}
@@ -170,25 +172,25 @@ class SendLoop(Loop):
         is_busy = in_flight.is_busy()
         if in_flight.give_back_unstarted(db, 0 if is_stopping else START_WITHIN):
             self.wake()
-        acked, has_announced = in_flight.ack_finished(db)
-        if acked:
-            self._after_acks(acked)
-        if has_announced:
-            self.on_ack()
+        has_backlog = any(self.states[queue].is_behind for queue in self.due)
+        self.acks.ack_finished(db, has_backlog=has_backlog, is_busy=is_busy)
         is_busy |= bool(self.pools.finished)
         in_flight.extend_claims(db, is_busy=is_busy)
         in_flight.poll_interrupts(db)
-        if not is_stopping:
+        if not (is_stopping or self.acks.are_late):
             return self._poll_and_claim(db, ended_work_count, is_busy=is_busy)
         return _BUSY_PAUSE if is_busy else None
 
     def close(self) -> None:
         self.in_flight.has_closed.set()
+        self.acks.second_thread.close()
         self.pools.close()
 
-    def _after_acks(self, acked: Sequence[Send]) -> None:
+    def _after_acks(self, acked: Sequence[Send], has_announced: bool) -> None:
         """Pause the queues whose sends could not start, and return to queues that may be freed."""
         self.group.work_ended()
+        if has_announced:
+            self.on_ack()
         for send in acked:
             first, verdict = send.records[0], send.verdict
             # A verdict with a reason has a growing wait of its own, and must not hold up the

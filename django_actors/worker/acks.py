@@ -1,0 +1,135 @@
+"""Ack a worker's finished sends on one database, many in one transaction.
+
+A *claim* reserves a delivery for this worker, a *send* is the call of the channel's function, and
+an *ack* stores the send's verdict. A send stays in `ChannelPools.finished` until its ack is done.
+
+The thread of `sends.SendLoop` normally acks between its claims. While it works through a backlog,
+it hands each ack to a second thread, so that the database stores verdicts during the next claim.
+There is only one ack at a time. All times are `time.monotonic()`.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from django_actors.db import Database
+from django_actors.db.connection_state import clean_up_connections
+from django_actors.deliveries import ack, held_claims
+from django_actors.deliveries.send import Send
+from django_actors.exceptions import ActorBusy
+from django_actors.logs import worker_logger as logger
+from django_actors.records import ClaimedDelivery
+from django_actors.worker.channel_pools import ChannelPools
+from django_actors.worker.pool import Pool
+from django_actors.worker.thread_group import ThreadGroup, worker_database
+
+#: Seconds between acks while the channels have a backlog, so that more sends share a commit. An ack
+#: that takes longer than this also holds back further claims.
+_INTERVAL_IN_BACKLOG = 0.1
+
+
+class Acks:
+    """The acks of one `SendLoop`, whose thread alone calls the public methods.
+
+    `on_acked` is called on that thread, with the sends that are done with, and with
+    `AckResult.has_announced`. `wake` must make the loop take a step.
+    """
+
+    def __init__(
+        self,
+        group: ThreadGroup,
+        pools: ChannelPools,
+        on_acked: Callable[[Sequence[Send], bool], None],
+        wake: Callable[[], None],
+    ) -> None:
+        self._group, self._pools, self._on_acked = group, pools, on_acked
+        self.second_thread = Pool(
+            group, "acks", self._store_aside, size=1, max_prefetch=1, idle_seconds=1, on_idle=wake
+        )
+        #: When the latest ack began.
+        self._began_at = 0.0
+        #: The sends of an ack that has committed, and its result, until the loop has acted on them.
+        self._stored: tuple[Sequence[Send], ack.AckResult] | None = None
+        #: True from handing an ack to the second thread until some ack has committed.
+        self._is_handed_over = False
+
+    @property
+    def are_late(self) -> bool:
+        """True if no more should be claimed, since a crash repeats each send that has no ack."""
+        return bool(self.second_thread) and not self._is_within_interval()
+
+    def ack_finished(self, db: Database, *, has_backlog: bool, is_busy: bool) -> None:
+        """Ack the finished sends, unless they can wait. If that raises, they stay in `finished`.
+
+        `is_busy` says that other sends are queued or running.
+        """
+        if self.second_thread:
+            return
+        self._remove_acked(db)
+        finished, is_stopping = list(self._pools.finished.copy()), self._group.stopping
+        may_wait = self._is_within_interval() and not is_stopping
+        if not finished or (may_wait and all(map(self._can_wait, finished))):
+            return
+        self._began_at = time.monotonic()
+        # After the second thread has failed, perhaps for lack of a connection, this thread acks.
+        can_hand_over = not (is_stopping or db.has_single_writer or self._is_handed_over)
+        if has_backlog and can_hand_over and not any(map(may_unblock_another, finished)):
+            self._is_handed_over = True
+            self.second_thread.add([finished])
+        else:
+            self._store(db, finished, wait=is_stopping and not is_busy)
+            self._remove_acked(db)
+
+    def _is_within_interval(self) -> bool:
+        return time.monotonic() < self._began_at + _INTERVAL_IN_BACKLOG
+
+    def _can_wait(self, send: Send) -> bool:
+        """Return True if the send's channel has a backlog, which the ack would not speed up."""
+        return self._pools.by_channel[send.channel].queued > 0 and not may_unblock_another(send)
+
+    def _store(self, db: Database, sends: Sequence[Send], *, wait: bool) -> None:
+        pairs = [pair for send in sends for pair in send.acks()]
+        self._stored = sends, ack.ack_many(db, pairs, wait=wait)
+
+    def _store_aside(self, sends: Sequence[Send]) -> None:
+        """Ack on the second thread. After a transient error, the loop's thread tries again."""
+        db = worker_database()
+        with self._group.under_watchdog("Its thread for acks"):
+            with suppress(ActorBusy), db.retrier().ignoring_transient_errors():
+                self._store(db, sends, wait=False)
+            clean_up_connections()
+
+    def _remove_acked(self, db: Database) -> None:
+        """Take the sends of a committed ack out of `finished`.
+
+        A project's open transaction may have locked a row. That row stays in `finished` for a later
+        ack, and delays no other.
+        """
+        if not self._stored:
+            return
+        (sends, result), queue, acked = self._stored, self._pools.finished, []
+        locked = _locked_among(db, result.refused)
+        self._stored, self._is_handed_over = None, False
+        for send in sends:
+            if remaining := locked and [record for record in send.records if record.id in locked]:
+                send.records = remaining
+                queue.append(send)
+            else:
+                acked.append(send)
+            queue.popleft()
+        if acked or result.has_announced:
+            self._on_acked(acked, result.has_announced)
+
+
+def _locked_among(db: Database, refused: Sequence[ClaimedDelivery]) -> set[int]:
+    """Return the primary keys of the rows that an ack skipped as locked, and log the rest."""
+    locked = {record.id for record in held_claims.still_claimed(db, refused)}
+    for record in refused:
+        if record.id not in locked:
+            logger.warning("The claim on delivery %s was lost before its ack.", record.delivery_id)
+    return locked
+
+
+def may_unblock_another(send: Send) -> bool:
+    """Return True if another delivery may be waiting for this send's ack."""
+    return bool(send.records[0].order_key or send.channel.limits.max_in_flight)
