@@ -62,6 +62,7 @@ START_WITHIN = 1.0
 #: A confirmation that takes too long is already out of date, and is repeated. After this many, the
 #: send is given up as `Unsent`.
 _MAX_CONFIRMATIONS = 3
+_SUCCESS = Success()
 
 
 @dataclass(eq=False, slots=True)
@@ -135,6 +136,8 @@ class Send:
         """Send in this thread, and set `verdict`. It inherits none of the caller's context."""
         self.error = None
         ExecutionContext.empty().run(self._run)
+        # Thousands of sends may wait for their ack, and the garbage collector visits all they hold.
+        self._context = None
 
     def _run(self) -> None:
         # The library's calls inside the function go to the database that holds the delivery.
@@ -290,6 +293,9 @@ class Send:
         A result is encoded here, and not in the ack, which all channels share. That runs the
         project's serializers, which may be slow or raise.
         """
+        if returned is None:
+            self.verdict = _SUCCESS
+            return
         verdict = returned if isinstance(returned, Verdict) else Success(returned)
         is_encoded = isinstance(verdict, EncodedSuccess)
         if isinstance(verdict, Success) and verdict.result is not None and not is_encoded:
@@ -351,6 +357,8 @@ class Send:
                 self.verdict = outcomes.mask_secrets(self.verdict, secrets)
             finally:
                 running.unregister(self)
+            if isinstance(self.verdict, Success):
+                return
             if isinstance(self.verdict, Retry):
                 self.verdict = self.under_own_options(self.verdict)
             if isinstance(verdict := self.verdict, Retry | Dead):
