@@ -69,6 +69,8 @@ PRESSURE = {
     "message-snapshot": "finding_work.held_snapshot",
     "first-send": "finding_work.first_send",
     "fleet": "finding_work.fleet",
+    "large-state": "pressure_mailboxes.large_state",
+    "due-messages": "pressure_mailboxes.due_at_once",
     "due-deliveries": "pressure_deliveries.due_flood",
     "old-statistics": "pressure_deliveries.old_statistics",
     "held-snapshot": "pressure_deliveries.held_snapshot",
