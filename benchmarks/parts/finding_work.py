@@ -28,19 +28,23 @@ def _settings(config):
     return SETTINGS | {"INSTALLED_APPS": apps}
 
 
-def _drain(stage, count, **overrides):
-    """Start a worker on `count` waiting messages, and return how many it runs in a second."""
+def _drain(stage, count, warm_up=0, **overrides):
+    """Start a worker on `count` waiting messages, and return how many it runs in a second.
+
+    The first `warm_up` messages that it runs are not timed.
+    """
     tables.analyze([_MESSAGES])
     with stage.command("actors_worker", **overrides) as worker:
         wait_for_starts(range(count), [worker])
-        starts = [stamps.started(n) for n in range(count)]
+        starts = sorted(stamps.started(n) for n in range(count))[warm_up:]
         completed = Message.objects.filter(status="completed", attempts=1)
         wait_until(lambda: completed.count() == count, [worker], pause=0.05)
-    return count / (max(starts) - min(starts))
+    return len(starts) / (starts[-1] - starts[0])
 
 
 def many_types(stage):
-    count = stage.sized(20_000, least=2 * TYPES)
+    """Each operation first runs alone, until it has proved quick. That part is not timed."""
+    count, warm_up = stage.sized(40_000, least=2 * TYPES), stage.sized(40 * TYPES)
     figure = Figure(f"{TYPES} busy actor types, against one", "x", items=count, at_least=0.8)
 
     def pace(types):
@@ -53,7 +57,7 @@ def many_types(stage):
         }
         with transaction.atomic():
             tables.multiply(Message, "request_id", range(count), **columns)
-        return _drain(stage, count, settings=_settings("WithManyTypes"))
+        return _drain(stage, count, warm_up, settings=_settings("WithManyTypes"))
 
     for _ in range(stage.repeats):
         figure.add_ratio(pace(TYPES), pace(1))

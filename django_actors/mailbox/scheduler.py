@@ -41,9 +41,11 @@ class BatchCosts:
     def __init__(self) -> None:
         self._seconds: dict[str, float] = {}
 
-    def record(self, actor_type: str, seconds: float) -> None:
+    def record(self, actor_type: str, seconds: float, batches: int = 1) -> None:
+        """Note that this many batches took `seconds` each."""
         seconds = min(seconds, MAX_BATCH_COST)
-        self._seconds[actor_type] = (2 * self._seconds.get(actor_type, seconds) + seconds) / 3
+        difference = self._seconds.get(actor_type, seconds) - seconds
+        self._seconds[actor_type] = seconds + difference * (2 / 3) ** batches
 
     def of(self, actor_type: str) -> float:
         return self._seconds.get(actor_type, batch_size.MAX_SECONDS)

@@ -101,7 +101,7 @@ class DatabaseWorker:
     def _notify_loop_of(self, table: str) -> None:
         for loop in self._work_loops:
             if loop.table == table:
-                (loop.notify if "expect_work" in vars(type(loop)) else loop.wake)()
+                loop.notify()
 
 
 class _StartupLoop(Loop):

@@ -237,5 +237,7 @@ class TurnLoop(Loop):
                 wait = (result.retry_at - clock.due_cutoff(clock.now())).total_seconds()
                 self.busy_until = max(self.busy_until, time.monotonic() + wait + _BUSY_PAUSE)
         self.group.work_ended()
-        if self.sends and (result.ran_sql or result.enqueued_on):
+        if self.sends and result.enqueued_on:
+            self.sends.expect_deliveries(result.enqueued_on)
+        if self.sends and result.ran_sql:
             self.sends.wake()
