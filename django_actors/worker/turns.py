@@ -22,7 +22,7 @@ from django_actors.logs import worker_logger as logger
 from django_actors.mailbox import start_markers
 from django_actors.mailbox.scheduler import ActorScheduler
 from django_actors.mailbox.store import polls
-from django_actors.mailbox.timers import wake_due
+from django_actors.mailbox.timers import PAGE_SIZE, wake_due
 from django_actors.mailbox.worker_batch import WorkerBatchResult
 from django_actors.timing import clock
 from django_actors.worker.contended_actors import ContendedActors
@@ -40,6 +40,9 @@ GRACE_AFTER_OUTAGE = 4 * LONGEST_RECONNECT_WAIT
 _BUSY_PAUSE = 0.05
 #: Seconds between tries at an actor that someone else has locked. Unlocking sends no notification.
 _CONTENDED_PAUSE = 0.1
+#: While messages are ready, waking a page of due messages is followed by this many times as long
+#: without waking. Otherwise a backlog of due messages would take all of the loop's time.
+_REST_AFTER_WAKING = 3
 
 
 class TurnLoop(Loop):
@@ -77,6 +80,8 @@ class TurnLoop(Loop):
         self.expects_work = True
         #: When to poll next in any case, and when the next scheduled or failed message is due.
         self.next_poll_at, self.next_due_at = 0.0, math.inf
+        #: Until then no due message is woken while other messages are ready.
+        self.resume_waking_at = 0.0
         #: Seconds to wait if the due messages are locked. It doubles while they stay locked.
         self.pause_while_locked = _BUSY_PAUSE
         #: Until then the loop does not count as idle, so that `--burst` does not exit.
@@ -219,7 +224,12 @@ class TurnLoop(Loop):
         pause, self.pause_while_locked = self.pause_while_locked, _BUSY_PAUSE
         if wait > 0:
             return has_ready
-        if wake_due(db):
+        if has_ready and now < self.resume_waking_at:
+            self.next_due_at = self.resume_waking_at
+            return True
+        if woken := wake_due(db):
+            rest = (time.monotonic() - now) * _REST_AFTER_WAKING * woken / PAGE_SIZE
+            self.resume_waking_at = time.monotonic() + min(rest, settings.POLL_INTERVAL)
             self.group.work_ended()
             return True
         # The due messages are locked, by a transaction that is moving or cancelling them.

@@ -84,10 +84,8 @@ def last_ready(db: Database, rank: int, actor_type: str) -> str:
 
 def ready_and_next_due(db: Database) -> tuple[bool, datetime | None]:
     """Return whether any message is ready, and the earliest due time of any message."""
-    [(rank, due_at)] = db.rows(
-        f"SELECT (SELECT ready FROM {MESSAGE} WHERE ready IS NOT NULL {_INDEX_ORDER} LIMIT 1), "
-        f"({_NEXT_DUE})"
-    )
+    first_rank = f"SELECT ready FROM {MESSAGE} WHERE ready IS NOT NULL {_INDEX_ORDER} LIMIT 1"
+    [(rank, due_at)] = db.rows(f"SELECT ({first_rank}), ({_NEXT_DUE})")
     return rank is not None, read_time(due_at) if due_at else None
 
 
