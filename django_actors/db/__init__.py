@@ -12,7 +12,7 @@ The rest of the package:
   Django's execute wrappers.
 - `retry.py` repeats work after a deadlock or a lost connection.
 - `aborts.py` makes sure that nobody carries on in a transaction that the server has rolled back.
-- `buffer.py` collects new rows inside `bulk()`, to insert many at a time.
+- `buffer.py` collects new rows inside `bulk()` or a worker's turns, to insert many at a time.
 - `turn_scope.py` gives a turn (one run of an actor's operation) its savepoint, and `writes.py`
   refuses writes that would not commit with the turn.
 - `execution_context.py` sets the context variables and tenant schemas for a project's code.

@@ -3,7 +3,7 @@
 A *message* asks one actor to run one operation. A *turn* is one run of that operation. A turn runs
 inside a transaction that holds the lock on the actor's row, and the actor's new state commits
 together with the message's outcome. So a crash rolls back both, and an actor needs no lease. The
-turns that share one transaction are a *batch*.
+turns of one actor that share a transaction are a *batch*.
 
 A message has one of these statuses:
 
@@ -26,8 +26,9 @@ An **enqueued** message is stored by `enqueue`, which locks nothing. A worker th
 
 1. `scheduler` chooses the actors to run next.
 2. `start_markers` commits a marker on each of them, so that a crash leaves a trace.
-3. `worker_batch` locks a marked actor, and runs a batch as a call does.
-4. After a crash, `suspects` reruns each message of that batch alone, to find the cause.
+3. `sharing` chooses the marked actors whose batches share a commit.
+4. `worker_batch` locks those actors, and runs a batch on each as a call does.
+5. After a crash, `suspects` reruns each message of that batch alone, to find the cause.
 
 A caller that waits for an enqueued message (`wait`) also runs the mailbox, if nobody else does.
 

@@ -303,6 +303,8 @@ def run_turn(actor: LockedActor, message: MessageRow) -> Attempt:
     try:
         attempt = _attempt(actor, message)
         attempt.seconds = time.monotonic() - began
+        # A rollback to a savepoint from before this turn would undo what the turn has enqueued.
+        actor.savepoints.discard_spare()
         # A message's `reply_to` names an actor's operation, which is sent a *report* of the
         # outcome. The report is enqueued now, so that it comes before anything that later turns
         # send.

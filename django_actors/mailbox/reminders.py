@@ -12,7 +12,6 @@ moving the reminder reaches it.
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any
 
 from django_actors.carried import sending
 from django_actors.codec import fields_set, loads
@@ -22,15 +21,14 @@ from django_actors.db import Database
 from django_actors.db.turn_scope import reminder_statements
 from django_actors.exceptions import NonRetryableError
 from django_actors.identifiers import new_uuid
+from django_actors.mailbox.store import occurrences
 from django_actors.mailbox.store.messages import MessageStore
+from django_actors.mailbox.store.occurrences import Occurrence
 from django_actors.mailbox.store.rows import Attempt, MessageRow
-from django_actors.models import Message
 from django_actors.records import MessageStatus, Origin
 from django_actors.registry import Operation, Unrunnable, actor_types
 from django_actors.registry.operations import Arguments
 from django_actors.timing import clock, schedules
-
-_CONTENT_COLUMNS = "operation", "arguments", "fields_set"
 
 
 def first_occurrence(
@@ -61,7 +59,7 @@ def set_reminder(turn: Turn, occurrence: MessageRow, *, replace: bool, is_named:
     # step put the name on this list, so that a turn which forgets the second step fails.
     turn.incomplete_reminders = tuple(other for other in turn.incomplete_reminders if other != name)
     with reminder_statements(turn.db):
-        earlier = _occurrences(turn, name, *(() if is_named else _CONTENT_COLUMNS))
+        earlier = occurrences.named(turn.db, turn.address, name, with_content=not is_named)
     upcoming = [row for row in earlier if _will_run(turn, row)]
     if not is_named and not all(_has_same_content(row, occurrence) for row in upcoming):
         effect = "replace" if replace else "keep only"
@@ -86,29 +84,22 @@ def set_reminder(turn: Turn, occurrence: MessageRow, *, replace: bool, is_named:
         _schedule(turn.db, occurrence, occurrence.due_at)
 
 
-def _occurrences(turn: Turn, name: str, *more_columns: str) -> list[Any]:
-    """Return the stored occurrences of one of the actor's reminders, as named tuples."""
-    named = Message.objects.of(turn.db, turn.address).filter(reminder=name)
-    columns = "id", "request_id", "status", "schedule", *more_columns
-    return list(named.values_list(*columns, named=True))
-
-
-def _will_run(turn: Turn, row: Any) -> bool:
+def _will_run(turn: Turn, row: Occurrence) -> bool:
     """Return whether a stored occurrence will run. The running one counts only if it repeats."""
     is_running = row.request_id == turn.request_id
     return row.status != MessageStatus.DEAD and (not is_running or bool(row.schedule))
 
 
-def _has_same_content(row: Any, new: MessageRow) -> bool:
+def _has_same_content(row: Occurrence, new: MessageRow) -> bool:
     """Return whether a stored occurrence has the operation and arguments of the new one."""
     operation = actor_types[new.address.actor_type].operations[new.operation]
     new_fields_set = loads(new.fields_set) if new.fields_set else None
     return (
         row.operation == new.operation
-        and operation.same_arguments(row.arguments, new.arguments)
+        and operation.same_arguments(loads(str(row.arguments)), new.arguments)
         and (
             not (new_fields_set and row.fields_set)
-            or fields_set.agree(row.fields_set, new_fields_set)
+            or fields_set.agree(loads(row.fields_set), new_fields_set)
         )
     )
 
@@ -133,12 +124,12 @@ def cancel_reminder(turn: Turn, name: str) -> bool:
     """Cancel the reminder, and return whether it had an occurrence that was not dead."""
     turn.about_to_write()
     with reminder_statements(turn.db):
-        return _cancel(turn, _occurrences(turn, name))
+        return _cancel(turn, occurrences.named(turn.db, turn.address, name, with_content=False))
 
 
-def _cancel(turn: Turn, occurrences: Iterable[Any]) -> bool:
+def _cancel(turn: Turn, stored: Iterable[Occurrence]) -> bool:
     store, found = MessageStore(turn.db), False
-    for row in occurrences:
+    for row in stored:
         if row.status == MessageStatus.DEAD:
             # If it stayed dead, an operator could retry it, and the old reminder would run.
             store.cancel(row.id, clock.now(turn.db))
@@ -168,23 +159,23 @@ def schedule_next_occurrences(db: Database, attempts: Iterable[Attempt], now: da
 
     A reminder that its own turn moved or cancelled no longer has its name, and is left alone.
     """
-    for ended in (attempt.message for attempt in attempts if attempt.finished):
-        if ended.reminder is None or ended.schedule is None:
-            continue
-        # `due_at` is cleared when a message joins its mailbox. `queued_at` still has that time.
-        still_set = Message.objects.on(db).filter(pk=ended.id, reminder=ended.reminder)
-        for was_due, set_at, reply_id in still_set.values_list(
-            "queued_at", "created_at", "reply_id"
-        ):
-            # If the `reply_to` actor was destroyed during the turn, its id has been cleared.
-            ended.reply_to = ended.reply_to if reply_id else None
-            # The next time is counted from now, so that missed occurrences do not each run. If this
-            # occurrence ran early, it is counted from the due time, so that the occurrence does not
-            # run twice. If a clock that was far ahead set the reminder, the series restarts now.
-            timing = schedules.from_stored(ended.schedule)
-            since = max(clock.due_cutoff(now), clock.utc(was_due))
-            if clock.utc(set_at) > now + clock.LARGEST_SKEW:
-                timing, since = timing.begun_by(now), now
-                ended.schedule = timing.stored()
-            if due_at := timing.next_after(since):
-                _schedule(db, ended, due_at)
+    finished = (attempt.message for attempt in attempts if attempt.finished)
+    repeating = {
+        message.id: message for message in finished if message.reminder and message.schedule
+    }
+    if not repeating:
+        return
+    for id_, (was_due, set_at, has_reply_to) in occurrences.timings(db, list(repeating)).items():
+        ended = repeating[id_]
+        # The `reply_to` actor may have been destroyed during the turn.
+        ended.reply_to = ended.reply_to if has_reply_to else None
+        # The next time is counted from now, so that missed occurrences do not each run. If this
+        # occurrence ran early, it is counted from the due time, so that the occurrence does not
+        # run twice. If a clock that was far ahead set the reminder, the series restarts now.
+        timing = schedules.from_stored(str(ended.schedule))
+        since = max(clock.due_cutoff(now), was_due)
+        if set_at > now + clock.LARGEST_SKEW:
+            timing, since = timing.begun_by(now), now
+            ended.schedule = timing.stored()
+        if due_at := timing.next_after(since):
+            _schedule(db, ended, due_at)

@@ -43,6 +43,7 @@ class _OperationRecord:
     turns_to_prove: int = TURNS_TO_PROVE
     #: A moving average of the share of a commit, for batches that start with the operation.
     share: float = 1.0
+    last_ran_sql: bool = False
 
 
 #: By actor type and operation.
@@ -80,6 +81,12 @@ def _share_of(marker: StartMarker) -> float:
     return max(record.share, marker.state_bytes / MAX_STATE_BYTES, 1 / MAX_ACTORS)
 
 
+def last_ran_sql(marker: StartMarker) -> bool:
+    """Return whether the last turn of the operation that the actor is about to run ran SQL."""
+    record = _records.get((marker.address.actor_type, marker.operation or ""))
+    return record is not None and record.last_ran_sql
+
+
 def count_that_may_share(messages: Sequence[MessageRow], isolated_by: str | None) -> int:
     """Count the leading messages whose turns may run in a shared commit of this tenant."""
     for index, message in enumerate(messages):
@@ -102,6 +109,7 @@ def record_batch(attempts: Sequence[Attempt], callback_seconds: float) -> None:
         needed = TURNS_AFTER_SQL if attempt.used_connection else 0
         if seconds > batch_size.MAX_SECONDS:
             needed = max(needed, int(seconds * TURNS_PER_SLOW_SECOND))
+        record.last_ran_sql = attempt.used_connection
         record.turns_to_prove = max(record.turns_to_prove - 1, needed)
     first = _records[attempts[0].message.work]
     share = max(total / batch_size.MAX_SECONDS, len(attempts) / batch_size.MAX_TURNS)

@@ -100,6 +100,7 @@ class LockedMailboxes(NamedTuple):
     #: The unread mailboxes that are too long for a shared commit.
     too_long: set[Address]
     time_limit: Deadline
+    savepoints: Savepoints
 
 
 def run_marked_actors(
@@ -112,11 +113,14 @@ def run_marked_actors(
     """
     db, addresses = recovery.retrier.db, [marker.address for marker in markers]
     is_shared, committed_at = len(markers) > 1, list[float]()
+    expects_sql = not is_shared and sharing.last_ran_sql(markers[0])
     while True:
         size = recovery.batch_size(addresses[0], markers[0].turns)
         limit = _MESSAGES_TO_SHARE if is_shared else size + 1
         with recovery.catching_rollback():
-            with lock_marked_actors(recovery.retrier, addresses, worker, limit, on_lock) as locked:
+            with lock_marked_actors(
+                recovery.retrier, addresses, worker, limit, on_lock, expects_sql=expects_sql
+            ) as locked:
                 db.connection.on_commit(lambda: committed_at.append(time.monotonic()))
                 result = _run_and_save(recovery, markers, worker, locked, size)
             turns = sum(map(len, result.attempts))
@@ -137,7 +141,7 @@ def _run_and_save(
     """Run and save the batches. `size` is the most turns of an actor that runs alone."""
     db, is_shared = recovery.retrier.db, len(markers) > 1
     result, actors, batches = CommitResult(), [], {}
-    savepoints, limits = Savepoints(db, lazy=True, is_shared=is_shared), TransactionLimits(db)
+    savepoints, limits = locked.savepoints, TransactionLimits(db)
     with buffering_turns(db) as buffer:
         for marker in markers:
             address = marker.address
@@ -187,33 +191,46 @@ def _run_and_save(
 
 @contextmanager
 def lock_marked_actors(
-    retrier: Retrier, addresses: Sequence[Address], worker: str, limit: int, on_lock: OnLock
+    retrier: Retrier,
+    addresses: Sequence[Address],
+    worker: str,
+    limit: int,
+    on_lock: OnLock,
+    *,
+    expects_sql: bool = False,
 ) -> Iterator[LockedMailboxes]:
     """Open a transaction that has locked actors which have this worker's start marker.
 
     Up to `limit` messages are read, and the first of them decides the time-out. Of several actors,
-    any that cannot be locked is left out.
+    any that cannot be locked is left out. With `expects_sql`, the first turn's savepoint is made in
+    the same round trip.
     """
     db = retrier.db
     locks = instances.lock_existing_statements(db, addresses)
     read = pending.MailboxRead(db, addresses, limit)
-    with db.transaction(retrier.remaining, *locks, *read.statements) as results:
+    # Whether a savepoint can travel with other statements is known only once there is a connection.
+    db.connection.ensure_connection()
+    savepoints = Savepoints(db, lazy=True, is_shared=len(addresses) > 1)
+    spare = savepoints.spare_statements() if expects_sql else []
+    with db.transaction(retrier.remaining, *locks, *read.statements, *spare) as results:
         locked = instances.by_actor(results[: len(locks)])
         marked = {address: row for address, row in locked.items() if row.started_by == worker}
         if len(addresses) == 1 and not marked:
             if not locked and instances.marked_by(db, addresses[0]) == worker:
                 raise Busy(f"{addresses[0]} is locked by other work.")
             raise MarkerLost
-        mailboxes = read.messages(results[len(locks) :])
+        mailboxes = read.messages(results[len(locks) : len(results) - len(spare)])
         if len(addresses) > 1:
             marked = _with_free_messages(db, marked, mailboxes)
         first = next((messages[0] for messages in mailboxes.values() if messages), None)
         seconds = turn_timeout(first) if first else settings.TURN_TIMEOUT
         if seconds != settings.TURN_TIMEOUT:
+            # A rollback to the spare savepoint would undo the new time-out.
+            savepoints.discard_spare()
             db.set_idle_timeout(seconds)
         time_limit = Deadline(seconds)
         on_lock(seconds)
-        yield LockedMailboxes(marked, mailboxes, read.too_long, time_limit)
+        yield LockedMailboxes(marked, mailboxes, read.too_long, time_limit, savepoints)
 
 
 def _with_free_messages(

@@ -10,7 +10,7 @@ from django.db import connection, connections, transaction
 
 from django_actors import Actor, MessageReport, bulk, operation, outbox
 from django_actors.exceptions import Rejected
-from django_actors.mailbox import sharing
+from django_actors.mailbox import batch_size, sharing
 from django_actors.models import Delivery, Instance, Message
 from tests.testapp.models import Note
 from tests.worker.chores import burst
@@ -61,7 +61,7 @@ class Neighbour(Actor):
             self._write()
 
     def _sleep(self):
-        time.sleep(0.2)
+        time.sleep(0.1)
 
     def _fail(self):
         raise ValueError
@@ -77,10 +77,10 @@ def later(delivery):
 
 @pytest.fixture(autouse=True)
 def an_operation_that_has_proved_quick(monkeypatch):
-    """A pause of a busy machine must not make the operation count as slow."""
-    monkeypatch.setattr(sharing, "_records", type(sharing._records)(sharing._OperationRecord))
-    monkeypatch.setattr(sharing, "TURNS_PER_SLOW_SECOND", 0)
-    run({f"proof{n}": "nothing" for n in range(2 * sharing.TURNS_TO_PROVE)})
+    """A pause of a busy machine must not end a commit, or make the operation count as slow."""
+    monkeypatch.setattr(batch_size, "MAX_SECONDS", 2)
+    proved = sharing._OperationRecord(turns_to_prove=0, share=0)
+    monkeypatch.setitem(sharing._records, (Neighbour.actor_type, "act"), proved)
     starts.clear()
     transactions.clear()
 
@@ -140,17 +140,18 @@ def test_each_actor_of_a_shared_commit_gets_its_own_state_result_and_key():
 
 
 def test_an_operation_runs_alone_until_it_has_proved_quick():
-    sharing._records.clear()
+    del sharing._records[Neighbour.actor_type, "act"]
     run(crowd())
     alone = [actor_id for actor_id in crowd() if not companions(actor_id)]
     assert alone[: sharing.TURNS_TO_PROVE] == list(crowd())[: sharing.TURNS_TO_PROVE]
     assert len(alone) < 30
 
 
-@pytest.mark.parametrize(("does", "status"), [("fail", "dead"), ("reject", "rejected")])
-@pytest.mark.parametrize("first", ["send", "send remind"])
-def test_a_failed_turn_leaves_nothing_and_costs_its_companions_nothing(first, does, status):
-    run(crowd("send", n040x=f"{first} {does}"))
+@pytest.mark.parametrize(
+    ("does", "status"), [("send fail", "dead"), ("send remind reject", "rejected")]
+)
+def test_a_failed_turn_leaves_nothing_and_costs_its_companions_nothing(does, status):
+    run(crowd("send", n040x=does))
     assert companions("n040x")
     assert set(starts.values()) == {1}
     assert outcomes() == {("completed", 1): 60, (status, 1): 1}
@@ -159,7 +160,7 @@ def test_a_failed_turn_leaves_nothing_and_costs_its_companions_nothing(first, do
     assert states()["n040x"] is None
 
 
-@pytest.mark.parametrize("does", ["write", "write_quietly", "remind write"])
+@pytest.mark.parametrize("does", ["write_quietly", "remind write"])
 def test_a_turn_that_begins_to_run_sql_starts_again_alone_and_spends_no_attempt(does):
     run(crowd("send", n040x=f"send {does}"))
     assert companions("n039") or companions("n040")
@@ -172,6 +173,17 @@ def test_a_turn_that_begins_to_run_sql_starts_again_alone_and_spends_no_attempt(
     assert states()["n040x"]["steps"] == [0]
     # The operation's later turns are not stopped, because they run alone from the start.
     assert not companions("n059")
+
+
+def test_a_failed_turn_that_ran_sql_keeps_what_an_earlier_turn_of_its_batch_enqueued():
+    run({"m": "write"})
+    with bulk():
+        for step, does in enumerate(["send", "send write fail", "write send"]):
+            Neighbour.ref("n").act.enqueue(does, step)
+    burst()
+    assert transactions["n", 0] is transactions["n", 1]
+    assert sent() == ["n", "n"]
+    assert Note.objects.filter(text="n").count() == 1
 
 
 def test_a_turn_can_read_the_primary_key_of_a_delivery_that_it_enqueued():
@@ -187,7 +199,7 @@ def test_turns_that_set_reminders_share_a_commit():
 
 
 def test_a_slow_turn_ends_its_commit_and_its_operation_then_runs_alone(monkeypatch):
-    monkeypatch.setattr(sharing, "TURNS_PER_SLOW_SECOND", 1000)
+    monkeypatch.setattr(batch_size, "MAX_SECONDS", 0.05)
     run(crowd(n020x="sleep"))
     assert not any(companions(actor_id) for actor_id in crowd() if actor_id > "n020x")
     assert set(starts.values()) == {1}

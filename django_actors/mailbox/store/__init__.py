@@ -4,6 +4,7 @@
     instances     Lock, read, mark and save an actor's row.
     pending       Read an actor's mailbox, in the order in which it runs.
     messages      Insert and change messages.
+    occurrences   Read the stored occurrences of reminders.
     polls         Find the actors that have a message ready, for workers.
     versions      Tell whether actors or messages have changed, for live queries.
     dialects      The parts of these statements that differ between databases.
