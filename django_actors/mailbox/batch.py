@@ -195,18 +195,18 @@ class TransactionLimits:
 
     def __init__(self, db: Database) -> None:
         self._connection, self._bytes = db.connection, 0
-        self._stop_at = time.monotonic() + batch_size.MAX_SECONDS
+        self._began = time.monotonic()
         # Django counts the savepoints of a connection in `savepoint_state`.
         self._last_savepoint = db.connection.savepoint_state + MAX_BATCH_SAVEPOINTS
         #: Whether the transaction may start no further turn.
         self.are_reached = False
 
-    def count(self, attempt: Attempt) -> None:
+    def count(self, attempt: Attempt, state: State) -> None:
         self._bytes += len(attempt.message.arguments) + len(attempt.result or "")
         self.are_reached = (
             self._bytes > MAX_BATCH_BYTES
             or self._connection.savepoint_state >= self._last_savepoint
-            or time.monotonic() > self._stop_at
+            or time.monotonic() - self._began > batch_size.max_seconds(state.setup_seconds)
         )
 
 
@@ -249,7 +249,13 @@ def run_batch(
         # polls skip them. The next message may be one of those, and must be visible again.
         MessageStore(actor.db).unpark_head(remaining)
     if attempts:
-        batch_size.record(actor.address, seconds / len(attempts), has_more=bool(remaining))
+        batch_size.record(
+            actor.address,
+            seconds / len(attempts),
+            has_more=bool(remaining),
+            turns=len(attempts),
+            setup_seconds=actor.state.setup_seconds,
+        )
     if recovery.count_to_run_alone:
         recovery.count_to_run_alone = (
             recovery.count_to_run_alone - 1 if progress is Progress.MORE else 0
@@ -280,7 +286,7 @@ def _run_turns(
         except NeedsOwnTransaction:
             sharing.record_refusal(message)
             break
-        limits.count(attempt)
+        limits.count(attempt, actor.state)
         if (
             not attempt.finished
             or (stop_after and message.request_id == stop_after)
@@ -289,6 +295,8 @@ def _run_turns(
             or attempt.changed_reminders
             or message.reminder is not None
             or limits.are_reached
+            # A batch on a large state may be long, and must still end well within its time-out.
+            or (actor.time_limit and actor.time_limit.remaining < actor.time_limit.seconds / 2)
         ):
             break
     return Progress.MORE, ""

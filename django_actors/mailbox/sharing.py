@@ -42,7 +42,7 @@ class _OperationRecord:
     #: How many more quick turns with no SQL the operation must run before it shares a commit.
     turns_to_prove: int = TURNS_TO_PROVE
     #: A moving average of the share of a commit, for batches that start with the operation.
-    share: float = 1.0
+    share: float | None = None
     last_ran_sql: bool = False
 
 
@@ -78,7 +78,7 @@ def _share_of(marker: StartMarker) -> float:
     # An actor has its own timing if its last batch left messages. Those can fill a commit.
     if record is None or record.turns_to_prove or batch_size.seconds_per_turn(marker.address):
         return 1
-    return max(record.share, marker.state_bytes / MAX_STATE_BYTES, 1 / MAX_ACTORS)
+    return max(record.share or 0, marker.state_bytes / MAX_STATE_BYTES, 1 / MAX_ACTORS)
 
 
 def last_ran_sql(marker: StartMarker) -> bool:
@@ -112,8 +112,8 @@ def record_batch(attempts: Sequence[Attempt], callback_seconds: float) -> None:
         record.last_ran_sql = attempt.used_connection
         record.turns_to_prove = max(record.turns_to_prove - 1, needed)
     first = _records[attempts[0].message.work]
-    share = max(total / batch_size.MAX_SECONDS, len(attempts) / batch_size.MAX_TURNS)
-    first.share += (min(share, 1) - first.share) / 4
+    share = min(max(total / batch_size.MAX_SECONDS, len(attempts) / batch_size.MAX_TURNS), 1)
+    first.share = share if first.share is None else (3 * first.share + share) / 4
 
 
 def record_refusal(message: MessageRow) -> None:

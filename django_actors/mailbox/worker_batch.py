@@ -56,7 +56,8 @@ class WorkerBatchResult(NamedTuple):
     held_up_by: str = ""
     #: Whether the batch stored any attempt.
     ran: bool = False
-    #: Whether a turn of the transaction ran SQL, and so may have enqueued anything.
+    #: Whether a turn of the transaction ran SQL, and so may have enqueued anything. In a shared
+    #: commit, this and the next two fields are set only for the first batch that ran.
     ran_sql: bool = False
     #: What the transaction has enqueued besides: deliveries on these channels, and messages.
     enqueued_on: frozenset[str] = frozenset()
@@ -184,7 +185,10 @@ def _run_and_save(
         enqueued_on=frozenset(buffer.channels),
         sent_messages=buffer.has_had_message,
     )
-    result.batches = {address: common.with_batch(*ended) for address, ended in batches.items()}
+    for address, (batch, renewed) in batches.items():
+        result.batches[address] = common.with_batch(batch, renewed)
+        if batch.attempts:
+            common = WorkerBatchResult()
     result.attempts = [actor.attempts for actor in actors if actor.attempts]
     return result
 

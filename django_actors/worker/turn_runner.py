@@ -179,7 +179,8 @@ class TurnRunner:
             turn_seconds[actor_type].append(sum(attempt.seconds for attempt in attempts))
         overhead = seconds - sum(map(sum, turn_seconds.values()))
         for actor_type, each in turn_seconds.items():
-            self.costs.record(actor_type, sum(each) / len(each) + overhead / len(result.attempts))
+            average = sum(each) / len(each) + overhead / len(result.attempts)
+            self.costs.record(actor_type, average, len(each))
 
     def _after_rerun(self, address: Address, result: WorkerBatchResult) -> None:
         if not result.ran:

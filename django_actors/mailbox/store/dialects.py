@@ -37,7 +37,7 @@ _FIRST_PENDING_MESSAGE = (
 # Finished messages have a NULL position, which sorts first. On MySQL a correlated subquery cannot
 # seek past those rows, so it reads the index from the other end.
 _LAST_MESSAGE = (
-    f"FROM {MESSAGE} m WHERE {_MESSAGES_OF_INSTANCE} "
+    f"FROM {MESSAGE} m FORCE INDEX (actors_message_mailbox) WHERE {_MESSAGES_OF_INSTANCE} "
     "ORDER BY m.actor_type DESC, m.actor_id DESC, m.position DESC LIMIT 1"
 )
 
