@@ -2,7 +2,7 @@
 
 One thread serves all the channels of one database. It hands each claimed send to the channel's pool
 in `channel_pools`. On every step it has `acks` store verdicts, and `in_flight` extend and give back
-claims. A "queue" is one channel's single deliveries or its digests. A "poll" is one statement that
+claims. A "queue" is one channel's single deliveries or its digests. A "poll" is a read that
 finds the queues with due rows. Times are in seconds, and moments are `time.monotonic()`.
 """
 

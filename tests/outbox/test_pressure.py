@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
 from django_actors import bulk, outbox
 from django_actors.db import database
@@ -13,8 +14,9 @@ from django_actors.deliveries import delayed
 from django_actors.deliveries.claim import claim
 from django_actors.deliveries.claim_request import ClaimRequest
 from django_actors.deliveries.fairness import FairnessState
+from django_actors.deliveries.store.queues import DeliveryQueue, Due
 from django_actors.models import Delivery, Message
-from tests.databases.reading import rows_read
+from tests.databases.reading import copy_row, rows_read
 from tests.databases.test_aborts import sql
 from tests.outbox.actors import Listener
 from tests.outbox.queues import DAY, HOUR, TICK, TTL, payloads, stored, succeed, take
@@ -128,3 +130,29 @@ def test_an_ack_stores_many_results_and_reports_with_one_statement_each(t0):
     assert [stored(delivery).result for delivery in sent] == results
     reports = Message.objects.order_by("pk").values_list("arguments", flat=True)
     assert [arguments["report"]["result"] for arguments in reports] == results
+
+
+def poll(names):
+    queues = [DeliveryQueue(name, digested=False) for name in names]
+    return [queue.channel for queue in Due(database(), timezone.now()).queues_with_due_rows(queues)]
+
+
+def test_a_poll_of_many_channels_finds_each_that_is_due(django_assert_num_queries):
+    names = ["Zulu", "é", *(f"c{n}" for n in range(30))]
+    with django_assert_num_queries(1):
+        assert poll(names) == []
+    for due in ["c7"], ["Zulu", "é"], ["c1", "c10", "c9"]:
+        Delivery.objects.all().delete()
+        for name in due:
+            Delivery.objects.filter(pk=outbox.enqueue("echo").pk).update(channel=name)
+        assert sorted(poll(names)) == due
+
+
+@pytest.mark.databases("postgres")
+@pytest.mark.parametrize("status", ["pending", "in_flight"])
+def test_a_poll_reads_none_of_another_channels_backlog(status):
+    outbox.enqueue("echo")
+    copy_row(Delivery, delivery_id="gen_random_uuid()", status=f"'{status}'")
+    sql(f"ANALYZE {TABLE}")
+    with transaction.atomic():
+        assert rows_read(lambda: poll(["a", "b", "z"])) < 10

@@ -47,3 +47,43 @@ def test_claims_of_quick_sends_grow_although_the_worker_is_slow_to_come_back(slo
 
 def test_claims_of_slow_sends_stay_small(slow_rounds):
     assert max(sizes_of_claims(7, seconds=0.11)) <= 2
+
+
+@pytest.fixture
+def ackers():
+    """Collects the name of the thread that acks each delivery."""
+    names = []
+
+    def note_thread(**arguments):
+        names.append(threading.current_thread().name)
+
+    delivery_finished.connect(note_thread)
+    yield names
+    delivery_finished.disconnect(note_thread)
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+def test_a_backlog_is_acked_beside_the_claims_and_a_lone_send_is_not(ackers):
+    sizes_of_claims(1, seconds=0)
+    assert ackers == ["actors-deliveries"]
+    Delivery.objects.all().delete()
+    sizes_of_claims(60, seconds=0)
+    assert len(ackers) == 61
+    assert "actors-acks-1" in ackers
+
+
+@pytest.mark.databases("postgres", "mariadb", "mysql")
+def test_a_backlog_is_acked_although_the_second_thread_gets_no_connection(ackers):
+    def refuse(connection, **arguments):
+        if threading.current_thread().name == "actors-acks-1":
+            refusals.append(connection.close())
+            raise InterfaceError("Too many connections.")
+
+    refusals = []
+    connection_created.connect(refuse)
+    try:
+        sizes_of_claims(6, seconds=0)
+    finally:
+        connection_created.disconnect(refuse)
+    assert refusals
+    assert ackers == ["actors-deliveries"] * 6

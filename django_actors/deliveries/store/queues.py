@@ -13,9 +13,10 @@ still have to wait, for an earlier delivery with its order key or for a rate lim
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django_actors.carried import HASH_LENGTH, active_carriers
+from django_actors.db import ranges
 from django_actors.db.database import Database
 from django_actors.db.ranges import Range
 from django_actors.db.statements import SQL, Statement, adapt
@@ -29,6 +30,8 @@ PENDING, IN_FLIGHT = DeliveryStatus.PENDING.value, DeliveryStatus.IN_FLIGHT.valu
 #: The statuses of a delivery that has not ended.
 UNFINISHED = PENDING, IN_FLIGHT
 _BY_DUE_TIME = "next_attempt_at, id"
+#: A poll of more queues than this first asks which of them can have any row.
+_MANY_QUEUES = 16
 
 
 class DeliveryQueue(NamedTuple):
@@ -120,10 +123,12 @@ class Due(NamedTuple):
         return f"NOT ({waits})", [*map(adapt, (host_time, self.now, self.now + longest_wait))]
 
     def queues_with_due_rows(self, queues: Sequence[DeliveryQueue]) -> list[DeliveryQueue]:
-        """Return the queues that have a due row and are not paused, in one statement.
+        """Return the queues that have a due row and are not paused.
 
         This is a worker's poll. It ignores order keys and limits, so a claim may still get nothing.
         """
+        if len(queues) > _MANY_QUEUES:
+            queues = _without_idle_ends(self.db, queues)
         if not queues:
             return []
         if self.db.seeks_by_outer_row:
@@ -149,25 +154,54 @@ class Due(NamedTuple):
         source = self.db.by_index(DELIVERY, "actors_delivery_queue")
         values = *channel.params, *digested.params, *only_expired.params, self.now, *names, *times
 
-        def select_first(status: str) -> Statement:
-            is_due, due_params = self._comparison(status, "<=")
-            where = (
-                # If it saw the status, PostgreSQL might sort the whole index of pending rows.
-                f"status = (SELECT '{status}') "
-                f"AND channel = {channel.text} AND digested = {digested.text} "
-                f"AND (NOT {only_expired.text} OR expires_at <= %s) "
-                f"AND {has_carriers} AND {is_due_on_host} "
-                f"AND next_attempt_at IS NOT NULL AND {is_due}"
-            )
+        in_queue = (
+            f"channel = {channel.text} AND digested = {digested.text} "
+            "AND next_attempt_at IS NOT NULL"
+        )
+        may_send = (
+            f"(NOT {only_expired.text} OR expires_at <= %s) AND {has_carriers} AND {is_due_on_host}"
+        )
+
+        def select_first(where: str, due_params: Sequence[Any]) -> Statement:
             return Range(source, _BY_DUE_TIME, where, (*values, *due_params)).select("id")
 
-        pending, pending_params = select_first(PENDING)
-        in_flight, in_flight_params = select_first(IN_FLIGHT)
+        # A subquery and COALESCE hide conditions from PostgreSQL's planner. If it saw the status
+        # "pending", it might sort the whole of the other index of such rows. If it saw that few
+        # rows pass the tests which the index cannot make, it might scan the table.
+        is_due, params = self._comparison(PENDING, "<=")
+        pending, pending_params = select_first(
+            f"status = (SELECT '{PENDING}') AND {in_queue} "
+            f"AND COALESCE({may_send}, FALSE) AND {is_due}",
+            params,
+        )
+        has_expired, params = self._comparison(IN_FLIGHT, "<=")
+        in_flight, in_flight_params = select_first(
+            f"status = '{IN_FLIGHT}' AND {in_queue} "
+            f"AND COALESCE({may_send} AND {has_expired}, FALSE)",
+            params,
+        )
         sql = (
             f"CASE WHEN (SELECT id FROM {PAUSED_CHANNEL} WHERE channel = {channel.text}) IS NULL "
             f"THEN COALESCE(({pending}), ({in_flight})) END"
         )
         return sql, [*channel.params, *pending_params, *in_flight_params]
+
+
+def _without_idle_ends(db: Database, queues: Sequence[DeliveryQueue]) -> list[DeliveryQueue]:
+    """Leave out the queues before the first channel with an unfinished row, and after the last.
+
+    In a quiet database that leaves few queues or none, for the price of one short statement.
+    """
+    source = db.by_index(DELIVERY, "actors_delivery_queue")
+    ends = [
+        Range(source, order, f"status = '{status}' AND next_attempt_at IS NOT NULL").select(
+            "channel"
+        )
+        for status in UNFINISHED
+        for order in ("channel", "channel DESC")
+    ]
+    names = [name for name in ranges.values(db, dict(enumerate(ends))).values() if name]
+    return [queue for queue in queues if names and min(names) <= queue.channel <= max(names)]
 
 
 def carriers_condition() -> Statement:
