@@ -8,10 +8,12 @@ and calls the wrappers for the second. The `execute` for the last statement send
 wrappers have left them. Every call therefore lasts for the whole round trip, and sees its error.
 
 The round trip is split where joining would change the meaning. Before a wrapper's own statement,
-the statements that were put aside are sent. And a statement to which a wrapper has added another is
-sent alone, because only that wrapper knows which result is which.
+the statements that were put aside are sent. And a statement that a wrapper has changed, other than
+by adding comments, is sent alone. It may now be several statements, or an EXPLAIN whose result the
+wrapper reads.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 #: The most statements in one round trip, since each makes Python's call stack deeper.
 _MAX_NESTED = 16
+_COMMENTS = re.compile(r"(?>\s|/\*.*?\*/|--.*)*")
 
 
 class WrappedRoundTrip:
@@ -126,9 +129,10 @@ class WrappedRoundTrip:
 
 
 def _can_join(sql: Any, params: Any, original_sql: str) -> bool:
-    """Whether what the wrappers have made of a statement is still one statement of plain text."""
-    return (
-        isinstance(sql, str)
-        and isinstance(params, list | tuple)
-        and (sql is original_sql or sql.count(";") == original_sql.count(";"))
-    )
+    """Whether the wrappers have left a statement's SQL as it was, or have only added comments."""
+    if not (isinstance(sql, str) and isinstance(params, list | tuple)):
+        return False
+    if sql == original_sql:
+        return True
+    before, found, after = sql.partition(original_sql)
+    return bool(found and _COMMENTS.fullmatch(before) and _COMMENTS.fullmatch(after))

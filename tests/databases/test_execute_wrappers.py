@@ -58,6 +58,13 @@ def prefixing(execute, text, params, many, context):
     return result
 
 
+def explaining(execute, text, params, many, context):
+    if text.startswith("UPDATE"):
+        execute(f"EXPLAIN {text}", params, many, context)
+        assert context["cursor"].fetchall()
+    return execute(text, params, many, context)
+
+
 def querying_first(execute, text, params, many, context):
     if text != "SELECT 'own'":
         context["cursor"].execute("SELECT 'own'")
@@ -73,7 +80,7 @@ def querying_afterwards(execute, text, *rest):
 
 @pytest.mark.parametrize(
     "wrapper",
-    [commenting, commenting_to_the_end_of_the_line, prefixing, querying_first, querying_afterwards],
+    [commenting, commenting_to_the_end_of_the_line, prefixing, explaining, querying_first, querying_afterwards],
 )
 def test_a_wrapper_may_change_statements_and_run_its_own(wrapper):
     with connection.execute_wrapper(wrapper):
