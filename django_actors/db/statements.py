@@ -196,13 +196,11 @@ class Statements:
         A column that only some rows have is NULL in the other rows.
         """
         if names := tuple({name: None for row in rows for name in row}):
-            with self.connection.cursor() as cursor:
-                cursor.executemany(*self._insert_many_statement(table, names, rows))
+            self._insert_rows(table, names, rows)
 
-    def _insert_many_statement(
-        self, table: str, names: tuple[str, ...], rows: Sequence[Columns]
-    ) -> Statement:
-        return _insert_sql(table, names), [[*map(row.get, names)] for row in rows]
+    def _insert_rows(self, table: str, names: tuple[str, ...], rows: Sequence[Columns]) -> None:
+        with self.connection.cursor() as cursor:
+            cursor.executemany(_insert_sql(table, names), [[*map(row.get, names)] for row in rows])
 
     def update(
         self, table: str, ids: Sequence[int], columns: Columns, where: Statement | None = None

@@ -80,7 +80,14 @@ def querying_afterwards(execute, text, *rest):
 
 @pytest.mark.parametrize(
     "wrapper",
-    [commenting, commenting_to_the_end_of_the_line, prefixing, explaining, querying_first, querying_afterwards],
+    [
+        commenting,
+        commenting_to_the_end_of_the_line,
+        prefixing,
+        explaining,
+        querying_first,
+        querying_afterwards,
+    ],
 )
 def test_a_wrapper_may_change_statements_and_run_its_own(wrapper):
     with connection.execute_wrapper(wrapper):

@@ -211,13 +211,12 @@ class PostgreSQLStatements(JoiningDatabase):
         rows = self.rows(Preparable(f"{sql} {on_conflict}RETURNING id"), params)
         return rows[0][0] if rows else None
 
-    def _insert_many_statement(
-        self, table: str, names: tuple[str, ...], rows: Sequence[Columns]
-    ) -> Statement:
+    def _insert_rows(self, table: str, names: tuple[str, ...], rows: Sequence[Columns]) -> None:
         # All rows go in one JSON parameter, because psycopg takes longer to convert separate values
         # than the server takes to parse them.
         columns, source = ", ".join(names), f"json_populate_recordset(NULL::{table}, %s)"
-        return f"INSERT INTO {table} ({columns}) SELECT {columns} FROM {source}", [[dumps(rows)]]
+        sql = f"INSERT INTO {table} ({columns}) SELECT {columns} FROM {source}"
+        self.execute(Preparable(sql), [dumps(rows)])
 
     def close_cursor(self, cursor: Any) -> None:
         # A rollback to a savepoint may have dropped the cursor, and psycopg's CLOSE would then

@@ -1,4 +1,4 @@
-"""The statements that insert and change messages, apart from those in `maintenance`.
+"""The statements that insert and change messages, apart from those in `due` and `maintenance`.
 
 Whoever changes a stored, unfinished message has locked its actor. Only waking a message that
 is due, and undoing a crash count, need no more than the lock on the message's own row.
@@ -24,10 +24,10 @@ from django_actors.codec import dumps, loads
 from django_actors.db import Database
 from django_actors.db.buffer import Buffer
 from django_actors.db.fields import stored_time
-from django_actors.db.statements import SQL, Statement, adapt
+from django_actors.db.statements import SQL, Statement, as_uuid
 from django_actors.db.tables import HASH_OF_KEY, MESSAGE, reply_columns
 from django_actors.identifiers import Address
-from django_actors.mailbox.store import instances, pending, polls
+from django_actors.mailbox.store import due, instances, pending, polls
 from django_actors.mailbox.store.rows import Attempt, MessageRow
 from django_actors.models import Message
 from django_actors.models.key_hash import hash_message_keys
@@ -36,7 +36,6 @@ from django_actors.timing import clock
 
 #: The most messages that one call of `park` changes.
 MAX_PARKED_AT_ONCE = 1000
-_READY = {"ready": polls.OWN_RANK, "due_at": None}
 #: The columns that only an unfinished message has.
 _NO_LONGER_WAITING = dict.fromkeys(
     ["queued_at", "position", "ready", "due_at", "crashes", "reminder"]
@@ -111,17 +110,6 @@ class MessageStore:
         if message.due_at is None:
             self.db.notify(MESSAGE)
 
-    def lock_due(self, ids: Sequence[int], now: datetime) -> dict[int, str]:
-        """Lock those of the messages that are free and still due. Return their statuses by id."""
-        is_due = "due_at <= %s", [adapt(now)]
-        return dict(self.db.lock(MESSAGE, ids, "id, status", is_due, wait=False))
-
-    def append_to_mailbox(self, address: Address, ids: Sequence[int]) -> None:
-        """Put stored messages at the end of their mailbox, in this order."""
-        columns = {"status": MessageStatus.PENDING.value, **_READY}
-        for position, id_ in enumerate(ids, start=pending.next_position(self.db, address)):
-            self.db.update(MESSAGE, [id_], {**columns, "position": position})
-
     def revive(self, address: Address, id_: int) -> bool:
         """Put a dead message at the end of its mailbox, and reset its count of attempts.
 
@@ -139,7 +127,7 @@ class MessageStore:
         is_dead = f"status = 'dead' AND {_NOT_ERASED}", ()
         if not self.db.update(MESSAGE, [id_], columns, where=is_dead):
             return False
-        self.append_to_mailbox(address, [id_])
+        due.append_to_mailboxes(self.db, {address: [id_]})
         self.db.notify(MESSAGE)
         return True
 
@@ -147,7 +135,7 @@ class MessageStore:
 
     def make_ready(self, ids: Sequence[int]) -> None:
         """Let polls see messages that were parked, or were waiting for a retry."""
-        self.db.update(MESSAGE, ids, _READY)
+        self.db.update(MESSAGE, ids, due.READY)
 
     def park(self, head: MessageRow) -> None:
         """Hide from polls the messages behind `head`, which is waiting for a retry."""
@@ -208,10 +196,9 @@ class MessageStore:
 
         Return None if the message is gone, or no longer has a `reply_to` actor to report to.
         """
-        row = Message.objects.on(self.db).filter(pk=id_).select_for_update()
-        for reply_id, sender, erased in row.values_list("reply_id", "sender", "erased_arguments"):
-            if reply_id is not None:
-                return sender, erased is not None
+        columns, is_owed = f"sender, NOT ({_NOT_ERASED})", ("reply_id IS NOT NULL", ())
+        for sender, is_erased in self.db.lock(MESSAGE, [id_], columns, is_owed):
+            return sender and as_uuid(sender), bool(is_erased)
         return None
 
     def outcome_statements(self, attempts: Sequence[Attempt], now: datetime) -> Iterator[Statement]:
