@@ -22,7 +22,7 @@ Read these in order:
     ack       stores the verdict, in another short transaction
     store/    has all the SQL
 
-A worker (`worker.sends`, `worker.in_flight`) and `testing.drain` call claim, send and ack in order.
+A worker (`worker.sends`, `worker.acks`) and `testing.drain` call claim, send and ack in order.
 These modules help the steps, and never call back into them:
 
     claim_request   what a claim is asked for, and what it returns

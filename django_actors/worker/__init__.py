@@ -31,7 +31,8 @@ thread starts a `DatabaseWorker` (`database_worker.py`), which has the threads b
     contended-N   queues for the wait lock of an actor that direct callers keep busy
                   (`contended_actors.py`)
     deliveries    claims deliveries, extends the claims, and acks the results (`sends.py`,
-                  `in_flight.py`)
+                  `in_flight.py`, `acks.py`)
+    acks-1        acks the results while "deliveries" claims a backlog (`acks.py`)
     claims        extends the claims if "deliveries" is held up (`in_flight.py`)
     channel-C-N   calls the function of the channel C, or waits for a child process that does; up to
                   the channel's `concurrency` (`channel_pools.py`)

@@ -8,7 +8,7 @@ runs up to `concurrency` sends at once. The pool hands a send to one of three ex
     a child process                  `process_executor.py`, while a thread of the pool waits
 
 A pool only appends the send to `finished`, or to `unstarted` if it is too late to start. The loop
-in `sends.py` does all that follows, through `in_flight.py`.
+in `sends.py` does all that follows, through `acks.py` and `in_flight.py`.
 """
 
 import asyncio

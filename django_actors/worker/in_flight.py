@@ -101,8 +101,8 @@ class InFlight:
     def extend_claims_if_loop_is_late(self) -> None:
         """Extend the claims whenever the loop's thread has not, until `has_closed` is set.
 
-        This needs a thread of its own. An ack runs the project's signal receivers and log handlers,
-        and a slow one must not cost the running sends their claims.
+        This needs a thread of its own. The loop runs the project's signal receivers and log
+        handlers, and a slow one must not cost the running sends their claims.
         """
         while not self.has_closed.wait(_LATE_AFTER):
             due_at = self._extended_at + self.group.process.claim_extension_interval

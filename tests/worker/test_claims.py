@@ -1,14 +1,18 @@
-"""How many deliveries a worker claims at a time."""
+"""How many deliveries a worker claims at a time, and which thread acks them."""
 
 import io
+import threading
 import time
 from collections import Counter
 
 import pytest
 from django.core.management import call_command
+from django.db import InterfaceError
+from django.db.backends.signals import connection_created
 
 from django_actors import outbox
 from django_actors.models import Delivery
+from django_actors.signals import delivery_finished
 from django_actors.worker.in_flight import InFlight
 
 pytestmark = pytest.mark.django_db(transaction=True)
