@@ -27,7 +27,7 @@ An **enqueued** message is stored by `enqueue`, which locks nothing. A worker th
 1. `scheduler` chooses the actors to run next.
 2. `start_markers` commits a marker on each of them, so that a crash leaves a trace.
 3. `sharing` chooses the marked actors whose batches share a commit.
-4. `worker_batch` locks those actors, and runs a batch on each as a call does.
+4. `worker_lock` locks those actors, and `worker_batch` runs a batch on each as a call does.
 5. After a crash, `suspects` reruns each message of that batch alone, to find the cause.
 
 A caller that waits for an enqueued message (`wait`) also runs the mailbox, if nobody else does.

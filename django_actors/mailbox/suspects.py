@@ -40,12 +40,8 @@ from django_actors.mailbox.start_markers import (
 from django_actors.mailbox.store import pending
 from django_actors.mailbox.store.messages import MessageStore
 from django_actors.mailbox.store.rows import InstanceRow, MessageRow
-from django_actors.mailbox.worker_batch import (
-    MarkerLost,
-    OnLock,
-    WorkerBatchResult,
-    lock_marked_actors,
-)
+from django_actors.mailbox.worker_batch import WorkerBatchResult
+from django_actors.mailbox.worker_lock import MarkerLost, OnLock, lock_marked_actors
 from django_actors.timing.backoff import Deadline
 
 MAX_CRASHES = 3

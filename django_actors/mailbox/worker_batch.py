@@ -3,24 +3,20 @@
 A *turn* is one run of an operation, and a *batch* is the turns of one actor that commit together.
 The marker is a note on the actor's row that this worker is about to run it: see
 `mailbox.start_markers`. If the transaction has the batches of several actors, it is a *shared
-commit*: see `mailbox.sharing`. Whatever goes wrong in a shared commit is not stored, and the actors
-concerned run again, each in a transaction of its own.
+commit*: see `mailbox.sharing`. If a shared commit fails, its actors run again, each in a transaction
+of its own.
 
 Unlike a batch that a web process runs for a call, a worker's transaction has a time-out, which the
 database and the worker's watchdog both enforce.
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from django_actors.conf import settings
-from django_actors.db import Busy, Database, Retrier
 from django_actors.db.buffer import buffering_turns
-from django_actors.db.turn_scope import Savepoints
 from django_actors.identifiers import Address
 from django_actors.mailbox import batch_size, sharing
 from django_actors.mailbox.batch import (
@@ -33,19 +29,13 @@ from django_actors.mailbox.batch import (
     save_batch,
 )
 from django_actors.mailbox.start_markers import StartMarker, turn_timeout
-from django_actors.mailbox.store import instances, pending
+from django_actors.mailbox.store import instances
 from django_actors.mailbox.store.messages import MessageStore
-from django_actors.mailbox.store.rows import Attempt, InstanceRow, MessageRow
-from django_actors.timing.backoff import Deadline
+from django_actors.mailbox.store.rows import Attempt, MessageRow
+from django_actors.mailbox.worker_lock import LockedMailboxes, OnLock, lock_marked_actors
 
-#: Called once the actor is locked, with the seconds that its turns may take. It sets a watchdog.
-OnLock = Callable[[float], None]
 #: The most messages that a shared commit reads, which is twice as many as it expects to run.
 _MESSAGES_TO_SHARE = 2 * batch_size.MAX_TURNS
-
-
-class MarkerLost(Exception):
-    """The worker's start marker is gone: another worker replaced it, or the mailbox was emptied."""
 
 
 class WorkerBatchResult(NamedTuple):
@@ -92,18 +82,6 @@ class CommitResult:
     not_run: list[StartMarker] = field(default_factory=list)
 
 
-class LockedMailboxes(NamedTuple):
-    """The marked actors that a transaction has locked."""
-
-    instances: dict[Address, InstanceRow]
-    #: The front of each mailbox. In a shared commit, a mailbox may be left unread.
-    messages: dict[Address, list[MessageRow]]
-    #: The unread mailboxes that are too long for a shared commit.
-    too_long: set[Address]
-    time_limit: Deadline
-    savepoints: Savepoints
-
-
 def run_marked_actors(
     recovery: RollbackRecovery, markers: Sequence[StartMarker], worker: str, on_lock: OnLock
 ) -> CommitResult:
@@ -122,8 +100,9 @@ def run_marked_actors(
             with lock_marked_actors(
                 recovery.retrier, addresses, worker, limit, on_lock, expects_sql=expects_sql
             ) as locked:
+                # This is the first callback, so the others' time can be measured from it.
                 db.connection.on_commit(lambda: committed_at.append(time.monotonic()))
-                result = _run_and_save(recovery, markers, worker, locked, size)
+                result = _Transaction(recovery, worker, locked).run_and_save(markers, size)
             turns = sum(map(len, result.attempts))
             for attempts in result.attempts:
                 sharing.record_batch(attempts, (time.monotonic() - committed_at[0]) / turns)
@@ -132,122 +111,75 @@ def run_marked_actors(
             return CommitResult(not_run=[marker.alone() for marker in markers])
 
 
-def _run_and_save(
-    recovery: RollbackRecovery,
-    markers: Sequence[StartMarker],
-    worker: str,
-    locked: LockedMailboxes,
-    size: int,
-) -> CommitResult:
-    """Run and save the batches. `size` is the most turns of an actor that runs alone."""
-    db, is_shared = recovery.retrier.db, len(markers) > 1
-    result, actors, batches = CommitResult(), [], {}
-    savepoints, limits = locked.savepoints, TransactionLimits(db)
-    with buffering_turns(db) as buffer:
-        for marker in markers:
-            address = marker.address
-            instance, messages = locked.instances.get(address), locked.messages.get(address)
-            if instance is None or address in locked.too_long:
-                result.not_run.append(marker.alone())
-                continue
-            if messages is None or limits.are_reached:
-                result.not_run.append(marker)
-                continue
-            if is_shared:
-                size = min(marker.turns, sharing.count_that_may_share(messages, marker.isolated_by))
-            size = min(size, _count_with_timeout(messages, locked.time_limit.seconds))
-            actor = LockedActor(
-                address, instance, recovery, savepoints=savepoints, time_limit=locked.time_limit
-            )
-            batch = run_batch(actor, messages, size, limits=limits)
-            if is_shared and batch.progress is Progress.MORE and not batch.attempts:
-                result.not_run.append(marker.alone())
-                continue
-            if batch.blocked_by:
-                # That message waits for a retry. Hide those behind it from the polls of workers.
-                MessageStore(db).park(batch.blocked_by)
-            # After a failed commit, some messages must each run in a transaction of their own.
-            # Until they have, `save_batch` leaves the present marker on the row, so it needs no
-            # renewal.
-            renewed = None if recovery.count_to_run_alone else _renewed(marker, batch, messages)
-            if renewed:
-                actor.more_columns = instances.marker_columns(db, worker, renewed.turns)
-            # The actor is saved even if no turn has run, because the save removes the marker.
-            actors.append(actor)
-            batches[address] = batch, renewed
-        # If a turn was slow, other workers would take the old markers for a crash.
-        waiting = (locked.instances.get(marker.address) for marker in result.not_run)
-        instances.renew_markers(db, [instance.id for instance in waiting if instance])
-        if actors:
-            save_batch(*actors)
-    common = WorkerBatchResult(
-        ran_sql=savepoints.were_used,
-        enqueued_on=frozenset(buffer.channels),
-        sent_messages=buffer.has_had_message,
-    )
-    for address, (batch, renewed) in batches.items():
-        result.batches[address] = common.with_batch(batch, renewed)
-        if batch.attempts:
-            common = WorkerBatchResult()
-    result.attempts = [actor.attempts for actor in actors if actor.attempts]
-    return result
+class _Transaction:
+    """The batches that a worker runs on the actors that one open transaction has locked."""
 
+    def __init__(self, recovery: RollbackRecovery, worker: str, locked: LockedMailboxes) -> None:
+        self.db, self.recovery, self.worker = recovery.retrier.db, recovery, worker
+        self.locked, self.is_shared = locked, locked.savepoints.is_shared
+        self.limits = TransactionLimits(self.db)
+        #: Each actor to save, with its batch and its renewed marker.
+        self.ended: list[tuple[LockedActor, BatchResult, StartMarker | None]] = []
+        self.not_run: list[StartMarker] = []
 
-@contextmanager
-def lock_marked_actors(
-    retrier: Retrier,
-    addresses: Sequence[Address],
-    worker: str,
-    limit: int,
-    on_lock: OnLock,
-    *,
-    expects_sql: bool = False,
-) -> Iterator[LockedMailboxes]:
-    """Open a transaction that has locked actors which have this worker's start marker.
+    def run_and_save(self, markers: Sequence[StartMarker], size: int) -> CommitResult:
+        """Run and save the batches. `size` is the most turns of an actor that runs alone."""
+        with buffering_turns(self.db) as buffer:
+            for marker in markers:
+                self._run_actor(marker, marker.turns if self.is_shared else size)
+            # If a turn was slow, other workers would take the old markers for a crash.
+            waiting = (self.locked.instances.get(marker.address) for marker in self.not_run)
+            instances.renew_markers(self.db, [instance.id for instance in waiting if instance])
+            # An actor is saved even if no turn has run, because the save removes the marker.
+            if self.ended:
+                save_batch(*(actor for actor, _, _ in self.ended))
+        result = CommitResult(not_run=self.not_run)
+        enqueued = WorkerBatchResult(
+            ran_sql=self.locked.savepoints.were_used,
+            enqueued_on=frozenset(buffer.channels),
+            sent_messages=buffer.has_had_message,
+        )
+        for actor, batch, renewed in self.ended:
+            result.batches[actor.address] = enqueued.with_batch(batch, renewed)
+            if batch.attempts:
+                result.attempts.append(batch.attempts)
+                enqueued = WorkerBatchResult()
+        return result
 
-    Up to `limit` messages are read, and the first of them decides the time-out. Of several actors,
-    any that cannot be locked is left out. With `expects_sql`, the first turn's savepoint is made in
-    the same round trip.
-    """
-    db = retrier.db
-    locks = instances.lock_existing_statements(db, addresses)
-    read = pending.MailboxRead(db, addresses, limit)
-    # Whether a savepoint can travel with other statements is known only once there is a connection.
-    db.connection.ensure_connection()
-    savepoints = Savepoints(db, lazy=True, is_shared=len(addresses) > 1)
-    spare = savepoints.spare_statements() if expects_sql else []
-    with db.transaction(retrier.remaining, *locks, *read.statements, *spare) as results:
-        locked = instances.by_actor(results[: len(locks)])
-        marked = {address: row for address, row in locked.items() if row.started_by == worker}
-        if len(addresses) == 1 and not marked:
-            if not locked and instances.marked_by(db, addresses[0]) == worker:
-                raise Busy(f"{addresses[0]} is locked by other work.")
-            raise MarkerLost
-        mailboxes = read.messages(results[len(locks) : len(results) - len(spare)])
-        if len(addresses) > 1:
-            marked = _with_free_messages(db, marked, mailboxes)
-        first = next((messages[0] for messages in mailboxes.values() if messages), None)
-        seconds = turn_timeout(first) if first else settings.TURN_TIMEOUT
-        if seconds != settings.TURN_TIMEOUT:
-            # A rollback to the spare savepoint would undo the new time-out.
-            savepoints.discard_spare()
-            db.set_idle_timeout(seconds)
-        time_limit = Deadline(seconds)
-        on_lock(seconds)
-        yield LockedMailboxes(marked, mailboxes, read.too_long, time_limit, savepoints)
-
-
-def _with_free_messages(
-    db: Database, actors: dict[Address, InstanceRow], mailboxes: dict[Address, list[MessageRow]]
-) -> dict[Address, InstanceRow]:
-    """Lock the actors' messages, and return the actors whose messages could all be locked.
-
-    An erasure in a project's open transaction may have locked a message. A shared commit must not
-    wait for that transaction when it stores the message's outcome.
-    """
-    ids = {address: {m.id for m in mailboxes.get(address, ())} for address in actors}
-    free = pending.lock_if_free(db, [id_ for each in ids.values() for id_ in each])
-    return {address: row for address, row in actors.items() if ids[address] <= free}
+    def _run_actor(self, marker: StartMarker, size: int) -> None:
+        """Run up to `size` of the actor's messages, or leave the actor for a later transaction."""
+        locked, address = self.locked, marker.address
+        instance, messages = locked.instances.get(address), locked.messages.get(address)
+        if instance is None or address in locked.too_long:
+            self.not_run.append(marker.alone())
+            return
+        if messages is None or self.limits.are_reached:
+            self.not_run.append(marker)
+            return
+        size = min(size, _count_with_timeout(messages, locked.time_limit.seconds))
+        if self.is_shared:
+            size = min(size, sharing.count_that_may_share(messages, marker.isolated_by))
+        actor = LockedActor(
+            address,
+            instance,
+            self.recovery,
+            savepoints=locked.savepoints,
+            time_limit=locked.time_limit,
+        )
+        batch = run_batch(actor, messages, size, limits=self.limits)
+        if self.is_shared and batch.progress is Progress.MORE and not batch.attempts:
+            # The first message may not share a commit.
+            self.not_run.append(marker.alone())
+            return
+        if batch.blocked_by:
+            # That message waits for a retry. Hide those behind it from the polls of workers.
+            MessageStore(self.db).park(batch.blocked_by)
+        # After a failed commit, some messages must each run in a transaction of their own. Until
+        # they have, `save_batch` leaves the present marker on the row, so it needs no renewal.
+        renewed = None if self.recovery.count_to_run_alone else _renewed(marker, batch, messages)
+        if renewed:
+            actor.more_columns = instances.marker_columns(self.db, self.worker, renewed.turns)
+        self.ended.append((actor, batch, renewed))
 
 
 def _count_with_timeout(messages: list[MessageRow], seconds: float) -> int:

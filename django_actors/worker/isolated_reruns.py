@@ -19,7 +19,8 @@ from django_actors.identifiers import Address
 from django_actors.logs import worker_logger as logger
 from django_actors.mailbox.batch import Progress
 from django_actors.mailbox.suspects import CrashCount, RerunResult, rerun_suspect, undo_crash_count
-from django_actors.mailbox.worker_batch import OnLock, WorkerBatchResult
+from django_actors.mailbox.worker_batch import WorkerBatchResult
+from django_actors.mailbox.worker_lock import OnLock
 from django_actors.registry import actor_types
 from django_actors.routing import RoutingScope, routed_to
 from django_actors.telemetry import telemetry

@@ -23,10 +23,10 @@ from django_actors.mailbox.sharing import SharedCommit
 from django_actors.mailbox.start_markers import StartMarker
 from django_actors.mailbox.worker_batch import (
     CommitResult,
-    MarkerLost,
     WorkerBatchResult,
     run_marked_actors,
 )
+from django_actors.mailbox.worker_lock import MarkerLost
 from django_actors.worker.isolated_reruns import IsolatedReruns
 from django_actors.worker.pool import Pool
 from django_actors.worker.thread_group import ThreadGroup, turn_timeout_name, worker_database
