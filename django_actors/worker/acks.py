@@ -4,8 +4,8 @@ A *claim* reserves a delivery for this worker, a *send* is the call of the chann
 an *ack* stores the send's verdict. A send stays in `ChannelPools.finished` until its ack is done.
 
 The thread of `sends.SendLoop` normally acks between its claims. While it works through a backlog,
-it hands each ack to a second thread, so that the database stores verdicts during the next claim.
-There is only one ack at a time. All times are `time.monotonic()`.
+it hands each large ack to a second thread, so that the database stores verdicts during the next
+claim. There is only one ack at a time. All times are `time.monotonic()`.
 """
 
 import time
@@ -26,6 +26,8 @@ from django_actors.worker.thread_group import ThreadGroup, worker_database
 #: Seconds between acks while the channels have a backlog, so that more sends share a commit. An ack
 #: that takes longer than this also holds back further claims.
 _INTERVAL_IN_BACKLOG = 0.1
+#: An ack of fewer sends is too short to be worth the second thread and its connection.
+_MIN_SENDS_HANDED_OVER = 50
 
 
 class Acks:
@@ -73,7 +75,8 @@ class Acks:
         self._began_at = time.monotonic()
         # After the second thread has failed, perhaps for lack of a connection, this thread acks.
         can_hand_over = not (is_stopping or db.has_single_writer or self._is_handed_over)
-        if has_backlog and can_hand_over and not any(map(may_unblock_another, finished)):
+        is_worth_it = has_backlog and len(finished) >= _MIN_SENDS_HANDED_OVER
+        if is_worth_it and can_hand_over and not any(map(may_unblock_another, finished)):
             self._is_handed_over = True
             self.second_thread.add([finished])
         else:

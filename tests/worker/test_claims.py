@@ -54,8 +54,9 @@ def test_claims_of_slow_sends_stay_small(slow_rounds):
 
 
 @pytest.fixture
-def ackers():
-    """Collects the name of the thread that acks each delivery."""
+def ackers(monkeypatch):
+    """Collects the name of the thread that acks each delivery. Two sends make a large ack."""
+    monkeypatch.setattr("django_actors.worker.acks._MIN_SENDS_HANDED_OVER", 2)
     names = []
 
     def note_thread(**arguments):
@@ -86,8 +87,8 @@ def test_a_backlog_is_acked_although_the_second_thread_gets_no_connection(ackers
     refusals = []
     connection_created.connect(refuse)
     try:
-        sizes_of_claims(6, seconds=0)
+        sizes_of_claims(20, seconds=0)
     finally:
         connection_created.disconnect(refuse)
     assert refusals
-    assert ackers == ["actors-deliveries"] * 6
+    assert ackers == ["actors-deliveries"] * 20
