@@ -27,6 +27,8 @@ PAGE_SIZES = 10, 25, 50, 100, 150, 250, 400, 650, 1000
 _PAGE_GROWTH = 4
 #: The most gaps that one search looks in at one rank. The next search goes on with the other gaps.
 GAPS_PER_SEARCH = 8
+#: The rows that one statement reads in a gap.
+_GAP_PAGE_SIZE = 100
 
 # Values that sort after every stored value.
 _AFTER_ALL_TYPES = "\x7f"
@@ -105,8 +107,7 @@ class IndexReader:
         found = set(self._backlogs.types[rank])
         gaps, is_complete = self._backlogs.next_gaps(rank)
         for after, before in gaps:
-            while name := polls.first_type_between(self._db, rank, after, before):
-                found.add(after := name)
+            found.update(self._types_in_gap(rank, after, before))
         return found, is_complete
 
     def actors(
@@ -140,6 +141,14 @@ class IndexReader:
         while entry and entry.rank == rank:
             yield entry.actor_type
             entry = self._entry_after(entry._replace(actor_id=_AFTER_ALL_IDS))
+
+    def _types_in_gap(self, rank: int, after: str, before: str) -> Iterator[str]:
+        while True:
+            names = polls.types_between(self._db, rank, after, before, _GAP_PAGE_SIZE)
+            yield from names
+            if len(names) < _GAP_PAGE_SIZE:
+                return
+            after = names[-1]
 
     def _entry_after(self, entry: IndexEntry) -> IndexEntry | None:
         # The first page is long, because it may well hold the whole index.

@@ -55,7 +55,7 @@ class Simulation:
         monkeypatch.setattr(polls, "next_due", lambda db: None)
         monkeypatch.setattr(polls, "ready_after", self.ready_after)
         monkeypatch.setattr(polls, "first_rank_between", lambda db, after, before: None)
-        monkeypatch.setattr(polls, "first_type_between", self.first_type_between)
+        monkeypatch.setattr(polls, "types_between", self.types_between)
         monkeypatch.setattr(polls, "last_ready", self.last_ready)
         monkeypatch.setattr(start_markers, "mark_actors", self.mark_actors)
         monkeypatch.setattr(start_markers, "unmark_actors", lambda *args: [])
@@ -68,8 +68,8 @@ class Simulation:
         start = bisect_right(self.rows, entry, key=lambda row: row[:3])
         return self.rows[start : start + limit]
 
-    def first_type_between(self, db, rank, after, before):
-        return min((row[1] for row in self.rows if after < row[1] < before), default=None)
+    def types_between(self, db, rank, after, before, limit):
+        return [row[1] for row in self.rows if after < row[1] < before][:limit]
 
     def last_ready(self, db, rank, actor_type):
         return max(row[2] for row in self.rows if row[1] == actor_type)

@@ -50,26 +50,24 @@ def ready_after(db: Database, entry: IndexEntry, limit: int) -> Rows:
 
 def first_rank_between(db: Database, after: int, before: int) -> int | None:
     """Return the first rank that has a ready message and lies strictly between the two ranks."""
-    rank: int | None = _first(db, "ready", "ready > %s AND ready < %s", [after, before])
-    return rank
+    ranks = _column(db, "ready", "ready > %s AND ready < %s", [after, before], 1)
+    return ranks[0] if ranks else None
 
 
-def first_type_between(db: Database, rank: int, after: str, before: str) -> str | None:
-    """Return the first actor type with a message at this rank, strictly between the two names."""
-    # Given `ready = %s`, PostgreSQL could take the order from the index of mailboxes, which also
-    # holds the finished messages. With a list, only the index of ready messages has the order.
-    between = "ready IN (%s, %s) AND actor_type > %s AND actor_type < %s"
-    actor_type: str | None = _first(db, "actor_type", between, [rank, rank, after, before])
-    return actor_type
+def types_between(db: Database, rank: int, after: str, before: str, limit: int) -> list[str]:
+    """Return the actor type of each index entry at this rank, strictly between the two names."""
+    # The subqueries hide the names from PostgreSQL's planner. If it expected few messages between
+    # them, it might read the index of mailboxes, which also holds the finished messages.
+    between = "ready = %s AND actor_type > (SELECT %s) AND actor_type < (SELECT %s)"
+    return _column(db, "actor_type", between, [rank, after, before], limit)
 
 
-def _first(db: Database, column: str, where: str, params: Sequence[Any]) -> Any:
+def _column(db: Database, name: str, where: str, params: Sequence[Any], limit: int) -> list[Any]:
     sql = (
-        f"SELECT {column} FROM {dialect(db).READY_MESSAGES} WHERE ready IS NOT NULL AND {where} "
-        f"{_INDEX_ORDER} {db.limit_clause(1)}"
+        f"SELECT {name} FROM {dialect(db).READY_MESSAGES} WHERE ready IS NOT NULL AND {where} "
+        f"{_INDEX_ORDER} {db.limit_clause(limit)}"
     )
-    rows = db.rows(Preparable(sql), params)
-    return rows[0][0] if rows else None
+    return [value for (value,) in db.rows(Preparable(sql), params)]
 
 
 def last_ready(db: Database, rank: int, actor_type: str) -> str:
