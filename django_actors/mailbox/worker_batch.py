@@ -3,8 +3,8 @@
 A *turn* is one run of an operation, and a *batch* is the turns of one actor that commit together.
 The marker is a note on the actor's row that this worker is about to run it: see
 `mailbox.start_markers`. If the transaction has the batches of several actors, it is a *shared
-commit*: see `mailbox.sharing`. If a shared commit fails, its actors run again, each in a transaction
-of its own.
+commit*: see `mailbox.sharing`. If a shared commit fails, its actors run again, each in a
+transaction of its own.
 
 Unlike a batch that a web process runs for a call, a worker's transaction has a time-out, which the
 database and the worker's watchdog both enforce.
