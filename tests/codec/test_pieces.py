@@ -1,6 +1,7 @@
 """A large state, which is converted in pieces, behaves as if each turn converted all of it."""
 
 import random
+import time
 from collections import deque
 from dataclasses import dataclass
 from decimal import Decimal
@@ -247,3 +248,17 @@ def test_a_validator_that_reads_another_field_sees_each_change(transactional_db)
     sent = [Limited.ref("l").fill.enqueue(limit) for limit in (3000, 2500, 2000, 1999)]
     drain()
     assert [each.outcome().status for each in sent] == ["completed"] * 3 + ["dead"]
+
+
+def test_a_batch_goes_on_after_a_first_conversion_that_outlasts_its_usual_time(ledger, monkeypatch):
+    def convert_slowly(entry):
+        conversions.append(entry.number)
+        time.sleep(0.03 if entry.number == 0 else 0)
+
+    monkeypatch.setattr("django_actors.mailbox.batch_size.MAX_SECONDS", 0.001)
+    monkeypatch.setattr(Entry, "__post_init__", convert_slowly)
+    for _ in range(10):
+        ledger.add.enqueue()
+    drain()
+    # With a batch for each turn, it would be converted 20 times.
+    assert conversions.count(0) <= 10
