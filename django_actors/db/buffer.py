@@ -171,7 +171,7 @@ def buffering(db: Database) -> Iterator[None]:
     """
     retrier = db.retrier()
     with ExitStack() as stack:
-        retrier.run(lambda: stack.enter_context(db.transaction(retrier.remaining)))
+        retrier.run(lambda: stack.enter_context(db.transaction(retrier.remaining, can_retry=False)))
         # In a worker's turn, the SAVEPOINT above has written and removed the turn's own buffer.
         buffer = db.buffer
         if buffer is None:

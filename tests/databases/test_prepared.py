@@ -88,6 +88,14 @@ def test_work_goes_on_when_the_project_drops_them(send, in_transaction):
     assert sent() == [*BUSY, "after"]
 
 
+def test_bulk_uses_none_since_its_block_cannot_be_run_again():
+    keep_busy(SENDS["keyed enqueue"])
+    sql("DEALLOCATE ALL")
+    with django_actors.bulk():
+        SENDS["keyed enqueue"]("after")
+    assert sent() == [*BUSY, "after"]
+
+
 def test_a_transaction_that_a_callback_begins_uses_none():
     def callback():
         sql("DEALLOCATE ALL")
