@@ -26,6 +26,8 @@ from django_actors.worker.thread_group import ThreadGroup, worker_database
 #: Seconds between acks while the channels have a backlog, so that more sends share a commit. An ack
 #: that takes longer than this also holds back further claims.
 _INTERVAL_IN_BACKLOG = 0.1
+#: This many finished sends wait for no more, since sharing their commit would save little.
+_MAX_SENDS_WAITING = 500
 #: An ack of fewer sends is too short to be worth the second thread and its connection.
 _MIN_SENDS_HANDED_OVER = 50
 
@@ -69,7 +71,8 @@ class Acks:
             return
         self._remove_acked(db)
         finished, is_stopping = list(self._pools.finished.copy()), self._group.stopping
-        may_wait = self._is_within_interval() and not is_stopping
+        is_large = len(finished) >= _MAX_SENDS_WAITING
+        may_wait = self._is_within_interval() and not (is_stopping or is_large)
         if not finished or (may_wait and all(map(self._can_wait, finished))):
             return
         self._began_at = time.monotonic()
