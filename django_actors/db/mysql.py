@@ -80,6 +80,7 @@ _MULTI_STATEMENTS = 1 << 16
 _MAX_JOINED_CHARACTERS = 256 * 1024
 # With a plain BEGIN, the statements after an abort would each be committed.
 _BEGIN = TransactionControl("SET autocommit = 0")
+_END = TransactionControl("SET autocommit = 1")
 #: Adding an id to this number fails with `_OUT_OF_RANGE`, in every SQL mode. Adding NULL does not.
 _LARGEST_NUMBER = 2**64 - 1
 _LOCKS_AND_READS = re.compile(
@@ -98,24 +99,9 @@ def _code(error: BaseException) -> Any:
     return error.args[0] if error.args else None
 
 
-def _accepts_joined(driver: Any) -> bool:
-    """Whether the driver's connection takes several statements in one string."""
-    return bool(getattr(driver, "client_flag", 0) & _MULTI_STATEMENTS)
-
-
-def _commit_unless_committed(connection: Any, commit: Callable[[], None]) -> None:
-    """Replace a connection's `_commit`, to skip its round trip after `MySQL.COMMIT` was sent.
-
-    Only then has the server turned autocommit on while Django has it off.
-    """
-    driver = connection.connection
-    if connection.autocommit or not (_accepts_joined(driver) and driver.get_autocommit()):
-        commit()
-
-
 class MySQL(JoiningDatabase):
     # The driver knows the server's mode, and so sends nothing when Django turns autocommit on.
-    COMMIT = (*JoiningDatabase.COMMIT, (TransactionControl("SET autocommit = 1"), ()))
+    COMMIT = (*JoiningDatabase.COMMIT, (_END, ()))
     NOW = "UTC_TIMESTAMP(6)"
     # If the ids are a large share of a small table, MySQL would scan the table, and so wait for
     # every locked row.
@@ -126,22 +112,33 @@ class MySQL(JoiningDatabase):
 
     def __init__(self, connection: Any) -> None:
         super().__init__(connection)
-        connection._commit = partial(_commit_unless_committed, connection, connection._commit)
+        #: Whether `COMMIT` has been sent for the `atomic()` block that is open.
+        self._has_committed = False
+        connection._commit = partial(self._commit_unless_committed, connection._commit)
+
+    def _commit_unless_committed(self, commit: Callable[[], None]) -> None:
+        """Replace the connection's `_commit`, to spare it a round trip with nothing to commit."""
+        has_committed, self._has_committed = self._has_committed, False
+        if not has_committed:
+            commit()
 
     @property
     def can_execute_together(self) -> bool:
         if self.connection.connection is None:
             self.connection.ensure_connection()
-        return _accepts_joined(self.connection.connection)
+        return bool(getattr(self.connection.connection, "client_flag", 0) & _MULTI_STATEMENTS)
 
     def send(self, cursor: Any, statements: Sequence[Statement]) -> list[Rows]:
         size = sum(
             [len(value) for _, values in statements for value in values if type(value) is str]
         )
-        if size <= _MAX_JOINED_CHARACTERS:
-            return super().send(cursor, statements)
         send = super().send
-        return [send(cursor, [statement])[0] for statement in statements]
+        if size <= _MAX_JOINED_CHARACTERS:
+            results = send(cursor, statements)
+        else:
+            results = [send(cursor, [statement])[0] for statement in statements]
+        self._has_committed |= statements[-1][0] is _END
+        return results
 
     def _atomic(self, wait: float | None) -> AbstractContextManager[None]:
         self.connection.close_if_health_check_failed()
@@ -158,9 +155,10 @@ class MySQL(JoiningDatabase):
             with super()._atomic(None):
                 del connection._start_transaction_under_autocommit
                 yield
-                if not (connection.needs_rollback or connection.connection.get_autocommit()):
+                if not (connection.needs_rollback or self._has_committed):
                     self.execute_together(*self.COMMIT)
         finally:
+            self._has_committed = False
             vars(connection).pop("_start_transaction_under_autocommit", None)
 
     def rows(self, sql: str, params: Sequence[Any] = ()) -> Rows:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from django.db import IntegrityError
+from django.db import IntegrityError, NotSupportedError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_actors.db.database import Database
@@ -87,7 +87,11 @@ class JoiningDatabase(Database):
         with self.connection.wrap_database_errors:
             results = [self._rows_of(driver_cursor)]
             for _ in statements[1:]:
-                driver_cursor.nextset()
+                if not driver_cursor.nextset():
+                    raise NotSupportedError(
+                        "The server answered only some statements of a round trip. If a proxy "
+                        'stands before MySQL, set OPTIONS["multi_statements"] to False.'
+                    )
                 results.append(self._rows_of(driver_cursor))
         return results
 

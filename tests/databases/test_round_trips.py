@@ -63,6 +63,22 @@ def test_django_adds_no_statements_of_its_own_to_a_call():
     assert sql("SELECT @@autocommit") == ((1,),)
 
 
+@on_servers
+def test_a_callbacks_own_transaction_commits():
+    def callback():
+        with transaction.atomic():
+            Note.objects.create(text="callback")
+
+    Scripted.ref("s").run(step(lambda actor: transaction.on_commit(callback)))
+    assert elsewhere(Note.objects.count) == 1
+
+
+@on_servers
+def test_a_call_with_a_large_state_commits_as_any_other():
+    assert Journal.ref("j").write.using(idempotency_key="k")("x" * 300_000) == 1
+    assert elsewhere(Message.objects.count) == 1
+
+
 @on_innodb
 def test_a_connection_that_takes_one_statement_at_a_time_only_needs_more_round_trips():
     add = Cart.ref("c").add
