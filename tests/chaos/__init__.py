@@ -9,10 +9,11 @@ How a run works
 
 2. `processes.py` starts the *programs*, and restarts each one that is killed:
 
-   - five workers, each a *tree* of a supervisor, worker processes and children (`workers.py`,
+   - six workers, each a *tree* of a supervisor, worker processes and children (`workers.py`,
      `process_tree.py`). Three serve the bank and the side-loads. One of those, the *steady worker*,
      is never killed or frozen, so that its memory and connections can be measured
-     (`resources.py`). The two *task workers* run the tasks of the task producer;
+     (`resources.py`). The two *task workers* run the tasks of the task producer, and the *quick
+     worker* runs the messages of the quick producer;
    - three *callers*, which move money between account actors (`bank.py`). This is the main load;
    - three *side-loads*, which use the features that the bank does not: delays, reminders, cancel,
      retry and pruning (`message_scenarios.py`); order keys and `max_in_flight`
@@ -20,6 +21,8 @@ How a run works
      (`feature_scenarios.py`);
    - the *task producer*, which enqueues tasks that crash, leak or hang, among innocent ones
      (`task_load.py`). No fault is aimed at it;
+   - the *quick producer*, which gives many actors a quick message or two, so that workers share
+     commits between them (`shared_commits.py`). No fault is aimed at it;
    - the *prober*, which measures how long new work waits to start (`probes.py`), and the *watcher*,
      which follows two accounts through a live query (`live_queries.py`). No fault is aimed at them.
 
@@ -35,7 +38,8 @@ How a run works
    (SIGSTOP) a whole program, or one process of a worker. It deploys task workers (SIGTERM, and then
    SIGKILL), cuts connections, and crashes the database server or, in a cluster, one node
    (`cluster_faults.py`). Some kills and freezes hit at a *pause point*, such as between a send and
-   its ack (`coordination.py`). `fault_history.py` records what each fault hit, and when.
+   its ack (`coordination.py`), or inside a shared commit (`shared_commit_faults.py`).
+   `fault_history.py` records what each fault hit, and when.
 
 5. When the callers have finished, the run *winds down*: the side-loads stop, the workers finish all
    remaining work, and the programs are sent SIGTERM.

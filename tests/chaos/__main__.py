@@ -29,6 +29,7 @@ FAULT_FIGURES = [
     "freezes",
     "freezes past the time-outs",
     "faults at a chosen moment",
+    "faults inside a shared commit",
     "deploys",
     "faults of task workers",
     *(f"faults that hit a {scope}" for scope in (SUPERVISOR, WORKER_PROCESS, CHILD, WHOLE_TREE)),
@@ -64,6 +65,11 @@ def parse_options():
         type=count,
         help="kills and freezes of task workers; default: 3, and one for every 5 kills",
     )
+    add(
+        "--shared-faults",
+        type=count,
+        help="kills and freezes inside a shared commit; default: 2, and one for every 8 kills",
+    )
     add("--side-share", type=float, default=1, help="of each minute, in which side-loads run")
     add("--batch", type=count, default=40, help="the most messages in a caller's transaction")
     add("--lead", type=count, default=25, help="the steps that a caller may be ahead of workers")
@@ -97,6 +103,7 @@ def parse_options():
         "bad_tasks": 5 + options.kills // 5,
         "deploys": 1 + options.kills // 10,
         "task_faults": 3 + options.kills // 5,
+        "shared_faults": 2 + options.kills // 8,
     }
     for name, default in defaults.items():
         if getattr(options, name) is None:

@@ -17,13 +17,18 @@ SIDE_LOADS = [MESSAGE_SCENARIOS, ORDERED_PRODUCER, FEATURE_SCENARIOS]
 PROBER = "prober"
 WATCHER = "watcher"
 TASK_PRODUCER = "task-producer"
+QUICK_PRODUCER = "quick-producer"
 #: The worker that is never killed or frozen, so that its memory and connections can be measured.
 STEADY_WORKER = "steady"
 #: The other workers of the bank and the side-loads. They are killed and frozen.
 TARGET_WORKERS = ["worker0", "worker1"]
 BANK_WORKERS = [STEADY_WORKER, *TARGET_WORKERS]
+#: The worker that runs only actors of `QUICK_TYPE`. It is killed and frozen inside shared commits.
+QUICK_WORKER = "quick-worker"
 #: The workers of `TASK_QUEUE`. They are killed, frozen and deployed.
 TASK_WORKERS = ["task-worker0", "task-worker1"]
+#: The workers that run turns, and that faults are aimed at.
+TURN_TARGETS = [*TARGET_WORKERS, QUICK_WORKER]
 #: The workers that have `--processes 2`, except on SQLite.
 WITH_TWO_PROCESSES = ["worker0"]
 
@@ -33,6 +38,8 @@ ACCOUNT_TYPE = "chaos.Account"
 SCENARIO_TYPE = "chaos.MessageScenario"
 BACKLOGGED_TYPE = "chaos.Backlogged"
 PROBE_TYPE = "chaos.Probe"
+QUICK_TYPE = "chaos.Quick"
+QUICK_CHANNEL = "chaos.quick"
 RECEIPT_CHANNEL = "chaos.receipt"
 PROBE_CHANNEL = "chaos.probe"
 ORDERED_CHANNEL = "chaos.ordered"

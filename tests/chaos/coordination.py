@@ -51,13 +51,15 @@ def wait_for_side_load_time(at_least=0):
 # Pause points
 
 IN_TURN = "in-a-turn"
+IN_SHARED_COMMIT = "in-a-shared-commit"
 SENT = "sent-but-not-acked"
 IN_CAPPED_SEND = "in-a-capped-send"
 SCHEDULING = "enqueueing-an-occurrence"
 COMMITTED = "committed-but-not-journalled"
 IN_LONG_TASK = "in-a-long-task"
 
-#: True in a caller, a side-load, a target worker's worker process, and a task worker's child.
+#: True in a caller, a side-load, a task worker's child, and the worker process of a target worker
+#: or of the quick worker.
 may_pause = False
 
 
@@ -67,7 +69,7 @@ def pause_point(point):
         return False
     try:
         # Only one process can win the rename.
-        _flag_of(point).rename(journal.folder() / f"paused.{os.getpid()}")
+        _flag_of(point).rename(journal.folder() / f"paused.{point}.{os.getpid()}")
     except FileNotFoundError:
         return False
     signal.raise_signal(signal.SIGSTOP)
@@ -85,7 +87,7 @@ def is_armed(point):
 def disarm(point):
     """Disarm the point, and return the id of the process that has reached it, or None."""
     _flag_of(point).unlink(missing_ok=True)
-    for path in journal.folder().glob("paused.*"):
+    for path in journal.folder().glob(f"paused.{point}.*"):
         path.unlink()
         return int(path.suffix[1:])
     return None

@@ -22,6 +22,7 @@ from tests.chaos.fault_history import FaultHistory
 from tests.chaos.message_scenarios import MessageScenarioEvidence
 from tests.chaos.models import Entry, Note
 from tests.chaos.ordered_deliveries import OrderedEvidence
+from tests.chaos.shared_commits import SharedCommitEvidence
 from tests.chaos.task_checks import TaskEvidence
 
 #: The number of journal records that a helper process is given to look up at a time.
@@ -101,6 +102,7 @@ class Evidence:
         columns = "delivery_id", "payload", "status", "attempts", "claim_count", "result", "error"
         receipts = Delivery.objects.filter(channel=config.RECEIPT_CHANNEL)
         self.receipts = list(receipts.values_list(*columns, named=True).iterator())
+        self.shared_commits = SharedCommitEvidence()
         self.message_scenarios = MessageScenarioEvidence()
         self.feature_scenarios = scenarios.read_runs(config.FEATURE_SCENARIOS)
         self.faults = FaultHistory.read()
@@ -197,6 +199,7 @@ class Evidence:
             "resends when unsure": self.counts["unsure"],
             "resends after an answer": self.counts["repeat"],
             "repeated sends of a delivery": sum(sends - 1 for sends in accepted if sends),
+            **self.shared_commits.figures(),
             "message scenarios": len(self.message_scenarios.runs),
             "feature scenarios": len(self.feature_scenarios),
             "re-encryptions": sum(1 for _ in journal.read(stored_data.REENCRYPTIONS)),

@@ -41,6 +41,7 @@ from tests.chaos.process_tree import CHILD, SUPERVISOR, WHOLE_TREE, WORKER_PROCE
 from tests.chaos.processes import Target
 from tests.chaos.queries import retrying, unfinished
 from tests.chaos.resources import ResourceMonitor
+from tests.chaos.shared_commit_faults import SharedCommitFaults
 
 #: The run is given up when nothing has moved for this many seconds.
 STALL_SECONDS = 90
@@ -96,6 +97,7 @@ class FaultInjector:
         self.programs = programs
         self.random = random.Random(options.seed)
         self.resources = ResourceMonitor(options.messages)
+        self.shared_commit_faults = SharedCommitFaults(options, programs, self._record)
         #: Figures for the report, by label.
         self.counts = Counter()
         self._kill_points, self._kill_scopes = cycle(_KILL_POINTS), cycle(_KILL_SCOPES)
@@ -133,6 +135,7 @@ class FaultInjector:
         self._wait_for(
             "The callers", lambda: not programs.is_any_running(*config.CALLERS), self._sent
         )
+        self._wait_for("The shared commits", self.shared_commit_faults.are_done)
         self._wait_for("The frozen processes", lambda: not programs.freezes)
 
     def _wind_down(self):
@@ -141,11 +144,10 @@ class FaultInjector:
         coordination.start_winding_down()
         # The feature scenarios end with a re-encryption, which reads every row.
         reencryption_seconds = self.options.messages // 2000
+        loads = *config.SIDE_LOADS, config.PROBER, config.TASK_PRODUCER, config.QUICK_PRODUCER
         self._wait_for(
             "The side-loads",
-            lambda: (
-                not programs.is_any_running(*config.SIDE_LOADS, config.PROBER, config.TASK_PRODUCER)
-            ),
+            lambda: not programs.is_any_running(*loads),
             stall_seconds=STALL_SECONDS + reencryption_seconds,
         )
         self._wait_for("The workers", lambda: not unfinished(), unfinished, every=0.2)
@@ -322,6 +324,7 @@ class FaultInjector:
         """Sleep, and then do the parent's periodic work."""
         time.sleep(seconds)
         self.programs.poll()
+        self.shared_commit_faults.poll()
         self.resources.sample_if_due()
         if journal.is_status_line_due():
             labels = "kills", "freezes", "cuts", "server crashes"

@@ -23,6 +23,7 @@ _MODULES = [
     "ordered_deliveries",
     "probes",
     "schedules",
+    "shared_commits",
     "stored_data",
 ]
 
@@ -35,7 +36,7 @@ def main():
         coordination.may_pause = role == process_tree.CHILD
     else:
         coordination.may_pause = role == process_tree.WORKER_PROCESS and (
-            worker in config.TARGET_WORKERS
+            worker in config.TURN_TARGETS
         )
         for module in _MODULES:
             import_module(f"tests.chaos.{module}")

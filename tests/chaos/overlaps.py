@@ -71,7 +71,9 @@ def seen():
 
 def has_overlapped(member):
     """Return whether a later run has started while this process still ran an earlier one."""
-    return any(earlier.member == member for earlier, _ in seen().values())
+    # `seen` would not do: it keeps one record of an overlap, which may name the run's subprocess.
+    pairs = (map(Runner.from_json, record["runners"]) for record in journal.read(_JOURNAL))
+    return any(min(pair).member == member for pair in pairs)
 
 
 def runs_overlap_only_if_a_host_was_away(evidence):

@@ -37,6 +37,7 @@ from tests.chaos import (
     process_tree,
     queries,
     sabotages,
+    shared_commits,
     task_load,
     workers,
 )
@@ -126,13 +127,14 @@ class Programs:
         self._starts = Counter()
         #: The `TreeWatch` of each worker whose supervisor has ended, until all its processes have.
         self._dying_trees = []
-        self.worker_names = list(config.BANK_WORKERS)
+        self.worker_names = [*config.BANK_WORKERS, config.QUICK_WORKER]
         self._main_functions = {
             config.MESSAGE_SCENARIOS: message_scenarios.run,
             config.PROBER: probes.run,
             config.ORDERED_PRODUCER: ordered_deliveries.run,
             config.FEATURE_SCENARIOS: feature_scenarios.run,
             config.WATCHER: live_queries.run,
+            config.QUICK_PRODUCER: partial(shared_commits.run, options.seed),
         }
         for index, name in enumerate(config.CALLERS):
             quota = len(range(index, options.messages, len(config.CALLERS)))

@@ -34,6 +34,7 @@ def test_nothing_is_lost_doubled_reordered_or_stalled_under_faults(database_name
     assert figure(run, "  of which rejected") > 0
     assert (figure(run, "kills"), figure(run, "freezes")) == (4, 2)
     assert figure(run, "faults at a chosen moment") > 0
+    assert figure(run, "faults inside a shared commit") == 2
     assert figure(run, "server crashes") == (database_name != "sqlite")
     assert figure(run, "bad tasks") == 5
     assert figure(run, "quick tasks") > 0

@@ -42,10 +42,14 @@ def become_supervisor(name, tree):
     overrides = environment.overrides()
     own = {"CHAOS_WORKER": name, "CHAOS_TREE": tree, "CHAOS_SUPERVISOR_PID": os.getpid()}
     overrides["settings"] |= own
-    options = [f"--processes={process_count(name)}", f"--threads={config.WORKER_THREADS}"]
+    # With one thread, more of the quick worker's actors are queued together, and so share a commit.
+    threads = 1 if name == config.QUICK_WORKER else config.WORKER_THREADS
+    options = [f"--processes={process_count(name)}", f"--threads={threads}"]
     if name in config.TASK_WORKERS:
         overrides["actors"]["CLAIM_TTL"] = config.TASK_CLAIM_TTL
         options += ["--only=deliveries", f"--channel={config.TASK_CHANNEL}"]
+    elif name == config.QUICK_WORKER:
+        options += ["--only=messages", f"--type={config.QUICK_TYPE}"]
     else:
         options += [f"--exclude-channel={config.TASK_CHANNEL}"]
     if name == config.STEADY_WORKER:
@@ -156,7 +160,7 @@ def explain_endings(evidence):
             # Only the process itself has logged why, or the supervisor was killed before it could.
             cause = "".join(re.findall(r"Timeout \(0:|is winding down.*", log))
         # On a slow machine a turn can overrun with no fault. A task worker runs no turns.
-        may_time_out = member.tree.partition(".")[0] in config.TARGET_WORKERS or FREEZE in kinds
+        may_time_out = member.tree.partition(".")[0] in config.TURN_TARGETS or FREEZE in kinds
         if FREEZE in kinds and _HUNG.search(cause):
             figures["worker processes killed as hung"] += 1
         elif may_time_out and _TIMED_OUT.search(cause):

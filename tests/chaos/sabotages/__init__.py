@@ -11,7 +11,7 @@ sabotage imports actors inside its function, because the command line lists the 
 Django is set up.
 """
 
-from tests.chaos.sabotages import deliveries, messages, other_features, workers  # noqa: F401
+from tests.chaos.sabotages import deliveries, messages, other_features, shared_commits, workers  # noqa: F401
 from tests.chaos.sabotages.hooks import SABOTAGES, hooks_without_effect, install_in
 
 __all__ = ["SABOTAGES", "hooks_without_effect", "install_in"]

@@ -7,8 +7,13 @@ A hook stops matching when the library's SQL changes, and the run would then tes
 So each hook leaves a file in the run's folder when it is installed, and another when it has
 changed something. `hooks_without_effect` compares the files.
 
-The SQL hooks are Django's execute wrappers. While a connection has one, the library sends each
-statement to PostgreSQL alone and unprepared, so a hook sees whole statements on every database.
+The SQL hooks are Django's execute wrappers. The library may send several statements in one round
+trip, but a wrapper still sees them one at a time and unprepared, and never sees BEGIN or COMMIT.
+A hook that follows a statement runs after that whole round trip, and before the COMMIT.
+
+Rows that `bulk()` or a worker's turns have buffered are inserted many at a time, in a form that
+depends on the database. `Statement.row_for` does not read that form, so a sabotage of such rows
+changes them after their INSERT.
 """
 
 import re
@@ -25,7 +30,12 @@ INSTANCE = "django_actors_instance"
 MESSAGE = "django_actors_message"
 DELIVERY = "django_actors_delivery"
 
-_INSERT = re.compile(r"INSERT INTO (\w+) \(([^)]*)\) VALUES \([^)]*\)(.*)", re.DOTALL)
+#: Matches an INSERT of one row. On PostgreSQL, a row with an idempotency key has the SELECT form.
+_INSERT = re.compile(
+    r"(?P<start>(?:WITH .*)?INSERT INTO (?P<table>\w+)) \((?P<columns>[^)]*)\) "
+    r"(?P<verb>VALUES \(|SELECT )%s(?:, %s)*(?P<ending>(?:\)(?!, \()| FROM ).*)",
+    re.DOTALL,
+)
 
 
 class Sabotage(NamedTuple):
@@ -45,7 +55,7 @@ SABOTAGES = {}
 
 #: The options of a broken build's run, unless its sabotage gives other values.
 _DEFAULT_COUNTS = {"messages": 600} | dict.fromkeys(
-    ["kills", "freezes", "bad_tasks", "deploys", "task_faults"], 0
+    ["kills", "freezes", "bad_tasks", "deploys", "task_faults", "shared_faults"], 0
 )
 
 
@@ -108,17 +118,18 @@ class Statement(NamedTuple):
     def row_for(self, table):
         """Return the row that the statement inserts into the table, by column, or an empty dict."""
         match = _INSERT.fullmatch(self.sql)
-        if match is None or match[1] != table:
+        if match is None or match["table"] != table:
             return {}
-        return dict(zip(match[2].split(", "), self.params, strict=True))
+        values = self.params[match["start"].count("%s") :]
+        return dict(zip(match["columns"].split(", "), values, strict=True))
 
     def with_values(self, **values):
         """Return this INSERT of one row with other values in some columns."""
-        table, _, ending = _INSERT.fullmatch(self.sql).groups()
+        start, table, _, verb, ending = _INSERT.fullmatch(self.sql).groups()
         row = self.row_for(table) | values
         placeholders = ", ".join(["%s"] * len(row))
-        sql = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({placeholders}){ending}"
-        return Statement(sql, list(row.values()))
+        sql = f"{start} ({', '.join(row)}) {verb}{placeholders}{ending}"
+        return Statement(sql, [*self.params[: start.count("%s")], *row.values()])
 
 
 def rewrite_statements(hook):

@@ -131,7 +131,7 @@ def retry_ignored():
     @rewrite_statements
     def match_no_dead_message(statement):
         is_update = statement.matches(f"UPDATE {MESSAGE} ")
-        return statement.replace("AND status = 'dead'", "AND 1 = 0") if is_update else None
+        return statement.replace("(?<!SET )status = 'dead'", "1 = 0") if is_update else None
 
 
 @caught_by("the destroyed stay gone", messages=150)
