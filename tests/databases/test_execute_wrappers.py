@@ -1,11 +1,12 @@
 """A project's execute wrappers work as Django documents, though statements share round trips."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 from django.db import IntegrityError, connection
 
 from django_actors import bulk
+from django_actors.db import database
 from django_actors.exceptions import MessageFailed
 from django_actors.models import Message
 from tests.databases.test_aborts import sql
@@ -125,6 +126,14 @@ def test_a_wrapper_costs_a_call_no_round_trip_but_the_commits(wrapper):
         sent = round_trips(call)
     assert len([text for text in sent if not text.startswith("COMMIT")]) == 2
     assert ("route=" in sent[1]) == (wrapper is commenting)
+
+
+def test_a_long_round_trip_passes_through_many_wrappers():
+    with ExitStack() as stack:
+        for _ in range(10):
+            stack.enter_context(connection.execute_wrapper(observing))
+        results = database().execute_together(*[("SELECT %s", [n]) for n in range(250)])
+    assert [number for [(number,)] in results] == list(range(250))
 
 
 def test_bulk_does_not_split_a_calls_round_trips():
