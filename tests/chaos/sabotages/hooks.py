@@ -112,8 +112,9 @@ class Statement(NamedTuple):
         return Statement(re.sub(pattern, text, self.sql), self.params[:start] + self.params[end:])
 
     def restricted_to(self, condition):
-        """Return the statement, which must end with its WHERE clause, with one more condition."""
-        return Statement(f"{self.sql} AND {condition}", self.params)
+        """Return the statement with one more condition. Only RETURNING may follow its WHERE."""
+        start, returning, columns = self.sql.partition(" RETURNING ")
+        return Statement(f"{start} AND {condition}{returning}{columns}", self.params)
 
     def row_for(self, table):
         """Return the row that the statement inserts into the table, by column, or an empty dict."""
