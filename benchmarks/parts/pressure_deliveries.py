@@ -3,6 +3,7 @@
 import time
 from contextlib import closing, contextmanager
 from datetime import timedelta
+from io import StringIO
 
 from django.core.management import call_command
 from django.db import connection
@@ -38,10 +39,10 @@ def due_flood(stage):
         tables.analyze([_TABLE])
         wait_until(lambda later=later: timezone.now() > later, [])
         # The pause makes all of them come due for the running worker at a known moment.
-        call_command("actors_pause", "nothing", verbosity=0)
+        call_command("actors_pause", "nothing", stdout=StringIO())
         with stage.command("actors_worker") as worker:
             wait_until(Worker.objects.exists, [worker], pause=0.05)
-            call_command("actors_resume", "nothing", verbosity=0)
+            call_command("actors_resume", "nothing", stdout=StringIO())
             resumed = time.monotonic()
             wait_for_starts([0, *figures], [worker])
         for n, figure in figures.items():

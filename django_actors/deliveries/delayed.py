@@ -17,7 +17,7 @@ from datetime import datetime
 
 from django_actors.db import Database
 from django_actors.deliveries.store import delayed_rows
-from django_actors.deliveries.store.delayed_rows import DelayedRow
+from django_actors.deliveries.store.delayed_rows import DelayedRow, IndexEntry
 from django_actors.deliveries.store.queues import DeliveryQueue
 from django_actors.deliveries.store.transitions import DeliveryStore
 
@@ -37,7 +37,7 @@ class DelayedSearch:
 
     def _forget(self) -> None:
         #: The last row that the search has read, or None if it has not begun.
-        self._reached: DelayedRow | None = None
+        self._reached: IndexEntry | None = None
         #: The crowded fairness keys of each priority.
         self._crowded: dict[int, set[str]] = defaultdict(set)
         self._seconds_spent = 0.0
@@ -52,7 +52,7 @@ class DelayedSearch:
             self._forget()
         if is_flood:
             rows += self._search(db, queue, now, rows)
-        position_by_id = delayed_rows.lock(db, [*{row.id for row in rows}])
+        position_by_id = delayed_rows.lock(db, [*{row.entry.id for row in rows}])
         DeliveryStore(db).make_ready(position_by_id)
         return is_flood and bool(position_by_id)
 
@@ -63,14 +63,14 @@ class DelayedSearch:
 
         At its end, the search still finds the rows that come due later.
         """
-        began, start = time.monotonic(), self._reached or earliest[-1]
+        began, start = time.monotonic(), self._reached or earliest[-1].entry
         self._note_crowded(earliest)
         rest = delayed_rows.due_after(db, queue, now, start)
         found = delayed_rows.uncrowded(db, rest, _ROWS_SEARCHED, self._crowded, _PAGE_SIZE)
         is_at_end = False
         if len(found) == _PAGE_SIZE:
             self._note_crowded(found)
-            self._reached = found[-1]
+            self._reached = found[-1].entry
         elif last := delayed_rows.nth(db, rest, _ROWS_SEARCHED):
             self._reached = last
         else:

@@ -24,24 +24,30 @@ MAX_CROWDED_KEYS = 100
 _COLUMNS = "next_attempt_at, id, priority, fairness_key"
 
 
-class DelayedRow(NamedTuple):
+class IndexEntry(NamedTuple):
+    """Where a delayed row stands in the index."""
+
     due_at: datetime
     id: int
+
+
+class DelayedRow(NamedTuple):
+    entry: IndexEntry
     priority: int
     fairness_key: str
 
 
 def _as_delayed(rows: Rows) -> list[DelayedRow]:
-    return [DelayedRow(read_time(due_at), *rest) for due_at, *rest in rows]
+    return [DelayedRow(IndexEntry(read_time(at), id_), *rest) for at, id_, *rest in rows]
 
 
 def earliest_due(db: Database, queue: DeliveryQueue, now: datetime, limit: int) -> list[DelayedRow]:
     """Return the queue's first delayed rows, as far as they are due."""
     rows = positions.read_first(db, queue, positions.DELAYED_BOUNDS, _COLUMNS, limit)
-    return [row for row in _as_delayed(rows) if row.due_at <= now]
+    return [row for row in _as_delayed(rows) if row.entry.due_at <= now]
 
 
-def due_after(db: Database, queue: DeliveryQueue, now: datetime, start: DelayedRow) -> Range:
+def due_after(db: Database, queue: DeliveryQueue, now: datetime, start: IndexEntry) -> Range:
     """Return the index range of the delayed rows that follow `start` and are due."""
     condition, params = positions.sorts_after(db, next_attempt_at=start.due_at, id=start.id)
     rows = positions.pending_rows(db, queue).narrowed(
@@ -76,13 +82,14 @@ def uncrowded(
     return sorted(_as_delayed([row for row in found if row[0]]))
 
 
-def nth(db: Database, rows: Range, number: int) -> DelayedRow | None:
+def nth(db: Database, rows: Range, number: int) -> IndexEntry | None:
     """Return the range's row with this number, counting from 1, or None if it has fewer rows."""
-    sql, params = rows.select_in_index_order(db, _COLUMNS, 1)
-    return next(iter(_as_delayed(db.rows(f"{sql} OFFSET {number - 1:d}", params))), None)
+    sql, params = rows.select_in_index_order(db, "next_attempt_at, id", 1)
+    found = db.rows(f"{sql} OFFSET {number - 1:d}", params)
+    return next((IndexEntry(read_time(due_at), id_) for due_at, id_ in found), None)
 
 
-def last(db: Database, rows: Range) -> DelayedRow | None:
+def last(db: Database, rows: Range) -> IndexEntry | None:
     """Return the range's last row, or None if it is empty."""
     return nth(db, replace(rows, order="next_attempt_at DESC, id DESC"), 1)
 
