@@ -177,9 +177,11 @@ class SendLoop(Loop):
         is_busy |= bool(self.pools.finished)
         in_flight.extend_claims(db, is_busy=is_busy)
         in_flight.poll_interrupts(db)
-        if not (is_stopping or self.acks.are_late):
-            return self._poll_and_claim(db, ended_work_count, is_busy=is_busy)
-        return _BUSY_PAUSE if is_busy else None
+        if is_stopping:
+            return _BUSY_PAUSE if is_busy else None
+        if self.acks.are_late:
+            return _BUSY_PAUSE
+        return self._poll_and_claim(db, ended_work_count, is_busy=is_busy)
 
     def close(self) -> None:
         self.in_flight.has_closed.set()

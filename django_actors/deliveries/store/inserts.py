@@ -65,8 +65,8 @@ def add_with_new_key(db: Database, content: Mapping[str, Any], due_at: datetime)
     """Insert a delivery that has an idempotency key, and check the key, in one round trip.
 
     Return None, with nothing stored, if the key has a delivery or a hash, or if this connection
-    cannot send several statements at once, which only PostgreSQL's can. The caller then looks the
-    key up in separate statements.
+    cannot send several statements at once. The caller then looks the key up in separate
+    statements.
     """
     columns, key = _columns(content, due_at, None), DeliveryKey.of(content)
     # The hash is looked for only after the INSERT. Before the INSERT, another caller's delivery
