@@ -28,9 +28,8 @@ class Buffer:
 
     def __init__(self, db: Database) -> None:
         self.db = db
-        #: The channel of each delivery that has ever been added, and whether a message has.
+        #: The channel of each delivery that has ever been added.
         self.channels: set[str] = set()
-        self.has_had_message = False
         self._clear()
 
     def _clear(self) -> None:
@@ -64,8 +63,6 @@ class Buffer:
             row[name] = value if type(value) in PLAIN_TYPES else adapt(value)
         if "channel" in row:
             self.channels.add(row["channel"])
-        else:
-            self.has_had_message = True
         self._rows[model].append(row)
         self._count += 1
         if self._count >= MAX_ROWS or self._characters >= MAX_CHARACTERS:
@@ -75,7 +72,6 @@ class Buffer:
         """Move the rows of another buffer to the end of this buffer."""
         if later._count:
             self.channels |= later.channels
-            self.has_had_message |= later.has_had_message
             for model, rows in later._rows.items():
                 self._rows[model] += rows
             self._count += later._count
@@ -97,6 +93,8 @@ class Buffer:
 
         Only a table's single row is inserted that way. Many rows are inserted at once.
         """
+        # After a failed `write`, rows are missing, and the COMMIT must not be sent.
+        self.db.require_unbroken()
         statements = []
         for model, rows in self._take_rows().items():
             if len(rows) == 1:

@@ -19,7 +19,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from types import TracebackType
 from typing import Any
 
-from django.db import Error
+from django.db import DatabaseError, Error, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_actors.carried import Carried, restoring
@@ -143,13 +143,13 @@ class TurnScope:
         # Django's flag is cleared for the turn, so that it shows only the turn's own errors.
         self._earlier_errors, connection.errors_occurred = connection.errors_occurred, False
         self.savepoints.turn_used_connection = False
-        if self._earlier_rows:
-            self.db.buffer = Buffer(self.db)
         self._watch_for_use()
 
     def _watch_for_use(self) -> None:
-        """Have the next use of the connection call `open`."""
+        """Have the next use of the connection call `open`, and buffer new rows until then."""
         connection = self.db.connection
+        if self._earlier_rows:
+            self.db.buffer = Buffer(self.db)
         self._driver = vars(connection).pop("connection")
         connection.actors_scope = self
         self._restore_validation = _replace_method(
@@ -189,19 +189,16 @@ class TurnScope:
     def _create_savepoint(self) -> None:
         """Create the savepoint: after the rows of earlier turns, and before those of this turn."""
         db, own_rows = self.db, None
-        if self.savepoint or not db.connection.in_atomic_block:
+        if not db.connection.in_atomic_block:
             return
         if self._earlier_rows:
             own_rows, db.buffer = db.buffer, None
-            try:
-                self._earlier_rows.write()
-            except Error as error:
-                # Earlier turns have lost their rows, so the transaction must not commit.
-                db.aborts.cause = error
-                raise
-        self.savepoint = self.savepoints.create()
-        if own_rows:
-            own_rows.write()
+            _write_or_abort(self._earlier_rows)
+        # If either step fails, the turn must fail too, even if it catches the error.
+        with transaction.mark_for_rollback_on_error(db.alias):
+            self.savepoint = self.savepoint or self.savepoints.create()
+            if own_rows:
+                own_rows.write()
 
     @contextmanager
     def not_watching(self) -> Iterator[None]:
@@ -296,6 +293,20 @@ class TurnScope:
             except BaseException:
                 connection.needs_rollback = True
                 raise
+
+
+def _write_or_abort(earlier_rows: Buffer) -> None:
+    """Insert the rows of earlier turns, or else keep the whole transaction from committing.
+
+    The INSERTs run inside a later turn, whose code may refuse them with any exception, as from an
+    execute wrapper. Failing only that turn would commit the earlier turns without their rows.
+    """
+    try:
+        earlier_rows.write()
+    except BaseException as error:
+        lost = DatabaseError("What earlier turns had enqueued could not be stored.")
+        earlier_rows.db.aborts.cause = error if isinstance(error, Error) else lost
+        raise
 
 
 def reminder_statements(db: Database) -> AbstractContextManager[None]:

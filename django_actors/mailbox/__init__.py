@@ -18,7 +18,7 @@ A **call** runs in the caller's own process, and needs no worker. Read it in thi
 
 1. `actors/handles.py` checks the arguments, and asks the authorization hook.
 2. `call` locks the actor, and decides what to run: first any earlier messages, then the call.
-3. `batch` runs turns on the locked actor, and saves the state and the outcomes.
+3. `batch` runs turns on the locked actor, and `saving` stores the state and the outcomes.
 4. `turn` runs the project's code for one message.
 5. `store` has the SQL.
 

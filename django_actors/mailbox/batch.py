@@ -1,4 +1,4 @@
-"""Runs turns on a locked actor, and saves the results in the transaction that holds the lock.
+"""Runs turns on a locked actor. `mailbox.saving` then stores the results, in the same transaction.
 
 A *turn* is one run of an operation, and a *batch* is the turns of one actor that commit together.
 Batches are run by workers, by `testing.drain`, and by any process that needs a result now: a *call*
@@ -22,14 +22,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
 from uuid import UUID
 
 from django.db import Error
 
 from django_actors import tenants
-from django_actors.db import Busy, Database, Retrier
+from django_actors.db import Database, Retrier
 from django_actors.db.statements import Columns
 from django_actors.db.turn_scope import NeedsOwnTransaction, Savepoints
 from django_actors.exceptions import Unauthorized
@@ -38,17 +36,13 @@ from django_actors.mailbox import (
     batch_size,
     outcomes,
     ownership,
-    remembered_keys,
-    reminders,
     sharing,
 )
-from django_actors.mailbox.change_notifications import announce_change
 from django_actors.mailbox.state import State
-from django_actors.mailbox.store import instances, pending
+from django_actors.mailbox.store import pending
 from django_actors.mailbox.store.messages import MessageStore
 from django_actors.mailbox.store.rows import Attempt, InstanceRow, MessageRow
 from django_actors.mailbox.turn import PreparedTurn, TransactionLost
-from django_actors.records import MessageStatus
 from django_actors.registry import Unrunnable
 from django_actors.timing import clock
 from django_actors.timing.backoff import Deadline
@@ -186,7 +180,7 @@ class LockedActor:
         self.time_limit = time_limit
         self.state = State.of(address, instance)
         self.attempts: list[Attempt] = []
-        #: Further columns of the actor's row, for `save_batch` to set.
+        #: Further columns of the actor's row, for `saving.save_batch` to set.
         self.more_columns: Columns = {}
 
 
@@ -201,12 +195,16 @@ class TransactionLimits:
         #: Whether the transaction may start no further turn.
         self.are_reached = False
 
-    def count(self, attempt: Attempt, state: State) -> None:
-        self._bytes += len(attempt.message.arguments) + len(attempt.result or "")
+    def count(self, actor: LockedActor, attempt: Attempt | None) -> None:
+        """Count a turn that has just ended. A turn that was stopped has no attempt."""
+        if attempt:
+            self._bytes += len(attempt.message.arguments) + len(attempt.result or "")
         self.are_reached = (
             self._bytes > MAX_BATCH_BYTES
             or self._connection.savepoint_state >= self._last_savepoint
-            or time.monotonic() - self._began > batch_size.max_seconds(state.setup_seconds)
+            or time.monotonic() - self._began > batch_size.max_seconds(actor.state.setup_seconds)
+            # A batch on a large state may be long, and must still end well within its time-out.
+            or bool(actor.time_limit and actor.time_limit.remaining < actor.time_limit.seconds / 2)
         )
 
 
@@ -285,8 +283,9 @@ def _run_turns(
             return Progress.UNRUNNABLE, f"in this process, {lacking}"
         except NeedsOwnTransaction:
             sharing.record_refusal(message)
+            limits.count(actor, None)
             break
-        limits.count(attempt, actor.state)
+        limits.count(actor, attempt)
         if (
             not attempt.finished
             or (stop_after and message.request_id == stop_after)
@@ -295,8 +294,6 @@ def _run_turns(
             or attempt.changed_reminders
             or message.reminder is not None
             or limits.are_reached
-            # A batch on a large state may be long, and must still end well within its time-out.
-            or (actor.time_limit and actor.time_limit.remaining < actor.time_limit.seconds / 2)
         ):
             break
     return Progress.MORE, ""
@@ -330,6 +327,10 @@ def _attempt(actor: LockedActor, message: MessageRow) -> Attempt:
         started.append((message, None))
         return attempt
     turn = PreparedTurn(actor.savepoints, message, actor.state, earlier_turns=len(actor.attempts))
+    if turn.operation.is_query and db.buffer:
+        # A turn's first statement inserts what earlier turns have enqueued, but a query, which is
+        # a read-only method, may not write.
+        db.buffer.write()
     started.append((message, None))
     try:
         ownership.assign(db, actor.address, tenants.of_carried(message.carried), actor.instance)
@@ -346,87 +347,3 @@ def _attempt(actor: LockedActor, message: MessageRow) -> Attempt:
         # The turn was stopped before its first statement, and has not failed.
         raise NeedsOwnTransaction
     return attempt
-
-
-def save_batch(*actors: LockedActor) -> None:
-    """Write the states of the transaction's actors, and the outcomes of their messages.
-
-    Run no statement afterwards in the transaction: the COMMIT may be sent in the same round trip.
-    """
-    attempts = [attempt for actor in actors for attempt in actor.attempts]
-    context = attempts[-1].context if attempts else None
-    if context and context.schemas:
-        # With django-tenants, deferred triggers run at the COMMIT and need their turn's schema.
-        context.for_commit().run(_write, actors, attempts)
-    else:
-        _write(actors, attempts)
-
-
-def save_or_roll_back(actor: LockedActor) -> None:
-    """Save the batch or, if no turn has run, roll back.
-
-    The rollback removes the empty row that was inserted to lock an actor which does not exist. In a
-    caller's transaction it also releases the lock, where the database allows that.
-    """
-    if actor.attempts:
-        save_batch(actor)
-    else:
-        actor.db.roll_back()
-
-
-def _write(actors: Sequence[LockedActor], attempts: Sequence[Attempt]) -> None:
-    db, savepoints = actors[0].db, actors[0].savepoints
-    store, now = MessageStore(db), clock.now(db)
-    reminders.schedule_next_occurrences(db, attempts, now)
-    # A message whose sender's data was erased while it waited is deleted once it has run.
-    finished = (attempt.message for attempt in attempts if attempt.finished)
-    store.delete([message.id for message in finished if message.is_deleted_when_finished])
-    columns = {actor.instance.id: _changed_columns(actor, now) for actor in actors}
-    if any(map(_has_changed_for_watchers, actors)):
-        announce_change(db)
-    statements = [
-        # The turns' savepoints are released only now, which saves a round trip for each turn.
-        *savepoints.release_statements(),
-        *(db.buffer.last_statements() if db.buffer and not db.buffer.is_bulk else ()),
-        *instances.update_statements(db, columns),
-    ]
-    if attempts and not attempts[0].message.id:
-        # A call's message has no row until now. It is always the only turn of its batch.
-        [call] = attempts
-        if not store.end_transaction_with_call(statements, call, now):
-            raise Busy("The same key was enqueued while its call ran.")
-    else:
-        db.execute_last(*statements, *store.outcome_statements(attempts, now))
-    outcomes.announce(db, attempts)
-
-
-def _has_changed_for_watchers(actor: LockedActor) -> bool:
-    """Return whether the class has a live query, whose watchers must hear of this batch."""
-    return actor.state.kind.is_live and any(
-        attempt.status is MessageStatus.COMPLETED for attempt in actor.attempts
-    )
-
-
-def _changed_columns(actor: LockedActor, now: datetime) -> dict[str, Any]:
-    """Return the columns of the actor's row that the batch has changed."""
-    instance = actor.instance
-    columns: dict[str, Any] = {"updated_at": now}
-    if _has_changed_for_watchers(actor):
-        columns.update(instances.NEXT_REVISION)
-    if actor.state.changed:
-        columns.update(actor.state.columns)
-    if instance.tenant:
-        columns["tenant"] = instance.tenant
-    # A worker commits a *start marker* on the row before it runs a batch. If the marker stays,
-    # other workers conclude that it crashed, so this commit removes the marker. But while messages
-    # are run alone, the worker goes straight on to another transaction, and needs the marker for
-    # that.
-    if instance.started_by and not actor.recovery.count_to_run_alone:
-        columns.update(instances.NO_MARKER)
-    # The row lists the actor's latest idempotency keys with their arguments, unless those are
-    # erased.
-    finished = (attempt.message for attempt in actor.attempts if attempt.finished)
-    if keyed := [m for m in finished if m.idempotency_key and not m.erased_arguments]:
-        columns["remembered_keys"] = remembered_keys.with_keys_of(instance.remembered_keys, keyed)
-    columns.update(actor.more_columns)
-    return columns

@@ -32,11 +32,10 @@ from django_actors.mailbox.batch import (
     RollbackRecovery,
     run_batch,
     run_turn,
-    save_batch,
-    save_or_roll_back,
 )
 from django_actors.mailbox.earlier_messages import EarlierMessages, LeftForWorker
 from django_actors.mailbox.idempotency import find_original, is_key_known_unused
+from django_actors.mailbox.saving import save_batch, save_or_roll_back
 from django_actors.mailbox.state import State
 from django_actors.mailbox.store import instances, pending
 from django_actors.mailbox.store.instances import LockIf

@@ -16,8 +16,8 @@ from django_actors.mailbox.batch import (
     Progress,
     RollbackRecovery,
     run_batch,
-    save_or_roll_back,
 )
+from django_actors.mailbox.saving import save_or_roll_back
 from django_actors.mailbox.store import instances, pending
 from django_actors.mailbox.store.instances import LockIf
 from django_actors.mailbox.store.messages import MessageStore

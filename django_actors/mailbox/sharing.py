@@ -8,10 +8,11 @@ others, so only some turns may share:
 - The operation must have proved quick in this process. After a slow turn it must prove so again.
 - The turn must run none of the project's SQL, which could wait for a lock, or deadlock. A turn that
   begins to is stopped, and runs again in a transaction of its own (see `db/turn_scope.py`).
-- The turns must be for one tenant, and have one time-out.
+- The turns must have one time-out, and be for one tenant, which `isolated_by` identifies.
 
-Each actor is expected to need a *share* of a commit: a fraction of its time, turns or bytes. Actors
-are added until the shares make a whole.
+The worker chooses among the actors on which it has put a `StartMarker`, and which wait for a
+thread. Each actor is expected to need a *share* of a commit: a fraction of its time, turns or
+bytes. Actors are added until the shares make a whole.
 """
 
 from collections import defaultdict
@@ -20,7 +21,7 @@ from dataclasses import dataclass
 
 from django_actors.conf import MIB
 from django_actors.mailbox import batch_size
-from django_actors.mailbox.start_markers import StartMarker
+from django_actors.mailbox.start_markers import StartMarker, turn_timeout
 from django_actors.mailbox.store.rows import Attempt, MessageRow
 
 MAX_ACTORS = 100
@@ -54,7 +55,7 @@ class SharedCommit:
     """Chooses the marked actors that run in one transaction with the actor of `first`."""
 
     def __init__(self, first: StartMarker) -> None:
-        self._first = first
+        self._tenant_and_timeout = _tenant_and_timeout(first)
         self._room = 1 - _share_of(first)
 
     @property
@@ -63,13 +64,15 @@ class SharedCommit:
 
     def admit(self, marker: StartMarker) -> bool:
         """Return whether the actor may join the commit, and if so count its share."""
-        if (
-            marker.isolated_by != self._first.isolated_by
-            or (share := _share_of(marker)) > self._room
-        ):
+        share = _share_of(marker)
+        if share > self._room or _tenant_and_timeout(marker) != self._tenant_and_timeout:
             return False
         self._room -= share
         return True
+
+
+def _tenant_and_timeout(marker: StartMarker) -> tuple[str | None, float]:
+    return marker.isolated_by, turn_timeout(marker.address.actor_type, marker.operation or "")
 
 
 def _share_of(marker: StartMarker) -> float:

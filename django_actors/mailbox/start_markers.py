@@ -25,7 +25,7 @@ from django_actors.mailbox import batch_size, wait_lock
 from django_actors.mailbox.store import instances, pending
 from django_actors.mailbox.store.instances import LockIf
 from django_actors.mailbox.store.messages import MessageStore
-from django_actors.mailbox.store.rows import InstanceRow, MessageRow
+from django_actors.mailbox.store.rows import InstanceRow
 from django_actors.models.housekeeping import was_stopping
 from django_actors.registry import find_operation
 
@@ -129,9 +129,9 @@ def unmark_actors(db: Database, addresses: Sequence[Address], worker: str) -> li
         return [a for a in addresses if a not in locked and instances.marked_by(db, a) == worker]
 
 
-def turn_timeout(message: MessageRow) -> float:
-    """Return how many seconds the message's turn may take in a worker."""
-    operation = find_operation(message.address.actor_type, message.operation)
+def turn_timeout(actor_type: str, operation_name: str) -> float:
+    """Return how many seconds a turn of the operation may take in a worker."""
+    operation = find_operation(actor_type, operation_name)
     return operation.turn_timeout if operation else settings.TURN_TIMEOUT
 
 
@@ -157,7 +157,7 @@ def _allowance_for_other_nodes(db: Database, address: Address) -> float:
     time-out, so that the actor is not taken from it again and again.
     """
     first = pending.first_messages(db, address, 1) if db.is_multi_primary else []
-    return turn_timeout(first[0]) if first and first[0].is_suspect else 0
+    return turn_timeout(*first[0].work) if first and first[0].is_suspect else 0
 
 
 def _flag_suspects(db: Database, address: Address, turns: int, is_deploy: bool) -> None:

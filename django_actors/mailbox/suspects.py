@@ -29,8 +29,8 @@ from django_actors.mailbox.batch import (
     RollbackRecovery,
     TurnTimedOut,
     run_batch,
-    save_batch,
 )
+from django_actors.mailbox.saving import save_batch
 from django_actors.mailbox.start_markers import (
     LOCK_WAIT,
     STALE_AFTER,

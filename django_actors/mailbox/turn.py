@@ -5,7 +5,7 @@ in errors. `state.kind` is the registered description of the actor's class.
 
 The turn runs inside its own savepoint, and with the context values that the message carried from
 its sender. An exception rolls back the savepoint, and becomes a failed `Attempt`. This module
-stores no outcome: `mailbox.batch` saves the attempts and the new state.
+stores no outcome: `mailbox.saving` saves the attempts and the new state.
 """
 
 import sys

@@ -26,9 +26,9 @@ from django_actors.mailbox.batch import (
     LockedActor,
     RollbackRecovery,
     run_batch,
-    save_or_roll_back,
 )
 from django_actors.mailbox.earlier_messages import EarlierMessages
+from django_actors.mailbox.saving import save_or_roll_back
 from django_actors.mailbox.store import instances, lookups, pending
 from django_actors.mailbox.store.instances import LockIf
 from django_actors.mailbox.store.rows import Attempt

@@ -11,9 +11,10 @@ database and the worker's watchdog both enforce.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 from django_actors.db.buffer import buffering_turns
@@ -26,8 +27,8 @@ from django_actors.mailbox.batch import (
     RollbackRecovery,
     TransactionLimits,
     run_batch,
-    save_batch,
 )
+from django_actors.mailbox.saving import save_batch
 from django_actors.mailbox.start_markers import StartMarker, turn_timeout
 from django_actors.mailbox.store import instances
 from django_actors.mailbox.store.messages import MessageStore
@@ -47,11 +48,10 @@ class WorkerBatchResult(NamedTuple):
     #: Whether the batch stored any attempt.
     ran: bool = False
     #: Whether a turn of the transaction ran SQL, and so may have enqueued anything. In a shared
-    #: commit, this and the next two fields are set only for the first batch that ran.
+    #: commit, this field and the next are set only for the first batch that ran.
     ran_sql: bool = False
-    #: What the transaction has enqueued besides: deliveries on these channels, and messages.
+    #: The channels of the deliveries that the transaction's turns have enqueued without SQL.
     enqueued_on: frozenset[str] = frozenset()
-    sent_messages: bool = False
     #: If the last turn failed: when it runs again, and whether a deadlock or the like was the
     #: cause.
     retry_at: datetime | None = None
@@ -66,26 +66,36 @@ class WorkerBatchResult(NamedTuple):
         if not batch.attempts:
             return WorkerBatchResult(batch.progress, batch.held_up_by)
         last = batch.attempts[-1]
-        enqueued = self.ran_sql, self.enqueued_on, self.sent_messages
-        ended = last.retry_at, last.conflicted, renewed
-        return WorkerBatchResult(batch.progress, batch.held_up_by, True, *enqueued, *ended)
+        return self._replace(
+            progress=batch.progress,
+            held_up_by=batch.held_up_by,
+            ran=True,
+            retry_at=last.retry_at,
+            conflicted=last.conflicted,
+            renewed=renewed,
+        )
 
 
 @dataclass(slots=True)
 class CommitResult:
-    """What became of the actors of one transaction. An actor with no marker is in no field."""
+    """What became of the actors of one transaction. It omits those that were given back."""
 
     batches: dict[Address, WorkerBatchResult] = field(default_factory=dict)
     #: The attempts of each batch that has any.
     attempts: list[Sequence[Attempt]] = field(default_factory=list)
-    #: The actors that are still marked, and must be run in a later transaction.
-    not_run: list[StartMarker] = field(default_factory=list)
 
 
 def run_marked_actors(
-    recovery: RollbackRecovery, markers: Sequence[StartMarker], worker: str, on_lock: OnLock
+    recovery: RollbackRecovery,
+    markers: Sequence[StartMarker],
+    worker: str,
+    on_lock: OnLock,
+    give_back: Callable[[list[StartMarker]], None],
 ) -> CommitResult:
     """Lock the marked actors, and commit a batch for each, which removes or renews its marker.
+
+    `give_back` receives the actors that are still marked, and need a later transaction. It is
+    called before the turns' `on_commit` callbacks, which may be slow, or may call those actors.
 
     Raises `Busy` or `MarkerLost` if a single actor cannot be locked, and `TurnTimedOut` if the
     transaction takes too long. In the last case the markers stay, as they would after a crash.
@@ -100,15 +110,18 @@ def run_marked_actors(
             with lock_marked_actors(
                 recovery.retrier, addresses, worker, limit, on_lock, expects_sql=expects_sql
             ) as locked:
-                # This is the first callback, so the others' time can be measured from it.
+                transaction = _Transaction(recovery, worker, locked)
+                db.connection.on_commit(partial(give_back, transaction.not_run))
+                # The time of the turns' callbacks is measured from this one.
                 db.connection.on_commit(lambda: committed_at.append(time.monotonic()))
-                result = _Transaction(recovery, worker, locked).run_and_save(markers, size)
+                result = transaction.run_and_save(markers, size)
             turns = sum(map(len, result.attempts))
             for attempts in result.attempts:
                 sharing.record_batch(attempts, (time.monotonic() - committed_at[0]) / turns)
             return result
         if is_shared:
-            return CommitResult(not_run=[marker.alone() for marker in markers])
+            give_back([marker.alone() for marker in markers])
+            return CommitResult()
 
 
 class _Transaction:
@@ -120,6 +133,7 @@ class _Transaction:
         self.limits = TransactionLimits(self.db)
         #: Each actor to save, with its batch and its renewed marker.
         self.ended: list[tuple[LockedActor, BatchResult, StartMarker | None]] = []
+        #: The actors that keep their marker, for a later transaction.
         self.not_run: list[StartMarker] = []
 
     def run_and_save(self, markers: Sequence[StartMarker], size: int) -> CommitResult:
@@ -133,11 +147,9 @@ class _Transaction:
             # An actor is saved even if no turn has run, because the save removes the marker.
             if self.ended:
                 save_batch(*(actor for actor, _, _ in self.ended))
-        result = CommitResult(not_run=self.not_run)
+        result = CommitResult()
         enqueued = WorkerBatchResult(
-            ran_sql=self.locked.savepoints.were_used,
-            enqueued_on=frozenset(buffer.channels),
-            sent_messages=buffer.has_had_message,
+            ran_sql=self.locked.savepoints.were_used, enqueued_on=frozenset(buffer.channels)
         )
         for actor, batch, renewed in self.ended:
             result.batches[actor.address] = enqueued.with_batch(batch, renewed)
@@ -187,7 +199,7 @@ def _count_with_timeout(messages: list[MessageRow], seconds: float) -> int:
     checked_operations = set[str]()
     for index, message in enumerate(messages):
         if message.operation not in checked_operations:
-            if turn_timeout(message) != seconds:
+            if turn_timeout(*message.work) != seconds:
                 return index
             checked_operations.add(message.operation)
     return len(messages)

@@ -72,8 +72,8 @@ def lock_marked_actors(
         mailboxes = read.messages(results[len(locks) : len(results) - len(spare)])
         if len(addresses) > 1:
             marked = _with_free_messages(db, marked, mailboxes)
-        first = next((messages[0] for messages in mailboxes.values() if messages), None)
-        seconds = turn_timeout(first) if first else settings.TURN_TIMEOUT
+        first = next((mailboxes[address][0] for address in marked if mailboxes.get(address)), None)
+        seconds = turn_timeout(*first.work) if first else settings.TURN_TIMEOUT
         if seconds != settings.TURN_TIMEOUT:
             # A rollback to the spare savepoint would undo the new time-out.
             savepoints.discard_spare()

@@ -2,6 +2,9 @@
 
 A *turn* is one run of an operation, and a *batch* is the turns of one actor that commit together. A
 thread takes the first queued actor, and any others that may share its commit (`mailbox.sharing`).
+
+A marked actor has a *start marker* on its row, which keeps other processes from running it, and by
+which they notice a crash (`mailbox.start_markers`). A batch's commit removes the marker.
 """
 
 import math
@@ -10,7 +13,8 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from itertools import count
+from itertools import chain
+from typing import Any
 
 from django_actors.conf import settings
 from django_actors.db.connection_state import clean_up_connections
@@ -38,44 +42,49 @@ UNRUNNABLE_WAIT = 10.0
 
 
 class _MarkerPool(Pool[StartMarker]):
-    """A pool in which a thread's job can take queued jobs along, as its *companions*."""
+    """A pool in which a thread's job can take queued jobs along, as its *companions*.
+
+    Companions count as jobs of the pool until the thread's own job ends, or they are released.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        #: By thread. The base class's lock, `_changed`, guards it.
+        self._companions: dict[object, list[StartMarker]] = {}
+
+    def __len__(self) -> int:
+        with self._changed:
+            return super().__len__() + sum(map(len, self._companions.values()))
+
+    def jobs(self) -> list[StartMarker]:
+        with self._changed:
+            return [*chain(*self._companions.values()), *super().jobs()]
 
     def take_companions(self, first: StartMarker) -> list[StartMarker]:
-        """Remove and return the queued actors that share a commit with this thread's actor.
-
-        The companions count as running until the thread's own job ends.
-        """
-        commit = SharedCommit(first)
-        companions, passed_over = (
-            list[tuple[StartMarker, float]](),
-            list[tuple[StartMarker, float]](),
-        )
+        """Remove and return the queued actors that share a commit with this thread's actor."""
+        commit, companions, passed_over = SharedCommit(first), [], []
         with self._changed:
             while self._queue and commit.has_room:
-                entry = self._queue.popleft()
-                (companions if commit.admit(entry[0]) else passed_over).append(entry)
+                marker, added_at = self._queue.popleft()
+                if commit.admit(marker):
+                    companions.append(marker)
+                else:
+                    passed_over.append((marker, added_at))
             self._queue.extendleft(reversed(passed_over))
-            thread, now = threading.current_thread(), time.monotonic()
-            for number, (marker, _) in enumerate(companions):
-                self._running[thread, number] = marker, now
-        return [marker for marker, _ in companions]
+            self._companions[threading.current_thread()] = companions
+        return companions
 
-    def record_finished(self, companions: int) -> None:
-        """Count companions that have run towards the pool's throughput."""
-        for _ in range(companions):
-            self.throughput.record()
-
-    def unstuck_jobs(self) -> list[StartMarker]:
-        """Leave out the companions, which end with their thread's own job."""
+    def release_companions(self, markers: list[StartMarker]) -> None:
+        """Stop counting these actors, which have not run, among this thread's companions."""
+        thread, released = threading.current_thread(), {marker.address for marker in markers}
         with self._changed:
-            companions = [job for key, (job, _) in self._running.items() if isinstance(key, tuple)]
-        return [job for job in super().unstuck_jobs() if job not in companions]
+            kept = [each for each in self._companions[thread] if each.address not in released]
+            self._companions[thread] = kept
 
     def _job_ended(self, thread_or_task: object) -> None:
         with self._changed:
-            for number in count():
-                if not self._running.pop((thread_or_task, number), None):
-                    break
+            for _ in self._companions.pop(thread_or_task, ()):
+                self.throughput.record()
         super()._job_ended(thread_or_task)
 
 
@@ -127,16 +136,24 @@ class TurnRunner:
             # The actor may be in `reruns` already, if `contended_actors` marked it between reruns.
             elif batch.progress is Progress.SUSPECT and address not in self.reruns.pool.jobs():
                 self.reruns.pool.add([address])
-        if self.group.stopping:
-            # If they were queued, a free thread would start them before the loop withdrew them.
-            self.to_unmark.extend(marker.address for marker in result.not_run + renewed)
-        elif result.not_run or renewed:
-            self.pool.put_back(result.not_run)
-            self.pool.add(renewed)
-        self.pool.record_finished(len(markers) - len(result.not_run) - 1)
+        self._queue_again(renewed, self.pool.add)
         with self.group.under_watchdog("A turn thread"):
             clean_up_connections()
             db.yield_write_lock()
+
+    def _give_back(self, markers: list[StartMarker]) -> None:
+        """Put actors that a shared commit has not run at the front of the queue."""
+        self._queue_again(markers, self.pool.put_back)
+        self.pool.release_companions(markers)
+
+    def _queue_again(
+        self, markers: list[StartMarker], queue: Callable[[list[StartMarker]], None]
+    ) -> None:
+        if self.group.stopping:
+            # If they were queued, a free thread would start them before the loop withdrew them.
+            self.to_unmark.extend(marker.address for marker in markers)
+        elif markers:
+            queue(markers)
 
     def _commit(self, markers: list[StartMarker], recovery: RollbackRecovery) -> CommitResult:
         """Run one transaction of turns under the watchdog, and try again if that is possible."""
@@ -150,7 +167,9 @@ class TurnRunner:
             while True:
                 with self.group.under_watchdog(what), retrier.ignoring_transient_errors():
                     began = time.monotonic()
-                    result = run_marked_actors(recovery, markers, self.group.name, start_watchdog)
+                    result = run_marked_actors(
+                        recovery, markers, self.group.name, start_watchdog, self._give_back
+                    )
                     self._record_costs(result, time.monotonic() - began)
                     break
                 if not retrier.pause(retrier.db.longest_retry_pause):

@@ -4,11 +4,13 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from contextvars import ContextVar
 
 import pytest
+from django.core.management import CommandError
 from django.db import connection, connections, transaction
 
-from django_actors import Actor, MessageReport, bulk, operation, outbox
+from django_actors import Actor, MessageReport, bulk, carriers, operation, outbox, query
 from django_actors.exceptions import Rejected
 from django_actors.mailbox import batch_size, sharing
 from django_actors.models import Delivery, Instance, Message
@@ -19,6 +21,7 @@ pytestmark = pytest.mark.django_db(transaction=True)
 
 #: How often each turn has started, and the transaction of its last start, by actor id and step.
 starts, transactions = Counter(), {}
+tenant = ContextVar("tenant")
 
 
 class Neighbour(Actor):
@@ -41,6 +44,14 @@ class Neighbour(Actor):
     def hear(self, report: MessageReport) -> None:
         self.heard += 1
 
+    @operation(turn_timeout=0.5)
+    def hurry(self, does: str = "nothing") -> None:
+        self.act(does)
+
+    @query
+    def count_notes(self) -> int:
+        return Note.objects.count()
+
     def _nothing(self):
         pass
 
@@ -59,6 +70,36 @@ class Neighbour(Actor):
     def _write_quietly(self):
         with suppress(BaseException):
             self._write()
+
+    def _read_under_a_blocker(self):
+        def block(*args):
+            raise RuntimeError("No queries here.")
+
+        with suppress(RuntimeError), connection.execute_wrapper(block):
+            Note.objects.count()
+
+    def _count_sent(self):
+        self.heard = Delivery.objects.filter(payload=self.actor_id).count()
+
+    def _send_and_undo(self):
+        with transaction.atomic():
+            self._send()
+            transaction.set_rollback(True)
+
+    def _send_in_bulk(self):
+        with bulk():
+            self._send()
+
+    def _erase(self):
+        outbox.enqueue("sharing.later", recipient="gone", run_after="1h")
+        outbox.erase("gone")
+
+    def _call_next_after_commit(self):
+        transaction.on_commit(lambda: Neighbour.ref("n021").act.using(timeout=3)(step=1))
+
+    def _overrun_among_others(self):
+        if len(companions(self.actor_id)) >= 5:
+            time.sleep(0.6)
 
     def _sleep(self):
         time.sleep(0.1)
@@ -79,8 +120,9 @@ def later(delivery):
 def an_operation_that_has_proved_quick(monkeypatch):
     """A pause of a busy machine must not end a commit, or make the operation count as slow."""
     monkeypatch.setattr(batch_size, "MAX_SECONDS", 2)
-    proved = sharing._OperationRecord(turns_to_prove=0, share=0)
-    monkeypatch.setitem(sharing._records, (Neighbour.actor_type, "act"), proved)
+    for name in "act", "hurry":
+        proved = sharing._OperationRecord(turns_to_prove=0, share=0)
+        monkeypatch.setitem(sharing._records, (Neighbour.actor_type, name), proved)
     starts.clear()
     transactions.clear()
 
@@ -186,14 +228,52 @@ def test_a_failed_turn_that_ran_sql_keeps_what_an_earlier_turn_of_its_batch_enqu
     assert Note.objects.filter(text="n").count() == 1
 
 
+def run_in_one_batch(*actions):
+    """Run these turns of the actor "n" together. None stands for a query that runs SQL."""
+    run({"m": "write"})
+    with bulk():
+        for step, does in enumerate(actions):
+            actor = Neighbour.ref("n")
+            actor.act.enqueue(does, step) if does else actor.count_notes.enqueue()
+    burst()
+
+
+def test_a_query_that_runs_sql_keeps_what_an_earlier_turn_of_its_batch_enqueued():
+    run_in_one_batch("send", None)
+    assert sent() == ["n"]
+    assert outcomes() == {("completed", 1): 2}
+    assert starts["n", 0] == 1
+
+
+def test_a_turn_that_blocks_queries_loses_nothing_that_an_earlier_turn_enqueued():
+    run_in_one_batch("send", "read_under_a_blocker")
+    assert sent() == ["n"]
+
+
+def test_a_turn_that_blocks_queries_cannot_complete_without_what_it_has_enqueued():
+    run({"n": "send read_under_a_blocker"})
+    assert len(sent()) == outcomes()["completed", 1]
+
+
+@pytest.mark.parametrize("first", ["send", "send remind send"])
+def test_a_turns_queries_and_savepoints_see_its_enqueues_as_if_none_had_waited(first):
+    last = f"{first} send_and_undo send_in_bulk erase count_sent"
+    run_in_one_batch("send", "send remind send reject", last)
+    expected = 2 + first.count("send")
+    assert sent() == ["n"] * expected
+    assert states()["n"]["heard"] == expected
+
+
 def test_a_turn_can_read_the_primary_key_of_a_delivery_that_it_enqueued():
     run(crowd("send", n040x="read_pk"))
     assert states()["n040x"]["heard"] == Delivery.objects.get(payload="n040x").pk
 
 
 def test_turns_that_set_reminders_share_a_commit():
-    run(crowd("remind"))
+    run(crowd("send remind send"))
     assert commits() < 30
+    assert set(starts.values()) == {1}
+    assert sent() == sorted(2 * list(crowd()))
     reminded = Message.objects.filter(status="scheduled").values_list("actor_id", flat=True)
     assert sorted(reminded) == list(crowd())
 
@@ -204,6 +284,69 @@ def test_a_slow_turn_ends_its_commit_and_its_operation_then_runs_alone(monkeypat
     assert not any(companions(actor_id) for actor_id in crowd() if actor_id > "n020x")
     assert set(starts.values()) == {1}
     assert outcomes() == {("completed", 1): 61}
+
+
+def test_a_turn_that_is_slow_and_then_begins_to_run_sql_ends_its_commit(monkeypatch):
+    monkeypatch.setattr(batch_size, "MAX_SECONDS", 0.05)
+    monkeypatch.setattr(sharing, "TURNS_AFTER_SQL", 0)
+    first_commit = []
+
+    def sleep_once(self):
+        if not first_commit:
+            first_commit.append(connection.run_on_commit)
+            time.sleep(0.1)
+
+    monkeypatch.setattr(Neighbour, "_sleep", sleep_once)
+    run(crowd(n020x="sleep write"))
+    assert transactions["n021", 0] is not first_commit[0]
+
+
+def test_a_callback_can_call_an_actor_that_its_commit_had_no_time_for(monkeypatch, caplog):
+    monkeypatch.setattr(batch_size, "MAX_SECONDS", 0.05)
+    run(crowd(n020x="sleep call_next_after_commit"))
+    assert not [record for record in caplog.records if record.exc_info]
+    assert states()["n021"]["steps"] == [0, 1]
+
+
+def test_only_turns_of_one_tenant_share_a_commit(actors_settings):
+    actors_settings(CARRY=[carriers.variable(tenant, isolates=True)])
+    owners = {actor_id: ("a", "b", None)[n % 3] for n, actor_id in enumerate(crowd())}
+    with bulk():
+        for actor_id, owner in [*owners.items(), ("n040", "a")]:
+            token = tenant.set(owner)
+            Neighbour.ref(actor_id).act.enqueue()
+            tenant.reset(token)
+    burst()
+    assert commits() < 30
+    assert all(owners[other] == owners[one] for one in owners for other in companions(one))
+    stored = dict(Instance.objects.values_list("actor_id", "tenant"))
+    assert stored == {actor_id: owner and {"tenant": owner} for actor_id, owner in owners.items()}
+    assert outcomes() == {("completed", 1): 60, ("dead", 1): 1}
+
+
+def test_turns_share_commits_with_those_that_have_the_same_time_out():
+    hurried = set(list(crowd())[::2])
+    with bulk():
+        for actor_id in crowd():
+            actor = Neighbour.ref(actor_id)
+            (actor.hurry if actor_id in hurried else actor.act).enqueue()
+    burst()
+    assert commits() < 20
+    assert all(companions(actor_id) <= hurried for actor_id in hurried)
+    assert outcomes() == {("completed", 1): 60}
+
+
+def test_a_turn_that_overruns_leaves_only_its_own_actor_marked():
+    with bulk():
+        for actor_id in crowd():
+            Neighbour.ref(actor_id).hurry.enqueue("overrun_among_others")
+    with pytest.raises(CommandError, match="overran") as stopped:
+        burst()
+    marked = Instance.objects.get(started_by__isnull=False)
+    assert marked.actor_id in str(stopped.value)
+    assert len(companions(marked.actor_id)) == 5
+    waiting = Message.objects.filter(status="pending")
+    assert set(waiting.values_list("attempts", "conflicts", "crashes")) == {(0, 0, None)}
 
 
 def test_a_long_mailbox_among_short_ones_runs_in_order():
