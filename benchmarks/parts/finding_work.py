@@ -147,6 +147,7 @@ def _counting_cores(stage, workers, figure):
 def fleet(stage):
     """Many workers of a large project, which all hear of each enqueue."""
     size, pairs = stage.sized(16, least=2) if stage.server else 1, stage.sized(50, least=10)
+    enqueues, gap = [_enqueue_message, _enqueue_delivery], (0.05, 0.15)
     name = f"{size} workers of a large project"
     idle = Figure(f"{name}: CPU when idle", "cores")
     busy = Figure(f"{name}: CPU at ten enqueues a second", "cores")
@@ -157,8 +158,11 @@ def fleet(stage):
             time.sleep(2 * SETTLE_SECONDS)
             with _counting_cores(stage, workers, idle):
                 time.sleep(pairs / 10)
+            # The first work of each kind starts threads, and opens their connections.
+            _waits(workers, enqueues * 5, gap)
+            stamps.clear()
             with _counting_cores(stage, workers, busy):
-                waits = _waits(workers, [_enqueue_message, _enqueue_delivery] * pairs, (0.05, 0.15))
+                waits = _waits(workers, enqueues * pairs, gap)
             expect("Workers that ended", [w for w in workers if not w.running], [])
         longest.values.append(max(waits))
     tables.empty([Schedule._meta.db_table])

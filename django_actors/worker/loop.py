@@ -30,6 +30,9 @@ _STOP_CHECK_INTERVAL = 0.02
 _FAILURES_PER_WARNING = 10
 #: Seconds between polls just after a loop was woken.
 _SHORTEST_POLL_PAUSE = 0.004
+#: After losing this many races in a row, a loop acts on a notification that many seconds late.
+#: The delay is longer than `NOTIFY_INTERVAL`, so that one look also serves the repeat.
+RACES_BEFORE_DELAY, _NOTIFICATION_DELAY = 3, 0.05
 #: When a stopping worker has no job left running, a loop gives up after this many failed steps.
 _ATTEMPTS_WHILE_STOPPING = 5
 #: Seconds between checks of whether the database's clock can be trusted again after a jump.
@@ -55,6 +58,8 @@ class Loop(ABC):
         #: if the loop has work. A subclass sets it in `step`.
         self.idle_at_count: int | None = None
         self._poll_pause = _SHORTEST_POLL_PAUSE
+        self._lost_races = 0
+        self._is_look_delayed = False
         self.has_ended = False
         group.on_stop(self.woken.set)
 
@@ -72,14 +77,27 @@ class Loop(ABC):
 
     def wake(self) -> None:
         """Take the next step at once, and then poll quickly. Any thread may call this."""
-        self._poll_pause = _SHORTEST_POLL_PAUSE
-        self.notify()
+        self._poll_pause, self._lost_races = _SHORTEST_POLL_PAUSE, 0
+        self._look()
 
     def notify(self) -> None:
-        """Look for work once, at once, because the table has new rows. Any thread may call this.
+        """Look for work once, because the table has new rows. The listener's thread calls this.
 
-        Every worker hears of the same rows, and only one gets them. So no quick polls follow.
+        Every worker hears of the same rows, and only one gets them. So no quick polls follow, and
+        a loop that keeps losing that race lets the other workers go first.
         """
+        if self._lost_races < RACES_BEFORE_DELAY:
+            self._look()
+        elif not self._is_look_delayed:
+            self._is_look_delayed = True
+            threading.Timer(_NOTIFICATION_DELAY, self._look).start()
+
+    def lost_race(self) -> None:
+        """Note that another process took all the work that a step had found. `wake` forgets it."""
+        self._lost_races += 1
+
+    def _look(self) -> None:
+        self._is_look_delayed = False
         self.expect_work()
         self.woken.set()
 

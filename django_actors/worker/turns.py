@@ -76,6 +76,8 @@ class TurnLoop(Loop):
         #: other actor or, from the time `retry_contended_at`, until another actor has been marked.
         self.contended: set[Address] = set()
         self.retry_contended_at = 0.0
+        #: The actors of the last search from which this worker could mark none.
+        self.last_lost: list[Address] = []
         #: True if a message is probably ready, so that the next step need not poll first.
         self.expects_work = True
         #: When to poll next in any case, and when the next scheduled or failed message is due.
@@ -199,6 +201,10 @@ class TurnLoop(Loop):
                 self.scheduler.give_back(found)
             raise
         self.pool.add(marking.markers)
+        # An actor that stays locked is found again and again, and counts as one race.
+        if not marking.markers and found != self.last_lost:
+            self.last_lost = found
+            self.lost_race()
         if marking.markers and now > self.retry_contended_at:
             self.contended.clear()
             self.retry_contended_at = now + _BUSY_PAUSE

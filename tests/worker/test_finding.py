@@ -18,11 +18,13 @@ from django_actors.db.tables import DELIVERY, MESSAGE
 from django_actors.logs import worker_logger
 from django_actors.mailbox.ready_index import GAPS_PER_SEARCH
 from django_actors.mailbox.scheduler import ActorScheduler
+from django_actors.mailbox.start_markers import mark_actors
 from django_actors.models import Message
+from django_actors.worker.loop import RACES_BEFORE_DELAY
 from django_actors.worker.process_state import ProcessState
 from django_actors.worker.thread_group import ThreadGroup
 from django_actors.worker.turns import TurnLoop
-from tests.worker.chores import send
+from tests.worker.chores import Chore, send
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -121,6 +123,25 @@ def test_a_notification_of_work_that_another_worker_took_costs_one_query():
         pause = loop.step(database())
 
     assert (len(queries), pause >= settings.POLL_INTERVAL) == (1, True)
+
+
+@pytest.mark.databases("postgres")
+@pytest.mark.parametrize("actors", [1, RACES_BEFORE_DELAY], ids=["one race", "many races"])
+def test_a_worker_that_keeps_losing_races_lets_others_go_first(monkeypatch, actors):
+    group, timers = ThreadGroup("default", "worker", ProcessState(burst=False)), []
+    loop = TurnLoop(group, {Chore.actor_type}, 4, None)
+    for number in range(RACES_BEFORE_DELAY):
+        send(number % actors)
+        mark_actors(database(), [Chore.ref(number % actors).actor_address], "another worker")
+        loop.step(database())
+    monkeypatch.setattr(threading.Timer, "start", lambda timer: timers.append(timer.function))
+
+    loop.notify(), loop.notify()
+
+    assert (loop.woken.is_set(), len(timers)) == ((True, 0) if actors == 1 else (False, 1))
+    for look in timers:
+        look()
+    assert loop.woken.is_set()
 
 
 @contextmanager
