@@ -18,7 +18,12 @@ from uuid import UUID
 
 from asgiref.sync import sync_to_async
 
-from django_actors.channels.declared import DeclaredChannel, database_to_write, enqueue_on
+from django_actors.channels.declared import (
+    DeclaredChannel,
+    async_twin,
+    database_to_write,
+    enqueue_on,
+)
 from django_actors.deliveries import ack as service
 from django_actors.deliveries import held_claims
 from django_actors.deliveries.claim import claim_ttl, given_time
@@ -116,7 +121,7 @@ def enqueue(
     )
 
 
-aenqueue = sync_to_async(enqueue)
+aenqueue = async_twin(enqueue)
 
 
 class _ChannelDecorator(Protocol):

@@ -6,9 +6,10 @@ does it. A project enqueues by the channel's name, with `outbox.enqueue`, or thr
 and stores the row.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from datetime import datetime
-from typing import Any, Generic, TypedDict, Unpack
+from functools import wraps
+from typing import Any, Generic, ParamSpec, TypedDict, Unpack
 
 from asgiref.sync import sync_to_async
 
@@ -23,6 +24,8 @@ from django_actors.records import DeliveryReport, Payload, Result
 from django_actors.registry import Channel, get_channel
 from django_actors.templating import alters_data
 from django_actors.timing import clock
+
+P = ParamSpec("P")
 
 
 class EnqueueOptions(TypedDict, total=False):
@@ -59,7 +62,20 @@ class DeclaredChannel(Channel, Generic[Payload, Result]):
         reply_to: Callable[[DeliveryReport[Payload, Result]], Any] | None = None,
         **options: Unpack[EnqueueOptions],
     ) -> Delivery:
-        return await sync_to_async(self.enqueue)(payload=payload, reply_to=reply_to, **options)
+        return await async_twin(self.enqueue)(payload=payload, reply_to=reply_to, **options)
+
+
+def async_twin(enqueue: Callable[P, Delivery]) -> Callable[P, Coroutine[Any, Any, Delivery]]:
+    """Return the async form of a function that enqueues a delivery."""
+
+    @wraps(enqueue)
+    def enqueue_and_read_id(*args: P.args, **kwargs: P.kwargs) -> Delivery:
+        delivery = enqueue(*args, **kwargs)
+        # In a worker's turn, the first use of the id runs a query, which async code may not do.
+        _ = delivery.pk
+        return delivery
+
+    return sync_to_async(enqueue_and_read_id)
 
 
 def enqueue_on(

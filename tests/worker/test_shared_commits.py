@@ -7,6 +7,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 
 import pytest
+from asgiref.sync import async_to_sync
 from django.core.management import CommandError
 from django.db import connection, connections, transaction
 
@@ -61,6 +62,11 @@ class Neighbour(Actor):
     def _read_pk(self):
         self.heard = outbox.enqueue("sharing.later", payload=self.actor_id, run_after="1h").pk
 
+    @async_to_sync
+    async def _read_pk_in_async_code(self):
+        sent = await outbox.aenqueue("sharing.later", payload=self.actor_id, run_after="1h")
+        self.heard = sent.pk
+
     def _remind(self):
         self.remind(self.act, after="1h")()
 
@@ -98,7 +104,8 @@ class Neighbour(Actor):
         transaction.on_commit(lambda: Neighbour.ref("n021").act.using(timeout=3)(step=1))
 
     def _overrun_among_others(self):
-        if len(companions(self.actor_id)) >= 5:
+        if len(companions(self.actor_id)) == 5 and not starts["overruns"]:
+            starts["overruns"] += 1
             time.sleep(0.6)
 
     def _sleep(self):
@@ -264,8 +271,9 @@ def test_a_turns_queries_and_savepoints_see_its_enqueues_as_if_none_had_waited(f
     assert states()["n"]["heard"] == expected
 
 
-def test_a_turn_can_read_the_primary_key_of_a_delivery_that_it_enqueued():
-    run(crowd("send", n040x="read_pk"))
+@pytest.mark.parametrize("does", ["read_pk", "read_pk_in_async_code"])
+def test_a_turn_can_read_the_primary_key_of_a_delivery_that_it_enqueued(does):
+    run(crowd("send", n040x=does))
     assert states()["n040x"]["heard"] == Delivery.objects.get(payload="n040x").pk
 
 
