@@ -114,3 +114,15 @@ def test_the_rows_that_a_page_reads_do_not_grow_with_the_backlog(is_analyzed):
     with an_hour_later(), transaction.atomic():
         assert rows_read(lambda: polls.ready_and_next_due(database())) < 10
         assert rows_read(lambda: wake_due(database())) < 10 * PAGE
+
+
+def test_an_urgent_message_does_not_wait_for_the_earlier_messages_of_another_actor():
+    with bulk():
+        for _ in range(3 * PAGE):
+            schedule(Journal, "behind")
+    schedule(Journal, "behind", minutes=2, priority=5)
+    schedule(Journal, "free", minutes=3, priority=5)
+    with an_hour_later():
+        wake_due(database())
+    assert woken(Journal, actor_id="free") == 1
+    assert woken(Journal, actor_id="behind", priority=5) == 0

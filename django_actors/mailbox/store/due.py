@@ -1,8 +1,11 @@
 """The statements that find the messages whose due time has come, and that wake them.
 
-`mailbox.timers` decides which of them to wake. Every read here returns messages in *due order*: by
-due time, and then by id. A *due group* is the messages of one actor type and one priority that have
-a due time. The index `actors_message_due_group` holds each due group in due order.
+To *wake* a message is to put it in its actor's mailbox, where the polls of workers can see it.
+`mailbox.timers` decides which messages to wake.
+
+Every read here returns messages in *due order*: by due time, and then by id. A *due group* is the
+messages of one actor type and one priority that have a due time. The index
+`actors_message_due_group` holds each due group in due order.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -52,18 +55,23 @@ def earliest(
 def of_actors(
     db: Database, actor_type: str, actor_ids: Sequence[str], now: datetime, limit: int
 ) -> list[DueMessage]:
-    """Return the first due messages of some actors."""
+    """Return the first due messages of each of some actors, who share the `limit` equally."""
     among, params = db.in_clause(actor_ids)
-    # These expressions keep PostgreSQL off the other indexes, in which any number of other
-    # actors' messages may come first. MySQL is told the index, and needs the plain type to seek.
+    # PostgreSQL cannot use an index for a column that is inside an expression. So the CASE and the
+    # `||` keep it off the indexes in which any number of other actors' messages may come first.
+    # MySQL is told which index to use, and needs the bare `actor_type` to seek in it.
     due_at = "CASE WHEN due_at <= %s THEN due_at END"
     of_type = "(actor_type || '')" if _has_partial_indexes(db) else "actor_type"
+    order = f"{due_at}, id"
+    if len(actor_ids) > 1:
+        # Each actor's first message comes before any actor's second, and so on.
+        order = f"ROW_NUMBER() OVER (PARTITION BY actor_id ORDER BY {order})"
     sql = (
         f"SELECT {_COLUMNS} FROM {db.by_index(MESSAGE, 'actors_message_due_actor')} "
         f"WHERE actor_id {among} AND {of_type} = %s AND due_at IS NOT NULL "
-        f"AND {due_at} IS NOT NULL ORDER BY {due_at}, id LIMIT {limit:d}"
+        f"AND {due_at} IS NOT NULL ORDER BY {order} LIMIT {limit:d}"
     )
-    return _read(db, (sql, [*params, actor_type, adapt(now), adapt(now)]))
+    return sorted(_read(db, (sql, [*params, actor_type, adapt(now), adapt(now)])))
 
 
 def of_group(db: Database, group: DueGroup, now: datetime, limit: int) -> list[DueMessage]:
@@ -144,14 +152,17 @@ def append_to_mailboxes(db: Database, ids_by_actor: Mapping[Address, Sequence[in
 def _last_sort_keys(db: Database, ids: Sequence[int]) -> dict[int, int]:
     """For each message, return the highest sort key in its actor's mailbox, or 0 if that is empty.
 
-    `store/pending.py` explains sort keys, and the two kinds of position that are read here.
+    A mailbox runs in the order of its messages' *sort keys*. A message with the position `BY_ID`
+    has a key that follows from its id. A *late* message, which joined after it was sent, has its
+    key as its position. So the last message of each kind is read. `store/pending.py` says more.
     """
     mailbox = (
         f"{db.by_index(f'{MESSAGE} m', 'actors_message_mailbox')} "
         "WHERE m.actor_type = joining.actor_type AND m.actor_id = joining.actor_id"
     )
     last = "ORDER BY m.actor_type DESC, m.actor_id DESC, m.position DESC, m.id DESC LIMIT 1"
-    # MySQL cannot seek to a range here. It sorts NULL first, so the last entry is the right one.
+    # In such a subquery, MySQL cannot seek to a range of positions. It need not: it sorts NULL
+    # first, so the actor's last index entry is a late message if there is any.
     is_late = f" AND m.position > {pending.BY_ID}" if db.seeks_by_outer_row else ""
     found = {}
     for start in range(0, len(ids), db.max_ids_per_statement):
