@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
+from django.utils.functional import empty
 from django.utils.module_loading import import_string
 
 from django_actors import keyring
@@ -32,9 +33,8 @@ MAX_CARRIERS = 32
 MAX_DATABASES = 1000
 
 _CARRIER_NAME = re.compile(r"[\w .:-]{1,100}", re.ASCII)
-#: Django's lazy settings object caches each value that it has read in its own `__dict__`, and
-#: clears the cache when settings are overridden.
-_django_settings_cache = vars(django_settings)
+#: Django's `settings` is a lazy object. Its `__dict__` has the real settings under `_wrapped`.
+_lazy_attributes = vars(django_settings)
 
 
 class Setting(Generic[T]):
@@ -53,13 +53,14 @@ class Setting(Generic[T]):
         self.name = name
 
     def __get__(self, instance: object, owner: type) -> T:
-        # Every actor call reads several settings, and attribute access on Django's lazy object is
-        # slow, so its cache is tried first. The dictionary is not put in a local variable, because
-        # an error report would then show the encryption keys in it.
-        given = (
-            _django_settings_cache.get("DJANGO_ACTORS")
-            or getattr(django_settings, "DJANGO_ACTORS", {})
-        ).get(self.name, self.default)
+        # Every actor call reads several settings. Reading through the lazy object is slow, most of
+        # all for a missing name, so that is done only until it has loaded the real settings.
+        source = _lazy_attributes.get("_wrapped", empty)
+        if source is empty:
+            source = django_settings
+        # The dictionary is not put in a local variable, because an error report would then show
+        # the encryption keys in it.
+        given = getattr(source, "DJANGO_ACTORS", {}).get(self.name, self.default)
         parsed = self.parsed
         if parsed is None or parsed[0] is not given:
             try:

@@ -165,11 +165,9 @@ def test_djangos_reloader_lists_the_imported_files_and_the_command_line(monkeypa
     assert (program, arguments[-2:]) == (sys.executable, sys.argv)
 
 
-def test_djangos_settings_forget_what_they_have_read_when_it_changes():
-    at_hand = vars(settings)
-    assert settings.DJANGO_ACTORS is at_hand["DJANGO_ACTORS"]
+def test_djangos_lazy_settings_wrap_the_settings_that_are_in_force():
+    assert settings.DJANGO_ACTORS is vars(settings)["_wrapped"].DJANGO_ACTORS
     with override_settings(DJANGO_ACTORS={}):
-        assert "DJANGO_ACTORS" not in at_hand
         with pytest.raises(Unauthorized):
             Cart.ref("c").add("tea")
         settings.DJANGO_ACTORS = {"AUTHORIZE_MESSAGE": lambda request: True}
