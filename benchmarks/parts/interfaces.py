@@ -18,9 +18,11 @@ from benchmarks.app.interfaces import LARGE, SMALL, Order
 from benchmarks.app.models import Account
 from benchmarks.catalogue import INTERFACES_SETTINGS
 from benchmarks.parts.workers import team
+from benchmarks.stage import expect
 from benchmarks.yardsticks import WARM_UP
 from django_actors import afind_by, find_by, outbox
 from django_actors.http import LookupView, OperationView
+from django_actors.models import Delivery, Message
 
 #: How many actors, and how many hand-written rows, the work goes to. The warm-up meets each.
 ORDERS = WARM_UP
@@ -118,10 +120,18 @@ def _views(orders):
     yield "`LookupView`", look_up, get_view
 
 
+def _expect_stored(stage, figures, work, rows):
+    """Check that each enqueue of the figures for `work` has left one of the `rows`."""
+    counts = [each.items + WARM_UP for each in figures if each.work.startswith(work)]
+    expect(f"Rows stored by {work}", rows.count(), stage.repeats * sum(counts))
+
+
 def views(stage):
     tables.empty(tables.OURS)
     with override_settings(ROOT_URLCONF="benchmarks.app.lookup_urls"):
-        return _compare_all(stage, _views)
+        figures = _compare_all(stage, _views)
+    _expect_stored(stage, figures, "`OperationView` with", Message.objects.filter(actor_id="later"))
+    return figures
 
 
 def _twins(orders):
@@ -146,7 +156,10 @@ def _twins(orders):
 
 def twins(stage):
     tables.empty(tables.OURS)
-    return _compare_all(stage, _twins)
+    figures = _compare_all(stage, _twins)
+    _expect_stored(stage, figures, "`aenqueue`", Message.objects.filter(actor_id="later"))
+    _expect_stored(stage, figures, "`outbox.aenqueue`", Delivery.objects)
+    return figures
 
 
 def _lookups(orders):

@@ -1,6 +1,7 @@
 """Reminders and cron schedules, against the hand-written update with one new row."""
 
 import time
+from datetime import timedelta
 from functools import partial
 
 from django.db import transaction
@@ -12,6 +13,9 @@ from benchmarks.catalogue import INTERFACES_SETTINGS
 from benchmarks.parts.workers import team
 from benchmarks.stage import expect, wait_for_starts, wait_until
 from django_actors.models import Instance, Message, Schedule
+
+#: The seconds until reminders come due. An idle worker has learned of them by then.
+_NOTICE = 1
 
 
 def _compare(stage, work, count, ours):
@@ -57,12 +61,13 @@ def _run_reminders(workers, count, cron):
     with transaction.atomic():
         # The call's own message is newer than its reminder, which is the row to copy.
         Message.objects.filter(status="completed").delete()
-        now = timezone.now()
-        scheduled.update(due_at=now, queued_at=now)
+        # The clock starts at the due time, so that adding them to their mailboxes is timed too.
+        began, due_at = time.monotonic() + _NOTICE, timezone.now() + timedelta(seconds=_NOTICE)
+        scheduled.update(due_at=due_at, queued_at=due_at)
         columns = {"actor_id": tables.text("'a'", "n"), "arguments": tables.numbered()}
         tables.multiply(Message, "request_id", range(count), **columns)
         tables.analyze([Message._meta.db_table])
-    seconds = _finish(count, workers) - min(map(stamps.started, range(count)))
+    seconds = _finish(count, workers) - began
     expect("Next occurrences", scheduled.count(), count if cron else 0)
     return count / seconds
 
