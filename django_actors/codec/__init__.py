@@ -20,8 +20,10 @@ Writing a value (`converters.py`) has three steps:
 
 Reading is a single call of pydantic's validator. JSON with no type hint goes through `plain.py`,
 and JSON from an HTTP client through `client.py`. JSON cannot say which fields of a pydantic model
-were set explicitly, so `fields_set.py` records that separately. `pieces.py` spares a
-large state the conversion of what a turn has not changed, which `mutations.py` tells it.
+were set explicitly, so `fields_set.py` records that separately.
+
+`pieces.py` converts only those parts of a large state that a turn has changed. `mutations.py` finds
+the changes.
 
 A *secret* is a value with the hint `SecretStr` or `SecretBytes`. A hint with no secret skips nearly
 all of the following.

@@ -32,7 +32,7 @@ class _Group(NamedTuple):
 
     kind: type
     containers: list[Any]
-    #: None for objects with attributes, whose number is fixed.
+    #: None unless the containers can grow, as dicts, lists and sets can.
     lengths: list[int] | None
     contents: list[Any]
 
@@ -62,7 +62,10 @@ class MutationDetector:
             return True
 
     def is_shared(self) -> bool:
-        """Whether other code has kept a container within the values, as a callback may do."""
+        """Whether other code has kept a container within the values, as a callback may do.
+
+        Such a container has more references than it had when the detector was made.
+        """
         return self._count_references() != self._reference_counts
 
     def _count_references(self) -> list[int]:
@@ -106,7 +109,7 @@ def _contents(kind: type, containers: list[Any]) -> Iterator[Any]:
 
 @lru_cache(maxsize=1024)
 def _attribute_readers(kind: type) -> list[Any]:
-    """Return functions that read all that an instance holds, such as a dataclass or a model."""
+    """Return functions that read an instance's class, its `__dict__`, and each of its slots."""
     if kind.__new__ is not object.__new__:  # type: ignore[comparison-overlap]
         # The class may extend one that is written in C, which keeps its contents elsewhere.
         raise _UnknownType

@@ -1,5 +1,8 @@
 """Convert an actor's large state turn after turn, at the cost of only what each turn has changed.
 
+A *turn* is one run of an actor's operation. To *convert* a value is to give it a *round trip*: it
+is written as JSON, and is read back to check that the copy is equal.
+
 The state is kept as *pieces*. A piece is one field or, if the field is a list or a dict, up to
 `_ELEMENTS_PER_PIECE` neighbouring elements. Each piece has passed a round trip of its own, and
 keeps the JSON and the decoded copy from it. The next turn is *lent* those copies. Afterwards a
@@ -27,7 +30,10 @@ _ELEMENTS_PER_PIECE = 100
 
 
 class _Shape(NamedTuple):
-    """How a field's value is taken apart into a flat list of *items*, and is put together again."""
+    """How a field's value is taken apart into a flat list of *items*, and is put together again.
+
+    The items are a list's elements, a dict's keys and values in turn, or else the value itself.
+    """
 
     items_of: Callable[[Any], list[Any]]
     value_of: Callable[[list[Any]], Any]
@@ -79,6 +85,7 @@ class _Piece:
         self.items = self._field.shape.items_of(copy)
         # The detector is made when the items are first lent, which the last turn's never are.
         self._detector: MutationDetector | None = None
+        #: True from `lend` until `take_back` has found the items unchanged.
         self._may_have_changed = False
 
     def lend(self) -> list[Any]:
@@ -166,6 +173,7 @@ def _pieces(field: _Field, items: list[Any], lent: list[_Piece], limit: int) -> 
     untried = dict[int, deque[_Piece]]()
     for piece in lent:
         untried.setdefault(id(piece.items[0]), deque()).append(piece)
+    # The items before `done` have been yielded. No lent piece starts from there up to `position`.
     done = position = 0
     while untried and position < len(items):
         if candidates := untried.get(key := id(items[position])):

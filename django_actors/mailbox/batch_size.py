@@ -40,7 +40,10 @@ _turns_per_second: dict[str, float] = {}
 
 
 def max_seconds(setup_seconds: float) -> float:
-    """Return the seconds after which a batch with this setup time starts no further turn."""
+    """Return the seconds after which a batch with this setup time starts no further turn.
+
+    The batch goes on for twice its setup time, so that the setup takes only a third of the whole.
+    """
     return setup_seconds + max(MAX_SECONDS, min(2 * setup_seconds, _MAX_SECONDS_AFTER_SETUP))
 
 

@@ -33,8 +33,9 @@ from django_actors.registry import ActorType, Operation, Unrunnable, actor_types
 #: The text of the columns `state` and `fields_set`, and a fresh copy of the values in that text.
 Encoded = tuple[str, str | None, dict[str, Any] | Pieces]
 
-#: From this many characters of JSON, a state is converted in pieces. Below, that saves no time.
-LARGE_STATE = 4096
+#: A state is converted in pieces if it has this many values for each of its fields. Each field
+#: takes at least one piece, so with fewer values the pieces would cost more time than they save.
+LARGE_STATE = 100
 
 
 class State:
@@ -50,6 +51,7 @@ class State:
         self._undeclared: dict[str, Any] = {}
         #: The copy that `encode` made to check its text. The next turn uses it, to save decoding.
         self._decoded: dict[str, Any] | Pieces | None = None
+        #: For a large state: how long its decoding took, and its first encoding as `Pieces`.
         self._decoding_seconds = self._dividing_seconds = 0.0
 
     @classmethod
@@ -110,7 +112,11 @@ class State:
         return self.kind.with_defaults(values)
 
     def _is_converted_in_pieces(self) -> bool:
-        return len(self.text or "") >= LARGE_STATE and self.kind.state.is_divisible
+        codec = self.kind.state
+        # The commas in the JSON are a quick estimate of the number of values.
+        return isinstance(self._decoded, Pieces) or (
+            codec.is_divisible and (self.text or "").count(",") > LARGE_STATE * len(codec.names)
+        )
 
     def _refuse_renamed_fields(self, values: Mapping[str, Any]) -> None:
         """Raise if a field seems to have been renamed without a migration.

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum
 from typing import Annotated, Any
+from unittest import mock
 
 import pytest
 from django.db import transaction
 from pydantic import AfterValidator, BaseModel, Field, ValidationInfo
 
 from django_actors import Actor, operation, query
-from django_actors.codec import loads
+from django_actors.codec import FieldsCodec, loads
 from django_actors.codec.parts import fields_of, parts_of
 from django_actors.exceptions import InvalidPayload, PayloadTooLarge, Rejected
 from django_actors.mailbox.state import State
@@ -262,3 +263,19 @@ def test_a_batch_goes_on_after_a_first_conversion_that_outlasts_its_usual_time(l
     drain()
     # With a batch for each turn, it would be converted 20 times.
     assert conversions.count(0) <= 10
+
+
+class Profile(Actor):
+    visits: int = 0
+    biography: str = ""
+
+    @operation
+    def visit(self) -> None:
+        self.visits, self.biography = self.visits + 1, "x" * 50_000
+
+
+def test_a_long_text_among_few_values_is_not_worth_converting_in_pieces(transactional_db):
+    Profile.ref("p").visit()
+    with mock.patch.object(FieldsCodec, "round_trip_one") as converts_one_field:
+        Profile.ref("p").visit()
+    assert (converts_one_field.call_count, Profile.ref("p").snapshot().visits) == (0, 2)

@@ -59,6 +59,7 @@ def _query(unique_column: str, defer: str) -> tuple[str, dict[str, _Converter | 
 
 
 def _converter(field: object) -> _Converter | None:
+    """Return the converter for a field, or None if every driver gives the model's value."""
     match field:
         case ExactJSONField():
             return loads
