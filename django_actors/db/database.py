@@ -55,7 +55,7 @@ class Database(Statements, ABC):
         self.idle_timeout: float | None = None
         #: The seconds for which `retrier()` retries by default. None means `CALL_TIMEOUT`.
         self.retry_timeout: float | None = None
-        #: The rows that wait to be inserted, while a `bulk()` block is open.
+        #: The rows that wait to be inserted, inside `bulk()` or a worker's turns.
         self.buffer: Buffer | None = None
         self.aborts = AbortTracker(self)
         self._replica_wait_requested = self._in_retryable_transaction = False

@@ -12,6 +12,9 @@ driver's connection, from Django's connection object. The next read of the attri
 In a worker, the messages and deliveries that a turn enqueues need no connection either. They wait
 in a `Buffer` of the turn's own, which joins the transaction's buffer if the turn succeeds. If the
 turn does use the connection, all buffered rows are written first, so that its queries see them.
+
+A worker may also run the turns of several actors in one transaction (`mailbox/sharing.py`). There a
+turn that uses the connection is stopped with `NeedsOwnTransaction`.
 """
 
 from collections.abc import Callable, Iterator

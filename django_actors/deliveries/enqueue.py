@@ -132,7 +132,7 @@ def _store(db: Database, content: dict[str, Any], carried: Carried, due_at: date
     """Insert the delivery at most once, trying again after a transient database error."""
     has_key = content["idempotency_key"] is not None
     if db.buffer and not has_key:
-        # Inside a `bulk()` block, the row is added to a buffer, whose rows are inserted together.
+        # Inside `bulk()` or a worker's turn, the row waits in a buffer, to be inserted with others.
         return inserts.add(db, content, due_at)
     retrier = db.retrier(settings.CALL_TIMEOUT)
 

@@ -186,6 +186,7 @@ def update_statements(db: Database, columns_by_id: Mapping[int, Columns]) -> lis
     """Build the UPDATEs that set each row's columns. Rows that differ only in text share one."""
     alike = defaultdict(list)
     for id_, columns in columns_by_id.items():
+        # Rows are alike if they set the same columns, to the same values unless those are text.
         same = tuple((name, name in _TEXT_COLUMNS or value) for name, value in columns.items())
         alike[same].append(id_)
     statements: list[Statement] = []

@@ -66,7 +66,7 @@ class MessageStore:
     def add(self, message: MessageRow, now: datetime | None = None) -> None:
         """Insert a message: at the end of its mailbox, or as scheduled if it has a due time.
 
-        Inside `bulk()`, the row waits in a buffer and is inserted with many others.
+        Inside `bulk()` or a worker's turn, the row waits in a buffer, to be inserted with others.
         """
         columns = _new_columns(message, now or clock.now(self.db))
         if buffer := Buffer.of(self.db):

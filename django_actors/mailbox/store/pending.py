@@ -99,12 +99,14 @@ class MailboxRead:
         mailboxes = {}
         for (group, limit), rows in zip(self._pages, results, strict=True):
             is_full, by_actor = len(rows) == limit, defaultdict(list)
+            # A row begins with the actor's type and id, and the message's id and position.
             if is_full and self._is_one_actor:
                 late = self.db.rows(*_page_statement(self.db, group, limit, BY_ID + 1))
                 rows, is_full = [*(row for row in rows if row[3] == BY_ID), *late], False  # noqa: PLW2901
             for row in rows:
                 by_actor[row[:2]].append(row)
             if is_full:
+                # The limit may have cut the last actor's rows short.
                 self.too_long.add(Address(*by_actor.popitem()[0]))
             for address in group:
                 if address in by_actor or not is_full:
