@@ -18,7 +18,7 @@ from django.db import DatabaseError, Error, IntegrityError, InterfaceError
 from django_actors.db.aborts import AbortGuard
 from django_actors.db.database import CheckProblem
 from django_actors.db.round_trips import JoiningDatabase
-from django_actors.db.statements import SQL, Columns, Rows, Statement, TransactionControl
+from django_actors.db.statements import COMMIT, SQL, Columns, Rows, Statement, TransactionControl
 from django_actors.db.tables import DELIVERY, GATE, INSTANCE
 from django_actors.logs import worker_logger as logger
 
@@ -78,9 +78,9 @@ _MULTI_STATEMENTS = 1 << 16
 #: Statements with more characters than this in their parameters are not joined, so that
 #: `max_allowed_packet` need only have room for the largest statement.
 _MAX_JOINED_CHARACTERS = 256 * 1024
-# With a plain BEGIN, the statements after an abort would each be committed.
-_BEGIN = TransactionControl("SET autocommit = 0")
-_END = TransactionControl("SET autocommit = 1")
+# With a plain BEGIN, each statement after a deadlock's rollback would be committed by itself.
+_AUTOCOMMIT_OFF = TransactionControl("SET autocommit = 0")
+_AUTOCOMMIT_ON = TransactionControl("SET autocommit = 1")
 #: Adding an id to this number fails with `_OUT_OF_RANGE`, in every SQL mode. Adding NULL does not.
 _LARGEST_NUMBER = 2**64 - 1
 _LOCKS_AND_READS = re.compile(
@@ -101,7 +101,7 @@ def _code(error: BaseException) -> Any:
 
 class MySQL(JoiningDatabase):
     # The driver knows the server's mode, and so sends nothing when Django turns autocommit on.
-    COMMIT = (*JoiningDatabase.COMMIT, (_END, ()))
+    END_OF_TRANSACTION = (COMMIT, ()), (_AUTOCOMMIT_ON, ())
     NOW = "UTC_TIMESTAMP(6)"
     # If the ids are a large share of a small table, MySQL would scan the table, and so wait for
     # every locked row.
@@ -112,7 +112,7 @@ class MySQL(JoiningDatabase):
 
     def __init__(self, connection: Any) -> None:
         super().__init__(connection)
-        #: Whether `COMMIT` has been sent for the `atomic()` block that is open.
+        #: Whether `END_OF_TRANSACTION` has been sent for the `atomic()` block that is open.
         self._has_committed = False
         connection._commit = partial(self._commit_unless_committed, connection._commit)
 
@@ -137,17 +137,20 @@ class MySQL(JoiningDatabase):
             results = send(cursor, statements)
         else:
             results = [send(cursor, [statement])[0] for statement in statements]
-        self._has_committed |= statements[-1][0] is _END
+        self._has_committed |= statements[-1][0] is _AUTOCOMMIT_ON
         return results
 
     def _atomic(self, wait: float | None) -> AbstractContextManager[None]:
         self.connection.close_if_health_check_failed()
-        is_joined = not self.in_transaction and self.can_execute_together
-        return self._joined_atomic() if is_joined else super()._atomic(wait)
+        if self.in_transaction:
+            return super()._atomic(wait)
+        if self.idle_timeout is not None:
+            self.set_idle_timeout(self.idle_timeout)
+        return self._joined_atomic() if self.can_execute_together else super()._atomic(wait)
 
     @contextmanager
     def _joined_atomic(self) -> Iterator[None]:
-        """Open Django's outermost `atomic()`, in which the caller must send `_BEGIN` first."""
+        """Open Django's outermost `atomic()`. The block must send `_AUTOCOMMIT_OFF` first."""
         connection = self.connection
         # If a connection has this method, `atomic()` calls it in place of turning autocommit off.
         connection._start_transaction_under_autocommit = lambda: None
@@ -156,7 +159,7 @@ class MySQL(JoiningDatabase):
                 del connection._start_transaction_under_autocommit
                 yield
                 if not (connection.needs_rollback or self._has_committed):
-                    self.execute_together(*self.COMMIT)
+                    self.execute_together(*self.END_OF_TRANSACTION)
         finally:
             self._has_committed = False
             vars(connection).pop("_start_transaction_under_autocommit", None)
@@ -221,6 +224,7 @@ class MySQL(JoiningDatabase):
             if _code(error) not in (_DUPLICATE, _OUT_OF_RANGE):
                 raise
             if self.in_transaction:
+                # An error undoes only its own statement, so the new row may still be there.
                 self.delete(
                     table, [id_ for (id_,) in self.rows(f"SELECT id {undone}", undo_where[1])]
                 )
@@ -234,7 +238,7 @@ class MySQL(JoiningDatabase):
                 return self.execute_together(*statements)
         try:
             begin = TransactionControl("BEGIN"), ()
-            return self.execute_together(begin, *statements, *JoiningDatabase.COMMIT)[1:-1]
+            return self.execute_together(begin, *statements, (COMMIT, ()))[1:-1]
         except BaseException:
             try:
                 self.connection.rollback()
@@ -304,9 +308,7 @@ class MySQL(JoiningDatabase):
         return _code(error) in {*_DEADLOCKS, _TOO_MANY_LOCKS} or self.is_lost_connection(error)
 
     def _opening_statements(self, first: Sequence[Statement]) -> list[Statement]:
-        if self.idle_timeout is not None:
-            self.set_idle_timeout(self.idle_timeout)
-        return [(_BEGIN, ())] if self.can_execute_together else []
+        return [(_AUTOCOMMIT_OFF, ())] if self.can_execute_together else []
 
     def set_idle_timeout(self, seconds: float) -> None:
         # These time-outs outlast the transaction, so they are sent only when they change.

@@ -15,7 +15,7 @@ from django.db import IntegrityError, NotSupportedError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_actors.db.database import Database
-from django_actors.db.statements import Columns, Rows, Statement, TransactionControl
+from django_actors.db.statements import COMMIT, Columns, Rows, Statement
 from django_actors.db.wrappers import WrappedRoundTrip
 
 _DJANGOS_CURSOR_METHOD = vars(BaseDatabaseWrapper)["_cursor"]
@@ -32,8 +32,8 @@ class _LentCursor:
         return self.cursor
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
-        # After an exception there may be unread results. And a cursor that was made in a query
-        # would go on checking each statement for writes (`writes.py`).
+        # After an exception there may be unread results. And a cursor that was made in an actor's
+        # read-only method would go on checking each statement for writes (`writes.py`).
         if kind or "actors_guarded" in vars(self.cursor):
             self.cursor.__exit__(kind, *details)
         else:
@@ -44,7 +44,7 @@ class JoiningDatabase(Database):
     """A `Database` that joins statements, on a connection where `can_execute_together` is true."""
 
     #: What ends one of the library's own transactions.
-    COMMIT: tuple[Statement, ...] = ((TransactionControl("COMMIT"), ()),)
+    END_OF_TRANSACTION: tuple[Statement, ...] = ((COMMIT, ()),)
     #: The cursor that `_cursor` lends out, while nothing is using it.
     _idle_cursor: _LentCursor | None = None
 
@@ -55,6 +55,8 @@ class JoiningDatabase(Database):
         is_plain = type(connection)._cursor is _DJANGOS_CURSOR_METHOD
         if connection.queries_logged or not is_plain or "cursor" in vars(connection):
             return super()._cursor()
+        # Django calls this for each new cursor, and pytest-django refuses database access there.
+        connection.ensure_connection()
         # The cursor is taken away while in use, since an execute wrapper may call the library.
         lent, self._idle_cursor = self._idle_cursor, None
         return lent if lent and lent.driver is connection.connection else _LentCursor(self)
@@ -71,7 +73,7 @@ class JoiningDatabase(Database):
         if not wrappers:
             return self.send(cursor, statements)
         if wrappers == [self.aborts]:
-            # The tracker does not read the SQL, but must see the error of any of the statements.
+            # The library's own wrapper (`aborts.py`) reads no SQL, and needs only to see an error.
             return self.aborts(self.send, cursor, statements)  # type: ignore[no-any-return]
         return WrappedRoundTrip(self, cursor, statements).run()
 
@@ -110,7 +112,7 @@ class JoiningDatabase(Database):
             and all(wrapper in own_wrappers for wrapper in connection.execute_wrappers)
             and self.can_execute_together
         ):
-            statements += self.COMMIT
+            statements += self.END_OF_TRANSACTION
         self.execute_together(*statements)
 
     def execute_last_with_insert(

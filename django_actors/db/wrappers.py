@@ -11,6 +11,11 @@ The round trip is split where joining would change the meaning. Before a wrapper
 the statements that were put aside are sent. And a statement that a wrapper has changed, other than
 by adding comments, is sent alone. It may now be several statements, or an EXPLAIN whose result the
 wrapper reads.
+
+Statements that are sent outside a transaction commit together, so a split needs a transaction that
+lasts until the last of them. If a wrapper has opened a transaction of its own by then, it is too
+late to open one around it. The round trip is then abandoned before anything is sent, and is
+repeated inside a transaction.
 """
 
 import re
@@ -21,7 +26,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.db import transaction
 
-from django_actors.db.statements import Rows, Statement, TransactionControl
+from django_actors.db.statements import COMMIT, Rows, Statement, TransactionControl
 
 if TYPE_CHECKING:
     from django_actors.db.round_trips import JoiningDatabase
@@ -29,6 +34,10 @@ if TYPE_CHECKING:
 #: The most statements in one round trip, since each makes Python's call stack deeper.
 _MAX_NESTED = 16
 _COMMENTS = re.compile(r"(?>\s|/\*.*?\*/|--.*)*")
+
+
+class _RepeatInTransaction(BaseException):
+    """Abandons a round trip. It is not an `Exception`, so that wrappers do not handle it."""
 
 
 class WrappedRoundTrip:
@@ -45,19 +54,34 @@ class WrappedRoundTrip:
         #: Why the round trip failed. It is raised again if a wrapper catches it, since the wrapper
         #: cannot tell which of the statements have run.
         self._error: BaseException | None = None
+        #: Whether nothing is sent yet, and a split must first open a transaction.
+        self._needs_transaction = len(statements) > 1 and not db.in_transaction
+        #: Whether `_exit_stack` holds that transaction, whose end replaces the statements' COMMIT.
+        self._has_transaction = False
         self._exit_stack = ExitStack()
 
     def run(self) -> list[Rows]:
         """Run the statements, and return the rows of each."""
-        indexes, wrappers = range(len(self.statements)), self.db.connection.execute_wrappers
+        wrappers = self.db.connection.execute_wrappers
         with self._exit_stack:
             wrappers.append(self._execute_other)
             try:
-                for start in indexes[::_MAX_NESTED]:
-                    self._pass_on(iter(indexes[start : start + _MAX_NESTED]))
+                self._pass_all_on()
+            except _RepeatInTransaction as repeat:
+                if repeat.args[0] is not self:
+                    # It is meant for an outer round trip, whose wrapper has called the library.
+                    raise
+                self._unsent, self._error = {}, None
+                self._open_transaction()
+                self._pass_all_on()
             finally:
                 wrappers.remove(self._execute_other)
-        return [self._results.get(index) or () for index in indexes]
+        return [self._results.get(index) or () for index in range(len(self.statements))]
+
+    def _pass_all_on(self) -> None:
+        indexes = range(len(self.statements))
+        for start in indexes[::_MAX_NESTED]:
+            self._pass_on(iter(indexes[start : start + _MAX_NESTED]))
 
     def _pass_on(self, remaining: Iterator[int]) -> None:
         """Call the wrappers for the remaining statements, and then send what is unsent.
@@ -68,7 +92,8 @@ class WrappedRoundTrip:
         for index in remaining:
             sql, params = self.statements[index]
             if type(sql) is TransactionControl:
-                self._unsent[index] = sql, params
+                if not (sql is COMMIT and self._has_transaction):
+                    self._unsent[index] = sql, params
                 continue
             execute = partial(self._execute, index, remaining)
             for wrapper in reversed(self._wrappers):
@@ -91,13 +116,17 @@ class WrappedRoundTrip:
             return self._without_wrappers(self.cursor.execute, sql, params)
         # A wrapper may have ended the statement with a comment that lasts to the end of the line.
         self._unsent[index] = original if sql == original else f"{sql}\n", params
+        self._remembering_error(self._pass_on, remaining)
+        return None
+
+    def _remembering_error(self, send: Callable[..., None], *arguments: Any) -> None:
+        """Call `send`, whose error may come from a statement other than the calling wrapper's."""
         try:
-            self._pass_on(remaining)
+            send(*arguments)
         except BaseException as error:
             if len(self.statements) > 1:
                 self._error = error
             raise
-        return None
 
     def _execute_other(self, execute: Callable[..., Any], *statement: Any) -> Any:
         """Act as the innermost execute wrapper, which sees the wrappers' own statements."""
@@ -107,14 +136,20 @@ class WrappedRoundTrip:
 
     def _split(self) -> None:
         """Send the unsent statements now, ahead of the rest."""
-        if len(self.statements) > 1 and not self.db.in_transaction:
-            # PostgreSQL would have run the whole string as one transaction.
-            self._exit_stack.enter_context(transaction.atomic(using=self.db.alias))
-        self._send_unsent()
+        if self._needs_transaction:
+            if self.db.in_transaction:
+                raise _RepeatInTransaction(self)
+            self._open_transaction()
+        self._remembering_error(self._send_unsent)
+
+    def _open_transaction(self) -> None:
+        self._exit_stack.enter_context(transaction.atomic(using=self.db.alias))
+        self._needs_transaction, self._has_transaction = False, True
 
     def _send_unsent(self) -> None:
         unsent, self._unsent = self._unsent, {}
         if unsent:
+            self._needs_transaction = False
             results = self._without_wrappers(self.db.send, self.cursor, [*unsent.values()])
             self._results.update(zip(unsent, results, strict=True))
 

@@ -1,16 +1,18 @@
 """A project's execute wrappers work as Django documents, though statements share round trips."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 
 import pytest
-from django.db import IntegrityError, connection
+from django.db import DatabaseError, IntegrityError, connection, transaction
 
 from django_actors import bulk
 from django_actors.db import database
-from django_actors.exceptions import MessageFailed
+from django_actors.exceptions import MessageFailed, MessagePruned
 from django_actors.models import Message
+from tests.actors.connections import elsewhere
 from tests.databases.test_aborts import sql
 from tests.databases.test_round_trips import round_trips
+from tests.harness.redirection import redirected
 from tests.testapp.actors import Cart
 from tests.testapp.models import Note
 
@@ -183,3 +185,64 @@ def test_a_wrapper_sees_the_error_of_a_later_statement_and_cannot_hide_it():
         CART.add("tea")
     assert errors[0].startswith("INSERT")
     assert CART.count() == 1
+
+
+@pytest.mark.parametrize("own_query", ["before", "in place of"])
+def test_a_wrapper_that_ignores_its_own_errors_cannot_hide_an_earlier_statements(own_query):
+    def spoil_and_explain(execute, text, params, many, context):
+        if text.startswith("UPDATE django_actors_instance"):
+            params = [*params[:-1], "not an id"]
+        elif text.startswith("INSERT INTO django_actors_"):
+            with suppress(DatabaseError):
+                if own_query == "before":
+                    sql("SELECT 'own'")
+                else:
+                    execute(f"EXPLAIN {text}", params, many, context)
+        return execute(text, params, many, context)
+
+    with (
+        connection.execute_wrapper(spoil_and_explain),
+        pytest.raises((DatabaseError, MessageFailed)),
+    ):
+        call()
+    assert Message.objects.filter(status="completed").count() == CART.count() == 1
+
+
+def auditing_in_a_transaction(execute, text, *rest):
+    if "django_actors_" in text:
+        Note.objects.bulk_create([Note(text="audit")])
+    return execute(text, *rest)
+
+
+def enclosing_in_a_transaction(execute, text, *rest):
+    with transaction.atomic() if "django_actors_" in text else nullcontext():
+        return execute(text, *rest)
+
+
+@pytest.mark.parametrize("wrapper", [auditing_in_a_transaction, enclosing_in_a_transaction])
+def test_a_wrappers_own_transaction_commits_no_part_of_an_enqueue(wrapper):
+    def look_from_elsewhere(execute, *statement):
+        seen.append(elsewhere(Message.objects.count))
+        return execute(*statement)
+
+    seen = []
+    call("pruned")
+    Message.objects.all().delete()
+    with connection.execute_wrapper(wrapper):
+        with connection.execute_wrapper(look_from_elsewhere), pytest.raises(MessagePruned):
+            enqueue("pruned")
+        assert not any(seen)
+        assert enqueue().request_id == Message.objects.get().request_id
+
+
+def test_a_wrapper_may_use_transactions_on_a_connection_with_a_workers_time_out(monkeypatch):
+    def audit(execute, text, *rest):
+        if "time" in text:
+            with transaction.atomic():
+                Note.objects.create(text="audit")
+        return execute(text, *rest)
+
+    monkeypatch.setattr(database(), "idle_timeout", 60)
+    with redirected(), connection.execute_wrapper(audit), database().transaction():
+        Note.objects.create(text="own")
+    assert Note.objects.filter(text="own").exists()

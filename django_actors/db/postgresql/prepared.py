@@ -60,7 +60,9 @@ class PreparedStatements:
         #: For the SQL of each prepared statement, the EXECUTE statement that replaces it.
         self._execute_sql: dict[str, str] = {}
         self._unprepared_uses: Counter[str] = Counter()
-        self._expiry, self.is_due = 0.0, False
+        self._expiry = 0.0
+        #: Whether a statement has been sent often enough that `prepare` should be called.
+        self.is_due = False
 
     def text_for(self, sql: str) -> str:
         """Return an EXECUTE with the same parameters if `sql` is prepared, and otherwise `sql`.

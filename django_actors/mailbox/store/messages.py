@@ -83,8 +83,7 @@ class MessageStore:
         return id_
 
     def add_with_new_key(self, message: MessageRow, key: str, remembered_text: str) -> bool:
-        """Insert a message with an unused idempotency key in one round trip. Return whether it
-        worked.
+        """Insert a message with a new idempotency key in one round trip. Return True if stored.
 
         Nothing is stored if the key may have been used. A used key has a message or, if that was
         deleted as old, has left a hash of the key or an entry in the actor's JSON list of recent
