@@ -1,6 +1,7 @@
 """A project's execute wrappers work as Django documents, though statements share round trips."""
 
 from contextlib import ExitStack, nullcontext, suppress
+from uuid import uuid4
 
 import pytest
 from django.db import DatabaseError, IntegrityError, connection, transaction
@@ -11,7 +12,7 @@ from django_actors.exceptions import MessageFailed, MessagePruned
 from django_actors.models import Message
 from tests.actors.connections import elsewhere
 from tests.databases.test_aborts import sql
-from tests.databases.test_round_trips import round_trips
+from tests.databases.test_round_trips import not_with_psycopg2, round_trips
 from tests.harness.redirection import redirected
 from tests.testapp.actors import Cart
 from tests.testapp.models import Note
@@ -86,7 +87,7 @@ def querying_afterwards(execute, text, *rest):
     [
         commenting,
         commenting_to_the_end_of_the_line,
-        prefixing,
+        pytest.param(prefixing, marks=not_with_psycopg2),
         explaining,
         querying_first,
         querying_afterwards,
@@ -100,6 +101,7 @@ def test_a_wrapper_may_change_statements_and_run_its_own(wrapper):
     assert Message.objects.count() == 4
 
 
+@not_with_psycopg2
 def test_a_wrapper_sees_each_statement_alone_and_never_as_a_prepared_one():
     seen = []
 
@@ -123,6 +125,7 @@ def test_a_wrapper_sees_each_statement_alone_and_never_as_a_prepared_one():
 
 
 @pytest.mark.parametrize("wrapper", [observing, commenting])
+@not_with_psycopg2
 def test_a_wrapper_costs_a_call_no_round_trip_but_the_commits(wrapper):
     with connection.execute_wrapper(wrapper):
         sent = round_trips(call)
@@ -138,6 +141,7 @@ def test_a_long_round_trip_passes_through_many_wrappers():
     assert [number for [(number,)] in results] == list(range(250))
 
 
+@not_with_psycopg2
 def test_bulk_does_not_split_a_calls_round_trips():
     with bulk():
         assert len([text for text in round_trips(call) if "django_actors_" in text]) == 2
@@ -167,6 +171,7 @@ def test_what_a_wrapper_does_after_a_statement_is_part_of_the_calls_transaction(
     assert (Note.objects.count(), Message.objects.count()) == (0, 1)
 
 
+@not_with_psycopg2
 def test_a_wrapper_sees_the_error_of_a_later_statement_and_cannot_hide_it():
     errors = []
 
@@ -191,7 +196,7 @@ def test_a_wrapper_sees_the_error_of_a_later_statement_and_cannot_hide_it():
 def test_a_wrapper_that_ignores_its_own_errors_cannot_hide_an_earlier_statements(own_query):
     def spoil_and_explain(execute, text, params, many, context):
         if text.startswith("UPDATE django_actors_instance"):
-            params = [*params[:-1], "not an id"]
+            params = ["not a time", *params[1:]]
         elif text.startswith("INSERT INTO django_actors_"):
             with suppress(DatabaseError):
                 if own_query == "before":
@@ -210,7 +215,7 @@ def test_a_wrapper_that_ignores_its_own_errors_cannot_hide_an_earlier_statements
 
 def auditing_in_a_transaction(execute, text, *rest):
     if "django_actors_" in text:
-        Note.objects.bulk_create([Note(text="audit")])
+        Note.objects.bulk_create([Note(text=uuid4().hex)])
     return execute(text, *rest)
 
 
@@ -239,7 +244,7 @@ def test_a_wrapper_may_use_transactions_on_a_connection_with_a_workers_time_out(
     def audit(execute, text, *rest):
         if "time" in text:
             with transaction.atomic():
-                Note.objects.create(text="audit")
+                Note.objects.create(text=uuid4().hex)
         return execute(text, *rest)
 
     monkeypatch.setattr(database(), "idle_timeout", 60)

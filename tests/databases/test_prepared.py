@@ -14,10 +14,15 @@ from django_actors.testing import drain
 from tests.actors.connections import elsewhere
 from tests.actors.scripted import Scripted, step
 from tests.databases.test_aborts import sql
+from tests.databases.test_round_trips import not_with_psycopg2
 from tests.harness.redirection import redirected
 from tests.testapp.actors import Journal
 
-pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.databases("postgres")]
+pytestmark = [
+    pytest.mark.django_db(transaction=True),
+    pytest.mark.databases("postgres"),
+    not_with_psycopg2,
+]
 
 JOURNAL = Journal.ref("j")
 SENDS = {

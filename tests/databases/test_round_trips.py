@@ -22,6 +22,9 @@ pytestmark = pytest.mark.django_db(transaction=True)
 on_servers = pytest.mark.databases("postgres", "mariadb", "mysql")
 on_postgres = pytest.mark.databases("postgres")
 on_innodb = pytest.mark.databases("mariadb", "mysql")
+not_with_psycopg2 = pytest.mark.skipif(
+    connection.Database.__name__ == "psycopg2", reason="psycopg 2 reads one result at a time"
+)
 
 
 class Stocktaker(Actor):
@@ -40,6 +43,7 @@ def round_trips(work):
 
 @on_servers
 @pytest.mark.parametrize("key", [None, "k"])
+@not_with_psycopg2
 def test_a_call_on_an_idle_actor_is_two_round_trips(key):
     cart = Cart.ref("c")
     cart.add.using(idempotency_key="earlier")("tea")
@@ -90,6 +94,7 @@ def test_a_connection_that_takes_one_statement_at_a_time_only_needs_more_round_t
 
 @on_servers
 @pytest.mark.parametrize("key", [None, "k"])
+@not_with_psycopg2
 def test_an_enqueue_is_one(key):
     Cart.ref("c").add("tea")
     add = Cart.ref("c").add.using(idempotency_key=key)
@@ -115,6 +120,7 @@ def test_a_used_key_stores_nothing_and_leaves_the_transaction_as_it_was(in_trans
 
 
 @on_servers
+@not_with_psycopg2
 def test_a_turns_savepoint_costs_none():
     fail = Journal.ref("j").fail
     fail("first", times=0)
@@ -181,6 +187,7 @@ def test_a_call_joins_the_transaction_of_a_caller_that_turned_autocommit_off():
 
 
 @on_postgres
+@not_with_psycopg2
 def test_an_execute_wrapper_may_send_a_statement_of_its_own_first():
     def with_context(execute, sql, params, many, context):
         result = execute(f"SET application_name = 'shop'; {sql}", params, many, context)
