@@ -18,7 +18,7 @@ from django.db import DatabaseError, Error, IntegrityError, InterfaceError
 from django_actors.db.aborts import AbortGuard
 from django_actors.db.database import CheckProblem
 from django_actors.db.round_trips import JoiningDatabase
-from django_actors.db.statements import COMMIT, SQL, Columns, Rows, Statement, TransactionControl
+from django_actors.db.statements import SQL, Columns, Rows, Statement, TransactionControl
 from django_actors.db.tables import DELIVERY, GATE, INSTANCE
 from django_actors.logs import worker_logger as logger
 
@@ -101,7 +101,7 @@ def _code(error: BaseException) -> Any:
 
 class MySQL(JoiningDatabase):
     # The driver knows the server's mode, and so sends nothing when Django turns autocommit on.
-    END_OF_TRANSACTION = (COMMIT, ()), (_AUTOCOMMIT_ON, ())
+    END_OF_TRANSACTION = (*JoiningDatabase.END_OF_TRANSACTION, (_AUTOCOMMIT_ON, ()))
     NOW = "UTC_TIMESTAMP(6)"
     # If the ids are a large share of a small table, MySQL would scan the table, and so wait for
     # every locked row.
@@ -236,12 +236,16 @@ class MySQL(JoiningDatabase):
         if self.in_transaction:
             with AbortGuard(self, in_callers_transaction=True):
                 return self.execute_together(*statements)
+        # Without NO CHAIN, the server's `completion_type` could leave a new transaction open.
+        begin, commit, rollback = (
+            (TransactionControl(sql), ())
+            for sql in ("BEGIN", "COMMIT AND NO CHAIN", "ROLLBACK AND NO CHAIN")
+        )
         try:
-            begin = TransactionControl("BEGIN"), ()
-            return self.execute_together(begin, *statements, (COMMIT, ()))[1:-1]
+            return self.execute_together(begin, *statements, commit)[1:-1]
         except BaseException:
             try:
-                self.connection.rollback()
+                self.execute_together(rollback)
             except Error:
                 self.connection.close()
             raise

@@ -15,7 +15,7 @@ from django.db import IntegrityError, NotSupportedError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_actors.db.database import Database
-from django_actors.db.statements import COMMIT, Columns, Rows, Statement
+from django_actors.db.statements import Columns, Rows, Statement, TransactionControl
 from django_actors.db.wrappers import WrappedRoundTrip
 
 _DJANGOS_CURSOR_METHOD = vars(BaseDatabaseWrapper)["_cursor"]
@@ -44,7 +44,7 @@ class JoiningDatabase(Database):
     """A `Database` that joins statements, on a connection where `can_execute_together` is true."""
 
     #: What ends one of the library's own transactions.
-    END_OF_TRANSACTION: tuple[Statement, ...] = ((COMMIT, ()),)
+    END_OF_TRANSACTION: tuple[Statement, ...] = ((TransactionControl("COMMIT"), ()),)
     #: The cursor that `_cursor` lends out, while nothing is using it.
     _idle_cursor: _LentCursor | None = None
 

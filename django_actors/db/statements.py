@@ -59,9 +59,6 @@ class TransactionControl(str):
     __slots__ = ()
 
 
-COMMIT = TransactionControl("COMMIT")
-
-
 def adapt(value: Any) -> Any:
     """Convert a Python value to a parameter, in the form that the library's columns store."""
     if isinstance(value, datetime):

@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.db import transaction
 
-from django_actors.db.statements import COMMIT, Rows, Statement, TransactionControl
+from django_actors.db.statements import Rows, Statement, TransactionControl
 
 if TYPE_CHECKING:
     from django_actors.db.round_trips import JoiningDatabase
@@ -92,7 +92,7 @@ class WrappedRoundTrip:
         for index in remaining:
             sql, params = self.statements[index]
             if type(sql) is TransactionControl:
-                if not (sql is COMMIT and self._has_transaction):
+                if not (self._has_transaction and sql.startswith("COMMIT")):
                     self._unsent[index] = sql, params
                 continue
             execute = partial(self._execute, index, remaining)

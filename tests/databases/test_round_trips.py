@@ -199,3 +199,19 @@ def test_an_execute_wrapper_may_send_a_statement_of_its_own_first():
     cart.add("tea")
     with connection.execute_wrapper(with_context):
         assert cart.add("tea") == 2
+
+
+@on_innodb
+@pytest.mark.parametrize(
+    "setting", ["completion_type = 'CHAIN'", "sql_mode = ''", "sql_mode = 'ANSI,TRADITIONAL'"]
+)
+def test_a_sessions_settings_change_nothing_about_keys_or_later_writes(setting):
+    add = Cart.ref("c").add.using(idempotency_key="%s'; --")
+    with redirected():
+        sql(f"SET {setting}")
+        request_id = add.enqueue("100%'; --").request_id
+        Note.objects.create(text="later")
+        assert elsewhere(Note.objects.count) == 1
+        assert add.enqueue("100%'; --").request_id == request_id
+        Note.objects.create(text="last")
+        assert elsewhere(Note.objects.count) == 2
