@@ -278,7 +278,11 @@ class SendLoop(Loop):
         rest = min(_POLL_REST_FACTOR * (time.monotonic() - now), settings.POLL_INTERVAL)
         self.no_poll_before = now + rest
         for queue in self.states.keys() - self.due:
-            self.states[queue].is_behind = False
+            state = self.states[queue]
+            if state.empty_claims:
+                # The rows that the claim did not get are gone, so they were not merely blocked.
+                self.lost_race()
+            state.is_behind, state.empty_claims = False, 0
 
     def _claim_from(self, db: Database, queue: DeliveryQueue, state: QueueState) -> bool:
         """Claim what the pool has room for. Return True if any row was claimed or ended."""
