@@ -83,7 +83,7 @@ class Probes:
                 db, ActorScheduler(actor_types).next_actors(db, CLAIM), "bench"
             )
         )
-        expect("Marked actors", len(taken.marks), 1)
+        expect("Marked actors", len(taken.markers), 1)
         start_markers.unmark_actors(db, [counter.actor_address], "bench")
         counter.touch()
         return seconds
