@@ -7,12 +7,13 @@ index until it is due, and a claim then moves it there.
 
 Delayed rows are indexed only by due time, and each claim wakes a page of the earliest. If more are
 due, then one key's flood could keep other keys and priorities waiting for many claims. So claims
-then also *search* the rest. The search reads past the rows of *crowded* keys, those that it has
-seen in a full page, which is many times quicker than waking those rows.
+then also *search* the rest. The search reads past the rows of *crowded* keys, which is many
+times quicker than waking those rows. A key is crowded at a priority once it has had at least an
+average share of a full page, so a key with only a few rows among the flood's is still found.
 """
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from datetime import datetime
 
 from django_actors.db import Database
@@ -82,7 +83,9 @@ class DelayedSearch:
         return found
 
     def _note_crowded(self, page: list[DelayedRow]) -> None:
-        for row in page:
-            keys = self._crowded[row.priority]
-            if len(keys) <= delayed_rows.MAX_CROWDED_KEYS:
-                keys.add(row.fairness_key)
+        counts = Counter((row.priority, row.fairness_key) for row in page)
+        for (priority, key), count in counts.items():
+            if count >= len(page) / len(counts):
+                keys = self._crowded[priority]
+                if len(keys) <= delayed_rows.MAX_CROWDED_KEYS:
+                    keys.add(key)

@@ -316,7 +316,7 @@ class QueueSelector:
         if low <= (read_up_to := resume_at.position - 1 if resume_at else high):
             began, rows = time.monotonic(), positions.index_range(db, queue, low, read_up_to)
             page = claims.ready_candidates(db, queue, rows, limit, condition)
-            points.note_page(page, began)
+            points.note_page(page, began, self.due.now)
         if resume_at and len(page) < limit:
             rows = claims.rows_from(db, queue, resume_at, high)
             page += claims.ready_candidates(db, queue, rows, limit - len(page), condition)

@@ -4,7 +4,8 @@ A claim is the transaction in which a worker reserves deliveries (rows of the ou
 Each delivery that is sent leaves old entries in the indexes of unfinished rows. The database cannot
 remove them while any transaction holds an older snapshot, as a backup or a long report does. Every
 claim would then read past all of those entries: to find the first pending row of a fairness key,
-and to find that no claim has expired.
+and to find that no claim has expired. A fairness key is a label such as a customer's id, and a
+queue is one channel's single deliveries or its digests.
 
 So after a slow read, the next claims resume at the row that was found, and do not look for expired
 claims. That lasts only for a moment, and only while claims get all the rows that they ask for. A
@@ -13,6 +14,7 @@ row that is missed meanwhile, such as one that was given back, is found by the n
 
 import time
 from collections.abc import Sequence
+from datetime import datetime
 
 from django_actors.deliveries.store.claims import Candidate
 
@@ -43,9 +45,10 @@ class ResumePoints:
         self._first_rows.clear()
         self._no_expired_claims_until = 0
 
-    def note_page(self, page: Sequence[Candidate], began: float) -> None:
-        """Take note of a read of ready rows that skipped nothing."""
-        if page and (until := _rest_until(began)):
+    def note_page(self, page: Sequence[Candidate], began: float, now: datetime) -> None:
+        """Take note of a read of ready rows that skipped nothing. `now` decides what is due."""
+        # Rows are sorted by due time, so resuming at a row that is not due would skip new rows.
+        if page and page[0].due_at <= now and (until := _rest_until(began)):
             self._first_rows[page[0].position] = page[0], until
 
     def first_within(self, low: int, high: int) -> Candidate | None:

@@ -64,6 +64,15 @@ def test_a_delayed_delivery_passes_a_flood_that_came_due_first(
     assert sorted([*first, *rest], key=str) == sorted([*range(300), "passing"], key=str)
 
 
+def test_a_key_with_a_few_rows_in_a_flood_does_not_wait_for_that_flood(monkeypatch, t0):
+    monkeypatch.setattr(delayed, "_PAGE_SIZE", 20)
+    with bulk():
+        for n in range(200):
+            key = "a" if n % 20 else "b"
+            outbox.enqueue("echo", payload=key, run_after=t0, fairness_key=key)
+    assert payloads(claims_of_a_worker(20, t0 + HOUR)()).count("b") == 10
+
+
 @pytest.mark.databases("postgres")
 def test_order_keys_are_claimed_by_index_in_a_table_that_was_analyzed_while_nearly_empty(t0):
     outbox.cancel(outbox.enqueue("echo").delivery_id)
@@ -117,6 +126,17 @@ def test_a_claim_that_resumes_still_takes_a_higher_priority_first(t0):
     outbox.enqueue("echo", payload="urgent", priority=1)
     assert payloads(next_claim()) == ["urgent", 2]
     assert payloads(next_claim()) == [3, 4]
+
+
+def test_a_claim_does_not_resume_at_an_urgent_delivery_that_is_not_due(t0):
+    outbox.enqueue("echo", payload="tomorrow", priority=1, run_after=t0 + DAY)
+    for n in range(5):
+        outbox.enqueue("echo", payload=n)
+    next_claim = claims_of_a_worker(2, t0)
+    with connection.execute_wrapper(slowly):
+        assert payloads(next_claim()) == [0, 1]
+    outbox.enqueue("echo", payload="urgent", priority=1)
+    assert payloads(next_claim()) == ["urgent", 2]
 
 
 def test_an_ack_stores_many_results_and_reports_with_one_statement_each(t0):

@@ -2,7 +2,8 @@
 
 A delivery is a row of the outbox. It is delayed if it has a fairness key (a label such as a
 customer's id) and may not be due yet. All delayed rows share one queue position, the column `track`
-(`positions`), within which they are indexed by due time and id.
+(`positions`), within which they are indexed by due time and id. A key is *crowded* if it has so
+many due rows that the search for other keys' rows reads past them.
 """
 
 from collections.abc import Collection, Mapping, Sequence
