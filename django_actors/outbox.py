@@ -208,7 +208,7 @@ def ack_many(
     return [
         refused
         for alias, pairs_on_database in by_alias.items()
-        for refused in service.ack_many(database_to_write(alias), pairs_on_database, at).refused
+        for refused in service.ack_many(database_to_write(alias), pairs_on_database, at)
     ]
 
 

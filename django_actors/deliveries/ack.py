@@ -74,13 +74,6 @@ class _Ack(NamedTuple):
     change: _Change
 
 
-class AckResult(NamedTuple):
-    #: The records for which nothing was written.
-    refused: list[ClaimedDelivery]
-    #: True if a report was enqueued, or an observer was told, which may have sent messages too.
-    has_announced: bool
-
-
 _PLAIN_SUCCESS = _Change(DeliveryStatus.SUCCESS)
 _CANCELLED_IN_FLIGHT = "It was cancelled during an attempt that may have reached the receiver."
 
@@ -91,10 +84,10 @@ def ack_many(
     now: datetime | None = None,
     *,
     wait: bool = True,
-) -> AckResult:
-    """Store the verdicts in one transaction, but refuse the records whose claim was lost.
+) -> list[ClaimedDelivery]:
+    """Store the verdicts in one transaction, and return the records whose claim was lost.
 
-    Without `wait`, also refuse the records whose row another transaction has locked.
+    Without `wait`, also return the records whose row another transaction has locked.
     """
     now = now or clock.now(db)
     pairs = [(record, _storable(require_credential(record), verdict)) for record, verdict in pairs]
@@ -121,7 +114,7 @@ def ack_many(
             attempted_at=record.claimed_at,
         )
 
-    def write() -> AckResult:
+    def write() -> list[ClaimedDelivery]:
         refused, to_announce = set(range(len(records))), dict[int, object]()
         for indexes in indexes_by_credential(records):
             group = {index: acks[index] for index in indexes}
@@ -130,9 +123,9 @@ def ack_many(
             written_by_any_try.update(accepted)
         unwritten = [records[i] for i in sorted(refused) if not was_committed_by_earlier_try(i)]
         _announce_and_commit(db, to_announce, now)
-        return AckResult(unwritten, bool(to_announce))
+        return unwritten
 
-    return retrier.commit(write) if records else AckResult([], has_announced=False)
+    return retrier.commit(write) if records else []
 
 
 def _storable(record: ClaimedDelivery, verdict: Verdict) -> Verdict:

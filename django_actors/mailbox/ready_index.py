@@ -60,10 +60,12 @@ class Backlogs:
         """
         names, looked_until = self.types[rank], self._looked_until.get(rank, "")
         bounds = ["", *names, _AFTER_ALL_TYPES]
+        # The gap number `place` lies between `bounds[place]` and `bounds[place + 1]`.
         places = {bisect_right(names, name) for name in {*self._served_types}.difference(names)}
         gaps = [(bounds[place], bounds[place + 1]) for place in sorted(places)]
         if len(gaps) <= GAPS_PER_SEARCH:
             return gaps, True
+        # The gaps after the one that was looked in last go first, so that each has its turn.
         gaps = sorted(gaps, key=lambda gap: gap[1] <= looked_until)[:GAPS_PER_SEARCH]
         self._looked_until[rank] = gaps[-1][1]
         return gaps, False

@@ -190,7 +190,11 @@ class ActorScheduler:
                 self._shares.undo(*key, chosen.previous_choice)
 
     def _search_rank(self, search: _Search, index: IndexReader, rank: int) -> bool:
-        """Choose actors at one rank. Return False if some types of that rank were not looked at."""
+        """Choose actors at one rank. Return False if some types of that rank were not looked at.
+
+        That happens only while types are remembered as having a backlog (`ready_index.Backlogs`).
+        A call that leaves room forgets those types, so the next call looks at every type.
+        """
         waiting, is_complete = index.actor_types(rank)
         self.seen_types |= waiting
         served = sorted(name for name in waiting if name in self.actor_types)

@@ -10,7 +10,8 @@ claim. There is only one ack at a time. All times are `time.monotonic()`.
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+
+from django.db import Error
 
 from django_actors.db import Database
 from django_actors.db.connection_state import clean_up_connections
@@ -30,20 +31,22 @@ _INTERVAL_IN_BACKLOG = 0.1
 _MAX_SENDS_WAITING = 500
 #: An ack of fewer sends is too short to be worth the second thread and its connection.
 _MIN_SENDS_HANDED_OVER = 50
+#: Seconds for which the loop's thread does every ack, after the second thread has failed.
+_PAUSE_AFTER_FAILURE = 5.0
 
 
 class Acks:
     """The acks of one `SendLoop`, whose thread alone calls the public methods.
 
-    `on_acked` is called on that thread, with the sends that are done with, and with
-    `AckResult.has_announced`. `wake` must make the loop take a step.
+    `on_acked` is called on that thread, after each ack, with the sends that are done with. `wake`
+    must make the loop take a step.
     """
 
     def __init__(
         self,
         group: ThreadGroup,
         pools: ChannelPools,
-        on_acked: Callable[[Sequence[Send], bool], None],
+        on_acked: Callable[[Sequence[Send]], None],
         wake: Callable[[], None],
     ) -> None:
         self._group, self._pools, self._on_acked = group, pools, on_acked
@@ -52,10 +55,11 @@ class Acks:
         )
         #: When the latest ack began.
         self._began_at = 0.0
-        #: The sends of an ack that has committed, and its result, until the loop has acted on them.
-        self._stored: tuple[Sequence[Send], ack.AckResult] | None = None
-        #: True from handing an ack to the second thread until some ack has committed.
-        self._is_handed_over = False
+        #: The sends of an ack that has committed, and the records that it could not write, until
+        #: the loop has acted on them.
+        self._stored: tuple[Sequence[Send], list[ClaimedDelivery]] | None = None
+        #: Until then no ack is handed to the second thread.
+        self._paused_until = 0.0
 
     @property
     def are_late(self) -> bool:
@@ -76,11 +80,10 @@ class Acks:
         if not finished or (may_wait and all(map(self._can_wait, finished))):
             return
         self._began_at = time.monotonic()
-        # After the second thread has failed, perhaps for lack of a connection, this thread acks.
-        can_hand_over = not (is_stopping or db.has_single_writer or self._is_handed_over)
+        is_paused = self._began_at < self._paused_until
+        can_hand_over = not (is_stopping or db.has_single_writer or is_paused)
         is_worth_it = has_backlog and len(finished) >= _MIN_SENDS_HANDED_OVER
         if is_worth_it and can_hand_over and not any(map(may_unblock_another, finished)):
-            self._is_handed_over = True
             self.second_thread.add([finished])
         else:
             self._store(db, finished, wait=is_stopping and not is_busy)
@@ -98,11 +101,17 @@ class Acks:
         self._stored = sends, ack.ack_many(db, pairs, wait=wait)
 
     def _store_aside(self, sends: Sequence[Send]) -> None:
-        """Ack on the second thread. After a transient error, the loop's thread tries again."""
+        """Ack on the second thread, or leave the sends to the loop's thread if that fails.
+
+        The server may refuse this thread's connection, which the worker can do without. The loop's
+        thread meets any other lasting error again, and raises it.
+        """
         db = worker_database()
         with self._group.under_watchdog("Its thread for acks"):
-            with suppress(ActorBusy), db.retrier().ignoring_transient_errors():
+            try:
                 self._store(db, sends, wait=False)
+            except (ActorBusy, Error):
+                self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE
             clean_up_connections()
 
     def _remove_acked(self, db: Database) -> None:
@@ -113,9 +122,9 @@ class Acks:
         """
         if not self._stored:
             return
-        (sends, result), queue, acked = self._stored, self._pools.finished, []
-        locked = _locked_among(db, result.refused)
-        self._stored, self._is_handed_over = None, False
+        (sends, refused), queue, acked = self._stored, self._pools.finished, []
+        locked = _locked_among(db, refused)
+        self._stored, record_count = None, sum(len(send.records) for send in sends)
         for send in sends:
             if remaining := locked and [record for record in send.records if record.id in locked]:
                 send.records = remaining
@@ -123,8 +132,9 @@ class Acks:
             else:
                 acked.append(send)
             queue.popleft()
-        if acked or result.has_announced:
-            self._on_acked(acked, result.has_announced)
+        # A digest's ack may have ended some of its rows, although others were locked.
+        if len(locked) < record_count:
+            self._on_acked(acked)
 
 
 def _locked_among(db: Database, refused: Sequence[ClaimedDelivery]) -> set[int]:

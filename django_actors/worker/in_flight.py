@@ -2,7 +2,7 @@
 
 A *claim* reserves a delivery for this worker until an expiry, a *send* is the call of the channel's
 function, and an *ack* (`acks.py`) stores the send's verdict. The sends run in `channel_pools.py`.
-Everything here is done in batches, by the thread that runs `sends.SendLoop`. A second thread
+Everything here is done in batches, by the thread that runs `sends.SendLoop`. Another thread
 extends the claims if that loop is held up.
 
 A send keeps its claim for as long as its code runs, even past its time-out. So it also keeps its

@@ -78,7 +78,7 @@ class Loop(ABC):
     def wake(self) -> None:
         """Take the next step at once, and then poll quickly. Any thread may call this."""
         self._poll_pause, self._lost_races = _SHORTEST_POLL_PAUSE, 0
-        self._look()
+        self.look_once()
 
     def notify(self) -> None:
         """Look for work once, because the table has new rows. The listener's thread calls this.
@@ -87,16 +87,17 @@ class Loop(ABC):
         a loop that keeps losing that race lets the other workers go first.
         """
         if self._lost_races < RACES_BEFORE_DELAY:
-            self._look()
+            self.look_once()
         elif not self._is_look_delayed:
             self._is_look_delayed = True
-            threading.Timer(_NOTIFICATION_DELAY, self._look).start()
+            threading.Timer(_NOTIFICATION_DELAY, self.look_once).start()
 
     def lost_race(self) -> None:
         """Note that another process took all the work that a step had found. `wake` forgets it."""
         self._lost_races += 1
 
-    def _look(self) -> None:
+    def look_once(self) -> None:
+        """Look for work at once, with no quick polls to follow. Any thread may call this."""
         self._is_look_delayed = False
         self.expect_work()
         self.woken.set()

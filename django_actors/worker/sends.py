@@ -145,7 +145,7 @@ class SendLoop(Loop):
         #: the moment before which it will not.
         self._expected: deque[Collection[str]] = deque()
         self._expected_not_before = 0.0
-        #: Called after a commit that may have enqueued reports for the loop that runs turns.
+        #: Called after deliveries have ended, whose sends or reports may have enqueued messages.
         self.on_ack: Callable[[], None] = lambda: None
 
     def start(self) -> None:
@@ -188,11 +188,10 @@ class SendLoop(Loop):
         self.acks.second_thread.close()
         self.pools.close()
 
-    def _after_acks(self, acked: Sequence[Send], has_announced: bool) -> None:
+    def _after_acks(self, acked: Sequence[Send]) -> None:
         """Pause the queues whose sends could not start, and return to queues that may be freed."""
         self.group.work_ended()
-        if has_announced:
-            self.on_ack()
+        self.on_ack()
         for send in acked:
             first, verdict = send.records[0], send.verdict
             # A verdict with a reason has a growing wait of its own, and must not hold up the

@@ -59,11 +59,11 @@ class TurnLoop(Loop):
         sends: SendLoop | None,
     ) -> None:
         super().__init__(group)
-        # A turn may enqueue a delivery, and the end of a delivery may enqueue a report. So this
-        # loop and the loop for deliveries wake each other.
+        # A turn may enqueue a delivery, and a send or its ack may enqueue a message. So this loop
+        # and the loop for deliveries wake each other.
         self.sends = sends
         if sends:
-            sends.on_ack = self.wake
+            sends.on_ack = self.look_once
         self.scheduler = ActorScheduler(actor_types)
         runner = TurnRunner(group, threads, self.scheduler.costs, self._after_commit, self.wake)
         self.pool, self.reruns = runner.pool, runner.reruns
@@ -86,7 +86,9 @@ class TurnLoop(Loop):
         self.resume_waking_at = 0.0
         #: Seconds to wait if the due messages are locked. It doubles while they stay locked.
         self.pause_while_locked = _BUSY_PAUSE
-        #: Until then the loop does not count as idle, so that `--burst` does not exit.
+        #: While the last poll has found due messages to wake, and until the time `busy_until`, the
+        #: loop does not count as idle, so that `--burst` does not exit.
+        self.has_due_messages = False
         self.busy_until = 0.0
         self.outage_grace_until = 0.0
 
@@ -168,7 +170,8 @@ class TurnLoop(Loop):
                 self.expects_work = True
                 return 0
         now = time.monotonic()
-        has_work = found or in_pool or marked_elsewhere or self.contended or now < self.busy_until
+        has_actors = found or in_pool or marked_elsewhere or self.contended
+        has_work = has_actors or self.has_due_messages or now < self.busy_until
         self.idle_at_count = None if has_work else began
         # Ready messages that this worker cannot run cost a second query in every step.
         queries = 2 if has_ready and not found else 1
@@ -228,7 +231,8 @@ class TurnLoop(Loop):
         wait = (due_at - clock.due_cutoff(clock.now())).total_seconds() if due_at else math.inf
         self.next_poll_at, self.next_due_at = now + settings.POLL_INTERVAL, now + wait
         pause, self.pause_while_locked = self.pause_while_locked, _BUSY_PAUSE
-        if wait > 0:
+        self.has_due_messages = wait <= 0
+        if not self.has_due_messages:
             return has_ready
         if has_ready and now < self.resume_waking_at:
             self.next_due_at = self.resume_waking_at
@@ -240,7 +244,6 @@ class TurnLoop(Loop):
             return True
         # The due messages are locked, by a transaction that is moving or cancelling them.
         self.next_due_at = now + pause
-        self.busy_until = max(self.busy_until, self.next_due_at + _BUSY_PAUSE)
         self.pause_while_locked = min(2 * pause, settings.POLL_INTERVAL)
         return has_ready
 

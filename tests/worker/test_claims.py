@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 from django.core.management import call_command
-from django.db import InterfaceError
+from django.db import InterfaceError, OperationalError
 from django.db.backends.signals import connection_created
 
 from django_actors import outbox
@@ -78,11 +78,16 @@ def test_a_backlog_is_acked_beside_the_claims_and_a_lone_send_is_not(ackers):
 
 
 @pytest.mark.databases("postgres", "mariadb", "mysql")
-def test_a_backlog_is_acked_although_the_second_thread_gets_no_connection(ackers):
+@pytest.mark.parametrize(
+    "error",
+    [InterfaceError("Too many connections."), OperationalError(1226, "max_user_connections")],
+    ids=["the server's limit", "the user's limit"],
+)
+def test_a_backlog_is_acked_although_the_second_thread_gets_no_connection(ackers, error):
     def refuse(connection, **arguments):
         if threading.current_thread().name == "actors-acks-1":
             refusals.append(connection.close())
-            raise InterfaceError("Too many connections.")
+            raise error
 
     refusals = []
     connection_created.connect(refuse)

@@ -18,6 +18,7 @@ from django_actors.testing import drain
 from tests.actors.scripted import Scripted
 from tests.databases.reading import copy_row, rows_read
 from tests.testapp.actors import Journal
+from tests.worker.chores import burst
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -126,3 +127,15 @@ def test_an_urgent_message_does_not_wait_for_the_earlier_messages_of_another_act
         wake_due(database())
     assert woken(Journal, actor_id="free") == 1
     assert woken(Journal, actor_id="behind", priority=5) == 0
+
+
+def test_a_burst_does_not_exit_during_the_pause_between_two_pages(monkeypatch, settings):
+    settings.DJANGO_ACTORS = {**settings.DJANGO_ACTORS, "POLL_INTERVAL": 0.2}
+    monkeypatch.setattr("django_actors.mailbox.timers.PAGE_SIZE", 10)
+    monkeypatch.setattr("django_actors.worker.turns._REST_AFTER_WAKING", 1e9)
+    # This message stays ready, since the worker does not serve its type.
+    Scripted.ref("other").write.enqueue("")
+    flood(Journal, 30)
+    with an_hour_later():
+        burst(f"--type={Journal.actor_type}")
+    assert Message.objects.filter(status="completed").count() == 30

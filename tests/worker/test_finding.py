@@ -20,8 +20,10 @@ from django_actors.mailbox.ready_index import GAPS_PER_SEARCH
 from django_actors.mailbox.scheduler import ActorScheduler
 from django_actors.mailbox.start_markers import mark_actors
 from django_actors.models import Message
+from django_actors.registry import get_channel
 from django_actors.worker.loop import RACES_BEFORE_DELAY
 from django_actors.worker.process_state import ProcessState
+from django_actors.worker.sends import SendLoop
 from django_actors.worker.thread_group import ThreadGroup
 from django_actors.worker.turns import TurnLoop
 from tests.worker.chores import Chore, send
@@ -142,6 +144,17 @@ def test_a_worker_that_keeps_losing_races_lets_others_go_first(monkeypatch, acto
     for look in timers:
         look()
     assert loop.woken.is_set()
+
+
+def test_an_ack_makes_a_worker_look_for_the_messages_that_the_send_enqueued(eventually):
+    # These loops have no listener, as behind a pooler.
+    group = ThreadGroup("default", "worker", ProcessState(burst=False))
+    with closing(SendLoop(group, [get_channel("echo")])) as sends:
+        turns = TurnLoop(group, TYPES, 4, sends)
+        outbox.enqueue("echo")
+        eventually(lambda: (sends.step(database()), group.ended_work_count)[1])
+
+    assert turns.woken.is_set()
 
 
 @contextmanager
