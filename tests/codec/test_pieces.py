@@ -265,7 +265,7 @@ def test_a_batch_goes_on_after_a_first_conversion_that_outlasts_its_usual_time(l
     assert conversions.count(0) <= 10
 
 
-class Profile(Actor):
+class PiecedProfile(Actor):
     visits: int = 0
     biography: str = ""
 
@@ -275,7 +275,7 @@ class Profile(Actor):
 
 
 def test_a_long_text_among_few_values_is_not_worth_converting_in_pieces(transactional_db):
-    Profile.ref("p").visit()
+    PiecedProfile.ref("p").visit()
     with mock.patch.object(FieldsCodec, "round_trip_one") as converts_one_field:
-        Profile.ref("p").visit()
-    assert (converts_one_field.call_count, Profile.ref("p").snapshot().visits) == (0, 2)
+        PiecedProfile.ref("p").visit()
+    assert (converts_one_field.call_count, PiecedProfile.ref("p").snapshot().visits) == (0, 2)
