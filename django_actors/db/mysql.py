@@ -126,7 +126,9 @@ class MySQL(JoiningDatabase):
     def can_execute_together(self) -> bool:
         if self.connection.connection is None:
             self.connection.ensure_connection()
-        return bool(getattr(self.connection.connection, "client_flag", 0) & _MULTI_STATEMENTS)
+        is_allowed = getattr(self.connection.connection, "client_flag", 0) & _MULTI_STATEMENTS
+        # Galera can report a conflict for joined statements although their COMMIT took effect.
+        return bool(is_allowed) and not self.is_multi_primary
 
     def send(self, cursor: Any, statements: Sequence[Statement]) -> list[Rows]:
         size = sum(
@@ -269,7 +271,11 @@ class MySQL(JoiningDatabase):
 
     @cached_property
     def is_multi_primary(self) -> bool:
-        return any(on == "ON" for _, on in self.rows("SHOW VARIABLES LIKE 'wsrep\\_on'"))
+        # The driver's cursor keeps this one-off query out of a project's `assertNumQueries`.
+        self.connection.ensure_connection()
+        with self.connection.wrap_database_errors, self.connection.connection.cursor() as cursor:
+            cursor.execute("SHOW VARIABLES LIKE 'wsrep\\_on'")
+            return any(on == "ON" for _, on in cursor.fetchall())
 
     def touch_locked_rows(self, table: str, ids: Sequence[int]) -> None:
         # Galera ignores other nodes' locks. It compares the rows that transactions have changed,

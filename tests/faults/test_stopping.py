@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -21,8 +22,11 @@ def test_a_second_sigterm_stops_a_worker_at_once(workers, gate, eventually):
     child = workers.start(TURN_TIMEOUT=3600)
     eventually(lambda: gate.arrivals, PATIENCE)
 
+    child.terminate()
+    child.wait_for_output("is stopping")
     # Signals within a second of the first count as that one.
-    eventually(lambda: child.terminate() or not child.running, PATIENCE, interval=0.2)
+    time.sleep(1.1)
+    child.terminate()
 
     assert child.wait() == 128 + signal.SIGTERM
     assert (ending(sent), notes()) == (("pending", 0), [])
