@@ -151,7 +151,8 @@ class TurnLoop(Loop):
             if is_poll_due and self._poll(db, has_ready=self.expects_work):
                 self.expects_work = True
             return _BUSY_PAUSE
-        has_ready, self.expects_work = self.expects_work, False
+        has_ready = expected_work = self.expects_work
+        self.expects_work = False
         in_pool = {marker.address for marker in self.pool.jobs()}
         marked_elsewhere = {*self.reruns.pool.jobs(), *self.to_unmark.copy()}
         if is_poll_due or not has_ready or self.group.burst:
@@ -175,7 +176,9 @@ class TurnLoop(Loop):
         self.idle_at_count = None if has_work else began
         # Ready messages that this worker cannot run cost a second query in every step.
         queries = 2 if has_ready and not found else 1
-        pause = min(self.next_poll_pause(queries), max(0, self.next_due_at - now))
+        # Only a poll learns of new due times, so a notification must not put the next poll off.
+        until = min(self.next_due_at, self.next_poll_at if expected_work else math.inf)
+        pause = min(self.next_poll_pause(queries), max(0, until - now))
         if self.contended:
             pause = min(pause, _CONTENDED_PAUSE)
             self.contended.clear()

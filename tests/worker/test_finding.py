@@ -10,7 +10,6 @@ from django.db import connection, connections, transaction
 from django.test.utils import CaptureQueriesContext
 
 from django_actors import outbox
-from django_actors.conf import settings
 from django_actors.db import database
 from django_actors.db.listener import listen_for_notifications
 from django_actors.db.postgresql import PostgreSQL
@@ -115,16 +114,19 @@ def test_a_search_does_not_read_again_what_has_run_while_a_snapshot_is_held():
     assert late <= early + 2
 
 
-def test_a_notification_of_work_that_another_worker_took_costs_one_query():
+def test_a_notification_of_work_that_another_worker_took_costs_one_query(settings):
+    settings.DJANGO_ACTORS = {**settings.DJANGO_ACTORS, "POLL_INTERVAL": 60}
     loop = TurnLoop(ThreadGroup("default", "worker", ProcessState(burst=False)), TYPES, 4, None)
-    while loop.step(database()) < settings.POLL_INTERVAL:
+    while loop.step(database()) < 60:
         pass
 
     loop.notify()
     with CaptureQueriesContext(connection) as queries:
         pause = loop.step(database())
 
-    assert (len(queries), pause >= settings.POLL_INTERVAL) == (1, True)
+    assert len(queries) == 1
+    # No quick polls follow, and the regular poll, which learns of due times, is not put off.
+    assert 30 < pause < 60
 
 
 @pytest.mark.databases("postgres")
