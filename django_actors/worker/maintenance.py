@@ -98,6 +98,18 @@ class MaintenanceLoop(Loop):
     def _own_row(self, db: Database) -> QuerySet[Worker]:
         return Worker.objects.on(db).filter(name=self.group.name)
 
+    def _stamp_own_row(self, db: Database, column: str) -> bool:
+        """Set a column of this worker's row to the present. Return False if there is no row."""
+        retrier = db.retrier()
+
+        def stamp() -> int:
+            # On SQLite a turn may hold the write lock. A long wait for that lock would look like a
+            # database that does not answer.
+            with db.single_write(retrier.remaining):
+                return self._own_row(db).update(**{column: RawSQL(db.NOW, [])})
+
+        return bool(retrier.run(stamp))
+
     def _step_while_stopping(self, db: Database) -> float | None:
         """Show the worker as stopping until its work has ended, and then delete its row.
 
@@ -109,7 +121,7 @@ class MaintenanceLoop(Loop):
             return None
         self._write_heartbeat_if_due(db)
         if self.group.process.is_told_to_stop and not self._is_marked_as_stopping:
-            db.retrying(lambda: self._own_row(db).update(stopping_at=RawSQL(db.NOW, [])))
+            self._stamp_own_row(db, "stopping_at")
             self._is_marked_as_stopping = True
         return _PAUSE_WHILE_STOPPING
 
@@ -118,7 +130,7 @@ class MaintenanceLoop(Loop):
         now = time.monotonic()
         if now < self._next_heartbeat_at:
             return
-        if not db.retrying(lambda: self._own_row(db).update(heartbeat_at=RawSQL(db.NOW, []))):
+        if not self._stamp_own_row(db, "heartbeat_at"):
             db.retrier().commit(lambda: self._register(db))
         self._next_heartbeat_at = now + HEARTBEAT_SECONDS
 
