@@ -158,6 +158,25 @@ def test_destroy_reads_each_message_a_fixed_number_of_times():
     assert reads_for_each(8_000) < 1.5 * reads_for_each(2_000)
 
 
+@pytest.mark.databases("mariadb", "mysql")
+@pytest.mark.parametrize("actor_ids", ["a", "ab"])
+def test_the_front_of_long_mailboxes_is_read_without_the_rest(actor_ids):
+    journals = [Journal.ref(actor_id) for actor_id in actor_ids]
+    with bulk():
+        for journal in journals * 2000:
+            journal.write.enqueue("x")
+    read = pending.MailboxRead(database(), [journal.actor_address for journal in journals], 10)
+    before = index_entries_read()
+    read.messages(database().execute_together(*read.statements))
+    assert index_entries_read() - before < 50
+
+
+def index_entries_read():
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW SESSION STATUS LIKE 'Handler_read_next'")
+        return int(cursor.fetchone()[1])
+
+
 def pages_read():
     with connection.cursor() as cursor:
         cursor.execute("SHOW GLOBAL STATUS LIKE 'Innodb_buffer_pool_read_requests'")

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime
 from itertools import chain, compress
+from typing import NamedTuple
 
 from django.db import Error, IntegrityError
 
@@ -40,6 +41,13 @@ _LAST_MESSAGE = (
     f"FROM {MESSAGE} m FORCE INDEX (actors_message_mailbox) WHERE {_MESSAGES_OF_INSTANCE} "
     "ORDER BY m.actor_type DESC, m.actor_id DESC, m.position DESC LIMIT 1"
 )
+
+
+class Page(NamedTuple):
+    """The columns by which to sort an actor's rows, and the most rows to read."""
+
+    order: str
+    limit: int
 
 
 class Dialect:
@@ -74,17 +82,24 @@ class Dialect:
         return list(by_type.values())
 
     def select_for(
-        self, group: Sequence[Address], columns: str, source: str, rest: str, limit: str = ""
+        self,
+        group: Sequence[Address],
+        columns: str,
+        source: str,
+        rest: str,
+        page: Page | None = None,
     ) -> Statement:
         """Build a SELECT of `actor_type`, `actor_id` and `columns`, for the rows of some actors.
 
-        `rest` follows the condition on the actor. If a LIMIT clause cuts the result short, only the
-        last actor in the result has lost some of its rows. For that, `rest` must sort by actor.
+        `rest` follows the condition on the actor. With `page`, the result is sorted within each
+        actor and cut short. Only the last actor in the result can then have lost some of its rows.
         """
+        # MariaDB sorts all the rows if ORDER BY names a text column that WHERE has fixed.
         if len(group) == 1:
-            return Preparable(_select(columns, source, ONE_ACTOR, rest, limit)), group[0]
+            return Preparable(_select(columns, source, ONE_ACTOR, rest, page)), group[0]
         among, params = _among(group)
-        return _select(columns, source, among, rest, limit), params
+        by_actor = page and page._replace(order=f"actor_id, {page.order}")
+        return _select(columns, source, among, rest, by_actor), params
 
     def one_actor_if(self, condition: str) -> str:
         """Return a WHERE clause that locks an actor's row only if the row meets `condition`."""
@@ -111,9 +126,9 @@ class Dialect:
         return {address: id_ for address, id_ in ids.items() if id_ is not None}
 
 
-def _select(columns: str, source: str, where: str, rest: str, limit: str) -> str:
-    sql = f"SELECT actor_type, actor_id, {columns} FROM {source} WHERE {where} {rest} {limit}"
-    return sql.strip()
+def _select(columns: str, source: str, where: str, rest: str, page: Page | None) -> str:
+    sql = f"SELECT actor_type, actor_id, {columns} FROM {source} WHERE {where} {rest}".strip()
+    return f"{sql} ORDER BY {page.order} LIMIT {page.limit:d}" if page else sql
 
 
 def _among(group: Sequence[Address]) -> Statement:
@@ -155,14 +170,20 @@ class PostgreSQLDialect(Dialect):
         return [list(addresses)]
 
     def select_for(
-        self, group: Sequence[Address], columns: str, source: str, rest: str, limit: str = ""
+        self,
+        group: Sequence[Address],
+        columns: str,
+        source: str,
+        rest: str,
+        page: Page | None = None,
     ) -> Statement:
         if len(group) == 1:
-            return super().select_for(group, columns, source, rest, limit)
+            return super().select_for(group, columns, source, rest, page)
         # A LATERAL subquery is run for one actor after another, whatever the table's statistics
         # say. Its LIMIT, or its FOR UPDATE, keeps the planner from turning it into a join.
         one = "actor_type = given ->> 0 AND actor_id = given ->> 1"
-        each = _select(columns, source, one, rest, limit)
+        each = _select(columns, source, one, rest, page)
+        limit = f"LIMIT {page.limit:d}" if page else ""
         sql = f"SELECT found.* FROM jsonb_array_elements(%s) given, LATERAL ({each}) found {limit}"
         return Preparable(sql.strip()), [dumps(group)]
 

@@ -26,7 +26,7 @@ from django_actors.db.fields import read_time
 from django_actors.db.statements import Rows, Statement, as_uuid
 from django_actors.db.tables import MESSAGE
 from django_actors.identifiers import Address
-from django_actors.mailbox.store.dialects import dialect
+from django_actors.mailbox.store.dialects import Page, dialect
 from django_actors.mailbox.store.rows import ONE_ACTOR, MessageRow
 from django_actors.records import ReplyTo
 
@@ -134,9 +134,9 @@ def _page_statement(
         f"carried, isolated_by, trace, {'queued_at' if settings.TELEMETRY else 'NULL'}, "
         "erased_arguments"
     )
-    rest = f"AND position >= {start} ORDER BY actor_type, actor_id, position, id"
+    rest, page = f"AND position >= {start}", Page("position, id", limit)
     source = db.by_index(MESSAGE, "actors_message_mailbox")
-    return dialect(db).select_for(group, columns, source, rest, f"LIMIT {limit:d}")
+    return dialect(db).select_for(group, columns, source, rest, page)
 
 
 def _as_message(db: Database, address: Address, row: tuple[Any, ...]) -> MessageRow:
