@@ -1,4 +1,4 @@
-"""Sends several statements to a database server in one round trip, as one string.
+"""Sends several statements to a database server as one string, to save network round trips.
 
 `JoiningDatabase` is the base class for PostgreSQL and MySQL, whose drivers can read one result for
 each statement of such a string. BEGIN and COMMIT travel with the first and last statements of the

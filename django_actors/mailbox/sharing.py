@@ -8,11 +8,13 @@ others, so only some turns may share:
 - The operation must have proved quick in this process. After a slow turn it must prove so again.
 - The turn must run none of the project's SQL, which could wait for a lock, or deadlock. A turn that
   begins to is stopped, and runs again in a transaction of its own (see `db/turn_scope.py`).
-- The turns must have one time-out, and be for one tenant, which `isolated_by` identifies.
+- The turns must have one time-out, and be for one tenant. A message's column `isolated_by`
+  identifies its tenant.
 
-The worker chooses among the actors on which it has put a `StartMarker`, and which wait for a
-thread. Each actor is expected to need a *share* of a commit: a fraction of its time, turns or
-bytes. Actors are added until the shares make a whole.
+The worker chooses among the actors that wait for one of its threads. Each of those is *marked*:
+its row has a `StartMarker`, which says that this worker is about to run the actor. Each actor is
+expected to need a *share* of a commit: a fraction of the time, turns or bytes that one commit may
+hold. Actors are added until their shares add up to 1.
 """
 
 from collections import defaultdict

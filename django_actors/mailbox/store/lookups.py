@@ -1,4 +1,6 @@
-"""Reads one message as a model instance, for lookups and waits.
+"""Reads one message as a model instance, for code that asks how the message ended.
+
+That code is `find_by`, a message reference, and whatever waits for a message to finish.
 
 The ORM takes several times longer to compile a query for all of a message's columns than the
 database takes to answer it. So the SQL here is built once.

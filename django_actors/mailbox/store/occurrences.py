@@ -1,6 +1,8 @@
 """Reads the stored *occurrences* of reminders: messages that have a name in the column `reminder`.
 
-`mailbox.reminders` explains reminders.
+A *reminder* is an operation that an actor has scheduled for itself, under a name. It has no table
+of its own: each time that it is to run is stored as one scheduled message, which is an occurrence.
+`mailbox.reminders` sets, moves and cancels reminders.
 """
 
 from collections.abc import Sequence
